@@ -1,0 +1,1 @@
+"""The built-in plugins, written on `warmslot.plugin` alone."""

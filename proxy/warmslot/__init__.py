@@ -1,0 +1,1 @@
+"""Warmslot's machinery. Only `warmslot.plugin` and `warmslot.testing` are public."""
