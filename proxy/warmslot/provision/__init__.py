@@ -1,0 +1,11 @@
+"""Finding or fetching what a server needs: the llama-server binary and a model's files.
+
+These functions block, and raise `SetupError`. What is already here resolves with no network and no
+large import; downloads, conversions and installs are `jobs`, each run in a child process.
+"""
+
+from warmslot.provision.models import ModelFiles, fetch_default_model, fetch_model
+from warmslot.provision.reference import check_reference
+from warmslot.provision.server import find_llama_server
+
+__all__ = ["ModelFiles", "check_reference", "fetch_default_model", "fetch_model", "find_llama_server"]

@@ -1,0 +1,79 @@
+"""Both ends of a job that runs in a child process, so that its imports and memory go when it does.
+
+The child reports in JSON lines on its stdout, and stops when its stdin closes. The parent holds that
+pipe and never writes to it, so it closes however the parent ends.
+"""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TextIO
+
+from warmslot.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_CLEAN_UP_SECONDS = 1.0
+
+
+def run_job(name: str, **arguments: str | None) -> None:
+    """Run the module `jobs.NAME` to its end, logging its notices and raising its error."""
+    # -P keeps files in the user's working directory from shadowing modules.
+    command = [sys.executable, "-P", "-m", f"{__package__}.jobs.{name}", json.dumps(arguments)]
+    # In a session of its own, the child leaves it to the parent to act on Ctrl-C.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    ) as child:
+        assert child.stdout
+        for line in child.stdout:
+            level, message = json.loads(line)
+            if level >= logging.ERROR:
+                child.wait()
+                raise SetupError(message)
+            log.log(level, "%s", message)
+        status = child.wait()
+    if status == -signal.SIGKILL:
+        raise SetupError(f"The {name} process was killed. The machine may be out of memory.")
+    if status != 0:
+        raise SetupError(f"The {name} process failed with status {status}; its output is above.")
+
+
+def serve_job(job: Callable[..., None]) -> None:
+    """Be the child: call `job` with the arguments that `run_job` was given."""
+    reports = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What libraries print must not pass for a report.
+    ours = logging.getLogger("warmslot")
+    ours.addHandler(_Reporter(reports))
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    try:
+        job(**json.loads(sys.argv[1]))
+    except (SetupError, OSError) as error:
+        ours.error("%s", error)
+        sys.exit(1)
+
+
+class _Reporter(logging.Handler):
+    def __init__(self, pipe: TextIO) -> None:
+        super().__init__()
+        self._pipe = pipe
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(json.dumps([record.levelno, record.getMessage()]), file=self._pipe, flush=True)
+
+
+def _stop_with_parent() -> None:
+    os.read(0, 1)
+    # Unwinding lets the job remove its partial files, but native code may never notice the signal.
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(_CLEAN_UP_SECONDS)
+    os._exit(1)

@@ -1,0 +1,11 @@
+"""Turning a safetensors repository into a GGUF file, without torch. Only jobs import this package."""
+
+import os
+
+# Set before transformers is imported, which otherwise announces that torch is missing.
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+from warmslot.provision.convert.pipeline import convert
+from warmslot.provision.convert.source import UnconvertibleError
+
+__all__ = ["UnconvertibleError", "convert"]

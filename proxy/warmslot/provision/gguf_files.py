@@ -1,0 +1,85 @@
+"""What can be told about GGUF files from their names and first bytes."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from warmslot.errors import SetupError
+from warmslot.provision.reference import HubReference
+from warmslot.provision.store import Role
+
+_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?FP?(?:16|32)|MXFP4(?:_MOE)?)(?![A-Z0-9])"
+)
+_PREFERRED = {
+    Role.MODEL: ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"),
+    Role.PROJECTOR: ("F16", "BF16", "Q8_0", "F32"),
+}
+
+
+def parts(name: str) -> list[str]:
+    """Every part of the split file that `name` belongs to, in order; just `name` if it isn't split."""
+    if not (match := _PART.fullmatch(name)) or not (count := int(match["count"])):
+        return [name]
+    return [f"{match['stem']}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
+def candidates(names: list[str], role: Role) -> list[str]:
+    """The files of a repository that could play `role`, with a split file named by its first part."""
+    found = {parts(name)[0] for name in names if _role(name) is role}
+    return sorted(found, key=lambda name: (len(name), name))
+
+
+def choose(offered: list[str], reference: HubReference, role: Role) -> str:
+    """The candidate that the reference names by quantization or by file name, else the usual one."""
+    for wanted in [reference.quant] if reference.quant else _PREFERRED[role]:
+        for name in offered:
+            if wanted in (_quant(name), PurePosixPath(name).name.upper()):
+                return name
+    if not reference.quant and len(offered) == 1:
+        return offered[0]
+    problem = f"has no {reference.quant} {role}" if reference.quant else f"has more than one {role}"
+    labels = sorted({_quant(name) or PurePosixPath(name).name for name in offered})
+    raise SetupError(
+        f"{reference.repo} {problem}. Write hf:{reference.repo}:QUANT with one of: {', '.join(labels)}"
+    )
+
+
+def check(path: Path) -> Path:
+    """Check that `path` and its fellow parts are GGUF files, and give the one that llama-server opens."""
+    files = [path.parent / name for name in parts(path.name)]
+    for file in files:
+        if _magic(file) != b"GGUF":
+            raise SetupError(
+                f"{file} is not a GGUF file. It may be another format, or a download that went wrong."
+            )
+    return files[0]
+
+
+def _magic(file: Path) -> bytes:
+    try:
+        if file.exists() and not file.is_file():
+            raise SetupError(f"{file} is not a file. Name a .gguf file, or hf:ORG/REPO.")
+        with file.open("rb") as stream:
+            return stream.read(4)
+    except FileNotFoundError:
+        raise SetupError(f"{file} does not exist. Name a .gguf file, or hf:ORG/REPO.") from None
+    except OSError as error:
+        raise SetupError(f"Cannot read {file}: {error.strerror}") from None
+
+
+def _role(name: str) -> Role | None:
+    base = PurePosixPath(name).name.lower()
+    if not base.endswith(".gguf"):
+        return None
+    if "mmproj" in base:
+        return Role.PROJECTOR
+    # Draft heads and calibration data are GGUF files too.
+    if base.startswith("mtp-") or ("imatrix" in base and not _quant(base)):
+        return None
+    return Role.MODEL
+
+
+def _quant(name: str) -> str | None:
+    labels: list[str] = _QUANT.findall(name.upper())
+    return labels[-1].replace("FP16", "F16").replace("FP32", "F32") if labels else None

@@ -1,0 +1,50 @@
+"""Fetch a model or a projector from the Hub, converting it if need be, and write its receipt."""
+
+import logging
+from pathlib import Path
+
+from warmslot.errors import SetupError
+from warmslot.provision import gguf_files, store
+from warmslot.provision.child import serve_job
+from warmslot.provision.files import exclusive
+from warmslot.provision.jobs.hub import Repository
+from warmslot.provision.reference import HubReference
+from warmslot.provision.store import Receipt, Role
+
+log = logging.getLogger(__spec__.name)
+
+
+def download(repo: str, quant: str | None, role: str) -> None:
+    receipt = Receipt(HubReference(repo, quant), Role(role))
+    with exclusive(store.folder(repo)):
+        if receipt.read() is None:
+            receipt.write(_fetch(receipt.reference, receipt.role))
+
+
+def _fetch(reference: HubReference, role: Role) -> list[Path]:
+    repository = Repository(reference.repo)
+    if offered := gguf_files.candidates(repository.files, role):
+        chosen = gguf_files.choose(offered, reference, role)
+        log.info("Downloading %s from %s", chosen, repository.name)
+        files = [repository.download(part) for part in gguf_files.parts(chosen)]
+        gguf_files.check(files[0])
+        return files
+    return [_convert(repository, reference.quant)] if role is Role.MODEL else []
+
+
+def _convert(repository: Repository, quant: str | None) -> Path:
+    # transformers takes seconds to import, which a plain download need not pay.
+    from warmslot.provision.convert import UnconvertibleError, convert
+
+    try:
+        return convert(repository, quant)
+    except UnconvertibleError as reason:
+        raise SetupError(
+            f"{repository.name} has no GGUF file, and Warmslot cannot convert it: {reason}. Name a GGUF "
+            f"repository instead (see https://huggingface.co/models?other=base_model:quantized:"
+            f"{repository.name}), or convert it with llama.cpp's convert_hf_to_gguf.py and name the file."
+        ) from None
+
+
+if __name__ == "__main__":
+    serve_job(download)

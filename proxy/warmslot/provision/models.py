@@ -1,0 +1,87 @@
+"""From the name of a model to files on this machine."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmslot.errors import SetupError
+from warmslot.provision import gguf_files, store
+from warmslot.provision.child import run_job
+from warmslot.provision.reference import PREFIX, HubReference
+from warmslot.provision.store import Receipt, Role
+
+log = logging.getLogger(__name__)
+
+DEFAULT_NAME, DEFAULT = "qwen3-1.7b", "hf:Qwen/Qwen3-1.7B-GGUF:Q8_0"
+FALLBACK_NAME, FALLBACK = "smollm2-360m-instruct", "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
+_RETRY_DEFAULT_SECONDS = 24 * 60 * 60
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    model: Path
+    mmproj: Path | None
+
+
+def fetch_model(model: str, mmproj: str | None = None) -> ModelFiles:
+    """Resolve a model and its projector, each a path or `hf:ORG/REPO[:QUANT]`.
+
+    With no `mmproj`, a model from the Hub brings its repository's projector if there is one.
+    """
+    # The projector first: it is the smaller, so a mistake in its name shows before the long download.
+    projector = _resolve(mmproj, Role.PROJECTOR) if mmproj else None
+    weights = _resolve(model, Role.MODEL)
+    if not projector and model.startswith(PREFIX):
+        projector = _fetch(HubReference(_parse(model).repo), Role.PROJECTOR)
+    return ModelFiles(weights, projector)
+
+
+def fetch_default_model() -> tuple[str, ModelFiles]:
+    """The model to serve when none is named, with a short name for it."""
+    failure_mark = store.root() / "default-unavailable"
+    if _is_stored(FALLBACK) and not _is_stored(DEFAULT) and _is_recent(failure_mark):
+        log.warning("%s could not be downloaded earlier; --model %s tries again now.", DEFAULT_NAME, DEFAULT)
+    else:
+        try:
+            return DEFAULT_NAME, fetch_model(DEFAULT)
+        except SetupError as error:
+            log.warning("The default model is not available. %s", error)
+        with suppress(OSError):
+            failure_mark.touch()
+    log.warning("Falling back to %s, which is smaller and cannot call tools.", FALLBACK)
+    return FALLBACK_NAME, fetch_model(FALLBACK)
+
+
+def _resolve(name: str, role: Role) -> Path:
+    if not name.startswith(PREFIX):
+        return gguf_files.check(Path(name))
+    if file := _fetch(_parse(name), role):
+        return file
+    raise SetupError(f"{name} has no {role}: none of its GGUF files has 'mmproj' in its name.")
+
+
+def _fetch(reference: HubReference, role: Role) -> Path | None:
+    receipt = Receipt(reference, role)
+    if receipt.read() is None:
+        run_job("download", repo=reference.repo, quant=reference.quant, role=role)
+    files = receipt.read()
+    if files is None:
+        raise SetupError(f"The files of {reference} were removed while they were being fetched.")
+    return gguf_files.check(files[0]) if files else None
+
+
+def _parse(name: str) -> HubReference:
+    try:
+        return HubReference.parse(name)
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+
+
+def _is_stored(name: str) -> bool:
+    return Receipt(HubReference.parse(name), Role.MODEL).read() is not None
+
+
+def _is_recent(mark: Path) -> bool:
+    return mark.exists() and time.time() - mark.stat().st_mtime < _RETRY_DEFAULT_SECONDS

@@ -1,0 +1,143 @@
+"""Small GGUF files for tests, made from a real model's metadata."""
+
+import gguf
+import numpy as np
+
+SMOLLM2_WIDTH, SMOLLM2_VOCABULARY = 576, 49152
+CONTEXT, WIDTH = 8192, 64
+
+
+def first_layer(source, path):
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, "llama")
+    _copy_fields(reader, writer, ("llama.", "tokenizer."), but="llama.block_count")
+    writer.add_block_count(1)
+    for tensor in reader.tensors:
+        if not tensor.name.startswith("blk.") or tensor.name.startswith("blk.0."):
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    _finish(writer)
+
+
+def gemma3(source, path):
+    layers, heads, inner = 6, 2, 128  # Five sliding layers, then one that sees everything.
+    head = WIDTH // heads
+    writer = _language_model(source, path, "gemma3", layers)
+    writer.add_feed_forward_length(inner)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(1)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_freq_base(1e6)
+    writer.add_sliding_window(64)
+    norms = ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+    layer = {f"{norm}.weight": (WIDTH,) for norm in norms} | {
+        "attn_q.weight": (WIDTH, WIDTH),
+        "attn_k.weight": (head, WIDTH),
+        "attn_v.weight": (head, WIDTH),
+        "attn_output.weight": (WIDTH, WIDTH),
+        "attn_q_norm.weight": (head,),
+        "attn_k_norm.weight": (head,),
+        "ffn_gate.weight": (inner, WIDTH),
+        "ffn_up.weight": (inner, WIDTH),
+        "ffn_down.weight": (WIDTH, inner),
+    }
+    _add_random(writer, _language_shapes(layer, layers))
+    _finish(writer)
+
+
+def mamba(source, path):
+    layers, inner, kernel, state, rank = 2, 2 * WIDTH, 4, 16, 4
+    writer = _language_model(source, path, "mamba", layers)
+    writer.add_feed_forward_length(0)
+    writer.add_head_count(0)
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(rank)
+    layer = {
+        "attn_norm.weight": (WIDTH,),
+        "ssm_in.weight": (2 * inner, WIDTH),
+        "ssm_conv1d.weight": (inner, kernel),
+        "ssm_conv1d.bias": (inner,),
+        "ssm_x.weight": (rank + 2 * state, inner),
+        "ssm_dt.weight": (inner, rank),
+        "ssm_dt.bias": (inner,),
+        "ssm_d": (inner,),
+        "ssm_out.weight": (WIDTH, inner),
+    }
+    _add_random(writer, _language_shapes(layer, layers))
+    for index in range(layers):  # Negative, so that the state decays and stays finite.
+        writer.add_tensor(f"blk.{index}.ssm_a", np.full((inner, state), -0.05, np.float32))
+    _finish(writer)
+
+
+def projector(path):
+    image, patch, scale, inner = 64, 16, 2, 128  # Four tokens a tile.
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("idefics3")
+    writer.add_vision_image_size(image)
+    writer.add_vision_preproc_image_size(image)
+    writer.add_vision_patch_size(patch)
+    writer.add_vision_projector_scale_factor(scale)
+    writer.add_vision_projection_dim(SMOLLM2_WIDTH)
+    writer.add_vision_embedding_length(WIDTH)
+    writer.add_vision_feed_forward_length(inner)
+    writer.add_vision_block_count(1)
+    writer.add_vision_head_count(2)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_use_gelu(True)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    biased = {f"v.blk.0.attn_{part}": (WIDTH, WIDTH) for part in ("q", "k", "v", "out")} | {
+        "v.patch_embd": (WIDTH, 3, patch, patch),
+        "v.blk.0.ln1": (WIDTH,),
+        "v.blk.0.ln2": (WIDTH,),
+        "v.blk.0.ffn_up": (inner, WIDTH),
+        "v.blk.0.ffn_down": (WIDTH, inner),
+        "v.post_ln": (WIDTH,),
+    }
+    shapes = {
+        "v.position_embd.weight": ((image // patch) ** 2, WIDTH),
+        "mm.model.fc.weight": (SMOLLM2_WIDTH, WIDTH * scale**2),
+    }
+    for name, shape in biased.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    _add_random(writer, shapes)
+    _finish(writer)
+
+
+def _language_model(source, path, architecture, layers):
+    writer = gguf.GGUFWriter(path, architecture)
+    _copy_fields(gguf.GGUFReader(source), writer, "tokenizer.")
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(layers)
+    writer.add_layer_norm_rms_eps(1e-6)
+    return writer
+
+
+def _language_shapes(layer, layers):
+    table = (SMOLLM2_VOCABULARY, WIDTH)
+    shapes = {"token_embd.weight": table, "output.weight": table, "output_norm.weight": (WIDTH,)}
+    return shapes | {f"blk.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+
+
+def _add_random(writer, shapes):
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        is_scale = len(shape) == 1 and name.endswith(".weight")
+        writer.add_tensor(name, random.normal(float(is_scale), 0.1, shape).astype(np.float32))
+
+
+def _copy_fields(reader, writer, prefixes, but=None):
+    for name, field in reader.fields.items():
+        if name.startswith(prefixes) and name != but:
+            writer.add_key_value(name, field.contents(), *field.types)
+
+
+def _finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,53 @@
+"""The real server and the models that tests run on. Each is built once, and kept under Warmslot's home."""
+
+from functools import cache
+
+from tests.support import model_builders
+from warmslot import paths
+from warmslot.provision import fetch_model, find_llama_server
+from warmslot.provision.files import exclusive, staged
+
+# Raise this when a builder changes.
+FORMAT_VERSION = 1
+# Read at import, so that a test which moves WARMSLOT_HOME does not build everything again.
+CACHE = paths.home() / "test-models" / f"v{FORMAT_VERSION}"
+
+
+@cache
+def llama_server():
+    return find_llama_server(None)
+
+
+@cache
+def full_model():
+    """SmolLM2-135M-Instruct at Q8_0, from Warmslot's own converter."""
+    return fetch_model("hf:HuggingFaceTB/SmolLM2-135M-Instruct").model
+
+
+def one_layer_model():
+    """`full_model` cut to its first layer: the same token counts for a fraction of the work."""
+    return _built("one-layer.gguf", lambda path: model_builders.first_layer(full_model(), path))
+
+
+def sliding_window_model():
+    """A random-weight Gemma 3 with a window of 64 tokens, and SmolLM2's vocabulary and template."""
+    return _built("sliding-window.gguf", lambda path: model_builders.gemma3(full_model(), path))
+
+
+def recurrent_model():
+    """A random-weight Mamba, with SmolLM2's vocabulary and template."""
+    return _built("recurrent.gguf", lambda path: model_builders.mamba(full_model(), path))
+
+
+def tiny_projector():
+    """A random-weight vision projector that fits `one_layer_model` and `full_model`."""
+    return _built("projector.gguf", model_builders.projector)
+
+
+def _built(name, build):
+    path = CACHE / name
+    with exclusive(path):
+        if not path.exists():
+            with staged(path) as scratch:
+                build(scratch)
+    return path
