@@ -5,13 +5,17 @@ import numpy as np
 
 SMOLLM2_WIDTH, SMOLLM2_VOCABULARY = 576, 49152
 CONTEXT, WIDTH = 8192, 64
+TOKENS = "tokenizer.ggml.tokens"
+# llama.cpp frames an idefics3 image with two tokens that SmolLM2 lacks. They replace two that chat never uses.
+IMAGE_MARKERS = {"<jupyter_script>": "<fake_token_around_image>", "<empty_output>": "<global-img>"}
 
 
 def first_layer(source, path):
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, "llama")
-    _copy_fields(reader, writer, ("llama.", "tokenizer."), but="llama.block_count")
+    _copy_fields(reader, writer, ("llama.", "tokenizer."), but=("llama.block_count", TOKENS))
     writer.add_block_count(1)
+    writer.add_token_list([IMAGE_MARKERS.get(token, token) for token in reader.fields[TOKENS].contents()])
     for tensor in reader.tensors:
         if not tensor.name.startswith("blk.") or tensor.name.startswith("blk.0."):
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
@@ -130,9 +134,9 @@ def _add_random(writer, shapes):
         writer.add_tensor(name, random.normal(float(is_scale), 0.1, shape).astype(np.float32))
 
 
-def _copy_fields(reader, writer, prefixes, but=None):
+def _copy_fields(reader, writer, prefixes, but=()):
     for name, field in reader.fields.items():
-        if name.startswith(prefixes) and name != but:
+        if name.startswith(prefixes) and name not in but:
             writer.add_key_value(name, field.contents(), *field.types)
 
 

@@ -8,7 +8,7 @@ from warmslot.provision import fetch_model, find_llama_server
 from warmslot.provision.files import exclusive, staged
 
 # Raise this when a builder changes.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Read at import, so that a test which moves WARMSLOT_HOME does not build everything again.
 CACHE = paths.home() / "test-models" / f"v{FORMAT_VERSION}"
 
@@ -40,7 +40,7 @@ def recurrent_model():
 
 
 def tiny_projector():
-    """A random-weight vision projector that fits `one_layer_model` and `full_model`."""
+    """A random-weight vision projector that fits `one_layer_model`, and no other."""
     return _built("projector.gguf", model_builders.projector)
 
 
