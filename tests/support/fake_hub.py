@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif file:
             self._send_file(file, hub.repos[repo][file])
         else:
-            siblings = [{"rfilename": name} for name in hub.repos[repo]]
+            siblings = [{"rfilename": name, "size": len(body)} for name, body in hub.repos[repo].items()]
             body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
             self._begin(200, body, {"Content-Type": "application/json"})
             self.wfile.write(body)

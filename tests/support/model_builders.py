@@ -6,7 +6,7 @@ import numpy as np
 SMOLLM2_WIDTH, SMOLLM2_VOCABULARY = 576, 49152
 CONTEXT, WIDTH = 8192, 64
 TOKENS = "tokenizer.ggml.tokens"
-# llama.cpp frames an idefics3 image with two tokens that SmolLM2 lacks. They replace two that chat never uses.
+# llama.cpp frames an idefics3 image with two tokens that SmolLM2 lacks. They replace two idle ones.
 IMAGE_MARKERS = {"<jupyter_script>": "<fake_token_around_image>", "<empty_output>": "<global-img>"}
 
 

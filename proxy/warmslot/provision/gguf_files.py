@@ -34,7 +34,7 @@ def choose(offered: list[str], reference: HubReference, role: Role) -> str:
     """The candidate that the reference names by quantization or by file name, else the usual one."""
     for wanted in [reference.quant] if reference.quant else _PREFERRED[role]:
         for name in offered:
-            if wanted in (_quant(name), PurePosixPath(name).name.upper()):
+            if _answers_to(name, wanted):
                 return name
     if not reference.quant and len(offered) == 1:
         return offered[0]
@@ -78,6 +78,12 @@ def _role(name: str) -> Role | None:
     if base.startswith("mtp-") or ("imatrix" in base and not _quant(base)):
         return None
     return Role.MODEL
+
+
+def _answers_to(name: str, wanted: str) -> bool:
+    label = _quant(name)
+    spellings = [label, label.removeprefix("UD-"), label.replace("F", "FP")] if label else []
+    return wanted in (*spellings, PurePosixPath(name).name.upper())
 
 
 def _quant(name: str) -> str | None:

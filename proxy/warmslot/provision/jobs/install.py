@@ -27,7 +27,7 @@ def install(prefix: str) -> None:
             (folder / FINISHED_MARK).touch()
 
 
-def builds_for(host: Collection[str]) -> dict[str, str]:
+def _builds_for(host: Collection[str]) -> dict[str, str]:
     """The builds to try, best first, given the host's virtual packages: a label and a build pattern."""
     if "__osx" in host:
         return {"Apple": "*"}
@@ -38,7 +38,7 @@ def builds_for(host: Collection[str]) -> dict[str, str]:
 
 async def _install_best(prefix: Path) -> None:
     host = [package.into_generic() for package in rattler.VirtualPackage.detect()]
-    for label, pattern in builds_for({package.name.normalized for package in host}).items():
+    for label, pattern in _builds_for({package.name.normalized for package in host}).items():
         log.info("Installing llama.cpp %s (%s build) from %s", TESTED_BUILD, label, CHANNEL)
         shutil.rmtree(prefix, ignore_errors=True)
         try:

@@ -1,0 +1,63 @@
+import pytest
+
+from warmslot.errors import SetupError
+from warmslot.provision.gguf_files import candidates, choose
+from warmslot.provision.reference import HubReference
+from warmslot.provision.store import Role
+
+FILES = [
+    "README.md",
+    "imatrix.gguf",
+    "mtp-m-Q8_0.gguf",
+    "m-BF16.gguf",
+    "m-fp16.gguf",
+    "m-IQ4_XS.gguf",
+    "m-Q4_K_M.gguf",
+    "m-Q6_K_L.gguf",
+    "m-UD-Q6_K_XL.gguf",
+    "m.q2_k.gguf",
+    "Q8_0/m-Q8_0-00002-of-00002.gguf",
+    "Q8_0/m-Q8_0-00001-of-00002.gguf",
+    "mmproj-m-F32.gguf",
+    "mmproj-m-f16.gguf",
+    "mmproj-m-Q8_0.gguf",
+]
+
+
+def chosen(quant, role=Role.MODEL, files=FILES):
+    return choose(candidates(files, role), HubReference("org/m", quant), role)
+
+
+@pytest.mark.parametrize(
+    ("quant", "role", "expected"),
+    [
+        (None, Role.MODEL, "m-Q4_K_M.gguf"),
+        ("F16", Role.MODEL, "m-fp16.gguf"),
+        ("FP16", Role.MODEL, "m-fp16.gguf"),
+        ("BF16", Role.MODEL, "m-BF16.gguf"),
+        ("Q2_K", Role.MODEL, "m.q2_k.gguf"),
+        ("UD-Q6_K_XL", Role.MODEL, "m-UD-Q6_K_XL.gguf"),
+        ("Q6_K_XL", Role.MODEL, "m-UD-Q6_K_XL.gguf"),
+        ("Q8_0", Role.MODEL, "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        ("M-IQ4_XS.GGUF", Role.MODEL, "m-IQ4_XS.gguf"),
+        (None, Role.PROJECTOR, "mmproj-m-f16.gguf"),
+        ("Q8_0", Role.PROJECTOR, "mmproj-m-Q8_0.gguf"),
+    ],
+)
+def test_the_named_or_usual_file_is_chosen(quant, role, expected):
+    assert chosen(quant, role) == expected
+
+
+@pytest.mark.parametrize("quant", ["Q6_K", "Q4_XS", "F32"])
+def test_a_near_miss_is_refused_with_what_is_on_offer(quant):
+    with pytest.raises(SetupError, match=f"no {quant} model.*BF16, F16, IQ4_XS, Q2_K, Q4_K_M"):
+        chosen(quant)
+
+
+def test_an_only_model_is_chosen_whatever_its_name():
+    assert chosen(None, files=["imatrix.gguf", "model.gguf", "mmproj.gguf"]) == "model.gguf"
+
+
+def test_unlabelled_models_are_not_guessed_between():
+    with pytest.raises(SetupError, match=r"more than one model.*base\.gguf, chat\.gguf"):
+        chosen(None, files=["base.gguf", "chat.gguf"])
