@@ -1,0 +1,9 @@
+# Stands in for llama.cpp: the same target and output path, and a "server" that prints its build settings.
+cmake_minimum_required(VERSION 3.14)
+project(stand_in NONE)
+
+configure_file(llama-server.in llama-server.sh @ONLY)
+add_custom_target(llama-server
+    COMMAND ${CMAKE_COMMAND} -E make_directory bin
+    COMMAND ${CMAKE_COMMAND} -E copy llama-server.sh bin/llama-server)
+add_custom_target(another-tool ALL COMMAND ${CMAKE_COMMAND} -E false)
