@@ -1,5 +1,42 @@
 """The two kinds of failure that people are shown."""
 
+from collections.abc import Mapping
+from typing import Any, Self
+
 
 class SetupError(Exception):
     """Something that the operator must mend. The message is shown as it is, with no traceback."""
+
+
+class RequestError(Exception):
+    """Ends one request with an HTTP status and a message for the client."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        param: str | None = None,
+        details: Mapping[str, Any] | None = None,
+        retry_after: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.code = code
+        self.param = param
+        self.details = dict(details or {})
+        self.retry_after = retry_after
+
+    @classmethod
+    def context_overflow(cls, prompt_tokens: int, context: int) -> Self:
+        """The refusal of a long prompt, in each of the wordings on which agents compact their history."""
+        return cls(
+            f"This model's maximum context length is {context} tokens. However, your messages resulted in "
+            f"{prompt_tokens} tokens. The request exceeds the available context size, as the prompt is too "
+            f"long: {prompt_tokens} tokens > {context - 1} maximum. Please reduce the length of the messages.",
+            code="context_length_exceeded",
+            param="messages",
+            details={"n_prompt_tokens": prompt_tokens, "n_ctx": context},
+        )

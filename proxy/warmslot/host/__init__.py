@@ -1,0 +1,1 @@
+"""Finding plugins, calling their hooks, and keeping what they store."""

@@ -1,0 +1,46 @@
+"""Everything that a plugin may import.
+
+A plugin is a subclass of `Plugin` with methods marked `@hook`. Warmslot makes one instance for each model.
+`Hooks` lists the methods in the order in which a request meets them. The modules of this package are
+internal: import from here.
+"""
+
+from warmslot.errors import RequestError
+from warmslot.plugin.base import Plugin, Settings, hook
+from warmslot.plugin.hooks import Hooks
+from warmslot.plugin.memory import ConversationMemory, RememberedTurn, Thread
+from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
+from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
+from warmslot.plugin.record import Miss, Record
+from warmslot.plugin.reply import Delta, Reply, Stop, Turn, Watcher
+from warmslot.plugin.request import Prompt, Request
+from warmslot.plugin.storage import Storage
+
+__all__ = [
+    "JSON",
+    "ConversationMemory",
+    "Delta",
+    "Hooks",
+    "Launch",
+    "Message",
+    "Miss",
+    "Model",
+    "ModelCard",
+    "Plugin",
+    "Prompt",
+    "Record",
+    "RememberedTurn",
+    "Reply",
+    "Request",
+    "RequestError",
+    "Settings",
+    "SlotOption",
+    "Stop",
+    "Storage",
+    "Thread",
+    "Turn",
+    "Watcher",
+    "hook",
+    "reasoning_of",
+    "text_of",
+]

@@ -1,0 +1,39 @@
+"""The class that plugins extend."""
+
+from typing import Any, ClassVar
+
+import pluggy
+
+from warmslot.plugin.storage import Storage
+from warmslot.strict import StrictModel
+
+hook = pluggy.HookimplMarker("warmslot")
+
+
+class Settings(StrictModel):
+    """The base of a plugin's settings. It is a frozen pydantic model that refuses unknown keys."""
+
+
+class Plugin:
+    """One instance serves one model.
+
+    To take settings, annotate `settings` with your own subclass of `Settings`.
+    """
+
+    settings: Settings
+
+    storage_version: ClassVar[int] = 1
+    """Raise this when the shape of what you store changes, and convert older values in `migrate`."""
+
+    def __init__(self, settings: Settings, storage: Storage) -> None:
+        self.settings = settings
+        self.storage = storage
+        self.setup()
+
+    def setup(self) -> None:
+        """Override this to make the instance's own attributes."""
+
+    @classmethod
+    def migrate(cls, version: int, value: Any) -> Any:
+        """Convert a value stored under an older `storage_version`. None reads as absent."""
+        return None

@@ -1,0 +1,24 @@
+"""Reading OpenAI chat messages, which clients spell in several ways."""
+
+from typing import Any, TypeAlias
+
+JSON: TypeAlias = dict[str, Any]
+Message: TypeAlias = dict[str, Any]
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+
+
+def text_of(message: Message) -> str:
+    """A message's text, with its text parts joined as llama-server joins them."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return "\n".join(part["text"] for part in content if part.get("type") == "text")
+    return content or ""
+
+
+def reasoning_of(message: Message) -> str:
+    """A message's reasoning, under whichever name the client sent it."""
+    for name in REASONING_FIELDS:
+        if (value := message.get(name)) and isinstance(value, str):
+            return value
+    return ""

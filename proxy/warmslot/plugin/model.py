@@ -1,0 +1,85 @@
+"""What plugins can see of a model, its servers and its slots."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from warmslot.plugin.messages import JSON
+from warmslot.plugin.request import Prompt, Request
+
+
+@dataclass(slots=True, kw_only=True)
+class Launch:
+    """How a model's servers are about to be started."""
+
+    model: str
+    args: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+
+    template: str | None = None
+    """The chat template's Jinja source. None leaves the choice to the server."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelCard:
+    """What is known of a model without loading it."""
+
+    name: str
+    vision: bool = False
+
+
+class Model(Protocol):
+    """A model that is loaded."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def context(self) -> int:
+        """Tokens for one conversation, its reply included."""
+
+    @property
+    def template(self) -> str | None:
+        """The chat template's source. None when the model has none, and the server guesses."""
+
+    @property
+    def exact_prompts(self) -> bool:
+        """Whether a chat prompt can be rewritten. If not, `rewrite_prompt` must keep the template's text."""
+
+    async def render(self, body: JSON) -> str:
+        """The template's own text for a chat body. Raises `RequestError` if the template refuses it."""
+
+    async def prompt(self, request: Request) -> Prompt:
+        """The prompt that a request would get: its rendering, after every `rewrite_prompt`."""
+
+    async def tokenize(self, text: str) -> list[bytes]:
+        """The text, split into the model's tokens."""
+
+    async def count_tokens(self, request: Request, prompt: Prompt) -> int:
+        """The prompt's length. This costs a call to the server: ask `fits` first."""
+
+    async def fits(self, request: Request, prompt: Prompt, room: int = 1) -> bool:
+        """Whether the context holds the prompt and `room` more tokens. Tokens are counted only if in doubt."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SlotOption:
+    """One way to place a request. Token counts are estimates."""
+
+    replica: int
+    slot: int
+    prompt_tokens: int
+
+    reused_tokens: int
+    """The part of the prompt that the slot will hold, after a restore if this option has one."""
+
+    evicted_tokens: int
+    """What the slot holds that this request would overwrite."""
+
+    evicted_age: float
+    """Seconds since the slot was last used."""
+
+    recovery_seconds: float
+    """What the evicted conversation would wait, if it returned, to get those tokens back."""
+
+    seconds_per_token: float
+    """The measured cost of evaluating a prompt token."""

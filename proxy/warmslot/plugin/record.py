@@ -1,0 +1,44 @@
+"""What is kept of a request once it is over. It holds no prompt text."""
+
+from dataclasses import dataclass, field
+
+from warmslot.plugin.messages import JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    """Why tokens that had been evaluated once were evaluated again."""
+
+    cause: str
+    """One of a few fixed words, such as `message`, `tools`, `template` or `eviction`."""
+
+    tokens: int
+    detail: str
+    remedy: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Record:
+    id: str
+    model: str
+    scope: str
+
+    started: float
+    """Seconds since the epoch."""
+
+    status: int = 200
+    """The HTTP status that the outcome calls for: 499 when the client left."""
+
+    error: str | None = None
+    finish_reason: str | None = None
+    replica: int | None = None
+    slot: int | None = None
+    restored: bool = False
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    queued_seconds: float = 0.0
+    first_token_seconds: float | None = None
+    total_seconds: float = 0.0
+    miss: Miss | None = None
+    notes: JSON = field(default_factory=dict)

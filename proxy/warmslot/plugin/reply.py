@@ -1,0 +1,80 @@
+"""A reply, piece by piece and whole."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from warmslot.plugin.messages import JSON, Message
+from warmslot.plugin.request import Prompt, Request
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one token added to the reply. It is empty when the token showed nothing."""
+
+    content: str = ""
+    reasoning: str = ""
+
+    tool_calls: Sequence[JSON] = ()
+    """Pieces of calls, as in an OpenAI chunk."""
+
+    logprobs: Sequence[JSON] = ()
+
+    generated: int = 0
+    """Tokens generated so far. It may lag behind while tokens show nothing."""
+
+    extra: JSON = field(default_factory=dict)
+    """The other fields of the server's chunk, which are passed to the client."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """A watcher's decision to end the reply. The delta that caused it is still sent."""
+
+    reason: str
+    """A short fixed word, such as `repetition`. The client finds it in `warmslot.stopped`."""
+
+
+Watcher: TypeAlias = Callable[[Delta], Stop | None]
+
+
+@dataclass(slots=True, kw_only=True)
+class Reply:
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[JSON] = field(default_factory=list)
+    logprobs: list[JSON] = field(default_factory=list)
+
+    finish_reason: FinishReason | None = None
+    """None when the client left, or the server failed, before the end."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+    raw: str | None = None
+    """The text as the model wrote it, markup included. None when it could not be read back."""
+
+    extra: JSON = field(default_factory=dict)
+    """The other fields of the server's last chunk, such as `timings`."""
+
+    @property
+    def message(self) -> Message:
+        """The reply as a client would put it in its history."""
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        return message
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A request as the plugins left it, the prompt that was sent, and what came back."""
+
+    request: Request
+    prompt: Prompt
+    reply: Reply

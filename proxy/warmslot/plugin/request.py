@@ -1,0 +1,54 @@
+"""A request, and the prompt that it becomes."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from warmslot.plugin.messages import JSON, Message
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Request:
+    """One reply that a client wants. With `n` above 1, each choice is a request of its own."""
+
+    body: JSON
+    """OpenAI chat fields, or for a completion llama-server's native ones. Unknown fields travel along."""
+
+    kind: Literal["chat", "completion"] = "chat"
+    model: str = ""
+
+    max_tokens: int | None = None
+    """The reply's limit, whichever field the client used. Those fields are not in `body`."""
+
+    scope: str = ""
+    """Whose request this is. Nothing that was learnt in one scope may show in another."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    notes: JSON = field(default_factory=dict)
+    """What the client should be told. It appears in the response's `warmslot` field."""
+
+    state: dict[object, Any] = field(default_factory=dict)
+    """Where a plugin keeps things from one hook to the next, under its own instance as the key."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """The chat messages, to be changed in place. A completion has none."""
+        return self.body["messages"] if self.kind == "chat" else []
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """The text that the model reads."""
+
+    history: str
+    """Everything before the reply. For a completion, the whole prompt."""
+
+    opening: str = ""
+    """What the template writes to start the reply, and any assistant prefill. It can't be rewritten."""
+
+    @property
+    def text(self) -> str:
+        return self.history + self.opening
