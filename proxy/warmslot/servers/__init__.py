@@ -1,0 +1,1 @@
+"""llama-server processes: their flags, their lives, and talking to them."""

@@ -1,0 +1,93 @@
+"""A user's llama-server flags, split into those that Warmslot takes over and those that it passes on."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+_REFUSED = {
+    ("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "-hff", "--hf-file", "-dr", "--docker-repo"): (
+        "name the model with the `model` key"
+    ),
+    ("-mm", "--mmproj", "-mmu", "--mmproj-url"): "name the projector with the `mmproj` key",
+    ("--host", "--port", "--reuse-port", "--api-prefix"): "servers listen privately; use `listen`",
+    ("--ssl-key-file", "--ssl-cert-file"): "servers listen privately; put a TLS proxy in front of Warmslot",
+    ("--api-key", "--api-key-file"): "servers get a random key; use `api_keys`",
+    ("-a", "--alias"): "a model's name is its key under `models`",
+    ("--models-dir", "--models-preset", "--models-max"): "list the models under `models`",
+    ("--slot-save-path",): "Warmslot keeps the snapshots; use `state_dir`",
+    ("-cram", "--cache-ram"): "Warmslot keeps evicted conversations; use `cache.memory`",
+    ("-sps", "--slot-prompt-similarity", "--cache-idle-slots", "--no-slots"): "Warmslot manages the slots",
+    ("--no-cache-prompt",): "send `cache_prompt: false` with the requests that need it",
+    ("--context-shift",): "set `max_context_shifts` of the `loop_guard` plugin",
+    ("--sleep-idle-seconds",): "a sleeping server forgets its slots; use `unload_after`",
+    ("--log-disable",): "Warmslot reads the log to explain failures",
+}
+_REASONS = {flag: reason for flags, reason in _REFUSED.items() for flag in flags}
+
+
+@dataclass
+class UserFlags:
+    slots: int | None = None
+    total_context: int | None = None
+    unified: bool | None = None
+    default_max_tokens: int | None = None
+    template: str | None = None
+    template_file: str | None = None
+    passed: list[str] = field(default_factory=list)
+
+    @classmethod
+    def parse(cls, args: Sequence[str]) -> Self:
+        flags = cls()
+        words = _words(args)
+        for word in words:
+            match word:
+                case "-np" | "--parallel":
+                    flags.slots = _positive(word, words)
+                case "-c" | "--ctx-size":
+                    flags.total_context = _positive(word, words)
+                case "-n" | "--predict" | "--n-predict":
+                    flags.default_max_tokens = _positive(word, words)
+                case "-kvu" | "--kv-unified" | "-no-kvu" | "--no-kv-unified":
+                    flags.unified = "no-" not in word
+                case "--chat-template":
+                    flags.template = _value(word, words)
+                case "--chat-template-file":
+                    flags.template_file = _value(word, words)
+                case _ if word in _REASONS:
+                    raise ValueError(f"{word} can't be passed to llama-server: {_REASONS[word]}")
+                case _:
+                    flags.passed.append(word)
+        return flags
+
+
+def value_of(args: Sequence[str], *names: str) -> str | None:
+    """What the last of these flags is set to."""
+    values = [value for flag, value in itertools.pairwise(args) if flag in names]
+    return values[-1] if values else None
+
+
+def _words(args: Sequence[str]) -> Iterator[str]:
+    """The arguments as llama-server wants them: `--a_b=c` and `"--a-b c"` both become `--a-b`, `c`."""
+    for arg in args:
+        if match := re.fullmatch(r"(--?[a-z][\w-]*)(?:(?:=| +)(.*))?", arg, re.DOTALL):
+            yield match[1].replace("_", "-")
+            if match[2] is not None:
+                yield match[2]
+        else:
+            yield arg
+
+
+def _value(flag: str, words: Iterator[str]) -> str:
+    if (value := next(words, None)) is None:
+        raise ValueError(f"{flag} needs a value")
+    return value
+
+
+def _positive(flag: str, words: Iterator[str]) -> int | None:
+    """llama-server reads 0 and -1 as "choose for me"."""
+    value = _value(flag, words)
+    if not re.fullmatch(r"-?[0-9]{1,10}", value):
+        raise ValueError(f"{flag} needs a whole number, not `{value}`")
+    return int(value) if int(value) > 0 else None

@@ -1,0 +1,36 @@
+"""Ending what Warmslot started, even when Warmslot is killed.
+
+A small shell waits on a pipe that only Warmslot holds open. The kernel closes the pipe however Warmslot
+ends, and the shell then acts. Unlike a parent-death signal, this works on macOS too.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+# The guard stays in the command's process group, so the group's id can't have passed to anyone else.
+_GUARDED = 'exec 3<&0; (trap "" TERM; read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+_SWEEPER = 'trap "" TERM HUP; read _; rm -rf -- "$1"'
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+def guarded(command: Sequence[str]) -> list[str]:
+    """A command whose process group is killed when its standard input closes. Start it in a new session."""
+    return ["/bin/sh", "-c", _GUARDED, "lifeline", *command]
+
+
+@contextlib.contextmanager
+def runtime_folder() -> Iterator[Path]:
+    """A private folder that does not outlive this process. It is in memory where the system allows."""
+    parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
+    folder = Path(tempfile.mkdtemp(prefix="warmslot-", dir=parent))
+    sweeper = ["/bin/sh", "-c", _SWEEPER, "sweeper", str(folder)]
+    with subprocess.Popen(sweeper, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)

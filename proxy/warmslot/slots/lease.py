@@ -1,0 +1,213 @@
+"""One job's hold on a slot, from making it ready to giving it back."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON
+from warmslot.slots.keeper import overwrite
+from warmslot.slots.planner import FEW_TOKENS
+from warmslot.slots.prefix import Content
+from warmslot.slots.shelf import StoredSnapshot
+from warmslot.slots.state import Job, Phase, Plan, Slot
+
+if TYPE_CHECKING:
+    from warmslot.slots.pool import Pool
+
+log = logging.getLogger(__name__)
+
+GROWTH_TOKENS = 256
+"""How much more of a shared pool a reply takes when it outgrows its room."""
+DRAIN_POLL_SECONDS = 0.02
+
+
+class Lease:
+    """Whoever is given a lease must await `prepare`, and in the end call `release`."""
+
+    def __init__(self, pool: "Pool", job: Job, plan: Plan) -> None:
+        self.job = job
+        self.plan = plan
+        self.slot = slot = plan.slot
+        self.server = pool.servers[slot.replica.number]
+        self.restored = False
+        self._pool = pool
+        self._keeper = keeper = pool.keeper
+        self._held = plan.displaced
+        """What the slot really holds, while the scheduler's picture shows what it is going to hold."""
+
+        # Snapshots are announced now, before the scheduler's next decision.
+        self._unfinished_prefill = pool.prefills.pop(slot, None)
+        if self._unfinished_prefill:
+            self._unfinished_prefill.cancel()
+        self._source = self._claim_source()
+        self._eviction = keeper.expect(plan.displaced) if plan.save and plan.displaced else None
+        self._clearing = self._announce(plan.cleared)
+
+    @property
+    def fields(self) -> JSON:
+        """What the request must carry."""
+        clean = self.job.fresh or self.slot.scope not in (None, self.job.content.scope)
+        return {"id_slot": self.slot.id if self.plan.pinned else -1, "cache_prompt": not clean}
+
+    @property
+    def should_share(self) -> bool:
+        return self.job.awaited and self.job.max_tokens > FEW_TOKENS and self.slot.job is self.job
+
+    async def prepare(self) -> None:
+        """Save what is displaced, and restore what is needed."""
+        client = self.server.client
+        async with self._pool.evicting[self.slot.replica.number]:
+            if self._eviction:
+                await self._finish_prefill(self._eviction)
+                await self._keeper.save(client, self.slot.id, self._eviction)
+            await self._clear(self._clearing)
+        if self._source:
+            self._held = None
+            self.restored = await self._keeper.restore(client, self.slot.id, self._source)
+            if self.restored:
+                self._held, self.slot.scope = self._source.content, self._source.content.scope
+            self._pool.events["restore" if self.restored else "failed_restore"] += 1
+
+    def prefilling(self, total: int, cached: int, processed: int) -> None:
+        """The server has taken the request, and is this far through its prompt."""
+        job = self.job
+        if self._held is not job.content:
+            job.room += total - job.content.tokens
+            self._held = job.content = replace(job.content, tokens=total)
+            self.slot.scope = job.content.scope
+            self._check_prediction(cached)
+        job.unevaluated = total - max(cached, processed)
+
+    def generating(self, generated: int) -> None:
+        job = self.job
+        job.generated = generated
+        if job.phase is Phase.PREFILL:
+            job.phase = Phase.DECODE
+            self._pool.dispatch()
+        if self.slot.replica.pool and job.content.tokens + generated > job.room - GROWTH_TOKENS // 4:
+            self._grow()
+
+    async def share(self) -> None:
+        """Save the prompt for those who wait for it. The request has been closed, and is to be sent again."""
+        await self.drain()
+        if snapshot := self._keeper.expect(self.job.content):
+            await self._keeper.save(self.server.client, self.slot.id, snapshot)
+        self.job.awaited = self.job.fresh = False
+        self._pool.events["shared_prefill"] += 1
+        self.generating(0)
+
+    async def drain(self, is_ours: Callable[[JSON], bool] = lambda view: False) -> JSON | None:
+        """Wait until the server shows the slot idle, and return what it shows of it.
+
+        `is_ours` tells the slot from others when the server chose it.
+        """
+        while True:
+            views: list[JSON] = await self.server.client.get("/slots")
+            if self.plan.pinned:
+                if not views[self.slot.id]["is_processing"]:
+                    return views[self.slot.id]
+            elif sum(view["is_processing"] for view in views) < len(self.slot.replica.jobs) or not self.slot.job:
+                return self._find(views, is_ours)
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+
+    def ending(self) -> None:
+        self.job.phase = Phase.BRIEF
+
+    def release(self, reply_text: bytes = b"", reply_tokens: int = 0, *, lost: bool = False) -> Content | None:
+        """Give the slot back with the reply added. `lost` says that its content can't be told."""
+        content = None if lost else self._held
+        if content is self.job.content:
+            # The last token was sampled, but never evaluated.
+            tokens = content.tokens + max(reply_tokens - 1, 0)
+            content = replace(content, text=content.text + reply_text, tokens=tokens)
+        if lost and self.slot.scope != self.job.content.scope:
+            self.slot.scope = "\0unknown"
+        self._pool.release(self.slot, self.job, content)
+        return content
+
+    def _find(self, views: list[JSON], is_ours: Callable[[JSON], bool]) -> JSON | None:
+        ours = [view for view in views if not view["is_processing"] and is_ours(view)]
+        view = next((view for view in ours if view["id"] == self.slot.id), ours[0] if ours else None)
+        if view:
+            self._pool.scheduler.relabel(self.slot, view["id"], self.plan.displaced)
+        return view
+
+    def _claim_source(self) -> StoredSnapshot | None:
+        source = self.plan.source
+        if isinstance(source, Slot):
+            holder, source = source, self._keeper.expect(source.content) if source.content else None
+            self._pool.tasks.spawn(self._copy(holder, source))
+        if not isinstance(source, StoredSnapshot):
+            return None
+        self._keeper.store.claim(source)
+        return source
+
+    async def _copy(self, slot: Slot, snapshot: StoredSnapshot | None) -> None:
+        job = slot.job
+        try:
+            if snapshot:
+                await self._keeper.save(self._pool.servers[slot.replica.number].client, slot.id, snapshot)
+        finally:
+            if job:
+                self._pool.release(slot, job, slot.content, slot.last_used)
+
+    async def _finish_prefill(self, snapshot: StoredSnapshot) -> None:
+        """A snapshot that can't rewind is of use only if it is a prefix of the next turn."""
+        if self._unfinished_prefill and not self._keeper.rates.abilities.rewinds:
+            with contextlib.suppress(RequestError):
+                finished = await self._unfinished_prefill.finish(self.server.client, self.slot.id)
+                self._held = snapshot.content = finished or snapshot.content
+
+    def _announce(self, cleared: list[tuple[Slot, Content]]) -> list[tuple[Slot, StoredSnapshot | None]]:
+        for slot, _ in cleared:
+            if prefill := self._pool.prefills.pop(slot, None):
+                prefill.cancel()
+        return [(slot, self._keeper.expect(content)) for slot, content in cleared]
+
+    async def _clear(self, clearing: list[tuple[Slot, StoredSnapshot | None]]) -> None:
+        client = self.server.client
+        if not self._keeper.rates.abilities.snapshots:
+            await self._hand_to_server([slot for slot, _ in clearing])
+            return
+        for slot, snapshot in clearing:
+            job = slot.job
+            with contextlib.suppress(RequestError):
+                if snapshot:
+                    await self._keeper.save(client, slot.id, snapshot)
+                await self._keeper.erase(client, slot.id)
+                slot.scope = None
+            if job:
+                self._pool.release(slot, job, None, -math.inf)
+
+    async def _hand_to_server(self, slots: list[Slot]) -> None:
+        """The server keeps whatever an unpinned request displaces, and gives such requests its slots in turn."""
+        if not slots:
+            return
+        jobs = [slot.job for slot in slots]
+        if self._held is not self.job.content:
+            self.plan.pinned, self._held = False, None
+        with contextlib.suppress(RequestError):
+            for _ in self.slot.replica.slots:
+                await overwrite(self.server.client, None)
+        for slot, job in zip(slots, jobs, strict=True):
+            if job:
+                self._pool.release(slot, job, None)
+
+    def _grow(self) -> None:
+        job = self.job
+        if job.room < job.content.tokens + job.max_tokens and self.slot.job is job:
+            job.room = min(job.room + GROWTH_TOKENS, job.content.tokens + job.max_tokens)
+            self._pool.tasks.spawn(self._clear(self._announce(self._pool.scheduler.make_room(self.slot.replica))))
+
+    def _check_prediction(self, cached: int) -> None:
+        predicted = min(self.plan.reused, self.job.content.tokens - 1)
+        if cached < 0.75 * predicted - 2 * FEW_TOKENS:
+            self._pool.events["misprediction"] += 1
+            log.debug("%s: expected to reuse %d tokens, and reused %d", self.server.name, predicted, cached)
+            if self._source and self.restored and cached < predicted / 4:
+                self._keeper.store.discard(self._source)

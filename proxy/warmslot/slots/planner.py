@@ -1,0 +1,111 @@
+"""Pricing the ways to place one job, in seconds."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from warmslot.plugin import SlotOption
+from warmslot.slots.prefix import Content, PrefixIndex
+from warmslot.slots.rates import Rates
+from warmslot.slots.state import Job, Phase, Plan, Replica, Slot, Snapshot
+
+NEIGHBOURS = 3
+FEW_TOKENS = 8
+"""Fewer than this are not worth a save, a restore or a wait."""
+SLOWDOWN = 0.5
+"""What each other running request adds to a request's time, and loses to it."""
+MAX_AGE = 1e6
+
+
+@dataclass(slots=True)
+class Planner:
+    job: Job
+    now: float
+    rates: Rates
+    snapshots: PrefixIndex[Snapshot]
+
+    def best(self, targets: Iterable[Slot], holders: Iterable[Slot]) -> Plan:
+        """The cheapest plan on one of the idle `targets`. Idle `holders` may be copied."""
+        sources = list(self._sources(holders))
+        return min((plan for slot in targets for plan in self._plans(slot, sources)), key=lambda p: p.cost)
+
+    def after_waiting(self, slot: Slot) -> Plan:
+        """The plan that takes what a busy slot holds, once it can be had."""
+        holder = slot.job
+        assert holder
+        plan = self._priced(slot, self._reusable(slot.content, live=True), None, ignoring=holder)
+        if holder.phase is Phase.PREFILL:
+            plan.cost += holder.unevaluated * self.rates.prefill.value
+        if holder.phase is not Phase.BRIEF and not self.can_share(holder):
+            plan.cost += self._decode_left(holder)
+        return plan
+
+    def can_share(self, holder: Job) -> bool:
+        """Whether a job could pause after its prompt, so that the prompt is saved for others."""
+        abilities = self.rates.abilities
+        return abilities.snapshots and abilities.rewinds and holder.phase is Phase.PREFILL
+
+    def _sources(self, holders: Iterable[Slot]) -> Iterator[tuple[int, Snapshot | Slot]]:
+        if not self.rates.abilities.snapshots:
+            return
+        saved = [snapshot for _, snapshot in self.snapshots.nearest(self.job.content, NEIGHBOURS)]
+        groups: tuple[Iterable[Snapshot | Slot], ...] = (saved, holders)
+        for group in groups:
+            found = [(self._reusable(source.content, live=False), source) for source in group]
+            if found:
+                yield max(found, key=lambda pair: pair[0])
+
+    def _plans(self, slot: Slot, sources: list[tuple[int, Snapshot | Slot]]) -> Iterator[Plan]:
+        in_place = self._reusable(slot.content, live=True)
+        yield self._priced(slot, in_place, None)
+        for reused, source in sources:
+            if source is not slot and reused >= in_place + FEW_TOKENS:
+                yield self._priced(slot, reused, source)
+
+    def _reusable(self, held: Content | None, *, live: bool) -> int:
+        if held is None or self.job.fresh:
+            return 0
+        shared = held.shared_with(self.job.content)
+        # A live slot has checkpoints to rewind to, which a snapshot lacks. They are in its own conversation.
+        rewinds = self.rates.abilities.rewinds or (live and held.topic == self.job.content.topic)
+        return held.tokens_in(shared) if rewinds or shared == len(held.text) else 0
+
+    def _priced(self, slot: Slot, reused: int, source: Snapshot | Slot | None, ignoring: Job | None = None) -> Plan:
+        rates, held, replica = self.rates, slot.content, slot.replica
+        plan = Plan(slot=slot, cost=0.0, reused=reused, source=source, displaced=held)
+        evicted = held.tokens - (0 if source else reused) if held else 0
+        recovery = evicted * rates.prefill.value
+        if held and rates.abilities.snapshots and evicted >= min(FEW_TOKENS, held.tokens):
+            # A save stalls every slot of its server.
+            saving = rates.save_seconds(held.tokens) * (1 + replica.running)
+            already_saved = rates.abilities.is_saved(held, self.snapshots)
+            plan.save = not already_saved and (2 * evicted >= held.tokens or saving < recovery)
+            plan.cost += saving if plan.save else 0.0
+            if plan.save or already_saved:
+                recovery = min(recovery, rates.restore_seconds(held.tokens))
+        if source and source.content:
+            plan.cost += rates.restore_seconds(source.content.tokens) * (1 + replica.running)
+            if isinstance(source, Slot):
+                plan.cost += rates.save_seconds(source.content.tokens) * (1 + source.replica.running)
+        plan.cost += self._crowding(replica, ignoring)
+        option = SlotOption(
+            replica=replica.number,
+            slot=slot.id,
+            prompt_tokens=max(self.job.content.tokens, reused),
+            reused_tokens=reused,
+            evicted_tokens=evicted,
+            evicted_age=min(self.now - slot.last_used, MAX_AGE),
+            recovery_seconds=recovery,
+            seconds_per_token=rates.prefill.value,
+        )
+        plan.cost += self.job.score(option)
+        return plan
+
+    def _crowding(self, replica: Replica, ignoring: Job | None) -> float:
+        others = [job for job in replica.jobs if job is not ignoring and job.phase is not Phase.BRIEF]
+        backlog = sum(job.unevaluated for job in others if job.phase is Phase.PREFILL)
+        return backlog * self.rates.prefill.value + SLOWDOWN * len(others) * self._decode_left(self.job)
+
+    def _decode_left(self, job: Job) -> float:
+        # The longer a reply has run, the longer it is likely to go on.
+        likely = max(self.rates.reply.value - job.generated, job.generated / 2)
+        return max(min(likely, job.max_tokens - job.generated), 1) * self.rates.decode.value

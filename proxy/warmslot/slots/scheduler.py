@@ -1,0 +1,230 @@
+"""The queue, and who gets which slot when."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sortedcontainers import SortedKeyList
+
+from warmslot.slots.planner import FEW_TOKENS, NEIGHBOURS, Planner
+from warmslot.slots.prefix import Content, PrefixIndex
+from warmslot.slots.rates import Rates
+from warmslot.slots.state import Job, Phase, Plan, Replica, Slot, Snapshot
+
+LOOKAHEAD = 64
+"""How many waiting jobs a later one may pass."""
+PATIENCE = 2.0
+"""A job stops waiting for a prefix after this many times what doing without it would cost."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    job: Job
+    outcome: Plan | Exception
+
+
+class Scheduler:
+    """Jobs choose in order of arrival. One that prefers to wait for a busy slot lets later ones pass.
+
+    A decision looks at a fixed number of slots, whatever their total: those that share most with the prompt,
+    those idle for longest, and one of the least busy replica.
+    """
+
+    def __init__(self, rates: Rates, snapshots: PrefixIndex[Snapshot]) -> None:
+        self.rates = rates
+        self.replicas: list[Replica] = []
+        self.waiting: dict[Job, None] = {}
+        self._snapshots = snapshots
+        self._holders: PrefixIndex[Slot] = PrefixIndex()
+        self._idle: SortedKeyList[Slot, tuple[float, int, int]] = SortedKeyList(key=_disuse)
+        self._by_load: SortedKeyList[Replica, tuple[int, int]] = SortedKeyList(key=_load)
+
+    @property
+    def has_idle_slots(self) -> bool:
+        return bool(self._idle)
+
+    def add_replica(self, slots: int, pool: int | None = None) -> Replica:
+        self.replicas.append(replica := Replica(len(self.replicas), pool))
+        replica.slots = [Slot(replica, number) for number in range(slots)]
+        return replica
+
+    def set_up(self, replica: Replica, up: bool) -> None:
+        """Either way the slots are new ones, so that jobs of the server's last life release nothing."""
+        if replica.up:
+            self._by_load.remove(replica)
+        for slot in replica.slots:
+            self._holders.put(slot, None)
+            self._idle.discard(slot)
+            slot.job = None
+        replica.up = up
+        replica.jobs.clear()
+        replica.slots = [Slot(replica, slot.id) for slot in replica.slots]
+        if up:
+            self._by_load.add(replica)
+            self._idle.update(replica.slots)
+
+    def nearest(self, content: Content) -> list[tuple[int, Content]]:
+        """What the slots and snapshots hold that starts most like `content`, with the bytes shared."""
+        found: list[tuple[int, Slot | Snapshot]] = [
+            *self._holders.nearest(content, 1),
+            *self._snapshots.nearest(content, 1),
+        ]
+        return [(shared, holder.content) for shared, holder in found if holder.content]
+
+    def submit(self, job: Job) -> None:
+        self.waiting[job] = None
+        if job.alone:
+            self.waiting = dict.fromkeys(sorted(self.waiting, key=lambda job: job.arrived))
+
+    def withdraw(self, job: Job) -> None:
+        self.waiting.pop(job, None)
+
+    def next(self, now: float) -> Grant | None:
+        """Start one waiting job, if any should start."""
+        if not self._idle:
+            return None
+        for job in itertools.islice(self.waiting, LOOKAHEAD):
+            holders = [slot for _, slot in self._holders.nearest(job.content, NEIGHBOURS)]
+            if not (targets := self._targets(job, holders)):
+                return None  # There is no room. Nobody passes, or a large job might never fit.
+            try:
+                plan = self._choose(Planner(job, now, self.rates, self._snapshots), targets, holders)
+            except Exception as error:
+                del self.waiting[job]
+                return Grant(job, error)
+            if plan:
+                del self.waiting[job]
+                self._start(job, plan)
+                return Grant(job, plan)
+        return None
+
+    def borrow(self, slot: Slot) -> Job | None:
+        """Take an idle slot for a moment, leaving it as it is."""
+        if slot not in self._idle:
+            return None
+        content = slot.content or Content("", b"", 0)
+        self._occupy(slot, job := Job(content=content, room=content.tokens, phase=Phase.BRIEF))
+        return job
+
+    def release(self, slot: Slot, job: Job, content: Content | None, used: float) -> None:
+        if slot.job is not job:
+            return
+        self._by_load.remove(slot.replica)
+        slot.replica.jobs.remove(job)
+        self._by_load.add(slot.replica)
+        slot.job, slot.last_used = None, used
+        self.hold(slot, content)
+        self._idle.add(slot)
+
+    def hold(self, slot: Slot, content: Content | None) -> None:
+        slot.content = content
+        self._holders.put(slot, content)
+
+    def relabel(self, slot: Slot, actual: int, displaced: Content | None) -> None:
+        """The server put the job of `slot` in slot `actual`, so what `slot` held is still there."""
+        other = next((other for other in slot.replica.slots if other.id == actual), slot)
+        if other is slot or slot not in slot.replica.slots:
+            return
+        self._idle.discard(other)
+        slot.id, other.id = other.id, slot.id
+        if not other.job:
+            self.hold(other, displaced)
+            self._idle.add(other)
+
+    def has_room(self, slot: Slot, content: Content) -> bool:
+        """Whether an idle slot could hold `content` without pushing anything out of a shared pool."""
+        others = (other for other in slot.replica.slots if other is not slot)
+        taken = sum(other.job.room if other.job else _tokens(other) for other in others)
+        return taken + content.tokens < (slot.replica.pool or math.inf)
+
+    def make_room(self, replica: Replica) -> list[tuple[Slot, Content]]:
+        """Borrow the idle slots that must be emptied for the running jobs to fit in a shared pool."""
+        if replica.pool is None:
+            return []
+        idle = sorted((slot for slot in replica.slots if not slot.job), key=_disuse)
+        excess = sum(job.room for job in replica.jobs) + sum(_tokens(slot) for slot in idle) - replica.pool
+        if excess > 0 and not self.rates.abilities.snapshots:
+            excess = replica.pool  # The server can be made to put away all its idle slots, but not a chosen one.
+        cleared = []
+        for slot in idle:
+            if excess > 0 and (content := slot.content) and (job := self.borrow(slot)):
+                excess -= content.tokens
+                job.room = 0
+                self.hold(slot, None)
+                cleared.append((slot, content))
+        return cleared
+
+    def _targets(self, job: Job, holders: list[Slot]) -> list[Slot]:
+        calmest = (slot for slot in self._by_load[0].slots if not slot.job)
+        slots = [*self._idle[:2], *sorted(calmest, key=_disuse)[:1], *(s for s in holders if not s.job)]
+        return [slot for slot in dict.fromkeys(slots) if _admits(slot.replica, job)]
+
+    def _choose(self, planner: Planner, targets: list[Slot], holders: list[Slot]) -> Plan | None:
+        job = planner.job
+        own_placement = self.rates.abilities.snapshots
+        if not own_placement:
+            holders = [slot for slot in holders if _continues(job, slot)]
+            targets = list(dict.fromkeys(slot if slot in holders else _servers_choice(slot) for slot in targets))
+        plan = planner.best(targets, [slot for slot in holders if not slot.job])
+        plan.pinned = own_placement or plan.slot in holders
+        impatient = planner.now - job.arrived > PATIENCE * plan.cost
+        for slot in holders:
+            if not (holder := slot.job):
+                continue
+            # An earlier job's prefill is always worth its wait: the rates may not have been measured yet.
+            if impatient and not (planner.can_share(holder) and holder.arrived <= job.arrived):
+                continue
+            later = planner.after_waiting(slot)
+            if later.reused >= plan.reused + FEW_TOKENS and later.cost < plan.cost:
+                holder.awaited |= planner.can_share(holder)
+                return None
+        return plan
+
+    def _start(self, job: Job, plan: Plan) -> None:
+        job.unevaluated = max(job.content.tokens - plan.reused, 1)
+        if plan.source and plan.source.content:
+            job.room = max(job.room, plan.source.content.tokens)
+        if isinstance(plan.source, Slot):
+            self.borrow(plan.source)
+        self._occupy(plan.slot, job)
+        self.hold(plan.slot, job.content)
+        plan.cleared = self.make_room(plan.slot.replica)
+
+    def _occupy(self, slot: Slot, job: Job) -> None:
+        self._idle.remove(slot)
+        self._by_load.remove(slot.replica)
+        slot.replica.jobs.add(job)
+        self._by_load.add(slot.replica)
+        slot.job = job
+
+
+def _disuse(slot: Slot) -> tuple[float, int, int]:
+    # Among unused slots the server takes the last, and so do we: that makes its choices predictable.
+    return slot.last_used, -slot.id, slot.replica.number
+
+
+def _load(replica: Replica) -> tuple[int, int]:
+    return len(replica.jobs), replica.number
+
+
+def _tokens(slot: Slot) -> int:
+    return slot.content.tokens if slot.content else 0
+
+
+def _admits(replica: Replica, job: Job) -> bool:
+    if replica.jobs and (job.alone or any(other.alone for other in replica.jobs)):
+        return False
+    taken = sum(other.room for other in replica.jobs)
+    return not taken or taken + job.room <= (replica.pool or math.inf)
+
+
+def _continues(job: Job, slot: Slot) -> bool:
+    """Whether a job may be pinned over what a slot holds, which the server would not keep."""
+    held = slot.content
+    return bool(held and held.topic == job.content.topic and 2 * held.shared_with(job.content) >= len(held.text))
+
+
+def _servers_choice(sibling: Slot) -> Slot:
+    idle: Iterable[Slot] = (slot for slot in sibling.replica.slots if not slot.job)
+    return min(idle, key=_disuse)

@@ -1,0 +1,106 @@
+"""The scheduler's picture of servers, slots and requests."""
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from warmslot.plugin import SlotOption
+from warmslot.slots.prefix import Content
+
+
+class Phase(enum.Enum):
+    PREFILL = enum.auto()
+    DECODE = enum.auto()
+    BRIEF = enum.auto()
+    """Settling, saving or prefilling one slice: the slot is about to be free."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job:
+    """A claim on a slot."""
+
+    content: Content
+    arrived: float = 0.0
+    max_tokens: int = 0
+    score: Callable[[SlotOption], float] = lambda option: 0.0
+
+    room: int = 0
+    """Tokens to set aside in a shared pool."""
+
+    fresh: bool = False
+    """The client wants nothing reused."""
+
+    alone: bool = False
+    """A second try runs by itself, so that it has the whole pool, and can crash nobody else."""
+
+    phase: Phase = Phase.PREFILL
+    unevaluated: int = 0
+    generated: int = 0
+
+    awaited: bool = False
+    """Another job is waiting for this one's prompt to be evaluated."""
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    number: int
+
+    pool: int | None = None
+    """Tokens that the slots share. None when each has its own."""
+
+    up: bool = False
+    slots: list["Slot"] = field(default_factory=list)
+    jobs: set[Job] = field(default_factory=set)
+
+    @property
+    def prefilling(self) -> bool:
+        return any(job.phase is Phase.PREFILL for job in self.jobs)
+
+    @property
+    def running(self) -> int:
+        return sum(job.phase is not Phase.BRIEF for job in self.jobs)
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    replica: Replica
+    id: int
+
+    content: Content | None = None
+    """While a job has the slot, what it is going to hold."""
+
+    job: Job | None = None
+    last_used: float = -math.inf
+
+    scope: str | None = None
+    """Whose tokens the slot may hold, whether or not `content` is known. None when it is surely empty."""
+
+
+@dataclass(slots=True, eq=False)
+class Snapshot:
+    content: Content
+    name: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Plan:
+    """How a job gets its slot."""
+
+    slot: Slot
+    cost: float
+    reused: int
+
+    pinned: bool = True
+    """False leaves the choice to the server, which is expected to take `slot`."""
+
+    source: Snapshot | Slot | None = None
+    """What to restore first. A slot has to be saved for that."""
+
+    save: bool = False
+    """Whether what the slot holds is worth a snapshot."""
+
+    displaced: Content | None = None
+
+    cleared: list[tuple[Slot, Content]] = field(default_factory=list)
+    """Idle slots to be saved and emptied, to make room in a shared pool."""
