@@ -27,9 +27,7 @@ def run_job(name: str, **arguments: str | None) -> None:
     # -P keeps files in the user's working directory from shadowing modules.
     command = [sys.executable, "-P", "-m", f"{__package__}.jobs.{name}", json.dumps(arguments)]
     # In a session of its own, the child leaves it to the parent to act on Ctrl-C.
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-    ) as child:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as child:
         assert child.stdout
         for line in child.stdout:
             level, message = json.loads(line)

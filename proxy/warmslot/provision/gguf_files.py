@@ -8,9 +8,7 @@ from warmslot.provision.reference import HubReference
 from warmslot.provision.store import Role
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-_QUANT = re.compile(
-    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?FP?(?:16|32)|MXFP4(?:_MOE)?)(?![A-Z0-9])"
-)
+_QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?FP?(?:16|32)|MXFP4(?:_MOE)?)(?![A-Z0-9])")
 _PREFERRED = {
     Role.MODEL: ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"),
     Role.PROJECTOR: ("F16", "BF16", "Q8_0", "F32"),
@@ -40,9 +38,7 @@ def choose(offered: list[str], reference: HubReference, role: Role) -> str:
         return offered[0]
     problem = f"has no {reference.quant} {role}" if reference.quant else f"has more than one {role}"
     labels = sorted({_quant(name) or PurePosixPath(name).name for name in offered})
-    raise SetupError(
-        f"{reference.repo} {problem}. Write hf:{reference.repo}:QUANT with one of: {', '.join(labels)}"
-    )
+    raise SetupError(f"{reference.repo} {problem}. Write hf:{reference.repo}:QUANT with one of: {', '.join(labels)}")
 
 
 def check(path: Path) -> Path:
@@ -50,9 +46,7 @@ def check(path: Path) -> Path:
     files = [path.parent / name for name in parts(path.name)]
     for file in files:
         if _magic(file) != b"GGUF":
-            raise SetupError(
-                f"{file} is not a GGUF file. It may be another format, or a download that went wrong."
-            )
+            raise SetupError(f"{file} is not a GGUF file. It may be another format, or a download that went wrong.")
     return files[0]
 
 

@@ -71,9 +71,7 @@ def _rope(config: PreTrainedConfig) -> dict[str, Any]:
 
 def _expected_shapes(config: PreTrainedConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
     width, inner = config.hidden_size, config.intermediate_size
-    queries, keys = (
-        heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads)
-    )
+    queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
     matrices = {
         "self_attn.q_proj": (queries, width),
         "self_attn.k_proj": (keys, width),

@@ -62,9 +62,7 @@ class Source:
             return tokenizer
 
     def stop_tokens(self) -> list[int]:
-        name = (
-            "generation_config.json" if "generation_config.json" in self._repository.files else "config.json"
-        )
+        name = "generation_config.json" if "generation_config.json" in self._repository.files else "config.json"
         with _reading(name):
             ids = self._json(name).get("eos_token_id")
         return [ids] if isinstance(ids, int) else list(ids or [])

@@ -50,6 +50,4 @@ class Repository:
             status = error.response.status_code
             raise SetupError(f"Could not download {self.name}: the Hub answered HTTP {status}.") from None
         except Exception as error:  # Transport errors are those of whichever HTTP library the client uses.
-            raise SetupError(
-                f"Could not download {self.name}: {str(error) or type(error).__name__}"
-            ) from None
+            raise SetupError(f"Could not download {self.name}: {str(error) or type(error).__name__}") from None

@@ -1,0 +1,3 @@
+from warmslot.cli import app
+
+app(prog_name="warmslot")

@@ -1,0 +1,40 @@
+"""`warmslot serve` and `warmslot check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmslot.cli.common import ConfigOption, ModelOption
+from warmslot.errors import SetupError
+
+
+def serve(
+    config: ConfigOption = None,
+    model: ModelOption = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="127.0.0.1:8080 unless configured.")] = None,
+) -> None:
+    """Serve models in the foreground. With no options, fetch and serve a small chat model."""
+    import uvloop
+
+    from warmslot.config.loading import Source
+    from warmslot.service import Service
+
+    source = Source(config, model, listen)
+    uvloop.run(Service(source, source.load()).run_until_signalled())
+
+
+def check(
+    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="The same as --config.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Check a configuration and its plugins, and start nothing."""
+    from warmslot.config.loading import Source
+
+    if not (path := file or config):
+        raise SetupError("Name the file to check: warmslot check FILE")
+    setup = Source(path).load()
+    typer.echo(f"The configuration is valid. It listens on {setup.config.listen}.")
+    for name, model in setup.config.models.items():
+        plugins = ", ".join(plugin.name for plugin in setup.plugins[name]) or "none"
+        typer.echo(f"  {name}: {model.model} (plugins: {plugins})")

@@ -1,0 +1,157 @@
+"""Running a call's requests, and writing their replies, whole or as a stream."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from warmslot.edge.dialects.base import Dialect
+from warmslot.engine.fleet import Fleet
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Delta, Reply
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 5.0
+MAX_UNREAD_BYTES = 8 * 1024**2
+MAX_UNREAD_SECONDS = 120
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+def json_response(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
+
+
+def error_response(error: RequestError, form: Callable[[RequestError], JSON]) -> web.Response:
+    response = json_response(form(error), error.status)
+    if error.retry_after:
+        response.headers["Retry-After"] = str(error.retry_after)
+    return response
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("A request failed unexpectedly", exc_info=error)
+    return RequestError("Warmslot failed unexpectedly. The log has the details.", status=500, code="internal_error")
+
+
+async def answer(http: web.Request, dialect: Dialect, fleet: Fleet) -> web.StreamResponse:
+    if dialect.streaming:
+        return await _Stream(http, dialect, fleet).run()
+    return json_response(dialect.whole(await _all(fleet.answer(request, None) for request in dialect.requests)))
+
+
+async def _all(choices: Iterable[Coroutine[Any, Any, Reply]]) -> list[Reply]:
+    """The first failure ends the other choices."""
+    first, *others = choices
+    if not others:
+        return [await first]
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(choice) for choice in (first, *others)]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+class _Stream:
+    """Generation never waits for the reader, so a slow one holds no slot.
+
+    The status is sent once the server has accepted the request, or the client has waited for a while: most
+    errors then keep their own status.
+    """
+
+    def __init__(self, http: web.Request, dialect: Dialect, fleet: Fleet) -> None:
+        self._http = http
+        self._dialect = dialect
+        self._fleet = fleet
+        self._unsent = bytearray()
+        self._news = asyncio.Event()
+        self._opened = False
+        self._quiet = True
+        self._blocked_ticks: int | None = None
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
+
+    async def run(self) -> web.StreamResponse:
+        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        work = asyncio.create_task(self._generate())
+        work.add_done_callback(lambda _: self._news.set())
+        try:
+            await self._news.wait()
+            if not self._opened:
+                await work
+            await response.prepare(self._http)
+            while not work.done():
+                self._news.clear()
+                await self._flush(response)
+                await self._news.wait()
+            if error := work.exception():
+                self._unsent += self._dialect.failure(as_request_error(error))
+            self._blocked_ticks = 0
+            await response.write_eof(bytes(self._unsent))
+        except ConnectionError:
+            pass
+        finally:
+            self._timer.cancel()
+            if not work.cancel() and not work.cancelled():
+                work.exception()
+        return response
+
+    async def _flush(self, response: web.StreamResponse) -> None:
+        data, self._unsent = self._unsent, bytearray()
+        if data:
+            self._blocked_ticks = 0
+            await response.write(data)
+            self._blocked_ticks = None
+
+    async def _generate(self) -> None:
+        replies = await _all(self._choice(index) for index in range(len(self._dialect.requests)))
+        self._send(self._dialect.end(replies))
+
+    async def _choice(self, index: int) -> Reply:
+        reply = await self._fleet.answer(self._dialect.requests[index], functools.partial(self._emit, index))
+        self._open()
+        self._send(self._dialect.end_choice(index, reply))
+        return reply
+
+    def _emit(self, index: int, delta: Delta) -> None:
+        if not self._opened:
+            self._open()
+        if data := self._dialect.delta(index, delta):
+            self._send(data)
+
+    def _open(self) -> None:
+        if not self._opened:
+            self._opened = True
+            self._send(self._dialect.start())
+
+    def _send(self, data: bytes) -> None:
+        self._unsent += data
+        self._quiet = False
+        self._news.set()
+        if len(self._unsent) > MAX_UNREAD_BYTES:
+            self._hang_up()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
+        if self._blocked_ticks is not None:
+            self._blocked_ticks += 1
+            if self._blocked_ticks * KEEP_ALIVE_SECONDS > MAX_UNREAD_SECONDS:
+                self._hang_up()
+        elif self._quiet:
+            self._open()
+            self._send(self._dialect.keep_alive())
+        self._quiet = True
+
+    def _hang_up(self) -> None:
+        if self._http.transport:
+            self._http.transport.abort()

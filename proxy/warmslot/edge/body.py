@@ -1,0 +1,94 @@
+"""Reading a JSON body within bounds, and its fields by type."""
+
+import codecs
+from typing import Any, TypeVar, overload
+
+import orjson
+from aiohttp import web
+
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON
+
+T = TypeVar("T")
+
+MAX_DEPTH = 128
+_ORJSON_DEPTH = 254
+_NAMES = {
+    str: "a string",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "an array",
+    dict: "an object",
+}
+
+
+async def read_json(http: web.Request, limit: int) -> JSON:
+    too_large = RequestError(f"The body is larger than {limit} bytes.", status=413, code="body_too_large")
+    if (http.content_length or 0) > limit:
+        raise too_large
+    data = bytearray()
+    try:
+        while chunk := await http.content.readany():
+            data += chunk
+            if len(data) > limit:
+                raise too_large
+    except web.RequestPayloadError:
+        raise RequestError("The body can't be decoded as its headers say.", code="invalid_body") from None
+    return parse_json(data)
+
+
+def parse_json(data: bytes | bytearray) -> JSON:
+    try:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise RequestError("The body is UTF-16. JSON must be sent as UTF-8.", code="invalid_json")
+        body = orjson.loads(data[3:] if data.startswith(codecs.BOM_UTF8) else data)
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"The body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise RequestError("The body must be a JSON object.", code="invalid_json")
+    if is_too_deep(body):
+        name = next(name for name, value in body.items() if is_too_deep([value]))
+        raise invalid(name[:100], f"is nested more than {MAX_DEPTH} levels deep")
+    return body
+
+
+def is_too_deep(value: Any) -> bool:
+    # orjson's own limit on depth does the walking, far faster than Python could.
+    for _ in range(_ORJSON_DEPTH - MAX_DEPTH):
+        value = [value]
+    try:
+        orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        return True
+    return False
+
+
+def invalid(param: str, problem: str) -> RequestError:
+    return RequestError(f"`{param}` {problem}.", code="invalid_value", param=param)
+
+
+def expect(value: Any, kind: type[T], param: str) -> T:
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    fits = isinstance(value, int | float) if kind is float else isinstance(value, kind)
+    if not fits or (isinstance(value, bool) and kind is not bool):
+        raise invalid(param, "is required" if value is None else f"must be {_NAMES[kind]}")
+    return value  # type: ignore[no-any-return]
+
+
+@overload
+def optional(holder: JSON, name: str, kind: type[T], *, within: str = "") -> T | None: ...
+@overload
+def optional(holder: JSON, name: str, kind: type[T], default: T, *, within: str = "") -> T: ...
+def optional(holder: JSON, name: str, kind: type[T], default: T | None = None, *, within: str = "") -> T | None:
+    """A field that may be absent or null."""
+    value = holder.get(name)
+    return default if value is None else expect(value, kind, f"{within}.{name}" if within else name)
+
+
+def objects(value: Any, param: str, limit: int) -> list[tuple[str, JSON]]:
+    """The members of an array of objects, each with its name for messages."""
+    if len(items := expect(value, list, param)) > limit:
+        raise invalid(param, f"has {len(items)} items, and the limit is {limit}")
+    return [(name := f"{param}[{index}]", expect(item, dict, name)) for index, item in enumerate(items)]

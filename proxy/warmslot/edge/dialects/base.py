@@ -1,0 +1,109 @@
+"""What every dialect does."""
+
+import abc
+import copy
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import orjson
+
+from warmslot.edge.body import invalid, optional
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Delta, Reply, Request
+
+MAX_CHOICES = 64
+MAX_TOKENS = 2**31 - 1
+_LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def event(data: JSON) -> bytes:
+    return b"data: " + orjson.dumps(data) + b"\n\n"
+
+
+def openai_error(error: RequestError) -> JSON:
+    kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {
+        "error": {
+            "message": error.message,
+            "type": kind,
+            "param": error.param,
+            "code": error.code,
+            **error.details,
+        }
+    }
+
+
+class Dialect(abc.ABC):
+    """One HTTP call. The methods that return bytes write its stream, in the order in which they stand here."""
+
+    error_body: ClassVar = staticmethod(openai_error)
+
+    def __init__(self, body: JSON, origin: Request) -> None:
+        """`origin` says who is asking. The body is checked, and taken apart."""
+        self.id = origin.id
+        self.created = int(time.time())
+        self.streaming = optional(body, "stream", bool, False)
+        self.wants_usage = bool(optional(body, "stream_options", dict, {}).get("include_usage"))
+        origin.model = optional(body, "model", str, "")
+        for field in ("stream", "stream_options", "model"):
+            body.pop(field, None)
+        self.requests = self.parse(body, origin)
+
+    @abc.abstractmethod
+    def parse(self, body: JSON, origin: Request) -> list[Request]: ...
+
+    @abc.abstractmethod
+    def whole(self, replies: Sequence[Reply]) -> JSON | list[JSON]: ...
+
+    def start(self) -> bytes:
+        return b""
+
+    @abc.abstractmethod
+    def keep_alive(self) -> bytes:
+        """An event that says nothing. Several agents take a comment for silence, and give up."""
+
+    @abc.abstractmethod
+    def delta(self, index: int, delta: Delta) -> bytes: ...
+
+    @abc.abstractmethod
+    def end_choice(self, index: int, reply: Reply) -> bytes: ...
+
+    def end(self, replies: Sequence[Reply]) -> bytes:
+        return b""
+
+    def failure(self, error: RequestError) -> bytes:
+        return event(self.error_body(error))
+
+    @property
+    def model(self) -> str:
+        """The model that answers, which a plugin may have chosen."""
+        return self.requests[0].model
+
+    def notes(self, index: int) -> JSON:
+        notes = self.requests[index].notes
+        return {"warmslot": notes} if notes else {}
+
+
+def fan_out(bodies: Sequence[JSON], origin: Request) -> list[Request]:
+    """A request for each choice of each body. The server's own `n` would take slots behind our back."""
+    requests = []
+    for body in bodies:
+        choices = optional(body, "n", int, optional(body, "n_cmpl", int, 1))
+        if not 1 <= choices * len(bodies) <= MAX_CHOICES:
+            raise invalid("n", f"must be from 1 to {MAX_CHOICES}, counting every prompt")
+        limits = [limit for field in _LIMIT_FIELDS if (limit := optional(body, field, int)) is not None]
+        limit = next((min(limit, MAX_TOKENS) for limit in limits if limit >= 0), None)
+        seed = optional(body, "seed", int, -1)
+        for field in (*_LIMIT_FIELDS, "n", "n_cmpl", "id_slot"):
+            body.pop(field, None)
+        for choice in range(choices):
+            own = copy.deepcopy(body) if choices > 1 else body
+            if choice and seed >= 0:
+                own["seed"] = seed + choice
+            requests.append(replace(origin, body=own, max_tokens=limit, notes=dict(origin.notes), state={}))
+    for index, request in enumerate(requests[1:], start=1):
+        request.id = f"{origin.id}.{index}"
+    return requests

@@ -1,0 +1,83 @@
+"""The shape that everything after the edge may count on."""
+
+from typing import Any
+
+from warmslot.edge.body import expect, invalid, objects, optional
+from warmslot.plugin import JSON
+from warmslot.servers import wrapper
+
+MAX_MESSAGES = 10_000
+MAX_PARTS = 1_000
+MAX_TOOLS = 1_000
+_PART_TYPES = ("text", "image_url", "input_audio")
+
+
+def check_chat(body: JSON) -> None:
+    messages = objects(body.get("messages"), "messages", MAX_MESSAGES)
+    if not messages:
+        raise invalid("messages", "is empty")
+    for name, message in messages:
+        _check_message(message, name)
+    for name, tool in objects(body.get("tools") or [], "tools", MAX_TOOLS):
+        if tool.get("type") != "function":
+            raise invalid(f"{name}.type", 'must be "function"')
+        function = expect(tool.get("function"), dict, f"{name}.function")
+        expect(function.get("name"), str, f"{name}.function.name")
+        optional(function, "description", str, within=f"{name}.function")
+        optional(function, "parameters", dict, within=f"{name}.function")
+    for variable in (wrapper.HISTORY, wrapper.OPENING):
+        if variable in optional(body, "chat_template_kwargs", dict, {}):
+            raise invalid(f"chat_template_kwargs.{variable}", "is reserved")
+    if optional(body, "top_logprobs", int) is not None and not optional(body, "logprobs", bool):
+        raise invalid("top_logprobs", "needs `logprobs: true`")
+
+
+def check_prompt(prompt: Any, param: str) -> None:
+    """One prompt of a raw completion: text, token ids with or without text between, or text with media."""
+    if isinstance(prompt, dict):
+        expect(prompt.get("prompt_string"), str, f"{param}.prompt_string")
+        for index, data in enumerate(optional(prompt, "multimodal_data", list, [], within=param)):
+            expect(data, str, f"{param}.multimodal_data[{index}]")
+    elif isinstance(prompt, list):
+        if not all(isinstance(part, str) or (type(part) is int and 0 <= part < 2**31) for part in prompt):
+            raise invalid(param, "may hold only strings and token ids")
+    else:
+        expect(prompt, str, param)
+
+
+def _check_message(message: JSON, name: str) -> None:
+    role = expect(message.get("role"), str, f"{name}.role")
+    content = message.get("content")
+    if isinstance(content, list):
+        for part_name, part in objects(content, f"{name}.content", MAX_PARTS):
+            _check_part(part, part_name)
+    elif "content" not in message and role != "assistant":
+        raise invalid(f"{name}.content", "is required")
+    elif content is not None and not isinstance(content, str):
+        raise invalid(f"{name}.content", "must be a string or an array of parts")
+
+    # SDKs send nulls for fields that a reply lacked, some of which the server refuses.
+    for field in [field for field, value in message.items() if value is None and field != "content"]:
+        del message[field]
+    for field in ("name", "tool_call_id", "reasoning_content"):
+        optional(message, field, str, within=name)
+    for call_name, call in objects(message.get("tool_calls", []), f"{name}.tool_calls", MAX_TOOLS):
+        _check_call(call, call_name)
+    if content is None and not message.get("tool_calls"):
+        message["content"] = ""
+
+
+def _check_call(call: JSON, name: str) -> None:
+    call.setdefault("type", "function")
+    optional(call, "id", str, within=name)
+    function = expect(call.get("function"), dict, f"{name}.function")
+    expect(function.get("name"), str, f"{name}.function.name")
+    if not isinstance(function.setdefault("arguments", "{}"), str | dict):
+        raise invalid(f"{name}.function.arguments", "must be a string")
+
+
+def _check_part(part: JSON, name: str) -> None:
+    if part.get("type") not in _PART_TYPES:
+        raise invalid(f"{name}.type", f"must be one of {', '.join(_PART_TYPES)}")
+    if part["type"] == "text":
+        expect(part.get("text"), str, f"{name}.text")

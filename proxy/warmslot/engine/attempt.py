@@ -1,0 +1,130 @@
+"""One try at a reply: from the queue, through a slot, to the slot's release."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from warmslot.engine.generation import Generation
+from warmslot.engine.media import TAG
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
+from warmslot.servers.client import RefusalError
+from warmslot.slots.lease import Lease
+from warmslot.slots.pool import Pool
+from warmslot.slots.prefix import Content
+from warmslot.slots.rates import Rates
+from warmslot.slots.state import Job
+
+SAMPLE_TOKENS = 16
+"""Shorter runs say more about a call's overhead than about a rate."""
+
+
+Settle: TypeAlias = Callable[[Turn], Awaitable[None]]
+
+
+class Attempt:
+    """The slot's work runs in a task of its own: a client that leaves can cut it short, but not skip its end."""
+
+    def __init__(self, pool: Pool, job: Job, request: Request, prompt: Prompt, generation: Generation) -> None:
+        self.job = job
+        self.generation = generation
+        self.lease: Lease | None = None
+        self.granted_at: float | None = None
+        self.turn: Turn | None = None
+        self.left_behind: Content | None = None
+        self.work: asyncio.Task[None] | None = None
+        self._pool = pool
+        self._request = request
+        self._prompt = prompt
+        self._outcome: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._settle: Settle | None = None
+
+    async def reply(self, settle: Settle) -> Reply:
+        """`settle` is awaited after the client has been answered, and before the slot is released."""
+        self._settle = settle
+        self._pool.submit(self.job, self._granted)
+        try:
+            return await self._outcome
+        except asyncio.CancelledError:
+            self._pool.withdraw(self.job)
+            self.generation.abandon()
+            raise
+
+    def _granted(self, lease: Lease | Exception) -> None:
+        if isinstance(lease, Exception):
+            self._resolve(lease)
+        else:
+            self.lease, self.granted_at = lease, time.monotonic()
+            self.work = self._pool.tasks.spawn(self._occupy(lease))
+
+    def _resolve(self, outcome: Reply | Exception) -> None:
+        if self._outcome.done():
+            return
+        if isinstance(outcome, Exception):
+            self._outcome.set_exception(outcome)
+        else:
+            self._outcome.set_result(outcome)
+
+    async def _occupy(self, lease: Lease) -> None:
+        reply = self.generation.transcript.reply
+        lost = True
+        try:
+            try:
+                await lease.prepare()
+                self._resolve(await self.generation.run(lease))
+            except Exception as error:
+                self._resolve(error)
+                # A refusal before the slot was taken, or a plugin's failure, leaves the slot as we know it.
+                if not isinstance(error, RequestError) or error.status == 502:
+                    await lease.server.confirm()
+                    return
+                if isinstance(error, RefusalError) and self.generation.accepted:
+                    return
+            with contextlib.suppress(RequestError):
+                await self._read_back(lease, reply)
+                lost = reply.prompt_tokens + reply.generated_tokens > lease.server.context
+            if self.generation.accepted and self._settle:
+                _observe(self._pool.keeper.rates, reply, self.job.content)
+                self.turn = Turn(self._request, self._prompt, reply)
+                await self._settle(self.turn)
+        finally:
+            self._resolve(RequestError("Warmslot is shutting down.", status=503, code="shutting_down"))
+            text = reply.content if reply.raw is None else reply.raw
+            self.left_behind = lease.release(text.encode(), reply.generated_tokens, lost=lost)
+
+    async def _read_back(self, lease: Lease, reply: Reply) -> None:
+        """Wait for the slot to be idle, and read the reply as the model wrote it."""
+        finished = self.generation.transcript.finished
+        if not self.generation.accepted:
+            return
+        if finished and self._request.kind == "completion":
+            reply.raw = reply.content
+            if lease.plan.pinned:
+                return
+        ending = "".join(TAG.split(self._prompt.text[-200:])[-1].split())[-100:]
+
+        def is_ours(view: JSON) -> bool:
+            return "prompt" in view and "".join(view["prompt"][-400:].split()).endswith(ending)
+
+        view = await lease.drain(is_ours)
+        # After a disconnect the slot shows the text of the request before.
+        if finished and view and reply.raw is None and _decoded(view) == reply.generated_tokens:
+            reply.raw = view.get("generated")
+
+
+def _decoded(view: JSON) -> int | None:
+    progress = view.get("next_token")
+    return (progress[0] if isinstance(progress, list) else progress or {}).get("n_decoded")
+
+
+def _observe(rates: Rates, reply: Reply, content: Content) -> None:
+    timings = reply.extra.get("timings", {})
+    if b"\0" not in content.text:
+        rates.density.observe(reply.prompt_tokens, len(content.text))
+    if reply.finish_reason and timings:
+        rates.reply.observe(reply.generated_tokens, 1)
+        if timings["prompt_n"] >= SAMPLE_TOKENS:
+            rates.prefill.observe(timings["prompt_ms"] / 1000, timings["prompt_n"])
+        rates.decode.observe(timings["predicted_ms"] / 1000, timings["predicted_n"] - 1)

@@ -1,0 +1,145 @@
+"""Streaming one reply from a slot."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from warmslot.engine.transcript import Transcript
+from warmslot.plugin import JSON, Delta, Reply, Request, Stop, Watcher
+from warmslot.servers.client import ServerLostError
+from warmslot.slots.lease import Lease
+
+Emit: TypeAlias = Callable[[Delta], None]
+
+
+class Generation:
+    """The server is always asked for a stream: only then does it notice at once that a client has left."""
+
+    def __init__(self, request: Request, body: JSON, watchers: Sequence[Watcher], emit: Emit | None) -> None:
+        self.transcript = Transcript(chat=request.kind == "chat")
+        self.sent_something = False
+        self.first_token_at: float | None = None
+        self._request = request
+        self._body = body
+        self._watchers = watchers
+        self._emit = emit
+        self._progress: JSON | None = None
+        self._paused_progress: JSON | None = None
+        self._stop: Stop | None = None
+        self._abandoned = False
+        self._interruption: asyncio.Timeout | None = None
+
+    @property
+    def accepted(self) -> bool:
+        """Whether the server has put the request in a slot."""
+        return self._progress is not None
+
+    def abandon(self) -> None:
+        """The client has left. A request that has no slot yet is closed when it gets one.
+
+        Closed sooner, it would still reach a slot later, after the slot had been seen idle.
+        """
+        self._abandoned = True
+        if self.accepted:
+            self._interrupt()
+
+    async def run(self, lease: Lease) -> Reply:
+        try:
+            if not self._abandoned and await self._stream(lease, may_pause=True):
+                self._paused_progress, self._progress = self._progress, None
+                await lease.share()
+                if not self._abandoned:
+                    await self._stream(lease, may_pause=False)
+        finally:
+            lease.ending()
+            self._account()
+        if not (self.transcript.finished or self._stop or self._abandoned):
+            raise ServerLostError("its reply broke off")
+        return self.transcript.reply
+
+    async def _stream(self, lease: Lease, *, may_pause: bool) -> bool:
+        """Returns whether it paused after the prompt, to let others have a copy."""
+        path = "/v1/chat/completions" if self._request.kind == "chat" else "/completion"
+        events = lease.server.client.stream(path, self._upstream_body() | lease.fields)
+        read = self.transcript.read
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as self._interruption, contextlib.aclosing(events):
+                async for event in events:
+                    if progress := event.pop("prompt_progress", None):
+                        self._note_progress(lease, progress)
+                        if may_pause and progress["processed"] >= progress["total"] and lease.should_share:
+                            return True
+                    elif delta := read(event):
+                        lease.generating(delta.generated)
+                        self._deliver(delta)
+                    if self._stop or self._abandoned:
+                        break
+        return False
+
+    def _upstream_body(self) -> JSON:
+        request = self._request
+        body = {**self._body, "stream": True, "return_progress": True}
+        if request.max_tokens is not None:
+            body["n_predict"] = request.max_tokens
+        if request.kind == "chat":
+            body["stream_options"] = {"include_usage": True}
+            # The server refuses `logprobs` in a stream with tools, but not its own name for them.
+            if body.pop("logprobs", None):
+                wanted = body.pop("top_logprobs", None)
+                body["n_probs"] = 20 if wanted is None else max(wanted, 1)
+            # Its whole replies start with the assistant prefill, and its streams do so only when asked.
+            if not self._emit and request.messages[-1]["role"] == "assistant":
+                body.setdefault("echo", True)
+        return body
+
+    def _note_progress(self, lease: Lease, progress: JSON) -> None:
+        lease.prefilling(progress["total"], progress["cache"], progress["processed"])
+        first, self._progress = not self.accepted, progress
+        if self._emit and not self._paused_progress:
+            if self._body.get("return_progress"):
+                self._emit(Delta(extra={"prompt_progress": progress}))
+            elif first:
+                self._emit(Delta())
+
+    def _deliver(self, delta: Delta) -> None:
+        self.first_token_at = self.first_token_at or time.monotonic()
+        for watcher in self._watchers:
+            if stop := watcher(delta):
+                self._stop = self._stop or stop
+        self.transcript.add(delta)
+        if self._emit:
+            self.sent_something = True
+            self._emit(delta)
+
+    def _interrupt(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The stream has ended already.
+            if self._interruption:
+                self._interruption.reschedule(0)
+
+    def _account(self) -> None:
+        """Supply the counts that a stream lacks when it is cut, or was sent twice."""
+        reply = self.transcript.close()
+        if self._stop:
+            reply.finish_reason = "length"
+            self._request.notes["stopped"] = self._stop.reason
+        progress = self._paused_progress or self._progress
+        if not progress or (self.transcript.finished and not self._paused_progress):
+            return
+        reply.prompt_tokens, reply.cached_tokens = progress["total"], progress["cache"]
+        decoding = time.monotonic() - self.first_token_at if self.first_token_at else 0.0
+        timings = reply.extra.setdefault("timings", {})
+        timings["cache_n"] = reply.cached_tokens
+        timings |= _timing("prompt", reply.prompt_tokens - reply.cached_tokens, progress["time_ms"])
+        if not self.transcript.finished:
+            timings |= _timing("predicted", reply.generated_tokens, 1000 * decoding)
+
+
+def _timing(name: str, tokens: int, milliseconds: float) -> JSON:
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": milliseconds,
+        f"{name}_per_token_ms": milliseconds / tokens if tokens else 0.0,
+        f"{name}_per_second": 1000 * tokens / milliseconds if milliseconds else 0.0,
+    }

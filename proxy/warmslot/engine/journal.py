@@ -1,0 +1,37 @@
+"""The records of recent requests, and the log line for each."""
+
+import logging
+from collections import deque
+
+from warmslot.plugin import Record
+
+log = logging.getLogger("warmslot.requests")
+
+MAX_RECORDS = 500
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.recent: deque[Record] = deque(maxlen=MAX_RECORDS)
+
+    def add(self, record: Record) -> None:
+        self.recent.append(record)
+        log.log(logging.WARNING if record.status >= 500 else logging.INFO, "%s", describe(record))
+
+
+def describe(record: Record) -> str:
+    parts = [f"{record.id} {record.model} {record.status}"]
+    if record.slot is not None and record.prompt_tokens:
+        restored = " (restored)" if record.restored else ""
+        evaluated = record.prompt_tokens - record.cached_tokens
+        parts.append(f"slot {record.replica}.{record.slot}{restored}")
+        parts.append(f"reused {record.cached_tokens}, evaluated {evaluated}, generated {record.generated_tokens}")
+    first_token = "" if record.first_token_seconds is None else f"first token {record.first_token_seconds:.2f} s, "
+    parts.append(f"{first_token}total {record.total_seconds:.2f} s")
+    if stopped := record.notes.get("stopped"):
+        parts.append(f"stopped: {stopped}")
+    if miss := record.miss:
+        parts.append(f"missed {miss.tokens} tokens: {miss.detail}. Remedy: {miss.remedy}")
+    if record.error:
+        parts.append(record.error)
+    return " | ".join(parts)

@@ -1,0 +1,88 @@
+"""Images and sound in a prompt's text.
+
+A server marks their places with a random string, the same for all of them. In Warmslot's texts each stands
+as a tag that names its content, so that two pictures under the same words never look alike.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Self
+
+import orjson
+import xxhash
+
+from warmslot.plugin import JSON, Message
+
+PUBLIC_MARKER = "<__media__>"
+TAG = re.compile(r"<__media:[0-9a-f]{32}__>")
+
+WEIGHT = "\0" * 1000
+"""Added to a tag where lengths stand for token counts: an image costs as much as a page of text."""
+
+# Rendering does not look at the data, so it is spared the real thing.
+_STAND_INS: dict[str, JSON] = {
+    "image_url": {"url": "data:image/png;base64,AA=="},
+    "input_audio": {"data": "AA==", "format": "wav"},
+}
+
+
+class Media:
+    """The media of one request, in order."""
+
+    def __init__(self, payloads: list[object]) -> None:
+        self.tags = [f"<__media:{xxhash.xxh3_128_hexdigest(orjson.dumps(item))}__>" for item in payloads]
+        self._payloads = dict(zip(self.tags, payloads, strict=True))
+
+    @classmethod
+    def of(cls, body: JSON) -> Self:
+        if "messages" in body:
+            return cls([_payload(part) for message in body["messages"] for part in _media_parts(message)])
+        prompt = body.get("prompt")
+        return cls(prompt.get("multimodal_data") or [] if isinstance(prompt, dict) else [])
+
+    def tagged(self, text: str, marker: str) -> str:
+        """The server's text, with a tag for each marker."""
+        if not self.tags:
+            return text
+        first, *rest = text.split(marker, len(self.tags))
+        return first + "".join(tag + after for tag, after in zip(self.tags, rest, strict=False))
+
+    def marked(self, text: str, marker: str) -> str:
+        """Our text, with the server's marker for each tag."""
+        if not self.tags:
+            return text
+        return TAG.sub(lambda tag: marker if tag[0] in self._payloads else tag[0], text)
+
+    def weighted(self, text: str) -> bytes:
+        return (TAG.sub(lambda tag: tag[0] + WEIGHT, text) if self.tags else text).encode()
+
+    def native_prompt(self, text: str, marker: str) -> str | JSON:
+        """Our text as the `prompt` of a raw completion."""
+        found = [self._payloads[tag] for tag in TAG.findall(text) if tag in self._payloads] if self.tags else []
+        if not found:
+            return text
+        data = [str(payload).rpartition(",")[2] for payload in found]
+        return {"prompt_string": self.marked(text, marker), "multimodal_data": data}
+
+
+def with_stand_ins(messages: list[Message]) -> list[Message]:
+    def light(part: JSON) -> JSON:
+        kind = part["type"]
+        return {"type": kind, kind: _STAND_INS[kind]} if kind in _STAND_INS else part
+
+    return [
+        {**message, "content": [light(part) for part in message["content"]]}
+        if isinstance(message.get("content"), list)
+        else message
+        for message in messages
+    ]
+
+
+def _media_parts(message: Message) -> Iterator[JSON]:
+    if isinstance(content := message.get("content"), list):
+        yield from (part for part in content if part["type"] != "text")
+
+
+def _payload(part: JSON) -> object:
+    value = part.get(part["type"])
+    return value.get("url") or value.get("data") if isinstance(value, dict) else value

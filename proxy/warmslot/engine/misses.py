@@ -1,0 +1,211 @@
+"""Saying why tokens that had been evaluated once were evaluated again."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+from xxhash import xxh3_64_intdigest
+
+from warmslot.plugin import Message, Miss, Model, Turn, reasoning_of, text_of
+from warmslot.slots.lease import Lease
+
+MAX_KEYS = 4096
+MAX_LOOKALIKES = 16
+MAX_MESSAGES = 500_000
+"""Digests kept in all. Each takes 8 bytes."""
+RECENT = 4
+SLACK_TOKENS = 3
+"""The last token of a reply is never evaluated, and the ones beside a join may split anew."""
+_TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "response_format")
+
+
+def _digest(value: Any) -> int:
+    return xxh3_64_intdigest(orjson.dumps(value))
+
+
+def _visible(message: Message) -> int:
+    """A digest that survives what clients commonly do to a message."""
+    names = [call["function"]["name"] for call in message.get("tool_calls") or ()]
+    return _digest([message["role"], text_of(message).strip(), names])
+
+
+def _exact(message: Message) -> int:
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    parts = message["content"] if isinstance(message.get("content"), list) else ()
+    media = [part for part in parts if part["type"] != "text"]
+    return _digest([message["role"], text_of(message), reasoning_of(message), calls, media])
+
+
+@dataclass(slots=True)
+class _Summary:
+    """A turn, without its text."""
+
+    messages: "array[int]"
+    reply: int
+    visible_reply: int
+    tools: dict[str, int]
+    options: int
+    prompt: tuple[int, int]
+    whole: tuple[int, int]
+    prompt_tokens: int
+    tokens: int
+    reasoning_tokens: int
+
+    @classmethod
+    def of(cls, turn: Turn) -> Self:
+        body, reply, text = turn.request.body, turn.reply, turn.prompt.text
+        whole = text + (reply.content if reply.raw is None else reply.raw)
+        return cls(
+            messages=array("Q", map(_exact, turn.request.messages)),
+            reply=_exact(reply.message),
+            visible_reply=_visible(reply.message),
+            tools={tool["function"]["name"]: _digest(tool) for tool in body.get("tools") or ()},
+            options=_digest([body.get(field) for field in _TEMPLATE_FIELDS]),
+            prompt=(len(turn.prompt.history), _digest(turn.prompt.history)),
+            whole=(len(whole), _digest(whole)),
+            prompt_tokens=reply.prompt_tokens,
+            tokens=reply.prompt_tokens + reply.generated_tokens,
+            reasoning_tokens=reply.generated_tokens * len(reply.reasoning) // max(len(whole) - len(text), 1),
+        )
+
+
+class Ledger:
+    """Recent turns, each found again by its reply or by the message that it answered."""
+
+    def __init__(self) -> None:
+        self._turns: OrderedDict[tuple[str, int | str], list[_Summary]] = OrderedDict()
+        self._messages = 0
+
+    def explain(self, turn: Turn, lease: Lease, model: Model) -> tuple[Miss | None, Callable[[int], None]]:
+        """Also returns what to call with the slot's new length, if it is prefilled in the pause."""
+        request, summary = turn.request, _Summary.of(turn)
+        if request.kind == "chat":
+            wanted: list[int | str] = [_visible(message) for message in request.messages[-RECENT:]]
+            wanted += [_visible(m) for m in request.messages[::-1] if m["role"] == "assistant"][:1]
+            keys: list[int | str] = [summary.visible_reply, _visible(request.messages[-1])]
+        else:
+            wanted = keys = [lease.job.content.topic]
+        found = [earlier for key in wanted for earlier in self._turns.get((request.scope, key), ())]
+        related = (earlier for earlier in reversed(found) if _is_related(earlier, summary, turn))
+        previous = max(related, key=lambda earlier: _likeness(earlier, summary), default=None)
+        for key in keys:
+            self._keep((request.scope, key), summary)
+
+        def prefilled(tokens: int) -> None:
+            summary.tokens, summary.reasoning_tokens = tokens, 0
+
+        return _diagnose(previous, summary, turn, lease, model) if previous else None, prefilled
+
+    def _keep(self, key: tuple[str, int | str], summary: _Summary) -> None:
+        lookalikes = self._turns.setdefault(key, [])
+        self._turns.move_to_end(key)
+        lookalikes.append(summary)
+        self._messages += len(summary.messages)
+        if len(lookalikes) > MAX_LOOKALIKES:
+            self._messages -= len(lookalikes.pop(0).messages)
+        while len(self._turns) > MAX_KEYS or self._messages > MAX_MESSAGES:
+            self._messages -= sum(len(old.messages) for old in self._turns.popitem(last=False)[1])
+
+
+def _likeness(earlier: _Summary, later: _Summary) -> tuple[int, int]:
+    same = sum(a == b for a, b in zip(earlier.messages, later.messages, strict=False))
+    return same - (len(earlier.messages) > len(later.messages)), len(earlier.messages)
+
+
+def _is_related(earlier: _Summary, later: _Summary, turn: Turn) -> bool:
+    """Whether the later request goes on from the earlier one, or asks it again."""
+    count, messages = len(earlier.messages), turn.request.messages
+    if len(messages) <= count:
+        return earlier.messages == later.messages
+    if count and earlier.messages[-1] in later.messages and messages[count]["role"] == "assistant":
+        return True
+    replies = (message for message in messages[-count - RECENT :] if message["role"] == "assistant")
+    return any(_visible(reply) == earlier.visible_reply for reply in replies)
+
+
+def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, lease: Lease, model: Model) -> Miss | None:
+    reply, text = turn.reply, turn.prompt.text
+    extends = _digest(text[: earlier.whole[0]]) == earlier.whole[1]
+    goes_on = extends or len(later.messages) > len(earlier.messages)
+    expected = earlier.tokens - (0 if extends else earlier.reasoning_tokens) if goes_on else earlier.prompt_tokens
+    tokens = min(expected, reply.prompt_tokens) - reply.cached_tokens
+    if tokens <= SLACK_TOKENS:
+        return None
+    keeps_prompt = _digest(text[: earlier.prompt[0]]) == earlier.prompt[1]
+    if lease.job.fresh:
+        cause = "requested", "the request has `cache_prompt: false`", "leave `cache_prompt` out"
+    elif keeps_prompt and reply.cached_tokens < earlier.prompt_tokens - 2 * SLACK_TOKENS - len(turn.prompt.opening):
+        cause = _lost_state(lease, earlier)
+    elif extends:
+        cause = "tokenizer", "the model split its reply into unusual tokens", _PAUSE
+    else:
+        cause = _changed(earlier, later, turn) or _template_rule(earlier, keeps_prompt, model)
+    return Miss(cause[0], tokens, cause[1], cause[2])
+
+
+_PAUSE = "a longer pause between turns lets `canonicalize` prefill it"
+
+
+def _lost_state(lease: Lease, earlier: _Summary) -> tuple[str, str, str]:
+    if lease.plan.source and not lease.restored:
+        return "snapshot", "its snapshot was damaged or refused", "check the disk of `state_dir`"
+    if lease.plan.reused > earlier.prompt_tokens / 2:
+        return (
+            "server",
+            "the server did not reuse what the slot held",
+            "raise `shared_context`, or set `context`",
+        )
+    detail = "its state had left the slots, and no snapshot was worth restoring"
+    return "eviction", detail, "raise `slots`, `cache.memory` or `cache.disk`"
+
+
+def _changed(earlier: _Summary, later: _Summary, turn: Turn) -> tuple[str, str, str] | None:
+    messages = turn.request.messages
+    if turn.request.kind == "completion":
+        return "prompt", "the client changed earlier text of the prompt", "have the client only append"
+    pairs = enumerate(zip([*earlier.messages, earlier.reply], later.messages, strict=False))
+    index = next((index for index, (old, new) in pairs if old != new), None)
+    if index is not None and messages[index]["role"] in ("system", "developer"):
+        remedy = "`volatile_text: {clocks: true}`, or its `patterns` or `tags`, if the change is routine"
+        return "message", f"message {index} ({messages[index]['role']}) changed", remedy
+    if list(earlier.tools.items()) != list(later.tools.items()):
+        names = [name for name in earlier.tools | later.tools if earlier.tools.get(name) != later.tools.get(name)]
+        if not names:
+            return "tools", "the tools are in another order", "turn `canonicalize` on"
+        how = "was added" if names[0] not in earlier.tools else "changed" if names[0] in later.tools else "is gone"
+        return "tools", f"tool {names[0][:64]!r} {how}", "have the client send the same tools on each turn"
+    if index is not None:
+        role = messages[index]["role"]
+        if index == len(earlier.messages) and _visible(messages[index]) == earlier.visible_reply:
+            remedy = "turn `canonicalize` on; if it is, the reply was ambiguous or forgotten (`cache.plugins`)"
+            return (
+                "reply",
+                f"message {index} (the last reply) came back respelled or without its reasoning",
+                remedy,
+            )
+        remedy = "none for a real edit; `volatile_text` `tags` for a reminder that the client moves"
+        return "message", f"message {index} ({role[:20]}) changed", remedy
+    if earlier.options != later.options:
+        return (
+            "options",
+            "the template's options changed",
+            "send the same `chat_template_kwargs` on each turn",
+        )
+    return None
+
+
+def _template_rule(earlier: _Summary, keeps_prompt: bool, model: Model) -> tuple[str, str, str]:
+    keep = f"`canonicalize: {{keep_reasoning: true}}`, or {_PAUSE}"
+    if keeps_prompt and earlier.reasoning_tokens:
+        return "template", "the template drops the last reply's reasoning", keep
+    if keeps_prompt:
+        remedy = "turn `canonicalize` on" if model.exact_prompts else _PAUSE
+        return "template", "the template respells the last reply", remedy
+    return (
+        "template",
+        "the template rewrites earlier turns (old reasoning, a date, or text that it moves)",
+        keep,
+    )

@@ -1,0 +1,78 @@
+"""Opening and closing what all models share: the state folder, the snapshots and the plugins' database."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import psutil
+
+from warmslot import paths
+from warmslot.config.loading import Setup
+from warmslot.config.schema import GB, Config
+from warmslot.engine.launching import Site
+from warmslot.errors import SetupError
+from warmslot.host.database import Database
+from warmslot.servers.lifeline import runtime_folder
+from warmslot.slots.store import SnapshotStore
+
+log = logging.getLogger(__name__)
+
+MAX_DEFAULT_MEMORY = 8 * GB
+"""What a bare server allows its own prompt cache."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    site: Site
+    store: SnapshotStore
+    database: Database
+
+
+class StateInUseError(SetupError):
+    pass
+
+
+def state_folder(config: Config) -> Path:
+    return config.state_dir or paths.home() / "state"
+
+
+@contextlib.contextmanager
+def locked(state: Path) -> Iterator[Path]:
+    lock = filelock.FileLock(state / "lock", mode=0o600)
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise StateInUseError(f"Another Warmslot is using {state}.") from None
+    except OSError as error:
+        raise SetupError(f"Can't use {state} as `state_dir`: {error.strerror}") from None
+    try:
+        yield state
+    finally:
+        lock.release()
+
+
+@contextlib.asynccontextmanager
+async def open_resources(setup: Setup) -> AsyncIterator[Resources]:
+    config = setup.config
+    memory = config.cache.memory
+    if memory is None:
+        memory = min(psutil.virtual_memory().total // 4, MAX_DEFAULT_MEMORY)
+    async with contextlib.AsyncExitStack() as stack:
+        state = None
+        try:
+            state = stack.enter_context(locked(state_folder(config))) if config.cache.disk else None
+        except StateInUseError as error:
+            if config.state_dir:
+                raise SetupError(f"{error} Give this one a `state_dir` of its own.") from None
+            log.warning("%s This one keeps its cache in memory; set `state_dir` to keep it on disk.", error)
+        runtime = stack.enter_context(runtime_folder())
+        database = Database(state, config.cache.plugins)
+        stack.callback(database.close)
+        store = SnapshotStore(runtime, state, memory=memory, disk=config.cache.disk)
+        await store.open()
+        stack.push_async_callback(store.close)
+        yield Resources(Site(runtime, store.folder, state, memory, setup.folder), store, database)

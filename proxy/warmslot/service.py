@@ -1,0 +1,104 @@
+"""`warmslot serve`, from binding the port to the last server's end."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shlex
+import signal
+from collections.abc import AsyncIterator, Coroutine
+from dataclasses import replace
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from warmslot.config.loading import Setup, Source
+from warmslot.config.values import Address
+from warmslot.edge.app import Edge
+from warmslot.engine.fleet import Fleet
+from warmslot.engine.resources import open_resources
+from warmslot.errors import SetupError
+from warmslot.provision import fetch_default_model
+from warmslot.tasks import in_daemon_thread
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 2048
+
+
+class Service:
+    def __init__(self, source: Source, setup: Setup) -> None:
+        self._source = source
+        self._setup = setup
+        self._stopping = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self.ready = asyncio.Event()
+        self.url = ""
+        self.fleet: Fleet
+
+    def stop(self) -> None:
+        """The first call lets running requests end. The second does not wait for them."""
+        (self._hurry if self._stopping.is_set() else self._stopping).set()
+
+    async def run_until_signalled(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        await self.run()
+
+    async def run(self) -> None:
+        async with open_resources(self._setup) as resources:
+            self.fleet = Fleet(self._setup, resources)
+            try:
+                async with self._listening():
+                    await _until(self._stopping, self._start())
+                    await self._stopping.wait()
+                    await _until(self._hurry, self.fleet.drain())
+            finally:
+                await self.fleet.stop()
+
+    @contextlib.asynccontextmanager
+    async def _listening(self) -> AsyncIterator[None]:
+        address = self._setup.config.listen
+        runner = web.AppRunner(Edge(self.fleet).app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, address.host, address.port, backlog=BACKLOG).start()
+            except OSError as error:
+                cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+                raise SetupError(f"Can't listen on {address}: {cause}. Choose another with --listen.") from None
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+            self.url = f"http://{Address(host, runner.addresses[0][1])}"
+            log.info("Listening on %s", self.url)
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _start(self) -> None:
+        if not self._setup.config.models:
+            name, files = await in_daemon_thread(fetch_default_model)
+            self._source = replace(self._source, model=str(files.model), model_name=name)
+            self._setup = self._source.load()
+        await self.fleet.start(self._setup)
+        self.ready.set()
+        log.info("Ready. The OpenAI base URL is %s/v1. Try:\n\n  %s\n", self.url, self._example())
+
+    def _example(self) -> str:
+        config = self._setup.config
+        body = {"model": next(iter(config.models)), "messages": [{"role": "user", "content": "Hello!"}]}
+        key = ' -H "Authorization: Bearer $KEY"' if config.api_keys else ""
+        data = shlex.quote(orjson.dumps(body).decode())
+        return f"curl {self.url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {data}"
+
+
+async def _until(interruption: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
+    task, interrupted = asyncio.create_task(work), asyncio.create_task(interruption.wait())
+    try:
+        await asyncio.wait([task, interrupted], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        interrupted.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
