@@ -64,9 +64,7 @@ def random_weights(config):
     for part, option in (("self_attn", "attention_bias"), ("mlp", "mlp_bias")):
         if config.get(option):
             layer |= {
-                name.replace("weight", "bias"): shape[:1]
-                for name, shape in layer.items()
-                if name.startswith(part)
+                name.replace("weight", "bias"): shape[:1] for name, shape in layer.items() if name.startswith(part)
             }
     shapes = {f"model.layers.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
     shapes |= {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
@@ -93,9 +91,7 @@ def repository(config=CONFIG, weights=None, tokenizer=None, dtype="F32", sharded
         return files | {"model.safetensors": _safetensors(weights, dtype)}
     shard_of = {name: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(weights)}
     for shard in set(shard_of.values()):
-        files[shard] = _safetensors(
-            {name: weights[name] for name in weights if shard_of[name] == shard}, dtype
-        )
+        files[shard] = _safetensors({name: weights[name] for name in weights if shard_of[name] == shard}, dtype)
     return files | {"model.safetensors.index.json": json.dumps({"weight_map": shard_of}).encode()}
 
 
@@ -104,9 +100,7 @@ def next_token_logprobs(config, weights, tokens):
     angles = np.outer(np.arange(count), np.tile(_frequencies(config), 2))
 
     def norm(x, name):
-        return (
-            x / np.sqrt((x**2).mean(-1, keepdims=True) + config["rms_norm_eps"]) * weights[f"{name}.weight"]
-        )
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + config["rms_norm_eps"]) * weights[f"{name}.weight"]
 
     def linear(x, name):
         return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
@@ -129,9 +123,7 @@ def next_token_logprobs(config, weights, tokens):
         normed = norm(x, f"{layer}.post_attention_layernorm")
         gate, up = (linear(normed, f"{layer}.mlp.{part}_proj") for part in ("gate", "up"))
         x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down_proj")
-    logits = linear(
-        norm(x[-1], "model.norm"), "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head"
-    )
+    logits = linear(norm(x[-1], "model.norm"), "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head")
     return logits - np.log(np.exp(logits).sum())
 
 

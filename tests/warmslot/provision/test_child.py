@@ -52,9 +52,7 @@ def test_a_download_ends_with_its_parent_and_leaves_nothing(start_parent, hub, t
     parent.send_signal(ending)
     wait_until_gone(child)
 
-    assert not [
-        file for pattern in ("*.gguf", "*.incomplete", "model-*.json") for file in tmp_path.rglob(pattern)
-    ]
+    assert not [file for pattern in ("*.gguf", "*.incomplete", "model-*.json") for file in tmp_path.rglob(pattern)]
     hub.resume.set()
     assert fetch_model("hf:org/m").model.read_bytes() == WEIGHTS
 

@@ -14,9 +14,7 @@ from warmslot.errors import SetupError
 from warmslot.provision.convert import UnconvertibleError, convert
 from warmslot.provision.convert.vocabulary import LLAMA3_PATTERN
 
-LLAMA3_SPLIT = Sequence(
-    [Split(Regex(LLAMA3_PATTERN), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)]
-)
+LLAMA3_SPLIT = Sequence([Split(Regex(LLAMA3_PATTERN), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)])
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -54,9 +52,7 @@ def converted(home, tmp_path):
     ],
     ids=["plain", "tied-sharded-bf16", "llama3-rope", "linear-rope", "biases", "to-bf16", "to-q8_0"],
 )
-def test_the_server_predicts_what_the_original_weights_do(
-    converted, serve, settings, storage, quant, tolerance
-):
+def test_the_server_predicts_what_the_original_weights_do(converted, serve, settings, storage, quant, tolerance):
     config = CONFIG | settings
     weights = tiny_llama.random_weights(config)
     tokens = list(range(10, 250, 3))
@@ -89,9 +85,7 @@ def test_the_server_tokenizes_as_the_original_does(converted, serve, tokenizer):
 
 
 def test_every_end_token_of_the_generation_config_ends_a_reply(converted, serve):
-    files = tiny_llama.repository() | {
-        "generation_config.json": json.dumps({"eos_token_id": [1, 2]}).encode()
-    }
+    files = tiny_llama.repository() | {"generation_config.json": json.dumps({"eos_token_id": [1, 2]}).encode()}
     post = serve(converted(files))
     for token in (1, 2):
         assert post("/completion", prompt=[10], n_predict=4, logit_bias=[[token, 100]])["stop_type"] == "eos"

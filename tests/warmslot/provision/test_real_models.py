@@ -29,9 +29,7 @@ def test_converted_smollm2_tokenizes_as_its_publisher_does_answers_and_stops(ser
     assert choice["finish_reason"] == "stop"
 
 
-@pytest.mark.parametrize(
-    "model", [models.one_layer_model, models.sliding_window_model, models.recurrent_model]
-)
+@pytest.mark.parametrize("model", [models.one_layer_model, models.sliding_window_model, models.recurrent_model])
 def test_stand_in_models_chat_with_smollm2s_template(serve, model):
     post = serve(model(), "-c", "8192")
     messages = [{"role": "user", "content": "hello " * 200}]

@@ -55,9 +55,7 @@ def install_on(tmp_path, monkeypatch):
 
         version = rattler.Version("1")
         package = rattler.GenericVirtualPackage(rattler.PackageName(host), version, rattler.BuildString("0"))
-        monkeypatch.setattr(
-            rattler.VirtualPackage, "detect", lambda: [SimpleNamespace(into_generic=lambda: package)]
-        )
+        monkeypatch.setattr(rattler.VirtualPackage, "detect", lambda: [SimpleNamespace(into_generic=lambda: package)])
         monkeypatch.setattr(rattler, "solve", solve)
         monkeypatch.setattr(rattler, "install", link)
         install(str(tmp_path / "prefix"))

@@ -1,0 +1,1 @@
+"""Workloads replayed against Warmslot and its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,208 @@
+"""Makes each prompt extend the text that its slot already holds.
+
+`forms` undoes what clients do to a history, and `splice` what templates do to it. What a template rewrites
+on purpose is followed, and prefilled in the pause. `roles` repairs histories that a template refuses.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass, field, replace
+
+from warmslot.plugin import (
+    JSON,
+    ConversationMemory,
+    Message,
+    Model,
+    Plugin,
+    Prompt,
+    Request,
+    Settings,
+    Thread,
+    Turn,
+    hook,
+    reasoning_of,
+    text_of,
+)
+from warmslot_plugins.canonicalize import forms, roles
+from warmslot_plugins.canonicalize.splice import Gap, Spoken, keeps_messages, splice, squash
+from warmslot_plugins.canonicalize.trials import PLACEHOLDER, Trials
+
+_PREFILL_FIELDS = ("continue_final_message", "add_generation_prompt")
+
+
+class CanonicalizeSettings(Settings):
+    keep_reasoning: bool = False
+    """Keep old reasoning in the prompt even where the template would drop it."""
+
+    prefill: bool = True
+    """Evaluate the next turn's prefix while the slot is idle."""
+
+    repair_roles: bool = True
+    """Repair histories that the template would refuse, reorder or lose part of."""
+
+
+@dataclass
+class _Progress:
+    """What one request carries from hook to hook."""
+
+    thread: Thread
+
+    unseen: list[Message]
+    """The messages after the last recognised reply."""
+
+    replies: dict[int, JSON] = field(default_factory=dict)
+    """What is remembered of each recognised reply, by the `id` of its message: other plugins may drop some."""
+
+    recognised: list[Message] = field(default_factory=list)
+    with_our_reasoning: list[Message] = field(default_factory=list)
+
+    tail: str = ""
+    """The template's text after the last reply that was found in it."""
+
+    def add(self, message: Message, data: JSON) -> None:
+        self.replies[id(message)] = data
+        self.recognised.append(message)  # Kept alive, so that its id passes to no other.
+
+
+class Canonicalize(Plugin):
+    settings: CanonicalizeSettings
+
+    def setup(self) -> None:
+        self._memory = ConversationMemory(self.storage)
+
+    @hook
+    def model_started(self, model: Model) -> None:
+        self._trials = Trials(model)
+
+    @hook
+    async def rewrite_request(self, request: Request) -> None:
+        if request.kind != "chat":
+            return
+        forms.restore_tools(request, self.storage)
+        if self.settings.repair_roles:
+            request.messages[:] = await roles.repaired(request.messages, self._trials)
+        history = _without_prefill(request.messages)
+        thread = self._memory.recall(request.scope, history)
+        start = thread.turns[-1].index + 1 if thread.turns else 0
+        progress = request.state[self] = _Progress(thread, history[start:])
+        for turn in thread.turns:
+            first = turn.index + 1 - len(turn.data["forms"])
+            for message, form in zip(history[first : turn.index + 1], turn.data["forms"], strict=True):
+                forms.restore(message, form)
+            await self._recognise(history[turn.index], turn.data, progress)
+
+    @hook
+    async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> Prompt | None:
+        if not (progress := request.state.get(self)):
+            return None
+        keep = self.settings.keep_reasoning
+        joined = await self._join(request, prompt, model, keep_reasoning=keep)
+        room = min(request.max_tokens or model.context, model.context // 8)
+        if not (progress.with_our_reasoning or (keep and joined != prompt)) or await model.fits(request, joined, room):
+            return joined
+        # The client counts its context without this reasoning, so it must never be what overflows.
+        for message in progress.with_our_reasoning:
+            message.pop("reasoning_content", None)
+        progress.with_our_reasoning.clear()
+        text = await model.render(request.body)
+        if not text.endswith(prompt.opening):
+            return None
+        plain = replace(prompt, history=text[: len(text) - len(prompt.opening)])
+        return await self._join(request, plain, model, keep_reasoning=False)
+
+    @hook
+    async def turn_ended(self, turn: Turn) -> None:
+        request, reply = turn.request, turn.reply
+        progress: _Progress | None = request.state.get(self)
+        if not progress:
+            return
+        message = _whole_reply(turn)
+        data: JSON = {
+            "forms": [forms.of(sent) for sent in (*progress.unseen, message)],
+            "reasoning": reasoning_of(message),
+        }
+        # A reply that was cut inside its reasoning or a call has markup open, which only the template can close.
+        is_open = reply.finish_reason == "length" and (bool(reply.tool_calls) or not reply.content.strip())
+        if reply.raw is not None and not is_open and progress.tail:
+            history = _without_prefill(request.messages)
+            lead = await self._trials.closing(history[-1]["role"], request.body) if history else ""
+            lead = lead if progress.tail.endswith(lead) else ""
+            gap = Gap.of(progress.tail[: len(progress.tail) - len(lead)])
+            data |= {"gap": list(gap), "lead": lead, "spoken": turn.prompt.opening + reply.raw}
+        self._memory.remember(progress.thread, message, data, private=squash(reply.raw or ""))
+        request.state[self, "reply"] = message, data
+
+    @hook
+    async def plan_prefill(self, turn: Turn, model: Model) -> str | None:
+        request = turn.request
+        if not self.settings.prefill:
+            return None
+        if request.kind == "completion":
+            return turn.prompt.text + turn.reply.content if isinstance(request.body["prompt"], str) else None
+        if (self, "reply") not in request.state:
+            return None
+        remembered, data = request.state[self, "reply"]
+        message = {key: value for key, value in remembered.items() if key != "reasoning_content"}
+        await self._recognise(message, data, request.state[self])
+        results = [
+            {"role": "tool", "tool_call_id": call["id"], "content": PLACEHOLDER} for call in turn.reply.tool_calls
+        ]
+        messages = [
+            *_without_prefill(request.messages),
+            message,
+            *(results or [{"role": "user", "content": PLACEHOLDER}]),
+        ]
+        body = {key: value for key, value in request.body.items() if key not in _PREFILL_FIELDS}
+        prompt = await model.prompt(replace(request, body=body | {"messages": messages}, notes={}))
+        known, found, _ = prompt.text.partition(PLACEHOLDER)
+        # A space would become part of the next message's first token.
+        return known.rstrip(" ") if found else None
+
+    async def _recognise(self, message: Message, data: JSON, progress: _Progress) -> None:
+        progress.add(message, data)
+        if data["reasoning"] and await self._trials.takes_reasoning(message):
+            if not reasoning_of(message):
+                progress.with_our_reasoning.append(message)
+            message["reasoning_content"] = data["reasoning"]
+
+    async def _join(self, request: Request, prompt: Prompt, model: Model, *, keep_reasoning: bool) -> Prompt:
+        progress: _Progress = request.state[self]
+        if not model.exact_prompts:
+            return prompt
+        messages = _without_prefill(request.messages)
+        replies = [
+            Spoken(
+                message=message,
+                reasoning=data["reasoning"],
+                gap=Gap(*data["gap"]),
+                lead=data["lead"],
+                text=data["spoken"],
+                seam=functools.partial(self._trials.seam, message, following["role"], request.body),
+            )
+            for message, following in itertools.pairwise(messages)
+            if "gap" in (data := progress.replies.get(id(message), {}))
+        ]
+        result = await splice(prompt.history, replies, keep_reasoning=keep_reasoning)
+        others = [message for message in messages if id(message) not in progress.replies]
+        if result.text != prompt.history and not keeps_messages(result, prompt.history, others):
+            progress.tail = ""
+            return prompt
+        progress.tail = result.tail
+        return replace(prompt, history=result.text)
+
+
+def _without_prefill(messages: list[Message]) -> list[Message]:
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+
+def _whole_reply(turn: Turn) -> Message:
+    """The reply with the assistant prefill that it continues, as the client will send it back."""
+    message, last = turn.reply.message, turn.request.messages[-1]
+    if last["role"] == "assistant":
+        raw = squash(turn.reply.raw or "")
+        for name, given in (("content", text_of(last)), ("reasoning_content", reasoning_of(last))):
+            text = message.get(name, "")
+            is_echoed = squash(text).startswith(squash(given)) and squash(text) not in raw
+            if given and not is_echoed:
+                message[name] = given + text
+    return message

@@ -1,0 +1,156 @@
+"""Putting each reply back into the template's text as the slot holds it.
+
+The template's text is read as gap, reply, gap, reply, ... tail. A gap is what the client's messages became;
+it is known by its checksum, and ends where a reply begins. A reply ends at the template's seam. Whatever
+can't be located beyond doubt is left as the template wrote it.
+"""
+
+import itertools
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from xxhash import xxh3_128_hexdigest
+
+from warmslot.plugin import Message, text_of
+
+ENDING_CHARS = 32
+_SPACE = re.compile(r"\s*")
+_PLAIN_WORDS = re.compile(r"[A-Za-z0-9][A-Za-z0-9 ]{0,30}[A-Za-z0-9]|\w")
+
+
+def squash(text: str) -> str:
+    """Templates and parsers treat whitespace freely, so texts are compared without it."""
+    return "".join(text.split())
+
+
+def common_start(*texts: str) -> str:
+    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))
+    return "".join(column[0] for column in columns)
+
+
+class Gap(NamedTuple):
+    length: int
+    ending: str
+    checksum: str
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        text = text.lstrip()
+        return cls(len(text), text[-ENDING_CHARS:], xxh3_128_hexdigest(text.encode()))
+
+    def end_in(self, text: str, start: int) -> int | None:
+        """Where this gap ends, if it stands in `text` at `start`."""
+        start = _past_space(text, start)
+        end = start + self.length
+        is_there = end <= len(text) and text.endswith(self.ending, start, end) and Gap.of(text[start:end]) == self
+        return end if is_there else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Spoken:
+    """A reply as its slot saw it."""
+
+    message: Message
+    reasoning: str
+    gap: Gap
+
+    lead: str
+    """The markup that closed the message before. Some templates spell it otherwise once it is not the last."""
+
+    text: str
+    """The generation prompt, and what the model wrote."""
+
+    seam: Callable[[], Awaitable[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Spliced:
+    text: str
+    tail: str
+
+    untouched: list[str]
+    """All of the template's text that was not replaced."""
+
+
+async def splice(rendered: str, replies: Sequence[Spoken], *, keep_reasoning: bool) -> Spliced:
+    pieces: list[str] = []
+    untouched: list[str] = []
+    copied = place = 0
+    for reply in replies:
+        if (start := reply.gap.end_in(rendered, place)) is None:
+            continue
+        spoken = reply.lead + reply.text
+        if rendered.startswith(spoken, start):
+            place = start + len(spoken)
+            continue
+        if (end := _end_of(reply, rendered, start, await reply.seam())) is None:
+            continue
+        if _is_cosmetic(reply, rendered[start:end]) or (keep_reasoning and not _is_moved(reply, rendered, start, end)):
+            untouched.append(rendered[copied:start])
+            pieces += [untouched[-1], spoken]
+            copied = end
+        place = end
+    return Spliced("".join([*pieces, rendered[copied:]]), rendered[place:], [*untouched, rendered[copied:]])
+
+
+def keeps_messages(spliced: Spliced, rendered: str, others: Sequence[Message]) -> bool:
+    """The proof that no reply was taken to reach into a later message: each of those is still there."""
+    samples = [sample[0] for message in others if (sample := _PLAIN_WORDS.search(text_of(message)))]
+    kept = _count_in_order(samples, "\0".join(spliced.untouched))
+    return kept == len(samples) or kept >= _count_in_order(samples, rendered)
+
+
+def _end_of(reply: Spoken, rendered: str, start: int, seam: str) -> int | None:
+    """Where, in the template's text, the model stopped writing."""
+    if not seam.strip() or seam in reply.text:
+        return None
+    found = rendered.find(seam, start + len(reply.lead) * rendered.startswith(reply.lead, start))
+    if found < 0:
+        return None
+    region, written, solid_seam = squash(rendered[start:found]), squash(reply.text), squash(seam)
+    if calls := reply.message.get("tool_calls"):
+        # A call's closing syntax is part of the seam, and the model wrote it.
+        overlap = next((size for size in range(len(solid_seam), 0, -1) if written.endswith(solid_seam[:size])), 0)
+        if not overlap or not all(call["function"]["name"] in region for call in calls):
+            return None
+    else:
+        ending = squash(text_of(reply.message))[-ENDING_CHARS:]
+        _, present, after = written.rpartition(ending) if ending else ("", "", "")
+        if (ending and not present) or not region.endswith(ending) or not solid_seam.startswith(after):
+            return None
+        overlap = len(after)
+    end = found
+    for _ in range(overlap):
+        end = _past_space(rendered, end) + 1
+    # Whitespace that both the model and the template put there is kept once.
+    return end + len(common_start(reply.text[len(reply.text.rstrip()) :], rendered[end : end + ENDING_CHARS]))
+
+
+def _is_cosmetic(reply: Spoken, region: str) -> bool:
+    """Whether the template shows all that the model said. Counting copes with reasoning that echoes the rest."""
+    shown, written = squash(region), squash(reply.lead + reply.text)
+    reasoning = squash(reply.reasoning)
+    has_reasoning = not reasoning or shown.count(reasoning) >= max(written.count(reasoning), 1)
+    return has_reasoning and squash(text_of(reply.message)) in shown
+
+
+def _is_moved(reply: Spoken, rendered: str, start: int, end: int) -> bool:
+    """Whether the template puts a call's accompanying text later, where it would then stand twice."""
+    content = text_of(reply.message).strip()
+    is_missing = bool(reply.message.get("tool_calls")) and squash(content) not in squash(rendered[start:end])
+    return is_missing and rendered.find(content, end) >= 0
+
+
+def _past_space(text: str, start: int) -> int:
+    space = _SPACE.match(text, start)
+    return space.end() if space else start
+
+
+def _count_in_order(samples: Sequence[str], text: str) -> int:
+    count = place = 0
+    for sample in samples:
+        if (found := text.find(sample, place)) >= 0:
+            count, place = count + 1, found + len(sample)
+    return count

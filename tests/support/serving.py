@@ -1,0 +1,176 @@
+"""Real processes for end-to-end tests and benchmarks: Warmslot, and a bare llama-server to compare it with."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import openai
+import psutil
+import yaml
+
+from tests.support import models
+
+START_SECONDS = 120
+
+
+def wait_for(condition, what, seconds=60):
+    """The limit only ends a test that has gone wrong."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Endpoint:
+    """A process that serves HTTP on loopback."""
+
+    def __init__(self, command, port, log_path, env=None, key=None):
+        self.url = f"http://127.0.0.1:{port}"
+        self.port = port
+        self.key = key
+        self._log_path = log_path
+        with log_path.open("wb") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+
+    def __enter__(self):
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, self.log
+            return self.health() == 200
+
+        wait_for(is_ready, "the server to start", START_SECONDS)
+
+    def health(self):
+        with contextlib.suppress(OSError):
+            return self.call("/health")[0]
+        return None
+
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGINT)
+            try:
+                self.process.wait(60)
+            finally:
+                self.process.kill()
+        return self.process.wait()
+
+    def open(self, path, body=None, headers=None, method=None):
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        auth = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        headers = {"Content-Type": "application/json"} | auth | (headers or {})
+        try:
+            return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers, method=method))
+        except urllib.error.HTTPError as error:
+            return error
+
+    def call(self, path, body=None, headers=None, method=None):
+        with self.open(path, body, headers, method) as response:
+            return response.status, json.load(response)
+
+    def ok(self, path, body=None, headers=None):
+        status, answer = self.call(path, body, headers)
+        assert status == 200, answer
+        return answer
+
+    def events(self, path, body):
+        with self.open(path, body | {"stream": True}) as response:
+            assert response.status == 200, response.read()
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line[6:])
+
+    def chat(self, messages, headers=None, **fields):
+        body = {"messages": messages, "max_tokens": 1, "temperature": 0} | fields
+        return self.ok("/v1/chat/completions", body, headers)
+
+    def sdk(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+
+
+class Bare(Endpoint):
+    def __init__(self, folder, model, *args, binary=None):
+        port = free_port()
+        command = [binary or models.llama_server(), "--model", model, "--port", str(port), *map(str, args)]
+        super().__init__(command, port, folder / f"bare-{port}.log")
+
+
+class Warmslot(Endpoint):
+    """`model` holds the keys of a model named `chat`, and `settings` the top-level ones."""
+
+    def __init__(self, folder, model=None, *, env=None, key=None, **settings):
+        port = free_port()
+        config = {"listen": f"127.0.0.1:{port}", "llama_server": models.llama_server(), "state_dir": "state"}
+        if "models" not in settings:
+            config["models"] = {"chat": {"model": models.one_layer_model()} | (model or {})}
+        self.config = json.loads(json.dumps(config | settings, default=str))
+        self.config_path = folder / "warmslot.yaml"
+        self.config_path.write_text(yaml.safe_dump(self.config, sort_keys=False))
+        self.state = folder / "state"
+        command = [sys.executable, "-m", "warmslot", "serve", "--config", self.config_path]
+        super().__init__(command, port, folder / f"warmslot-{port}.log", env, key)
+
+    def servers(self):
+        """The llama-server processes that it started."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                if is_alive(child) and "--model" in child.cmdline():
+                    found.append(child)
+        return found
+
+    def record(self, answer):
+        """The record of a reply, which is complete a moment after the reply."""
+        identity = re.sub(r"^\w+[-_]", "", answer["id"])
+
+        def find():
+            return next((record for record in self.ok("/admin/requests")["data"] if record["id"] == identity), None)
+
+        return wait_for(find, "the request's record")
+
+    def status(self, model="chat"):
+        return self.ok("/admin/status")["models"][model]
+
+    def settle(self, model="chat"):
+        """Wait until no slot is busy, and nothing is left to prefill."""
+
+        def is_calm():
+            status = self.status(model)
+            slots = [slot for server in status["servers"] for slot in server["slots"]]
+            return not status["prefills"] and not status["waiting"] and all(slot["state"] == "idle" for slot in slots)
+
+        wait_for(is_calm, "the slots to be idle")
