@@ -40,3 +40,8 @@ class RequestError(Exception):
             param="messages",
             details={"n_prompt_tokens": prompt_tokens, "n_ctx": context},
         )
+
+
+class ShuttingDownError(RequestError):
+    def __init__(self) -> None:
+        super().__init__("Warmslot is shutting down.", status=503, code="shutting_down", retry_after=2)

@@ -21,6 +21,7 @@ M = TypeVar("M", bound=BaseModel)
 MAX_VALUES = 100_000
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _TYPED = re.compile(r"true|false|-?(0|[1-9][0-9]{0,18})(\.[0-9]+(e[-+][0-9]+)?)?", re.IGNORECASE)
+_STRUCTURAL_SPACE = re.compile(r"^[ \xa0-]*(?:[\w.-]+:[ \xa0]*)?", re.MULTILINE)
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -123,7 +124,9 @@ class Document:
 
 def _decode(raw: bytes) -> str:
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    # Text pasted from a web page has no-break spaces, which YAML would take as part of a key or a value.
+    return _STRUCTURAL_SPACE.sub(lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _describe_syntax(path: Path, error: yaml.YAMLError) -> str:

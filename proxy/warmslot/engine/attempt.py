@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from warmslot.engine.generation import Generation
 from warmslot.engine.media import TAG
-from warmslot.errors import RequestError
+from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
 from warmslot.servers.client import RefusalError
 from warmslot.slots.lease import Lease
@@ -90,7 +90,7 @@ class Attempt:
                 self.turn = Turn(self._request, self._prompt, reply)
                 await self._settle(self.turn)
         finally:
-            self._resolve(RequestError("Warmslot is shutting down.", status=503, code="shutting_down"))
+            self._resolve(ShuttingDownError())
             text = reply.content if reply.raw is None else reply.raw
             self.left_behind = lease.release(text.encode(), reply.generated_tokens, lost=lost)
 

@@ -10,7 +10,7 @@ from warmslot.engine.deployment import Deployment
 from warmslot.engine.generation import Emit
 from warmslot.engine.journal import Journal
 from warmslot.engine.resources import Resources
-from warmslot.errors import RequestError
+from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.plugin import Record, Reply, Request
 from warmslot.tasks import Tasks
 
@@ -26,6 +26,7 @@ class Fleet:
         self.ready = False
         self._draining = False
         self._in_flight: Counter[str] = Counter()
+        self._interruptions: set[asyncio.Timeout] = set()
         self._tasks = Tasks()
 
     async def start(self, setup: Setup) -> None:
@@ -42,8 +43,12 @@ class Fleet:
         if count := self._in_flight.total():
             log.info("Waiting for %d requests to end. Press Ctrl-C again to stop now.", count)
         deadline = time.monotonic() + self.setup.config.limits.drain_seconds
-        while self._in_flight.total() and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+        try:
+            while self._in_flight.total() and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        finally:
+            for interruption in self._interruptions:
+                interruption.reschedule(0)
 
     async def stop(self) -> None:
         self.ready = False
@@ -53,7 +58,7 @@ class Fleet:
 
     def find(self, name: str | None) -> Deployment:
         if self._draining:
-            raise RequestError("Warmslot is shutting down.", status=503, code="shutting_down", retry_after=2)
+            raise ShuttingDownError()
         if not self.ready:
             raise RequestError("The models are loading.", status=503, code="loading", retry_after=2)
         if name in self.deployments:
@@ -107,9 +112,15 @@ class Fleet:
             message = f"The queue of model `{name}` is full."
             raise RequestError(message, status=429, code="queue_full", retry_after=1)
         self._in_flight[name] += 1
+        interruption = asyncio.timeout(None)
+        self._interruptions.add(interruption)
         try:
-            return await runner.answer(request, emit, record, afterwork.append)
+            async with interruption:
+                return await runner.answer(request, emit, record, afterwork.append)
+        except TimeoutError:
+            raise ShuttingDownError() from None
         finally:
+            self._interruptions.remove(interruption)
             self._in_flight[name] -= 1
 
     async def _conclude(self, deployment: Deployment, record: Record, afterwork: list[asyncio.Task[None]]) -> None:

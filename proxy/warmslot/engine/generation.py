@@ -69,6 +69,7 @@ class Generation:
                 async for event in events:
                     if progress := event.pop("prompt_progress", None):
                         self._note_progress(lease, progress)
+                        self.transcript.hold_echo(event)
                         if may_pause and progress["processed"] >= progress["total"] and lease.should_share:
                             return True
                     elif delta := read(event):

@@ -18,7 +18,14 @@ class Transcript:
         self.read = self._read_chat if chat else self._read_completion
         self._content: list[str] = []
         self._reasoning: list[str] = []
+        self._echo: JSON | None = None
         self._calls: dict[int, JSON] = {}
+
+    def hold_echo(self, event: JSON) -> None:
+        """An echoed assistant prefill comes with a progress event. It goes out with the first token."""
+        change = event["choices"][0]["delta"] if event.get("choices") else {}
+        if change.get("content") or change.get("reasoning_content"):
+            self._echo = change
 
     def add(self, delta: Delta) -> None:
         if delta.reasoning:
@@ -67,6 +74,9 @@ class Transcript:
             event = {}
         choice = choices[0]
         change = choice["delta"]
+        if self._echo and "role" not in change:
+            change |= {field: text + (change.get(field) or "") for field, text in self._echo.items()}
+            self._echo = None
         content, reasoning = change.get("content"), change.get("reasoning_content")
         calls, logprobs = change.get("tool_calls"), choice.get("logprobs")
         if not (content or reasoning or calls or logprobs):

@@ -1,0 +1,74 @@
+"""`warmslot cache`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmslot.cli.common import ConfigOption, reporting
+
+app = typer.Typer(help="List or clear the snapshots and remembered replies on disk.", invoke_without_command=True)
+
+NameOption = Annotated[str | None, typer.Option("--model", metavar="NAME", help="Only this model's.")]
+
+
+@app.callback()
+def _list_by_default(context: typer.Context, config: ConfigOption = None) -> None:
+    context.obj = config
+    if not context.invoked_subcommand:
+        list_snapshots(context)
+
+
+@app.command("list")
+@reporting
+def list_snapshots(context: typer.Context, config: ConfigOption = None, model: NameOption = None) -> None:
+    """List the snapshots, most recently used first."""
+    from rich.console import Console
+    from rich.filesize import decimal
+    from rich.table import Table
+
+    from warmslot.slots.shelf import Shelf
+
+    state = _state(config or context.obj)
+    snapshots = [snapshot for snapshot in Shelf(state).read()[::-1] if model in (None, snapshot.model)]
+    table = Table("Snapshot", "Model", "Scope", "Tokens", "Size", "Last used", box=None)
+    for snapshot in snapshots:
+        scope = snapshot.content.scope.partition("\0")[0][:8] or "-"
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(snapshot.used))
+        table.add_row(
+            snapshot.name[:8], snapshot.model, scope, str(snapshot.content.tokens), decimal(snapshot.size), used
+        )
+    if snapshots:
+        Console(markup=False).print(table)
+    typer.echo(f"{len(snapshots)} snapshots, {decimal(sum(snapshot.size for snapshot in snapshots))}, in {state}")
+
+
+@app.command()
+@reporting
+def clear(context: typer.Context, config: ConfigOption = None, model: NameOption = None) -> None:
+    """Remove the snapshots, and all that plugins have stored. Warmslot must not be running."""
+    import shutil
+
+    from warmslot.engine.resources import locked
+    from warmslot.host.database import Database
+    from warmslot.slots import probe
+    from warmslot.slots.shelf import Shelf
+
+    with locked(_state(config or context.obj)) as state:
+        shelf = Shelf(state)
+        snapshots = [snapshot for snapshot in shelf.open() if model in (None, snapshot.model)]
+        for snapshot in snapshots:
+            shelf.remove(snapshot)
+        database = Database(state, limit=0)
+        database.clear(model)
+        database.close()
+        shutil.rmtree(state / probe.FOLDER, ignore_errors=True)
+    typer.echo(f"Removed {len(snapshots)} snapshots, and the remembered replies.")
+
+
+def _state(config: Path | None) -> Path:
+    from warmslot.config.loading import Source
+    from warmslot.engine.resources import state_folder
+
+    return state_folder(Source(config).load().config)

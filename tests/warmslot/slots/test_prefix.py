@@ -1,0 +1,31 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmslot.slots.prefix import Content, PrefixIndex, common_length
+
+texts = st.text("ab", max_size=12).map(str.encode)
+contents = st.builds(Content, st.sampled_from(["", "key"]), texts, st.just(1))
+
+
+def naive_length(a, b):
+    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+@given(texts, texts)
+def test_common_length(a, b):
+    assert common_length(a, b) == naive_length(a, b)
+
+
+@given(st.lists(st.tuples(st.integers(0, 15), st.none() | contents)), contents)
+def test_the_index_finds_what_a_scan_would(changes, wanted):
+    index = PrefixIndex()
+    for item, content in changes:
+        index.put(item, content)
+    shared = {
+        item: naive_length(content.text, wanted.text)
+        for item, content in dict(changes).items()
+        if content and content.scope == wanted.scope
+    }
+    found = index.nearest(wanted, 3)
+    assert [length for length, _ in found] == sorted(filter(None, shared.values()), reverse=True)[:3]
+    assert all(shared[item] == length for length, item in found)
