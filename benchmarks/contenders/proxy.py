@@ -1,0 +1,20 @@
+"""Warmslot, on its defaults but for what the rig says."""
+
+from collections.abc import Iterator
+
+from benchmarks.contenders.base import Contender
+from tests.support import serving
+
+
+class Warmslot(Contender):
+    def launch(self) -> Iterator[serving.Endpoint]:
+        rig = self.rig
+        model = {
+            "model": rig.model.weights(),
+            "mmproj": rig.model.projector() if rig.model.projector else None,
+            "slots": rig.slots,
+            "context": rig.context,
+            "replicas": rig.replicas,
+            "args": rig.args,
+        }
+        yield serving.Warmslot(self.folder, model, llama_server=self.logs.binary, plugins=rig.plugins)

@@ -1,0 +1,62 @@
+"""What a workload's script has to hand: prose, a contender, and a client that keeps a record."""
+
+import random
+from dataclasses import dataclass, field
+
+from benchmarks.contenders import Contender
+from benchmarks.prose import Prose
+from benchmarks.ruler import Ruler
+from warmslot.plugin import JSON, Message
+
+
+@dataclass(frozen=True)
+class Exchange:
+    body: JSON
+    answer: JSON
+    new: tuple[Message, ...]
+
+    follows: "Exchange | None"
+    """The conversation's previous turn."""
+
+    @property
+    def waited(self) -> int:
+        return int(self.answer["timings"]["prompt_n"])
+
+    @property
+    def was_cut(self) -> bool:
+        return bool(self.answer["choices"][0]["finish_reason"] == "length")
+
+
+class Scene:
+    def __init__(self, contender: Contender, ruler: Ruler, seed: int) -> None:
+        self.contender = contender
+        self.ruler = ruler
+        self.prose = Prose(ruler, seed)
+        self.random = random.Random(seed)
+        self.exchanges: list[Exchange] = []
+
+    def conversation(self, system: str) -> "Conversation":
+        return Conversation(self, system)
+
+    def user(self, tokens: int) -> Message:
+        return {"role": "user", "content": self.prose.passage(tokens)}
+
+
+@dataclass
+class Conversation:
+    """Like most chat clients, it trims each reply and drops its reasoning."""
+
+    scene: Scene
+    system: str
+    history: list[Message] = field(default_factory=list)
+    _last: Exchange | None = None
+
+    def send(self, new: Message, fields: JSON) -> Message:
+        """Return the reply as the server gave it. The client's own form of it is `history[-1]`."""
+        self.history.append(new)
+        body = {"messages": [{"role": "system", "content": self.system}, *self.history], "temperature": 0} | fields
+        self._last = Exchange(body, self.scene.contender.chat(body), (new,), self._last)
+        self.scene.exchanges.append(self._last)
+        reply: Message = self._last.answer["choices"][0]["message"]
+        self.history.append({"role": "assistant", "content": (reply["content"] or "").strip()})
+        return reply

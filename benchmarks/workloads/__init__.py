@@ -1,0 +1,32 @@
+"""Every workload, by name. To add one, write a function that takes a `Scene` and list it here."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import thinker
+from benchmarks.rig import MODELS, Model, Rig
+from benchmarks.workloads import groups, solo, tools
+from benchmarks.workloads.base import Workload
+
+__all__ = ["Workload", "catalogue"]
+
+
+def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str, Workload]:
+    """Each runs on `rig`, changed only where the workload calls for it."""
+    thinking = replace(rig, model=Model(thinker.model), template=thinking_template)
+    return {
+        "team": Workload(groups.TEAM, rig),
+        "agents": Workload(groups.AGENTS, rig),
+        "crowd": Workload(groups.CROWD, rig),
+        "rush": Workload(groups.RUSH, rig),
+        "strangers": Workload(groups.STRANGERS, rig),
+        "side": Workload(solo.side, replace(rig, slots=1)),
+        "replicas": Workload(groups.TEAM, replace(rig, replicas=2)),
+        "replicas-rush": Workload(groups.RUSH, replace(rig, replicas=2)),
+        "restart": Workload(groups.RESTART, rig),
+        # A model cut short samples nonsense, which splits into tokens as no real reply does.
+        "sampled": Workload(solo.sampled, replace(rig, model=MODELS["full"])),
+        "thinking": Workload(solo.thinking, thinking),
+        "tools": Workload(tools.tools, thinking),
+        "clock": Workload(solo.clock, replace(rig, plugins={"volatile_text": {"clocks": True}})),
+    }
