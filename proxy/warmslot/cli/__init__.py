@@ -2,7 +2,7 @@
 
 import typer
 
-from warmslot.cli import serving
+from warmslot.cli import cache, serving, template
 from warmslot.cli.common import reporting
 
 app = typer.Typer(
@@ -12,5 +12,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (serving.serve, serving.check):
+for command in (serving.serve, serving.check, template.template):
     app.command()(reporting(command))
+app.add_typer(cache.app, name="cache")

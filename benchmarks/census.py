@@ -1,0 +1,76 @@
+"""How each template in a folder breaks prefixes, on a bare server and through Warmslot.
+
+python -m benchmarks.census FOLDER
+"""
+
+import argparse
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from warmslot.errors import SetupError
+from warmslot.provision import find_llama_server
+from warmslot.templates.scenarios import SCENARIOS
+from warmslot.templates.survey import Finding, Mode, survey
+
+LEGEND = f"Each cell: tokens waited for beyond the new turns' own, as {' / '.join(Mode)}. `!` is a wrong reply."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.census", description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help="holds the templates, as *.jinja")
+    parser.add_argument("--llama-server", type=Path)
+    options = parser.parse_args()
+    if not (paths := sorted(options.folder.glob("*.jinja"))):
+        parser.error(f"there is no .jinja file in {options.folder}")
+    llama_server = find_llama_server(options.llama_server)
+
+    print(LEGEND, "", *_heading(["Template", *(scenario.key for scenario in SCENARIOS)]), sep="\n")
+    census: dict[str, list[Finding]] = {}
+    for path in paths:
+        try:
+            findings = census[path.stem] = asyncio.run(survey(path.read_text("utf-8-sig"), llama_server))
+        except SetupError as error:
+            print(_row([path.stem, str(error).splitlines()[0]]))
+        else:
+            print(_row([path.stem, *map(_cell, findings)]), flush=True)
+    print("", *totals([finding for findings in census.values() for finding in findings]), sep="\n")
+    print("", *exceptions(census), sep="\n")
+
+
+def totals(findings: Sequence[Finding]) -> Iterator[str]:
+    """How many templates waited for the new turns only."""
+    yield from _heading(["Scenario", "Templates", *Mode])
+    played = [finding for finding in findings if not finding.skipped]
+    groups = {f"{one.key}: {one.title}": [f for f in played if f.scenario is one] for one in SCENARIOS}
+    for name, group in (groups | {"All": played}).items():
+        yield _row([name, len(group), *(sum(finding.excess[mode] == 0 for finding in group) for mode in Mode)])
+
+
+def exceptions(census: Mapping[str, Sequence[Finding]]) -> Iterator[str]:
+    """Every case that was not played, or that `keep_reasoning` or a pause does not mend."""
+    for name, findings in census.items():
+        causes: dict[str, list[str]] = {}
+        for finding in findings:
+            if finding.skipped:
+                causes.setdefault(f"not played: {finding.skipped}", []).append(finding.scenario.key)
+            elif modes := [mode for mode in (Mode.KEEP, Mode.PAUSE) if finding.excess[mode] != 0]:
+                cause = f"waits with {' and '.join(modes)}: {', '.join(finding.drifts)}"
+                causes.setdefault(cause, []).append(finding.scenario.key)
+        yield from (f"- {name} ({', '.join(keys)}): {cause}" for cause, keys in causes.items())
+
+
+def _cell(finding: Finding) -> str:
+    return "/".join("!" if tokens is None else str(tokens) for tokens in finding.excess.values()) or "-"
+
+
+def _heading(names: Sequence[str]) -> list[str]:
+    return [_row(names), "|" + "---|" * len(names)]
+
+
+def _row(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+if __name__ == "__main__":
+    main()
