@@ -60,7 +60,10 @@ async def _resplit_at(turn: Turn, pieces: Sequence[str], model: LoadedModel) -> 
     if not reply.raw:
         return None
     lead = prompt[-32:]
-    before, tokens = len(await model.tokenize(lead)), await model.tokenize(lead + reply.raw)
+    sent = await model.tokenize(lead + model.renderer.fence_of(turn.request))
+    before, tokens = len(sent), await model.tokenize(lead + reply.raw)
+    if tokens[:before] != sent:
+        return len(prompt)
     # Parsers trim and hold back whitespace, so places are counted without it.
     canonical = set(itertools.accumulate(len(b"".join(token.split())) for token in tokens[before:]))
     solid = b"".join(reply.raw.encode().split())

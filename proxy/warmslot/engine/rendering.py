@@ -13,6 +13,8 @@ from warmslot.servers.client import RefusalError
 from warmslot.slots.prefix import common_length
 
 MAX_OPENINGS = 256
+_CONTROL_CHARACTERS = [chr(code) for code in range(1, 32) if not chr(code).isspace()]
+_SCHEMA_FIELDS = ("json_schema", "response_format")
 _SHAPING_FIELDS = (
     "chat_template_kwargs", "add_generation_prompt", "reasoning_effort", "reasoning_format", "tool_choice"
 )  # fmt: skip
@@ -24,7 +26,9 @@ class Renderer:
     def __init__(self, post: Callable[[str, JSON], Awaitable[Any]], marker: str) -> None:
         self.marker = marker
         self._post = post
+        self._wrapped = False
         self._openings: dict[bytes, str] = {}
+        self._fences: dict[str, str] = {}
 
     async def render(self, body: JSON) -> str:
         light = {**body, "messages": with_stand_ins(body["messages"]), "stream": False}
@@ -43,7 +47,8 @@ class Renderer:
             )
         except RequestError:
             return False
-        return text == "".join(variables.values())
+        self._wrapped = text == "".join(variables.values())
+        return self._wrapped
 
     async def own_prompt(self, request: Request) -> Prompt:
         """The prompt as the template, or the client of a raw completion, wrote it."""
@@ -58,7 +63,10 @@ class Renderer:
         return Prompt(text[: len(text) - len(opening)], opening)
 
     async def upstream_body(self, request: Request, own: Prompt, wanted: Prompt) -> JSON | None:
-        """A body that makes the server evaluate `wanted`. None if there is none."""
+        """A body that makes the server evaluate `wanted`. None if there is none.
+
+        A prompt that no plugin has answered for, so that `wanted` is `own` itself, goes just as it came.
+        """
         body = request.body
         if request.kind == "completion":
             prompt = body["prompt"]
@@ -66,16 +74,61 @@ class Renderer:
             if is_text:
                 return {**body, "prompt": Media.of(body).native_prompt(wanted.text, self.marker)}
             return body if wanted == own else None
-        if wanted == own:
+        is_prefill = body["messages"][-1]["role"] == "assistant"
+        may_fence = self._wrapped and wanted is not own and not is_prefill and not _has_template_grammar(body)
+        fence = request.state[self] = await self._fence(wanted.opening) if may_fence else ""
+        if wanted == own and not fence:
             return body
-        if body["messages"][-1]["role"] != "assistant":
-            return self._exactly(body, wanted.history, wanted.opening)
+        if not is_prefill:
+            return self._exactly(body, wanted.history, wanted.opening + fence)
         # The server writes a prefill itself, so the wrapper gets the plain generation prompt.
         if not own.history:
             return None
         earlier = _without_prefill(body)
         exact = self._exactly(body, wanted.history, await self._opening(earlier, await self.render(earlier)))
         return exact if await self.render(exact) == wanted.text else None
+
+    def fence_of(self, request: Request) -> str:
+        """What was sent after the request's prompt, to settle how its end is split."""
+        return str(request.state.get(self, ""))
+
+    async def _fence(self, opening: str) -> str:
+        """A character that the tokenizer drops, but that makes it split the opening as it will before a word.
+
+        To some tokenizers a blank line is one token at the end of a text, and two before a word. The next
+        turn would then part from the slot just before the reply.
+        """
+        if (fence := self._fences.get(opening)) is None:
+            fence = await self._find_fence(opening)
+            if len(self._fences) < MAX_OPENINGS:
+                self._fences[opening] = fence
+        return fence
+
+    async def _find_fence(self, opening: str) -> str:
+        async def tokens(text: str) -> list[int]:
+            return list((await self._post("/tokenize", {"content": text}))["tokens"])
+
+        alone, settled = await tokens(opening), (await tokens(f"{opening}A"))[:-1]
+        if alone == settled or not opening[-1:].isspace() or not await self._is_plain_header(opening):
+            return ""
+        for character in _CONTROL_CHARACTERS:
+            if await tokens(opening + character) == settled:
+                return character
+        return ""
+
+    async def _is_plain_header(self, opening: str) -> bool:
+        """Whether the opening is free of reasoning markup. After that, the parser would take a fence for content."""
+        question, reply = {"role": "user", "content": "Qz0"}, {"role": "assistant", "content": "Qz1"}
+        try:
+            plain, reasoned = [
+                await self.render(
+                    {"messages": [question, one, question], "chat_template_kwargs": {"enable_thinking": thinks}}
+                )
+                for thinks, one in ((False, reply), (True, reply | {"reasoning_content": "Qz2"}))
+            ]
+        except RequestError:
+            return False
+        return plain == reasoned and f"{opening}Qz1" in plain
 
     def _exactly(self, body: JSON, history: str, opening: str) -> JSON:
         variables = {wrapper.HISTORY: Media.of(body).marked(history, self.marker), wrapper.OPENING: opening}
@@ -110,6 +163,11 @@ class Renderer:
             return Media.of(body).tagged(prompt, PUBLIC_MARKER)
         # Token ids get a private character each, so that equal ids make equal prefixes.
         return "".join(part if isinstance(part, str) else chr(0x10000 + part % 0x100000) for part in prompt)
+
+
+def _has_template_grammar(body: JSON) -> bool:
+    """Such a grammar begins with the generation prompt, and would wait for a fence that no token holds."""
+    return body.get("tool_choice") not in (None, "auto", "none") or any(map(body.get, _SCHEMA_FIELDS))
 
 
 def _without_prefill(body: JSON) -> JSON:
