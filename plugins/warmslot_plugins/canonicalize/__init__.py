@@ -21,7 +21,6 @@ from warmslot.plugin import (
     Turn,
     hook,
     reasoning_of,
-    text_of,
 )
 from warmslot_plugins.canonicalize import forms, roles
 from warmslot_plugins.canonicalize.splice import Gap, Spoken, keeps_messages, splice, squash
@@ -87,8 +86,8 @@ class Canonicalize(Plugin):
         progress = request.state[self] = _Progress(thread, history[start:])
         for turn in thread.turns:
             first = turn.index + 1 - len(turn.data["forms"])
-            for message, form in zip(history[first : turn.index + 1], turn.data["forms"], strict=True):
-                forms.restore(message, form)
+            for index, form in enumerate(turn.data["forms"], first):
+                forms.restore(history, index, form)
             await self._recognise(history[turn.index], turn.data, progress)
 
     @hook
@@ -116,7 +115,7 @@ class Canonicalize(Plugin):
         progress: _Progress | None = request.state.get(self)
         if not progress:
             return
-        message = _whole_reply(turn)
+        message = self._memory.reply_of(turn)
         data: JSON = {
             "forms": [forms.of(sent) for sent in (*progress.unseen, message)],
             "reasoning": reasoning_of(message),
@@ -193,16 +192,3 @@ class Canonicalize(Plugin):
 
 def _without_prefill(messages: list[Message]) -> list[Message]:
     return messages[:-1] if messages[-1]["role"] == "assistant" else messages
-
-
-def _whole_reply(turn: Turn) -> Message:
-    """The reply with the assistant prefill that it continues, as the client will send it back."""
-    message, last = turn.reply.message, turn.request.messages[-1]
-    if last["role"] == "assistant":
-        raw = squash(turn.reply.raw or "")
-        for name, given in (("content", text_of(last)), ("reasoning_content", reasoning_of(last))):
-            text = message.get(name, "")
-            is_echoed = squash(text).startswith(squash(given)) and squash(text) not in raw
-            if given and not is_echoed:
-                message[name] = given + text
-    return message

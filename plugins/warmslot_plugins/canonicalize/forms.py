@@ -4,6 +4,7 @@ Nothing is ever sorted: the slot holds the order that was first sent, whatever t
 """
 
 import hashlib
+import itertools
 
 import orjson
 
@@ -21,14 +22,25 @@ def of(message: Message) -> JSON:
         form["content"] = content
     if calls := message.get("tool_calls"):
         form["arguments"] = [call["function"]["arguments"] for call in calls]
+        form["ids"] = [call.get("id") for call in calls]
     return form
 
 
-def restore(message: Message, form: JSON) -> None:
+def restore(history: list[Message], index: int, form: JSON) -> None:
+    message = history[index]
     if not _has_media(message):
         message["content"] = form["content"] if "content" in form else text_of(message)
-    for call, arguments in zip(message.get("tool_calls") or (), form.get("arguments", ()), strict=False):
+    calls = message.get("tool_calls") or ()
+    for call, arguments in zip(calls, form.get("arguments", ()), strict=False):
         call["function"]["arguments"] = arguments
+    # Some templates show ids. The results must follow their calls.
+    first_ids = dict(zip((call.get("id") for call in calls), form.get("ids", ()), strict=False))
+    if calls and len(first_ids) == len(calls) and all(first_ids.values()):
+        for call in calls:
+            call["id"] = first_ids[call.get("id")]
+        for result in itertools.takewhile(lambda later: later["role"] == "tool", history[index + 1 :]):
+            if (answers := result.get("tool_call_id")) in first_ids:
+                result["tool_call_id"] = first_ids[answers]
 
 
 def restore_tools(request: Request, storage: Storage) -> None:

@@ -62,13 +62,16 @@ class VolatileText(Plugin):
             for message in messages:
                 if message["role"] in INSTRUCTING:
                     _neutralise(message)
-        if messages and not self._scanner.is_idle and messages[-1]["role"] != "assistant":
-            request.state[self] = self._steady(request.scope, messages)
+        if messages and not self._scanner.is_idle:
+            end = len(messages) - (messages[-1]["role"] == "assistant")
+            history = messages[:end]
+            request.state[self] = self._steady(request.scope, history)
+            messages[:end] = history
 
     @hook
     def turn_ended(self, turn: Turn) -> None:
         if progress := turn.request.state.get(self):
-            self._memory.remember(progress.thread, turn.reply.message, progress.data, private=progress.data)
+            self._memory.remember(progress.thread, self._memory.reply_of(turn), progress.data, private=progress.data)
 
     def _steady(self, scope: str, messages: list[Message]) -> _Progress:
         readings = [self._scanner.read(message) for message in messages]

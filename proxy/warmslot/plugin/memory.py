@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.plugin.equivalence import digest, meaning
-from warmslot.plugin.messages import JSON, Message, reasoning_of
+from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
+from warmslot.plugin.reply import Turn
 from warmslot.plugin.storage import Storage
 
 MAX_RIVALS = 4
@@ -64,6 +65,19 @@ class ConversationMemory:
                 chosen = lines[rivals[0]["id"]]
         return Thread(chosen.turns() if chosen else [], scope, key, chosen.entry["id"] if chosen else None)
 
+    @staticmethod
+    def reply_of(turn: Turn) -> Message:
+        """The turn's reply as a client will send it back: with the assistant prefill that it continues."""
+        message, last = turn.reply.message, turn.request.messages[-1]
+        if last["role"] == "assistant":
+            raw = _solid(turn.reply.raw or "")
+            for name, given in (("content", text_of(last)), ("reasoning_content", reasoning_of(last))):
+                text = message.get(name, "")
+                is_echoed = _solid(text).startswith(_solid(given)) and _solid(text) not in raw
+                if given and not is_echoed:
+                    message[name] = given + text
+        return message
+
     def remember(self, thread: Thread, reply: Message, data: Any, *, private: Any = None) -> None:
         """Tie JSON `data` to the reply that followed the thread's history.
 
@@ -110,6 +124,10 @@ def _possible(entries: Sequence[JSON], reply: Message, lines: dict[str | None, _
     # The server makes up call ids at random, so they tell rivals apart if the client has kept them.
     ids = _call_ids(reply)
     return [entry for entry in possible if ids and entry["calls"] == ids] or possible
+
+
+def _solid(text: str) -> str:
+    return "".join(text.split())
 
 
 def _call_ids(reply: Message) -> list[str | None]:
