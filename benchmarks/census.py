@@ -5,6 +5,7 @@ python -m benchmarks.census FOLDER
 
 import argparse
 import asyncio
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -24,6 +25,7 @@ def main() -> None:
     if not (paths := sorted(options.folder.glob("*.jinja"))):
         parser.error(f"there is no .jinja file in {options.folder}")
     llama_server = find_llama_server(options.llama_server)
+    logging.disable(logging.WARNING)  # Warnings would be about the stand-in model.
 
     print(LEGEND, "", *_heading(["Template", *(scenario.key for scenario in SCENARIOS)]), sep="\n")
     census: dict[str, list[Finding]] = {}

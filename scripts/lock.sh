@@ -9,6 +9,6 @@ compile() {
         --no-annotate --custom-compile-command scripts/lock.sh --group build "$@"
 }
 
-compile --group dev --output-file requirements/dev.txt "$@"
+compile --group dev --all-extras --output-file requirements/dev.txt "$@"
 # Users get the very versions that the tests ran on.
 compile --constraints requirements/dev.txt --output-file requirements/run.txt

@@ -3,13 +3,19 @@
 from warmslot.plugin import Plugin
 from warmslot_plugins.affinity import Affinity
 from warmslot_plugins.canonicalize import Canonicalize
+from warmslot_plugins.images import Images
 from warmslot_plugins.loop_guard import LoopGuard
+from warmslot_plugins.overflow import Overflow
+from warmslot_plugins.parameters import Parameters
 from warmslot_plugins.volatile_text import VolatileText
 
 # Hooks are called in this order. Each plugin counts on those above it having had their say.
 BUILT_IN: dict[str, type[Plugin]] = {
+    "parameters": Parameters,
+    "images": Images,
     "volatile_text": VolatileText,
     "canonicalize": Canonicalize,
+    "overflow": Overflow,
     "loop_guard": LoopGuard,
     "affinity": Affinity,
 }

@@ -1,29 +1,89 @@
 """Ends replies that would not end by themselves."""
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from warmslot.plugin import Delta, Model, Plugin, Request, Settings, Stop, Watcher, hook
+from warmslot.plugin import (
+    Delta,
+    Launch,
+    Model,
+    Plugin,
+    Prompt,
+    Request,
+    RequestError,
+    Settings,
+    Stop,
+    Watcher,
+    hook,
+    text_of,
+)
+from warmslot_plugins.loop_guard.markers import turn_markers
+from warmslot_plugins.loop_guard.watcher import LimitWatcher, LoopWatcher
 
 
 class LoopGuardSettings(Settings):
     max_tokens: PositiveInt | None = None
     """A cap on every reply, whatever the client asks for. With none, the context is the cap."""
 
+    max_seconds: PositiveFloat | None = None
+    """A cap on the time from a reply's first token to its last."""
+
+    max_context_shifts: NonNegativeInt = 0
+    """How often a reply may discard half of the context and go on."""
+
+    detect_loops: bool = True
+
+    turn_markers: bool = True
+    """Stop a chat reply that starts to write the user's turn."""
+
 
 class LoopGuard(Plugin):
     settings: LoopGuardSettings
 
     @hook
-    def rewrite_request(self, request: Request, model: Model) -> None:
-        limits = (request.max_tokens, self.settings.max_tokens, model.context)
-        request.max_tokens = min(limit for limit in limits if limit is not None)
+    def configure_launch(self, launch: Launch) -> None:
+        if self.settings.max_context_shifts:
+            launch.args.append("--context-shift")
 
     @hook
-    def watch_reply(self, request: Request) -> Watcher:
-        limit = max(request.max_tokens or 0, 1)
+    async def model_started(self, model: Model) -> None:
+        self._markers = await turn_markers(model)
+
+    @hook
+    def rewrite_request(self, request: Request, model: Model) -> None:
+        settings, body = self.settings, request.body
+        request.limit(model.context * (1 + settings.max_context_shifts), "context")
+        if settings.max_tokens:
+            request.limit(settings.max_tokens, "max_tokens")
+        if settings.max_seconds:
+            body.setdefault("t_max_predict_ms", round(1000 * (settings.max_seconds + 1)))
+        if settings.turn_markers and request.kind == "chat":
+            # Someone who writes about a marker may be answered with one.
+            texts = [text_of(message) for message in request.messages]
+            markers = [marker for marker in self._markers if not any(marker in text for text in texts)]
+            body["stop"] = [*body.get("stop", ()), *markers]
+
+    @hook
+    async def watch_reply(self, request: Request, prompt: Prompt, model: Model) -> Watcher:
+        if self.settings.max_context_shifts:
+            self._cap_shifts(request, await model.count_tokens(request, prompt), model.context)
+        limits = LimitWatcher(request.max_tokens or 0, self.settings.max_seconds)
+        if not self.settings.detect_loops:
+            return limits
+        loops = LoopWatcher(has_tools=bool(request.body.get("tools")))
 
         def watch(delta: Delta) -> Stop | None:
-            # A server that keeps to its limit is left to end the reply itself.
-            return Stop("max_tokens") if delta.generated > 2 * limit + 8 else None
+            return limits(delta) or loops(delta)
 
         return watch
+
+    def _cap_shifts(self, request: Request, prompt_tokens: int, context: int) -> None:
+        """The server does not count its shifts, but each makes room for a known number of tokens."""
+        body = request.body
+        keep = body.get("n_keep", 0)
+        body["n_keep"] = min(prompt_tokens if keep < 0 else keep, context // 2)
+        most = (context - body["n_keep"]) // 2
+        if body.get("n_discard", 0) > most:
+            raise RequestError(f"`n_discard` must be at most {most}.", code="invalid_value", param="n_discard")
+        body["n_discard"] = max(body.get("n_discard", 0), 0) or most
+        room = context - prompt_tokens + self.settings.max_context_shifts * body["n_discard"]
+        request.limit(max(room - 1, 1), "max_context_shifts")

@@ -1,8 +1,10 @@
 """The `warmslot` command. Each subcommand imports what it needs when it runs, so that all start quickly."""
 
+from collections.abc import Callable
+
 import typer
 
-from warmslot.cli import cache, serving, template
+from warmslot.cli import cache, describe, serving, template
 from warmslot.cli.common import reporting
 
 app = typer.Typer(
@@ -12,6 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (serving.serve, serving.check, template.template):
+COMMANDS: list[Callable[..., None]] = [serving.serve, serving.check, describe.describe, template.template]
+
+for command in COMMANDS:
     app.command()(reporting(command))
 app.add_typer(cache.app, name="cache")

@@ -25,7 +25,7 @@ def template(target: Target, config: ConfigOption = None) -> None:
     setup = Source(config).load()
     source = read_template(target, setup)
     llama_server = find_llama_server(setup.config.llama_server)
-    logging.getLogger("warmslot").setLevel(logging.WARNING)
+    logging.disable(logging.WARNING)  # Warnings would be about the stand-in model.
     typer.echo("Holding short conversations through the template, on a tiny stand-in model...", err=True)
     for line in report(uvloop.run(survey(source, llama_server))):
         typer.echo(line)

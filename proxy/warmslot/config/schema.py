@@ -4,9 +4,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
+from warmslot.config.access import ApiKey
 from warmslot.config.values import Address, Count, Listen, LocalPath, Reference, Size, Words
 from warmslot.servers.flags import UserFlags
-from warmslot.strict import StrictModel, mistake_at
+from warmslot.strict import StrictModel, mistake_at, suggest
 
 MB = 1024**2
 GB = 1024**3
@@ -30,10 +31,13 @@ PluginEntry = Annotated[
 class ModelConfig(StrictModel):
     model: Reference
     mmproj: Reference | None = None
+    aliases: list[str] = Field(default_factory=list)
     slots: Annotated[Count, Field(le=256)] | None = None
     context: Count | None = None
     shared_context: Count | None = None
     replicas: Annotated[Count, Field(le=64)] = 1
+    hang_seconds: Annotated[float, Field(gt=0)] = 30
+    max_memory: Size | None = None
     args: Words = Field(default_factory=list)
     plugins: dict[str, PluginEntry] = Field(default_factory=dict)
 
@@ -70,7 +74,10 @@ class Config(StrictModel):
     listen: Listen = Address("127.0.0.1", 8080)
     llama_server: LocalPath | None = None
     state_dir: LocalPath | None = None
-    api_keys: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    api_keys: list[ApiKey] = Field(default_factory=list)
+    cors_origins: list[str] = Field(default_factory=list)
+    allowed_hosts: list[str] = Field(default_factory=list)
+    default_model: str | None = None
     cache: CacheConfig = Field(default_factory=CacheConfig)
     limits: Limits = Field(default_factory=Limits)
     models: Annotated[dict[str, ModelConfig], Field(min_length=1)]
@@ -81,4 +88,15 @@ class Config(StrictModel):
     def _server_exists(self) -> Self:
         if self.llama_server and not self.llama_server.is_file():
             raise mistake_at("llama_server", f"no such file: {self.llama_server}")
+        return self
+
+    @model_validator(mode="after")
+    def _names_are_clear(self) -> Self:
+        names = list(self.models)
+        for alias in (alias for model in self.models.values() for alias in model.aliases):
+            if alias in names:
+                raise mistake_at("models", f"`{alias}` names two models. Each alias needs a name of its own.")
+            names.append(alias)
+        if self.default_model and self.default_model not in names:
+            raise mistake_at("default_model", f"no such model. {suggest(self.default_model, names)}")
         return self

@@ -64,6 +64,15 @@ def is_too_deep(value: Any) -> bool:
     return False
 
 
+def holds_deep_json(text: str) -> bool:
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return False
+    try:
+        return is_too_deep(orjson.loads(text))
+    except orjson.JSONDecodeError as error:
+        return "depth" in error.msg
+
+
 def invalid(param: str, problem: str) -> RequestError:
     return RequestError(f"`{param}` {problem}.", code="invalid_value", param=param)
 

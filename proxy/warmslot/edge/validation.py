@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from warmslot.edge.body import expect, invalid, objects, optional
-from warmslot.plugin import JSON
+from warmslot.edge.body import MAX_DEPTH, expect, holds_deep_json, invalid, objects, optional
+from warmslot.plugin import JSON, Request
 from warmslot.servers import wrapper
 
 MAX_MESSAGES = 10_000
@@ -12,7 +12,7 @@ MAX_TOOLS = 1_000
 _PART_TYPES = ("text", "image_url", "input_audio")
 
 
-def check_chat(body: JSON) -> None:
+def check_chat(body: JSON, origin: Request) -> None:
     messages = objects(body.get("messages"), "messages", MAX_MESSAGES)
     if not messages:
         raise invalid("messages", "is empty")
@@ -25,6 +25,7 @@ def check_chat(body: JSON) -> None:
         expect(function.get("name"), str, f"{name}.function.name")
         optional(function, "description", str, within=f"{name}.function")
         optional(function, "parameters", dict, within=f"{name}.function")
+    _check_tool_choice(body, origin)
     for variable in (wrapper.HISTORY, wrapper.OPENING):
         if variable in optional(body, "chat_template_kwargs", dict, {}):
             raise invalid(f"chat_template_kwargs.{variable}", "is reserved")
@@ -43,6 +44,23 @@ def check_prompt(prompt: Any, param: str) -> None:
             raise invalid(param, "may hold only strings and token ids")
     else:
         expect(prompt, str, param)
+
+
+def _check_tool_choice(body: JSON, origin: Request) -> None:
+    """The server takes an object for "auto"."""
+    choice = body.get("tool_choice")
+    if isinstance(choice, dict):
+        allowed = optional(choice, "allowed_tools", dict, {"tools": [choice]}, within="tool_choice")
+        offered = [tool["function"]["name"] for tool in body.get("tools") or ()]
+        origin.allowed_tools = []
+        for _, tool in objects(allowed.get("tools"), "tool_choice.allowed_tools.tools", MAX_TOOLS):
+            name = expect(tool.get("function"), dict, "tool_choice.function").get("name")
+            if name not in offered:
+                raise invalid("tool_choice", "names a function that is not in `tools`")
+            origin.allowed_tools.append(str(name))
+        choice = body["tool_choice"] = allowed.get("mode", "required")
+    if choice not in (None, "auto", "none", "required"):
+        raise invalid("tool_choice", 'must be "auto", "none", "required", or name a function')
 
 
 def _check_message(message: JSON, name: str) -> None:
@@ -69,11 +87,15 @@ def _check_message(message: JSON, name: str) -> None:
 
 def _check_call(call: JSON, name: str) -> None:
     call.setdefault("type", "function")
+    if call["type"] != "function":
+        raise invalid(f"{name}.type", 'must be "function"')
     optional(call, "id", str, within=name)
     function = expect(call.get("function"), dict, f"{name}.function")
     expect(function.get("name"), str, f"{name}.function.name")
     if not isinstance(function.setdefault("arguments", "{}"), str | dict):
         raise invalid(f"{name}.function.arguments", "must be a string")
+    if isinstance(function["arguments"], str) and holds_deep_json(function["arguments"]):
+        raise invalid(f"{name}.function.arguments", f"is nested more than {MAX_DEPTH} levels deep")
 
 
 def _check_part(part: JSON, name: str) -> None:

@@ -52,6 +52,20 @@ class Attempt:
             self.generation.abandon()
             raise
 
+    def catch_up(self, views: list[JSON]) -> bool:
+        """Learn from the server's view of its slots how many tokens were generated. Returns whether any were."""
+        lease = self.lease
+        assert lease
+        mine = [views[lease.slot.id]] if lease.plan.pinned else [view for view in views if self._is_ours(view)]
+        if len(mine) != 1 or not mine[0]["is_processing"] or not self.generation.catch_up(_decoded(mine[0]) or 0):
+            return False
+        lease.generating(self.generation.transcript.reply.generated_tokens)
+        return True
+
+    def _is_ours(self, view: JSON) -> bool:
+        ending = "".join(TAG.split(self._prompt.text[-200:])[-1].split())[-100:]
+        return "prompt" in view and "".join(view["prompt"][-400:].split()).endswith(ending)
+
     def _granted(self, lease: Lease | Exception) -> None:
         if isinstance(lease, Exception):
             self._resolve(lease)
@@ -103,12 +117,7 @@ class Attempt:
             reply.raw = reply.content
             if lease.plan.pinned:
                 return
-        ending = "".join(TAG.split(self._prompt.text[-200:])[-1].split())[-100:]
-
-        def is_ours(view: JSON) -> bool:
-            return "prompt" in view and "".join(view["prompt"][-400:].split()).endswith(ending)
-
-        view = await lease.drain(is_ours)
+        view = await lease.drain(self._is_ours)
         # After a disconnect the slot shows the text of the request before.
         if finished and view and reply.raw is None and _decoded(view) == reply.generated_tokens:
             reply.raw = view.get("generated")

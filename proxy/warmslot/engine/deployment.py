@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
 
 from warmslot.config.loading import Setup
 from warmslot.engine.launching import Launcher, inherited_environment
@@ -31,7 +32,7 @@ class Deployment:
     def __init__(self, name: str, setup: Setup, resources: Resources) -> None:
         self.name = name
         self.config = setup.config.models[name]
-        self.card = ModelCard(name=name, vision=self.config.mmproj is not None)
+        self.card = ModelCard(name=name, aliases=tuple(self.config.aliases), vision=self.config.mmproj is not None)
         self.runner: Runner | None = None
         self._llama_server = setup.config.llama_server
         self._resources = resources
@@ -42,7 +43,7 @@ class Deployment:
         path = await in_daemon_thread(lambda: find_llama_server(self._llama_server))
         binary = await Binary.probe(path, inherited_environment())
         files = await in_daemon_thread(lambda: fetch_model(config.model, config.mmproj))
-        self.card = ModelCard(name=self.name, vision=files.mmproj is not None)
+        self.card = replace(self.card, vision=files.mmproj is not None)
         launched = await Launcher(self.name, config, files, binary, resources.site).launch(self.chain)
 
         async with contextlib.AsyncExitStack() as on_failure:
@@ -58,7 +59,8 @@ class Deployment:
             except RequestError as error:
                 raise SetupError(f"Model `{self.name}` did not start: {error}") from None
             on_failure.pop_all()
-        self.runner = Runner(launched, model, pool, self.chain)
+        self.card = replace(self.card, context=model.context)
+        self.runner = Runner(launched, model, pool, self.chain, config)
         log.info(
             "%s is ready: %d slots, %d tokens a conversation%s; %s",
             self.name,
@@ -78,6 +80,7 @@ class Deployment:
                 async with asyncio.timeout(SAVE_SECONDS):
                     await runner.pool.save_all()
         finally:
+            await runner.monitor.stop()
             await runner.pool.tasks.cancel()
             await asyncio.gather(*(server.stop() for server in runner.launched.servers))
 

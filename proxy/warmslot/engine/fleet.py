@@ -1,15 +1,18 @@
 """All models, and which one answers a request."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter
+from collections.abc import AsyncIterator
 
 from warmslot.config.loading import Setup
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.generation import Emit
-from warmslot.engine.journal import Journal
+from warmslot.engine.journal import Journal, Trace
 from warmslot.engine.resources import Resources
+from warmslot.engine.runner import Runner
 from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.plugin import Record, Reply, Request
 from warmslot.tasks import Tasks
@@ -61,22 +64,31 @@ class Fleet:
             raise ShuttingDownError()
         if not self.ready:
             raise RequestError("The models are loading.", status=503, code="loading", retry_after=2)
-        if name in self.deployments:
-            return self.deployments[name]
+        name = name or self.setup.config.default_model
+        for deployment in self.deployments.values():
+            if name == deployment.name or name in deployment.card.aliases:
+                return deployment
         if not name or len(self.deployments) == 1:
             return next(iter(self.deployments.values()))
         message = f"There is no model {name[:100]!r}. The models are: {', '.join(self.deployments)}."
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
+    @contextlib.asynccontextmanager
+    async def using(self, name: str | None) -> AsyncIterator[Runner]:
+        """A model, kept loaded for the length of the block."""
+        runner = self.find(name).runner
+        assert runner
+        yield runner
+
     async def answer(self, request: Request, emit: Emit | None) -> Reply:
         deployment = self.find(request.model)
-        request.model = deployment.name
+        request.requested_model, request.model = request.model, deployment.name
         record = Record(id=request.id, model=request.model, scope=request.scope, started=time.time())
-        afterwork: list[asyncio.Task[None]] = []
+        trace = Trace(record)
         try:
             deployment = await self._choose(request, deployment)
             request.model = record.model = deployment.name
-            return await self._admit(deployment, request, emit, record, afterwork)
+            return await self._admit(deployment, request, emit, trace)
         except RequestError as error:
             record.status, record.error = error.status, error.code or "invalid_request"
             raise
@@ -88,7 +100,7 @@ class Fleet:
             raise
         finally:
             record.total_seconds, record.notes = time.time() - record.started, request.notes
-            self._tasks.spawn(self._conclude(deployment, record, afterwork))
+            self._tasks.spawn(self._conclude(deployment, trace))
 
     async def _choose(self, request: Request, named: Deployment) -> Deployment:
         cards = {name: deployment.card for name, deployment in self.deployments.items()}
@@ -97,14 +109,7 @@ class Fleet:
             raise RequestError(f"A plugin chose the unknown model {chosen!r}.", status=500, code="plugin_error")
         return self.deployments[chosen] if chosen else named
 
-    async def _admit(
-        self,
-        deployment: Deployment,
-        request: Request,
-        emit: Emit | None,
-        record: Record,
-        afterwork: list[asyncio.Task[None]],
-    ) -> Reply:
+    async def _admit(self, deployment: Deployment, request: Request, emit: Emit | None, trace: Trace) -> Reply:
         runner, name = deployment.runner, deployment.name
         assert runner
         slots = runner.launched.layout.slots * deployment.config.replicas
@@ -116,15 +121,15 @@ class Fleet:
         self._interruptions.add(interruption)
         try:
             async with interruption:
-                return await runner.answer(request, emit, record, afterwork.append)
+                return await runner.answer(request, emit, trace)
         except TimeoutError:
             raise ShuttingDownError() from None
         finally:
             self._interruptions.remove(interruption)
             self._in_flight[name] -= 1
 
-    async def _conclude(self, deployment: Deployment, record: Record, afterwork: list[asyncio.Task[None]]) -> None:
-        if afterwork:
-            await asyncio.wait(afterwork)
-        self.journal.add(record)
-        await deployment.chain.notify("request_ended", record=record)
+    async def _conclude(self, deployment: Deployment, trace: Trace) -> None:
+        if trace.afterwork:
+            await asyncio.wait(trace.afterwork)
+        self.journal.add(trace.record)
+        await deployment.chain.notify("request_ended", record=trace.record)

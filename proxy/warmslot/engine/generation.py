@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from warmslot.engine.transcript import Transcript
+from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request, Stop, Watcher
-from warmslot.servers.client import ServerLostError
+from warmslot.servers.client import RefusalError, ServerLostError
 from warmslot.slots.lease import Lease
 
 Emit: TypeAlias = Callable[[Delta], None]
@@ -27,7 +28,9 @@ class Generation:
         self._emit = emit
         self._progress: JSON | None = None
         self._paused_progress: JSON | None = None
-        self._stop: Stop | None = None
+        self.stop: Stop | None = None
+        self._failure: RequestError | None = None
+        self._counted_at_pulse = -1
         self._abandoned = False
         self._interruption: asyncio.Timeout | None = None
 
@@ -45,6 +48,25 @@ class Generation:
         if self.accepted:
             self._interrupt()
 
+    def pulse(self) -> bool:
+        """Called a few times a second. Returns whether the prompt is done and no token has shown since."""
+        progress, generated = self._progress, self.transcript.reply.generated_tokens
+        if not progress or progress["processed"] < progress["total"] or not self._interruption:
+            return False
+        silent, self._counted_at_pulse = generated == self._counted_at_pulse, generated
+        if silent:
+            self._show_watchers(generated)
+        return silent
+
+    def catch_up(self, generated: int) -> bool:
+        """Take the server's own count, and return whether it is news."""
+        reply = self.transcript.reply
+        if generated <= reply.generated_tokens or not self._interruption or self.transcript.finished:
+            return False
+        self._counted_at_pulse = reply.generated_tokens = generated
+        self._show_watchers(generated)
+        return True
+
     async def run(self, lease: Lease) -> Reply:
         try:
             if not self._abandoned and await self._stream(lease, may_pause=True):
@@ -52,10 +74,18 @@ class Generation:
                 await lease.share()
                 if not self._abandoned:
                     await self._stream(lease, may_pause=False)
+        except RefusalError as error:
+            # The text has been streamed, and only the server's last look at the whole of it failed.
+            if not (error.message.startswith("Failed to parse input") and self.accepted):
+                raise
+            self.stop = Stop("unparsable")
         finally:
+            self._interruption = None
             lease.ending()
             self._account()
-        if not (self.transcript.finished or self._stop or self._abandoned):
+        if self._failure:
+            raise self._failure
+        if not (self.transcript.finished or self.stop or self._abandoned):
             raise ServerLostError("its reply broke off")
         return self.transcript.reply
 
@@ -75,7 +105,7 @@ class Generation:
                     elif delta := read(event):
                         lease.generating(delta.generated)
                         self._deliver(delta)
-                    if self._stop or self._abandoned:
+                    if self.stop or self._abandoned:
                         break
         return False
 
@@ -106,13 +136,29 @@ class Generation:
 
     def _deliver(self, delta: Delta) -> None:
         self.first_token_at = self.first_token_at or time.monotonic()
-        for watcher in self._watchers:
-            if stop := watcher(delta):
-                self._stop = self._stop or stop
+        self._watch(delta)
+        self._pass_on(delta)
+
+    def _pass_on(self, delta: Delta) -> None:
         self.transcript.add(delta)
         if self._emit:
             self.sent_something = True
             self._emit(delta)
+
+    def _show_watchers(self, generated: int) -> None:
+        # What they make of an empty delta is not sent.
+        try:
+            if generated:
+                self._watch(Delta(generated=generated))
+        except RequestError as error:
+            self._failure = error
+        if self.stop or self._failure:
+            self._interrupt()
+
+    def _watch(self, delta: Delta) -> None:
+        for watcher in self._watchers:
+            if stop := watcher(delta):
+                self.stop = self.stop or stop
 
     def _interrupt(self) -> None:
         with contextlib.suppress(RuntimeError):  # The stream has ended already.
@@ -121,10 +167,16 @@ class Generation:
 
     def _account(self) -> None:
         """Supply the counts that a stream lacks when it is cut, or was sent twice."""
-        reply = self.transcript.close()
-        if self._stop:
+        request, reply = self._request, self.transcript.reply
+        if self.stop:
             reply.finish_reason = "length"
-            self._request.notes["stopped"] = self._stop.reason
+            request.notes["stopped"] = self.stop.reason
+        elif request.limit_reason and reply.finish_reason == "length":
+            at_limit = reply.generated_tokens >= (request.max_tokens or 0)
+            request.notes["stopped"] = request.limit_reason if at_limit else "context"
+        if reply.finish_reason == "length" and (mark := self.transcript.mark_of_cut_call()):
+            self._pass_on(mark)
+        self.transcript.close()
         progress = self._paused_progress or self._progress
         if not progress or (self.transcript.finished and not self._paused_progress):
             return

@@ -1,13 +1,23 @@
 """The records of recent requests, and the log line for each."""
 
+import asyncio
 import logging
 from collections import deque
+from dataclasses import dataclass, field
 
 from warmslot.plugin import Record
 
 log = logging.getLogger("warmslot.requests")
 
 MAX_RECORDS = 500
+
+
+@dataclass(slots=True)
+class Trace:
+    record: Record
+
+    afterwork: list[asyncio.Task[None]] = field(default_factory=list)
+    """What goes on when the reply is out. The record is complete when it has ended."""
 
 
 class Journal:

@@ -57,6 +57,7 @@ class Launched:
     template: str | None
     marker: str
     default_max_tokens: int | None
+    batch_tokens: int
 
 
 def inherited_environment() -> dict[str, str]:
@@ -106,6 +107,7 @@ class Launcher:
             self._launch.template,
             first.props.get("media_marker", "<__media__>"),
             self._flags.default_max_tokens,
+            int(value_of(self._launch.args, "-b", "--batch-size") or 2048),
         )
 
     async def _start(self, number: int, abilities: Abilities, on_failure: contextlib.AsyncExitStack) -> Server:

@@ -4,13 +4,14 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import orjson
 from xxhash import xxh3_64_intdigest
 
 from warmslot.plugin import Message, Miss, Model, Turn, reasoning_of, text_of
 from warmslot.slots.lease import Lease
+from warmslot.slots.prefix import common_length
 
 MAX_KEYS = 4096
 MAX_LOOKALIKES = 16
@@ -18,8 +19,12 @@ MAX_MESSAGES = 500_000
 """Digests kept in all. Each takes 8 bytes."""
 RECENT = 4
 SLACK_TOKENS = 3
-"""The last token of a reply is never evaluated, and the ones beside a join may split anew."""
+"""The tokens beside a join may split anew."""
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "response_format")
+_PAUSE = "a longer pause between turns lets `canonicalize` prefill it"
+
+_Cause: TypeAlias = tuple[str, str, str]
+"""A miss's word, its detail and its remedy."""
 
 
 def _digest(value: Any) -> int:
@@ -67,7 +72,7 @@ class _Summary:
             prompt=(len(turn.prompt.history), _digest(turn.prompt.history)),
             whole=(len(whole), _digest(whole)),
             prompt_tokens=reply.prompt_tokens,
-            tokens=reply.prompt_tokens + reply.generated_tokens,
+            tokens=reply.prompt_tokens + max(reply.generated_tokens - 1, 0),  # The last is never evaluated.
             reasoning_tokens=reply.generated_tokens * len(reply.reasoning) // max(len(whole) - len(text), 1),
         )
 
@@ -146,23 +151,18 @@ def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, lease: Lease, mode
     return Miss(cause[0], tokens, cause[1], cause[2])
 
 
-_PAUSE = "a longer pause between turns lets `canonicalize` prefill it"
-
-
-def _lost_state(lease: Lease, earlier: _Summary) -> tuple[str, str, str]:
+def _lost_state(lease: Lease, earlier: _Summary) -> _Cause:
     if lease.plan.source and not lease.restored:
         return "snapshot", "its snapshot was damaged or refused", "check the disk of `state_dir`"
-    if lease.plan.reused > earlier.prompt_tokens / 2:
-        return (
-            "server",
-            "the server did not reuse what the slot held",
-            "raise `shared_context`, or set `context`",
-        )
+    holder = lease.plan.source.content if lease.plan.source else lease.plan.displaced
+    if holder and common_length(holder.text, lease.job.content.text) >= earlier.prompt[0]:
+        remedy = "`--swa-full` or more `--ctx-checkpoints` if the model can't rewind; else raise `shared_context`"
+        return "server", "the server did not reuse what the slot held", remedy
     detail = "its state had left the slots, and no snapshot was worth restoring"
     return "eviction", detail, "raise `slots`, `cache.memory` or `cache.disk`"
 
 
-def _changed(earlier: _Summary, later: _Summary, turn: Turn) -> tuple[str, str, str] | None:
+def _changed(earlier: _Summary, later: _Summary, turn: Turn) -> _Cause | None:
     messages = turn.request.messages
     if turn.request.kind == "completion":
         return "prompt", "the client changed earlier text of the prompt", "have the client only append"
@@ -181,31 +181,19 @@ def _changed(earlier: _Summary, later: _Summary, turn: Turn) -> tuple[str, str, 
         role = messages[index]["role"]
         if index == len(earlier.messages) and _visible(messages[index]) == earlier.visible_reply:
             remedy = "turn `canonicalize` on; if it is, the reply was ambiguous or forgotten (`cache.plugins`)"
-            return (
-                "reply",
-                f"message {index} (the last reply) came back respelled or without its reasoning",
-                remedy,
-            )
+            return "reply", f"message {index} (the last reply) came back respelled or without its reasoning", remedy
         remedy = "none for a real edit; `volatile_text` `tags` for a reminder that the client moves"
         return "message", f"message {index} ({role[:20]}) changed", remedy
     if earlier.options != later.options:
-        return (
-            "options",
-            "the template's options changed",
-            "send the same `chat_template_kwargs` on each turn",
-        )
+        return "options", "the template's options changed", "send the same `chat_template_kwargs` on each turn"
     return None
 
 
-def _template_rule(earlier: _Summary, keeps_prompt: bool, model: Model) -> tuple[str, str, str]:
+def _template_rule(earlier: _Summary, keeps_prompt: bool, model: Model) -> _Cause:
     keep = f"`canonicalize: {{keep_reasoning: true}}`, or {_PAUSE}"
     if keeps_prompt and earlier.reasoning_tokens:
         return "template", "the template drops the last reply's reasoning", keep
     if keeps_prompt:
         remedy = "turn `canonicalize` on" if model.exact_prompts else _PAUSE
         return "template", "the template respells the last reply", remedy
-    return (
-        "template",
-        "the template rewrites earlier turns (old reasoning, a date, or text that it moves)",
-        keep,
-    )
+    return "template", "the template rewrites earlier turns (old reasoning, a date, or text that it moves)", keep

@@ -1,20 +1,25 @@
 """A request's way through one loaded model."""
 
 import asyncio
+import contextlib
 import functools
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
+from warmslot.config.schema import ModelConfig
 from warmslot.engine.attempt import Attempt
+from warmslot.engine.crashes import Suspects
 from warmslot.engine.generation import Emit, Generation
+from warmslot.engine.journal import Trace
 from warmslot.engine.launching import Launched
 from warmslot.engine.misses import Ledger
 from warmslot.engine.model import LoadedModel
+from warmslot.engine.monitor import Monitor
 from warmslot.engine.pause import plan_slices
+from warmslot.engine.sequel import after_reasoning, joined
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
-from warmslot.plugin import JSON, Prompt, Record, Reply, Request, Turn
+from warmslot.plugin import JSON, Prompt, Record, Reply, Request, Stop, Turn
 from warmslot.servers.client import RefusalError, ServerLostError
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefill import Prefill
@@ -28,36 +33,49 @@ _POOL_FULL = "Context size has been exceeded"
 
 
 class Runner:
-    def __init__(self, launched: Launched, model: LoadedModel, pool: Pool, chain: Chain) -> None:
+    def __init__(self, launched: Launched, model: LoadedModel, pool: Pool, chain: Chain, config: ModelConfig) -> None:
         self.launched = launched
         self.model = model
         self.pool = pool
         self.chain = chain
         self._ledger = Ledger()
+        self._suspects = Suspects()
         self._attempts: set[Attempt] = set()
+        self.monitor = Monitor(pool, self._attempts, config, launched.batch_tokens)
 
-    async def answer(
-        self, request: Request, emit: Emit | None, record: Record, after: Callable[[asyncio.Task[None]], None]
-    ) -> Reply:
-        """`after` is given the work that goes on when the reply is out, and that completes the record."""
+    async def answer(self, request: Request, emit: Emit | None, trace: Trace) -> Reply:
         await self._let_turns_settle(request.scope)
         if request.max_tokens is None:
             request.max_tokens = self.launched.default_max_tokens
         await self.chain.run("rewrite_request", request=request, model=self.model)
-        prompt, body = await self._prompt(request)
-        job = await self._job(request, prompt)
+        self._suspects.check(request)
+        reply, stop = await self._generate(request, emit, trace)
+        self._suspects.acquit(request)
+        if stop and stop.then_answer and (sequel := after_reasoning(request, reply)):
+            await asyncio.wait(trace.afterwork)
+            with contextlib.suppress(RequestError):
+                answer, _ = await self._generate(sequel, emit, trace)
+                request.notes.pop("stopped")
+                request.notes |= {"reasoning_stopped": stop.reason, **sequel.notes}
+                return joined(reply, answer)
+        return reply
+
+    async def _generate(self, request: Request, emit: Emit | None, trace: Trace) -> tuple[Reply, Stop | None]:
+        try:
+            prompt, body = await self._prompt(request)
+        except ServerLostError:
+            self._suspects.accuse(request)
+            raise
+        alone, arrived = False, time.monotonic()
         while True:
             watchers = await self.chain.watchers(request, prompt, self.model)
+            job = await self._job(request, prompt, arrived, alone=alone)
             attempt = Attempt(self.pool, job, request, prompt, Generation(request, body, watchers, emit))
             try:
-                return await self._try(attempt, record)
+                return await self._try(attempt, trace), attempt.generation.stop
             except RequestError as error:
-                if not self._may_retry(attempt, error):
+                if not (alone := self._may_retry(request, attempt, error)):
                     raise _explained(error) from None
-            finally:
-                if attempt.work:
-                    after(attempt.work)
-            job = replace(job, alone=True, phase=Phase.PREFILL, generated=0, awaited=False)
 
     async def _let_turns_settle(self, scope: str) -> None:
         """A quick client sends its next turn before the last one has been remembered."""
@@ -73,31 +91,41 @@ class Runner:
         renderer = self.model.renderer
         own = await renderer.own_prompt(request)
         prompt = await self.chain.rewrite_prompt(request, own, self.model)
+        if request.allowed_tools is not None:
+            # The grammar is made from these alone. The exact prompt still shows all, and so keeps its prefix.
+            tools = [tool for tool in request.body["tools"] if tool["function"]["name"] in request.allowed_tools]
+            request = replace(request, body={**request.body, "tools": tools})
+            own = await renderer.own_prompt(request)
         rewritable = self.model.exact_prompts or request.kind == "completion" or prompt == own
         if rewritable and (body := await renderer.upstream_body(request, own, prompt)):
             return prompt, body
         own = await renderer.own_prompt(request)  # A plugin may have changed the request as well.
         return own, await renderer.upstream_body(request, own, own) or request.body
 
-    async def _job(self, request: Request, prompt: Prompt) -> Job:
+    async def _job(self, request: Request, prompt: Prompt, arrived: float, *, alone: bool) -> Job:
         model = self.model
         content = model.content(request, prompt.text)
-        tokens = content.tokens
-        if self.launched.layout.shared:
+        max_tokens = model.context if request.max_tokens is None else request.max_tokens
+        # The server knows nothing of a cap on one conversation's share of its pool.
+        is_capped = model.context < self.launched.servers[0].context
+        if is_capped and not await model.fits(request, prompt, max_tokens):
+            content = replace(content, tokens=await model.count_tokens(request, prompt))
+            request.limit(max_tokens := max(min(model.context - content.tokens, max_tokens), 1), "context")
+        elif self.launched.layout.shared:
             known = max((shared for shared, _ in self.pool.scheduler.nearest(content)), default=0)
             if len(content.text) - known > ESTIMATED_BYTES:
-                tokens = max(await model.count_tokens(request, prompt), tokens if b"\0" in content.text else 0)
-        max_tokens = model.context if request.max_tokens is None else request.max_tokens
+                content = replace(content, tokens=await model.count_tokens(request, prompt))
         return Job(
-            content=replace(content, tokens=tokens),
-            arrived=time.monotonic(),
+            content=content,
+            arrived=arrived,
             max_tokens=max_tokens,
             score=functools.partial(self.chain.score_slot, request),
-            room=tokens + min(max_tokens, REPLY_ROOM, model.context // 4),
+            room=content.tokens + min(max_tokens, REPLY_ROOM, model.context // 4),
             fresh=request.body.get("cache_prompt") is False,
+            alone=alone,
         )
 
-    async def _try(self, attempt: Attempt, record: Record) -> Reply:
+    async def _try(self, attempt: Attempt, trace: Trace) -> Reply:
         async def settle(turn: Turn) -> None:
             await self.chain.notify("turn_ended", turn=turn, model=self.model)
 
@@ -106,7 +134,8 @@ class Runner:
             return await attempt.reply(settle)
         finally:
             if attempt.work:
-                attempt.work.add_done_callback(lambda _: self._conclude(attempt, record))
+                attempt.work.add_done_callback(lambda _: self._conclude(attempt, trace.record))
+                trace.afterwork.append(attempt.work)
             else:
                 self._attempts.discard(attempt)
 
@@ -116,11 +145,7 @@ class Runner:
         assert lease
         assert attempt.granted_at
         reply = generation.transcript.reply
-        record.replica, record.slot, record.restored = (
-            lease.slot.replica.number,
-            lease.slot.id,
-            lease.restored,
-        )
+        record.replica, record.slot, record.restored = lease.slot.replica.number, lease.slot.id, lease.restored
         record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
         record.generated_tokens, record.finish_reason = reply.generated_tokens, reply.finish_reason
         record.queued_seconds = attempt.granted_at - attempt.job.arrived
@@ -129,16 +154,19 @@ class Runner:
         if not turn:
             return
         record.miss, prefilled = self._ledger.explain(turn, lease, self.model)
-        if attempt.left_behind and reply.finish_reason and not turn.request.body.get("lora"):
+        if attempt.left_behind and reply.finish_reason and not generation.stop and not turn.request.body.get("lora"):
             pieces, rates = generation.transcript.pieces, self.pool.keeper.rates
             plan = functools.partial(plan_slices, turn, pieces, self.model, self.chain, rates)
             self.pool.prefill(lease.slot, Prefill(attempt.left_behind, plan, prefilled))
 
-    def _may_retry(self, attempt: Attempt, error: RequestError) -> bool:
+    def _may_retry(self, request: Request, attempt: Attempt, error: RequestError) -> bool:
         pool_full = isinstance(error, RefusalError) and _POOL_FULL in error.message
         if pool_full:
             self.pool.events["pool_overflow"] += 1
-        if not (pool_full or isinstance(error, ServerLostError)):
+        elif isinstance(error, ServerLostError):
+            self._suspects.accuse(request)
+            self._suspects.check(request)
+        else:
             return False
         retry = not attempt.job.alone and not attempt.generation.sent_something
         self.pool.events["retry"] += retry

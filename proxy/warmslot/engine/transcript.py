@@ -39,6 +39,12 @@ class Transcript:
         if delta.logprobs:
             self.reply.logprobs += delta.logprobs
 
+    def mark_of_cut_call(self) -> Delta | None:
+        """Clients read no arguments as `{}`, so a call that was cut before its arguments gets an open brace."""
+        if self._calls and not self._calls[index := max(self._calls)]["arguments"]:
+            return Delta(tool_calls=[{"index": index, "function": {"arguments": "{"}}])
+        return None
+
     def close(self) -> Reply:
         reply = self.reply
         reply.content, reply.reasoning = "".join(self._content), "".join(self._reasoning)

@@ -24,7 +24,11 @@ class ModelCard:
     """What is known of a model without loading it."""
 
     name: str
+    aliases: tuple[str, ...] = ()
     vision: bool = False
+
+    context: int | None = None
+    """Tokens for one conversation. None until it can be told."""
 
 
 class Model(Protocol):

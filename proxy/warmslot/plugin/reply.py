@@ -12,7 +12,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 @dataclass(slots=True)
 class Delta:
-    """What one token added to the reply. It is empty when the token showed nothing."""
+    """What one token added to the reply. While nothing shows, watchers get empty ones a few times a second."""
 
     content: str = ""
     reasoning: str = ""
@@ -35,6 +35,9 @@ class Stop:
 
     reason: str
     """A short fixed word, such as `repetition`. The client finds it in `warmslot.stopped`."""
+
+    then_answer: bool = False
+    """If the model has only reasoned so far, close its reasoning and let it answer, where the server allows."""
 
 
 Watcher: TypeAlias = Callable[[Delta], Stop | None]

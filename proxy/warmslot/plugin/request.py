@@ -18,8 +18,17 @@ class Request:
     kind: Literal["chat", "completion"] = "chat"
     model: str = ""
 
+    requested_model: str = ""
+    """The name that the client used, which may be an alias."""
+
     max_tokens: int | None = None
     """The reply's limit, whichever field the client used. Those fields are not in `body`."""
+
+    limit_reason: str | None = None
+    """Why `max_tokens` is lower than the client asked. See `limit`."""
+
+    allowed_tools: list[str] | None = None
+    """The only tools that may be called, from an object `tool_choice`. The prompt still shows them all."""
 
     scope: str = ""
     """Whose request this is. Nothing that was learnt in one scope may show in another."""
@@ -37,6 +46,11 @@ class Request:
     def messages(self) -> list[Message]:
         """The chat messages, to be changed in place. A completion has none."""
         return self.body["messages"] if self.kind == "chat" else []
+
+    def limit(self, tokens: int, reason: str) -> None:
+        """Lower `max_tokens`. A reply that runs into this limit has `reason` in `warmslot.stopped`."""
+        if self.max_tokens is None or tokens < self.max_tokens:
+            self.max_tokens, self.limit_reason = tokens, reason
 
 
 @dataclass(frozen=True, slots=True)

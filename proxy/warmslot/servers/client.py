@@ -12,6 +12,8 @@ from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.servers.sse import EventParser
 
+_WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
+
 
 class ServerLostError(RequestError):
     """The server can't be reached, or broke off its answer."""
@@ -37,6 +39,9 @@ class RefusalError(RequestError):
 
 class Client:
     def __init__(self, connector: aiohttp.BaseConnector, url: str, key: str | None) -> None:
+        self.open_calls = 0
+        self.progress = 0
+        """Rises whenever the server's inference loop shows that it has moved on."""
         self._url = url.rstrip("/")
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._session = aiohttp.ClientSession(
@@ -59,7 +64,9 @@ class Client:
         return await self._whole("GET", path, None)
 
     async def post(self, path: str, body: JSON) -> Any:
-        return await self._whole("POST", path, orjson.dumps(body))
+        answer = await self._whole("POST", path, orjson.dumps(body))
+        self.progress += not path.startswith(_WITHOUT_INFERENCE) or not self.open_calls
+        return answer
 
     async def stream(self, path: str, body: JSON) -> AsyncGenerator[JSON, None]:
         """The server's events. Closing the iterator closes the connection, which cancels the work."""
@@ -69,6 +76,7 @@ class Client:
                 if response.status != 200:
                     raise _refusal(response.status, await response.read())
                 while chunk := await response.content.readany():
+                    self.progress += chunk.strip() != b":"  # Newer builds send that from another thread.
                     for data in parser.feed(chunk):
                         if data == b"[DONE]":
                             return
@@ -89,10 +97,13 @@ class Client:
     def _watching(self) -> Iterator[None]:
         if self._session.closed:
             raise ServerLostError("it is shutting down")
+        self.open_calls += 1
         try:
             yield
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise ServerLostError(type(error).__name__) from error
+        finally:
+            self.open_calls -= 1
 
 
 def _refusal(status: int, answer: bytes) -> RefusalError:

@@ -14,6 +14,7 @@ class Ratio:
 
     amount: float
     units: float
+    is_measured: bool = False
 
     @property
     def value(self) -> float:
@@ -21,6 +22,7 @@ class Ratio:
 
     def observe(self, amount: float, units: float) -> None:
         if units > 0:
+            self.is_measured = True
             self.amount = self.amount * DECAY + amount
             self.units = self.units * DECAY + units
 

@@ -36,8 +36,4 @@ def _unclosed(line: Line, turn: str) -> Iterator[str]:
         return
     # Only the parser can tell a call's closing markup from the turn's.
     ends = [marker.start() for marker in _MARKER.finditer(turn, last)]
-    calls = [turn[:end].rstrip() for end in [*reversed(ends), len(turn)]]
-    yield from calls
-    # The server's grammar may forbid a line break that the template writes.
-    for gap in re.finditer("\n", calls[0]):
-        yield calls[0][: gap.start()] + calls[0][gap.end() :]
+    yield from (turn[:end].rstrip() for end in [*reversed(ends), len(turn)])

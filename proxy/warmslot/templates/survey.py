@@ -141,6 +141,8 @@ async def _proxy(model: Path, llama_server: Path) -> AsyncIterator[Client]:
     running, ready = asyncio.create_task(service.run()), asyncio.create_task(service.ready.wait())
     try:
         await asyncio.wait([running, ready], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
         client = Client(aiohttp.TCPConnector(), service.url, key)
         try:
             yield client

@@ -10,6 +10,7 @@ from typing import ClassVar
 import orjson
 
 from warmslot.edge.body import invalid, optional
+from warmslot.edge.sampling import check_sampling
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request
 
@@ -91,6 +92,7 @@ def fan_out(bodies: Sequence[JSON], origin: Request) -> list[Request]:
     """A request for each choice of each body. The server's own `n` would take slots behind our back."""
     requests = []
     for body in bodies:
+        check_sampling(body, origin)
         choices = optional(body, "n", int, optional(body, "n_cmpl", int, 1))
         if not 1 <= choices * len(bodies) <= MAX_CHOICES:
             raise invalid("n", f"must be from 1 to {MAX_CHOICES}, counting every prompt")

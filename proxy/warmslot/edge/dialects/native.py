@@ -14,8 +14,6 @@ from warmslot.plugin import JSON, Delta, Reply, Request
 def split_prompts(body: JSON) -> list[JSON]:
     """A body for each prompt. An array with a token id in it is one prompt; any other is several."""
     prompt = body.pop("prompt", None)
-    if isinstance(body.get("stop"), str):
-        body["stop"] = [body["stop"]]
     if not isinstance(prompt, list) or any(isinstance(part, int) for part in prompt):
         check_prompt(prompt, "prompt")
         return [{**body, "prompt": prompt}]

@@ -96,7 +96,7 @@ class Chat(_OpenAI):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def parse(self, body: JSON, origin: Request) -> list[Request]:
-        check_chat(body)
+        check_chat(body, origin)
         return fan_out([body], origin)
 
     def start(self) -> bytes:

@@ -1,0 +1,50 @@
+"""Watching one reply."""
+
+import time
+
+from warmslot.plugin import Delta, Stop
+from warmslot_plugins.loop_guard.detector import LoopDetector
+
+EMPTY_TOKENS = 160
+EMPTY_TOKENS_WITH_TOOLS = 4000
+"""Some tool parsers hold a whole argument back until it is complete."""
+
+
+class LoopWatcher:
+    def __init__(self, *, has_tools: bool) -> None:
+        self._content, self._reasoning, self._calls = LoopDetector(), LoopDetector(), LoopDetector()
+        self._empty_limit = EMPTY_TOKENS_WITH_TOOLS if has_tools else EMPTY_TOKENS
+        self._empty_since: int | None = None
+
+    def __call__(self, delta: Delta) -> Stop | None:
+        if not (delta.content or delta.reasoning or delta.tool_calls):
+            if self._empty_since is None:
+                self._empty_since = delta.generated
+            return Stop("empty_tokens") if delta.generated - self._empty_since > self._empty_limit else None
+        self._empty_since = None
+        if delta.reasoning and (loop := self._reasoning.feed(delta.reasoning)):
+            return Stop(loop, then_answer=True)
+        if delta.content and (loop := self._content.feed(delta.content)):
+            return Stop(loop)
+        # Calls are one run of text, so that making the same call again and again is a loop too.
+        functions = (call.get("function", {}) for call in delta.tool_calls)
+        called = "".join(function.get("name", "") + function.get("arguments", "") for function in functions)
+        return Stop(loop) if called and (loop := self._calls.feed(called)) else None
+
+
+class LimitWatcher:
+    """The server is told these limits too, but has been known to run past them."""
+
+    def __init__(self, tokens: int, seconds: float | None) -> None:
+        self._tokens = max(tokens, 1)
+        self._seconds = seconds
+        self._started: float | None = None
+
+    def __call__(self, delta: Delta) -> Stop | None:
+        if delta.generated > self._tokens + 1:  # A server that obeys ends the reply itself, with its own counts.
+            return Stop("max_tokens")
+        if self._seconds:
+            self._started = self._started or time.monotonic()
+            if time.monotonic() - self._started > self._seconds:
+                return Stop("max_seconds")
+        return None

@@ -1,0 +1,5 @@
+"""`warmslot describe`."""
+
+
+def describe() -> None:
+    """Ask a vision model about many pictures."""

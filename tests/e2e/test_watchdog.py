@@ -1,0 +1,76 @@
+"""Servers that freeze, hang or grow."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support import models
+from tests.support.serving import Warmslot, wait_for
+from tests.support.talk import ENDLESS, QUICK, Conversation, prose, slot_states, user
+
+IMPATIENT = QUICK | {"hang_seconds": 1}
+
+
+def restarts(warmslot):
+    return warmslot.status()["servers"][0]["restarts"]
+
+
+def test_a_frozen_server_is_replaced_and_its_requests_are_retried_unseen(tmp_path):
+    with Warmslot(tmp_path, IMPATIENT) as warmslot, ThreadPoolExecutor() as pool:
+        whole = pool.submit(warmslot.ok, "/completion", {"prompt": "Go", **ENDLESS, "max_tokens": 200})
+        stream = warmslot.events("/completion", {"prompt": "On", **ENDLESS})
+        next(stream)
+        wait_for(lambda: slot_states(warmslot) == ["decode"] * 2, "generation")
+        warmslot.servers()[0].suspend()
+        assert warmslot.chat([user("Anyone there?")])["choices"]
+        assert whole.result()["tokens_predicted"] == 200
+        assert list(stream)[-1]["error"]["code"] == "server_lost"
+        assert restarts(warmslot) == 1
+
+
+def test_a_hang_behind_a_healthy_health_route_is_found(tmp_path):
+    """A save into a pipe that nobody reads blocks the inference loop, and nothing else."""
+    hanger = """
+import os
+from warmslot.plugin import Plugin, hook
+
+class Hanger(Plugin):
+    @hook
+    async def rewrite_request(self, request, model):
+        if name := request.body.get("save_to"):
+            await model.post("/slots/0?action=save", {"filename": name})
+"""
+    (tmp_path / "hanger.py").write_text(hanger)
+    with Warmslot(tmp_path, IMPATIENT, plugins={"hanger": {"path": "hanger.py"}}) as warmslot:
+        Conversation("before").ask(warmslot)
+        (server,) = warmslot.servers()
+        words = server.cmdline()
+        os.mkfifo(pipe := f"{words[words.index('--slot-save-path') + 1]}/pipe")
+        with ThreadPoolExecutor() as pool:
+            pool.submit(warmslot.call, "/completion", {"prompt": "Hi", "n_predict": 1, "save_to": "pipe"})
+            wait_for(lambda: "has made no progress" in warmslot.log, "the watchdog")
+            os.remove(pipe)  # noqa: PTH107
+        assert warmslot.chat([user("Anyone there?")])["choices"]
+        assert warmslot.servers() != [server]
+
+
+def test_a_slow_prefill_is_left_alone(tmp_path):
+    with Warmslot(tmp_path, IMPATIENT | {"model": models.full_model(), "hang_seconds": 0.2}) as warmslot:
+        for seed in range(2):
+            assert warmslot.chat([user(prose(seed, 150))])["timings"]["prompt_n"] >= 150
+        assert restarts(warmslot) == 0
+
+
+def test_a_server_above_its_memory_limit_is_replaced(tmp_path):
+    with Warmslot(tmp_path, IMPATIENT | {"max_memory": "1MB"}) as warmslot:
+        wait_for(lambda: restarts(warmslot), "a restart")
+        assert "above `max_memory`" in warmslot.log
+
+
+def test_a_request_that_crashes_the_server_is_not_replayed_for_ever(tmp_path):
+    # With its end token barred, a finished grammar leaves the server no token to choose, and it aborts.
+    killer = {"prompt": "Go", "grammar": 'root ::= "a"', "logit_bias": [[0, False], [2, False]], "n_predict": 5}
+    with Warmslot(tmp_path, QUICK) as warmslot:
+        statuses = [warmslot.call("/completion", killer)[0] for _ in range(4)]
+        assert statuses == [502, 422, 422, 422]
+        assert warmslot.chat([user("Hello")])["choices"]
+        assert restarts(warmslot) == 3

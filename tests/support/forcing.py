@@ -1,0 +1,70 @@
+"""Making a real server say a chosen reply, and seeing the prompt that it was given."""
+
+import json
+from dataclasses import dataclass
+
+from tests.support import templates
+from warmslot.templates import puppet
+
+# A plugin that comes last, and tells the client the final prompt.
+WITNESS = """
+from warmslot.plugin import Plugin, hook
+
+class Witness(Plugin):
+    @hook
+    def watch_reply(self, request, prompt):
+        request.notes["prompt"] = prompt.text
+"""
+
+
+def witness(folder):
+    (folder / "witness.py").write_text(WITNESS)
+    return {"witness": {"path": folder / "witness.py"}}
+
+
+def puppet_file(folder, template):
+    path = folder / f"{template}.gguf"
+    return path if path.exists() else puppet.write(path, templates.path_of(template).read_text())
+
+
+def puppet_model(folder, template, context=4096, **plugins):
+    """A model's configuration. The puppet has a token a byte, so no text has two splits."""
+    model = puppet_file(folder, template)
+    return {"model": model, "slots": 1, "context": context, "args": puppet.ARGS, "plugins": plugins}
+
+
+def saying(text):
+    """Request fields. They can't be sent beside tools: use `puppet.cue` there."""
+    return {"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)}", "max_tokens": 4 * len(text) + 2}
+
+
+def in_tokens(ids):
+    return {"grammar": "root ::= " + " ".join(f"<[{token}]>" for token in ids), "max_tokens": len(ids) + 2}
+
+
+@dataclass
+class Said:
+    answer: dict
+
+    @property
+    def message(self):
+        return self.answer["choices"][0]["message"]
+
+    @property
+    def prompt(self):
+        return self.answer["warmslot"]["prompt"]
+
+    @property
+    def reused(self):
+        return self.answer["timings"]["cache_n"]
+
+    @property
+    def held(self):
+        """What the turn left in its slot: the last token is never evaluated."""
+        return self.answer["usage"]["total_tokens"] - 1
+
+
+def talk(server, model, messages, reply="OK", headers=None, **fields):
+    """`reply` is None when something else forces it."""
+    forced = {"max_tokens": puppet.REACH} if reply is None else saying(reply)
+    return Said(server.chat(messages, headers, model=model, **(forced | fields)))

@@ -1,0 +1,113 @@
+"""Small chat templates, one for each kind of drift, and a way to run plugins on them with no server."""
+
+import asyncio
+import copy
+import json
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from warmslot.host.chain import Chain
+from warmslot.host.database import Database, PluginStorage
+from warmslot.plugin import Prompt, Reply, Request, RequestError, Turn, text_of
+
+FOLDER = Path(__file__).with_name("chat_templates")
+
+
+def path_of(name):
+    return FOLDER / f"{name}.jinja"
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **fields):
+    return {"role": "assistant", "content": text, **fields}
+
+
+def call(arguments, identity="c1", name="save"):
+    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def result(text, identity="c1"):
+    return {"role": "tool", "tool_call_id": identity, "content": text}
+
+
+def storage(plugin_class, limit=2**24):
+    return PluginStorage(Database(None, limit), "chat", "plugin", plugin_class)
+
+
+def _refuse(message):
+    raise RequestError(message)
+
+
+@cache
+def _compiled(name):
+    environment = jinja2.Environment()
+    environment.globals["raise_exception"] = _refuse
+    environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
+    return environment.from_string(path_of(name).read_text())
+
+
+class JinjaModel:
+    """Renders as the server would, for the templates here."""
+
+    exact_prompts = True
+    context = 10**6
+
+    def __init__(self, name):
+        self._template = _compiled(name)
+
+    async def render(self, body):
+        messages = [message | {"content": text_of(message)} for message in copy.deepcopy(body["messages"])]
+        for one in (one for message in messages for one in message.get("tool_calls", ())):
+            try:
+                one["function"]["arguments"] = json.loads(one["function"]["arguments"])
+            except ValueError:
+                _refuse("the arguments are not JSON")
+        return self._template.render(
+            messages=messages,
+            tools=body.get("tools"),
+            add_generation_prompt=body.get("add_generation_prompt", True),
+            **body.get("chat_template_kwargs", {}),
+        )
+
+    async def fits(self, request, prompt, room=1):
+        return len(prompt.text) + room <= self.context
+
+
+class Stage:
+    """One plugin, taken through whole turns."""
+
+    def __init__(self, template, plugin_class, **settings):
+        self.model = JinjaModel(template)
+        plugin = plugin_class(plugin_class.__annotations__["settings"](**settings), storage(plugin_class))
+        self._chain = Chain({"plugin": plugin})
+        asyncio.run(self._chain.run("model_started", model=self.model))
+
+    def prompt(self, messages, reply=None, raw=None, scope="", **fields):
+        """The prompt for these messages. With `reply`, the turn is then ended, and remembered."""
+        request = Request(body=copy.deepcopy({"messages": messages, **fields}), scope=scope)
+        return asyncio.run(self._turn(request, reply, raw))
+
+    async def _turn(self, request, message, raw):
+        await self._chain.run("rewrite_request", request=request, model=self.model)
+        text = await self.model.render(request.body)
+        history = await self.model.render(request.body | {"add_generation_prompt": False})
+        prompt = await self._chain.rewrite_prompt(request, Prompt(history, text[len(history) :]), self.model)
+        if message:
+            reply = Reply(
+                content=message["content"],
+                reasoning=message.get("reasoning_content", ""),
+                tool_calls=copy.deepcopy(message.get("tool_calls", [])),
+                finish_reason="stop",
+                raw=message["content"] if raw is None else raw,
+            )
+            await self._chain.run("turn_ended", turn=Turn(request, prompt, reply), model=self.model)
+        return prompt.text

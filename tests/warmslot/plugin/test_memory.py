@@ -1,0 +1,86 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.templates import assistant, call, result, storage, user
+from warmslot.plugin import ConversationMemory, Plugin
+from warmslot.plugin.equivalence import meaning
+from warmslot.plugin.memory import MAX_RIVALS
+
+HI, HELLO, NEXT = user("Hi"), assistant("Hello."), user("Next.")
+VALUES = st.recursive(
+    st.none() | st.integers(-2, 2) | st.text("aé1 ", max_size=2),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("ab", max_size=1), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@pytest.fixture
+def memory():
+    return ConversationMemory(storage(Plugin))
+
+
+def remember(memory, history, reply, data, private=None):
+    memory.remember(memory.recall("", history), reply, data, private=private)
+
+
+def recalled(memory, history):
+    return [turn.data for turn in memory.recall("", history).turns]
+
+
+def calling(arguments):
+    return meaning(assistant("", tool_calls=[call(arguments)]), {})
+
+
+@given(VALUES, VALUES)
+def test_arguments_mean_the_same_exactly_when_their_values_are_equal(one, other):
+    spelled = calling(json.dumps({"x": one}, indent=1, sort_keys=True))
+    assert spelled == calling(json.dumps({"x": one}, ensure_ascii=False))
+    assert (spelled == calling(json.dumps({"x": other}))) == (one == other)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("1", "true"), ("1", '"1"'), ("10", "1"), ("0.10000000000000000001", "0.1"), ('1, "x": 2', '2, "x": 1')],
+)
+def test_near_values_differ(one, other):
+    assert calling(f'{{"x": {one}}}') != calling(f'{{"x": {other}}}')
+
+
+def test_ids_count_only_for_which_result_answers_which_call(memory):
+    def history(first, second, answered):
+        return [HI, assistant("", tool_calls=[call("[1]", first), call("[2]", second)]), result("Done.", answered)]
+
+    remember(memory, history("a", "b", "a"), HELLO, "data")
+    assert recalled(memory, [*history("x", "y", "x"), HELLO, NEXT]) == ["data"]
+    assert recalled(memory, [*history("x", "y", "y"), HELLO, NEXT]) == []
+
+
+def test_a_prefill_is_not_a_reply(memory):
+    remember(memory, [HI], HELLO, "data")
+    assert (recalled(memory, [HI, HELLO]), recalled(memory, [HI, HELLO, NEXT])) == ([], ["data"])
+
+
+def test_look_alikes_are_recalled_only_once_something_tells_them_apart(memory):
+    for name in ("Ada", "Bob"):
+        remember(memory, [HI], assistant("Hello.", reasoning_content=name), name)
+    assert recalled(memory, [HI, HELLO, NEXT]) == []
+    assert recalled(memory, [HI, assistant("Hello.", reasoning="Bob"), NEXT]) == ["Bob"]
+    assert recalled(memory, [HI, assistant("Hello.", reasoning="Eve"), NEXT]) == []
+
+
+def test_a_crowd_never_leaves_a_survivor_that_passes_for_the_only_one(memory):
+    for number in range(3 * MAX_RIVALS):
+        remember(memory, [HI], HELLO, number, private=number)
+        assert recalled(memory, [HI, HELLO, NEXT]) == ([] if number else [0])
+
+
+def test_memory_is_bounded_and_forgets_the_oldest():
+    memory = ConversationMemory(storage(Plugin, limit=20_000))
+    for number in range(100):
+        remember(memory, [user(str(number))], HELLO, "x" * 1000)
+    known = [number for number in range(100) if recalled(memory, [user(str(number)), HELLO, NEXT])]
+    assert 0 < len(known) < 20
+    assert known == list(range(100 - len(known), 100))
