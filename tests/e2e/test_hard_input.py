@@ -89,7 +89,7 @@ def test_a_body_over_the_limit_is_a_413(warmslot):
     assert warmslot.call(CHAT, b"{}", {"Content-Length": str(31 * 2**20)})[0] == 413
 
 
-@pytest.mark.parametrize("pattern", [r"^\d{3}$", r"^[a\-]{2}\/\w$", r"^(?:ab|c)+?\.$"])
+@pytest.mark.parametrize("pattern", [r"^\d{3}$", r"^[a\-]{2}\/\w$", r"^(?:ab|c){1,3}?\.$"])
 def test_a_pattern_is_enforced_in_the_servers_dialect(warmslot, pattern):
     answer = warmslot.chat(
         HELLO, model="puppet", json_schema={"type": "string", "pattern": pattern}, max_tokens=200, temperature=1, seed=1
@@ -99,7 +99,7 @@ def test_a_pattern_is_enforced_in_the_servers_dialect(warmslot, pattern):
 
 @pytest.mark.parametrize("keyword", [{"pattern": "^*a$"}, {"pattern": "[A-Z]+"}, {"maxLength": 100_000}])
 def test_what_the_grammar_cannot_take_is_relaxed_and_reported(warmslot, keyword):
-    answer = warmslot.chat(HELLO, json_schema={"type": "string", **keyword})
+    answer = warmslot.chat(HELLO, json_schema={"type": "string", **keyword}, max_tokens=8)
     assert answer["warmslot"]["not_enforced"] == [f"json_schema.{name}" for name in keyword]
     assert answer["choices"][0]["message"]["content"].startswith('"')
 

@@ -150,10 +150,8 @@ def test_a_call_that_is_cut_off_never_looks_complete(warmslot, cut_after):
 
 def test_a_loop_in_a_calls_arguments_is_cut(warmslot):
     call = '<call>{"name": "save", "arguments": {"text": "'
-    messages = [user(puppet.cue(call + "a", "<|end|>\n<|assistant|>\n"))]
-    # Past its cue, the puppet is left with nothing to say but "a".
-    biases = [[2, False], [3 + ord("a"), 5]]
-    answer = warmslot.chat(messages, model="puppet", tools=TOOLS, max_tokens=-1, logit_bias=biases)
+    messages = [user(puppet.cue(call + "a" * 440, "<|end|>\n<|assistant|>\n"))]
+    answer = warmslot.chat(messages, model="puppet", tools=TOOLS, max_tokens=-1)
     (made,) = answer["choices"][0]["message"]["tool_calls"]
     assert (answer["choices"][0]["finish_reason"], answer["warmslot"]["stopped"]) == ("length", "repetition")
     assert made["function"]["arguments"].endswith("a" * 100)

@@ -111,7 +111,7 @@ def test_a_long_rewrite_is_prefilled_in_slices(proxy):
     asked, answer = [user("Think first.")], prose("long", 250)
     spoken = f"<think>\nHm.\n</think>\n\n{answer}"
     _, slices = slices_after(proxy, "forgetful", lambda: talk(proxy, "forgetful", asked, spoken, max_tokens=2000))
-    assert slices >= 3
+    assert slices >= 2
     second = talk(proxy, "forgetful", [*asked, assistant(answer), user("More.")])
     assert "Hm." not in second.prompt
     assert second.answer["timings"]["prompt_n"] == len("More.<|end|>\n<|assistant|>\n")

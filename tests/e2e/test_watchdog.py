@@ -67,8 +67,9 @@ def test_a_server_above_its_memory_limit_is_replaced(tmp_path):
 
 
 def test_a_request_that_crashes_the_server_is_not_replayed_for_ever(tmp_path):
-    # With its end token barred, a finished grammar leaves the server no token to choose, and it aborts.
-    killer = {"prompt": "Go", "grammar": 'root ::= "a"', "logit_bias": [[0, False], [2, False]], "n_predict": 5}
+    # With its end tokens barred, a finished grammar leaves the server no token to choose, and it aborts.
+    barred = [[token, False] for token in range(17)]
+    killer = {"prompt": "Go", "grammar": 'root ::= "a"', "logit_bias": barred, "n_predict": 5}
     with Warmslot(tmp_path, QUICK) as warmslot:
         statuses = [warmslot.call("/completion", killer)[0] for _ in range(4)]
         assert statuses == [502, 422, 422, 422]

@@ -11,7 +11,14 @@ music paper horse island story light water people house number school world nigh
 # What ChatML puts around a new message, and the last token of the reply before it.
 TURN_MARKUP = 13
 QUICK = {"slots": 2, "context": 2048, "args": ["--threads", "1"]}
-ENDLESS = {"ignore_eos": True, "max_tokens": 1_000_000, "temperature": 1.5, "top_k": 0, "min_p": 0, "top_p": 1}
+# Words at random: they never end, never repeat, and are never broken UTF-8.
+ENDLESS = {
+    "ignore_eos": True,
+    "max_tokens": 1_000_000,
+    "grammar": 'root ::= (" " [a-z]+)+',
+    "temperature": 100,
+    "min_p": 0,
+}
 
 
 def prose(seed, tokens):

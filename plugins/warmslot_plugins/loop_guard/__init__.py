@@ -63,9 +63,12 @@ class LoopGuard(Plugin):
             body["stop"] = [*body.get("stop", ()), *markers]
 
     @hook
-    async def watch_reply(self, request: Request, prompt: Prompt, model: Model) -> Watcher:
+    async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> None:
         if self.settings.max_context_shifts:
             self._cap_shifts(request, await model.count_tokens(request, prompt), model.context)
+
+    @hook
+    def watch_reply(self, request: Request) -> Watcher:
         limits = LimitWatcher(request.max_tokens or 0, self.settings.max_seconds)
         if not self.settings.detect_loops:
             return limits

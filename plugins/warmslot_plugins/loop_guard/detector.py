@@ -13,11 +13,13 @@ PERIODS = 3.3
 """A refrain may be sung three times over."""
 
 CHECK_EVERY = 16
+COUNT_EVERY = 64
 WINDOW = 32 * 1024
 """Bytes looked back over. A period can be 1 / `PERIODS` of this."""
 NEEDLE = 256
 
 _NUMBER = re.compile(rb"[0-9]+")
+_HEXADECIMAL = re.compile(rb"\b0[xX][0-9A-Fa-f]+[uUlL]*")
 _WORD = re.compile(rb"[A-Za-z\x80-\xff]{3}")
 _FIGURE = re.compile(rb"[0-9][^0-9A-Za-z]")
 _TABLE_OR_CODE = re.compile(rb"[|\t=;_\\]")
@@ -59,26 +61,33 @@ class LoopDetector:
         length = self._length_of(REPEAT_TOKENS)
         if not length or not (period := _period(self._text, length)):
             return False
-        unit = bytes(self._text[-period:])
-        if _FIGURE.search(unit * 2) and not _WORD.search(unit * 3):
+        if _is_figures(bytes(self._text[-period:])):
             length = self._length_of(NUMBER_TOKENS)
             return bool(length and _period(self._text, length))
         return True
 
     def _counts(self) -> bool:
-        if not (length := self._length_of(COUNTER_TOKENS)):
+        if self._tokens % COUNT_EVERY or not (length := self._length_of(COUNTER_TOKENS)):
             return False
-        recent = bytes(self._text[-length:]).strip(b"0123456789")
-        masked = _NUMBER.sub(b"0", recent)
-        if not (period := _period(masked, len(masked))):
+        text = bytes(self._text).rstrip(b"0123456789")
+        masked, length = _NUMBER.sub(b"0", text), len(_NUMBER.sub(b"0", text[-length:]))
+        if not (length and (period := _period(masked, length))):
             return False
         unit = masked[-period:]
         if not _WORD.search(unit * 2) or _TABLE_OR_CODE.search(unit) or not (per_period := unit.count(b"0")):
             return False
-        numbers = [int(number[:18]) for number in _NUMBER.findall(recent)]
+        count = masked[-max(length, int(PERIODS * period)) :].count(b"0")
+        numbers = [int(number[:18]) for number in _NUMBER.findall(text)[-count:]]
         columns = (numbers[start::per_period] for start in range(per_period))
         steps = [{after - before for before, after in itertools.pairwise(column)} for column in columns]
         return all(len(step) == 1 for step in steps) and any(min(step) > 0 for step in steps)
+
+
+def _is_figures(unit: bytes) -> bool:
+    # The unit may start inside a number, so it is read from the first separator on.
+    start = separator.end() if (separator := re.search(rb"[^0-9A-Za-z]", unit)) else 0
+    text = _HEXADECIMAL.sub(b"0", (unit[start:] + unit[:start]) * 3)
+    return bool(_FIGURE.search(text)) and not _WORD.search(text)
 
 
 def _period(text: bytes | bytearray, length: int) -> int | None:
