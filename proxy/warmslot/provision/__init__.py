@@ -4,8 +4,8 @@ These functions block, and raise `SetupError`. What is already here resolves wit
 large import; downloads, conversions and installs are `jobs`, each run in a child process.
 """
 
-from warmslot.provision.models import ModelFiles, fetch_default_model, fetch_model
+from warmslot.provision.models import ModelFiles, fetch_default_model, fetch_model, has_projector
 from warmslot.provision.reference import check_reference
 from warmslot.provision.server import find_llama_server
 
-__all__ = ["ModelFiles", "check_reference", "fetch_default_model", "fetch_model", "find_llama_server"]
+__all__ = ["ModelFiles", "check_reference", "fetch_default_model", "fetch_model", "find_llama_server", "has_projector"]

@@ -38,6 +38,17 @@ def fetch_model(model: str, mmproj: str | None = None) -> ModelFiles:
     return ModelFiles(weights, projector)
 
 
+def has_projector(model: str, mmproj: str | None = None) -> bool | None:
+    """Whether `fetch_model` would give a projector. None for a Hub model that was never fetched.
+
+    It reads one small file at most, and never the network.
+    """
+    if mmproj or not model.startswith(PREFIX):
+        return bool(mmproj)
+    files = Receipt(HubReference(_parse(model).repo), Role.PROJECTOR).read()
+    return None if files is None else bool(files)
+
+
 def fetch_default_model() -> tuple[str, ModelFiles]:
     """The model to serve when none is named, with a short name for it."""
     failure_mark = store.root() / "default-unavailable"
@@ -59,7 +70,7 @@ def _resolve(name: str, role: Role) -> Path:
         return gguf_files.check(Path(name))
     if file := _fetch(_parse(name), role):
         return file
-    raise SetupError(f"{name} has no {role}: none of its GGUF files has 'mmproj' in its name.")
+    raise SetupError(f"{name} has no {role}: no GGUF file has 'mmproj' in its name, and there is none to convert.")
 
 
 def _fetch(reference: HubReference, role: Role) -> Path | None:

@@ -61,6 +61,10 @@ class Source:
             tokenizer: TokenizersBackend = TokenizersBackend.from_pretrained(folder)
             return tokenizer
 
+    def preprocessing(self) -> Any:
+        with _reading("preprocessor_config.json"):
+            return self._json("preprocessor_config.json")
+
     def stop_tokens(self) -> list[int]:
         name = "generation_config.json" if "generation_config.json" in self._repository.files else "config.json"
         with _reading(name):

@@ -27,6 +27,7 @@ FILE_TYPES = {
 class Tensor:
     shape: tuple[int, ...]
     load: Callable[[], Floats]
+    keeps_f32: bool = False
 
 
 def write(writer: gguf.GGUFWriter, tensors: Mapping[str, Tensor], quant: str, path: Path) -> None:
@@ -48,7 +49,7 @@ def write(writer: gguf.GGUFWriter, tensors: Mapping[str, Tensor], quant: str, pa
 
 def _stored_type(tensor: Tensor, wanted: GGMLQuantizationType) -> GGMLQuantizationType:
     # llama.cpp computes norms and biases in F32, and quantizes only rows made of whole blocks.
-    if len(tensor.shape) == 1:
+    if len(tensor.shape) == 1 or tensor.keeps_f32:
         return GGMLQuantizationType.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
     return GGMLQuantizationType.F16 if tensor.shape[-1] % block else wanted

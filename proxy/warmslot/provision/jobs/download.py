@@ -29,15 +29,17 @@ def _fetch(reference: HubReference, role: Role) -> list[Path]:
         files = [repository.download(part) for part in gguf_files.parts(chosen)]
         gguf_files.check(files[0])
         return files
-    return [_convert(repository, reference.quant)] if role is Role.MODEL else []
+    may_see = "preprocessor_config.json" in repository.files and not gguf_files.candidates(repository.files, Role.MODEL)
+    converted = _convert(repository, reference.quant, role) if role is Role.MODEL or may_see else None
+    return [converted] if converted else []
 
 
-def _convert(repository: Repository, quant: str | None) -> Path:
+def _convert(repository: Repository, quant: str | None, role: Role) -> Path | None:
     # transformers takes seconds to import, which a plain download need not pay.
-    from warmslot.provision.convert import UnconvertibleError, convert
+    from warmslot.provision.convert import UnconvertibleError, convert, convert_projector
 
     try:
-        return convert(repository, quant)
+        return convert(repository, quant) if role is Role.MODEL else convert_projector(repository, quant)
     except UnconvertibleError as reason:
         raise SetupError(
             f"{repository.name} has no GGUF file, and Warmslot cannot convert it: {reason}. Name a GGUF "
