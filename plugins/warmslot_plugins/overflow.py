@@ -24,6 +24,7 @@ from warmslot.plugin import (
 
 HOPELESS_CHARS_A_TOKEN = 32
 MARKUP_CHARS = 24
+USUAL_CHARS_A_TOKEN = 4
 REPLY_SHARE = 1 / 8
 """The most of the context that trimming keeps free for a reply."""
 
@@ -59,7 +60,9 @@ class Overflow(Plugin):
                 thread, list(request.messages), thread.turns[-1].data if thread.turns else 0
             )
             if _is_hopeless(cut.history[cut.start :], model):
-                self._advance(cut, request, sum(map(_size, cut.history[cut.start :])) // 4, model.context)
+                self._advance(
+                    cut, request, sum(map(_size, cut.history[cut.start :])) // USUAL_CHARS_A_TOKEN, model.context
+                )
             _apply(cut, request)
         # Even rendering a prompt of many megabytes would hold the server up.
         if _is_hopeless(request.messages, model):
@@ -85,8 +88,9 @@ class Overflow(Plugin):
         if not (cut := request.state.get(self)):
             return
         tokens = reply.prompt_tokens + reply.generated_tokens
-        asked = [_size(message) for message in request.messages[-8:] if message["role"] in ("user", "tool")]
-        expected = 1.5 * max(asked, default=0) * reply.prompt_tokens / _total_size(request)
+        picture = _picture_size(request, reply.prompt_tokens)
+        asked = [_size(message, picture) for message in request.messages[-8:] if message["role"] in ("user", "tool")]
+        expected = 1.5 * max(asked, default=0) * reply.prompt_tokens / _total_size(request, picture)
         if tokens + min(expected, model.context / 4) + _reply_room(request, model) > model.context:
             self._advance(cut, request, tokens, model.context)
         if cut.start:
@@ -95,8 +99,9 @@ class Overflow(Plugin):
     def _advance(self, cut: _Cut, request: Request, tokens: int, context: int) -> None:
         """One large step, so that many turns follow before the prefix changes again."""
         history = cut.history
-        tokens_a_char = tokens / _total_size(request)
-        sizes_from = list(itertools.accumulate(map(_size, reversed(history))))[::-1]
+        picture = _picture_size(request, tokens)
+        tokens_a_char = tokens / _total_size(request, picture)
+        sizes_from = list(itertools.accumulate(_size(message, picture) for message in reversed(history)))[::-1]
         fixed = tokens - tokens_a_char * sizes_from[max(cut.start, _preamble(history))]
         for start in range(max(cut.start, _preamble(history)) + 1, len(history)):
             if _starts_turn(history, start):
@@ -129,13 +134,26 @@ def _starts_turn(history: list[Message], index: int) -> bool:
     return role == "user" or (role == "assistant" and history[index - 1]["role"] == "tool" and index < len(history) - 1)
 
 
-def _size(message: Message) -> int:
-    calls = message.get("tool_calls") or ()
-    return MARKUP_CHARS + len(text_of(message)) + sum(len(str(call["function"])) for call in calls)
+def _size(message: Message, picture: int = 0) -> int:
+    """In characters, of which a picture counts for `picture`."""
+    calls = sum(len(str(call["function"])) for call in message.get("tool_calls") or ())
+    return MARKUP_CHARS + len(text_of(message)) + calls + picture * _pictures(message)
 
 
-def _total_size(request: Request) -> int:
-    return sum(map(_size, request.messages)) + len(orjson.dumps(request.body.get("tools") or []))
+def _total_size(request: Request, picture: int = 0) -> int:
+    tools = len(orjson.dumps(request.body.get("tools") or []))
+    return tools + sum(_size(message, picture) for message in request.messages)
+
+
+def _pictures(message: Message) -> int:
+    content = message.get("content")
+    return sum(part["type"] != "text" for part in content) if isinstance(content, list) else 0
+
+
+def _picture_size(request: Request, tokens: int) -> int:
+    """Whatever part of a prompt's `tokens` its text does not account for is put down to its pictures."""
+    pictures = sum(map(_pictures, request.messages))
+    return max(tokens * USUAL_CHARS_A_TOKEN - _total_size(request), 0) // pictures if pictures else 0
 
 
 def _is_hopeless(messages: list[Message], model: Model) -> bool:

@@ -4,20 +4,17 @@ A server marks their places with a random string, the same for all of them. In W
 as a tag that names its content, so that two pictures under the same words never look alike.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Self
 
 import orjson
 import xxhash
 
-from warmslot.plugin import JSON, Message
+from warmslot.plugin import JSON, Message, Picture
+from warmslot.slots.media import TAG as TAG
+from warmslot.slots.media import WEIGHT, tag
 
 PUBLIC_MARKER = "<__media__>"
-TAG = re.compile(r"<__media:[0-9a-f]{32}__>")
-
-WEIGHT = "\0" * 1000
-"""Added to a tag where lengths stand for token counts: an image costs as much as a page of text."""
 
 # Rendering does not look at the data, so it is spared the real thing.
 _STAND_INS: dict[str, JSON] = {
@@ -30,7 +27,7 @@ class Media:
     """The media of one request, in order."""
 
     def __init__(self, payloads: list[object]) -> None:
-        self.tags = [f"<__media:{xxhash.xxh3_128_hexdigest(orjson.dumps(item))}__>" for item in payloads]
+        self.tags = [_tag(payload) for payload in payloads]
         self._payloads = dict(zip(self.tags, payloads, strict=True))
 
     @classmethod
@@ -45,23 +42,28 @@ class Media:
         if not self.tags:
             return text
         first, *rest = text.split(marker, len(self.tags))
-        return first + "".join(tag + after for tag, after in zip(self.tags, rest, strict=False))
+        return first + "".join(one + after for one, after in zip(self.tags, rest, strict=False))
 
     def marked(self, text: str, marker: str) -> str:
         """Our text, with the server's marker for each tag."""
         if not self.tags:
             return text
-        return TAG.sub(lambda tag: marker if tag[0] in self._payloads else tag[0], text)
+        return TAG.sub(lambda found: marker if found[0] in self._payloads else found[0], text)
+
+    def found_in(self, text: str) -> list[str]:
+        """The tags of a text, less any that a client merely wrote."""
+        return [one for one in TAG.findall(text) if one in self._payloads] if self.tags else []
 
     def weighted(self, text: str) -> bytes:
-        return (TAG.sub(lambda tag: tag[0] + WEIGHT, text) if self.tags else text).encode()
+        if self.tags:
+            text = TAG.sub(lambda found: found[0] + WEIGHT.decode() * (found[0] in self._payloads), text)
+        return text.encode()
 
     def native_prompt(self, text: str, marker: str) -> str | JSON:
         """Our text as the `prompt` of a raw completion."""
-        found = [self._payloads[tag] for tag in TAG.findall(text) if tag in self._payloads] if self.tags else []
-        if not found:
+        if not (found := self.found_in(text)):
             return text
-        data = [str(payload).rpartition(",")[2] for payload in found]
+        data = [_bare(self._payloads[one]) for one in found]
         return {"prompt_string": self.marked(text, marker), "multimodal_data": data}
 
 
@@ -76,6 +78,17 @@ def with_stand_ins(messages: list[Message]) -> list[Message]:
         else message
         for message in messages
     ]
+
+
+def _tag(payload: object) -> str:
+    if isinstance(payload, Picture):
+        return tag(payload.digest, payload.size)
+    return tag(xxhash.xxh3_128_hexdigest(orjson.dumps(payload)))
+
+
+def _bare(payload: object) -> object:
+    """The native form takes no data URI."""
+    return payload[payload.find(",", 0, 256) + 1 :] if isinstance(payload, str) else payload
 
 
 def _media_parts(message: Message) -> Iterator[JSON]:

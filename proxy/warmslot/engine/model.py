@@ -1,5 +1,7 @@
 """A loaded model, as plugins see it: its prompts and their lengths."""
 
+import asyncio
+import contextlib
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -10,9 +12,11 @@ import xxhash
 from warmslot.engine.launching import Launched
 from warmslot.engine.media import TAG, Media
 from warmslot.engine.rendering import Renderer
+from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request, text_of
 from warmslot.servers.client import ServerLostError
+from warmslot.slots.media import WEIGHT, Tokens
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content
 
@@ -32,6 +36,9 @@ class LoadedModel:
         self.renderer = Renderer(self.post, launched.marker)
         self._pool = pool
         self._chain = chain
+        self._costs = pool.media_costs
+        self._learning: set[asyncio.Task[None]] = set()
+        pool.on_counted = self._counted
 
     async def post(self, path: str, body: JSON) -> Any:
         """A call that touches no slot, so that any server may take it, and it can be made again."""
@@ -54,35 +61,90 @@ class LoadedModel:
         return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
 
     async def count_tokens(self, request: Request, prompt: Prompt) -> int:
-        if request.kind == "completion" and isinstance(given := request.body["prompt"], list):
-            return len((await self.post("/tokenize", {"content": given}))["tokens"])
-        text = TAG.sub("", prompt.text)
-        sample = text[: COUNTED_CHARS_A_TOKEN * self.context]
-        answer = await self.post("/tokenize", {"content": sample, "add_special": True})
-        return len(answer["tokens"]) * max(len(text), 1) // max(len(sample), 1)
+        return (await self._count(request, prompt)).total
 
     async def fits(self, request: Request, prompt: Prompt, room: int = 1) -> bool:
         # No token is shorter than a byte, and a slot's count is known for the part that it shares.
         content = self.content(request, prompt.text)
-        bounds = [held.tokens + len(content.text) - shared for shared, held in self._pool.scheduler.nearest(content)]
-        if min([len(content.text), *bounds]) + MARGIN + room <= self.context:
+        tags = Media.of(request.body).found_in(prompt.text)
+
+        def most_beyond(start: int) -> int:
+            length, new = _beyond(content, tags, start)
+            return length + self._costs.of(request.scope, new).total
+
+        bounds = [held.tokens + most_beyond(shared) for shared, held in self._pool.scheduler.nearest(content)]
+        if min([most_beyond(0), *bounds]) + MARGIN + room <= self.context:
             return True
-        return await self.count_tokens(request, prompt) + room <= self.context
+        tokens = await self._count(request, prompt)
+        # A guess may make room for a reply, but must never refuse a prompt: the server will count it exactly.
+        return (tokens.total if room > 1 else tokens.measured) + room <= self.context
 
     def content(self, request: Request, text: str) -> Content:
         """A text as the scheduler knows it, with its tokens estimated."""
         # An adapter changes what tokens leave in the cache, so its states are kept apart like another user's.
         lora = request.body.get("lora")
         scope = f"{request.scope}\0{orjson.dumps(lora).decode()}" if lora else request.scope
-        content = Content(scope, Media.of(request.body).weighted(text), 0, _topic(request, text))
+        media = Media.of(request.body)
+        tags = media.found_in(text)
+        media_tokens = max(self._costs.of(request.scope, tags).total, 1) if tags else 0
+        content = Content(scope, media.weighted(text), 0, _topic(request, text, tags), media_tokens)
         shared, held = max(self._pool.scheduler.nearest(content), key=itemgetter(0), default=(0, content))
-        tokens = held.tokens_in(shared) + self._pool.keeper.rates.tokens_in(len(content.text) - shared)
-        return replace(content, tokens=max(tokens, 1))
+        length, new = _beyond(content, tags, shared)
+        tokens = held.tokens_in(shared) + self._pool.keeper.rates.tokens_in(length)
+        return replace(content, tokens=max(tokens + self._costs.of(request.scope, new).total, 1))
+
+    async def learn_length(self, request: Request, prompt: Prompt, tokens: int) -> bool:
+        """Take the count from a server's refusal. Returns whether the prompt's pictures had been underrated."""
+        tags = Media.of(request.body).found_in(prompt.text)
+        before = self._costs.of(request.scope, tags)
+        if not self._costs.are_measured(request.scope, tags):
+            await self._learn(request.scope, prompt.text, tags, tokens)
+        return self._costs.of(request.scope, tags).total > before.total
+
+    async def _count(self, request: Request, prompt: Prompt) -> Tokens:
+        if request.kind == "completion" and isinstance(given := request.body["prompt"], list):
+            return Tokens(len((await self.post("/tokenize", {"content": given}))["tokens"]))
+        tags = Media.of(request.body).found_in(prompt.text)
+        if tags and self._learning:
+            await asyncio.wait(self._learning)
+        media = self._costs.of(request.scope, tags)
+        return replace(media, measured=media.measured + await self._count_text(prompt.text))
+
+    async def _count_text(self, text: str) -> int:
+        sample = text[: COUNTED_CHARS_A_TOKEN * self.context]
+        # The server tokenizes the pieces between pictures one by one.
+        pieces = TAG.split(sample)
+        answer = await self.post("/tokenize", {"content": pieces if pieces[1:] else sample, "add_special": True})
+        return len(answer["tokens"]) * max(len(text), 1) // max(len(sample), 1)
+
+    def _counted(self, content: Content) -> None:
+        scope, text = content.scope.partition("\0")[0], content.text.decode()
+        tags = [found[0] for found in TAG.finditer(text) if text.startswith(WEIGHT.decode(), found.end())]
+        if not self._costs.are_measured(scope, tags):
+            task = self._pool.tasks.spawn(self._learn(scope, text.replace(WEIGHT.decode(), ""), tags, content.tokens))
+            self._learning.add(task)
+            task.add_done_callback(self._learning.discard)
+
+    async def _learn(self, scope: str, text: str, tags: list[str], tokens: int) -> None:
+        if len(text) > COUNTED_CHARS_A_TOKEN * self.context:
+            return
+        with contextlib.suppress(RequestError):
+            self._costs.learn(scope, tags, tokens - await self._count_text(text))
 
 
-def _topic(request: Request, text: str) -> str:
-    """A conversation is told by its first picture, or else by its first question."""
-    question = next((text_of(message) for message in request.messages if message["role"] == "user"), None)
-    picture = TAG.search(text)
-    start = picture[0] if picture else text[:TOPIC_CHARS] if question is None else question
-    return xxhash.xxh3_64_hexdigest(start.encode())
+def _beyond(content: Content, tags: list[str], start: int) -> tuple[int, list[str]]:
+    """What follows the first `start` bytes: the length of its text, and its pictures."""
+    pictures = content.pictures_from(start)
+    new = tags[len(tags) - pictures :] if pictures else []
+    return max(len(content.text) - start - sum(len(one) + len(WEIGHT) for one in new), 0), new
+
+
+def _topic(request: Request, text: str, tags: list[str]) -> str:
+    """A conversation is told by the picture that it opens with, or else by its first question."""
+    place = next((index for index, message in enumerate(request.messages) if message["role"] == "user"), None)
+    if place is None:
+        start, has_picture = text[:TOPIC_CHARS], bool(tags) and text.find(tags[0]) < TOPIC_CHARS
+    else:
+        opening = request.messages[: place + 1]
+        start, has_picture = text_of(opening[-1]), bool(tags and Media.of({"messages": opening}).tags)
+    return xxhash.xxh3_64_hexdigest((tags[0] if has_picture else start).encode())

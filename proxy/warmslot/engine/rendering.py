@@ -56,6 +56,9 @@ class Renderer:
         if request.kind == "completion":
             return Prompt(self._completion_text(body))
         text = await self.render(body)
+        if (media := Media.of(body)).found_in(text) != media.tags:
+            message = "The model's chat template leaves out a message that holds an image. Move it to a user message."
+            raise RequestError(message, code="invalid_prompt", param="messages")
         if body["messages"][-1]["role"] == "assistant":
             history = await self._before_prefill(body)
             return Prompt(history, text[len(history) :]) if text.startswith(history) else Prompt("", text)

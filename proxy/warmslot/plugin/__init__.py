@@ -11,6 +11,7 @@ from warmslot.plugin.hooks import Hooks
 from warmslot.plugin.memory import ConversationMemory, RememberedTurn, Thread
 from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
+from warmslot.plugin.picture import Picture
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.reply import Delta, Reply, Stop, Turn, Watcher
 from warmslot.plugin.request import Prompt, Request
@@ -26,6 +27,7 @@ __all__ = [
     "Miss",
     "Model",
     "ModelCard",
+    "Picture",
     "Plugin",
     "Prompt",
     "Record",

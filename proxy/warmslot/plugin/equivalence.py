@@ -7,7 +7,8 @@ from typing import Any
 
 import orjson
 
-from warmslot.plugin.messages import Message, text_of
+from warmslot.plugin.messages import JSON, Message, text_of
+from warmslot.plugin.picture import Picture
 
 
 def digest(value: Any) -> str:
@@ -24,7 +25,7 @@ def meaning(message: Message, call_numbers: dict[str, int]) -> list[Any]:
     content = message.get("content")
     said: Any = text_of(message)
     if isinstance(content, list) and any(part.get("type") != "text" for part in content):
-        said = {"parts": [[part.get("type"), part.get(part.get("type"))] for part in content]}
+        said = {"parts": [[part.get("type"), _value_of(part)] for part in content]}
     elif role == "assistant":
         said = said.strip()
     elif role == "tool":
@@ -38,6 +39,12 @@ def meaning(message: Message, call_numbers: dict[str, int]) -> list[Any]:
         calls.append([call["function"]["name"], _parsed(spelled)])
     answers = message.get("tool_call_id")
     return [role, said, calls, call_numbers.get(answers or "", answers), message.get("name") or None]
+
+
+def _value_of(part: JSON) -> Any:
+    value = part.get(part.get("type", ""))
+    url = value.get("url") if isinstance(value, dict) else None
+    return {"picture": url.digest} if isinstance(url, Picture) else value
 
 
 def _parsed(text: str) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -40,6 +41,9 @@ class Lease:
         self._held = plan.displaced
         """What the slot really holds, while the scheduler's picture shows what it is going to hold."""
 
+        self._arrival: asyncio.Lock | None = None
+        self._encoding_since: float | None = None
+
         # Snapshots are announced now, before the scheduler's next decision.
         self._unfinished_prefill = pool.prefills.pop(slot, None)
         if self._unfinished_prefill:
@@ -72,16 +76,24 @@ class Lease:
             if self.restored:
                 self._held, self.slot.scope = self._source.content, self._source.content.scope
             self._pool.events["restore" if self.restored else "failed_restore"] += 1
+        await self._keep_order()
 
     def prefilling(self, total: int, cached: int, processed: int) -> None:
         """The server has taken the request, and is this far through its prompt."""
         job = self.job
+        self._arrived()
         if self._held is not job.content:
             job.room += total - job.content.tokens
-            self._held = job.content = replace(job.content, tokens=total)
+            self._held = job.content = job.content.counted(total)
             self.slot.scope = job.content.scope
             self._check_prediction(cached)
+            if job.content.media_tokens:
+                self._pool.on_counted(job.content)
+                is_as_planned = self.plan.pictures and cached < self.plan.reused + job.content.media_tokens / 2
+                self._encoding_since = time.monotonic() if is_as_planned else None
         job.unevaluated = total - max(cached, processed)
+        if not job.unevaluated:
+            self._encoded(total - cached)
 
     def generating(self, generated: int) -> None:
         job = self.job
@@ -120,6 +132,7 @@ class Lease:
 
     def release(self, reply_text: bytes = b"", reply_tokens: int = 0, *, lost: bool = False) -> Content | None:
         """Give the slot back with the reply added. `lost` says that its content can't be told."""
+        self._arrived()
         content = None if lost else self._held
         if content is self.job.content:
             # The last token was sampled, but never evaluated.
@@ -129,6 +142,26 @@ class Lease:
             self.slot.scope = "\0unknown"
         self._pool.release(self.slot, self.job, content)
         return content
+
+    async def _keep_order(self) -> None:
+        """The server deals out slots in order of arrival, and a request with pictures is easily overtaken."""
+        lock = self._pool.arriving[self.slot.replica.number]
+        is_placed_by_server = not self._keeper.rates.abilities.snapshots
+        if is_placed_by_server and any(job.content.media_tokens for job in self.slot.replica.jobs):
+            await lock.acquire()
+            self._arrival = lock
+
+    def _arrived(self) -> None:
+        if self._arrival:
+            self._arrival.release()
+        self._arrival = None
+
+    def _encoded(self, evaluated: int) -> None:
+        rates, content = self._keeper.rates, self.job.content
+        if self._encoding_since is not None:
+            words = min(evaluated, content.tokens - content.media_tokens) * rates.prefill.value
+            rates.encode.observe(max(time.monotonic() - self._encoding_since - words, 0), self.plan.pictures)
+        self._encoding_since, self.job.unencoded = None, 0
 
     def _find(self, views: list[JSON], is_ours: Callable[[JSON], bool]) -> JSON | None:
         ours = [view for view in views if not view["is_processing"] and is_ours(view)]

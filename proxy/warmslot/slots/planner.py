@@ -23,6 +23,9 @@ class Planner:
     rates: Rates
     snapshots: PrefixIndex[Snapshot]
 
+    home: Replica | None = None
+    """The server whose own cache has the job's pictures."""
+
     def best(self, targets: Iterable[Slot], holders: Iterable[Slot]) -> Plan:
         """The cheapest plan on one of the idle `targets`. Idle `holders` may be copied."""
         sources = list(self._sources(holders))
@@ -34,7 +37,7 @@ class Planner:
         assert holder
         plan = self._priced(slot, self._reusable(slot.content, live=True), None, ignoring=holder)
         if holder.phase is Phase.PREFILL:
-            plan.cost += holder.unevaluated * self.rates.prefill.value
+            plan.cost += self._prefill_left(holder)
         if holder.phase is not Phase.BRIEF and not self.can_share(holder):
             plan.cost += self._decode_left(holder)
         return plan
@@ -74,6 +77,8 @@ class Planner:
         plan = Plan(slot=slot, cost=0.0, reused=reused, source=source, displaced=held)
         evicted = held.tokens - (0 if source else reused) if held else 0
         recovery = evicted * rates.prefill.value
+        if self.job.content.media_tokens or (held and held.media_tokens):
+            recovery += self._price_pictures(plan) * rates.encode.value
         if held and rates.abilities.snapshots and evicted >= min(FEW_TOKENS, held.tokens):
             # A save stalls every slot of its server.
             saving = rates.save_seconds(held.tokens) * (1 + replica.running)
@@ -100,10 +105,22 @@ class Planner:
         plan.cost += self.job.score(option)
         return plan
 
+    def _price_pictures(self, plan: Plan) -> int:
+        """Add the encoding that the plan needs. Returns how many pictures it overwrites."""
+        held, wanted = plan.displaced, self.job.content
+        basis = plan.source.content if plan.source else held
+        shared = basis.shared_with(wanted) if basis and plan.reused else 0
+        plan.pictures = 0 if plan.slot.replica is self.home else wanted.pictures_from(shared)
+        plan.cost += plan.pictures * self.rates.encode.value
+        return held.pictures_from(0 if plan.source else shared) if held else 0
+
+    def _prefill_left(self, job: Job) -> float:
+        return job.unevaluated * self.rates.prefill.value + job.unencoded * self.rates.encode.value
+
     def _crowding(self, replica: Replica, ignoring: Job | None) -> float:
         others = [job for job in replica.jobs if job is not ignoring and job.phase is not Phase.BRIEF]
-        backlog = sum(job.unevaluated for job in others if job.phase is Phase.PREFILL)
-        return backlog * self.rates.prefill.value + SLOWDOWN * len(others) * self._decode_left(self.job)
+        backlog = sum(self._prefill_left(job) for job in others if job.phase is Phase.PREFILL)
+        return backlog + SLOWDOWN * len(others) * self._decode_left(self.job)
 
     def _decode_left(self, job: Job) -> float:
         # The longer a reply has run, the longer it is likely to go on.

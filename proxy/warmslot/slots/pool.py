@@ -11,6 +11,7 @@ from warmslot.errors import RequestError
 from warmslot.servers.supervisor import Server
 from warmslot.slots.keeper import Keeper
 from warmslot.slots.lease import Lease
+from warmslot.slots.media import MediaCosts
 from warmslot.slots.prefill import Prefill
 from warmslot.slots.prefix import Content
 from warmslot.slots.scheduler import Scheduler
@@ -20,6 +21,8 @@ from warmslot.tasks import Tasks
 Granted: TypeAlias = Callable[[Lease | Exception], None]
 
 RECONSIDER_SECONDS = 0.1
+FIRST_PICTURE_TOKENS = 512
+"""The guess until one has been measured."""
 
 
 class Pool:
@@ -32,6 +35,11 @@ class Pool:
         self.prefills: dict[Slot, Prefill] = {}
         self.evicting = [asyncio.Lock() for _ in servers]
         """In a shared pool, the room that one job makes may be what the next was admitted on."""
+        self.arriving = [asyncio.Lock() for _ in servers]
+        """Held from sending a request until its server has put it in a slot, where the order matters."""
+        self.media_costs = MediaCosts(min(FIRST_PICTURE_TOKENS, servers[0].context // 8))
+        self.on_counted: Callable[[Content], None] = lambda content: None
+        """Told of each prompt with pictures, once the server has counted its tokens."""
         self._granted: dict[Job, Granted] = {}
         self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from warmslot.errors import RequestError
@@ -86,4 +86,4 @@ class Prefill:
 async def _evaluate(client: Client, slot: int, piece: Slice) -> Content:
     body = {"prompt": piece.prompt, "n_predict": 0, "id_slot": slot, "cache_prompt": True}
     answer = await client.post("/completion", body | {"response_fields": ["tokens_evaluated"]})
-    return replace(piece.content, tokens=answer["tokens_evaluated"])
+    return piece.content.counted(answer["tokens_evaluated"])

@@ -1,10 +1,12 @@
 """Finding the texts that start most like a given one."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import AnyStr, Generic, TypeVar
 
 from sortedcontainers import SortedList
+
+from warmslot.slots.media import WEIGHT
 
 T = TypeVar("T")
 
@@ -20,9 +22,25 @@ class Content:
     topic: str = ""
     """Equal for the turns of one conversation, and seldom for others."""
 
+    media_tokens: int = 0
+    """The part of `tokens` that pictures and sounds take."""
+
     def tokens_in(self, length: int) -> int:
         """About how many tokens the first `length` bytes make."""
-        return self.tokens * length // len(self.text) if self.text else 0
+        if not (pictures := self.pictures_from(0)):
+            return self.tokens * length // len(self.text) if self.text else 0
+        within, media = pictures - self.pictures_from(length), min(self.media_tokens, self.tokens)
+        words, all_words = length - within * len(WEIGHT), len(self.text) - pictures * len(WEIGHT)
+        return (self.tokens - media) * words // max(all_words, 1) + media * within // pictures
+
+    def pictures_from(self, start: int) -> int:
+        """How many pictures or sounds lie beyond the first `start` bytes."""
+        return self.text.count(WEIGHT, start) if self.media_tokens else 0
+
+    def counted(self, tokens: int) -> "Content":
+        """With the server's own count. Pictures are what an estimate most likely got wrong."""
+        media = min(max(self.media_tokens + tokens - self.tokens, 1), tokens) if self.media_tokens else 0
+        return replace(self, tokens=tokens, media_tokens=media)
 
     def shared_with(self, other: "Content") -> int:
         return common_length(self.text, other.text) if self.scope == other.scope else 0

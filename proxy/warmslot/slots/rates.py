@@ -36,6 +36,8 @@ class Rates:
     """Seconds a prompt token."""
     decode: Ratio = field(default_factory=lambda: Ratio(0.02, 1))
     """Seconds a generated token."""
+    encode: Ratio = field(default_factory=lambda: Ratio(0.01, 0.01))
+    """Seconds a picture, which its few tokens say little about."""
     save: Ratio = field(default_factory=lambda: Ratio(0.004, 4e6))
     """Seconds a byte."""
     restore: Ratio = field(default_factory=lambda: Ratio(0.004, 4e6))

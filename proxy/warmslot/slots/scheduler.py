@@ -16,6 +16,7 @@ LOOKAHEAD = 64
 """How many waiting jobs a later one may pass."""
 PATIENCE = 2.0
 """A job stops waiting for a prefix after this many times what doing without it would cost."""
+MAX_HOMES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,8 @@ class Scheduler:
         self._holders: PrefixIndex[Slot] = PrefixIndex()
         self._idle: SortedKeyList[Slot, tuple[float, int, int]] = SortedKeyList(key=_disuse)
         self._by_load: SortedKeyList[Replica, tuple[int, int]] = SortedKeyList(key=_load)
+        self._homes: dict[tuple[str, str], Replica] = {}
+        """Without snapshots: which server's own cache took each conversation with pictures, by scope and topic."""
 
     @property
     def has_idle_slots(self) -> bool:
@@ -57,6 +60,7 @@ class Scheduler:
             self._holders.put(slot, None)
             self._idle.discard(slot)
             slot.job = None
+        self._homes = {key: home for key, home in self._homes.items() if home is not replica}
         replica.up = up
         replica.jobs.clear()
         replica.slots = [Slot(replica, slot.id) for slot in replica.slots]
@@ -152,6 +156,7 @@ class Scheduler:
                 excess -= content.tokens
                 job.room = 0
                 self.hold(slot, None)
+                self._put_away(content, replica)
                 cleared.append((slot, content))
         return cleared
 
@@ -165,6 +170,8 @@ class Scheduler:
         own_placement = self.rates.abilities.snapshots
         if not own_placement:
             holders = [slot for slot in holders if _continues(job, slot)]
+            if (home := self._homes.get(_conversation(job.content))) and _admits(home, job):
+                planner.home, targets = home, [*targets, *(slot for slot in home.slots if not slot.job)]
             targets = list(dict.fromkeys(slot if slot in holders else _servers_choice(slot) for slot in targets))
         plan = planner.best(targets, [slot for slot in holders if not slot.job])
         plan.pinned = own_placement or plan.slot in holders
@@ -172,6 +179,8 @@ class Scheduler:
         for slot in holders:
             if not (holder := slot.job):
                 continue
+            if not own_placement and _encodes_for(holder, job, plan):
+                return None
             # An earlier job's prefill is always worth its wait: the rates may not have been measured yet.
             if impatient and not (planner.can_share(holder) and holder.arrived <= job.arrived):
                 continue
@@ -183,6 +192,10 @@ class Scheduler:
 
     def _start(self, job: Job, plan: Plan) -> None:
         job.unevaluated = max(job.content.tokens - plan.reused, 1)
+        job.unencoded = plan.pictures
+        self._homes.pop(_conversation(job.content), None)
+        if plan.displaced and not plan.pinned:
+            self._put_away(plan.displaced, plan.slot.replica)
         if plan.source and plan.source.content:
             job.room = max(job.room, plan.source.content.tokens)
         if isinstance(plan.source, Slot):
@@ -190,6 +203,12 @@ class Scheduler:
         self._occupy(plan.slot, job)
         self.hold(plan.slot, job.content)
         plan.cleared = self.make_room(plan.slot.replica)
+
+    def _put_away(self, content: Content, replica: Replica) -> None:
+        if content.media_tokens and not self.rates.abilities.snapshots:
+            self._homes[_conversation(content)] = replica
+            if len(self._homes) > MAX_HOMES:
+                del self._homes[next(iter(self._homes))]
 
     def _occupy(self, slot: Slot, job: Job) -> None:
         self._idle.remove(slot)
@@ -222,7 +241,21 @@ def _admits(replica: Replica, job: Job) -> bool:
 def _continues(job: Job, slot: Slot) -> bool:
     """Whether a job may be pinned over what a slot holds, which the server would not keep."""
     held = slot.content
-    return bool(held and held.topic == job.content.topic and 2 * held.shared_with(job.content) >= len(held.text))
+    if not held or held.topic != job.content.topic:
+        return False
+    shared = held.shared_with(job.content)
+    return held.pictures_from(shared) < held.pictures_from(0) if held.media_tokens else 2 * shared >= len(held.text)
+
+
+def _encodes_for(holder: Job, job: Job, plan: Plan) -> bool:
+    """Whether an earlier job is encoding a picture that `plan` would too. What that costs shows when it ends."""
+    if holder.phase is not Phase.PREFILL or holder.arrived > job.arrived or job.fresh:
+        return False
+    return job.content.pictures_from(holder.content.shared_with(job.content)) < plan.pictures
+
+
+def _conversation(content: Content) -> tuple[str, str]:
+    return content.scope, content.topic
 
 
 def _servers_choice(sibling: Slot) -> Slot:

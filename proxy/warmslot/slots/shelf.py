@@ -86,6 +86,7 @@ class Shelf:
             "scope": content.scope,
             "topic": content.topic,
             "tokens": content.tokens,
+            "media_tokens": content.media_tokens,
             "text": content.text.decode(errors="ignore"),
         }
         scratch = self.data(snapshot).with_suffix(".part")
@@ -109,7 +110,13 @@ class Shelf:
             if fields["format"] == FORMAT and label.with_suffix(".kv").stat().st_size == fields["size"]:
                 text = fields["text"].encode()
                 yield StoredSnapshot(
-                    Content(str(fields["scope"]), text, int(fields["tokens"]), str(fields["topic"])),
+                    Content(
+                        str(fields["scope"]),
+                        text,
+                        int(fields["tokens"]),
+                        str(fields["topic"]),
+                        int(fields.get("media_tokens", 0)),
+                    ),
                     label.stem,
                     model=str(fields["model"]),
                     fingerprint=str(fields["fingerprint"]),

@@ -36,6 +36,7 @@ class Job:
 
     phase: Phase = Phase.PREFILL
     unevaluated: int = 0
+    unencoded: int = 0
     generated: int = 0
 
     awaited: bool = False
@@ -90,6 +91,9 @@ class Plan:
     slot: Slot
     cost: float
     reused: int
+
+    pictures: int = 0
+    """How many the server will have to encode."""
 
     pinned: bool = True
     """False leaves the choice to the server, which is expected to take `slot`."""

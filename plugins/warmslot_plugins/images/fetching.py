@@ -1,0 +1,90 @@
+"""Fetching an image for a client, who must not reach through Warmslot what it could not reach itself."""
+
+import asyncio
+import socket
+
+import aiohttp
+from aiohttp.abc import AbstractResolver
+
+from warmslot_plugins.images.addresses import may_reach
+from warmslot_plugins.images.errors import ImageError
+from warmslot_plugins.images.payload import too_many_bytes
+from warmslot_plugins.images.settings import UrlSettings
+
+MAX_URL_CHARS = 8192
+_HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "warmslot"}
+
+
+class _Gate:
+    """Judges each socket's own address, so that no spelling, second DNS answer or redirect gets past."""
+
+    def __init__(self, settings: UrlSettings) -> None:
+        self._allowed = settings.allow
+        self.refused_last = False
+
+    def __call__(self, target: aiohttp.AddrInfoType) -> socket.socket:
+        family, kind, protocol, _, address = target
+        self.refused_last = not may_reach(address[0], self._allowed)
+        if self.refused_last:
+            raise PermissionError("not a public address")
+        return socket.socket(family, kind, protocol)
+
+
+async def fetch(url: str, settings: UrlSettings, max_bytes: int, resolver: AbstractResolver | None = None) -> bytes:
+    url = url.strip()
+    if not url[:8].lower().startswith(("http://", "https://")):
+        raise _refused("is a URL of a kind that is not fetched: use http, https or a data URI")
+    if not settings.fetch:
+        raise _refused("is a URL, and this server fetches none: send the image as a data URI")
+    if len(url) > MAX_URL_CHARS:
+        raise _refused(f"is a URL of more than {MAX_URL_CHARS} characters")
+    gate = _Gate(settings)
+    connector = aiohttp.TCPConnector(resolver=resolver, socket_factory=gate, happy_eyeballs_delay=None)
+    try:
+        async with (
+            asyncio.timeout(settings.seconds),
+            aiohttp.ClientSession(connector=connector, headers=_HEADERS, auto_decompress=False) as session,
+            session.get(url, max_redirects=settings.redirects + 1) as response,
+        ):
+            return await _read(response, max_bytes)
+    except TimeoutError:
+        raise _failed(f"it took more than {settings.seconds:g} seconds") from None
+    except aiohttp.TooManyRedirects:
+        raise _failed(f"it redirects more than {settings.redirects} times") from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        if gate.refused_last:
+            raise _refused("leads to an address that is not public, and is not in `images.urls.allow`") from None
+        raise _failed(_cause(error)) from None
+
+
+async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
+    if response.status != 200:
+        raise _failed(f"its server answered with status {response.status}")
+    if (response.content_length or 0) > max_bytes:
+        raise too_many_bytes(max_bytes)
+    data = bytearray()
+    async for chunk in response.content.iter_any():
+        data += chunk
+        if len(data) > max_bytes:
+            raise too_many_bytes(max_bytes)
+    return bytes(data)
+
+
+def _cause(error: Exception) -> str:
+    """In our own words: the error's may quote what another server said."""
+    causes: dict[type[Exception], str] = {
+        aiohttp.RedirectClientError: "it redirects to something that is not an http(s) URL",
+        aiohttp.ClientConnectorDNSError: "its host's name is not known",
+        aiohttp.ClientSSLError: "its server's certificate or encryption was not accepted",
+        aiohttp.ClientConnectorError: "its server can't be reached",
+        ValueError: "the URL is malformed",
+    }
+    return next((cause for kind, cause in causes.items() if isinstance(error, kind)), "its server broke off")
+
+
+def _refused(problem: str) -> ImageError:
+    return ImageError(problem, "image_url_refused")
+
+
+def _failed(cause: str) -> ImageError:
+    return ImageError(f"could not be fetched: {cause}", "image_url_failed")

@@ -1,0 +1,229 @@
+"""Turning every way to send an image into the two that llama-server takes.
+
+A chat ends up with `image_url` parts, and a completion with `prompt_string` and `multimodal_data`.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from warmslot.plugin import JSON, Message, Request, text_of
+from warmslot_plugins.images.errors import invalid
+
+MARKER = "<__media__>"
+_FIELDS = ("image_data", "multimodal_data")
+_TAG = r"\[img-\d{1,18}\]"
+_ID = re.compile(r"\d{1,18}", re.ASCII)
+_URL = re.compile(r"\s*(?!data:)[a-z]{1,16}:", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Source:
+    """An image as the client sent it."""
+
+    part: str
+    data: str
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where in the request's body a prepared image belongs."""
+
+    source: Source
+    holder: Any
+    key: str | int
+
+    def fill(self, data: str) -> None:
+        self.holder[self.key] = data
+
+
+def is_url(data: str) -> bool:
+    return bool(_URL.match(data))
+
+
+def has_images(request: Request) -> bool:
+    body = request.body
+    if any(map(body.get, _FIELDS)):
+        return True
+    if request.kind == "completion":
+        return isinstance(body["prompt"], dict) and bool(body["prompt"].get("multimodal_data"))
+    return any(message.get("image_data") for message in request.messages) or any(
+        part["type"] == "image_url" for _, part in _media_parts(request.messages)
+    )
+
+
+def gather(request: Request, limit: int) -> list[Place]:
+    """Rewrite the request, and return the places of its images, at most `limit`."""
+    sent = _Sent(limit)
+    places = _gather_chat(request, sent) if request.kind == "chat" else _gather_completion(request.body, sent)
+    if left_out := sent.left_out():
+        request.notes["images_left_out"] = left_out
+    return places
+
+
+class _Sent:
+    """The images that came beside the text, and which of them it has called for."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._count = 0
+        self._by_id: dict[int, Source] | None = None
+        self._unnamed: dict[Source, int] = {}
+        self._in_order: list[Source] = []
+        self._in_order_part = ""
+
+    @property
+    def pattern(self) -> re.Pattern[str] | None:
+        """Tags and markers are ordinary text in a request that lacks their field."""
+        kinds = [_TAG] * (self._by_id is not None) + [MARKER] * bool(self._in_order_part)
+        return re.compile(f"({'|'.join(kinds)})", re.ASCII) if kinds else None
+
+    def take_image_data(self, holder: JSON, within: str = "") -> list[Source]:
+        if (entries := holder.pop("image_data", None)) is None:
+            return []
+        found: dict[int, Source] = {}
+        for index, (part, entry) in enumerate(self._members(entries, f"{within}image_data")):
+            if not isinstance(entry, dict):
+                raise invalid(part, "must be an object with `id` and `data`")
+            if not _ID.fullmatch(identity := str(entry.get("id", index))):
+                raise invalid(f"{part}.id", "must be a whole number, 0 or more")
+            if int(identity) in found:
+                raise invalid(f"{part}.id", f"repeats the id {identity}")
+            found[int(identity)] = _source(f"{part}.data", entry.get("data"))
+        self._by_id = self._by_id or {}
+        self._by_id |= found
+        self._unnamed |= {source: identity for identity, source in found.items()}
+        return list(found.values())
+
+    def take_multimodal_data(self, holder: JSON, within: str = "") -> list[Source]:
+        if not (entries := holder.pop("multimodal_data", None)):
+            return []
+        if self._in_order_part:
+            raise invalid("multimodal_data", "is given both in `prompt` and beside it")
+        self._in_order_part = f"{within}multimodal_data"
+        self._in_order = [_source(*member) for member in self._members(entries, self._in_order_part)]
+        return list(self._in_order)
+
+    def calls_for_any(self, text: str) -> bool:
+        return bool((pattern := self.pattern) and pattern.search(text))
+
+    def split(self, text: str, part: str) -> Iterator[str | Source]:
+        """The text's pieces and images in their order."""
+        pieces = pattern.split(text, self._limit + 1) if (pattern := self.pattern) else [text]
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                yield self._called_for(piece, part)
+            elif piece:
+                yield piece
+
+    def place(self, source: Source) -> Source:
+        self._count += 1
+        if self._count > self._limit:
+            raise invalid(source.part, f"is past the limit of {self._limit} images in a request")
+        self._unnamed.pop(source, None)
+        if source in self._in_order:
+            self._in_order.remove(source)
+        return source
+
+    def left_out(self) -> list[int]:
+        # Markers have no names, so there is no telling which image was meant to go.
+        if self._in_order:
+            raise invalid(self._in_order_part, f"has more entries than the prompt has {MARKER} markers")
+        return list(self._unnamed.values())
+
+    def _called_for(self, tag: str, part: str) -> Source:
+        if tag == MARKER:
+            if not self._in_order:
+                raise invalid(part, f"has more {MARKER} markers than `{self._in_order_part}` has entries")
+            return self.place(self._in_order[0])
+        if not (source := (self._by_id or {}).get(identity := int(tag[5:-1]))):
+            raise invalid(part, f"has the tag {tag}, and `image_data` has no image with the id {identity}")
+        return self.place(source)
+
+    def _members(self, entries: Any, part: str) -> list[tuple[str, Any]]:
+        if not isinstance(entries, list):
+            raise invalid(part, "must be an array")
+        if len(entries) > self._limit:
+            raise invalid(part, f"has {len(entries)} entries, and the limit is {self._limit}")
+        return [(f"{part}[{index}]", entry) for index, entry in enumerate(entries)]
+
+
+def _gather_completion(body: JSON, sent: _Sent) -> list[Place]:
+    prompt = body["prompt"]
+    sources = sent.take_multimodal_data(prompt, "prompt.") if isinstance(prompt, dict) else []
+    sources += sent.take_multimodal_data(body) + sent.take_image_data(body)
+    text = prompt["prompt_string"] if isinstance(prompt, dict) else prompt
+    if not isinstance(text, str):
+        if sources:
+            raise invalid("prompt", "holds token ids, which llama-server can't mix with images")
+        return []
+    pieces = list(sent.split(text, "prompt")) if sent.calls_for_any(text) else [*map(sent.place, sources), text]
+    if not (placed := [piece for piece in pieces if isinstance(piece, Source)]):
+        return []
+    if any(isinstance(piece, str) and MARKER in piece for piece in pieces):
+        raise invalid("prompt", f"has a {MARKER} marker, and there is no `multimodal_data`")
+    data = [source.data for source in placed]
+    marked = "".join(piece if isinstance(piece, str) else MARKER for piece in pieces)
+    body["prompt"] = {"prompt_string": marked, "multimodal_data": data}
+    return [Place(source, data, index) for index, source in enumerate(placed)]
+
+
+def _gather_chat(request: Request, sent: _Sent) -> list[Place]:
+    messages = request.messages
+    places = [place for name, part in _media_parts(messages) if (place := _own_place(part, name, sent))]
+    shared = sent.take_multimodal_data(request.body) + sent.take_image_data(request.body)
+    # The first question, not the last: sent again on each turn, they then stay where the slot has them.
+    first = next((message for message in messages if message["role"] == "user"), messages[0])
+    is_tagged = bool(shared) and any(sent.calls_for_any(text_of(message)) for message in messages)
+    for index, message in enumerate(messages):
+        own = sent.take_image_data(message, f"messages[{index}].") if "image_data" in message else []
+        if not sent.pattern:
+            continue
+        has_tags = sent.calls_for_any(text_of(message))
+        leading = (shared if message is first and not is_tagged else []) + ([] if has_tags else own)
+        if has_tags or leading:
+            places += _spread(message, f"messages[{index}].content", leading, sent)
+    return places
+
+
+def _spread(message: Message, name: str, leading: list[Source], sent: _Sent) -> list[Place]:
+    content = message.get("content") or ""
+    pieces: list[str | Source | JSON] = [*map(sent.place, leading)]
+    for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        pieces += sent.split(part["text"], name) if part["type"] == "text" else [part]
+    places = []
+    parts = message["content"] = []
+    for piece in pieces:
+        if isinstance(piece, Source):
+            places.append(Place(piece, image := {"url": piece.data}, "url"))
+            parts.append({"type": "image_url", "image_url": image})
+        else:
+            parts.append({"type": "text", "text": piece} if isinstance(piece, str) else piece)
+    return places
+
+
+def _own_place(part: JSON, name: str, sent: _Sent) -> Place | None:
+    value = part.get(part["type"])
+    if part["type"] != "image_url":
+        # Newer servers would fetch it, with none of our guards.
+        if isinstance(value, dict) and any(is_url(str(value.get(key))) for key in ("data", "url")):
+            raise invalid(f"{name}.{part['type']}", "must hold base64 data, not a URL")
+        return None
+    source = _source(f"{name}.image_url", value.get("url") if isinstance(value, dict) else value)
+    image = part["image_url"] = {"url": source.data}
+    return Place(sent.place(source), image, "url")
+
+
+def _media_parts(messages: list[Message]) -> Iterator[tuple[str, JSON]]:
+    for index, message in enumerate(messages):
+        if isinstance(content := message.get("content"), list):
+            for number, part in enumerate(content):
+                if part["type"] != "text":
+                    yield f"messages[{index}].content[{number}]", part
+
+
+def _source(part: str, data: Any) -> Source:
+    if not isinstance(data, str) or not data:
+        raise invalid(part, "must hold an image, as base64, a data URI or an http(s) URL")
+    return Source(part, data)

@@ -1,0 +1,91 @@
+"""Getting a request's images ready, off the event loop."""
+
+import asyncio
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from warmslot.plugin import Picture, Request
+from warmslot_plugins.images import payload
+from warmslot_plugins.images.cache import PictureCache
+from warmslot_plugins.images.errors import ImageError, TooLargeError
+from warmslot_plugins.images.fetching import fetch
+from warmslot_plugins.images.forms import Place, is_url
+from warmslot_plugins.images.settings import MEGABYTE, ImagesSettings
+
+DECODERS = 2
+"""For all models together. Each may hold a whole decoded image."""
+AT_ONCE = 4
+"""Images of one request, so that a large album leaves room for others."""
+DOWNLOADS = 16
+"""Files of one model that are being fetched, or are waiting for a decoder."""
+
+_decoders = ThreadPoolExecutor(DECODERS, "images")
+
+
+class Preparer:
+    def __init__(self, settings: ImagesSettings) -> None:
+        self._settings = settings
+        self._cache = PictureCache(round(settings.cache_megabytes * MEGABYTE))
+        self._downloads = asyncio.Semaphore(DOWNLOADS)
+
+    async def prepare(self, request: Request, places: list[Place]) -> None:
+        """Fill the places. The first image that is refused ends the work on the others."""
+        batch, waiting = _Batch(request, self._settings), iter(places)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in places[:AT_ONCE]:
+                    group.create_task(self._work_through(waiting, batch))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _work_through(self, places: Iterator[Place], batch: "_Batch") -> None:
+        for place in places:
+            data = place.source.data
+            if batch.request.kind == "completion" and payload.is_sound(data):
+                continue
+            try:
+                batch.add(place, data if isinstance(data, Picture) else await self._picture(data, batch.request))
+            except ImageError as error:
+                raise error.at(place.source.part) from None
+
+    async def _picture(self, data: str, request: Request) -> Picture:
+        if is_url(data):
+            key = request.scope, b"url" + hashlib.sha256(data.encode(errors="replace")).digest()
+            make = functools.partial(self._download, data, request)
+            return await self._cache.get(key, make, self._settings.urls.keep_seconds)
+        is_small = len(data) <= payload.PIECE_CHARS
+        mark = payload.fingerprint(data) if is_small else await asyncio.to_thread(payload.fingerprint, data)
+        read = functools.partial(payload.decode, data, self._settings.max_bytes)
+        return await self._cache.get((request.scope, mark), functools.partial(self._decode, read, request))
+
+    async def _download(self, url: str, request: Request) -> Picture:
+        async with self._downloads:
+            file = await fetch(url, self._settings.urls, self._settings.max_bytes)
+            return await self._decode(lambda: file, request)
+
+    async def _decode(self, read: Callable[[], bytes], request: Request) -> Picture:
+        def work() -> Picture:
+            from warmslot_plugins.images.pixels import normalise
+
+            return normalise(read(), self._settings.max_pixels, self._settings.max_source_pixels)
+
+        picture = await asyncio.get_running_loop().run_in_executor(_decoders, work)
+        request.notes["images_decoded"] = request.notes.get("images_decoded", 0) + 1
+        return picture
+
+
+class _Batch:
+    """A small file can make a large picture, and a tag can repeat it, so their sum has a bound of its own."""
+
+    def __init__(self, request: Request, settings: ImagesSettings) -> None:
+        self.request = request
+        self._megabytes = settings.max_total_megabytes
+        self._size = 0
+
+    def add(self, place: Place, picture: Picture) -> None:
+        self._size += len(picture)
+        if self._size > self._megabytes * MEGABYTE:
+            raise TooLargeError(f"takes the request's prepared images past the limit of {self._megabytes:g} MB")
+        place.fill(picture)

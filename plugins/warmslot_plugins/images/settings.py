@@ -1,0 +1,55 @@
+"""The `images` plugin's settings."""
+
+from typing import Annotated
+
+from pydantic import Field, IPvAnyNetwork, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from warmslot.plugin import Settings
+
+MEGABYTE = 1024**2
+
+
+class UrlSettings(Settings):
+    fetch: bool = True
+    """False refuses every URL."""
+
+    allow: list[IPvAnyNetwork] = Field(default_factory=list)
+    """Addresses or networks that may be reached although they are not public."""
+
+    seconds: PositiveFloat = 10
+    """For one image, redirects included."""
+
+    redirects: NonNegativeInt = 3
+
+    keep_seconds: NonNegativeFloat = 3600
+    """How long a URL is taken to name the same image."""
+
+
+class ImagesSettings(Settings):
+    vision_model: str | None = None
+    """The model that answers when a request has images and the named model can't see."""
+
+    max_pixels: Annotated[int, Field(ge=64)] = 1024 * 1024
+    """Larger images are scaled down to this many pixels."""
+
+    # Pillow itself opens nothing much above 178 million.
+    max_source_pixels: Annotated[int, Field(ge=1, le=178_000_000)] = 80_000_000
+    """Larger images are refused before they are decoded."""
+
+    max_megabytes: PositiveFloat = 32
+    """For one image file."""
+
+    max_images: PositiveInt = 256
+    """In one request, its history included."""
+
+    max_total_megabytes: PositiveFloat = 90
+    """For all of a request's images, once they are prepared. llama-server takes no body above 100."""
+
+    cache_megabytes: NonNegativeFloat = 128
+    """Prepared images that are kept for later turns."""
+
+    urls: UrlSettings = Field(default_factory=UrlSettings)
+
+    @property
+    def max_bytes(self) -> int:
+        return round(self.max_megabytes * MEGABYTE)

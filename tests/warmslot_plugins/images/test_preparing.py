@@ -1,0 +1,116 @@
+import asyncio
+import copy
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from tests.support.pictures import Gallery, b64, file_of, noise, part, showing
+from warmslot.plugin import ModelCard, Picture, Request, RequestError
+from warmslot_plugins.images import Images, pixels
+from warmslot_plugins.images.cache import ENTRY_BYTES, PictureCache
+from warmslot_plugins.images.settings import ImagesSettings
+
+
+def plugin(**settings):
+    return Images(ImagesSettings(**settings), None)
+
+
+async def decoded(images, *pieces, scope=""):
+    request = Request(body={"messages": [showing(*pieces)]}, scope=scope)
+    await images.rewrite_request(request)
+    assert all(isinstance(one["image_url"]["url"], Picture) for one in copy.deepcopy(request.messages)[0]["content"])
+    return request.notes.get("images_decoded", 0)
+
+
+async def test_a_picture_is_decoded_once_for_each_scope_even_when_asked_for_together():
+    images = plugin()
+    assert sum(await asyncio.gather(*(decoded(images, noise(1), noise(1), noise(2)) for _ in range(3)))) == 2
+    assert await decoded(images, noise(2), noise(3)) == 1
+    assert await decoded(images, noise(2), scope="other") == 1
+
+
+async def test_the_loop_runs_while_a_picture_is_decoded_and_one_waiter_may_leave(monkeypatch):
+    begun, may_end, normalise = threading.Event(), threading.Event(), pixels.normalise
+
+    def slowly(*arguments):
+        begun.set()
+        assert may_end.wait(20)
+        return normalise(*arguments)
+
+    monkeypatch.setattr(pixels, "normalise", slowly)
+    images = plugin()
+    leaving, staying = (asyncio.create_task(decoded(images, noise(1))) for _ in range(2))
+    await asyncio.to_thread(begun.wait)
+    leaving.cancel()
+    await asyncio.wait([leaving])
+    may_end.set()
+    assert await staying == 0
+
+
+@pytest.mark.parametrize(("seconds", "fetches"), [(3600, 1), (0, 2)])
+async def test_a_url_is_fetched_once_while_it_is_kept(seconds, fetches):
+    images = plugin(urls={"allow": ["127.0.0.1"], "keep_seconds": seconds})
+    with Gallery() as gallery:
+        gallery.pages["/a"] = file_of(noise(1), "WEBP")
+        for _ in range(2):
+            await decoded(images, part(f"{gallery.url}/a"), part(f"{gallery.url}/a"))
+    assert len(gallery.requests) == fetches
+
+
+async def test_the_cache_keeps_what_was_used_last_within_its_bound():
+    cache, made = PictureCache(2 * (ENTRY_BYTES + 1)), []
+
+    async def use(name):
+        async def make():
+            made.append(name)
+            return Picture(name, "", (1, 1))
+
+        assert await cache.get(("", name.encode()), make) == name
+
+    for name in ["a", "b", "a", "c", "z" * 5000, "a", "b"]:
+        await use(name)
+    assert ([name[0] for name in made], cache.size) == (list("abczb"), 2 * (ENTRY_BYTES + 1))
+
+
+async def test_work_that_nobody_waits_for_is_dropped():
+    cache, making = PictureCache(10**6), asyncio.get_running_loop().create_future()
+    waiter = asyncio.create_task(cache.get(("", b"a"), lambda: making))
+    for _ in range(3):
+        await asyncio.sleep(0)
+    waiter.cancel()
+    await asyncio.wait([waiter])
+    assert making.cancelled()
+
+
+async def test_a_requests_pictures_are_bounded_in_sum():
+    with pytest.raises(RequestError, match=r"content\[\d\].image_url.* past the limit of 0.04 MB"):
+        await decoded(plugin(max_total_megabytes=0.04), *[noise(1)] * 3)
+
+
+async def test_sound_in_multimodal_data_is_left_alone():
+    sound = b64(b"RIFF\0\0\0\0WAVEfmt ")
+    request = Request(body={"prompt": "a", "multimodal_data": [sound]}, kind="completion")
+    await plugin().rewrite_request(request)
+    assert request.body["prompt"]["multimodal_data"] == [sound]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "names", "remedy"),
+    [
+        (None, ["chat"], "No model here has a projector"),
+        (None, ["chat", "see"], r"Name one that can \(see\)"),
+        ("sea", ["chat", "see"], "`sea`, is not a model"),
+        ("chat", ["chat"], "`chat`, has no projector"),
+    ],
+)
+def test_with_no_model_to_see_the_refusal_says_what_to_do(wanted, names, remedy):
+    cards = {name: ModelCard(name=name, vision=name == "see") for name in names}
+    with pytest.raises(RequestError, match=remedy):
+        plugin(vision_model=wanted).choose_model(Request(body={"messages": [showing(noise(1))]}, model="chat"), cards)
+
+
+def test_pillow_is_not_loaded_until_an_image_comes():
+    code = "import sys, warmslot_plugins; sys.exit('PIL' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
