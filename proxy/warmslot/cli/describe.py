@@ -1,5 +1,83 @@
 """`warmslot describe`."""
 
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-def describe() -> None:
-    """Ask a vision model about many pictures."""
+import typer
+
+from warmslot.cli.common import ConfigOption
+from warmslot.errors import SetupError
+
+if TYPE_CHECKING:
+    from warmslot.describing.askers import Asker
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+
+
+def describe(
+    paths: Annotated[list[Path], typer.Argument(metavar="FILES_OR_FOLDER", help="Folders are searched in depth.")],
+    prompt: Annotated[str, typer.Option("--prompt", "-p", metavar="TEXT")] = "Describe this picture.",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Append here, and skip what it has.")
+    ] = None,
+    config: ConfigOption = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", metavar="NAME|REF", help="A model's name, or hf:ORG/REPO to start.")
+    ] = None,
+    url: Annotated[str | None, typer.Option(help=f"A running Warmslot. {DEFAULT_URL} if nothing is started.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="WARMSLOT_API_KEY", metavar="KEY")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="For each answer.")] = 256,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Pictures at once. One more than the slots.")
+    ] = None,
+) -> None:
+    """Ask a vision model about many pictures, and write a line of JSON for each."""
+    import sys
+
+    import uvloop
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from warmslot.describing import files
+    from warmslot.describing.batch import Batch
+    from warmslot.describing.results import open_results
+
+    pictures = files.find(paths)
+    asking = _asker(config, model, url, api_key, max_tokens)
+    # A bar would be drawn over results that go to the same screen.
+    is_hidden = output is None and sys.stdout.isatty()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=is_hidden)
+
+    async def run() -> Batch:
+        with open_results(output, prompt) as results:
+            async with asking as asker:
+                with progress:
+                    bar = progress.add_task("Describing", total=len(pictures))
+                    batch = Batch(asker, results, prompt, lambda: progress.advance(bar))
+                    await batch.run(pictures, jobs)
+        return batch
+
+    counts = uvloop.run(run()).counts
+    typer.echo(
+        f"{counts['described']} described, {counts['skipped']} done before, {counts['failed']} failed.", err=True
+    )
+    raise typer.Exit(1 if counts["failed"] else 0)
+
+
+def _asker(
+    config: Path | None, model: str | None, url: str | None, key: str | None, max_tokens: int
+) -> AbstractAsyncContextManager["Asker"]:
+    from warmslot.config.loading import Source
+    from warmslot.describing import askers
+
+    is_reference = model is not None and (model.startswith("hf:") or model.endswith(".gguf"))
+    if url and (config or is_reference):
+        raise SetupError("--url names a Warmslot that is running. Leave out --config, and give --model as a name.")
+    if is_reference:
+        setup = Source(config, model).load()
+        return askers.started(setup, list(setup.config.models)[-1], max_tokens)
+    if config:
+        return askers.started(Source(config).load(), model, max_tokens)
+    return askers.running(url or DEFAULT_URL, key, model, max_tokens)

@@ -1,0 +1,1 @@
+"""Asking one question about many pictures, for `warmslot describe`."""
