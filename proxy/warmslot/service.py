@@ -15,9 +15,12 @@ from aiohttp import web
 
 from warmslot.config.loading import Setup, Source
 from warmslot.config.values import Address
+from warmslot.config.watching import Stamps, stamps_of, until_saved
 from warmslot.edge.app import Edge
+from warmslot.edge.exposure import warn_about_exposure, warn_about_shared_cache
 from warmslot.engine.fleet import Fleet
 from warmslot.engine.resources import open_resources
+from warmslot.engine.runner import Runner
 from warmslot.errors import SetupError
 from warmslot.provision import fetch_default_model
 from warmslot.tasks import in_daemon_thread
@@ -25,6 +28,7 @@ from warmslot.tasks import in_daemon_thread
 log = logging.getLogger(__name__)
 
 BACKLOG = 2048
+FIXED_KEYS = ("listen", "state_dir", "cache", "log_format")
 
 
 class Service:
@@ -33,6 +37,8 @@ class Service:
         self._setup = setup
         self._stopping = asyncio.Event()
         self._hurry = asyncio.Event()
+        self._hangup = asyncio.Event()
+        self._stamps = self._watched()
         self.ready = asyncio.Event()
         self.url = ""
         self.fleet: Fleet
@@ -44,15 +50,17 @@ class Service:
     async def run_until_signalled(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hangup.set)
         await self.run()
 
     async def run(self) -> None:
         async with open_resources(self._setup) as resources:
             self.fleet = Fleet(self._setup, resources)
+            self.fleet.roster.residency.on_first_load = self._check_scopes
             try:
                 async with self._listening():
                     await _until(self._stopping, self._start())
-                    await self._stopping.wait()
+                    await _until(self._stopping, self._follow_configuration())
                     await _until(self._hurry, self.fleet.drain())
             finally:
                 await self.fleet.stop()
@@ -71,6 +79,7 @@ class Service:
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
             self.url = f"http://{Address(host, runner.addresses[0][1])}"
             log.info("Listening on %s", self.url)
+            warn_about_exposure(self._setup.config)
             yield
         finally:
             await runner.cleanup()
@@ -82,14 +91,50 @@ class Service:
             self._setup = self._source.load()
         await self.fleet.start(self._setup)
         self.ready.set()
+        for name, model in self._setup.config.models.items():
+            # A Warmslot at the far end is told the scope, and keeps it apart. A bare server is not.
+            warn_about_shared_cache(self._setup.config, f"{name}, on bare servers", server_places=bool(model.urls))
         log.info("Ready. The OpenAI base URL is %s/v1. Try:\n\n  %s\n", self.url, self._example())
+
+    def _check_scopes(self, runner: Runner) -> None:
+        server_places = not runner.launched.abilities.snapshots
+        warn_about_shared_cache(self._setup.config, runner.model.name, server_places=server_places)
+
+    def _watched(self) -> Stamps:
+        return stamps_of([self._source.path, *self._setup.plugin_files] if self._source.path else [])
+
+    async def _follow_configuration(self) -> None:
+        while True:
+            await _until(self._hangup, until_saved(self._stamps))
+            self._hangup.clear()
+            self._stamps = self._watched()
+            try:
+                setup = _as_far_as_live(await asyncio.to_thread(self._source.load), self._setup)
+                await self.fleet.reconfigure(setup)
+            except SetupError as error:
+                log.error("The new configuration is ignored, and the old one stays in force: %s", error)
+            else:
+                self._setup = setup
+                self._stamps = self._watched() | self._stamps
+                log.info("The new configuration is in force.")
+                warn_about_exposure(setup.config)
 
     def _example(self) -> str:
         config = self._setup.config
-        body = {"model": next(iter(config.models)), "messages": [{"role": "user", "content": "Hello!"}]}
+        body = {
+            "model": config.default_model or next(iter(config.models)),
+            "messages": [{"role": "user", "content": "Hello!"}],
+        }
         key = ' -H "Authorization: Bearer $KEY"' if config.api_keys else ""
         data = shlex.quote(orjson.dumps(body).decode())
         return f"curl {self.url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {data}"
+
+
+def _as_far_as_live(new: Setup, old: Setup) -> Setup:
+    kept = {key: getattr(old.config, key) for key in FIXED_KEYS if getattr(old.config, key) != getattr(new.config, key)}
+    for key in kept:
+        log.warning("A change of `%s` takes effect at the next start.", key)
+    return replace(new, config=new.config.model_copy(update=kept))
 
 
 async def _until(interruption: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:

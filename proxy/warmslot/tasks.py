@@ -43,6 +43,12 @@ class Tasks:
             log.error("A background task failed", exc_info=error)
 
 
+async def until(condition: Callable[[], bool]) -> None:
+    """Polls, for rare waits that are not worth an event on a request's way."""
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+
+
 async def in_daemon_thread(work: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, for work such as a download, which must not hold up Ctrl-C."""
     outcome: Future[T] = Future()

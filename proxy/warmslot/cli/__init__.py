@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from warmslot.cli import cache, describe, serving, template
+from warmslot.cli import cache, describe, machine, serving, template
 from warmslot.cli.common import reporting
 
 app = typer.Typer(
@@ -14,7 +14,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-COMMANDS: list[Callable[..., None]] = [serving.serve, serving.check, describe.describe, template.template]
+COMMANDS: list[Callable[..., None]] = [
+    serving.serve,
+    serving.check,
+    machine.doctor,
+    machine.tune,
+    describe.describe,
+    template.template,
+]
 
 for command in COMMANDS:
     app.command()(reporting(command))

@@ -37,4 +37,5 @@ def check(
     typer.echo(f"The configuration is valid. It listens on {setup.config.listen}.")
     for name, model in setup.config.models.items():
         plugins = ", ".join(plugin.name for plugin in setup.plugins[name]) or "none"
-        typer.echo(f"  {name}: {model.model} (plugins: {plugins})")
+        place = model.model or ", ".join(model.urls) or "found through Kubernetes"
+        typer.echo(f"  {name}: {place} (plugins: {plugins})")

@@ -18,6 +18,11 @@ class Setup:
     folder: Path
     plugins: dict[str, list[ChosenPlugin]]
 
+    @property
+    def plugin_files(self) -> set[Path]:
+        origins = {Path(plugin.origin) for chosen in self.plugins.values() for plugin in chosen}
+        return {origin for origin in origins if origin.is_absolute()}
+
 
 @dataclass(frozen=True)
 class Source:

@@ -1,12 +1,12 @@
 """Every key of the configuration file."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from warmslot.config.access import ApiKey
-from warmslot.config.values import Address, Count, Listen, LocalPath, Reference, Size, Words
-from warmslot.servers.flags import UserFlags
+from warmslot.config.values import Address, Count, Listen, LocalPath, Program, Reference, Seconds, Size, Url, Words
+from warmslot.servers.flags import DEVICE_FLAGS, UserFlags, value_of
 from warmslot.strict import StrictModel, mistake_at, suggest
 
 MB = 1024**2
@@ -28,8 +28,19 @@ PluginEntry = Annotated[
 ]
 
 
+class KubernetesService(StrictModel):
+    service: Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
+    namespace: str | None = None
+    port: str | None = None
+
+
+_PLACES = ("model", "urls", "kubernetes")
+_REMOTE_KEYS = frozenset({"urls", "kubernetes", "api_key", "remote_model"})
+_KEYS_OF_ANY_MODEL = frozenset({"aliases", "context", "plugins"})
+
+
 class ModelConfig(StrictModel):
-    model: Reference
+    model: Reference | None = None
     mmproj: Reference | None = None
     aliases: list[str] = Field(default_factory=list)
     slots: Annotated[Count, Field(le=256)] | None = None
@@ -39,7 +50,42 @@ class ModelConfig(StrictModel):
     hang_seconds: Annotated[float, Field(gt=0)] = 30
     max_memory: Size | None = None
     args: Words = Field(default_factory=list)
+    llama_server: Program | None = None
+    env: dict[str, str] = Field(default_factory=dict)
+    devices: Words | None = None
+
+    preload: bool | None = None
+    pinned: bool = False
+    unload_after: Seconds | None = None
+    memory: Size | None = None
+
+    urls: list[Url] = Field(default_factory=list)
+    kubernetes: KubernetesService | None = None
+    api_key: str | None = None
+    remote_model: str | None = None
+
     plugins: dict[str, PluginEntry] = Field(default_factory=dict)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.model is None
+
+    @model_validator(mode="after")
+    def _runs_in_one_place(self) -> Self:
+        places = [key for key in _PLACES if getattr(self, key)]
+        if not places:
+            raise mistake_at("model", "this key is required, unless `urls` or `kubernetes` names servers elsewhere")
+        if len(places) > 1:
+            raise mistake_at(places[1], f"a model has `{places[0]}` or `{places[1]}`, not both")
+        for key in sorted(self.model_fields_set - _KEYS_OF_ANY_MODEL - set(_PLACES)):
+            if (key in _REMOTE_KEYS) != self.is_remote:
+                raise mistake_at(key, f"this key does not go with `{places[0]}`")
+        if self.pinned and self.unload_after:
+            raise mistake_at("unload_after", "a pinned model is never unloaded")
+        for name in self.env:
+            if name.startswith("LLAMA_ARG_") or not name or "=" in name:
+                raise mistake_at("env", f"`{name}` can't be set. Put llama-server's flags in `args`.")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -49,6 +95,8 @@ class ModelConfig(StrictModel):
             raise mistake_at("args", str(error)) from None
         if flags.slots and self.slots and flags.slots != self.slots:
             raise mistake_at("args", f"-np {flags.slots} contradicts `slots: {self.slots}`. Keep one of them.")
+        if self.devices is not None and value_of(flags.passed, *DEVICE_FLAGS):
+            raise mistake_at("args", "--device contradicts `devices`. Keep one of them.")
         if flags.total_context and (self.context or self.shared_context):
             raise mistake_at("args", "-c contradicts `context` and `shared_context`. Keep one or the other.")
         if flags.unified is False and self.shared_context:
@@ -72,12 +120,16 @@ class Limits(StrictModel):
 
 class Config(StrictModel):
     listen: Listen = Address("127.0.0.1", 8080)
-    llama_server: LocalPath | None = None
+    llama_server: Program | None = None
     state_dir: LocalPath | None = None
     api_keys: list[ApiKey] = Field(default_factory=list)
     cors_origins: list[str] = Field(default_factory=list)
     allowed_hosts: list[str] = Field(default_factory=list)
     default_model: str | None = None
+    max_loaded_models: Count | None = None
+    memory_budget: Size | None = None
+    log_format: Literal["text", "json"] = "text"
+    log_prompts: bool = False
     cache: CacheConfig = Field(default_factory=CacheConfig)
     limits: Limits = Field(default_factory=Limits)
     models: Annotated[dict[str, ModelConfig], Field(min_length=1)]
@@ -85,9 +137,11 @@ class Config(StrictModel):
     plugin_order: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _server_exists(self) -> Self:
-        if self.llama_server and not self.llama_server.is_file():
-            raise mistake_at("llama_server", f"no such file: {self.llama_server}")
+    def _every_model_can_load(self) -> Self:
+        local = [model for model in self.models.values() if not model.is_remote]
+        needed = min(sum(model.pinned for model in local) + 1, len(local))
+        if self.max_loaded_models and self.max_loaded_models < needed:
+            raise mistake_at("max_loaded_models", f"the pinned models leave no room. Raise it to {needed}.")
         return self
 
     @model_validator(mode="after")

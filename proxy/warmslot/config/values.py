@@ -4,12 +4,14 @@ import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from warmslot.provision import check_reference
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]?)(?:I?B)?", re.IGNORECASE)
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([smh]?)")
 
 
 class Address(NamedTuple):
@@ -35,6 +37,30 @@ def _from_folder(path: Path, info: ValidationInfo) -> Path:
         return folder / path.expanduser()
     except RuntimeError:
         raise ValueError(f"no home folder is known for {path}") from None
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"no such file: {path}")
+    return path
+
+
+def _server_url(value: str) -> str:
+    url = urlsplit(value.strip())
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.query or url.fragment:
+        raise ValueError(f"expected a URL such as http://gpu-1:8080, not `{value}`")
+    if url.username is not None:
+        raise ValueError("a URL can't hold a password. Set `api_key`.")
+    # People paste the base URL that they give to OpenAI clients.
+    return url.geturl().rstrip("/").removesuffix("/v1")
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _not_a_switch(value)
+    if not (match := _DURATION.fullmatch(value.strip())):
+        raise ValueError(f"expected a time, such as 90s, 5m or 2h, not `{value}`")
+    return float(match[1]) * 60 ** "smh".index(match[2] or "s")
 
 
 def _reference(value: str, info: ValidationInfo) -> str:
@@ -71,6 +97,9 @@ def _not_a_switch(value: Any) -> Any:
 
 Listen = Annotated[Address, BeforeValidator(parse_address, json_schema_input_type=str | int)]
 LocalPath = Annotated[Path, AfterValidator(_from_folder)]
+Program = Annotated[LocalPath, AfterValidator(_existing)]
+Url = Annotated[str, AfterValidator(_server_url)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=str | float)]
 Reference = Annotated[str, AfterValidator(_reference)]
 Words = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=list[str | float] | str)]
 Size = Annotated[int, Field(ge=0), BeforeValidator(_byte_count, json_schema_input_type=str | int)]

@@ -1,92 +1,92 @@
-"""One configured model: its plugins, and loading and unloading its servers."""
+"""One configured model, wherever it runs."""
 
-import asyncio
-import contextlib
-import logging
-from dataclasses import replace
+import abc
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self, TypeAlias
 
 from warmslot.config.loading import Setup
-from warmslot.engine.launching import Launcher, inherited_environment
-from warmslot.engine.model import LoadedModel
+from warmslot.config.schema import ModelConfig
 from warmslot.engine.resources import Resources
 from warmslot.engine.runner import Runner
-from warmslot.errors import RequestError, SetupError
+from warmslot.errors import SetupError
 from warmslot.host.chain import Chain
-from warmslot.host.database import PluginStorage
+from warmslot.host.database import Database, PluginStorage
 from warmslot.host.discovery import ChosenPlugin
 from warmslot.plugin import ModelCard, Plugin
-from warmslot.provision import fetch_model, find_llama_server
-from warmslot.servers.binary import Binary
-from warmslot.slots.keeper import Keeper
-from warmslot.slots.pool import Pool
-from warmslot.slots.rates import Rates
-from warmslot.tasks import in_daemon_thread
 
-log = logging.getLogger(__name__)
+Commit: TypeAlias = Callable[[], None]
 
-SAVE_SECONDS = 60
-"""How long an unload waits for its slots to be saved."""
+_LIVE_KEYS = {"aliases", "preload", "pinned", "unload_after", "memory", "plugins", "llama_server"}
 
 
-class Deployment:
-    def __init__(self, name: str, setup: Setup, resources: Resources) -> None:
+@dataclass(frozen=True)
+class Spec:
+    """All that the configuration says of one model, with its plugins made."""
+
+    config: ModelConfig
+    llama_server: Path | None
+    plugins: list[ChosenPlugin]
+    instances: dict[str, Plugin] = field(compare=False)
+    chain: Chain = field(compare=False)
+
+    @classmethod
+    def of(cls, name: str, setup: Setup, database: Database, earlier: "Spec | None" = None) -> Self:
+        config, plugins = setup.config.models[name], setup.plugins[name]
+        if earlier and earlier.plugins == plugins:
+            instances, chain = earlier.instances, earlier.chain
+        else:
+            instances = {chosen.name: _instantiate(chosen, name, database) for chosen in plugins}
+            chain = Chain(instances)
+        return cls(config, config.llama_server or setup.config.llama_server, plugins, instances, chain)
+
+    def has_servers_of(self, other: "Spec") -> bool:
+        ours, theirs = (spec.config.model_dump(exclude=_LIVE_KEYS) for spec in (self, other))
+        return ours == theirs and self.llama_server == other.llama_server
+
+
+class Deployment(abc.ABC):
+    def __init__(self, name: str, spec: Spec, resources: Resources) -> None:
         self.name = name
-        self.config = setup.config.models[name]
-        self.card = ModelCard(name=name, aliases=tuple(self.config.aliases), vision=self.config.mmproj is not None)
+        self.spec = spec
+        self.resources = resources
         self.runner: Runner | None = None
-        self._llama_server = setup.config.llama_server
-        self._resources = resources
-        self.chain = Chain({chosen.name: self._instantiate(chosen) for chosen in setup.plugins[name]})
+        """While its servers run on this machine."""
+        self.events: Counter[str] = Counter()
+        self.in_flight = 0
+        """Requests that run or wait."""
+        self.is_retired = False
 
-    async def load(self) -> None:
-        config, resources = self.config, self._resources
-        path = await in_daemon_thread(lambda: find_llama_server(self._llama_server))
-        binary = await Binary.probe(path, inherited_environment())
-        files = await in_daemon_thread(lambda: fetch_model(config.model, config.mmproj))
-        self.card = replace(self.card, vision=files.mmproj is not None)
-        launched = await Launcher(self.name, config, files, binary, resources.site).launch(self.chain)
+    @property
+    def config(self) -> ModelConfig:
+        return self.spec.config
 
-        async with contextlib.AsyncExitStack() as on_failure:
-            for server in launched.servers:
-                on_failure.push_async_callback(server.stop)
-            layout, context = launched.layout, launched.servers[0].context
-            keeper = Keeper(resources.store, self.name, launched.fingerprint, Rates(launched.abilities))
-            pool = Pool(launched.servers, keeper, shared_tokens=(layout.total or context) if layout.shared else None)
-            model = LoadedModel(self.name, launched, pool, self.chain, config.context)
-            model.exact_prompts = await model.renderer.wrapper_works()
-            try:
-                await self.chain.run("model_started", model=model)
-            except RequestError as error:
-                raise SetupError(f"Model `{self.name}` did not start: {error}") from None
-            on_failure.pop_all()
-        self.card = replace(self.card, context=model.context)
-        self.runner = Runner(launched, model, pool, self.chain, config)
-        log.info(
-            "%s is ready: %d slots, %d tokens a conversation%s; %s",
-            self.name,
-            layout.slots * config.replicas,
-            model.context,
-            " from a shared pool" if layout.shared and layout.slots > 1 else "",
-            launched.abilities,
-        )
+    @property
+    def chain(self) -> Chain:
+        return self.spec.chain
 
-    async def unload(self) -> None:
-        """Save the slots, and end the servers. The caller has let the requests end."""
-        runner, self.runner = self.runner, None
-        if not runner:
-            return
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(SAVE_SECONDS):
-                    await runner.pool.save_all()
-        finally:
-            await runner.monitor.stop()
-            await runner.pool.tasks.cancel()
-            await asyncio.gather(*(server.stop() for server in runner.launched.servers))
+    @property
+    @abc.abstractmethod
+    def card(self) -> ModelCard: ...
 
-    def _instantiate(self, chosen: ChosenPlugin) -> Plugin:
-        storage = PluginStorage(self._resources.database, self.name, chosen.name, chosen.plugin_class)
-        try:
-            return chosen.plugin_class(chosen.settings, storage)
-        except Exception as error:
-            raise SetupError(f"Plugin `{chosen.name}` did not start: {type(error).__name__}: {error}") from None
+    @property
+    @abc.abstractmethod
+    def slots(self) -> int:
+        """How many requests it runs at once."""
+
+    @abc.abstractmethod
+    async def prepare(self) -> None:
+        """Learn what the card needs, without loading the model."""
+
+    @abc.abstractmethod
+    async def stage(self, spec: Spec) -> Commit:
+        """Do all of a change that can fail. Nothing takes effect until the result is called."""
+
+
+def _instantiate(chosen: ChosenPlugin, model: str, database: Database) -> Plugin:
+    try:
+        return chosen.plugin_class(chosen.settings, PluginStorage(database, model, chosen.name, chosen.plugin_class))
+    except Exception as error:
+        raise SetupError(f"Plugin `{chosen.name}` did not start: {type(error).__name__}: {error}") from None

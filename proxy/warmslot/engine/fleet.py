@@ -1,21 +1,21 @@
-"""All models, and which one answers a request."""
+"""Which model answers a request, whether there is room for it, and the record that it leaves."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from warmslot.config.loading import Setup
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.generation import Emit
 from warmslot.engine.journal import Journal, Trace
+from warmslot.engine.remote.placement import Visits
 from warmslot.engine.resources import Resources
-from warmslot.engine.runner import Runner
-from warmslot.errors import RequestError, ShuttingDownError
+from warmslot.engine.roster import Backend, Roster
+from warmslot.errors import RequestError, SetupError, ShuttingDownError
 from warmslot.plugin import Record, Reply, Request
-from warmslot.tasks import Tasks
+from warmslot.tasks import Tasks, until
 
 log = logging.getLogger(__name__)
 
@@ -24,38 +24,46 @@ class Fleet:
     def __init__(self, setup: Setup, resources: Resources) -> None:
         self.setup = setup
         self.resources = resources
-        self.deployments: dict[str, Deployment] = {}
+        self.roster = Roster(resources)
         self.journal = Journal()
+        self.visits = Visits()
         self.ready = False
         self._draining = False
-        self._in_flight: Counter[str] = Counter()
         self._interruptions: set[asyncio.Timeout] = set()
         self._tasks = Tasks()
 
+    @property
+    def deployments(self) -> dict[str, Deployment]:
+        return self.roster.deployments
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._interruptions)
+
     async def start(self, setup: Setup) -> None:
         self.setup = setup
-        self.deployments = {name: Deployment(name, setup, self.resources) for name in setup.config.models}
-        # One at a time: each server sizes itself by the memory that it finds free.
-        for deployment in self.deployments.values():
-            await deployment.load()
+        await self.roster.start(setup)
         self.ready = True
+
+    async def reconfigure(self, setup: Setup) -> None:
+        await self.roster.reconfigure(setup)
+        self.setup = setup
 
     async def drain(self) -> None:
         """Refuse new requests, and give the others time to end."""
         self.ready, self._draining = False, True
-        if count := self._in_flight.total():
-            log.info("Waiting for %d requests to end. Press Ctrl-C again to stop now.", count)
+        if self.in_flight:
+            log.info("Waiting for %d requests to end. Press Ctrl-C again to stop now.", self.in_flight)
         deadline = time.monotonic() + self.setup.config.limits.drain_seconds
         try:
-            while self._in_flight.total() and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
+            await until(lambda: not self.in_flight or time.monotonic() > deadline)
         finally:
             for interruption in self._interruptions:
                 interruption.reschedule(0)
 
     async def stop(self) -> None:
         self.ready = False
-        await asyncio.gather(*(deployment.unload() for deployment in self.deployments.values()))
+        await self.roster.stop()
         await self._tasks.wait(1)
         await self._tasks.cancel()
 
@@ -64,21 +72,13 @@ class Fleet:
             raise ShuttingDownError()
         if not self.ready:
             raise RequestError("The models are loading.", status=503, code="loading", retry_after=2)
-        name = name or self.setup.config.default_model
-        for deployment in self.deployments.values():
-            if name == deployment.name or name in deployment.card.aliases:
-                return deployment
-        if not name or len(self.deployments) == 1:
-            return next(iter(self.deployments.values()))
-        message = f"There is no model {name[:100]!r}. The models are: {', '.join(self.deployments)}."
-        raise RequestError(message, status=404, code="model_not_found", param="model")
+        return self.roster.named(name or self.setup.config.default_model)
 
     @contextlib.asynccontextmanager
-    async def using(self, name: str | None) -> AsyncIterator[Runner]:
-        """A model, kept loaded for the length of the block."""
-        runner = self.find(name).runner
-        assert runner
-        yield runner
+    async def using(self, name: str | None) -> AsyncIterator[Backend]:
+        """A model, loaded if need be, and kept loaded for the length of the block."""
+        async with self._admitted(deployment := self.find(name)), self.roster.using(deployment) as backend:
+            yield backend
 
     async def answer(self, request: Request, emit: Emit | None) -> Reply:
         deployment = self.find(request.model)
@@ -88,7 +88,10 @@ class Fleet:
         try:
             deployment = await self._choose(request, deployment)
             request.model = record.model = deployment.name
-            return await self._admit(deployment, request, emit, trace)
+            async with self._admitted(deployment):
+                self.visits.note(request)
+                async with self.roster.using(deployment) as backend:
+                    return await backend.answer(request, emit, trace)
         except RequestError as error:
             record.status, record.error = error.status, error.code or "invalid_request"
             raise
@@ -103,33 +106,42 @@ class Fleet:
             self._tasks.spawn(self._conclude(deployment, trace))
 
     async def _choose(self, request: Request, named: Deployment) -> Deployment:
-        cards = {name: deployment.card for name, deployment in self.deployments.items()}
+        with _as_unavailable():
+            await named.prepare()
+        cards = {name: deployment.card for name, deployment in self.deployments.items()} | {named.name: named.card}
         chosen = await named.chain.first_text("choose_model", request=request, models=cards)
-        if chosen is not None and chosen not in self.deployments:
+        if chosen is not None and chosen not in cards:
             raise RequestError(f"A plugin chose the unknown model {chosen!r}.", status=500, code="plugin_error")
-        return self.deployments[chosen] if chosen else named
+        return self.deployments.get(chosen or "", named)
 
-    async def _admit(self, deployment: Deployment, request: Request, emit: Emit | None, trace: Trace) -> Reply:
-        runner, name = deployment.runner, deployment.name
-        assert runner
-        slots = runner.launched.layout.slots * deployment.config.replicas
-        if self._in_flight[name] >= slots + self.setup.config.limits.queue:
-            message = f"The queue of model `{name}` is full."
+    @contextlib.asynccontextmanager
+    async def _admitted(self, deployment: Deployment) -> AsyncIterator[None]:
+        if deployment.in_flight >= deployment.slots + self.setup.config.limits.queue:
+            message = f"The queue of model `{deployment.name}` is full."
             raise RequestError(message, status=429, code="queue_full", retry_after=1)
-        self._in_flight[name] += 1
-        interruption = asyncio.timeout(None)
-        self._interruptions.add(interruption)
+        deployment.in_flight += 1
+        self._interruptions.add(interruption := asyncio.timeout(None))
         try:
             async with interruption:
-                return await runner.answer(request, emit, trace)
+                with _as_unavailable():
+                    yield
         except TimeoutError:
             raise ShuttingDownError() from None
         finally:
             self._interruptions.remove(interruption)
-            self._in_flight[name] -= 1
+            deployment.in_flight -= 1
 
     async def _conclude(self, deployment: Deployment, trace: Trace) -> None:
         if trace.afterwork:
             await asyncio.wait(trace.afterwork)
         self.journal.add(trace.record)
         await deployment.chain.notify("request_ended", record=trace.record)
+
+
+@contextlib.contextmanager
+def _as_unavailable() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        log.error("%s", error)
+        raise RequestError(str(error), status=503, code="model_unavailable", retry_after=5) from None

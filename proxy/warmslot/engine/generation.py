@@ -4,15 +4,34 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from warmslot.engine.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request, Stop, Watcher
-from warmslot.servers.client import RefusalError, ServerLostError
-from warmslot.slots.lease import Lease
+from warmslot.servers.client import Client, Headers, RefusalError, ServerLostError
 
 Emit: TypeAlias = Callable[[Delta], None]
+
+
+class _Reachable(Protocol):
+    @property
+    def client(self) -> Client: ...
+
+
+class Seat(Protocol):
+    """Where a generation runs. `Lease` says what each part is for."""
+
+    @property
+    def server(self) -> _Reachable: ...
+    @property
+    def fields(self) -> JSON: ...
+    @property
+    def should_share(self) -> bool: ...
+    async def share(self) -> None: ...
+    def prefilling(self, total: int, cached: int, processed: int) -> None: ...
+    def generating(self, generated: int) -> None: ...
+    def ending(self) -> None: ...
 
 
 class Generation:
@@ -67,13 +86,13 @@ class Generation:
         self._show_watchers(generated)
         return True
 
-    async def run(self, lease: Lease) -> Reply:
+    async def run(self, seat: Seat, headers: Headers = None) -> Reply:
         try:
-            if not self._abandoned and await self._stream(lease, may_pause=True):
+            if not self._abandoned and await self._stream(seat, headers, may_pause=True):
                 self._paused_progress, self._progress = self._progress, None
-                await lease.share()
+                await seat.share()
                 if not self._abandoned:
-                    await self._stream(lease, may_pause=False)
+                    await self._stream(seat, headers, may_pause=False)
         except RefusalError as error:
             # The text has been streamed, and only the server's last look at the whole of it failed.
             if not (error.message.startswith("Failed to parse input") and self.accepted):
@@ -81,7 +100,7 @@ class Generation:
             self.stop = Stop("unparsable")
         finally:
             self._interruption = None
-            lease.ending()
+            seat.ending()
             self._account()
         if self._failure:
             raise self._failure
@@ -89,21 +108,21 @@ class Generation:
             raise ServerLostError("its reply broke off")
         return self.transcript.reply
 
-    async def _stream(self, lease: Lease, *, may_pause: bool) -> bool:
+    async def _stream(self, seat: Seat, headers: Headers, *, may_pause: bool) -> bool:
         """Returns whether it paused after the prompt, to let others have a copy."""
         path = "/v1/chat/completions" if self._request.kind == "chat" else "/completion"
-        events = lease.server.client.stream(path, self._upstream_body() | lease.fields)
+        events = seat.server.client.stream(path, self._upstream_body() | seat.fields, headers)
         read = self.transcript.read
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as self._interruption, contextlib.aclosing(events):
                 async for event in events:
                     if progress := event.pop("prompt_progress", None):
-                        self._note_progress(lease, progress)
+                        self._note_progress(seat, progress)
                         self.transcript.hold_echo(event)
-                        if may_pause and progress["processed"] >= progress["total"] and lease.should_share:
+                        if may_pause and progress["processed"] >= progress["total"] and seat.should_share:
                             return True
                     elif delta := read(event):
-                        lease.generating(delta.generated)
+                        seat.generating(delta.generated)
                         self._deliver(delta)
                     if self.stop or self._abandoned:
                         break
@@ -125,8 +144,8 @@ class Generation:
                 body.setdefault("echo", True)
         return body
 
-    def _note_progress(self, lease: Lease, progress: JSON) -> None:
-        lease.prefilling(progress["total"], progress["cache"], progress["processed"])
+    def _note_progress(self, seat: Seat, progress: JSON) -> None:
+        seat.prefilling(progress["total"], progress["cache"], progress["processed"])
         first, self._progress = not self.accepted, progress
         if self._emit and not self._paused_progress:
             if self._body.get("return_progress"):
@@ -187,6 +206,12 @@ class Generation:
         timings |= _timing("prompt", reply.prompt_tokens - reply.cached_tokens, progress["time_ms"])
         if not self.transcript.finished:
             timings |= _timing("predicted", reply.generated_tokens, 1000 * decoding)
+
+
+def explained(error: RequestError) -> RequestError:
+    if error.code == "exceed_context_size_error":
+        return RequestError.context_overflow(error.details["n_prompt_tokens"], error.details["n_ctx"])
+    return error
 
 
 def _timing(name: str, tokens: int, milliseconds: float) -> JSON:

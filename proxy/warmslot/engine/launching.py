@@ -1,27 +1,27 @@
 """Starting a model's servers with the flags that suit what they turn out to be able to do."""
 
-import asyncio
 import contextlib
 import logging
 import os
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import orjson
 import xxhash
 
 from warmslot.config.schema import ModelConfig
+from warmslot.engine.weights import Weights
 from warmslot.errors import RequestError, SetupError
 from warmslot.host.chain import Chain
 from warmslot.plugin import Launch
-from warmslot.provision import ModelFiles
 from warmslot.servers import wrapper
+from warmslot.servers.advice import Machine, advice
 from warmslot.servers.binary import Binary
+from warmslot.servers.devices import placements, usable_cores, uses_gpu
 from warmslot.servers.flags import UserFlags, value_of
 from warmslot.servers.layout import Layout
-from warmslot.servers.metadata import read_metadata
 from warmslot.servers.process import Command
 from warmslot.servers.supervisor import Server
 from warmslot.slots import probe
@@ -59,14 +59,20 @@ class Launched:
     default_max_tokens: int | None
     batch_tokens: int
 
+    placements: list[list[str]]
+    """Each replica's flags for its devices or threads."""
 
-def inherited_environment() -> dict[str, str]:
+    advice: list[str]
+    """How the servers leave the machine's speed unused."""
+
+
+def environment(extra: Mapping[str, str]) -> dict[str, str]:
     """llama-server reads flags from `LLAMA_ARG_*` too, where we would not see them."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")} | dict(extra)
 
 
 class Launcher:
-    def __init__(self, name: str, config: ModelConfig, files: ModelFiles, binary: Binary, site: Site) -> None:
+    def __init__(self, name: str, config: ModelConfig, files: Weights, binary: Binary, site: Site) -> None:
         self._name = name
         self._config = config
         self._files = files
@@ -75,17 +81,19 @@ class Launcher:
         self._flags = UserFlags.parse(config.args)
         self._layout = Layout.of(config, self._flags)
         self._marker = f"<__media_{secrets.token_hex(12)}__>"
-        self._launch = Launch(model=name, args=self._flags.passed)
-        self._metadata: dict[str, Any] = {}
+        self._launch = Launch(model=name)
+        self._metadata = files.metadata
         self._template_args: list[str] = []
+        self._placements: list[list[str]] = []
+
+    async def suits(self, chain: Chain) -> bool:
+        """Whether other plugins would have had the servers started just as they were."""
+        return await self._configured(chain) == self._launch
 
     async def launch(self, chain: Chain) -> Launched:
-        self._metadata = await asyncio.to_thread(read_metadata, self._files.model)
-        self._launch.template = self._find_template()
-        try:
-            await chain.run("configure_launch", launch=self._launch)
-        except RequestError as error:
-            raise SetupError(f"Model `{self._name}` did not start: {error}") from None
+        config, gpus = self._config, self._binary.gpus
+        self._launch = await self._configured(chain)
+        self._placements = placements(config.replicas, gpus, config.devices, self._launch.args, usable_cores())
         self._template_args = self._write_template()
         fingerprint = self._fingerprint()
 
@@ -98,6 +106,7 @@ class Launcher:
                     await first.stop()
                     first = await self._start(0, abilities, on_failure)
             others = [await self._start(number, abilities, on_failure) for number in range(1, self._config.replicas)]
+            machine = await Machine.inspect()
             on_failure.pop_all()
         return Launched(
             [first, *others],
@@ -108,13 +117,25 @@ class Launcher:
             first.props.get("media_marker", "<__media__>"),
             self._flags.default_max_tokens,
             int(value_of(self._launch.args, "-b", "--batch-size") or 2048),
+            self._placements,
+            list(advice(machine, gpus, list(first.log), uses_gpu=uses_gpu(gpus, config.devices, self._launch.args))),
         )
 
+    async def _configured(self, chain: Chain) -> Launch:
+        args, env = list(self._flags.passed), dict(self._config.env)
+        launch = Launch(model=self._name, args=args, env=env, template=self._find_template())
+        try:
+            await chain.run("configure_launch", launch=launch)
+        except RequestError as error:
+            raise SetupError(f"Model `{self._name}` did not start: {error}") from None
+        return launch
+
     async def _start(self, number: int, abilities: Abilities, on_failure: contextlib.AsyncExitStack) -> Server:
-        env = {**inherited_environment(), **self._launch.env}
+        env = environment(self._launch.env)
         # Slot debugging shows a reply's raw text in /slots, which only Warmslot can reach.
         env |= {"LLAMA_SERVER_SLOTS_DEBUG": "1", "LLAMA_MEDIA_MARKER": self._marker}
         argv = [str(self._binary.path), *self._model_args(), *self._template_args, *self._own_args(abilities)]
+        argv += self._placements[number]
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
         server = Server(name, Command(argv, env, self._site.folder), self._site.runtime)
         on_failure.push_async_callback(server.stop)
@@ -178,8 +199,7 @@ class Launcher:
         libraries = [
             path for folder in (binary.parent, binary.parent.parent / "lib") for path in folder.glob("libllama.*")
         ]
-        parts = self._files.model.parent.glob("*-of-*.gguf") if "-00001-of-" in self._files.model.name else ()
-        stamps = sorted(filter(None, map(_stamp, {binary, self._files.model, *libraries, *parts, *named})))
+        stamps = sorted(filter(None, map(_stamp, {binary, *self._files.parts, *libraries, *named})))
         return xxhash.xxh3_128_hexdigest(orjson.dumps([words, sorted(self._launch.env.items()), stamps]))
 
     async def _probe(self, server: Server, fingerprint: str) -> Abilities:

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import time
 from dataclasses import replace
+from typing import Self
 
 from warmslot.config.schema import ModelConfig
 from warmslot.engine.attempt import Attempt
 from warmslot.engine.crashes import Suspects
-from warmslot.engine.generation import Emit, Generation
+from warmslot.engine.generation import Emit, Generation, explained
 from warmslot.engine.journal import Trace
 from warmslot.engine.launching import Launched
 from warmslot.engine.misses import Ledger
@@ -19,7 +21,7 @@ from warmslot.engine.pause import plan_slices
 from warmslot.engine.sequel import after_reasoning, joined
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
-from warmslot.plugin import JSON, Prompt, Record, Reply, Request, Stop, Turn
+from warmslot.plugin import JSON, Prompt, Reply, Request, Stop, Turn
 from warmslot.servers.client import RefusalError, ServerLostError
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefill import Prefill
@@ -42,6 +44,18 @@ class Runner:
         self._suspects = Suspects()
         self._attempts: set[Attempt] = set()
         self.monitor = Monitor(pool, self._attempts, config, launched.batch_tokens)
+
+    def __str__(self) -> str:
+        layout, replicas = self.launched.layout, len(self.launched.servers)
+        source = " from a shared pool" if layout.shared and layout.slots > 1 else ""
+        size = f"{layout.slots * replicas} slots, {self.model.context} tokens a conversation{source}"
+        return f"{size}; {self.launched.abilities}"
+
+    def with_plugins(self, model: LoadedModel, chain: Chain) -> Self:
+        """A runner on the same servers. Requests that have begun keep the plugins that they began with."""
+        successor = copy.copy(self)
+        successor.model, successor.chain = model, chain
+        return successor
 
     async def answer(self, request: Request, emit: Emit | None, trace: Trace) -> Reply:
         await self._let_turns_settle(request.scope)
@@ -75,7 +89,7 @@ class Runner:
                 return await self._try(attempt, trace), attempt.generation.stop
             except RequestError as error:
                 if not (alone := self._may_retry(request, attempt, error)):
-                    raise _explained(error) from None
+                    raise explained(error) from None
 
     async def _let_turns_settle(self, scope: str) -> None:
         """A quick client sends its next turn before the last one has been remembered."""
@@ -134,23 +148,20 @@ class Runner:
             return await attempt.reply(settle)
         finally:
             if attempt.work:
-                attempt.work.add_done_callback(lambda _: self._conclude(attempt, trace.record))
+                attempt.work.add_done_callback(lambda _: self._conclude(attempt, trace))
                 trace.afterwork.append(attempt.work)
             else:
                 self._attempts.discard(attempt)
 
-    def _conclude(self, attempt: Attempt, record: Record) -> None:
+    def _conclude(self, attempt: Attempt, trace: Trace) -> None:
         self._attempts.discard(attempt)
         lease, turn, generation = attempt.lease, attempt.turn, attempt.generation
         assert lease
         assert attempt.granted_at
-        reply = generation.transcript.reply
+        record, reply = trace.record, generation.transcript.reply
+        trace.note(generation)
         record.replica, record.slot, record.restored = lease.slot.replica.number, lease.slot.id, lease.restored
-        record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
-        record.generated_tokens, record.finish_reason = reply.generated_tokens, reply.finish_reason
         record.queued_seconds = attempt.granted_at - attempt.job.arrived
-        if generation.first_token_at:
-            record.first_token_seconds = time.time() - record.started - (time.monotonic() - generation.first_token_at)
         if not turn:
             return
         record.miss, prefilled = self._ledger.explain(turn, lease, self.model)
@@ -171,9 +182,3 @@ class Runner:
         retry = not attempt.job.alone and not attempt.generation.sent_something
         self.pool.events["retry"] += retry
         return retry
-
-
-def _explained(error: RequestError) -> RequestError:
-    if error.code == "exceed_context_size_error":
-        return RequestError.context_overflow(error.details["n_prompt_tokens"], error.details["n_ctx"])
-    return error

@@ -2,6 +2,7 @@
 
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.fleet import Fleet
+from warmslot.engine.remote.deployment import RemoteDeployment
 from warmslot.plugin import JSON
 from warmslot.servers.supervisor import Server
 from warmslot.slots.state import Replica, Slot
@@ -20,8 +21,11 @@ def status(fleet: Fleet) -> JSON:
 
 
 def _model(deployment: Deployment) -> JSON:
+    if isinstance(deployment, RemoteDeployment):
+        nodes = [{"url": node.url, "up": node.up} for node in deployment.relay.cluster.nodes.values()]
+        return {"loaded": False, "events": dict(deployment.events), "nodes": nodes}
     if not (runner := deployment.runner):
-        return {"loaded": False}
+        return {"loaded": False, "events": dict(deployment.events)}
     pool, abilities = runner.pool, runner.launched.abilities
     return {
         "loaded": True,

@@ -46,6 +46,9 @@ class Chain:
         }
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
+    def implements(self, *hooks: str) -> bool:
+        return any(self._hooks[hook] for hook in hooks)
+
     async def run(self, hook: str, **arguments: Any) -> None:
         for impl in self._hooks[hook]:
             await self._await(impl, hook, arguments)

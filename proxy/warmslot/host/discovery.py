@@ -28,6 +28,9 @@ class ChosenPlugin:
     settings: Settings
     origin: str
 
+    is_named: bool
+    """Whether the configuration names it. A built-in is on without that."""
+
 
 class _HostKeys(StrictModel):
     """The keys of a plugin's entry that are not its settings."""
@@ -71,7 +74,7 @@ def _for_model(model: str, config: Config, document: Document) -> list[ChosenPlu
             raise document.mistake(places[-1], str(error)) from None
         if host.enabled:
             settings = document.validate(settings_class(plugin_class), entry, *places)
-            chosen.append(ChosenPlugin(name, plugin_class, settings, origin))
+            chosen.append(ChosenPlugin(name, plugin_class, settings, origin, bool(places)))
     return chosen
 
 

@@ -1,9 +1,9 @@
 """HTTP calls to one llama-server."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import aiohttp
 import orjson
@@ -11,6 +11,8 @@ import orjson
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.servers.sse import EventParser
+
+Headers: TypeAlias = Mapping[str, str] | None
 
 _WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
 
@@ -57,22 +59,26 @@ class Client:
         # The server promises keep-alive, yet closes after every stream: no connection is used twice.
         return cls(aiohttp.UnixConnector(str(socket), force_close=True, limit=0), "http://localhost", key)
 
+    @classmethod
+    def at_url(cls, url: str, key: str | None, *, keep_alive: bool = False) -> Self:
+        return cls(aiohttp.TCPConnector(force_close=not keep_alive, limit=0), url, key)
+
     async def close(self) -> None:
         await self._session.close()
 
-    async def get(self, path: str) -> Any:
-        return await self._whole("GET", path, None)
+    async def get(self, path: str, headers: Headers = None) -> Any:
+        return await self._whole("GET", path, None, headers)
 
-    async def post(self, path: str, body: JSON) -> Any:
-        answer = await self._whole("POST", path, orjson.dumps(body))
+    async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
+        answer = await self._whole("POST", path, orjson.dumps(body), headers)
         self.progress += not path.startswith(_WITHOUT_INFERENCE) or not self.open_calls
         return answer
 
-    async def stream(self, path: str, body: JSON) -> AsyncGenerator[JSON, None]:
+    async def stream(self, path: str, body: JSON, headers: Headers = None) -> AsyncGenerator[JSON, None]:
         """The server's events. Closing the iterator closes the connection, which cancels the work."""
         parser = EventParser()
         with self._watching():
-            async with self._session.post(self._url + path, data=orjson.dumps(body)) as response:
+            async with self._request("POST", path, orjson.dumps(body), headers) as response:
                 if response.status != 200:
                     raise _refusal(response.status, await response.read())
                 while chunk := await response.content.readany():
@@ -85,13 +91,18 @@ class Client:
                             raise RefusalError(500, event["error"])
                         yield event
 
-    async def _whole(self, method: str, path: str, data: bytes | None) -> Any:
+    async def _whole(self, method: str, path: str, data: bytes | None, headers: Headers) -> Any:
         with self._watching():
-            async with self._session.request(method, self._url + path, data=data) as response:
+            async with self._request(method, path, data, headers) as response:
                 answer = await response.read()
             if response.status != 200:
                 raise _refusal(response.status, answer)
             return orjson.loads(answer)
+
+    def _request(
+        self, method: str, path: str, data: bytes | None, headers: Headers
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._session.request(method, self._url + path, data=data, headers=headers, allow_redirects=False)
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:

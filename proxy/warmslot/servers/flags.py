@@ -24,6 +24,8 @@ _REFUSED = {
     ("--sleep-idle-seconds",): "a sleeping server forgets its slots; use `unload_after`",
     ("--log-disable",): "Warmslot reads the log to explain failures",
 }
+DEVICE_FLAGS = ("-dev", "--device")
+THREAD_FLAGS = ("-t", "--threads")
 _REASONS = {flag: reason for flags, reason in _REFUSED.items() for flag in flags}
 
 

@@ -13,6 +13,8 @@ from warmslot.servers.metadata import read_metadata
 def read_template(target: str, setup: Setup) -> str:
     """`target` is a configured model, a Hub reference, a GGUF file or a Jinja file."""
     if model := setup.config.models.get(target):
+        if not model.model:
+            raise SetupError(f"`{target}` runs elsewhere. Run this command there, or name its template's file.")
         flags = UserFlags.parse(model.args)
         if flags.template_file:
             source = _read(setup.folder / flags.template_file)

@@ -14,7 +14,7 @@ import aiohttp
 import yaml
 
 from warmslot.config.loading import Source
-from warmslot.engine.launching import inherited_environment
+from warmslot.engine.launching import environment
 from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import JSON
 from warmslot.servers.client import Client
@@ -104,7 +104,7 @@ def _name(mode: Mode) -> str:
 async def _bare(model: Path, llama_server: Path) -> AsyncIterator[Client]:
     socket, key = model.with_name("bare.sock"), secrets.token_hex()
     argv = [llama_server, "--model", model, "--host", socket, "--parallel", 1, "--cache-ram", 0, *puppet.ARGS]
-    env = inherited_environment() | {"LLAMA_API_KEY": key}
+    env = environment({"LLAMA_API_KEY": key})
     command = Command([*map(str, argv), "--no-prefill-assistant"], env, model.parent)
     process, client = await Process.start(command, deque(maxlen=1)), Client.on_socket(socket, key)
     try:

@@ -1,0 +1,164 @@
+"""A model whose servers Warmslot runs: starting them, changing their plugins, and ending them."""
+
+import asyncio
+import contextlib
+import logging
+
+from warmslot.engine.deployment import Commit, Deployment, Spec
+from warmslot.engine.launching import Launched, Launcher, environment
+from warmslot.engine.model import LoadedModel
+from warmslot.engine.resources import Resources
+from warmslot.engine.runner import Runner
+from warmslot.engine.weights import Weights
+from warmslot.errors import RequestError, SetupError
+from warmslot.plugin import ModelCard
+from warmslot.provision import find_llama_server, has_projector
+from warmslot.servers import sizing
+from warmslot.servers.binary import Binary
+from warmslot.servers.flags import UserFlags
+from warmslot.servers.layout import Layout
+from warmslot.slots.keeper import Keeper
+from warmslot.slots.pool import Pool
+from warmslot.slots.rates import Rates
+from warmslot.tasks import in_daemon_thread
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 60
+"""How long an unload waits for its slots to be saved."""
+
+
+class LocalDeployment(Deployment):
+    def __init__(self, name: str, spec: Spec, resources: Resources) -> None:
+        super().__init__(name, spec, resources)
+        self.size = 0
+        """Bytes that its servers are expected to take."""
+        self._launcher: Launcher | None = None
+        self._proven: Spec | None = None
+        """The spec that last loaded."""
+        self._rates: dict[str, Rates] = {}
+        self._preparing = asyncio.Lock()
+        self._adopt(spec, None)
+
+    @property
+    def card(self) -> ModelCard:
+        return self._card
+
+    @property
+    def slots(self) -> int:
+        return self._layout.slots * self.config.replicas
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.runner is not None and self._proven is not self.spec
+
+    async def prepare(self) -> None:
+        while not self._weights:
+            async with self._preparing:
+                spec = self.spec
+                weights = self._weights or await _fetch(spec)
+                if spec is self.spec:
+                    self._adopt(spec, weights)
+
+    async def load(self) -> None:
+        try:
+            await self._load(self.spec)
+        except SetupError as error:
+            if not self._proven or self._proven is self.spec:
+                raise
+            log.error("%s\n  Its earlier settings stay in force.", error)
+            self._adopt(self._proven, None)
+            await self._load(self.spec)
+
+    async def unload(self) -> None:
+        """Save the slots, and end the servers. The caller has let the requests end."""
+        runner, self.runner = self.runner, None
+        if not runner:
+            return
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(SAVE_SECONDS):
+                    await runner.pool.save_all()
+        finally:
+            await runner.monitor.stop()
+            await runner.pool.tasks.cancel()
+            await asyncio.gather(*(server.stop() for server in runner.launched.servers))
+
+    async def stage(self, spec: Spec) -> Commit:
+        runner, running = self.runner, self._proven
+        if not (runner and running and self._launcher):
+            return lambda: self._adopt(spec, None)
+        weights = await _fetch(spec)  # The old servers go on serving during a download.
+        successor = None
+        if spec.has_servers_of(running) and spec.chain is running.chain:
+            successor = runner
+        elif spec.has_servers_of(running) and await self._launcher.suits(spec.chain):
+            successor = runner.with_plugins(await self._start_plugins(spec, runner.launched, runner.pool), spec.chain)
+
+        def commit() -> None:
+            if successor and self.runner is runner:
+                self.runner, self._proven = successor, spec
+            self._adopt(spec, weights)
+
+        return commit
+
+    def _adopt(self, spec: Spec, weights: Weights | None) -> None:
+        self.spec, self._weights = spec, weights
+        config, flags = spec.config, UserFlags.parse(spec.config.args)
+        self._layout = Layout.of(config, flags)
+        if weights:
+            estimate = sizing.server_bytes(weights.size, self._layout, weights.metadata, flags.passed)
+            self.size = config.memory or estimate * config.replicas
+        context = config.context or sizing.conversation_tokens(self._layout, weights.metadata if weights else {})
+        self._card = ModelCard(
+            name=self.name,
+            aliases=tuple(config.aliases),
+            vision=bool(weights.mmproj if weights else config.mmproj or has_projector(config.model or "")),
+            context=self.runner.model.context if self.runner and not self.is_outdated else context,
+        )
+
+    async def _load(self, spec: Spec) -> None:
+        path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
+        binary, weights = await asyncio.gather(Binary.probe(path, environment(spec.config.env)), _fetch(spec))
+        launcher = Launcher(self.name, spec.config, weights, binary, self.resources.site)
+        launched = await launcher.launch(spec.chain)
+        async with contextlib.AsyncExitStack() as on_failure:
+            for server in launched.servers:
+                on_failure.push_async_callback(server.stop)
+            pool = self._pool(launched)
+            model = await self._start_plugins(spec, launched, pool)
+            on_failure.pop_all()
+        is_first = not self._proven or not spec.has_servers_of(self._proven)
+        self.runner = Runner(launched, model, pool, spec.chain, spec.config)
+        self._launcher, self._proven = launcher, spec
+        self.events["load"] += 1
+        if spec is self.spec:
+            self._adopt(spec, weights)
+        log.info("%s is ready: %s", self.name, self.runner)
+        for advice in launched.advice if is_first else ():
+            log.warning("%s: %s", self.name, advice)
+
+    def _pool(self, launched: Launched) -> Pool:
+        # What was measured before a swap still holds after it.
+        rates = self._rates.get(launched.fingerprint) or Rates(launched.abilities)
+        rates.abilities = launched.abilities
+        self._rates = {launched.fingerprint: rates}
+        layout = launched.layout
+        shared_tokens = (layout.total or launched.servers[0].context) if layout.shared else None
+        keeper = Keeper(self.resources.store, self.name, launched.fingerprint, rates)
+        pool = Pool(launched.servers, keeper, shared_tokens=shared_tokens)
+        pool.events = self.events
+        return pool
+
+    async def _start_plugins(self, spec: Spec, launched: Launched, pool: Pool) -> LoadedModel:
+        model = LoadedModel(self.name, launched, pool, spec.chain, spec.config.context)
+        try:
+            model.exact_prompts = await model.renderer.wrapper_works()
+            await spec.chain.run("model_started", model=model)
+        except RequestError as error:
+            raise SetupError(f"Model `{self.name}` did not start: {error}") from None
+        return model
+
+
+async def _fetch(spec: Spec) -> Weights:
+    return await in_daemon_thread(lambda: Weights.fetch(spec.config.model or "", spec.config.mmproj))

@@ -1,0 +1,1 @@
+"""Models that run elsewhere: on bare llama-servers, or behind other Warmslots."""

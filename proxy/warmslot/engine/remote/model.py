@@ -1,0 +1,69 @@
+"""A remote model, as plugins see it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from warmslot.engine.media import PUBLIC_MARKER, TAG
+from warmslot.engine.remote.cluster import Cluster
+from warmslot.engine.rendering import Renderer
+from warmslot.host.chain import Chain
+from warmslot.plugin import JSON, Prompt, Request
+
+UNKNOWN_CONTEXT = 2**20
+"""A node that has not loaded its model may not know its context yet. It will enforce it."""
+COUNTED_CHARS_A_TOKEN = 16
+
+
+class RemoteModel:
+    exact_prompts = False
+
+    def __init__(
+        self,
+        name: str,
+        cluster: Cluster,
+        chain: Chain,
+        context: int | None,
+        post: Callable[[str, JSON], Awaitable[Any]],
+    ) -> None:
+        self.name = name
+        self.post = post
+        self.renderer = Renderer(post, PUBLIC_MARKER)
+        self._cluster = cluster
+        self._chain = chain
+        self._context = context
+
+    @property
+    def known_context(self) -> int | None:
+        sizes = [self._context, *(node.facts.get("context") for node in self._cluster.nodes.values())]
+        return min(filter(None, sizes), default=None)
+
+    @property
+    def context(self) -> int:
+        return self.known_context or UNKNOWN_CONTEXT
+
+    @property
+    def template(self) -> str | None:
+        return next((text for node in self._cluster.live if (text := node.facts.get("template"))), None)
+
+    async def render(self, body: JSON) -> str:
+        return await self.renderer.render(body)
+
+    async def prompt(self, request: Request) -> Prompt:
+        own = await self.renderer.own_prompt(request)
+        return await self._chain.rewrite_prompt(request, own, self)
+
+    async def tokenize(self, text: str) -> list[bytes]:
+        answer = await self.post("/tokenize", {"content": text, "with_pieces": True})
+        pieces = (token["piece"] for token in answer["tokens"])
+        return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
+
+    async def count_tokens(self, request: Request, prompt: Prompt) -> int:
+        text = TAG.sub("", prompt.text)
+        sample = text[: COUNTED_CHARS_A_TOKEN * self.context]
+        answer = await self.post("/tokenize", {"content": sample, "add_special": True})
+        return len(answer["tokens"]) * max(len(text), 1) // max(len(sample), 1)
+
+    async def fits(self, request: Request, prompt: Prompt, room: int = 1) -> bool:
+        if len(prompt.text.encode()) + room < self.context:
+            return True
+        return await self.count_tokens(request, prompt) + room <= self.context

@@ -1,0 +1,102 @@
+"""One server that runs elsewhere, and whether it is well."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from urllib.parse import urlencode
+
+from warmslot.engine.remote.placement import Offer
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON
+from warmslot.servers.client import Client, RefusalError
+
+log = logging.getLogger(__name__)
+
+PEER_ROUTE = "/warmslot/v1/peer"
+CHECK_SECONDS = 2
+ANSWER_SECONDS = 5
+OFFER_SECONDS = 0.5
+SILENT_CHECKS = 3
+"""After so many checks with no answer and no token, the requests that it holds are given up."""
+
+
+class Node:
+    def __init__(self, url: str, name: str, model: str, key: str | None, on_change: Callable[[], None]) -> None:
+        self.url = url
+        self.name = name
+        self.model = model
+        self.up = False
+        self.failure: str | None = None
+        self.is_warmslot = False
+        self.facts: JSON = {}
+        """Its `context`, `vision` and `template`, as far as it tells them."""
+        self.in_flight = 0
+        self.client = Client.at_url(url, key)
+        self._checker = Client.at_url(url, key, keep_alive=True)
+        self._key = key
+        self._on_change = on_change
+
+    @property
+    def kind(self) -> str:
+        return "Warmslot" if self.is_warmslot else "llama-server"
+
+    async def watch(self) -> None:
+        silent, progress = 0, 0
+        while True:
+            answered = await self._check()
+            silent = 0 if answered or self.client.progress != progress else silent + 1
+            if silent >= SILENT_CHECKS and self.client.open_calls:
+                lost, self.client = self.client, Client.at_url(self.url, self._key)
+                await lost.close()
+            progress = self.client.progress
+            await asyncio.sleep(CHECK_SECONDS if self.up else CHECK_SECONDS / 4)
+
+    async def close(self) -> None:
+        await asyncio.gather(self.client.close(), self._checker.close())
+
+    async def offer(self, keys: str, headers: Mapping[str, str]) -> Offer | None:
+        """None if it does not answer at once."""
+        try:
+            async with asyncio.timeout(OFFER_SECONDS):
+                answer = await self._checker.get(self._peer_path(conversation=keys), headers)
+            return Offer(int(answer["familiarity"]), int(answer["busy"]), int(answer["conversations"]))
+        except (TimeoutError, RequestError, LookupError, TypeError, ValueError):
+            return None
+
+    def become(self, failure: str | None) -> None:
+        if self.up != (failure is None) or (failure and not self.failure):
+            log.log(logging.WARNING if failure else logging.INFO, "%s is %s", self.url, failure or "up")
+        self.up, self.failure = failure is None, failure
+        self._on_change()
+
+    async def _check(self) -> bool:
+        """Returns whether it answered at all."""
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                self.is_warmslot, self.facts = await self._ask()
+        except RefusalError as error:
+            self.become(f"down: it answers {error.status}, {error.message[:200]!r}")
+            return True
+        except (TimeoutError, RequestError):
+            self.become("down: it does not answer")
+            return False
+        except (LookupError, TypeError, AttributeError):
+            self.become("down: it answers as neither llama-server nor Warmslot")
+            return True
+        self.become(None)
+        return True
+
+    async def _ask(self) -> tuple[bool, JSON]:
+        try:
+            if self.is_warmslot or not self.up:
+                answer = await self._checker.get(self._peer_path())
+                return True, {"context": answer["context"], "vision": answer["vision"]}
+        except RefusalError as error:
+            if error.status != 404 or error.code == "model_not_found":
+                raise
+        props = await self._checker.get(f"/props?{urlencode({'model': self.model})}")
+        context, vision = props["default_generation_settings"]["n_ctx"], props.get("modalities", {}).get("vision")
+        return False, {"context": context, "vision": vision, "template": props.get("chat_template")}
+
+    def _peer_path(self, **query: str) -> str:
+        return f"{PEER_ROUTE}?{urlencode({'model': self.model, **query})}"

@@ -1,0 +1,158 @@
+"""A request's way to a server that runs elsewhere.
+
+No slot is ever pinned there: nothing shows whether others use that server too, or how it was started.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from warmslot.engine.generation import Emit, Generation, explained
+from warmslot.engine.journal import Trace
+from warmslot.engine.remote import placement
+from warmslot.engine.remote.cluster import Cluster
+from warmslot.engine.remote.model import RemoteModel
+from warmslot.engine.remote.node import Node
+from warmslot.engine.remote.placement import Trail
+from warmslot.errors import RequestError
+from warmslot.host.chain import Chain
+from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
+from warmslot.servers.client import ServerLostError
+from warmslot.tasks import Tasks
+
+SCOPE_HEADER = "X-Warmslot-Scope"
+_ELSEWHERE = ("server_lost", "queue_full", "loading", "shutting_down", "model_unavailable", "unavailable_error")
+"""Errors after which another node may do better."""
+_PROMPT_HOOKS = ("rewrite_prompt", "watch_reply", "turn_ended", "plan_prefill")
+
+
+@dataclass
+class _Plugins:
+    chain: Chain
+    model: RemoteModel
+    started: bool = False
+
+
+@dataclass(frozen=True)
+class _Seat:
+    """What a generation needs of a slot, where the slot is somebody else's business."""
+
+    server: Node
+    fields: JSON
+    should_share = False
+
+    async def share(self) -> None: ...
+    def prefilling(self, total: int, cached: int, processed: int) -> None: ...
+    def generating(self, generated: int) -> None: ...
+    def ending(self) -> None: ...
+
+
+class Relay:
+    def __init__(
+        self, name: str, cluster: Cluster, chains: tuple[Chain, Chain], context: int | None, events: Counter[str]
+    ) -> None:
+        """Of the `chains`, the first is run for bare servers, and the second for Warmslots, which have their own."""
+        self.cluster = cluster
+        self._plugins = [_Plugins(chain, RemoteModel(name, cluster, chain, context, self.post)) for chain in chains]
+        self.model = self._plugins[0].model
+        self._events = events
+        self._starting = asyncio.Lock()
+        self._settling: dict[str, asyncio.Task[None]] = {}
+        self.tasks = Tasks()
+        self.users = 0
+
+    async def post(self, path: str, body: JSON, scope: str = "") -> Any:
+        """A call that any node may take."""
+        *others, last = await self.cluster.any_order()
+        for node in others:
+            with self._occupying(node), self._failing_over(node):
+                return await node.client.post(path, {**body, "model": node.model}, _headers(scope))
+        with self._occupying(last):
+            return await last.client.post(path, {**body, "model": last.model}, _headers(scope))
+
+    async def answer(self, request: Request, emit: Emit | None, trace: Trace) -> Reply:
+        trail = Trail.of(request)
+        if settling := self._settling.get(trail.previous) or self._settling.get(trail.current):
+            await asyncio.wait([settling])
+        headers = _headers(request.scope) | {placement.HEADER: trail.keys}
+        nodes = await self.cluster.order(trail, headers)
+        plugins = self._plugins[nodes[0].is_warmslot]
+        with self._occupying(nodes[0]):
+            prompt = await self._prepare(request, plugins)
+        for node in nodes:
+            watchers = await plugins.chain.watchers(request, prompt, plugins.model)
+            generation = Generation(request, _body(request, node), watchers, emit)
+            with self._occupying(node), self._failing_over(node, generation, is_last=node is nodes[-1]):
+                reply = await generation.run(_Seat(node, {"model": node.model}), headers)
+                break
+        request.notes |= reply.extra.pop("warmslot", {})
+        trace.note(generation)
+        task = self._settling[trail.current] = self.tasks.spawn(
+            self._settle(Turn(request, prompt, reply), node, plugins)
+        )
+        task.add_done_callback(
+            lambda _: self._settling.get(trail.current) is task and self._settling.pop(trail.current)
+        )
+        return reply
+
+    async def _prepare(self, request: Request, plugins: _Plugins) -> Prompt:
+        async with self._starting:
+            if not plugins.started:
+                await plugins.chain.run("model_started", model=plugins.model)
+                plugins.started = True
+        await plugins.chain.run("rewrite_request", request=request, model=plugins.model)
+        if not plugins.chain.implements(*_PROMPT_HOOKS):
+            return Prompt("")
+        prompt = await plugins.model.prompt(request)
+        if request.kind == "completion" and isinstance(request.body["prompt"], str):
+            request.body["prompt"] = prompt.text
+        return prompt
+
+    async def _settle(self, turn: Turn, node: Node, plugins: _Plugins) -> None:
+        await plugins.chain.notify("turn_ended", turn=turn, model=plugins.model)
+        if node.is_warmslot or node.in_flight or "stopped" in turn.request.notes:
+            return
+        with contextlib.suppress(RequestError):
+            target = await plugins.chain.first_text("plan_prefill", turn=turn, model=plugins.model)
+            if target and "<__media" not in target and not target.startswith(turn.prompt.text + turn.reply.content):
+                await node.client.post("/completion", {"model": node.model, "prompt": target, "n_predict": 0})
+                self._events["idle_slice"] += 1
+
+    @contextlib.contextmanager
+    def _occupying(self, node: Node) -> Iterator[None]:
+        node.in_flight += 1
+        try:
+            yield
+        finally:
+            node.in_flight -= 1
+
+    @contextlib.contextmanager
+    def _failing_over(
+        self, node: Node, generation: Generation | None = None, *, is_last: bool = False
+    ) -> Iterator[None]:
+        """Swallows a failure that the next node can make good."""
+        try:
+            yield
+        except RequestError as error:
+            if isinstance(error, ServerLostError):
+                node.become("down: it broke off a request")
+            if is_last or error.code not in _ELSEWHERE or (generation and generation.sent_something):
+                raise explained(error) from None
+            self._events["failover"] += 1
+
+
+def _headers(scope: str) -> dict[str, str]:
+    return {SCOPE_HEADER: scope} if scope else {}
+
+
+def _body(request: Request, node: Node) -> JSON:
+    if request.allowed_tools is None:
+        return request.body
+    tools = [tool for tool in request.body["tools"] if tool["function"]["name"] in request.allowed_tools]
+    if not node.is_warmslot:
+        return {**request.body, "tools": tools}
+    allowed = {"mode": request.body["tool_choice"], "tools": tools}
+    return {**request.body, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}

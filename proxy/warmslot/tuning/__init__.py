@@ -1,0 +1,1 @@
+"""Measuring which of llama-server's settings are fastest on this machine."""
