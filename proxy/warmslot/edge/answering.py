@@ -10,9 +10,10 @@ import orjson
 from aiohttp import web
 
 from warmslot.edge.dialects.base import Dialect
-from warmslot.engine.fleet import Fleet
+from warmslot.edge.stops import Answerer, answer_until
+from warmslot.engine.generation import Emit
 from warmslot.errors import RequestError
-from warmslot.plugin import JSON, Delta, Reply
+from warmslot.plugin import JSON, Delta, Reply, Request
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,15 @@ def as_request_error(error: BaseException) -> RequestError:
     return RequestError("Warmslot failed unexpectedly. The log has the details.", status=500, code="internal_error")
 
 
-async def answer(http: web.Request, dialect: Dialect, fleet: Fleet) -> web.StreamResponse:
+async def answer(http: web.Request, dialect: Dialect, answerer: Answerer) -> web.StreamResponse:
     if dialect.streaming:
-        return await _Stream(http, dialect, fleet).run()
-    return json_response(dialect.whole(await _all(fleet.answer(request, None) for request in dialect.requests)))
+        return await _Stream(http, dialect, answerer).run()
+    replies = await _all(_reply(dialect, answerer, request, None) for request in dialect.requests)
+    return json_response(dialect.whole(replies))
+
+
+def _reply(dialect: Dialect, answerer: Answerer, request: Request, emit: Emit | None) -> Coroutine[Any, Any, Reply]:
+    return answer_until(dialect.stops, answerer, request, emit) if dialect.stops else answerer(request, emit)
 
 
 async def _all(choices: Iterable[Coroutine[Any, Any, Reply]]) -> list[Reply]:
@@ -70,10 +76,10 @@ class _Stream:
     errors then keep their own status.
     """
 
-    def __init__(self, http: web.Request, dialect: Dialect, fleet: Fleet) -> None:
+    def __init__(self, http: web.Request, dialect: Dialect, answerer: Answerer) -> None:
         self._http = http
         self._dialect = dialect
-        self._fleet = fleet
+        self._answerer = answerer
         self._unsent = bytearray()
         self._news = asyncio.Event()
         self._opened = False
@@ -118,7 +124,8 @@ class _Stream:
         self._send(self._dialect.end(replies))
 
     async def _choice(self, index: int) -> Reply:
-        reply = await self._fleet.answer(self._dialect.requests[index], functools.partial(self._emit, index))
+        emit = functools.partial(self._emit, index)
+        reply = await _reply(self._dialect, self._answerer, self._dialect.requests[index], emit)
         self._open()
         self._send(self._dialect.end_choice(index, reply))
         return reply

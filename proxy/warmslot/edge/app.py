@@ -1,60 +1,120 @@
 """The routes."""
 
-import functools
-import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeAlias
 
 from aiohttp import web
 
+from warmslot.edge import page, texts, vectors
 from warmslot.edge.access import SCOPE
 from warmslot.edge.admin import Admin
 from warmslot.edge.answering import answer, json_response
 from warmslot.edge.body import read_json
+from warmslot.edge.catalogue import Catalogue
+from warmslot.edge.desk import Desk
 from warmslot.edge.dialects.base import Dialect, openai_error
-from warmslot.edge.dialects.native import Native
+from warmslot.edge.dialects.messages import Messages, anthropic_error
+from warmslot.edge.dialects.native import Infill, Native
 from warmslot.edge.dialects.openai import Chat, TextCompletion
+from warmslot.edge.dialects.responses import Responses
+from warmslot.edge.dialects.responses.store import ResponseStore
 from warmslot.edge.gate import HEALTH, REQUEST_ID, Gate
 from warmslot.edge.peers import Peers
+from warmslot.edge.stops import Answerer
 from warmslot.engine.fleet import Fleet
-from warmslot.plugin import Request
+from warmslot.engine.frontage import props
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Request
 
-DIALECTS: dict[str, type[Dialect]] = {
-    "/v1/chat/completions": Chat,
-    "/chat/completions": Chat,
-    "/v1/completions": TextCompletion,
-    "/completion": Native,
-    "/completions": Native,
-}
+Reader: TypeAlias = Callable[[JSON, Request], Dialect]
+Job: TypeAlias = Callable[[JSON, Request], Awaitable[Any]]
 
 
 class Edge:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._started = int(time.time())
-        gate = Gate(fleet, (), lambda _: openai_error)
+        gate = Gate(fleet, page.ROUTES, _error_form)
         self.app = web.Application(middlewares=[gate.guard])
         self.app.on_response_prepare.append(gate.stamp)
         self.app.add_routes(
             [
                 *(web.get(path, self._health) for path in HEALTH),
-                *(web.get(path, self._models) for path in ("/v1/models", "/models")),
-                *(web.post(path, functools.partial(self._generate, form)) for path, form in DIALECTS.items()),
+                *self._posts(),
+                web.get("/v1/responses/{id}", self._stored_response),
+                web.delete("/v1/responses/{id}", self._delete_response),
+                web.get("/props", self._props),
+                *Catalogue(fleet).routes,
                 *Admin(fleet).routes,
                 *Peers(fleet).routes,
+                *page.ChatPage(fleet).routes,
             ]
         )
 
-    async def _generate(self, form: type[Dialect], http: web.Request) -> web.StreamResponse:
+    def _posts(self) -> list[web.RouteDef]:
+        fleet, desk = self._fleet, Desk(self._fleet)
+        dialects: dict[tuple[str, ...], Reader] = {
+            ("/v1/chat/completions", "/chat/completions"): Chat,
+            ("/v1/completions",): TextCompletion,
+            ("/completion", "/completions"): Native,
+            ("/v1/responses", "/responses"): self._responses,
+            ("/v1/messages",): Messages,
+        }
+        jobs: dict[tuple[str, ...], Job] = {
+            ("/v1/messages/count_tokens",): self._count_message_tokens,
+            ("/v1/responses/input_tokens",): self._count_response_tokens,
+            ("/tokenize",): partial(texts.tokenize, fleet),
+            ("/detokenize",): partial(texts.detokenize, fleet),
+            ("/apply-template",): partial(texts.apply_template, fleet),
+            ("/v1/embeddings",): partial(vectors.embeddings, desk),
+            ("/embeddings", "/embedding"): partial(vectors.native_embeddings, desk),
+            ("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"): partial(vectors.rerank, desk),
+        }
+        handlers = {paths: partial(self._generate, reader, fleet.answer) for paths, reader in dialects.items()}
+        handlers["/infill",] = partial(self._generate, Infill, desk.infill)
+        handlers |= {paths: partial(self._do, job) for paths, job in jobs.items()}
+        return [web.post(path, handler) for paths, handler in handlers.items() for path in paths]
+
+    async def _generate(self, reader: Reader, answerer: Answerer, http: web.Request) -> web.StreamResponse:
+        return await answer(http, reader(*await self._read(http)), answerer)
+
+    async def _do(self, job: Job, http: web.Request) -> web.StreamResponse:
+        return json_response(await job(*await self._read(http)))
+
+    async def _read(self, http: web.Request) -> tuple[JSON, Request]:
         body = await read_json(http, self._fleet.setup.config.limits.body)
-        origin = Request(body={}, scope=http[SCOPE], id=http[REQUEST_ID], headers=http.headers)
-        return await answer(http, form(body, origin), self._fleet)
+        return body, Request(body={}, scope=http[SCOPE], id=http[REQUEST_ID], headers=http.headers)
 
     async def _health(self, _http: web.Request) -> web.Response:
         self._fleet.find(None)
         return json_response({"status": "ok"})
 
-    async def _models(self, _http: web.Request) -> web.Response:
-        models = [
-            {"id": name, "object": "model", "created": self._started, "owned_by": "warmslot"}
-            for name in self._fleet.deployments
-        ]
-        return json_response({"object": "list", "data": models})
+    async def _props(self, http: web.Request) -> web.Response:
+        async with self._fleet.using(http.query.get("model")) as backend:
+            return json_response(props(backend))
+
+    async def _count_message_tokens(self, body: JSON, origin: Request) -> JSON:
+        return {"input_tokens": await texts.count_tokens(self._fleet, Messages(body, origin).requests[0])}
+
+    async def _count_response_tokens(self, body: JSON, origin: Request) -> JSON:
+        tokens = await texts.count_tokens(self._fleet, self._responses(body, origin).requests[0])
+        return {"object": "response.input_tokens", "input_tokens": tokens}
+
+    def _responses(self, body: JSON, origin: Request) -> Responses:
+        return Responses(body, origin, self._store(origin.scope))
+
+    async def _stored_response(self, http: web.Request) -> web.Response:
+        return json_response(self._store(http[SCOPE]).get(http.match_info["id"]))
+
+    async def _delete_response(self, http: web.Request) -> web.Response:
+        self._store(http[SCOPE]).delete(identity := http.match_info["id"])
+        return json_response({"id": identity, "object": "response", "deleted": True})
+
+    def _store(self, scope: str) -> ResponseStore:
+        config = self._fleet.setup.config
+        return ResponseStore(self._fleet.resources.database, scope, config.cache.plugins, config.limits.body)
+
+
+def _error_form(http: web.Request) -> Callable[[RequestError], JSON]:
+    is_anthropic = http.path.startswith("/v1/messages") or "anthropic-version" in http.headers
+    return anthropic_error if is_anthropic else openai_error

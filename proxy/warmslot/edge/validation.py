@@ -9,6 +9,8 @@ from warmslot.servers import wrapper
 MAX_MESSAGES = 10_000
 MAX_PARTS = 1_000
 MAX_TOOLS = 1_000
+MAX_TEXT = 4 * 1024**2
+"""Tokenizing takes 50 bytes of the server's memory a character."""
 _PART_TYPES = ("text", "image_url", "input_audio")
 
 
@@ -44,6 +46,13 @@ def check_prompt(prompt: Any, param: str) -> None:
             raise invalid(param, "may hold only strings and token ids")
     else:
         expect(prompt, str, param)
+
+
+def check_size(value: Any, param: str, limit: int = MAX_TEXT) -> None:
+    """For a text, or an array of texts and token ids."""
+    parts = value if isinstance(value, list) else [value]
+    if (size := sum(len(part) if isinstance(part, str) else 1 for part in parts)) > limit:
+        raise invalid(param, f"has {size} characters or tokens, and the limit is {limit}")
 
 
 def _check_tool_choice(body: JSON, origin: Request) -> None:

@@ -42,6 +42,9 @@ class Dialect(abc.ABC):
 
     error_body: ClassVar = staticmethod(openai_error)
 
+    stops: Sequence[str] = ()
+    """Stop strings that the edge looks for itself, because the client must be told which one was met."""
+
     def __init__(self, body: JSON, origin: Request) -> None:
         """`origin` says who is asking. The body is checked, and taken apart."""
         self.id = origin.id

@@ -1,13 +1,13 @@
-"""llama-server's own `/completion`."""
+"""llama-server's own `/completion` and `/infill`."""
 
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from warmslot.edge.body import expect, invalid, optional
+from warmslot.edge.body import expect, invalid, objects, optional
 from warmslot.edge.dialects.base import MAX_CHOICES, Dialect, event, fan_out
-from warmslot.edge.validation import check_prompt
+from warmslot.edge.validation import MAX_PARTS, check_prompt, check_size
 from warmslot.plugin import JSON, Delta, Reply, Request
 
 
@@ -59,6 +59,19 @@ class Native(Dialect):
         if not self._fields:
             return result
         return {path: found[0] for path in self._fields if (found := _look_up(result, path))}
+
+
+class Infill(Native):
+    def parse(self, body: JSON, origin: Request) -> list[Request]:
+        for field in ("input_prefix", "input_suffix", "prompt"):
+            body[field] = optional(body, field, str, "")
+        texts = [body["input_prefix"], body["input_suffix"], body["prompt"]]
+        body["input_extra"] = optional(body, "input_extra", list, [])
+        for name, chunk in objects(body["input_extra"], "input_extra", MAX_PARTS):
+            texts.append(expect(chunk.get("text"), str, f"{name}.text"))
+            texts.append(expect(chunk.get("filename", ""), str, f"{name}.filename"))
+        check_size(texts, "input_prefix + input_suffix + input_extra")
+        return super().parse(body, origin)
 
 
 def _look_up(value: Any, path: str) -> list[Any]:

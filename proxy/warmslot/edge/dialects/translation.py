@@ -1,0 +1,50 @@
+"""What the translations into chat have in common."""
+
+from warmslot.edge.body import optional
+from warmslot.edge.dialects.base import fan_out
+from warmslot.edge.validation import check_chat
+from warmslot.plugin import JSON, Request
+
+MAX_IGNORED = 64
+
+
+def one_chat(body: JSON, origin: Request) -> list[Request]:
+    """The request for a body that has been translated to chat. These APIs have no choices, and echo no prefill."""
+    body |= {"n": 1, "echo": False}
+    check_chat(body, origin)
+    return fan_out([body], origin)
+
+
+def report_ignored(origin: Request, what: str) -> None:
+    ignored = origin.notes.setdefault("ignored", [])
+    if what[:100] not in ignored and len(ignored) < MAX_IGNORED:
+        ignored.append(what[:100])
+
+
+def set_thinking(body: JSON, *, enabled: bool) -> None:
+    """The client's own `chat_template_kwargs` have the last word."""
+    body["chat_template_kwargs"] = {"enable_thinking": enabled, **optional(body, "chat_template_kwargs", dict, {})}
+
+
+def function_tool(name: str, description: str, parameters: JSON | None) -> JSON:
+    parameters = parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def function_call(identity: str, name: str, arguments: str) -> JSON:
+    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def text_part(text: str) -> JSON:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> JSON:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def as_content(parts: list[JSON]) -> str | list[JSON]:
+    """Text alone becomes one string, joined as llama-server would join it."""
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts

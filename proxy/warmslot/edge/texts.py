@@ -1,0 +1,62 @@
+"""The routes that only turn text into tokens or a prompt, and so touch no slot."""
+
+from typing import Any
+
+from warmslot.edge.body import expect, invalid, optional
+from warmslot.edge.dialects.openai import Chat
+from warmslot.edge.validation import check_prompt, check_size
+from warmslot.engine.fleet import Fleet
+from warmslot.engine.media import PUBLIC_MARKER, TAG
+from warmslot.engine.runner import Runner
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Request
+from warmslot.servers.client import RefusalError
+
+
+async def tokenize(fleet: Fleet, body: JSON, _origin: Request) -> Any:
+    content = body.get("content", "")
+    check_prompt(content if isinstance(content, list) else expect(content, str, "content"), "content")
+    check_size(content, "content")
+    switches = {name: optional(body, name, bool) for name in ("add_special", "parse_special", "with_pieces")}
+    given = {name: value for name, value in switches.items() if value is not None}
+    return await _post(fleet, body, "/tokenize", {"content": content, **given})
+
+
+async def detokenize(fleet: Fleet, body: JSON, _origin: Request) -> Any:
+    tokens = optional(body, "tokens", list, [])
+    check_size(tokens, "tokens")
+    if not all(type(token) is int and 0 <= token < 2**31 for token in tokens):
+        raise invalid("tokens", "may hold only token ids")
+    return await _post(fleet, body, "/detokenize", {"tokens": tokens})
+
+
+async def apply_template(fleet: Fleet, body: JSON, origin: Request) -> Any:
+    """The template's own text. No plugin sees the request."""
+    request = Chat(body, origin).requests[0]
+    async with fleet.using(request.model) as backend:
+        return {"prompt": TAG.sub(PUBLIC_MARKER, await backend.model.render(request.body))}
+
+
+async def count_tokens(fleet: Fleet, request: Request) -> int:
+    """The length of the prompt that a request would get, even if the context can't hold it."""
+    async with fleet.using(request.model) as backend:
+        model = backend.model
+        request.requested_model, request.model = request.model, model.name
+        try:
+            if isinstance(backend, Runner):
+                await backend.chain.run("rewrite_request", request=request, model=model)
+            return await model.count_tokens(request, await model.prompt(request))
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return int(error.details["n_prompt_tokens"])
+
+
+async def _post(fleet: Fleet, given: JSON, path: str, body: JSON) -> Any:
+    async with fleet.using(optional(given, "model", str)) as backend:
+        try:
+            return await backend.model.post(path, body)
+        except RefusalError as error:
+            if "range" not in error.message and "vector" not in error.message:
+                raise
+            raise RequestError("A token id is not in the model's vocabulary.", code="invalid_value") from None

@@ -1,0 +1,198 @@
+"""The rest of llama-server's routes, the list of models, and the `parameters` plugin."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support import encoders, templates
+from tests.support.dialects import CITY, call, cue
+from tests.support.forcing import puppet_model, saying
+from tests.support.serving import Bare, Warmslot, wait_for
+from tests.support.talk import ENDLESS, hanging_request, prose, reused, slot_states, user
+from warmslot.templates import puppet
+
+MARKS = {"pre": 300, "suf": 301, "mid": 302}
+FILLING = ["--override-kv", ",".join(f"tokenizer.ggml.fim_{name}_token_id=int:{n}" for name, n in MARKS.items())]
+GAP = {"input_prefix": "def add(a, b):\n    ", "input_suffix": "\n\nprint(add(1, 2))", **saying("return a + b")}
+GAP["input_extra"] = [{"filename": "notes.txt", "text": prose("notes", 60)}]
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return encoders.write_bert(tmp_path_factory.mktemp("bert") / "bert.gguf")
+
+
+@pytest.fixture(scope="module")
+def warmslot(tmp_path_factory, bert):
+    folder = tmp_path_factory.mktemp("surface")
+    rules = {"defaults": {"temperature": 0}, "aliases": {"terse": {"set": {"max_tokens": 2}, "strip": ["grammar"]}}}
+    chat = puppet_model(folder, "steady", parameters=rules) | {"slots": 2}
+    configured = {
+        "embed": {"model": bert, "args": "--embeddings --threads 1"},
+        "rank": {"model": bert, "args": "--rerank --threads 1"},
+        "chat": chat | {"aliases": ["terse"], "args": [*puppet.ARGS, *FILLING]},
+        "both": chat | {"args": [*puppet.ARGS, "--embeddings", "--pooling", "mean"]},
+    }
+    with Warmslot(folder, models=configured, default_model="chat") as endpoint:
+        yield endpoint
+
+
+def warm_both_slots(warmslot, model):
+    """Returns a check that neither conversation has lost a token since."""
+    openings = [[user(prose(f"{model} {name}", 100))] for name in "ab"]
+    firsts = [warmslot.chat(messages, model=model) for messages in openings]
+
+    def are_warm():
+        pairs = zip(openings, firsts, strict=True)
+        return all(reused(warmslot.chat(m, model=model)) == first["usage"]["prompt_tokens"] - 1 for m, first in pairs)
+
+    return are_warm
+
+
+def test_a_chat_tool_round_trip_streamed_and_whole(warmslot):
+    chat = warmslot.sdk().chat.completions
+    fields = {"model": "chat", "tools": [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]}
+    messages = [user(cue(call("weather", city="Oslo")))]
+    with chat.stream(messages=messages, stream_options={"include_usage": True}, **fields) as stream:
+        first = stream.get_final_completion()
+    (called,) = first.choices[0].message.tool_calls
+    assert json.loads(called.function.arguments) == {"city": "Oslo"}
+    messages += [first.choices[0].message, {"role": "tool", "tool_call_id": called.id, "content": cue("Snow.")}]
+    second = chat.create(messages=messages, **fields)
+    assert second.choices[0].message.content == "Snow."
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+
+def test_embeddings_equal_the_bare_servers_across_slices(warmslot, bert, tmp_path):
+    texts = [prose(number, 5) for number in range(150)]
+    with Bare(tmp_path, bert, "--embeddings", "--threads", 1) as bare:
+        ours, theirs = (one.sdk().embeddings.create(model="embed", input=texts) for one in (warmslot, bare))
+        native = bare.ok("/embeddings", {"content": "river"})
+    assert (ours.model, ours.usage) == ("embed", theirs.usage)
+    assert [item.index for item in ours.data] == list(range(150))
+    for one, other in zip(ours.data, theirs.data, strict=True):
+        assert one.embedding == pytest.approx(other.embedding, abs=1e-3)
+    assert warmslot.ok("/embeddings", {"model": "embed", "content": "river"}) == native
+
+
+def test_many_embedding_clients_each_get_their_own_vector(warmslot):
+    def vector(text):
+        return warmslot.ok("/v1/embeddings", {"model": "embed", "input": text})["data"][0]["embedding"]
+
+    texts = [prose(number, 9) for number in range(40)]
+    with ThreadPoolExecutor(12) as pool:
+        vectors = list(pool.map(vector, texts))
+    assert all(one == pytest.approx(vector(text), abs=1e-3) for text, one in zip(texts, vectors, strict=True))
+    assert set(slot_states(warmslot, "embed")) == {"idle"}
+
+
+def test_embeddings_on_a_chat_model_cost_its_conversations_nothing(warmslot):
+    are_warm = warm_both_slots(warmslot, "both")
+    with ThreadPoolExecutor() as pool:
+        body = {"model": "both", "input": ["one", "two", "three"]}
+        answers = [pool.submit(warmslot.ok, "/v1/embeddings", body) for _ in range(6)]
+        assert are_warm()
+        assert all(len(answer.result()["data"]) == 3 for answer in answers)
+    warmslot.ok("/v1/embeddings", body)
+    assert are_warm()
+
+
+def test_rerank_puts_the_best_first_across_slices(warmslot):
+    body = {"model": "rank", "query": "river", "documents": [prose(number, 4) for number in range(70)]}
+    results = warmslot.ok("/v1/rerank", body)["results"]
+    scores = [result["relevance_score"] for result in results]
+    assert (sorted(result["index"] for result in results), scores) == (list(range(70)), sorted(scores, reverse=True))
+    (alone,) = warmslot.ok("/rerank", {"model": "rank", "query": "river", "texts": body["documents"][69:]})
+    assert alone["score"] == pytest.approx(next(r["relevance_score"] for r in results if r["index"] == 69), abs=1e-3)
+    (best,) = warmslot.ok("/rerank", body | {"top_n": 1, "return_documents": True})["results"]
+    assert best["document"] == {"text": body["documents"][results[0]["index"]]}
+
+
+def test_infill_reuses_its_own_prefix_and_costs_conversations_nothing(warmslot):
+    are_warm = warm_both_slots(warmslot, "chat")
+    first = warmslot.ok("/infill", GAP | {"id_slot": 0})
+    assert first["content"] == "return a + b"
+    assert are_warm()
+    *pieces, last = warmslot.events("/infill", GAP | {"input_suffix": "\n"})
+    assert "".join(piece["content"] for piece in pieces) == "return a + b"
+    assert reused(last) > len(GAP["input_extra"][0]["text"])
+
+
+def test_an_abandoned_infill_frees_its_slot(warmslot):
+    with hanging_request(warmslot, GAP | ENDLESS | {"grammar": "root ::= [a-z ]+"}, "/infill"):
+        wait_for(lambda: set(slot_states(warmslot)) != {"idle"}, "the infill to start")
+    warmslot.settle()
+    assert warmslot.ok("/admin/requests")["data"][0]["status"] == 499
+
+
+def test_text_routes_leave_the_slots_alone(warmslot):
+    tokens = warmslot.ok("/tokenize", {"content": "Grüße"})["tokens"]
+    assert warmslot.ok("/detokenize", {"tokens": tokens}) == {"content": "Grüße"}
+    assert warmslot.ok("/apply-template", {"messages": [user("Hi")]}) == {
+        "prompt": "<|user|>\nHi<|end|>\n<|assistant|>\n"
+    }
+
+
+def test_props_show_the_models_own_template_and_nothing_private(warmslot):
+    props = warmslot.ok("/props")
+    assert props["chat_template"] == templates.path_of("steady").read_text()
+    assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (4096, 2)
+    assert (props["model_path"], props["media_marker"]) == ("chat", "<__media__>")
+    assert not any(private in json.dumps(props) for private in (".gguf", "warmslot_", "<__media_0", "/tmp"))
+    assert warmslot.ok("/props?model=embed")["model_alias"] == "embed"
+
+
+def test_the_chat_page_is_served(warmslot):
+    with warmslot.open("/") as page, warmslot.open("/bundle.css") as style:
+        assert b"bundle.js" in page.read()
+        assert style.headers["Content-Type"].startswith("text/css")
+        assert len(style.read()) == int(style.headers["Content-Length"]) > 0
+
+
+def test_models_have_their_context_and_aliases_with_the_default_first(warmslot):
+    listed = list(warmslot.sdk().models.list())
+    assert [model.id for model in listed] == ["chat", "embed", "rank", "terse", "both"]
+    terse = warmslot.sdk().models.retrieve("terse")
+    assert (terse.context_length, terse.max_model_len, terse.meta["n_ctx"]) == (4096, 4096, 4096)
+    assert (terse.root, terse.architecture["input_modalities"]) == ("chat", ["text"])
+    with pytest.raises(openai.NotFoundError, match="embed, rank, chat, both"):
+        warmslot.sdk().models.retrieve("absent")
+
+
+def test_parameters_follow_the_alias_in_every_dialect(warmslot):
+    def said(model):
+        body = {"model": model, "messages": [user(cue("Cued"))], **saying("Forced")}
+        return warmslot.ok("/v1/messages", body)["content"][0]["text"]
+
+    assert (said("chat"), said("terse")) == ("Forced", "Cu")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "named"),
+    [
+        ("/slots", None, 404, "/slots"),
+        ("/slots/0?action=erase", {}, 404, "/slots/0"),
+        ("/props", {}, 405, "POST"),
+        ("/absent.js", None, 404, "absent.js"),
+        ("/v1/embeddings", {"input": "a"}, 501, "--embeddings"),
+        ("/rerank", {"query": "a", "documents": ["b"]}, 501, "--rerank"),
+        ("/infill", {"model": "both"}, 501, "prefix token"),
+        ("/infill", {"input_extra": [{"text": 1}]}, 400, "input_extra[0].text"),
+        ("/v1/embeddings", {"model": "embed", "input": []}, 400, "`input`"),
+        ("/v1/embeddings", {"model": "embed", "input": ["a", ""]}, 400, "input[1]"),
+        ("/v1/embeddings", {"model": "embed", "input": "a " * 600}, 400, "too large"),
+        ("/v1/embeddings", {"model": "embed", "input": [10**6]}, 400, "token"),
+        ("/v1/embeddings", {"model": "embed", "input": "a", "dimensions": 8}, 400, "gives 32"),
+        ("/rerank", {"model": "rank", "query": "a", "documents": [1]}, 400, "documents[0]"),
+        ("/detokenize", {"tokens": [10**6]}, 400, "vocabulary"),
+        ("/tokenize", {"content": "a" * 5_000_000}, 400, "limit"),
+        ("/apply-template", {"messages": [user("a")], "json_schema": {"minItems": 2, "maxItems": 1}}, 400, "minItems"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_their_cause(warmslot, path, body, status, named):
+    got, answer = warmslot.call(path, body)
+    assert got == status
+    assert named in answer["error"]["message"]

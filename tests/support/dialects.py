@@ -1,0 +1,38 @@
+"""What the tests of the translated APIs share."""
+
+import base64
+import io
+import json
+
+from PIL import Image
+
+from tests.support import models
+from tests.support.forcing import puppet_model, witness
+from tests.support.serving import Warmslot
+from warmslot.templates import puppet
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
+
+
+def serve(folder, **settings):
+    """A puppet that reasons and calls tools, and a model that sees."""
+    seeing = {"model": models.one_layer_model(), "mmproj": models.tiny_projector(), "slots": 1, "context": 2048}
+    configured = {"puppet": puppet_model(folder, "steady") | {"slots": 2}, "seeing": seeing | {"args": "--threads 1"}}
+    return Warmslot(folder, models=configured, plugins=witness(folder), **settings)
+
+
+def cue(reply):
+    """A last message that makes the puppet say `reply`."""
+    return puppet.cue(reply, "<|end|>\n<|assistant|>\n")
+
+
+def call(name, **arguments):
+    return f"<call>{json.dumps({'name': name, 'arguments': arguments})}</call>"
+
+
+def picture(colour):
+    """In base64."""
+    file = io.BytesIO()
+    Image.new("RGB", (32, 32), colour).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
