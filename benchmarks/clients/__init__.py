@@ -1,0 +1,1 @@
+"""Three-turn conversations from real clients, through Warmslot and through a bare llama-server."""

@@ -1,0 +1,54 @@
+"""Installing the clients, outside the repository and each apart from the others."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class PyPI:
+    name: str
+    version: str
+
+    def install(self, folder: Path) -> None:
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*pip, f"{self.name}=={self.version}"], check=True, stdout=sys.stderr)
+
+    def programs(self, folder: Path) -> Path:
+        return folder / "bin"
+
+
+@dataclass(frozen=True)
+class Npm:
+    name: str
+    version: str
+
+    def install(self, folder: Path) -> None:
+        npm = ["npm", "install", "--prefix", str(folder), "--no-audit", "--no-fund", "--loglevel", "error"]
+        subprocess.run([*npm, f"{self.name}@{self.version}"], check=True, stdout=sys.stderr)
+
+    def programs(self, folder: Path) -> Path:
+        return folder / "node_modules" / ".bin"
+
+
+PACKAGES: dict[str, PyPI | Npm] = {
+    "langchain": PyPI("langchain-openai", "1.8.11"),
+    "pydantic-ai": PyPI("pydantic-ai-slim[openai]", "2.82.0"),
+    "llm": PyPI("llm", "0.36"),
+    "aider": PyPI("aider-chat", "0.86.2"),
+    "opencode": Npm("opencode-ai", "1.19.5"),
+    "codex": Npm("@openai/codex", "0.177.3"),
+}
+
+
+def installed(client: str, root: Path) -> Path:
+    """The folder of a client's programs. It is installed if it has not been."""
+    package = PACKAGES[client]
+    folder = root / f"{client}-{package.version}"
+    if not (done := folder / ".installed").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        package.install(folder)
+        done.touch()
+    return package.programs(folder)
