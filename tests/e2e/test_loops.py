@@ -168,6 +168,7 @@ def test_a_reply_stops_where_the_model_writes_the_users_turn(warmslot, marker):
 
 
 def test_a_template_that_does_not_suit_the_model_is_warned_of(warmslot):
+    warmslot.chat(HELLO, model="puppet")
     assert "puppet: the chat template's <|end|> and <|user|> is not a special token" in warmslot.log
     assert "chat: the chat template" not in warmslot.log
 

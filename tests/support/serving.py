@@ -139,10 +139,26 @@ class Warmslot(Endpoint):
             config["models"] = {"chat": {"model": models.one_layer_model()} | (model or {})}
         self.config = json.loads(json.dumps(config | settings, default=str))
         self.config_path = folder / "warmslot.yaml"
-        self.config_path.write_text(yaml.safe_dump(self.config, sort_keys=False))
+        self.save_config()
         self.state = folder / "state"
         command = [sys.executable, "-m", "warmslot", "serve", "--config", self.config_path]
         super().__init__(command, port, folder / f"warmslot-{port}.log", env, key)
+
+    def save_config(self):
+        self.config_path.write_text(yaml.safe_dump(json.loads(json.dumps(self.config, default=str)), sort_keys=False))
+
+    def reload(self, change=None):
+        """Save `config`, or call `change`, and return whether the result was taken."""
+
+        def outcomes():
+            return re.findall(r"The new configuration is (in force|ignored)", self.log)
+
+        before = len(outcomes())
+        (change or self.save_config)()
+        return wait_for(lambda: outcomes()[before:], "the reload")[0] == "in force"
+
+    def loaded(self):
+        return [name for name, model in self.ok("/admin/status")["models"].items() if model["loaded"]]
 
     def servers(self):
         """The llama-server processes that it started."""

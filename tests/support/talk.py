@@ -12,13 +12,8 @@ music paper horse island story light water people house number school world nigh
 TURN_MARKUP = 13
 QUICK = {"slots": 2, "context": 2048, "args": ["--threads", "1"]}
 # Words at random: they never end, never repeat, and are never broken UTF-8.
-ENDLESS = {
-    "ignore_eos": True,
-    "max_tokens": 1_000_000,
-    "grammar": 'root ::= (" " [a-z]+)+',
-    "temperature": 100,
-    "min_p": 0,
-}
+ENDLESS = {"ignore_eos": True, "max_tokens": 1_000_000, "logit_bias": [[f" {word}", 100] for word in WORDS]}
+ENDLESS |= {"temperature": 100, "top_k": len(WORDS), "top_p": 1, "min_p": 0}
 
 
 def prose(seed, tokens):

@@ -1,14 +1,15 @@
 """One server that runs elsewhere, and whether it is well."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from urllib.parse import urlencode
 
 from warmslot.engine.remote.placement import Offer
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
-from warmslot.servers.client import Client, RefusalError
+from warmslot.servers.client import Client, RefusalError, ServerLostError
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ PEER_ROUTE = "/warmslot/v1/peer"
 CHECK_SECONDS = 2
 ANSWER_SECONDS = 5
 OFFER_SECONDS = 0.5
-SILENT_CHECKS = 3
+SILENT_CHECKS = 2
 """After so many checks with no answer and no token, the requests that it holds are given up."""
 
 
@@ -30,24 +31,41 @@ class Node:
         self.is_warmslot = False
         self.facts: JSON = {}
         """Its `context`, `vision` and `template`, as far as it tells them."""
-        self.in_flight = 0
+        self._engagements: set[asyncio.Timeout] = set()
         self.client = Client.at_url(url, key)
         self._checker = Client.at_url(url, key, keep_alive=True)
-        self._key = key
         self._on_change = on_change
 
     @property
     def kind(self) -> str:
         return "Warmslot" if self.is_warmslot else "llama-server"
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._engagements)
+
+    @contextlib.asynccontextmanager
+    async def engaged(self) -> AsyncIterator[None]:
+        """For the length of a call. The node is marked down if the call breaks off."""
+        self._engagements.add(engagement := asyncio.timeout(None))
+        try:
+            async with engagement:
+                yield
+        except TimeoutError:
+            raise ServerLostError("it has gone silent") from None
+        except ServerLostError:
+            self._become("down: it broke off a request")
+            raise
+        finally:
+            self._engagements.remove(engagement)
+
     async def watch(self) -> None:
         silent, progress = 0, 0
         while True:
             answered = await self._check()
             silent = 0 if answered or self.client.progress != progress else silent + 1
-            if silent >= SILENT_CHECKS and self.client.open_calls:
-                lost, self.client = self.client, Client.at_url(self.url, self._key)
-                await lost.close()
+            for engagement in self._engagements if silent >= SILENT_CHECKS else ():
+                engagement.reschedule(0)
             progress = self.client.progress
             await asyncio.sleep(CHECK_SECONDS if self.up else CHECK_SECONDS / 4)
 
@@ -63,7 +81,7 @@ class Node:
         except (TimeoutError, RequestError, LookupError, TypeError, ValueError):
             return None
 
-    def become(self, failure: str | None) -> None:
+    def _become(self, failure: str | None) -> None:
         if self.up != (failure is None) or (failure and not self.failure):
             log.log(logging.WARNING if failure else logging.INFO, "%s is %s", self.url, failure or "up")
         self.up, self.failure = failure is None, failure
@@ -75,15 +93,15 @@ class Node:
             async with asyncio.timeout(ANSWER_SECONDS):
                 self.is_warmslot, self.facts = await self._ask()
         except RefusalError as error:
-            self.become(f"down: it answers {error.status}, {error.message[:200]!r}")
+            self._become(f"down: it answers {error.status}, {error.message[:200]!r}")
             return True
         except (TimeoutError, RequestError):
-            self.become("down: it does not answer")
+            self._become("down: it does not answer")
             return False
         except (LookupError, TypeError, AttributeError):
-            self.become("down: it answers as neither llama-server nor Warmslot")
+            self._become("down: it answers as neither llama-server nor Warmslot")
             return True
-        self.become(None)
+        self._become(None)
         return True
 
     async def _ask(self) -> tuple[bool, JSON]:

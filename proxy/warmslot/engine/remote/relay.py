@@ -6,12 +6,12 @@ No slot is ever pinned there: nothing shows whether others use that server too, 
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from warmslot.engine.generation import Emit, Generation, explained
 from warmslot.engine.journal import Trace
+from warmslot.engine.media import TAG
 from warmslot.engine.remote import placement
 from warmslot.engine.remote.cluster import Cluster
 from warmslot.engine.remote.model import RemoteModel
@@ -20,7 +20,6 @@ from warmslot.engine.remote.placement import Trail
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
-from warmslot.servers.client import ServerLostError
 from warmslot.tasks import Tasks
 
 SCOPE_HEADER = "X-Warmslot-Scope"
@@ -66,12 +65,13 @@ class Relay:
 
     async def post(self, path: str, body: JSON, scope: str = "") -> Any:
         """A call that any node may take."""
-        *others, last = await self.cluster.any_order()
-        for node in others:
-            with self._occupying(node), self._failing_over(node):
-                return await node.client.post(path, {**body, "model": node.model}, _headers(scope))
-        with self._occupying(last):
-            return await last.client.post(path, {**body, "model": last.model}, _headers(scope))
+        for node in (nodes := await self.cluster.any_order()):
+            try:
+                async with node.engaged():
+                    return await node.client.post(path, {**body, "model": node.model}, _headers(scope))
+            except RequestError as error:
+                self._fail_over(error, may_retry=node is not nodes[-1])
+        raise AssertionError("the last node's failure is raised")
 
     async def answer(self, request: Request, emit: Emit | None, trace: Trace) -> Reply:
         trail = Trail.of(request)
@@ -80,22 +80,20 @@ class Relay:
         headers = _headers(request.scope) | {placement.HEADER: trail.keys}
         nodes = await self.cluster.order(trail, headers)
         plugins = self._plugins[nodes[0].is_warmslot]
-        with self._occupying(nodes[0]):
-            prompt = await self._prepare(request, plugins)
+        prompt = await self._prepare(request, plugins)
         for node in nodes:
             watchers = await plugins.chain.watchers(request, prompt, plugins.model)
             generation = Generation(request, _body(request, node), watchers, emit)
-            with self._occupying(node), self._failing_over(node, generation, is_last=node is nodes[-1]):
-                reply = await generation.run(_Seat(node, {"model": node.model}), headers)
+            try:
+                async with node.engaged():
+                    reply = await generation.run(_Seat(node, {"model": node.model}), headers)
                 break
+            except RequestError as error:
+                self._fail_over(error, may_retry=node is not nodes[-1] and not generation.sent_something)
         request.notes |= reply.extra.pop("warmslot", {})
         trace.note(generation)
-        task = self._settling[trail.current] = self.tasks.spawn(
-            self._settle(Turn(request, prompt, reply), node, plugins)
-        )
-        task.add_done_callback(
-            lambda _: self._settling.get(trail.current) is task and self._settling.pop(trail.current)
-        )
+        turn = Turn(request, prompt, reply)
+        self._settling[trail.current] = self.tasks.spawn(self._settle(turn, node, plugins, trail))
         return reply
 
     async def _prepare(self, request: Request, plugins: _Plugins) -> Prompt:
@@ -111,37 +109,31 @@ class Relay:
             request.body["prompt"] = prompt.text
         return prompt
 
-    async def _settle(self, turn: Turn, node: Node, plugins: _Plugins) -> None:
-        await plugins.chain.notify("turn_ended", turn=turn, model=plugins.model)
-        if node.is_warmslot or node.in_flight or "stopped" in turn.request.notes:
-            return
-        with contextlib.suppress(RequestError):
-            target = await plugins.chain.first_text("plan_prefill", turn=turn, model=plugins.model)
-            if target and "<__media" not in target and not target.startswith(turn.prompt.text + turn.reply.content):
-                await node.client.post("/completion", {"model": node.model, "prompt": target, "n_predict": 0})
-                self._events["idle_slice"] += 1
-
-    @contextlib.contextmanager
-    def _occupying(self, node: Node) -> Iterator[None]:
-        node.in_flight += 1
+    async def _settle(self, turn: Turn, node: Node, plugins: _Plugins, trail: Trail) -> None:
+        """The conversation's next turn waits for this, or the server would give it another slot."""
         try:
-            yield
+            await plugins.chain.notify("turn_ended", turn=turn, model=plugins.model)
+            if not (node.is_warmslot or node.in_flight or "stopped" in turn.request.notes):
+                with contextlib.suppress(RequestError):
+                    await self._prefill(turn, node, plugins)
         finally:
-            node.in_flight -= 1
+            if self._settling.get(trail.current) is asyncio.current_task():
+                del self._settling[trail.current]
 
-    @contextlib.contextmanager
-    def _failing_over(
-        self, node: Node, generation: Generation | None = None, *, is_last: bool = False
-    ) -> Iterator[None]:
-        """Swallows a failure that the next node can make good."""
-        try:
-            yield
-        except RequestError as error:
-            if isinstance(error, ServerLostError):
-                node.become("down: it broke off a request")
-            if is_last or error.code not in _ELSEWHERE or (generation and generation.sent_something):
-                raise explained(error) from None
-            self._events["failover"] += 1
+    async def _prefill(self, turn: Turn, node: Node, plugins: _Plugins) -> None:
+        target = await plugins.chain.first_text("plan_prefill", turn=turn, model=plugins.model)
+        is_plain = not (turn.reply.reasoning or turn.reply.tool_calls)
+        if not target or TAG.search(target) or (is_plain and target.startswith(turn.prompt.text + turn.reply.content)):
+            return
+        async with node.engaged():
+            await node.client.post("/completion", {"model": node.model, "prompt": target, "n_predict": 0})
+        self._events["idle_slice"] += 1
+
+    def _fail_over(self, error: RequestError, *, may_retry: bool) -> None:
+        """Returns if the next node can make the failure good."""
+        if not may_retry or error.code not in _ELSEWHERE:
+            raise explained(error) from None
+        self._events["failover"] += 1
 
 
 def _headers(scope: str) -> dict[str, str]:

@@ -1,0 +1,136 @@
+"""Fronts, and the nodes and bare servers behind them, each a process of its own."""
+
+import contextlib
+import random
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import models
+from tests.support.forcing import puppet_file, talk
+from tests.support.serving import Bare, Warmslot, free_port, wait_for
+from tests.support.talk import ENDLESS, QUICK, TURN_MARKUP, Conversation, evaluated, prose, reused, user
+from tests.support.templates import assistant
+from warmslot.templates import puppet
+
+HELLO = [user("Hello")]
+
+
+class Site(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+
+    def start(self, model=None, **settings):
+        (folder := self._folder / str(free_port())).mkdir()
+        return self.enter_context(Warmslot(folder, model, **settings))
+
+    def node(self):
+        return self.start(QUICK | {"slots": 4}, api_keys=["node"], key="node")
+
+    def front(self, behind, **settings):
+        return self.start(models={"chat": {"urls": [one.url for one in behind], "api_key": "node"}}, **settings)
+
+    def bare(self, model, *args):
+        return self.enter_context(Bare(self._folder, model, *args))
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path) as stack:
+        yield stack
+
+
+def served(nodes):
+    return [len(node.ok("/admin/requests")["data"]) for node in nodes]
+
+
+def test_two_fronts_keep_conversations_on_their_nodes_through_growth_and_loss(site):
+    nodes = [site.node() for _ in range(3)]
+    fronts = [site.front(nodes) for _ in range(2)]
+    conversations = [Conversation(number, 60, system=prose("shared", 200)) for number in range(30)]
+    chance = random.Random(1)
+
+    def turn():
+        chosen = [chance.choice(fronts) for _ in conversations]
+        with ThreadPoolExecutor(len(conversations)) as pool:
+            return list(pool.map(lambda conversation, front: conversation.ask(front, 40), conversations, chosen))
+
+    turn()
+    wait_for(lambda: sum(served(nodes)) == 30, "the records")
+    assert max(served(nodes)) <= 15
+    floor = 40 + TURN_MARKUP - 1
+    assert sum(evaluated(answer) for _ in range(2) for answer in turn()) <= 1.05 * 60 * floor
+
+    nodes.append(site.node())
+    for front in fronts:
+        front.config["models"]["chat"]["urls"].append(nodes[-1].url)
+        assert front.reload()
+    assert sum(evaluated(answer) > floor + 1 for answer in turn()) <= 10
+
+    nodes[0].servers()[0].suspend()
+    with ThreadPoolExecutor() as pool:
+        answers = pool.submit(turn)
+        wait_for(lambda: nodes[0].ok("/warmslot/v1/peer")["busy"], "requests to reach the node")
+        nodes[0].process.kill()
+        assert len(answers.result()) == 30
+    assert sum(front.status()["events"].get("failover", 0) for front in fronts)
+
+
+def test_a_front_passes_on_the_scope_the_notes_and_the_errors(site):
+    front = site.front([site.node()], api_keys=["ann", "bob"], key="ann")
+    secret = [user(prose("secret", 100))]
+    front.chat(secret)
+    assert reused(front.chat(secret)) > 100
+    assert reused(front.chat(secret, {"Authorization": "Bearer bob"})) == 0
+
+    *_, last = front.events(
+        "/v1/chat/completions", {"messages": HELLO, "grammar": "root ::= <[260]>+", "ignore_eos": True}
+    )
+    assert last["warmslot"] == {"stopped": "repetition"}
+    status, answer = front.call("/v1/chat/completions", {"messages": [user(prose(0, 3000))], "stream": True})
+    assert (status, answer["error"]["code"], answer["error"]["n_ctx"]) == (400, "context_length_exceeded", 2048)
+    assert front.ok("/v1/models")["data"][0]["context_length"] == 2048
+
+
+def test_a_frozen_node_is_left_and_a_stream_that_it_had_begun_ends_in_an_error(site):
+    nodes = [site.node() for _ in range(2)]
+    front = site.front(nodes)
+    stream = front.events("/completion", {"prompt": "Go", **ENDLESS})
+    next(stream)
+    frozen = next(node for node in nodes if node.ok("/warmslot/v1/peer")["busy"])
+    frozen.process.send_signal(signal.SIGSTOP)
+    try:
+        assert all(front.chat([user(str(number))])["choices"] for number in range(4))
+        assert list(stream)[-1]["error"]["code"] == "server_lost"
+    finally:
+        frozen.process.kill()
+
+
+def test_with_no_node_up_the_cause_is_given(site):
+    front = site.start(models={"chat": {"urls": [site.node().url], "api_key": "wrong"}})
+    status, answer = front.call("/v1/chat/completions", {"messages": HELLO})
+    assert (status, answer["error"]["code"]) == (503, "model_unavailable")
+    assert "401" in answer["error"]["message"]
+
+
+def test_bare_servers_get_affinity_and_failover_and_no_pins(site, tmp_path):
+    servers = [site.bare(models.one_layer_model(), "-t", 1, "-c", 8192, "-np", 4, "-sps", 0.5) for _ in range(2)]
+    front = site.front(servers)
+    conversations = [Conversation(number, 100) for number in range(4)]
+    for conversation in conversations:
+        conversation.ask(front, id_slot=0)
+    assert all(evaluated(conversation.ask(front, 20, id_slot=0)) <= 20 + TURN_MARKUP for conversation in conversations)
+    assert not any("selected slot by id" in server.log for server in servers)
+    servers[0].process.kill()
+    assert Counter(front.chat([user(str(number))])["model"] for number in range(8)) == {"chat": 8}
+
+
+def test_a_bare_server_gets_the_next_turn_prefilled(site, tmp_path):
+    front = site.front([site.bare(puppet_file(tmp_path, "forgetful"), "-np", 1, *puppet.ARGS)])
+    asked, answer = [user("Think first.")], prose("long", 30)
+    talk(front, "chat", asked, f"<think>\nHm.\n</think>\n\n{answer}")
+    second = talk(front, "chat", [*asked, assistant(answer), user("More.")])
+    assert evaluated(second.answer) == len("More.<|end|>\n<|assistant|>\n")

@@ -1,0 +1,34 @@
+"""Other programs that tests run. Each is installed once from conda-forge, under Warmslot's home."""
+
+import asyncio
+import shutil
+from functools import cache
+
+import rattler
+
+from warmslot import paths
+from warmslot.provision.files import exclusive
+
+FOLDER = paths.home() / "test-programs"
+
+
+@cache
+def installed(name, *specs):
+    """The `bin` folder of an environment with these packages."""
+    prefix = FOLDER / name
+    with exclusive(prefix):
+        if not (prefix / "finished").exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            asyncio.run(_install(prefix, specs))
+            (prefix / "finished").touch()
+    return prefix / "bin"
+
+
+def llama_server(build):
+    return installed(f"llama.cpp-{build}", f"llama.cpp =={build} cpu*") / "llama-server"
+
+
+async def _install(prefix, specs):
+    host = [package.into_generic() for package in rattler.VirtualPackage.detect()]
+    records = await rattler.solve(["conda-forge"], list(specs), virtual_packages=host)
+    await rattler.install(records, prefix, execute_link_scripts=False, show_progress=False)
