@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support import encoders, templates
+from tests.support import encoders, models, templates
 from tests.support.dialects import CITY, call, cue
 from tests.support.forcing import puppet_model, saying
 from tests.support.serving import Bare, Warmslot, wait_for
@@ -15,6 +15,7 @@ from warmslot.templates import puppet
 
 MARKS = {"pre": 300, "suf": 301, "mid": 302}
 FILLING = ["--override-kv", ",".join(f"tokenizer.ggml.fim_{name}_token_id=int:{n}" for name, n in MARKS.items())]
+POOLING = ["--embeddings", "--pooling", "mean"]
 GAP = {"input_prefix": "def add(a, b):\n    ", "input_suffix": "\n\nprint(add(1, 2))", **saying("return a + b")}
 GAP["input_extra"] = [{"filename": "notes.txt", "text": prose("notes", 60)}]
 
@@ -33,7 +34,9 @@ def warmslot(tmp_path_factory, bert):
         "embed": {"model": bert, "args": "--embeddings --threads 1"},
         "rank": {"model": bert, "args": "--rerank --threads 1"},
         "chat": chat | {"aliases": ["terse"], "args": [*puppet.ARGS, *FILLING]},
-        "both": chat | {"args": [*puppet.ARGS, "--embeddings", "--pooling", "mean"]},
+        "both": chat | {"args": [*puppet.ARGS, *POOLING]},
+        "seeing": {"model": models.one_layer_model(), "mmproj": models.tiny_projector(), "slots": 2, "context": 512}
+        | {"args": ["--threads", "1", *POOLING]},
     }
     with Warmslot(folder, models=configured, default_model="chat") as endpoint:
         yield endpoint
@@ -88,15 +91,30 @@ def test_many_embedding_clients_each_get_their_own_vector(warmslot):
     assert set(slot_states(warmslot, "embed")) == {"idle"}
 
 
-def test_embeddings_on_a_chat_model_cost_its_conversations_nothing(warmslot):
-    are_warm = warm_both_slots(warmslot, "both")
+@pytest.mark.parametrize("model", ["both", "seeing"], ids=["snapshots", "no-snapshots"])
+def test_embeddings_on_a_chat_model_cost_its_conversations_nothing(warmslot, model):
+    are_warm = warm_both_slots(warmslot, model)
     with ThreadPoolExecutor() as pool:
-        body = {"model": "both", "input": ["one", "two", "three"]}
+        body = {"model": model, "input": ["one", "two", "three"]}
         answers = [pool.submit(warmslot.ok, "/v1/embeddings", body) for _ in range(6)]
         assert are_warm()
         assert all(len(answer.result()["data"]) == 3 for answer in answers)
     warmslot.ok("/v1/embeddings", body)
     assert are_warm()
+
+
+def test_an_embedding_outlives_its_servers_death(warmslot):
+    body = {"model": "embed", "input": "river"}
+    before = warmslot.ok("/v1/embeddings", body)
+    (server,) = (one for one in warmslot.servers() if "--embeddings" in one.cmdline() and "mean" not in one.cmdline())
+    server.suspend()
+    with ThreadPoolExecutor() as pool:
+        try:
+            answer = pool.submit(warmslot.ok, "/v1/embeddings", body)
+            wait_for(lambda: set(slot_states(warmslot, "embed")) != {"idle"}, "the errand to start")
+        finally:
+            server.kill()
+        assert answer.result() == before
 
 
 def test_rerank_puts_the_best_first_across_slices(warmslot):
@@ -127,7 +145,7 @@ def test_an_abandoned_infill_frees_its_slot(warmslot):
     assert warmslot.ok("/admin/requests")["data"][0]["status"] == 499
 
 
-def test_text_routes_leave_the_slots_alone(warmslot):
+def test_texts_become_tokens_and_prompts(warmslot):
     tokens = warmslot.ok("/tokenize", {"content": "Grüße"})["tokens"]
     assert warmslot.ok("/detokenize", {"tokens": tokens}) == {"content": "Grüße"}
     assert warmslot.ok("/apply-template", {"messages": [user("Hi")]}) == {
@@ -153,10 +171,11 @@ def test_the_chat_page_is_served(warmslot):
 
 def test_models_have_their_context_and_aliases_with_the_default_first(warmslot):
     listed = list(warmslot.sdk().models.list())
-    assert [model.id for model in listed] == ["chat", "embed", "rank", "terse", "both"]
+    assert [model.id for model in listed] == ["chat", "embed", "rank", "terse", "both", "seeing"]
     terse = warmslot.sdk().models.retrieve("terse")
     assert (terse.context_length, terse.max_model_len, terse.meta["n_ctx"]) == (4096, 4096, 4096)
     assert (terse.root, terse.architecture["input_modalities"]) == ("chat", ["text"])
+    assert listed[-1].architecture["input_modalities"] == ["text", "image"]
     with pytest.raises(openai.NotFoundError, match="embed, rank, chat, both"):
         warmslot.sdk().models.retrieve("absent")
 
@@ -177,6 +196,7 @@ def test_parameters_follow_the_alias_in_every_dialect(warmslot):
         ("/props", {}, 405, "POST"),
         ("/absent.js", None, 404, "absent.js"),
         ("/v1/embeddings", {"input": "a"}, 501, "--embeddings"),
+        ("/v1/embeddings", {"model": "rank", "input": "a"}, 501, "--embeddings"),
         ("/rerank", {"query": "a", "documents": ["b"]}, 501, "--rerank"),
         ("/infill", {"model": "both"}, 501, "prefix token"),
         ("/infill", {"input_extra": [{"text": 1}]}, 400, "input_extra[0].text"),

@@ -15,7 +15,7 @@ from warmslot.engine.roster import Backend
 from warmslot.engine.runner import Runner
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
-from warmslot.servers.client import RefusalError
+from warmslot.servers.client import RefusalError, ServerLostError
 from warmslot.slots.keeper import overwrite
 from warmslot.slots.lease import Lease
 from warmslot.slots.pool import Pool
@@ -26,7 +26,6 @@ SLICE_INPUTS = 64
 SLICE_BYTES = 16 * 1024
 """A long list goes in slices. Between them chats get their turn, and the watchdog sees progress."""
 _NOBODY = "\0errands"
-_FLAGS = {"/rerank": "--rerank"}
 
 
 async def embed(backend: Backend, scope: str, path: str, body: JSON) -> Any:
@@ -80,23 +79,36 @@ async def _post(runner: Runner, path: str, body: JSON) -> Any:
     if path not in rota.served:
         await _check_served(runner, path)
         rota.served.add(path)
-    return await rota.post(runner, path, body)
+    try:
+        return await rota.post(runner, path, body)
+    except ServerLostError:
+        runner.pool.events["retry"] += 1
+        return await rota.post(runner, path, body)
 
 
 async def _check_served(runner: Runner, path: str) -> None:
+    # A reranker accepts embedding requests too, and answers them with nonsense.
+    if not await _is_on(runner, path) or (path != "/rerank" and await _is_on(runner, "/rerank")):
+        flag = "--rerank" if path == "/rerank" else "--embeddings"
+        message = f"Model `{runner.model.name}` was not started for this. Use a model with `{flag}` in its `args`."
+        raise RequestError(message, status=501, code="not_supported")
+
+
+async def _is_on(runner: Runner, path: str) -> bool:
     """An empty body is refused before it reaches a slot, and the refusal tells whether the route is on."""
     try:
         await runner.model.post(path, {})
     except RefusalError as error:
-        if error.status == 501:
-            message = f"Model `{runner.model.name}` was not started for this. Add `{_FLAGS.get(path, '--embeddings')}`"
-            raise RequestError(f"{message} to its `args`.", status=501, code="not_supported") from None
+        return error.status != 501
+    return True
 
 
 def _explained(error: RefusalError, param: str) -> RequestError:
     if "physical batch size" in error.message:
         message = f"{error.message}. Send shorter inputs, or raise `-ub` and `-b` in the model's `args`."
         return RequestError(message, code="context_length_exceeded", param=param)
+    if "does not support multimodal" in error.message:
+        return RequestError(error.message, code="invalid_value", param=param)
     return error
 
 
@@ -139,10 +151,11 @@ class _Shift:
                     await overwrite(client, None)
 
     def end(self) -> None:
-        for slot, job in self.borrowed:
-            slot.scope = _NOBODY
+        # A slot of another scope is overwritten, which would also keep the server from loading what it put away.
+        scope = _NOBODY if self.pool.keeper.rates.abilities.snapshots else None
+        for slot, job in [*self.borrowed, (self.lease.slot, self.lease.job)]:
+            slot.scope = scope
             self.pool.release(slot, job, None)
-        self.lease.release(lost=True)
 
 
 @dataclass
