@@ -75,13 +75,13 @@ def mamba(source, path):
     _finish(writer)
 
 
-def projector(path):
+def projector(path, longest_edge=64):
     image, patch, scale, inner = 64, 16, 2, 128  # Four tokens a tile.
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type("idefics3")
     writer.add_vision_image_size(image)
-    writer.add_vision_preproc_image_size(image)
+    writer.add_vision_preproc_image_size(longest_edge)
     writer.add_vision_patch_size(patch)
     writer.add_vision_projector_scale_factor(scale)
     writer.add_vision_projection_dim(SMOLLM2_WIDTH)

@@ -11,6 +11,7 @@ from warmslot.provision.files import exclusive, staged
 FORMAT_VERSION = 2
 # Read at import, so that a test which moves WARMSLOT_HOME does not build everything again.
 CACHE = paths.home() / "test-models" / f"v{FORMAT_VERSION}"
+SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @cache
@@ -42,6 +43,17 @@ def recurrent_model():
 def tiny_projector():
     """A random-weight vision projector that fits `one_layer_model`, and no other."""
     return _built("projector.gguf", model_builders.projector)
+
+
+def tiling_projector():
+    """The same, but it cuts a picture into up to nine tiles, so that its tokens depend on its shape."""
+    return _built("tiling-projector.gguf", lambda path: model_builders.projector(path, longest_edge=192))
+
+
+@cache
+def vision_model():
+    """SmolVLM-256M-Instruct and its projector, from Warmslot's own converter."""
+    return fetch_model(SMOLVLM)
 
 
 def _built(name, build):

@@ -7,6 +7,7 @@ import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pillow_heif
 from PIL import ExifTags, Image
 
 
@@ -15,6 +16,8 @@ def noise(seed, size=(64, 64)):
 
 
 def file_of(image, kind="PNG", orientation=None, **options):
+    if kind == "HEIF":
+        pillow_heif.register_heif_opener()
     if orientation:
         options["exif"] = exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = orientation

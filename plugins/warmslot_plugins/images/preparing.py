@@ -88,4 +88,6 @@ class _Batch:
         self._size += len(picture)
         if self._size > self._megabytes * MEGABYTE:
             raise TooLargeError(f"takes the request's prepared images past the limit of {self._megabytes:g} MB")
+        if self.request.kind == "completion":  # The native form takes no data URI.
+            picture = Picture(picture[picture.find(",") + 1 :], picture.digest, picture.size)
         place.fill(picture)

@@ -4,6 +4,7 @@ A server marks their places with a random string, the same for all of them. In W
 as a tag that names its content, so that two pictures under the same words never look alike.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Self
 
@@ -15,6 +16,7 @@ from warmslot.slots.media import TAG as TAG
 from warmslot.slots.media import WEIGHT, tag
 
 PUBLIC_MARKER = "<__media__>"
+_RANDOM_MARKER = re.compile(r"<__media_[0-9A-Za-z]{16,}__>")
 
 # Rendering does not look at the data, so it is spared the real thing.
 _STAND_INS: dict[str, JSON] = {
@@ -41,6 +43,8 @@ class Media:
         """The server's text, with a tag for each marker."""
         if not self.tags:
             return text
+        if marker not in text and (theirs := _RANDOM_MARKER.search(text)):
+            marker = theirs[0]  # A server that we did not start chooses its own.
         first, *rest = text.split(marker, len(self.tags))
         return first + "".join(one + after for one, after in zip(self.tags, rest, strict=False))
 

@@ -37,9 +37,13 @@ async def plan_slices(
 
     media = Media.of(request.body)
     tokens = min(max(SLICE_SECONDS / rates.prefill.value, MIN_SLICE_TOKENS), MAX_SLICE_TOKENS)
+    ends = set(slice_ends(target, start, round(tokens / rates.density.value)))
+    # A slice can't be interrupted, and a picture takes far longer than its tag's length suggests.
+    ends |= {tag.start() for tag in itertools.islice(TAG.finditer(target, max(start - 64, 0)), 1, None)}
     return (
         Slice(media.native_prompt(target[:end], model.renderer.marker), model.content(request, target[:end]))
-        for end in slice_ends(target, start, round(tokens / rates.density.value))
+        for end in sorted(ends)
+        if end > start or end == len(target)
     )
 
 

@@ -56,7 +56,9 @@ class Renderer:
         if request.kind == "completion":
             return Prompt(self._completion_text(body))
         text = await self.render(body)
-        if (media := Media.of(body)).found_in(text) != media.tags:
+        media = Media.of(body)
+        is_marker_known = self.marker != PUBLIC_MARKER
+        if (found := media.found_in(text)) != media.tags and (found or is_marker_known):
             message = "The model's chat template leaves out a message that holds an image. Move it to a user message."
             raise RequestError(message, code="invalid_prompt", param="messages")
         if body["messages"][-1]["role"] == "assistant":

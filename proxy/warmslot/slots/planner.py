@@ -14,6 +14,9 @@ FEW_TOKENS = 8
 SLOWDOWN = 0.5
 """What each other running request adds to a request's time, and loses to it."""
 MAX_AGE = 1e6
+QUESTION_TOKENS = 256
+EXCHANGE_TOKENS = 1024
+"""A short question about a picture may take the place of the last one and its answer, at no cost."""
 
 
 @dataclass(slots=True)
@@ -78,7 +81,12 @@ class Planner:
         evicted = held.tokens - (0 if source else reused) if held else 0
         recovery = evicted * rates.prefill.value
         if self.job.content.media_tokens or (held and held.media_tokens):
-            recovery += self._price_pictures(plan) * rates.encode.value
+            lost = self._price_pictures(plan)
+            keeps_pictures = held and held.media_tokens and not lost
+            is_spent = (
+                keeps_pictures and evicted <= EXCHANGE_TOKENS and self.job.content.tokens - reused <= QUESTION_TOKENS
+            )
+            recovery = 0.0 if is_spent else recovery + lost * rates.encode.value
         if held and rates.abilities.snapshots and evicted >= min(FEW_TOKENS, held.tokens):
             # A save stalls every slot of its server.
             saving = rates.save_seconds(held.tokens) * (1 + replica.running)

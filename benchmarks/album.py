@@ -1,0 +1,135 @@
+"""Several questions about each of several pictures, and a large photograph beside a stream.
+
+Run it as `python -m benchmarks.album`.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.logs import ServerLogs
+from benchmarks.tables import markdown
+from tests.support import models, pictures, serving, talk
+
+CHAT = "/v1/chat/completions"
+CONTEXT = 1024
+QUESTIONS = ["What is this?", "What color is it?", "Is it bright?", "Is it a photograph?", "Does it show text?"]
+ENCODED = "image slice encoded in"
+"""What a server logs for each tile of a picture."""
+SIMILARITIES = [None, 0.9]
+
+
+@dataclass(frozen=True)
+class Album:
+    pictures: int
+    questions: int
+    slots: int
+    tiles: int
+
+    def play(self, endpoint: Any, folder: Path, name: str) -> list[object]:
+        """Each question is a request of its own, with the picture first. They come in a shuffled order."""
+        asked = list(itertools.product(range(self.pictures), QUESTIONS[: self.questions]))
+        random.Random(0).shuffle(asked)
+        waits: dict[int, list[float]] = {}
+        with endpoint:
+            for number, question in asked:
+                message = pictures.showing(pictures.noise(number, (8, 6)).resize((640, 480)), question)
+                waits.setdefault(number, []).append(_first_token_seconds(endpoint, [message]))
+        encodings = sum(log.read_text(errors="replace").count(ENCODED) for log in folder.glob("server-*.log"))
+        first = statistics.median(seconds[0] for seconds in waits.values())
+        later = [one for seconds in waits.values() for one in seconds[1:]]
+        ratios = [f"{first / pick(later):.1f}" for pick in (statistics.median, max)]
+        return [name, encodings // self.tiles, f"{first:.2f}", f"{statistics.median(later):.2f}", *ratios]
+
+
+def compare(album: Album, model: Path, projector: Path, threads: int, root: Path) -> str:
+    def proxy(folder: Path, binary: Path) -> Any:
+        keys = {"model": model, "mmproj": projector, "slots": album.slots, "context": CONTEXT, "args": ["-t", threads]}
+        return serving.Warmslot(folder, keys, llama_server=binary)
+
+    def bare(similarity: float | None) -> Callable[[Path, Path], Any]:
+        flags = ["--mmproj", projector, "-np", album.slots, "-c", album.slots * CONTEXT, "-t", threads]
+        flags += [] if similarity is None else ["-sps", similarity]
+        return lambda folder, binary: serving.Bare(folder, model, *flags, binary=binary)
+
+    contenders = {"Warmslot": proxy} | {"bare" + (f", `-sps {one}`" if one else ""): bare(one) for one in SIMILARITIES}
+    rows = []
+    for number, (name, start) in enumerate(contenders.items()):
+        (folder := root / str(number)).mkdir()
+        rows.append(album.play(start(folder, ServerLogs(folder).binary), folder, name))
+    header = ["Contender", "Encodings", "First question, s", "Follow-up, s", "Times sooner, median", "At worst"]
+    title = f"{album.pictures} pictures, {album.questions} questions each, {album.slots} slots; to the first token:"
+    return f"{title}\n\n{markdown(header, rows)}"
+
+
+def photograph(root: Path) -> str:
+    """The stream has a server of its own, so that only the proxy can hold it up."""
+    text = talk.QUICK | {"model": models.one_layer_model(), "context": 8192}
+    listed = {"chat": text, "see": text | {"mmproj": models.tiny_projector()}}
+    image = pictures.noise(0, (1500, 1000)).resize((6000, 4000))
+    url = pictures.uri(image, "JPEG", orientation=6, quality=90)
+    first = [pictures.showing(pictures.part(url), QUESTIONS[0])]
+    later = [*first, {"role": "assistant", "content": "A"}, talk.user(QUESTIONS[1])]
+    rows = []
+    with serving.Warmslot(root, models=listed, plugins={"loop_guard": False}) as warmslot:
+        for name, messages in [("Nothing else", None), ("First turn", first), ("Later turn", later)]:
+            # Written beforehand, or this process would hold up its own reading of the stream.
+            body = json.dumps({"model": "see", "messages": messages, "max_tokens": 1}).encode()
+            work = partial(warmslot.ok, CHAT, body) if messages else partial(time.sleep, 1)
+            answer, gaps = _beside_a_stream(warmslot, work)
+            decoded = (answer or {}).get("warmslot", {}).get("images_decoded", 0)
+            rows.append([name, decoded, f"{1000 * sum(gaps):.0f}", len(gaps), f"{1000 * max(gaps):.0f}"])
+    header = ["Beside a stream", "Decodings", "Took, ms", "Tokens streamed meanwhile", "Longest gap, ms"]
+    return f"A rotated 24-megapixel JPEG, {len(url) / 1e6:.0f} MB as base64:\n\n{markdown(header, rows)}"
+
+
+def _first_token_seconds(endpoint: Any, messages: list[Any]) -> float:
+    started = time.perf_counter()
+    events = endpoint.events(CHAT, {"messages": messages, "max_tokens": 4, "temperature": 0})
+    shown = [time.perf_counter() for event in events if any(one["delta"].get("content") for one in event["choices"])]
+    return (shown[0] if shown else time.perf_counter()) - started
+
+
+def _beside_a_stream(warmslot: Any, work: Callable[[], Any]) -> tuple[Any, list[float]]:
+    stream = warmslot.events("/completion", talk.ENDLESS | {"model": "chat", "prompt": "Once"})
+    next(stream)
+    with ThreadPoolExecutor(1) as pool:
+        times, outcome = [time.perf_counter()], pool.submit(work)
+        for _ in stream:
+            times.append(time.perf_counter())
+            if outcome.done():
+                break
+    stream.close()
+    return outcome.result(), [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.album", description=__doc__)
+    parser.add_argument("--pictures", type=int, default=4)
+    parser.add_argument("--questions", type=int, default=3, choices=range(2, len(QUESTIONS) + 1))
+    parser.add_argument("--slots", type=int, default=4)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--tiny", action="store_true", help="a random projector: the same counts, in seconds")
+    options = parser.parse_args()
+    if options.tiny:
+        model, projector = models.one_layer_model(), models.tiny_projector()
+    else:
+        model, projector = models.vision_model().model, models.vision_model().mmproj
+    album = Album(options.pictures, options.questions, options.slots, tiles=2 if options.tiny else 1)
+    with tempfile.TemporaryDirectory() as folder:
+        print(compare(album, model, projector, options.threads, Path(folder)), flush=True)
+        print(f"\n{photograph(Path(folder))}")
+
+
+if __name__ == "__main__":
+    main()
