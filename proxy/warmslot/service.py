@@ -76,8 +76,7 @@ class Service:
             except OSError as error:
                 cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
                 raise SetupError(f"Can't listen on {address}: {cause}. Choose another with --listen.") from None
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
-            self.url = f"http://{Address(host, runner.addresses[0][1])}"
+            self.url = Address(address.host, runner.addresses[0][1]).url
             log.info("Listening on %s", self.url)
             warn_about_exposure(self._setup.config)
             yield
@@ -94,7 +93,12 @@ class Service:
         for name, model in self._setup.config.models.items():
             # A Warmslot at the far end is told the scope, and keeps it apart. A bare server is not.
             warn_about_shared_cache(self._setup.config, f"{name}, on bare servers", server_places=bool(model.urls))
-        log.info("Ready. The OpenAI base URL is %s/v1. Try:\n\n  %s\n", self.url, self._example())
+        log.info(
+            "Ready. The OpenAI base URL is %s/v1, and the status page is %s/ui. Try:\n\n  %s\n",
+            self.url,
+            self.url,
+            self._example(),
+        )
 
     def _check_scopes(self, runner: Runner) -> None:
         server_places = not runner.launched.abilities.snapshots

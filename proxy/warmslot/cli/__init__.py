@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from warmslot.cli import cache, describe, machine, serving, template
+from warmslot.cli import cache, describe, machine, plugins, serving, status, template
 from warmslot.cli.common import reporting
 
 app = typer.Typer(
@@ -17,10 +17,13 @@ app = typer.Typer(
 COMMANDS: list[Callable[..., None]] = [
     serving.serve,
     serving.check,
+    status.status,
     machine.doctor,
     machine.tune,
-    describe.describe,
     template.template,
+    describe.describe,
+    plugins.plugins,
+    plugins.schema,
 ]
 
 for command in COMMANDS:

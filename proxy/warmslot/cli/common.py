@@ -1,7 +1,6 @@
 """What the subcommands share."""
 
 import functools
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, ParamSpec
@@ -9,6 +8,7 @@ from typing import Annotated, ParamSpec
 import typer
 
 from warmslot.errors import SetupError
+from warmslot.operating import logs
 
 P = ParamSpec("P")
 
@@ -23,11 +23,7 @@ def reporting(command: Callable[P, None]) -> Callable[P, None]:
 
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        handler = logging.StreamHandler()
-        handler.setFormatter(_Formatter("%(asctime)s %(label)s%(message)s", "%H:%M:%S"))
-        logging.basicConfig(handlers=[handler], force=True)
-        for name in ("warmslot", "warmslot_plugins"):
-            logging.getLogger(name).setLevel(logging.INFO)
+        logs.configure("text")
         try:
             command(*args, **kwargs)
         except SetupError as error:
@@ -35,9 +31,3 @@ def reporting(command: Callable[P, None]) -> Callable[P, None]:
             raise typer.Exit(1) from None
 
     return run
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        record.label = "" if record.levelno == logging.INFO else f"{record.levelname}: "
-        return super().format(record)

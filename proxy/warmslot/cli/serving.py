@@ -7,6 +7,7 @@ import typer
 
 from warmslot.cli.common import ConfigOption, ModelOption
 from warmslot.errors import SetupError
+from warmslot.operating import logs
 
 
 def serve(
@@ -21,7 +22,9 @@ def serve(
     from warmslot.service import Service
 
     source = Source(config, model, listen)
-    uvloop.run(Service(source, source.load()).run_until_signalled())
+    setup = source.load()
+    logs.configure(setup.config.log_format)
+    uvloop.run(Service(source, setup).run_until_signalled())
 
 
 def check(

@@ -30,8 +30,11 @@ PluginEntry = Annotated[
 
 class KubernetesService(StrictModel):
     service: Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
+    """The Service whose ready pods are the servers."""
     namespace: str | None = None
+    """By default, this pod's own."""
     port: str | None = None
+    """The port's name or number. By default, the first."""
 
 
 _PLACES = ("model", "urls", "kubernetes")
@@ -41,28 +44,47 @@ _KEYS_OF_ANY_MODEL = frozenset({"aliases", "context", "plugins"})
 
 class ModelConfig(StrictModel):
     model: Reference | None = None
+    """A GGUF file, or hf:ORG/REPO[:QUANT]."""
     mmproj: Reference | None = None
+    """A vision projector."""
     aliases: list[str] = Field(default_factory=list)
+    """Other names that reach this model."""
     slots: Annotated[Count, Field(le=256)] | None = None
+    """Requests that one server runs at once."""
     context: Count | None = None
+    """Tokens for one conversation."""
     shared_context: Count | None = None
+    """Tokens in one pool for all slots."""
     replicas: Annotated[Count, Field(le=64)] = 1
+    """Servers to run."""
     hang_seconds: Annotated[float, Field(gt=0)] = 30
+    """The least time without progress after which a server is replaced."""
     max_memory: Size | None = None
+    """A server that uses more is replaced."""
     args: Words = Field(default_factory=list)
+    """llama-server's flags."""
     llama_server: Program | None = None
     env: dict[str, str] = Field(default_factory=dict)
+    """Variables for the model's servers."""
     devices: Words | None = None
+    """GPUs to use, such as CUDA0, or cpu."""
 
     preload: bool | None = None
+    """Load at start. By default, the default model and pinned ones do."""
     pinned: bool = False
+    """Never unload it for another."""
     unload_after: Seconds | None = None
+    """Idle time after which its servers end, such as 10m."""
     memory: Size | None = None
+    """What its servers take of `memory_budget`, in place of an estimate."""
 
     urls: list[Url] = Field(default_factory=list)
+    """llama-servers or Warmslots that run elsewhere."""
     kubernetes: KubernetesService | None = None
     api_key: str | None = None
+    """The key that those servers want."""
     remote_model: str | None = None
+    """The model's name there, if it differs."""
 
     plugins: dict[str, PluginEntry] = Field(default_factory=dict)
 
@@ -108,33 +130,47 @@ class ModelConfig(StrictModel):
 
 class CacheConfig(StrictModel):
     memory: Size | None = None
+    """Snapshots in memory."""
     disk: Size = 20 * GB
+    """Snapshots on disk. 0 writes nothing."""
     plugins: Annotated[Size, Field(ge=MB)] = 64 * MB
 
 
 class Limits(StrictModel):
     queue: Annotated[int, Field(ge=0)] = 256
+    """Requests that may wait for one model."""
     body: Annotated[Size, Field(ge=1024)] = 64 * MB
     drain_seconds: Annotated[float, Field(ge=0)] = 30
+    """How long a shutdown waits for running requests."""
 
 
 class Config(StrictModel):
     listen: Listen = Address("127.0.0.1", 8080)
+    """HOST:PORT."""
     llama_server: Program | None = None
     state_dir: LocalPath | None = None
+    """Where snapshots and remembered replies are kept."""
     api_keys: list[ApiKey] = Field(default_factory=list)
+    """Keys that clients must send."""
     cors_origins: list[str] = Field(default_factory=list)
+    """Web origins that may call Warmslot."""
     allowed_hosts: list[str] = Field(default_factory=list)
+    """Host names by which a Warmslot with no keys may be reached."""
     default_model: str | None = None
+    """The model for requests that name none."""
     max_loaded_models: Count | None = None
+    """Models that may be loaded at once."""
     memory_budget: Size | None = None
+    """Memory that the loaded models may take together."""
     log_format: Literal["text", "json"] = "text"
     log_prompts: bool = False
+    """Quote the text around a miss, in the log and on the status page."""
     cache: CacheConfig = Field(default_factory=CacheConfig)
     limits: Limits = Field(default_factory=Limits)
     models: Annotated[dict[str, ModelConfig], Field(min_length=1)]
     plugins: dict[str, PluginEntry] = Field(default_factory=dict)
     plugin_order: list[str] = Field(default_factory=list)
+    """Plugins to run first, in this order."""
 
     @model_validator(mode="after")
     def _every_model_can_load(self) -> Self:

@@ -16,6 +16,7 @@ from warmslot.host.chain import Chain
 from warmslot.host.database import Database, PluginStorage
 from warmslot.host.discovery import ChosenPlugin
 from warmslot.plugin import ModelCard, Plugin
+from warmslot.servers.supervisor import Server
 
 Commit: TypeAlias = Callable[[], None]
 
@@ -58,6 +59,17 @@ class Deployment(abc.ABC):
         self.in_flight = 0
         """Requests that run or wait."""
         self.is_retired = False
+        self.failure: str | None = None
+        """Why it did not load, the last time that was tried."""
+        self._past_restarts = 0
+
+    @property
+    def restarts(self) -> int:
+        return self._past_restarts + sum(server.restarts for server in self.servers)
+
+    @property
+    def servers(self) -> list[Server]:
+        return self.runner.launched.servers if self.runner else []
 
     @property
     def config(self) -> ModelConfig:

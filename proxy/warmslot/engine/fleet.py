@@ -84,7 +84,7 @@ class Fleet:
         deployment = self.find(request.model)
         request.requested_model, request.model = request.model, deployment.name
         record = Record(id=request.id, model=request.model, scope=request.scope, started=time.time())
-        trace = Trace(record)
+        trace = Trace(record, quotes=self.setup.config.log_prompts)
         try:
             deployment = await self._choose(request, deployment)
             request.model = record.model = deployment.name

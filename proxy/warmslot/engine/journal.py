@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from warmslot.engine.generation import Generation
+from warmslot.engine.tally import History, Tally
 from warmslot.plugin import Record
 
 log = logging.getLogger("warmslot.requests")
@@ -17,6 +18,9 @@ MAX_RECORDS = 500
 @dataclass(slots=True)
 class Trace:
     record: Record
+
+    quotes: bool = False
+    """Whether the record may quote the prompt."""
 
     afterwork: list[asyncio.Task[None]] = field(default_factory=list)
     """What goes on when the reply is out. The record is complete when it has ended."""
@@ -34,10 +38,16 @@ class Trace:
 class Journal:
     def __init__(self) -> None:
         self.recent: deque[Record] = deque(maxlen=MAX_RECORDS)
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        """For each model."""
+        self.history = History(time.time())
 
     def add(self, record: Record) -> None:
         self.recent.append(record)
-        log.log(logging.WARNING if record.status >= 500 else logging.INFO, "%s", describe(record))
+        self.tallies[record.model].add(record)
+        self.history.add(record, time.time())
+        level = logging.WARNING if record.status >= 500 else logging.INFO
+        log.log(level, "%s", describe(record), extra={"request": record})
 
 
 def describe(record: Record) -> str:
@@ -53,6 +63,8 @@ def describe(record: Record) -> str:
         parts.append(f"stopped: {stopped}")
     if miss := record.miss:
         parts.append(f"missed {miss.tokens} tokens: {miss.detail}. Remedy: {miss.remedy}")
+        if miss.texts:
+            parts.append("after {!r}: {!r} became {!r}".format(miss.texts[0][-40:], *(t[:40] for t in miss.texts[1:])))
     if record.error:
         parts.append(record.error)
     return " | ".join(parts)

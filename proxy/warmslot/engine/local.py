@@ -72,7 +72,7 @@ class LocalDeployment(Deployment):
 
     async def unload(self) -> None:
         """Save the slots, and end the servers. The caller has let the requests end."""
-        runner, self.runner = self.runner, None
+        runner, self._past_restarts, self.runner = self.runner, self.restarts, None
         if not runner:
             return
         try:

@@ -15,8 +15,8 @@ from warmslot.slots.prefix import common_length
 
 MAX_KEYS = 4096
 MAX_LOOKALIKES = 16
-MAX_MESSAGES = 500_000
-"""Digests kept in all. Each takes 8 bytes."""
+MAX_BYTES = 16 * 1024**2
+QUOTED_BEFORE, QUOTED_AFTER = 120, 240
 RECENT = 4
 SLACK_TOKENS = 3
 """The tokens beside a join may split anew."""
@@ -46,7 +46,7 @@ def _exact(message: Message) -> int:
 
 @dataclass(slots=True)
 class _Summary:
-    """A turn, without its text."""
+    """A turn. Its text is kept only where the operator allows that."""
 
     messages: "array[int]"
     reply: int
@@ -58,9 +58,14 @@ class _Summary:
     prompt_tokens: int
     tokens: int
     reasoning_tokens: int
+    text: str = ""
+
+    @property
+    def size(self) -> int:
+        return 600 + 8 * len(self.messages) + 100 * len(self.tools) + len(self.text)
 
     @classmethod
-    def of(cls, turn: Turn) -> Self:
+    def of(cls, turn: Turn, *, quotes: bool) -> Self:
         body, reply, text = turn.request.body, turn.reply, turn.prompt.text
         whole = text + (reply.content if reply.raw is None else reply.raw)
         return cls(
@@ -74,6 +79,7 @@ class _Summary:
             prompt_tokens=reply.prompt_tokens,
             tokens=reply.prompt_tokens + max(reply.generated_tokens - 1, 0),  # The last is never evaluated.
             reasoning_tokens=reply.generated_tokens * len(reply.reasoning) // max(len(whole) - len(text), 1),
+            text=whole if quotes else "",
         )
 
 
@@ -82,11 +88,13 @@ class Ledger:
 
     def __init__(self) -> None:
         self._turns: OrderedDict[tuple[str, int | str], list[_Summary]] = OrderedDict()
-        self._messages = 0
+        self._size = 0
 
-    def explain(self, turn: Turn, lease: Lease, model: Model) -> tuple[Miss | None, Callable[[int], None]]:
+    def explain(
+        self, turn: Turn, lease: Lease, model: Model, *, quotes: bool = False
+    ) -> tuple[Miss | None, Callable[[int], None]]:
         """Also returns what to call with the slot's new length, if it is prefilled in the pause."""
-        request, summary = turn.request, _Summary.of(turn)
+        request, summary = turn.request, _Summary.of(turn, quotes=quotes)
         if request.kind == "chat":
             wanted: list[int | str] = [_visible(message) for message in request.messages[-RECENT:]]
             wanted += [_visible(m) for m in request.messages[::-1] if m["role"] == "assistant"][:1]
@@ -108,11 +116,11 @@ class Ledger:
         lookalikes = self._turns.setdefault(key, [])
         self._turns.move_to_end(key)
         lookalikes.append(summary)
-        self._messages += len(summary.messages)
+        self._size += summary.size
         if len(lookalikes) > MAX_LOOKALIKES:
-            self._messages -= len(lookalikes.pop(0).messages)
-        while len(self._turns) > MAX_KEYS or self._messages > MAX_MESSAGES:
-            self._messages -= sum(len(old.messages) for old in self._turns.popitem(last=False)[1])
+            self._size -= lookalikes.pop(0).size
+        while len(self._turns) > MAX_KEYS or self._size > MAX_BYTES:
+            self._size -= sum(old.size for old in self._turns.popitem(last=False)[1])
 
 
 def _likeness(earlier: _Summary, later: _Summary) -> tuple[int, int]:
@@ -148,7 +156,14 @@ def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, lease: Lease, mode
         cause = "tokenizer", "the model split its reply into unusual tokens", _PAUSE
     else:
         cause = _changed(earlier, later, turn) or _template_rule(earlier, keeps_prompt, model)
-    return Miss(cause[0], tokens, cause[1], cause[2])
+    return Miss(cause[0], tokens, cause[1], cause[2], _parting(earlier.text, text) if later.text else None)
+
+
+def _parting(old: str, new: str) -> tuple[str, str, str] | None:
+    at = common_length(old, new)
+    if at == min(len(old), len(new)):
+        return None
+    return old[max(at - QUOTED_BEFORE, 0) : at], old[at : at + QUOTED_AFTER], new[at : at + QUOTED_AFTER]
 
 
 def _lost_state(lease: Lease, earlier: _Summary) -> _Cause:

@@ -27,7 +27,6 @@ class _Resident(Tenant):
     deployment: LocalDeployment
     waiters: dict[asyncio.Future[None], float] = field(default_factory=dict)
     unloaded: asyncio.Event = field(default_factory=asyncio.Event)
-    failure: str = ""
     failed_at: float = -math.inf
 
 
@@ -84,7 +83,7 @@ class Residency:
 
     async def _wait(self, resident: _Resident) -> None:
         if time.monotonic() < resident.failed_at + FAILURE_SECONDS:
-            raise SetupError(resident.failure)
+            raise SetupError(resident.deployment.failure)
         waiter = asyncio.get_running_loop().create_future()
         resident.waiters[waiter] = time.monotonic()
         self._review()
@@ -137,12 +136,12 @@ class Residency:
         except Exception as error:
             if not isinstance(error, SetupError):
                 log.exception("%s could not be loaded", resident.deployment.name)
-            resident.failure, resident.failed_at = str(error), time.monotonic()
+            resident.deployment.failure, resident.failed_at = str(error), time.monotonic()
             for waiter in _take_waiters(resident):
-                waiter.set_exception(SetupError(resident.failure))
+                waiter.set_exception(SetupError(str(error)))
             _vacate(resident)
         else:
-            resident.state = State.LOADED
+            resident.state, resident.deployment.failure = State.LOADED, None
             resident.loaded_at = resident.last_used = time.monotonic()
             resident.swap_seconds = resident.loaded_at - started
             _admit(resident)  # Before any other model can claim the room.

@@ -162,9 +162,10 @@ class Runner:
         trace.note(generation)
         record.replica, record.slot, record.restored = lease.slot.replica.number, lease.slot.id, lease.restored
         record.queued_seconds = attempt.granted_at - attempt.job.arrived
+        record.saved_seconds = record.cached_tokens * self.pool.keeper.rates.prefill.value
         if not turn:
             return
-        record.miss, prefilled = self._ledger.explain(turn, lease, self.model)
+        record.miss, prefilled = self._ledger.explain(turn, lease, self.model, quotes=trace.quotes)
         if attempt.left_behind and reply.finish_reason and not generation.stop and not turn.request.body.get("lora"):
             pieces, rates = generation.transcript.pieces, self.pool.keeper.rates
             plan = functools.partial(plan_slices, turn, pieces, self.model, self.chain, rates)

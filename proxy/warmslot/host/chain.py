@@ -31,6 +31,7 @@ class PluginError(RequestError):
         # The cause's text may quote a prompt, so only the operator's log gets it.
         message = f"Plugin `{plugin}` failed in {hook} with {type(cause).__name__}. The log has the details."
         super().__init__(message, status=500, code="plugin_error")
+        self.cause = cause
         log.error("Plugin `%s` failed in %s", plugin, hook, exc_info=cause)
 
 
@@ -81,19 +82,33 @@ class Chain:
         arguments = {"request": request, "option": option}
         total = 0.0
         for impl in self._hooks["score_slot"]:
+            started = time.perf_counter()
             try:
                 total += _call(impl, arguments) or 0.0
             except Exception as error:
                 raise _blame(impl, "score_slot", error) from None
+            self.seconds[impl.plugin_name] += time.perf_counter() - started
         return total
 
     async def watchers(self, request: Request, prompt: Prompt, model: Model) -> list[Watcher]:
         arguments = {"request": request, "prompt": prompt, "model": model}
         return [
-            _guarded(impl, watcher)
+            self._guarded(impl, watcher)
             for impl in self._hooks["watch_reply"]
             if (watcher := await self._await(impl, "watch_reply", arguments))
         ]
+
+    def _guarded(self, impl: pluggy.HookImpl, watcher: Watcher) -> Watcher:
+        def watch(delta: Delta) -> Stop | None:
+            started = time.perf_counter()
+            try:
+                return watcher(delta)
+            except Exception as error:
+                raise _blame(impl, "watch_reply", error) from None
+            finally:
+                self.seconds[impl.plugin_name] += time.perf_counter() - started
+
+        return watch
 
     async def _await(
         self, impl: pluggy.HookImpl, hook: str, arguments: Mapping[str, Any], expected: type = object
@@ -114,16 +129,6 @@ class Chain:
 
 def _call(impl: pluggy.HookImpl, arguments: Mapping[str, Any]) -> Any:
     return impl.function(*[arguments[name] for name in impl.argnames])
-
-
-def _guarded(impl: pluggy.HookImpl, watcher: Watcher) -> Watcher:
-    def watch(delta: Delta) -> Stop | None:
-        try:
-            return watcher(delta)
-        except Exception as error:
-            raise _blame(impl, "watch_reply", error) from None
-
-    return watch
 
 
 def _blame(impl: pluggy.HookImpl, hook: str, error: Exception) -> RequestError:

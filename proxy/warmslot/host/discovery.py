@@ -43,6 +43,11 @@ def settings_class(plugin_class: type[Plugin]) -> type[Settings]:
     return typing.cast("type[Settings]", typing.get_type_hints(plugin_class)["settings"])
 
 
+def installed_plugins() -> dict[str, str]:
+    """The names that packages offer, each with the object that it points at."""
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
 def choose_plugins(config: Config, document: Document) -> dict[str, list[ChosenPlugin]]:
     named = {
         *BUILT_IN,
@@ -69,7 +74,7 @@ def _for_model(model: str, config: Config, document: Document) -> list[ChosenPlu
         own = {key: entry.pop(key) for key in _HostKeys.model_fields if key in entry}
         host = document.validate(_HostKeys, own, *places)
         try:
-            plugin_class, origin = _find(name, host.path)
+            plugin_class, origin = find_plugin(name, host.path)
         except LookupError as error:
             raise document.mistake(places[-1], str(error)) from None
         if host.enabled:
@@ -78,7 +83,7 @@ def _for_model(model: str, config: Config, document: Document) -> list[ChosenPlu
     return chosen
 
 
-def _find(name: str, path: Path | None) -> tuple[type[Plugin], str]:
+def find_plugin(name: str, path: Path | None) -> tuple[type[Plugin], str]:
     if path is None and name in BUILT_IN:
         return BUILT_IN[name], "built in"
     installed = {} if path else {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
@@ -87,7 +92,7 @@ def _find(name: str, path: Path | None) -> tuple[type[Plugin], str]:
     origin = str(path) if path else installed[name].value
     try:
         found = _import_file(path) if path else installed[name].load()
-        _check(found)
+        check_plugin(found)
     except Exception as error:
         raise LookupError(f"can't load {origin}: {type(error).__name__}: {error}") from None
     return found, origin
@@ -117,7 +122,7 @@ def _import_file(path: Path) -> type[Plugin]:
     return classes[0]
 
 
-def _check(found: object) -> None:
+def check_plugin(found: object) -> None:
     if not (isinstance(found, type) and issubclass(found, Plugin)):
         raise TypeError("it is not a subclass of warmslot.plugin.Plugin")
     if not issubclass(settings_class(found), Settings):

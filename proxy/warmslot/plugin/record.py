@@ -1,4 +1,4 @@
-"""What is kept of a request once it is over. It holds no prompt text."""
+"""What is kept of a request once it is over. It holds prompt text only if `log_prompts` is set."""
 
 from dataclasses import dataclass, field
 
@@ -15,6 +15,9 @@ class Miss:
     tokens: int
     detail: str
     remedy: str
+
+    texts: tuple[str, str, str] | None = None
+    """With `log_prompts`: the words before the point where the prompts part, then what each has after it."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -40,5 +43,9 @@ class Record:
     queued_seconds: float = 0.0
     first_token_seconds: float | None = None
     total_seconds: float = 0.0
+
+    saved_seconds: float = 0.0
+    """What evaluating the reused tokens would have taken, at the measured rate."""
+
     miss: Miss | None = None
     notes: JSON = field(default_factory=dict)

@@ -1,0 +1,82 @@
+"""`warmslot status`."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from warmslot.cli.common import ConfigOption
+from warmslot.errors import SetupError
+from warmslot.operating.units import count, duration, share, size
+
+KEY_VARIABLE = "WARMSLOT_API_KEY"
+BAR_WIDTH = 24
+
+
+def status(
+    config: ConfigOption = None,
+    url: Annotated[str | None, typer.Option(help="Where Warmslot listens, if not as configured.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print what /admin/status answers.")] = False,
+) -> None:
+    """Show what a running Warmslot is doing. The key is WARMSLOT_API_KEY, or an admin key of --config."""
+    import json
+
+    from warmslot.config.access import KeyEntry
+    from warmslot.config.loading import Source
+
+    settings = Source(config).load().config
+    admins = [entry.key for entry in settings.api_keys if isinstance(entry, KeyEntry) and entry.admin]
+    plain = [entry for entry in settings.api_keys if isinstance(entry, str)]
+    key = os.environ.get(KEY_VARIABLE) or next(iter(admins + plain), None)
+    url = url or settings.listen.url
+    state = _fetch((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"), key)
+    typer.echo(json.dumps(state, indent=2) if as_json else "\n".join(_lines(state)))
+
+
+def _fetch(url: str, key: str | None) -> Any:
+    import asyncio
+
+    from warmslot.errors import RequestError
+    from warmslot.servers.client import Client, RefusalError
+
+    async def ask() -> Any:
+        client = Client.at_url(url, key)
+        try:
+            return await asyncio.wait_for(client.get("/admin/status"), 10)
+        finally:
+            await client.close()
+
+    try:
+        return asyncio.run(ask())
+    except RefusalError as error:
+        hint = f" Set {KEY_VARIABLE}, or pass --config." if error.status in (401, 403) else ""
+        raise SetupError(f"{url} answered {error.status}: {error.message}{hint}") from None
+    except (RequestError, TimeoutError):
+        raise SetupError(f"No Warmslot answers at {url}. Name another with --url or --config.") from None
+
+
+def _lines(state: dict[str, Any]) -> Iterator[str]:
+    totals, store = state["totals"], state["snapshots"]
+    reused = totals["reused_tokens"]
+    yield (
+        f"Up {duration(state['uptime_seconds'])}: {count(totals['requests'])} requests, {count(reused)} tokens reused "
+        f"({share(reused, reused + totals['evaluated_tokens'])}), {duration(totals['saved_seconds'])} of waiting saved"
+    )
+    memory, disk = (size(store[tier]["bytes"]) for tier in ("memory", "disk"))
+    yield f"Snapshots: {store['count']}, {memory} in memory, {disk} on disk"
+    for name, model in state["models"].items():
+        yield f"\n{name}: {model['state']}, {model['waiting']} queued, {model['restarts']} restarts"
+        for title in ("misses", "stopped"):
+            if model[title]:
+                yield f"  {title}: {', '.join(f'{word} {times}' for word, times in model[title].items())}"
+        if model["failure"]:
+            yield f"  {model['failure']}"
+        for node in model.get("nodes", ()):
+            yield f"  {node['url']}: {node['failure'] or node['kind']}"
+        for number, server in enumerate(model.get("servers", ())):
+            for slot in server["slots"]:
+                bar = "#" * min(math.ceil(BAR_WIDTH * slot["tokens"] / model["context"]), BAR_WIDTH)
+                doing = slot["state"] if server["up"] else "down"
+                yield f"  slot {number}.{slot['id']} [{bar:<{BAR_WIDTH}}] {count(slot['tokens']):>7} {doing}"

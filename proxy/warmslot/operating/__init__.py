@@ -1,0 +1,1 @@
+"""What operators are shown: the status page, metrics and logs."""

@@ -1,0 +1,38 @@
+"""Log lines for people, or as JSON."""
+
+import logging
+import re
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+import orjson
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def configure(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if log_format == "json" else _Text("%(asctime)s %(label)s%(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler], force=True)
+    for name in ("warmslot", "warmslot_plugins"):
+        logging.getLogger(name).setLevel(logging.INFO)
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        record.label = "" if record.levelno == logging.INFO else f"{record.levelname}: "
+        # Nothing that a client sent may steer the terminal, or pass for a line of its own.
+        text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], super().format(record))
+        return text.replace("\n", "\\n") if hasattr(record, "request") else text
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": datetime.fromtimestamp(record.created, UTC), "level": record.levelname.lower()}
+        if request := getattr(record, "request", None):
+            line |= {"message": "request", **asdict(request)}
+        else:
+            line["message"] = record.getMessage().encode(errors="replace").decode()
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return orjson.dumps(line, default=str).decode()
