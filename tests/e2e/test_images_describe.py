@@ -8,6 +8,8 @@ from tests.support import models
 from tests.support.pictures import file_of, noise
 from tests.support.serving import Warmslot, free_port
 from tests.support.talk import QUICK
+from warmslot.describing.results import open_results
+from warmslot.errors import SetupError
 
 KEY = "a-key-for-the-describe-tests"
 
@@ -60,7 +62,6 @@ def test_it_uses_every_slot_passes_a_bad_file_and_resumes(warmslot, album, tmp_p
     second = describe(*options, "What is it?")
     assert (second.returncode, "2 described, 5 done before, 0 failed" in second.stderr) == (0, True)
     assert len(lines(output.read_text())) == 9
-    assert "7 described" in describe(*options, "Another question?").stderr
 
 
 def test_it_starts_the_model_of_a_configuration_that_can_see(warmslot, album):
@@ -69,15 +70,24 @@ def test_it_starts_the_model_of_a_configuration_that_can_see(warmslot, album):
     assert [line.get("model") or line["error"]["code"] for line in results] == ["unreadable", "see"], run.stderr
 
 
-def test_what_would_fail_every_file_stops_the_run(warmslot, album, tmp_path):
-    (other := tmp_path / "thesis.txt").write_text("Chapter one")
+def test_what_would_fail_every_file_stops_the_run(warmslot, album):
     for options, words in [
         (("--url", warmslot.url, "--api-key", KEY), "`chat` can't see images"),
         (("--url", warmslot.url), "key"),
         (("--url", f"http://127.0.0.1:{free_port()}"), "No Warmslot answers"),
-        (("--url", warmslot.url, "--output", other), "is not a result"),
     ]:
         run = describe(album, *options)
         assert (run.returncode, run.stdout, "Traceback" in run.stderr) == (1, "", False)
         assert words in run.stderr
-    assert other.read_text() == "Chapter one"
+
+
+def test_only_our_own_answers_to_the_same_prompt_count_as_done(tmp_path):
+    with open_results(output := tmp_path / "results.jsonl", "One?") as results:
+        results.add(tmp_path, "digest", {"text": "Yes."})
+    for prompt in ("One?", "Two?"):
+        with open_results(output, prompt) as results:
+            assert results.has(tmp_path, "digest") == (prompt == "One?")
+    output.write_text("Chapter one")
+    with pytest.raises(SetupError, match="is not a result"), open_results(output, "One?"):
+        pass
+    assert output.read_text() == "Chapter one"

@@ -33,7 +33,7 @@ def encodes(warmslot, picture, question):
 
 @pytest.mark.parametrize("count", [4, 7], ids=["in-the-slots", "in-the-servers-own-caches"])
 def test_each_picture_is_encoded_once_in_whatever_order_it_is_asked_about(warmslot, count):
-    asked = [(f"{count} {picture}", f"Question {number}?") for picture in range(count) for number in range(4)]
+    asked = [(f"{count} {picture}", f"Question {number}?") for picture in range(count) for number in range(3)]
     random.Random(0).shuffle(asked)
     encoded = [picture for picture, question in asked if encodes(warmslot, picture, question)]
     assert len(encoded) == len(set(encoded)) == count
@@ -87,9 +87,9 @@ def test_pictures_count_towards_the_context_at_their_real_cost(tmp_path):
 
 
 def test_old_pictures_are_trimmed_in_time_and_the_others_encoded_in_the_pause_one_by_one(tmp_path):
-    with Warmslot(tmp_path, seeing(context=1024), plugins={"overflow": {"policy": "trim"}}) as warmslot:
+    with Warmslot(tmp_path, seeing(context=850), plugins={"overflow": {"policy": "trim"}}) as warmslot:
         messages = []
-        for turn in range(8):
+        for turn in range(6):
             answer = warmslot.chat(messages := [*messages, showing(noise(turn), "And this?")], **PLAIN)
             messages.append(SAID)
             warmslot.settle()

@@ -1,5 +1,6 @@
 """Who answers: a Warmslot that is running, or models started for this command."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from warmslot.provision import has_projector
 
 USUAL_SLOTS = 4
 """Assumed of a server that does not show its own."""
+STOP_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ async def started(setup: Setup, model: str | None, max_tokens: int) -> AsyncIter
             await fleet.start(setup)
             yield Asker(max(deployment.slots for deployment in fleet.deployments.values()), ask)
         finally:
-            await fleet.stop()
+            # After Ctrl-C there is no reason to wait for a picture that is being encoded.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(fleet.stop(), STOP_SECONDS)
 
 
 def _for_one_run(setup: Setup, model: str | None) -> tuple[Setup, str]:
