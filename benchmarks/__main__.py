@@ -1,102 +1,119 @@
-"""The benchmarks' command line. Tables go to standard output, and progress to standard error."""
+"""The benchmarks' command line. Tables go to standard output and to a folder, and progress to standard error."""
 
-import statistics
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import orjson
 import typer
 
-from benchmarks import footprint, simulation, tables, thinker
-from benchmarks.contenders import CONTENDERS
+from benchmarks import plot, simulation, tables, thinker
+from benchmarks.contenders import CONTENDERS, PEERS
+from benchmarks.isolation import isolate
+from benchmarks.packages import installed
 from benchmarks.replay import Result, replay
 from benchmarks.rig import MODELS, Rig
 from benchmarks.workloads import catalogue
+from tests.support import models
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+TIMED = {name: ["warmslot", "bare"] for name in ("team", "crowd", "rush", "restart", "swap", "strangers", "chat")}
+TIMED["agents"] = ["warmslot", "bare", "tuned"]
+OTHER_MODELS = ("sliding-window", "recurrent", "projector")
 
-Seed = Annotated[int, typer.Option(help="Chooses the prose and the order of turns.")]
-JsonFile = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the figures to this file.")]
+
+@dataclass(frozen=True)
+class Run:
+    workloads: list[str] | None
+    contenders: list[str] | None
+    templates: Path | None
+    threads: int
+    seed: int
+    out: Path
+
+    def replay(self, model: str, plan: Mapping[str, Iterable[str]], threads: int = 1) -> tables.Results:
+        template = self.templates / "qwen3.jinja" if self.templates else thinker.TEMPLATE
+        known = catalogue(Rig(model=MODELS[model], threads=threads), template)
+        results: dict[str, list[Result]] = {name: [] for name in plan if name in (self.workloads or plan)}
+        for name, runs in results.items():
+            for run in replay(
+                known[name], [who for who in plan[name] if who in (self.contenders or CONTENDERS)], self.seed
+            ):
+                runs.append(run)
+                counts = run.counts
+                figures = (
+                    counts and f"waited {counts.waited_ratio:.2f}, work {counts.work_ratio:.2f}, {counts.seconds:.3f} s"
+                )
+                typer.echo(f"{model}, {name}, {run.label}: {figures or run.reason}", err=True)
+        (self.out / f"{model}.json").write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2))
+        return results
 
 
-@app.callback(invoke_without_command=True)
-def workloads(
-    context: typer.Context,
+def _tokens(run: Run) -> str:
+    plan = {name: list(CONTENDERS) for name in catalogue(Rig())} | {"overflow-pause": ["warmslot"]}
+    results = run.replay("one-layer", plan)
+    plot.draw(results, run.out / "waited.svg")
+    return f"{tables.comparison(results)}\n\n{tables.loads(results)}"
+
+
+def _models(run: Run) -> str:
+    plan = dict.fromkeys(("team", "agents", "strangers"), ("warmslot", "bare", "tuned"))
+    results = {f"{model}, {name}": runs for model in OTHER_MODELS for name, runs in run.replay(model, plan).items()}
+    return tables.comparison(results, [tables.WAITED])
+
+
+SECTIONS: dict[str, Callable[[Run], str]] = {
+    "tokens": _tokens,
+    "models": _models,
+    "time": lambda run: tables.comparison(run.replay("full", TIMED, run.threads), [tables.TIME]),
+    "scheduler": lambda run: simulation.report(seed=run.seed),
+}
+
+
+def main(
+    sections: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(SECTIONS)}. By default, all.")
+    ] = None,
     workload: Annotated[
-        list[str] | None, typer.Option("--workload", "-w", help=f"Any of {', '.join(catalogue(Rig()))}. Repeatable.")
+        list[str] | None, typer.Option("--workload", "-w", help=f"Only these of {', '.join(catalogue(Rig()))}.")
     ] = None,
     contender: Annotated[
-        list[str] | None, typer.Option("--contender", "-c", help=f"Any of {', '.join(CONTENDERS)}. Repeatable.")
+        list[str] | None, typer.Option("--contender", "-c", help=f"Only these of {', '.join(CONTENDERS)}.")
     ] = None,
-    model: Annotated[str, typer.Option(help=f"One of {', '.join(MODELS)}.")] = "one-layer",
     templates: Annotated[
-        Path | None, typer.Option(exists=True, file_okay=False, help="A folder whose qwen3.jinja is used for thinking.")
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="Holds qwen3.jinja and qwen3_5_think.jinja, to use for ours."),
     ] = None,
-    threads: Annotated[int, typer.Option(min=1, help="For each server.")] = 1,
-    seed: Seed = 1,
-    json_file: JsonFile = None,
+    threads: Annotated[int, typer.Option(min=1, help="For each server of the full model.")] = 2,
+    seed: Annotated[int, typer.Option(help="Chooses the prose and the order of turns.")] = 1,
+    out: Annotated[Path, typer.Option(file_okay=False, help="For the tables and the plot.")] = Path(
+        "benchmark-results"
+    ),
 ) -> None:
-    """Replay workloads against Warmslot and bare llama-server: all of them, unless some are chosen."""
-    if context.invoked_subcommand:
-        return
-    template = templates.resolve() / "qwen3.jinja" if templates else thinker.TEMPLATE
-    if not template.is_file():
-        raise typer.BadParameter(f"there is no {template}", param_hint="--templates")
-    _chosen([model], MODELS, "--model")
-    known = catalogue(Rig(model=MODELS[model], threads=threads), template)
-    contenders = _chosen(contender, CONTENDERS, "--contender")
-
-    results: dict[str, list[Result]] = {name: [] for name in _chosen(workload, known, "--workload")}
-    for name, runs in results.items():
-        for run in replay(known[name], contenders, seed):
-            runs.append(run)
-            figures = f"waited {run.counts.waited_ratio:.2f}, all work {run.counts.work_ratio:.2f}"
-            typer.echo(f"{name}, {run.label}: {figures}", err=True)
-    typer.echo(tables.comparison(results, contenders))
-    if replicated := {name: runs for name, runs in results.items() if known[name].rig.replicas > 1}:
-        typer.echo("\n" + tables.loads(replicated))
-    _write(json_file, {"model": model, "template": template.name, "seed": seed, "workloads": results})
+    """Measure Warmslot beside bare llama-server and its peers."""
+    _check(sections, SECTIONS, "SECTIONS")
+    _check(workload, catalogue(Rig()), "--workload")
+    _check(contender, CONTENDERS, "--contender")
+    chosen = sections or list(SECTIONS)
+    wanted = {*(PEERS if "tokens" in chosen else ()), *(["smg"] if "cpu" in chosen else ())}
+    if peers := wanted.intersection(contender or PEERS):
+        for peer in peers:
+            installed(peer)
+        models.llama_server(), models.one_layer_model()
+        if "album" in chosen:
+            models.vision_model()
+        isolate()
+    out.mkdir(parents=True, exist_ok=True)
+    run = Run(workload, contender, templates and templates.resolve(), threads, seed, out)
+    for name in chosen:
+        (out / f"{name}.md").write_text(text := f"## {name}\n\n{SECTIONS[name](run).strip()}\n")
+        typer.echo(text)
 
 
-@app.command("footprint")
-def show_footprint(starts: Annotated[int, typer.Option(min=1)] = 5, json_file: JsonFile = None) -> None:
-    """Measure how soon Warmslot answers after it is started, and its memory when idle."""
-    runs = [footprint.measure() for _ in range(starts)]
-    series = {
-        "Seconds to the first answer of `/health`": [run.start_seconds for run in runs],
-        "Idle resident memory, MB": [run.idle_megabytes for run in runs],
-    }
-    rows = [[name, f"{statistics.median(values):.2f}", f"{max(values):.2f}"] for name, values in series.items()]
-    typer.echo(tables.markdown(["Measure", "Median", "Worst"], rows))
-    _write(json_file, runs)
-
-
-@app.command("scheduler")
-def show_scheduler(
-    slots: Annotated[int, typer.Option(min=80)] = 1000,
-    conversations: Annotated[int, typer.Option(min=10)] = 100_000,
-    turns: Annotated[int, typer.Option(min=2)] = 20_000,
-    seed: Seed = 1,
-    json_file: JsonFile = None,
-) -> None:
-    """Time the scheduler's decisions in a simulation, and in one a tenth of its size."""
-    small, large = (simulation.measure(slots // part, conversations // part, turns, seed) for part in (10, 1))
-    typer.echo(tables.growth(small, large))
-    _write(json_file, [small, large])
-
-
-def _chosen(names: Iterable[str] | None, known: Collection[str], option: str) -> list[str]:
-    chosen = list(dict.fromkeys(names or known))
-    if unknown := [name for name in chosen if name not in known]:
+def _check(names: Iterable[str] | None, known: Collection[str], option: str) -> None:
+    if unknown := [name for name in names or () if name not in known]:
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(known)}", param_hint=option)
-    return chosen
-
-
-def _write(path: Path | None, figures: object) -> None:
-    if path:
-        path.write_bytes(orjson.dumps(figures, option=orjson.OPT_INDENT_2))
 
 
 if __name__ == "__main__":
-    app(prog_name="python -m benchmarks")
+    typer.run(main)

@@ -1,11 +1,12 @@
 """Replaying one workload against contenders, and counting."""
 
+import statistics
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.contenders import CONTENDERS, Entrant
+from benchmarks.contenders import CONTENDERS, Entrant, UnableError
 from benchmarks.ruler import Ruler
 from benchmarks.scene import Scene
 from benchmarks.workloads import Workload
@@ -13,12 +14,16 @@ from benchmarks.workloads import Workload
 
 @dataclass(frozen=True, kw_only=True)
 class Counts:
-    """All are prompt tokens."""
+    """Of prompt tokens, unless named otherwise."""
 
     waited: int
     floor: int
     distinct: int
     work_by_server: list[int]
+    refused_turns: int = 0
+
+    seconds: float = 0.0
+    """The mean wait for a follow-up turn's reply. Most workloads' replies are one token."""
 
     @property
     def waited_ratio(self) -> float:
@@ -33,7 +38,11 @@ class Counts:
 class Result:
     contender: str
     setting: str
-    counts: Counts
+
+    counts: Counts | None
+    """None if it can't run the workload."""
+
+    reason: str = ""
 
     @property
     def label(self) -> str:
@@ -45,20 +54,23 @@ def replay(workload: Workload, contenders: Iterable[str], seed: int) -> Iterator
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch, Ruler.open(workload.rig, Path(scratch)) as ruler:
         for name in contenders:
             for setting, entrant in CONTENDERS[name].items():
-                yield Result(name, setting, _count(workload, entrant, ruler, seed))
+                try:
+                    yield Result(name, setting, _count(workload, entrant, ruler, seed))
+                except UnableError as reason:
+                    yield Result(name, setting, None, str(reason))
 
 
 def _count(workload: Workload, entrant: Entrant, ruler: Ruler, seed: int) -> Counts:
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
         with entrant(workload.rig, Path(scratch)) as contender:
             workload.script(scene := Scene(contender, ruler, seed))
-        work = contender.logs.work()
-    exchanges = scene.exchanges
-    if sum(work) < sum(exchange.waited for exchange in exchanges):
-        raise RuntimeError("The logs show less work than the replies report: this build's log is not understood.")
+        exchanges = scene.exchanges
+        work = contender.work(sum(exchange.waited for exchange in exchanges))
     return Counts(
         waited=sum(turn.waited for turn in exchanges if turn.follows),
         floor=sum(ruler.floor(turn.new, after_cut=turn.follows.was_cut) for turn in exchanges if turn.follows),
         distinct=ruler.distinct(turn.body for turn in exchanges),
         work_by_server=work,
+        refused_turns=scene.refused,
+        seconds=statistics.mean(turn.seconds for turn in exchanges if turn.follows),
     )

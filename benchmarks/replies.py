@@ -12,7 +12,7 @@ STEP = 100
 def one_word(ruler: Ruler) -> JSON:
     """One token. It starts with a space, which the client will trim."""
     (token,) = ruler.tokens(" Yes")
-    return {"max_tokens": 1, "logit_bias": [[token, STEP]]}
+    return {"max_tokens": 1, "logit_bias": {str(token): STEP}}
 
 
 def exactly(ruler: Ruler, text: str) -> JSON:

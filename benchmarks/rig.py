@@ -33,6 +33,9 @@ class Rig:
     replicas: int = 1
     threads: int = 1
 
+    names: tuple[str, ...] = ("chat",)
+    """Each is the same model, and only one may be loaded at a time."""
+
     template: Path | None = None
     """In place of the model's own."""
 

@@ -1,6 +1,7 @@
 """What a workload's script has to hand: prose, a contender, and a client that keeps a record."""
 
 import random
+import time
 from dataclasses import dataclass, field
 
 from benchmarks.contenders import Contender
@@ -13,6 +14,7 @@ from warmslot.plugin import JSON, Message
 class Exchange:
     body: JSON
     answer: JSON
+    seconds: float
     new: tuple[Message, ...]
 
     follows: "Exchange | None"
@@ -34,9 +36,10 @@ class Scene:
         self.prose = Prose(ruler, seed)
         self.random = random.Random(seed)
         self.exchanges: list[Exchange] = []
+        self.refused = 0
 
-    def conversation(self, system: str) -> "Conversation":
-        return Conversation(self, system)
+    def conversation(self, system: str, model: str | None = None) -> "Conversation":
+        return Conversation(self, system, model or self.contender.rig.names[0])
 
     def user(self, tokens: int) -> Message:
         return {"role": "user", "content": self.prose.passage(tokens)}
@@ -48,6 +51,7 @@ class Conversation:
 
     scene: Scene
     system: str
+    model: str
     history: list[Message] = field(default_factory=list)
     _last: Exchange | None = None
 
@@ -55,8 +59,13 @@ class Conversation:
         """Return the reply as the server gave it. The client's own form of it is `history[-1]`."""
         self.history.append(new)
         body = {"messages": [{"role": "system", "content": self.system}, *self.history], "temperature": 0} | fields
-        self._last = Exchange(body, self.scene.contender.chat(body), (new,), self._last)
+        started = time.perf_counter()
+        if not (answer := self.scene.contender.chat(body | {"model": self.model}, session=f"session-{id(self)}")):
+            self.scene.refused += 1
+            self.history.append({"role": "assistant", "content": "Yes"})
+            return self.history[-1]
+        self._last = Exchange(body, answer, time.perf_counter() - started, (new,), self._last)
         self.scene.exchanges.append(self._last)
         reply: Message = self._last.answer["choices"][0]["message"]
-        self.history.append({"role": "assistant", "content": (reply["content"] or "").strip()})
+        self.history.append({"role": "assistant", "content": (reply.get("content") or "").strip()})
         return reply

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from benchmarks.prose import paragraphs
+from benchmarks.tables import markdown
 from warmslot.plugin import Storage
 from warmslot.slots.abilities import Abilities
 from warmslot.slots.prefix import Content, PrefixIndex
@@ -125,3 +126,16 @@ def measure(slots: int, conversations: int, turns: int, seed: int) -> Scaling:
 
 def _extended(content: Content, text: bytes) -> Content:
     return replace(content, text=content.text + text, tokens=content.tokens + len(text) // TOKEN_BYTES)
+
+
+def report(slots: int = 1000, conversations: int = 100_000, turns: int = 20_000, seed: int = 1) -> str:
+    small, large = (measure(slots // part, conversations // part, turns, seed) for part in (10, 1))
+    pairs = {
+        "Decision, median, ms": (small.median_ms, large.median_ms),
+        "Decision, 99th percentile, ms": (small.p99_ms, large.p99_ms),
+        "Memory, MB": (small.megabytes, large.megabytes),
+        "Share of prompt tokens reused": (small.reused_share, large.reused_share),
+    }
+    sizes = [f"{run.slots:,} slots, {run.conversations:,} conversations" for run in (small, large)]
+    rows = [[name, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}"] for name, (a, b) in pairs.items()]
+    return markdown(["Measure", *sizes, "Ratio"], rows)

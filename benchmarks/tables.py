@@ -1,13 +1,20 @@
 """Results as Markdown."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from benchmarks.replay import Counts, Result
-from benchmarks.simulation import Scaling
 
-MEASURES: dict[str, Callable[[Counts], float]] = {
-    "Waited tokens, as a multiple of the floor": lambda counts: counts.waited_ratio,
-    "All work, as a multiple of the distinct tokens": lambda counts: counts.work_ratio,
+Results: TypeAlias = Mapping[str, Sequence[Result]]
+Measure: TypeAlias = Callable[[Counts], float]
+
+WAITED = "Waited tokens, as a multiple of the floor"
+WORK = "All work, as a multiple of the distinct tokens"
+TIME = "Milliseconds to the first token of a follow-up turn"
+MEASURES: dict[str, tuple[Measure, str]] = {
+    WAITED: (lambda counts: counts.waited_ratio, ".2f"),
+    WORK: (lambda counts: counts.work_ratio, ".2f"),
+    TIME: (lambda counts: 1000 * counts.seconds, ",.0f"),
 }
 
 
@@ -16,36 +23,38 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def comparison(results: Mapping[str, Sequence[Result]], contenders: Sequence[str]) -> str:
-    """A table for each measure, with a row for each workload."""
+def comparison(results: Results, titles: Sequence[str] = (WAITED, WORK)) -> str:
+    """A table for each measure, with a row for each workload, and why any cell is empty."""
+    contenders = list(dict.fromkeys(run.contender for runs in results.values() for run in runs))
     sections = []
-    for title, measure in MEASURES.items():
-        rows = [[name, *(_best(runs, who, measure) for who in contenders)] for name, runs in results.items()]
+    for title in titles:
+        rows = [[name, *(_cell(runs, who, title) for who in contenders)] for name, runs in results.items()]
         sections += [f"{title}:", markdown(["Workload", *contenders], rows)]
-    return "\n\n".join(sections)
+    unable = [
+        f"- {name}, {run.label}: {run.reason}" for name, runs in results.items() for run in runs if not run.counts
+    ]
+    return "\n\n".join(filter(None, [*sections, "\n".join(unable)]))
 
 
-def loads(results: Mapping[str, Sequence[Result]]) -> str:
+def loads(results: Results) -> str:
     rows = [
         [name, run.label, ", ".join(map(str, run.counts.work_by_server))]
         for name, runs in results.items()
         for run in runs
+        if run.counts and name.startswith("replicas")
     ]
-    return markdown(["Workload", "Contender", "Tokens evaluated by each server"], rows)
+    return markdown(["Workload", "Contender", "Tokens evaluated by each server"], rows) if rows else ""
 
 
-def growth(small: Scaling, large: Scaling) -> str:
-    pairs = {
-        "Decision, median, ms": (small.median_ms, large.median_ms),
-        "Decision, 99th percentile, ms": (small.p99_ms, large.p99_ms),
-        "Memory, MB": (small.megabytes, large.megabytes),
-        "Share of prompt tokens reused": (small.reused_share, large.reused_share),
-    }
-    sizes = [f"{run.slots:,} slots, {run.conversations:,} conversations" for run in (small, large)]
-    rows = [[name, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}"] for name, (a, b) in pairs.items()]
-    return markdown(["Measure", *sizes, "Ratio"], rows)
+def best(runs: Sequence[Result], contender: str, title: str) -> tuple[Counts, str] | None:
+    own = [(run.counts, run.setting) for run in runs if run.contender == contender and run.counts]
+    return min(own, key=lambda pair: MEASURES[title][0](pair[0]), default=None)
 
 
-def _best(runs: Sequence[Result], contender: str, measure: Callable[[Counts], float]) -> str:
-    best = min((run for run in runs if run.contender == contender), key=lambda run: measure(run.counts))
-    return f"{measure(best.counts):.2f}" + (f" (`{best.setting}`)" if best.setting else "")
+def _cell(runs: Sequence[Result], contender: str, title: str) -> str:
+    if not (found := best(runs, contender, title)):
+        return "-"
+    (counts, setting), (measure, form) = found, MEASURES[title]
+    if counts.refused_turns:
+        return f"{counts.refused_turns} refused"
+    return f"{measure(counts):{form}}" + (f" (`{setting}`)" if setting else "")

@@ -6,6 +6,15 @@ CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 
+# The status page is tested in a browser.
+if [[ -z ${CHROMIUM:-} && -z $(command -v chromium chromium-browser google-chrome) ]]; then
+    if [[ $EUID == 0 && -f /etc/debian_version ]] && apt-get update -qq && apt-get install -yqq chromium >/dev/null; then
+        echo "Installed Chromium."
+    else
+        playwright install --only-shell chromium
+    fi
+fi
+
 set -x
 ruff check
 ruff format --check

@@ -1,9 +1,6 @@
 """Install the clients, then run them and the servers in a network namespace that has only loopback."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,11 +9,10 @@ import typer
 
 from benchmarks.clients.conversation import Outcome, converse
 from benchmarks.clients.drivers import DRIVERS
-from benchmarks.clients.packages import PACKAGES, installed
+from benchmarks.isolation import isolate
+from benchmarks.packages import PACKAGES, installed
 from tests.support import models
-from warmslot import paths
 
-UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 HEADER = ["Client", "Route", "Works", "Reused (tokens evaluated)", "Bare: works", "Bare: reused (tokens evaluated)"]
 
 
@@ -24,17 +20,13 @@ def main(
     client: Annotated[list[str] | None, typer.Option("--client", "-c", help=f"Any of {', '.join(DRIVERS)}.")] = None,
     installs: Annotated[Path | None, typer.Option(file_okay=False, help="Where the clients are installed.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the figures.")] = None,
-    inside: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Hold a three-turn conversation from each real client, with Warmslot and with a bare llama-server."""
     if unknown := [name for name in client or () if name not in DRIVERS]:
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(DRIVERS)}", param_hint="--client")
-    root = (installs or paths.home() / "benchmark-clients").resolve()
-    programs = {name: installed(name, root) for name in client or DRIVERS}
+    programs = {name: installed(name, installs) for name in client or DRIVERS}
     models.llama_server()
-    if not inside:
-        _enter_namespace()
-    _raise_loopback()
+    isolate()
 
     results = {}
     for name, folder in programs.items():
@@ -48,21 +40,6 @@ def main(
         }
         json_file.write_bytes(orjson.dumps(figures, option=orjson.OPT_INDENT_2))
     raise typer.Exit(any(ours.problem for ours, _ in results.values()))
-
-
-def _enter_namespace() -> None:
-    try:
-        subprocess.run([*UNSHARE, "true"], check=True)
-    except (OSError, subprocess.CalledProcessError):
-        sys.exit("No network namespace could be made with `unshare`. The clients are never run outside one.")
-    os.execvp(UNSHARE[0], [*UNSHARE, sys.executable, "-m", "benchmarks.clients", *sys.argv[1:], "--inside"])
-
-
-def _raise_loopback() -> None:
-    """A new namespace has no address at all, not even loopback's."""
-    if subprocess.run(["ip", "-oneline", "address"], check=True, capture_output=True).stdout:
-        sys.exit("This is not a fresh network namespace. The clients are never run outside one.")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def _report(results: dict[str, tuple[Outcome, Outcome]]) -> str:

@@ -13,12 +13,16 @@ from tests.support import serving
 from warmslot.plugin import JSON
 
 
+class UnableError(Exception):
+    """A contender can't run a workload."""
+
+
 class Contender(abc.ABC):
     def __init__(self, rig: Rig, folder: Path) -> None:
         self.rig = rig
         self.folder = folder
         self.logs = ServerLogs(folder)
-        self._running = contextlib.ExitStack()
+        self.running = contextlib.ExitStack()
         self._in_turn: Iterator[serving.Endpoint] = iter(())
 
     @abc.abstractmethod
@@ -26,19 +30,31 @@ class Contender(abc.ABC):
         """Start whatever takes requests. Each llama-server must be run through `self.logs.binary`."""
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as on_failure:
-            self._in_turn = itertools.cycle([on_failure.enter_context(endpoint) for endpoint in self.launch()])
+        with self.running:
+            self._in_turn = itertools.cycle([self.running.enter_context(endpoint) for endpoint in self.launch()])
             self.logs.skip_start_up()
-            self._running = on_failure.pop_all()
+            self.running = self.running.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._running.close()
+        self.running.close()
 
     def restart(self) -> None:
         self.__exit__()
         self.__enter__()
 
-    def chat(self, body: JSON) -> JSON:
-        answer: JSON = next(self._in_turn).ok("/v1/chat/completions", body)
-        return answer
+    def chat(self, body: JSON, session: str) -> JSON | None:
+        """None if the prompt is refused as too long."""
+        status, answer = next(self._in_turn).call("/v1/chat/completions", body, {"x-session-id": session})
+        if status == 400 and "context" in str(answer):
+            return None
+        if status != 200:
+            raise UnableError(f"it answers {status}")
+        return dict(answer)
+
+    def work(self, waited: int) -> list[int]:
+        """The prompt tokens that each server evaluated. `waited` is what the replies reported."""
+        work = self.logs.work()
+        if sum(work) < waited:
+            raise RuntimeError("The logs show less work than the replies report: this build's log is not understood.")
+        return work

@@ -17,4 +17,5 @@ class Warmslot(Contender):
             "replicas": rig.replicas,
             "args": rig.args,
         }
-        yield serving.Warmslot(self.folder, model, llama_server=self.logs.binary, plugins=rig.plugins)
+        settings = {"models": dict.fromkeys(rig.names, model), "max_loaded_models": 1, "plugins": rig.plugins}
+        yield serving.Warmslot(self.folder, llama_server=self.logs.binary, **settings)

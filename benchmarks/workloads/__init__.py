@@ -1,6 +1,7 @@
 """Every workload, by name. To add one, write a function that takes a `Scene` and list it here."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks import thinker
@@ -14,6 +15,7 @@ __all__ = ["Workload", "catalogue"]
 def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str, Workload]:
     """Each runs on `rig`, changed only where the workload calls for it."""
     thinking = replace(rig, model=Model(thinker.model), template=thinking_template)
+    trimming = replace(rig, plugins={"overflow": {"policy": "trim"}})
     return {
         "team": Workload(groups.TEAM, rig),
         "agents": Workload(groups.AGENTS, rig),
@@ -24,6 +26,10 @@ def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str,
         "replicas": Workload(groups.TEAM, replace(rig, replicas=2)),
         "replicas-rush": Workload(groups.RUSH, replace(rig, replicas=2)),
         "restart": Workload(groups.RESTART, rig),
+        "swap": Workload(groups.SWAP, replace(rig, names=("one", "two"))),
+        "chat": Workload(groups.CHAT, rig),
+        "overflow": Workload(solo.overflow, trimming),
+        "overflow-pause": Workload(partial(solo.overflow, pause=solo.PAUSE_SECONDS), trimming),
         # A model cut short samples nonsense, which splits into tokens as no real reply does.
         "sampled": Workload(solo.sampled, replace(rig, model=MODELS["full"])),
         "thinking": Workload(solo.thinking, thinking),

@@ -20,13 +20,17 @@ class Group:
 
     def __call__(self, scene: Scene) -> None:
         systems = [scene.prose.passage(self.system_tokens) for _ in range(1 if self.shares_system else self.users)]
-        conversations = [scene.conversation(systems[user % len(systems)]) for user in range(self.users)]
+        names = scene.contender.rig.names
+        conversations = [
+            scene.conversation(systems[user % len(systems)], names[user % len(names)]) for user in range(self.users)
+        ]
         reply = replies.one_word(scene.ruler)
         with ThreadPoolExecutor(self.users if self.at_once else 1) as clients:
             for turn, tokens in enumerate([self.opening_tokens, *[TURN_TOKENS] * self.turns]):
                 if turn and self.restarts:
                     scene.contender.restart()
-                scene.random.shuffle(conversations)
+                if len(names) == 1:  # With several models, users keep their order, so that every turn is a swap.
+                    scene.random.shuffle(conversations)
                 messages = [scene.user(tokens) for _ in conversations]
                 list(clients.map(lambda user, message: user.send(message, reply), conversations, messages))
 
@@ -37,3 +41,5 @@ CROWD = replace(TEAM, users=12)
 RUSH = replace(TEAM, users=8, at_once=True)
 STRANGERS = Group(users=12, system_tokens=600, opening_tokens=TURN_TOKENS, shares_system=False)
 RESTART = replace(STRANGERS, users=3, system_tokens=1500, turns=3, restarts=True)
+SWAP = replace(RESTART, users=2, restarts=False)
+CHAT = replace(STRANGERS, users=1, turns=20)

@@ -4,6 +4,7 @@ import time
 from datetime import datetime, timedelta
 
 from benchmarks import replies
+from benchmarks.contenders import UnableError
 from benchmarks.scene import Scene
 from benchmarks.workloads.base import TURN_TOKENS, TURNS
 
@@ -24,7 +25,7 @@ def thinking(scene: Scene) -> None:
         text = f"<think>\n{scene.prose.passage(60)}\n</think>\n\n{scene.prose.passage(250)}"
         reply = conversation.send(scene.user(TURN_TOKENS), replies.exactly(scene.ruler, text))
         if not (reply.get("reasoning_content") and reply["content"]):
-            raise RuntimeError(f"The server did not tell reasoning from answer: {reply}")
+            raise UnableError("no reasoning comes back")
 
 
 def clock(scene: Scene) -> None:
@@ -43,3 +44,11 @@ def side(scene: Scene) -> None:
         conversation.send(scene.user(tokens), reply)
         quoted = "\n".join(f"{message['role']}: {message['content']}" for message in conversation.history[-2:])
         scene.conversation("Give this conversation a short title.").send({"role": "user", "content": quoted}, reply)
+
+
+def overflow(scene: Scene, pause: float = 0) -> None:
+    """Forty turns, which grow to twice the context."""
+    conversation, reply = scene.conversation(scene.prose.passage(200)), replies.one_word(scene.ruler)
+    for _ in range(40):
+        conversation.send(scene.user(2 * scene.contender.rig.context // 40 - 17), reply)
+        time.sleep(pause)

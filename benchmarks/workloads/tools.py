@@ -3,6 +3,7 @@
 import json
 
 from benchmarks import replies
+from benchmarks.contenders import UnableError
 from benchmarks.scene import Scene
 from benchmarks.workloads.base import TURNS
 from warmslot.plugin import JSON
@@ -22,7 +23,7 @@ def tools(scene: Scene) -> None:
         fields = replies.reasoned_call(scene.ruler, scene.prose.passage(60), CALLS[turn % len(CALLS)])
         reply = conversation.send(message, offered | fields)
         if not (reply.get("reasoning_content") and reply.get("tool_calls")):
-            raise RuntimeError(f"The server did not parse reasoning and a call: {reply}")
+            raise UnableError("no reasoning and call come back")
         (call,) = reply["tool_calls"]
         conversation.history[-1]["tool_calls"] = [_respelled(call)]
         message = {"role": "tool", "tool_call_id": call["id"], "content": scene.prose.passage(RESULT_TOKENS)}

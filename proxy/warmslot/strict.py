@@ -2,9 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
 
@@ -19,6 +20,18 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def mistake_at(key: str, message: str) -> PydanticCustomError:
     """An error for a whole-model validator to raise, which the report places at one of its keys."""
     return PydanticCustomError("mistake_at", "{message}", {"key": key, "message": message})
+
+
+def from_folder(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    try:
+        return folder / path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"no home folder is known for {path}") from None
+
+
+ConfigPath = Annotated[Path, AfterValidator(from_folder)]
+"""A path that starts from the configuration file's folder."""
 
 
 class StrictModel(BaseModel):

@@ -32,7 +32,10 @@ def raw(**fields):
 @pytest.fixture(scope="module")
 def endpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hard")
-    configured = {"chat": QUICK | {"model": models.one_layer_model()}, "puppet": puppet_model(folder, "forgetful")}
+    configured = {
+        "chat": QUICK | {"model": models.one_layer_model()},
+        "puppet": puppet_model(folder, "forgetful") | {"preload": True},
+    }
     with Warmslot(folder, models=configured, plugins=witness(folder), limits={"body": "30MB"}) as warmslot:
         yield warmslot
 

@@ -19,13 +19,17 @@ def installed(name, *specs):
     with exclusive(prefix):
         if not (prefix / "finished").exists():
             shutil.rmtree(prefix, ignore_errors=True)
-            asyncio.run(_install(prefix, specs))
+            install(prefix, *specs)
             (prefix / "finished").touch()
     return prefix / "bin"
 
 
 def llama_server(build):
     return installed(f"llama.cpp-{build}", f"llama.cpp =={build} cpu*") / "llama-server"
+
+
+def install(prefix, *specs):
+    asyncio.run(_install(prefix, specs))
 
 
 async def _install(prefix, specs):

@@ -45,7 +45,8 @@ def is_alive(process):
 class Endpoint:
     """A process that serves HTTP on loopback."""
 
-    def __init__(self, command, port, log_path, env=None, key=None):
+    def __init__(self, command, port, log_path, env=None, key=None, health="/health"):
+        self._health = health
         self.url = f"http://127.0.0.1:{port}"
         self.port = port
         self.key = key
@@ -76,8 +77,8 @@ class Endpoint:
         wait_for(is_ready, "the server to start", START_SECONDS)
 
     def health(self):
-        with contextlib.suppress(OSError):
-            return self.call("/health")[0]
+        with contextlib.suppress(OSError), self.open(self._health) as response:
+            return response.status
         return None
 
     def stop(self):
@@ -186,7 +187,9 @@ class Warmslot(Endpoint):
 
         def is_calm():
             status = self.status(model)
-            slots = [slot for server in status["servers"] for slot in server["slots"]]
-            return not status["prefills"] and not status["waiting"] and all(slot["state"] == "idle" for slot in slots)
+            slots = [slot for server in status.get("servers", ()) for slot in server["slots"]]
+            return (
+                not status.get("prefills") and not status["waiting"] and all(slot["state"] == "idle" for slot in slots)
+            )
 
         wait_for(is_calm, "the slots to be idle")

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from warmslot.config.access import ApiKey
-from warmslot.config.values import Address, Count, Listen, LocalPath, Program, Reference, Seconds, Size, Url, Words
+from warmslot.config.values import Address, Count, Listen, Program, Reference, Seconds, Size, Url, Words
 from warmslot.servers.flags import DEVICE_FLAGS, UserFlags, value_of
-from warmslot.strict import StrictModel, mistake_at, suggest
+from warmslot.strict import ConfigPath, StrictModel, mistake_at, suggest
 
 MB = 1024**2
 GB = 1024**3
@@ -148,7 +148,7 @@ class Config(StrictModel):
     listen: Listen = Address("127.0.0.1", 8080)
     """HOST:PORT."""
     llama_server: Program | None = None
-    state_dir: LocalPath | None = None
+    state_dir: ConfigPath | None = None
     """Where snapshots and remembered replies are kept."""
     api_keys: list[ApiKey] = Field(default_factory=list)
     """Keys that clients must send."""

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from warmslot.provision import check_reference
+from warmslot.strict import ConfigPath, from_folder
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]?)(?:I?B)?", re.IGNORECASE)
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([smh]?)")
@@ -34,14 +35,6 @@ def parse_address(value: Any) -> Address:
     if not (port.isascii() and port.isdigit() and int(port) <= 65535) or "/" in host:
         raise ValueError(f"expected HOST:PORT, such as 127.0.0.1:8080, not `{value}`")
     return Address(host.strip("[]") or "127.0.0.1", int(port))
-
-
-def _from_folder(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    try:
-        return folder / path.expanduser()
-    except RuntimeError:
-        raise ValueError(f"no home folder is known for {path}") from None
 
 
 def _existing(path: Path) -> Path:
@@ -72,7 +65,7 @@ def _reference(value: str, info: ValidationInfo) -> str:
     if value.startswith("hf:"):
         check_reference(value)
         return value
-    path = _from_folder(Path(value), info)
+    path = from_folder(Path(value), info)
     if not path.is_file():
         raise ValueError(f"no such file: {path}. Name a GGUF file, or hf:ORG/REPO[:QUANT].")
     return str(path)
@@ -101,8 +94,7 @@ def _not_a_switch(value: Any) -> Any:
 
 
 Listen = Annotated[Address, BeforeValidator(parse_address, json_schema_input_type=str | int)]
-LocalPath = Annotated[Path, AfterValidator(_from_folder)]
-Program = Annotated[LocalPath, AfterValidator(_existing)]
+Program = Annotated[ConfigPath, AfterValidator(_existing)]
 Url = Annotated[str, AfterValidator(_server_url)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=str | float)]
 Reference = Annotated[str, AfterValidator(_reference)]

@@ -12,7 +12,6 @@ from warmslot.edge.admin import Admin
 from warmslot.edge.answering import answer, json_response
 from warmslot.edge.body import read_json
 from warmslot.edge.catalogue import Catalogue
-from warmslot.edge.desk import Desk
 from warmslot.edge.dialects.base import Dialect, openai_error
 from warmslot.edge.dialects.messages import Messages, anthropic_error
 from warmslot.edge.dialects.native import Infill, Native
@@ -24,6 +23,7 @@ from warmslot.edge.peers import Peers
 from warmslot.edge.stops import Answerer
 from warmslot.engine.fleet import Fleet
 from warmslot.engine.frontage import props
+from warmslot.engine.infill import infill
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Request
 
@@ -52,7 +52,7 @@ class Edge:
         )
 
     def _posts(self) -> list[web.RouteDef]:
-        fleet, desk = self._fleet, Desk(self._fleet)
+        fleet = self._fleet
         dialects: dict[tuple[str, ...], Reader] = {
             ("/v1/chat/completions", "/chat/completions"): Chat,
             ("/v1/completions",): TextCompletion,
@@ -66,12 +66,12 @@ class Edge:
             ("/tokenize",): partial(texts.tokenize, fleet),
             ("/detokenize",): partial(texts.detokenize, fleet),
             ("/apply-template",): partial(texts.apply_template, fleet),
-            ("/v1/embeddings",): partial(vectors.embeddings, desk),
-            ("/embeddings", "/embedding"): partial(vectors.native_embeddings, desk),
-            ("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"): partial(vectors.rerank, desk),
+            ("/v1/embeddings",): partial(vectors.embeddings, fleet),
+            ("/embeddings", "/embedding"): partial(vectors.native_embeddings, fleet),
+            ("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"): partial(vectors.rerank, fleet),
         }
         handlers = {paths: partial(self._generate, reader, fleet.answer) for paths, reader in dialects.items()}
-        handlers["/infill",] = partial(self._generate, Infill, desk.infill)
+        handlers["/infill",] = partial(self._generate, Infill, partial(infill, fleet))
         handlers |= {paths: partial(self._do, job) for paths, job in jobs.items()}
         return [web.post(path, handler) for paths, handler in handlers.items() for path in paths]
 

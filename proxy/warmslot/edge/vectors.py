@@ -3,38 +3,38 @@
 from typing import Any
 
 from warmslot.edge.body import expect, invalid, optional
-from warmslot.edge.desk import Desk
 from warmslot.edge.validation import check_prompt, check_size
 from warmslot.engine import errands
+from warmslot.engine.fleet import Fleet
 from warmslot.plugin import JSON, Request
 
 MAX_INPUTS = 2048
 MAX_INPUT = 1024**2
 
 
-async def embeddings(desk: Desk, body: JSON, origin: Request) -> Any:
+async def embeddings(fleet: Fleet, body: JSON, origin: Request) -> Any:
     """OpenAI's form."""
     origin.model, dimensions = optional(body, "model", str, ""), optional(body, "dimensions", int)
     form = optional(body, "encoding_format", str, "float")
     if form not in ("float", "base64"):
         raise invalid("encoding_format", 'must be "float" or "base64"')
     checked = _embedding_body(body) | {"encoding_format": form}
-    async with desk.running(origin) as (backend, record):
+    async with fleet.running(origin) as (backend, trace):
         answer = await errands.embed(backend, origin.scope, "/v1/embeddings", checked)
-        record.prompt_tokens = answer["usage"]["prompt_tokens"]
+        trace.record.prompt_tokens = answer["usage"]["prompt_tokens"]
         if dimensions is not None and dimensions != (actual := _dimensions(answer["data"][0]["embedding"])):
             raise invalid("dimensions", f"can't be chosen: this model gives {actual}")
     return {"model": origin.model, **answer}
 
 
-async def native_embeddings(desk: Desk, body: JSON, origin: Request) -> Any:
+async def native_embeddings(fleet: Fleet, body: JSON, origin: Request) -> Any:
     origin.model = optional(body, "model", str, "")
     checked = _embedding_body(body)
-    async with desk.running(origin) as (backend, _):
+    async with fleet.running(origin) as (backend, _):
         return await errands.embed(backend, origin.scope, "/embeddings", checked)
 
 
-async def rerank(desk: Desk, body: JSON, origin: Request) -> Any:
+async def rerank(fleet: Fleet, body: JSON, origin: Request) -> Any:
     """Jina's and Cohere's form, or with `texts` that of Text Embeddings Inference."""
     origin.model, query = optional(body, "model", str, ""), expect(body.get("query"), str, "query")
     check_size(query, "query", MAX_INPUT)
@@ -47,9 +47,9 @@ async def rerank(desk: Desk, body: JSON, origin: Request) -> Any:
     if (best := optional(body, "top_n", int, len(documents))) < 1:
         raise invalid("top_n", "must be 1 or more")
     with_text = optional(body, "return_text" if field == "texts" else "return_documents", bool)
-    async with desk.running(origin) as (backend, record):
+    async with fleet.running(origin) as (backend, trace):
         answer = await errands.rerank(backend, origin.scope, query, documents)
-        record.prompt_tokens = answer["usage"]["prompt_tokens"]
+        trace.record.prompt_tokens = answer["usage"]["prompt_tokens"]
     results = answer["results"][:best]
     for result in results:
         shown = {"text": documents[result["index"]]}

@@ -81,17 +81,23 @@ class Fleet:
             yield backend
 
     async def answer(self, request: Request, emit: Emit | None) -> Reply:
+        async with self.running(request, may_reroute=True) as (backend, trace):
+            return await backend.answer(request, emit, trace)
+
+    @contextlib.asynccontextmanager
+    async def running(self, request: Request, *, may_reroute: bool = False) -> AsyncIterator[tuple[Backend, Trace]]:
+        """As `using`, for work that leaves a record."""
         deployment = self.find(request.model)
         request.requested_model, request.model = request.model, deployment.name
         record = Record(id=request.id, model=request.model, scope=request.scope, started=time.time())
         trace = Trace(record, quotes=self.setup.config.log_prompts)
         try:
-            deployment = await self._choose(request, deployment)
-            request.model = record.model = deployment.name
-            async with self._admitted(deployment):
-                self.visits.note(request)
-                async with self.roster.using(deployment) as backend:
-                    return await backend.answer(request, emit, trace)
+            if may_reroute:
+                deployment = await self._choose(request, deployment)
+                request.model = record.model = deployment.name
+            self.visits.note(request)
+            async with self._admitted(deployment), self.roster.using(deployment) as backend:
+                yield backend, trace
         except RequestError as error:
             record.status, record.error = error.status, error.code or "invalid_request"
             raise

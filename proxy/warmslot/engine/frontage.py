@@ -39,7 +39,7 @@ def props(backend: Backend) -> JSON:
 async def page_file(runner: Runner, path: str, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
     """Asked for without the server's key, so that only what it serves to anyone can come back."""
     server = await runner.pool.live_server()
-    connector = aiohttp.UnixConnector(str(server._socket), force_close=True)
+    connector = aiohttp.UnixConnector(str(server.socket), force_close=True)
     async with aiohttp.ClientSession(connector=connector, auto_decompress=False) as session:
         try:
             response = await session.get(f"http://localhost{path}", headers=headers, allow_redirects=False)

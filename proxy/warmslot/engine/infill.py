@@ -7,9 +7,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from warmslot.engine.fleet import Fleet
 from warmslot.engine.generation import Emit
 from warmslot.engine.leasing import take_slot
-from warmslot.engine.roster import Backend
+from warmslot.engine.remote.relay import Relay
 from warmslot.engine.runner import Runner
 from warmslot.engine.transcript import Transcript
 from warmslot.errors import RequestError
@@ -19,10 +20,18 @@ from warmslot.slots.lease import Lease
 from warmslot.slots.state import Job
 
 
-async def infill(backend: Backend, request: Request, emit: Emit | None) -> Reply:
+async def infill(fleet: Fleet, request: Request, emit: Emit | None) -> Reply:
     """`request` is a completion whose body has `input_prefix`, `input_suffix` and `input_extra`."""
-    if isinstance(backend, Runner):
-        return await _in_a_slot(backend, request, emit)
+    async with fleet.running(request) as (backend, trace):
+        if isinstance(backend, Runner):
+            reply = await _in_a_slot(backend, request, emit)
+        else:
+            reply = await _elsewhere(backend, request, emit)
+        trace.count(reply)
+    return reply
+
+
+async def _elsewhere(backend: Relay, request: Request, emit: Emit | None) -> Reply:
     request.limit(backend.model.context, "context")
     transcript = Transcript(chat=False)
     answer = await backend.post("/infill", {**request.body, "n_predict": request.max_tokens}, request.scope)

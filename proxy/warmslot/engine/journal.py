@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from warmslot.engine.generation import Generation
 from warmslot.engine.tally import History, Tally
-from warmslot.plugin import Record
+from warmslot.plugin import Record, Reply
 
 log = logging.getLogger("warmslot.requests")
 
@@ -25,14 +25,19 @@ class Trace:
     afterwork: list[asyncio.Task[None]] = field(default_factory=list)
     """What goes on when the reply is out. The record is complete when it has ended."""
 
-    def note(self, generation: Generation) -> None:
-        record, reply = self.record, generation.transcript.reply
+    def count(self, reply: Reply) -> None:
+        """A reply may come in two parts, of which the first has the client's prompt."""
+        record = self.record
         record.generated_tokens += reply.generated_tokens
         record.finish_reason = reply.finish_reason
         if record.first_token_seconds is None:
             record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
-            if generation.first_token_at:
-                record.first_token_seconds = time.time() - record.started - time.monotonic() + generation.first_token_at
+
+    def note(self, generation: Generation) -> None:
+        self.count(generation.transcript.reply)
+        if generation.first_token_at and self.record.first_token_seconds is None:
+            since = time.monotonic() - generation.first_token_at
+            self.record.first_token_seconds = time.time() - self.record.started - since
 
 
 class Journal:

@@ -1,5 +1,6 @@
 """Saying why tokens that had been evaluated once were evaluated again."""
 
+import re
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
@@ -21,6 +22,8 @@ RECENT = 4
 SLACK_TOKENS = 3
 """The tokens beside a join may split anew."""
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "response_format")
+_SHOWN_REASONING = re.compile(r"\s*<(think[\w-]*)>.*?</\1>", re.DOTALL)
+"""Some clients put the reasoning in front of the reply, in tags of their own."""
 _PAUSE = "a longer pause between turns lets `canonicalize` prefill it"
 
 _Cause: TypeAlias = tuple[str, str, str]
@@ -34,7 +37,9 @@ def _digest(value: Any) -> int:
 def _visible(message: Message) -> int:
     """A digest that survives what clients commonly do to a message."""
     names = [call["function"]["name"] for call in message.get("tool_calls") or ()]
-    return _digest([message["role"], text_of(message).strip(), names])
+    text = text_of(message)
+    shown = _SHOWN_REASONING.match(text)
+    return _digest([message["role"], text[shown.end() if shown else 0 :].strip(), names])
 
 
 def _exact(message: Message) -> int:
@@ -97,7 +102,7 @@ class Ledger:
         request, summary = turn.request, _Summary.of(turn, quotes=quotes)
         if request.kind == "chat":
             wanted: list[int | str] = [_visible(message) for message in request.messages[-RECENT:]]
-            wanted += [_visible(m) for m in request.messages[::-1] if m["role"] == "assistant"][:1]
+            wanted += map(_visible, [m for m in request.messages[::-1] if m["role"] == "assistant"][:RECENT])
             keys: list[int | str] = [summary.visible_reply, _visible(request.messages[-1])]
         else:
             wanted = keys = [lease.job.content.topic]

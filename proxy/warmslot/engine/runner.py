@@ -88,6 +88,9 @@ class Runner:
             try:
                 return await self._try(attempt, trace), attempt.generation.stop
             except RequestError as error:
+                length = error.details.get("n_prompt_tokens") if isinstance(error, RefusalError) else None
+                if length and await self.model.learn_length(request, prompt, length):
+                    return await self._generate(request, emit, trace)  # The plugins may now trim it to fit.
                 if not (alone := self._may_retry(request, attempt, error)):
                     raise explained(error) from None
 

@@ -12,10 +12,9 @@ import xxhash
 
 from warmslot.config.document import Document, KeyPath
 from warmslot.config.schema import Config
-from warmslot.config.values import LocalPath
 from warmslot.host.chain import plugin_manager
 from warmslot.plugin import Plugin, Settings
-from warmslot.strict import StrictModel, suggest
+from warmslot.strict import ConfigPath, StrictModel, suggest
 from warmslot_plugins import BUILT_IN
 
 ENTRY_POINT_GROUP = "warmslot.plugins"
@@ -36,7 +35,7 @@ class _HostKeys(StrictModel):
     """The keys of a plugin's entry that are not its settings."""
 
     enabled: bool = True
-    path: LocalPath | None = None
+    path: ConfigPath | None = None
 
 
 def settings_class(plugin_class: type[Plugin]) -> type[Settings]:

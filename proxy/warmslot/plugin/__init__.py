@@ -14,11 +14,13 @@ from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
 from warmslot.plugin.picture import Picture
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.reply import Delta, Reply, Stop, Turn, Watcher
-from warmslot.plugin.request import Prompt, Request
+from warmslot.plugin.request import Prompt, Request, rewrite_text
 from warmslot.plugin.storage import Storage
+from warmslot.strict import ConfigPath
 
 __all__ = [
     "JSON",
+    "ConfigPath",
     "ConversationMemory",
     "Delta",
     "Hooks",
@@ -44,5 +46,6 @@ __all__ = [
     "Watcher",
     "hook",
     "reasoning_of",
+    "rewrite_text",
     "text_of",
 ]

@@ -1,11 +1,13 @@
 """A request, and the prompt that it becomes."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from warmslot.plugin.messages import JSON, Message
+import orjson
+
+from warmslot.plugin.messages import JSON, REASONING_FIELDS, Message
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -51,6 +53,28 @@ class Request:
         """Lower `max_tokens`. A reply that runs into this limit has `reason` in `warmslot.stopped`."""
         if self.max_tokens is None or tokens < self.max_tokens:
             self.max_tokens, self.limit_reason = tokens, reason
+
+
+def rewrite_text(request: Request, rewrite: Callable[[str], str]) -> None:
+    """Replace, in place, each text of the messages or the raw prompt: content, parts, reasoning and arguments."""
+    places: list[tuple[Any, Any]] = []
+    if request.kind == "completion":
+        prompt = request.body["prompt"]
+        places += [(request.body, "prompt"), *([(prompt, "prompt_string")] if isinstance(prompt, dict) else [])]
+        places += [(prompt, index) for index in range(len(prompt))] if isinstance(prompt, list) else []
+        places += [(request.body, name) for name in ("input_prefix", "input_suffix") if name in request.body]
+        places += [(chunk, "text") for chunk in request.body.get("input_extra", ()) if "text" in chunk]
+    for message in request.messages:
+        places += [(message, name) for name in ("content", *REASONING_FIELDS) if name in message]
+        parts = message["content"] if isinstance(message.get("content"), list) else ()
+        places += [(part, "text") for part in parts if part["type"] == "text"]
+        for function in (call["function"] for call in message.get("tool_calls") or ()):
+            if not isinstance(function["arguments"], str):
+                function["arguments"] = orjson.dumps(function["arguments"]).decode()
+            places.append((function, "arguments"))
+    for holder, key in places:
+        if isinstance(holder[key], str):
+            holder[key] = rewrite(holder[key])
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,14 +29,14 @@ class Server:
     def __init__(self, name: str, command: Command, runtime: Path) -> None:
         key = secrets.token_urlsafe(24)
         self.name = name
-        self._socket = runtime / f"{secrets.token_hex(4)}.sock"
+        self.socket = runtime / f"{secrets.token_hex(4)}.sock"
         self._command = replace(
             command,
-            argv=[*command.argv, "--host", str(self._socket)],
+            argv=[*command.argv, "--host", str(self.socket)],
             env={**command.env, "LLAMA_API_KEY": key},
         )
         self._supervision: asyncio.Task[None] | None = None
-        self.client = Client.on_socket(self._socket, key)
+        self.client = Client.on_socket(self.socket, key)
         self.process: Process | None = None
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self.props: JSON = {}
@@ -64,7 +64,7 @@ class Server:
         await self.client.close()
         if self.process:
             await self.process.stop()
-        self._socket.unlink(missing_ok=True)
+        self.socket.unlink(missing_ok=True)
 
     async def confirm(self) -> None:
         """After a lost connection, give the news of the server's end a moment to arrive."""
@@ -73,7 +73,7 @@ class Server:
             await asyncio.sleep(0)
 
     async def _launch(self) -> None:
-        self._socket.unlink(missing_ok=True)
+        self.socket.unlink(missing_ok=True)
         self.process = process = await Process.start(self._command, self.log)
         while not process.ended.done():
             try:

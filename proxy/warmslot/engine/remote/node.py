@@ -30,7 +30,7 @@ class Node:
         self.failure: str | None = None
         self.is_warmslot = False
         self.facts: JSON = {}
-        """Its `context`, `vision` and `template`, as far as it tells them."""
+        """Its `context`, `vision`, `template` and media `marker`, as far as it tells them."""
         self._engagements: set[asyncio.Timeout] = set()
         self.client = Client.at_url(url, key)
         self._checker = Client.at_url(url, key, keep_alive=True)
@@ -114,7 +114,8 @@ class Node:
                 raise
         props = await self._checker.get(f"/props?{urlencode({'model': self.model})}")
         context, vision = props["default_generation_settings"]["n_ctx"], props.get("modalities", {}).get("vision")
-        return False, {"context": context, "vision": vision, "template": props.get("chat_template")}
+        template, marker = props.get("chat_template"), props.get("media_marker")
+        return False, {"context": context, "vision": vision, "template": template, "marker": marker}
 
     def _peer_path(self, **query: str) -> str:
         return f"{PEER_ROUTE}?{urlencode({'model': self.model, **query})}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from warmslot.engine.generation import Emit, Generation, explained
 from warmslot.engine.journal import Trace
-from warmslot.engine.media import TAG
+from warmslot.engine.media import PUBLIC_MARKER, TAG
 from warmslot.engine.remote import placement
 from warmslot.engine.remote.cluster import Cluster
 from warmslot.engine.remote.model import RemoteModel
@@ -141,6 +141,9 @@ def _headers(scope: str) -> dict[str, str]:
 
 
 def _body(request: Request, node: Node) -> JSON:
+    if isinstance(prompt := request.body.get("prompt"), dict) and (marker := node.facts.get("marker")):
+        text = prompt["prompt_string"].replace(PUBLIC_MARKER, marker)
+        return {**request.body, "prompt": {**prompt, "prompt_string": text}}
     if request.allowed_tools is None:
         return request.body
     tools = [tool for tool in request.body["tools"] if tool["function"]["name"] in request.allowed_tools]

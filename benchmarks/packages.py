@@ -1,9 +1,11 @@
-"""Installing the clients, outside the repository and each apart from the others."""
+"""Installing clients and peers, outside the repository and each apart from the others."""
 
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.support import programs
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,23 @@ class Npm:
         return folder / "node_modules" / ".bin"
 
 
-PACKAGES: dict[str, PyPI | Npm] = {
+@dataclass(frozen=True)
+class Conda:
+    name: str
+    version: str
+
+    def install(self, folder: Path) -> None:
+        programs.install(folder, f"{self.name} =={self.version}", "llama.cpp * cpu*")
+
+    def programs(self, folder: Path) -> Path:
+        return folder / "bin"
+
+
+PACKAGES: dict[str, PyPI | Npm | Conda] = {
+    "sglang-router": PyPI("sglang-router", "0.3.2"),
+    "smg": PyPI("smg", "1.13.0"),
+    "litellm": PyPI("litellm[proxy]", "1.108.22"),
+    "llama-cpp-python": Conda("llama-cpp-python", "0.3.16"),
     "langchain": PyPI("langchain-openai", "1.8.11"),
     "pydantic-ai": PyPI("pydantic-ai-slim[openai]", "2.82.0"),
     "llm": PyPI("llm", "0.36"),
@@ -43,10 +61,10 @@ PACKAGES: dict[str, PyPI | Npm] = {
 }
 
 
-def installed(client: str, root: Path) -> Path:
-    """The folder of a client's programs. It is installed if it has not been."""
-    package = PACKAGES[client]
-    folder = root / f"{client}-{package.version}"
+def installed(name: str, root: Path | None = None) -> Path:
+    """The folder of a package's programs. It is installed if it has not been."""
+    package = PACKAGES[name]
+    folder = (root or programs.FOLDER).resolve() / f"{name}-{package.version}"
     if not (done := folder / ".installed").exists():
         folder.mkdir(parents=True, exist_ok=True)
         package.install(folder)

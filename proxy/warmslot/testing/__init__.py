@@ -1,0 +1,5 @@
+"""Testing a plugin with no model and no server. The modules of this package are internal: import from here."""
+
+from warmslot.testing.harness import Harness, Outcome
+
+__all__ = ["Harness", "Outcome"]
