@@ -8,7 +8,7 @@ from typing import Annotated
 import orjson
 import typer
 
-from benchmarks import plot, simulation, tables, thinker
+from benchmarks import album, faults, footprint, latency, overhead, plot, simulation, tables, thinker
 from benchmarks.contenders import CONTENDERS, PEERS
 from benchmarks.isolation import isolate
 from benchmarks.packages import installed
@@ -18,7 +18,7 @@ from benchmarks.workloads import catalogue
 from tests.support import models
 
 TIMED = {name: ["warmslot", "bare"] for name in ("team", "crowd", "rush", "restart", "swap", "strangers", "chat")}
-TIMED["agents"] = ["warmslot", "bare", "tuned"]
+TIMED["agents"] = ["warmslot", "bare", "tuned -sps 0"]  # The setting that waits for the fewest tokens there.
 OTHER_MODELS = ("sliding-window", "recurrent", "projector")
 
 
@@ -31,13 +31,15 @@ class Run:
     seed: int
     out: Path
 
+    def template(self, name: str) -> Path:
+        return self.templates / f"{name}.jinja" if self.templates else thinker.TEMPLATE
+
     def replay(self, model: str, plan: Mapping[str, Iterable[str]], threads: int = 1) -> tables.Results:
-        template = self.templates / "qwen3.jinja" if self.templates else thinker.TEMPLATE
-        known = catalogue(Rig(model=MODELS[model], threads=threads), template)
+        known = catalogue(Rig(model=MODELS[model], threads=threads), self.template("qwen3"))
         results: dict[str, list[Result]] = {name: [] for name in plan if name in (self.workloads or plan)}
         for name, runs in results.items():
             for run in replay(
-                known[name], [who for who in plan[name] if who in (self.contenders or CONTENDERS)], self.seed
+                known[name], [who for who in plan[name] if who.split()[0] in (self.contenders or CONTENDERS)], self.seed
             ):
                 runs.append(run)
                 counts = run.counts
@@ -66,6 +68,13 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "tokens": _tokens,
     "models": _models,
     "time": lambda run: tables.comparison(run.replay("full", TIMED, run.threads), [tables.TIME]),
+    "album": lambda run: album.report(run.threads),
+    "latency": lambda run: latency.report(run.template("qwen3_5_think")),
+    "cpu": lambda run: overhead.cpu_report(),
+    "watching": lambda run: overhead.watching_report(),
+    "footprint": lambda run: footprint.report(),
+    "memory": lambda run: overhead.memory_report(),
+    "faults": lambda run: faults.report(run.seed),
     "scheduler": lambda run: simulation.report(seed=run.seed),
 }
 
@@ -84,7 +93,7 @@ def main(
         Path | None,
         typer.Option(exists=True, file_okay=False, help="Holds qwen3.jinja and qwen3_5_think.jinja, to use for ours."),
     ] = None,
-    threads: Annotated[int, typer.Option(min=1, help="For each server of the full model.")] = 2,
+    threads: Annotated[int, typer.Option(min=1, help="For each server of the full model.")] = 1,
     seed: Annotated[int, typer.Option(help="Chooses the prose and the order of turns.")] = 1,
     out: Annotated[Path, typer.Option(file_okay=False, help="For the tables and the plot.")] = Path(
         "benchmark-results"

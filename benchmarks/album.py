@@ -3,7 +3,6 @@
 Run it as `python -m benchmarks.album`.
 """
 
-import argparse
 import itertools
 import json
 import random
@@ -113,23 +112,7 @@ def _beside_a_stream(warmslot: Any, work: Callable[[], Any]) -> tuple[Any, list[
     return outcome.result(), [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.album", description=__doc__)
-    parser.add_argument("--pictures", type=int, default=4)
-    parser.add_argument("--questions", type=int, default=3, choices=range(2, len(QUESTIONS) + 1))
-    parser.add_argument("--slots", type=int, default=4)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--tiny", action="store_true", help="a random projector: the same counts, in seconds")
-    options = parser.parse_args()
-    if options.tiny:
-        model, projector = models.one_layer_model(), models.tiny_projector()
-    else:
-        model, projector = models.vision_model().model, models.vision_model().mmproj
-    album = Album(options.pictures, options.questions, options.slots, tiles=2 if options.tiny else 1)
-    with tempfile.TemporaryDirectory() as folder:
-        print(compare(album, model, projector, options.threads, Path(folder)), flush=True)
-        print(f"\n{photograph(Path(folder))}")
-
-
-if __name__ == "__main__":
-    main()
+def report(threads: int) -> str:
+    files, album = models.vision_model(), Album(4, 3, 4, tiles=1)
+    with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
+        return f"{compare(album, files.model, files.mmproj, threads, Path(folder))}\n\n{photograph(Path(folder))}"

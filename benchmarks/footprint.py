@@ -1,5 +1,6 @@
 """What Warmslot itself costs: the time to start, and memory when idle."""
 
+import statistics
 import tempfile
 import time
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.tables import markdown
 from tests.support import models, serving
 
 
@@ -34,3 +36,13 @@ def measure() -> Footprint:
             return Footprint(seconds, psutil.Process(warmslot.process.pid).memory_info().rss / 1e6)
         finally:
             warmslot.stop()
+
+
+def report(starts: int = 7) -> str:
+    runs = [measure() for _ in range(starts)]
+    series = {
+        "Seconds to the first answer of `/health`": [run.start_seconds for run in runs],
+        "Idle resident memory, MB": [run.idle_megabytes for run in runs],
+    }
+    rows = [[name, f"{statistics.median(values):.2f}", f"{max(values):.2f}"] for name, values in series.items()]
+    return markdown(["Measure", "Median", "Worst"], rows)

@@ -50,10 +50,12 @@ class Result:
 
 
 def replay(workload: Workload, contenders: Iterable[str], seed: int) -> Iterator[Result]:
-    """Each contender, in each of its settings, starts cold and gets the same script."""
+    """Each contender, in each of its settings, starts cold and gets the same script. A name may choose one."""
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch, Ruler.open(workload.rig, Path(scratch)) as ruler:
-        for name in contenders:
+        for name, _, only in (label.partition(" ") for label in contenders):
             for setting, entrant in CONTENDERS[name].items():
+                if only not in ("", setting):
+                    continue
                 try:
                     yield Result(name, setting, _count(workload, entrant, ruler, seed))
                 except UnableError as reason:

@@ -1,8 +1,9 @@
 """The real server and the models that tests run on. Each is built once, and kept under Warmslot's home."""
 
+import os
 from functools import cache
 
-from tests.support import model_builders
+from tests.support import model_builders, programs
 from warmslot import paths
 from warmslot.provision import fetch_model, find_llama_server
 from warmslot.provision.files import exclusive, staged
@@ -16,7 +17,8 @@ SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @cache
 def llama_server():
-    return find_llama_server(None)
+    """`TEST_BUILD=7423` runs the tests on that conda-forge build."""
+    return programs.llama_server(build) if (build := os.environ.get("TEST_BUILD")) else find_llama_server(None)
 
 
 @cache

@@ -57,6 +57,8 @@ class ModelConfig(StrictModel):
     """Tokens in one pool for all slots."""
     replicas: Annotated[Count, Field(le=64)] = 1
     """Servers to run."""
+    pad_batches: bool = True
+    """Fill up a small batch where that is much quicker."""
     hang_seconds: Annotated[float, Field(gt=0)] = 30
     """The least time without progress after which a server is replaced."""
     max_memory: Size | None = None

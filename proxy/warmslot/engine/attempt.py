@@ -12,6 +12,7 @@ from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
 from warmslot.servers.client import RefusalError
 from warmslot.slots.lease import Lease
+from warmslot.slots.padding import FULL_BATCH
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content
 from warmslot.slots.rates import Rates
@@ -27,7 +28,10 @@ Settle: TypeAlias = Callable[[Turn], Awaitable[None]]
 class Attempt:
     """The slot's work runs in a task of its own: a client that leaves can cut it short, but not skip its end."""
 
-    def __init__(self, pool: Pool, job: Job, request: Request, prompt: Prompt, generation: Generation) -> None:
+    def __init__(
+        self, pool: Pool, job: Job, request: Request, prompt: Prompt, generation: Generation, fence: str
+    ) -> None:
+        self._fence = fence
         self.job = job
         self.generation = generation
         self.lease: Lease | None = None
@@ -87,6 +91,7 @@ class Attempt:
         try:
             try:
                 await lease.prepare()
+                await self._pad(lease)
                 self._resolve(await self.generation.run(lease))
             except Exception as error:
                 self._resolve(error)
@@ -107,6 +112,18 @@ class Attempt:
             self._resolve(ShuttingDownError())
             text = reply.content if reply.raw is None else reply.raw
             self.left_behind = lease.release(text.encode(), reply.generated_tokens, lost=lost)
+
+    async def _pad(self, lease: Lease) -> None:
+        rates, content, body = self._pool.keeper.rates, self.job.content, self._request.body
+        if not (rates.padding.may_pay(content.tokens, rates.prefill.value) and lease.fields["cache_prompt"]):
+            return
+        is_plain_text = isinstance(body.get("prompt", ""), str) and b"\0" not in content.text and not body.get("lora")
+        if is_plain_text and content.tokens + 4 * FULL_BATCH < lease.server.context * 0.95:
+            new = content.text[lease.reusable_bytes :].decode(errors="ignore")
+            tokens = len((await lease.server.client.post("/tokenize", {"content": new}))["tokens"])
+            if filler := rates.padding.tokens_for(tokens, content.tokens, rates.prefill.value):
+                self.generation.pad(self._prompt.text + self._fence, filler)
+                self._pool.events["padded"] += 1
 
     async def _read_back(self, lease: Lease, reply: Reply) -> None:
         """Wait for the slot to be idle, and read the reply as the model wrote it."""
@@ -134,6 +151,9 @@ def _observe(rates: Rates, reply: Reply, content: Content) -> None:
         rates.density.observe(reply.prompt_tokens, len(content.text))
     if reply.finish_reason and timings:
         rates.reply.observe(reply.generated_tokens, 1)
-        if timings["prompt_n"] >= SAMPLE_TOKENS:
-            rates.prefill.observe(timings["prompt_ms"] / 1000, timings["prompt_n"])
+        seconds, tokens = timings["prompt_ms"] / 1000, timings["prompt_n"] + timings.get("padding_n", 0)
+        if SAMPLE_TOKENS <= tokens < FULL_BATCH:
+            rates.padding.observe(seconds, tokens, reply.prompt_tokens)
+        if tokens >= (FULL_BATCH if rates.prefill.is_measured else SAMPLE_TOKENS):
+            rates.prefill.observe(seconds, tokens)
         rates.decode.observe(timings["predicted_ms"] / 1000, timings["predicted_n"] - 1)

@@ -10,6 +10,7 @@ from warmslot.engine.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request, Stop, Watcher
 from warmslot.servers.client import Client, Headers, RefusalError, ServerLostError
+from warmslot.slots.padding import FILLER
 
 Emit: TypeAlias = Callable[[Delta], None]
 
@@ -51,12 +52,17 @@ class Generation:
         self._failure: RequestError | None = None
         self._counted_at_pulse = -1
         self._abandoned = False
+        self._padded_text, self._filler = "", 0
         self._interruption: asyncio.Timeout | None = None
 
     @property
     def accepted(self) -> bool:
         """Whether the server has put the request in a slot."""
         return self._progress is not None
+
+    def pad(self, text: str, filler: int) -> None:
+        """Have the prompt, which is `text`, evaluated first with this many tokens after it."""
+        self._padded_text, self._filler = text, filler
 
     def abandon(self) -> None:
         """The client has left. A request that has no slot yet is closed when it gets one.
@@ -88,8 +94,10 @@ class Generation:
 
     async def run(self, seat: Seat, headers: Headers = None) -> Reply:
         try:
+            if self._filler and not self._abandoned:
+                await self._evaluate_padded(seat)
             if not self._abandoned and await self._stream(seat, headers, may_pause=True):
-                self._paused_progress, self._progress = self._progress, None
+                self._paused_progress, self._progress = self._paused_progress or self._progress, None
                 await seat.share()
                 if not self._abandoned:
                     await self._stream(seat, headers, may_pause=False)
@@ -127,6 +135,23 @@ class Generation:
                     if self.stop or self._abandoned:
                         break
         return False
+
+    async def _evaluate_padded(self, seat: Seat) -> None:
+        body = {"prompt": [self._padded_text, *[FILLER] * self._filler], "n_predict": 0, "response_fields": ["stop"]}
+        events = seat.server.client.stream(
+            "/completion", body | {"stream": True, "return_progress": True} | seat.fields
+        )
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as self._interruption, contextlib.aclosing(events):
+                async for event in events:
+                    if progress := event.get("prompt_progress"):
+                        total = progress["total"] - self._filler
+                        own = {name: min(progress[name], total) for name in ("total", "cache", "processed")}
+                        self._note_progress(seat, progress | own)
+                    if self._abandoned:
+                        return
+        if not self._abandoned:
+            self._paused_progress, self._progress, self._interruption = self._progress, None, None
 
     def _upstream_body(self) -> JSON:
         request = self._request
@@ -202,8 +227,9 @@ class Generation:
         reply.prompt_tokens, reply.cached_tokens = progress["total"], progress["cache"]
         decoding = time.monotonic() - self.first_token_at if self.first_token_at else 0.0
         timings = reply.extra.setdefault("timings", {})
-        timings["cache_n"] = reply.cached_tokens
-        timings |= _timing("prompt", reply.prompt_tokens - reply.cached_tokens, progress["time_ms"])
+        milliseconds = progress["time_ms"] + timings.get("prompt_ms", 0)
+        timings |= {"cache_n": reply.cached_tokens, **({"padding_n": self._filler} if self._filler else {})}
+        timings |= _timing("prompt", reply.prompt_tokens - reply.cached_tokens, milliseconds)
         if not self.transcript.finished:
             timings |= _timing("predicted", reply.generated_tokens, 1000 * decoding)
 

@@ -17,7 +17,7 @@ from warmslot.errors import RequestError, SetupError
 from warmslot.host.chain import Chain
 from warmslot.plugin import Launch
 from warmslot.servers import wrapper
-from warmslot.servers.advice import Machine, advice
+from warmslot.servers.advice import Machine, advice, cpu_features
 from warmslot.servers.binary import Binary
 from warmslot.servers.devices import placements, usable_cores, uses_gpu
 from warmslot.servers.flags import UserFlags, value_of
@@ -26,6 +26,7 @@ from warmslot.servers.process import Command
 from warmslot.servers.supervisor import Server
 from warmslot.slots import probe
 from warmslot.slots.abilities import Abilities
+from warmslot.slots.padding import Padding
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,8 @@ class Launched:
     marker: str
     default_max_tokens: int | None
     batch_tokens: int
+
+    padding: Padding
 
     placements: list[list[str]]
     """Each replica's flags for its devices or threads."""
@@ -117,8 +120,21 @@ class Launcher:
             first.props.get("media_marker", "<__media__>"),
             self._flags.default_max_tokens,
             int(value_of(self._launch.args, "-b", "--batch-size") or 2048),
+            self._padding(abilities, first),
             self._placements,
             list(advice(machine, gpus, list(first.log), uses_gpu=uses_gpu(gpus, config.devices, self._launch.args))),
+        )
+
+    def _padding(self, abilities: Abilities, server: Server) -> Padding:
+        args, features = self._launch.args, cpu_features(server.log) or []
+        has_slow_kernel = "SSE3" in features and "F16C" not in features
+        is_stock = {"-fa", "--flash-attn", "-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}.isdisjoint(args)
+        # Filler is dropped by rewinding the slot. A GPU has no such cliff.
+        on_cpu = not uses_gpu(self._binary.gpus, self._config.devices, args)
+        return Padding(
+            enabled=self._config.pad_batches and abilities.snapshots and abilities.rewinds and on_cpu,
+            suspected=has_slow_kernel and is_stock,
+            micro_batch=int(value_of(args, "-ub", "--ubatch-size") or 512),
         )
 
     async def _configured(self, chain: Chain) -> Launch:

@@ -141,7 +141,7 @@ class LocalDeployment(Deployment):
     def _pool(self, launched: Launched) -> Pool:
         # What was measured before a swap still holds after it.
         rates = self._rates.get(launched.fingerprint) or Rates(launched.abilities)
-        rates.abilities = launched.abilities
+        rates.abilities, rates.padding = launched.abilities, launched.padding
         self._rates = {launched.fingerprint: rates}
         layout = launched.layout
         shared_tokens = (layout.total or launched.servers[0].context) if layout.shared else None

@@ -84,9 +84,10 @@ class Runner:
         while True:
             watchers = await self.chain.watchers(request, prompt, self.model)
             job = await self._job(request, prompt, arrived, alone=alone)
-            attempt = Attempt(self.pool, job, request, prompt, Generation(request, body, watchers, emit))
+            generation = Generation(request, body, watchers, emit)
+            attempt = Attempt(self.pool, job, request, prompt, generation, self.model.renderer.fence_of(request))
             try:
-                return await self._try(attempt, trace), attempt.generation.stop
+                return await self._try(attempt, trace), generation.stop
             except RequestError as error:
                 length = error.details.get("n_prompt_tokens") if isinstance(error, RefusalError) else None
                 if length and await self.model.learn_length(request, prompt, length):

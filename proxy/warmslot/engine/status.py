@@ -1,5 +1,6 @@
 """The state of everything, as plain data with no prompt text in it."""
 
+import asyncio
 import time
 from dataclasses import asdict
 
@@ -19,6 +20,7 @@ def status(fleet: Fleet) -> JSON:
     return {
         "ready": fleet.ready,
         "uptime_seconds": time.time() - history.started,
+        "tasks": len(asyncio.all_tasks()),
         "totals": asdict(history.total),
         "models": {name: _model(deployment, fleet) for name, deployment in fleet.deployments.items()},
         "snapshots": {

@@ -55,9 +55,9 @@ class Keeper:
     async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot) -> bool:
         """Load a claimed snapshot. After False, the slot's content is unknown."""
         started = time.perf_counter()
-        async with self.store.reading(snapshot) as intact:
+        async with self.store.reading(snapshot) as is_unchanged:
             checking = time.perf_counter() - started
-            if not intact:
+            if not is_unchanged:
                 return False
             if not self.rates.abilities.rewinds:
                 await overwrite(client, slot)  # The last occupant's checkpoints would outlive the restore.
@@ -66,6 +66,9 @@ class Keeper:
             except RefusalError as error:
                 log.warning("%s: snapshot %s was refused: %s", self.model, snapshot.name, error)
                 self.store.discard(snapshot)
+                return False
+            if not await is_unchanged():
+                await overwrite(client, slot)
                 return False
         restoring = answer["timings"]["restore_ms"] / 1000
         # The check's time may include a wait for the save, which is no part of the rate.

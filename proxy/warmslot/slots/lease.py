@@ -59,6 +59,11 @@ class Lease:
         return {"id_slot": self.slot.id if self.plan.pinned else -1, "cache_prompt": not clean}
 
     @property
+    def reusable_bytes(self) -> int:
+        """How much of the job's text the slot holds, once it is prepared."""
+        return self._held.shared_with(self.job.content) if self._held else 0
+
+    @property
     def should_share(self) -> bool:
         return self.job.awaited and self.job.max_tokens > FEW_TOKENS and self.slot.job is self.job
 

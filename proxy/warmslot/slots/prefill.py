@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.servers.client import Client
+from warmslot.slots.padding import FILLER, FULL_BATCH
 from warmslot.slots.prefix import Content
+from warmslot.slots.rates import Rates
 from warmslot.slots.state import Slot
 
 if TYPE_CHECKING:
@@ -70,11 +72,12 @@ class Prefill:
             await pool.changed()
         if self._cancelled or not scheduler.has_room(slot, piece.content) or not (job := scheduler.borrow(slot)):
             return None
-        job.room = piece.content.tokens
+        filler = _filler(pool.keeper.rates, slot.content, piece, pool.servers[slot.replica.number].context)
+        job.room = piece.content.tokens + filler
         scheduler.hold(slot, piece.content)
         content, self._evaluating = None, True
         try:
-            content = await _evaluate(pool.servers[slot.replica.number].client, slot.id, piece)
+            content = await _evaluate(pool.servers[slot.replica.number].client, slot.id, piece, filler)
             pool.events["idle_slice"] += 1
         finally:
             # Releasing may grant the slot, which cancels this work: that must not interrupt this very task.
@@ -83,7 +86,17 @@ class Prefill:
         return content
 
 
-async def _evaluate(client: Client, slot: int, piece: Slice) -> Content:
-    body = {"prompt": piece.prompt, "n_predict": 0, "id_slot": slot, "cache_prompt": True}
+def _filler(rates: Rates, held: Content | None, piece: Slice, context: int) -> int:
+    content = piece.content
+    if not (held and isinstance(piece.prompt, str)) or content.tokens + 4 * FULL_BATCH > context * 0.95:
+        return 0
+    # The count is an estimate, and a batch that falls one token short is the slowest of all.
+    least = round(0.7 * rates.tokens_in(len(content.text) - held.shared_with(content)))
+    return rates.padding.tokens_for(least, content.tokens, rates.prefill.value)
+
+
+async def _evaluate(client: Client, slot: int, piece: Slice, filler: int = 0) -> Content:
+    prompt = [piece.prompt, *[FILLER] * filler] if filler else piece.prompt
+    body = {"prompt": prompt, "n_predict": 0, "id_slot": slot, "cache_prompt": True}
     answer = await client.post("/completion", body | {"response_fields": ["tokens_evaluated"]})
-    return piece.content.counted(answer["tokens_evaluated"])
+    return piece.content.counted(answer["tokens_evaluated"] - filler)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from warmslot.slots.abilities import Abilities
+from warmslot.slots.padding import Padding
 
 DECAY = 0.9
 CALL_SECONDS = 0.001
@@ -45,6 +46,7 @@ class Rates:
     """Tokens a byte of text."""
     reply: Ratio = field(default_factory=lambda: Ratio(100, 0.5))
     """Tokens a reply."""
+    padding: Padding = field(default_factory=Padding)
 
     def save_seconds(self, tokens: int) -> float:
         return CALL_SECONDS + self.save.value * self.abilities.snapshot_size(tokens)

@@ -7,9 +7,10 @@ import secrets
 import shutil
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
+from warmslot.config.watching import stamps_of
 from warmslot.slots.prefix import Content, PrefixIndex
 from warmslot.slots.shelf import Shelf, StoredSnapshot, checksum
 from warmslot.slots.state import Snapshot
@@ -96,12 +97,21 @@ class SnapshotStore:
         self._in_use[snapshot] += 1
 
     @contextlib.asynccontextmanager
-    async def reading(self, snapshot: StoredSnapshot) -> AsyncIterator[bool]:
-        """Whether a claimed snapshot is intact. A cut file would abort the server, a damaged one mislead it."""
+    async def reading(self, snapshot: StoredSnapshot) -> AsyncIterator[Callable[[], Awaitable[bool]] | None]:
+        """None unless a claimed snapshot is intact: a cut file would abort the server, a damaged one mislead it.
+
+        What it yields otherwise tells whether the file is still intact, once the server has read it.
+        """
+
+        async def is_unchanged() -> bool:
+            return stamps_of([self.path(snapshot)]) == stamp or await self._verify(snapshot)
+
         try:
             if unfinished := self._unfinished.get(snapshot):
                 await unfinished.wait()
-            yield snapshot in self.snapshots and await self._verify(snapshot)
+            self._link(snapshot)
+            stamp = stamps_of([self.path(snapshot)])
+            yield is_unchanged if snapshot in self.snapshots and await self._verify(snapshot) else None
         finally:
             self._in_use[snapshot] -= 1
             if not self._in_use[snapshot]:
@@ -171,11 +181,14 @@ class SnapshotStore:
             if older is not snapshot and covered and not self._is_busy(older):
                 self.discard(older)
 
+    def _link(self, snapshot: StoredSnapshot) -> None:
+        if snapshot.on_disk and self._shelf and snapshot in self.snapshots:
+            with contextlib.suppress(OSError):
+                self.path(snapshot).symlink_to(self._shelf.data(snapshot))
+
     async def _verify(self, snapshot: StoredSnapshot) -> bool:
         path = self.path(snapshot)
         with contextlib.suppress(OSError):
-            if snapshot.on_disk and self._shelf and not path.is_symlink():
-                path.symlink_to(self._shelf.data(snapshot))
             if await asyncio.to_thread(checksum, path) == snapshot.checksum and snapshot in self.snapshots:
                 snapshot.used = time.time()
                 self.snapshots[snapshot] = self.snapshots.pop(snapshot)

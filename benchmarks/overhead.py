@@ -1,0 +1,180 @@
+"""The proxy's own CPU time and memory, in front of a fake server that answers at once."""
+
+import asyncio
+import contextlib
+import itertools
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+import orjson
+import psutil
+
+from benchmarks.contenders.gateways import start_gateway
+from benchmarks.prose import paragraphs
+from benchmarks.tables import markdown
+from tests.support import fake_server, serving
+from tests.support.browser import chromium
+from warmslot.plugin import JSON
+
+CHAT = "/v1/chat/completions"
+CONTEXT = 2**21
+ROUNDS = 5
+CHUNKS, CHUNK_PAUSE = 300, 0.003
+SIZES = {"1 KB": (1_000, 300), "100 KB": (100_000, 100), "1 MB": (1_000_000, 15)}
+"""Bytes, and requests to a round."""
+_PROSE = " ".join(paragraphs())
+
+
+class Meter:
+    """One proxy, called on kept connections."""
+
+    def __init__(self, endpoint: serving.Endpoint, runner: asyncio.Runner) -> None:
+        self.endpoint = endpoint
+        self.runner = runner
+        self._process = psutil.Process(endpoint.process.pid)
+        self._serial = itertools.count()
+        self.session = runner.run(self._open())
+
+    async def _open(self) -> aiohttp.ClientSession:
+        headers = {"Content-Type": "application/json"}
+        return aiohttp.ClientSession(self.endpoint.url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
+
+    @property
+    def megabytes(self) -> float:
+        return self._process.memory_info().rss / 1e6
+
+    def history(self, size: int) -> list[JSON]:
+        """Grown turn by turn, so that Warmslot knows every reply in it. A turn is about 2 KB."""
+        messages: list[JSON] = []
+        for turn in range(max(size // 2000, 1)):
+            start = turn * 1777 % (len(_PROSE) - 2000)
+            messages.append({"role": "user", "content": f"{size} {_PROSE[start : start + min(size - 250, 1850)]}"})
+            answer = orjson.loads(self.runner.run(self.post({"messages": messages, "max_tokens": 16})))
+            messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
+        return messages
+
+    def request_seconds(self, history: list[JSON], count: int) -> float:
+        async def ask() -> None:
+            for _ in range(count):
+                question = {"role": "user", "content": f"Question {next(self._serial)}"}
+                await self.post({"messages": [*history, question], "max_tokens": 1})
+
+        return self._cpu(lambda: self.runner.run(ask())) / count
+
+    def chunk_seconds(self) -> float:
+        """Four streams at once. What the requests themselves cost is included."""
+
+        async def stream() -> None:
+            answers = await asyncio.gather(*(self.post(self.slow_stream(CHUNKS, CHUNK_PAUSE)) for _ in range(4)))
+            assert all(answer.count(b"data: ") >= CHUNKS for answer in answers), answers[0][-300:]
+
+        return self._cpu(lambda: self.runner.run(stream())) / (4 * CHUNKS)
+
+    def slow_stream(self, chunks: int, pause: float) -> JSON:
+        messages = [{"role": "user", "content": f"{next(self._serial)} Go on"}]
+        return {"messages": messages, "stream": True, "max_tokens": chunks, "fake_pause": pause}
+
+    async def post(self, body: JSON) -> bytes:
+        async with self.session.post(CHAT, data=orjson.dumps(body | {"model": "chat"})) as response:
+            answer = await response.read()
+        assert response.status == 200, answer
+        return answer
+
+    def _cpu(self, work: Callable[[], None]) -> float:
+        before = self._cpu_seconds()
+        work()
+        time.sleep(0.05)  # For what goes on after a reply.
+        return self._cpu_seconds() - before
+
+    def _cpu_seconds(self) -> float:
+        # Unlike the usual counters, these are not rounded to 10 ms.
+        threads = list(Path(f"/proc/{self._process.pid}/task").glob("*/schedstat"))
+        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9 or sum(self._process.cpu_times()[:2])
+
+
+@contextlib.contextmanager
+def metered(name: str, **model: int) -> Iterator[Meter]:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-")))
+        binary = fake_server.program(folder)
+        if name == "warmslot":
+            endpoint = serving.Warmslot(folder, {"slots": 4, "context": CONTEXT} | model, llama_server=binary)
+        else:
+            fake = stack.enter_context(serving.Bare(folder, "chat", "--parallel", 16, binary=binary))
+            endpoint = start_gateway(name, [fake.url], folder)
+        runner = stack.enter_context(asyncio.Runner())
+        meter = Meter(stack.enter_context(endpoint), runner)
+        stack.callback(lambda: runner.run(meter.session.close()))
+        yield meter
+
+
+def _by_turns(*measures: Callable[[], float]) -> list[float]:
+    """The median of each, measured in turn so that the machine's moods fall on all alike."""
+    rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def cpu_report() -> str:
+    with metered("warmslot") as ours, metered("smg") as theirs:
+        figures = {"A streamed chunk": _by_turns(ours.chunk_seconds, theirs.chunk_seconds)}
+        for label, (size, count) in SIZES.items():
+            measures = (partial(meter.request_seconds, meter.history(size), count) for meter in (ours, theirs))
+            figures[f"A request of {label}"] = _by_turns(*measures)
+    rows = [[name, f"{1000 * a:.3f}", f"{1000 * b:.3f}", f"{a / b:.2f}"] for name, (a, b) in figures.items()]
+    growth = figures["A request of 1 MB"][0] / figures["A request of 100 KB"][0]
+    table = markdown(["Proxy CPU, ms", "Warmslot", "smg", "Ratio"], rows)
+    return f"{table}\n\nTo Warmslot, 1 MB costs {growth:.1f} times as much as 100 KB."
+
+
+def watching_report() -> str:
+    """A request's CPU time with the status page open and the metrics scraped each second, and with neither."""
+    with metered("warmslot") as meter, chromium() as browser:
+        history, page = meter.history(1000), browser.new_page()
+
+        def watched() -> float:
+            page.goto(f"{meter.endpoint.url}/ui")
+            page.wait_for_selector(".request")
+            page.evaluate("() => { setInterval(() => fetch('metrics'), 1000) }")
+            return meter.request_seconds(history, 2000)
+
+        def alone() -> float:
+            page.goto("about:blank")
+            return meter.request_seconds(history, 2000)
+
+        with_page, without = _by_turns(watched, alone)
+    return f"A request costs {1000 * without:.3f} ms alone, and {1000 * with_page:.3f} ms when watched: {with_page / without - 1:+.1%}."
+
+
+def memory_report(streams: int = 1000, requests: int = 100_000) -> str:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    with metered("warmslot", slots=streams // 4, replicas=4, context=4096) as meter:
+        rows = [[f"With {streams:,} open streams", f"{meter.runner.run(_with_streams(meter, streams)):.0f}"]]
+    with metered("warmslot") as meter:
+        history = meter.history(1000)
+        for fifth in range(1, 6):
+            meter.request_seconds(history, requests // 5)
+            rows.append([f"After {fifth * requests // 5:,} requests", f"{meter.megabytes:.0f}"])
+    return markdown(["Resident memory", "MB"], rows)
+
+
+async def _with_streams(meter: Meter, count: int) -> float:
+    async def open_stream() -> aiohttp.ClientResponse:
+        response = await meter.session.post(CHAT, data=orjson.dumps(meter.slow_stream(400, 0.5)))
+        while b'"content":" ' not in (line := await response.content.readline()):
+            assert line, "a stream ended early"
+        return response
+
+    responses = await asyncio.gather(*(open_stream() for _ in range(count)))
+    await asyncio.sleep(3)
+    assert meter.endpoint.status()["in_flight"] == count
+    megabytes = meter.megabytes
+    for response in responses:
+        response.close()
+    return megabytes

@@ -1,0 +1,108 @@
+"""Other builds of llama-server: older ones for real, and the newest through a fake."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import fake_server, models, programs
+from tests.support.serving import Warmslot
+from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, user
+
+HELLO = [user("Hello")]
+
+
+def test_build_5649_is_refused_clearly(tmp_path):
+    (tmp_path / "w.yaml").write_text(
+        f"llama_server: {programs.llama_server(5649)}\nlisten: 0\nstate_dir: state\n"
+        f"models: {{chat: {{model: {models.one_layer_model()}}}}}"
+    )
+    command = [sys.executable, "-m", "warmslot", "serve", "--config", tmp_path / "w.yaml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "is too old" in result.stderr
+    assert "7423 or later" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_build_7423_keeps_a_crowd_warm_through_an_upgrade_of_the_state_folder(tmp_path):
+    crowd = [Conversation(number) for number in range(3)]
+    with Warmslot(tmp_path, QUICK, llama_server=programs.llama_server(7423)) as warmslot:
+        for conversation in crowd:
+            conversation.ask(warmslot)
+        assert all(conversation.is_warm(warmslot) for conversation in crowd)
+        assert (
+            list(warmslot.events("/completion", {"prompt": "Go", **ENDLESS, "max_tokens": 9}))[-1]["tokens_predicted"]
+            == 9
+        )
+    with Warmslot(tmp_path, QUICK) as warmslot:
+        assert evaluated(crowd[0].ask(warmslot)) > 200
+
+
+def newest(folder, quirks="comments", **model):
+    keys = {"slots": 1, "context": 2048, "env": {"FAKE_QUIRKS": quirks}} | model
+    return Warmslot(folder, keys, llama_server=fake_server.program(folder))
+
+
+def stays_warm(warmslot):
+    rivals = [Conversation(name) for name in "ab"]
+    for conversation in rivals:
+        conversation.ask(warmslot)
+    return evaluated(rivals[0].ask(warmslot)) < 60
+
+
+def test_its_replies_hide_the_models_path_and_keep_their_extra_fields(tmp_path):
+    with newest(tmp_path) as warmslot:
+        answers = [warmslot.chat(HELLO, verbose=True, max_tokens=-2, fake_tokens=3), warmslot.ok("/props")]
+        answers += warmslot.events("/completion", {"prompt": "Hello there", "n_predict": 2})
+    assert (answers[0]["usage"]["completion_tokens"], answers[0]["__verbose"]["truncated"]) == (3, False)
+    assert str(models.one_layer_model()) not in str(answers)
+
+
+def test_no_request_is_ever_pinned_to_a_busy_slot(tmp_path):
+    def client(number):
+        body = {"messages": [user(f"Hello {number % 3}")], "fake_pause": 0.002, "max_tokens": 20, "id_slot": 0}
+        if number % 2:
+            return warmslot.ok("/v1/chat/completions", body)
+        with hanging_request(warmslot, body | {"stream": True}) as connection:
+            return connection.recv(1)
+
+    with newest(tmp_path, slots=2) as warmslot, ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(client, range(60)))
+        assert warmslot.status()["restarts"] == 0
+
+
+@pytest.mark.parametrize(("quirk", "snapshots"), [("window", "none"), ("full_window", "extend-only")])
+def test_its_sliding_window_restores_are_found_out(tmp_path, quirk, snapshots):
+    with newest(tmp_path, quirk) as warmslot:
+        assert warmslot.status()["snapshots"] == snapshots
+        assert warmslot.chat(HELLO)["choices"]
+
+
+def test_it_has_snapshots_with_a_projector(tmp_path):
+    with newest(tmp_path, mmproj=models.tiny_projector()) as warmslot:
+        assert warmslot.status()["snapshots"] == "full"
+        assert stays_warm(warmslot)
+
+
+def test_its_500_on_a_full_disk_is_a_miss(tmp_path):
+    with newest(tmp_path, "full_disk") as warmslot:
+        assert not stays_warm(warmslot)
+
+
+def test_its_refusal_of_an_older_snapshot_is_a_miss(tmp_path):
+    # Set outside the configuration, so that the fingerprint does not give the change away.
+    conversation, binary = Conversation("old"), fake_server.program(tmp_path)
+    with Warmslot(tmp_path, QUICK, llama_server=binary, env={"FAKE_QUIRKS": "old_format"}) as warmslot:
+        conversation.ask(warmslot)
+    with Warmslot(tmp_path, QUICK, llama_server=binary) as warmslot:
+        assert evaluated(conversation.ask(warmslot)) > 200
+        assert warmslot.status()["events"]["failed_restore"] == 1
+
+
+def test_its_keep_alive_comments_do_not_hide_a_hang(tmp_path):
+    with newest(tmp_path, hang_seconds=0.5) as warmslot:
+        Conversation("rates").ask(warmslot)
+        assert warmslot.chat(HELLO, fake_hang=str(tmp_path / "once"))["choices"]
+        assert warmslot.status()["restarts"] == 1

@@ -1,0 +1,252 @@
+"""A stand-in for llama-server that answers at once, for overhead, and for the build that can't be installed here.
+
+It behaves as the October 2026 build does where that differs from 9222. A token is four characters.
+`FAKE_QUIRKS` switches on faults and kinds of model, and request fields that start with `fake_` steer a reply.
+"""
+
+import argparse
+import asyncio
+import os
+import sys
+import zlib
+from pathlib import Path
+
+import orjson
+import uvloop
+from aiohttp import web
+
+FLAGS = "--ctx-size --cache-ram --slot-save-path --kv-unified --chat-template-file --no-cache-idle-slots --slots"
+QUIRKS = os.environ.get("FAKE_QUIRKS", "").split()
+MAGIC = b"old2" if "old_format" in QUIRKS else b"new3"
+OPENING = "<|im_start|>assistant\n"
+
+
+def program(folder):
+    """A file that can be run in place of llama-server."""
+    path = folder / "fake-server"
+    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{__file__}" "$@"\n')
+    path.chmod(0o700)
+    return path
+
+
+def answer(body, status=200):
+    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
+
+
+def refusal(status, message):
+    return answer({"error": {"code": status, "message": message, "type": "server_error"}}, status)
+
+
+def render(body):
+    exact = body.get("chat_template_kwargs") or {}
+    history = exact.get("warmslot_history")
+    if history is None:
+        history = "".join(f"<|im_start|>{one['role']}\n{_text(one)}<|im_end|>\n" for one in body["messages"])
+    return history + (exact.get("warmslot_opening", OPENING) if body.get("add_generation_prompt", True) else "")
+
+
+def _text(message):
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "<__media__>") for part in content)
+
+
+def shared_length(a, b):
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
+
+
+class Slot:
+    def __init__(self, number):
+        self.id, self.text, self.generated, self.decoded = number, "", "", 0
+        self.busy = self.restored = False
+
+    def view(self):
+        progress = [{"n_decoded": self.decoded}]
+        view = {"id": self.id, "is_processing": self.busy, "next_token": progress, "generated": self.generated}
+        return view | {"prompt": self.text[: len(self.text) - len(self.generated)][-400:]}
+
+
+class Fake:
+    def __init__(self, options):
+        self.options = options
+        self.slots = [Slot(number) for number in range(options.parallel)]
+        self.context = options.ctx_size // (1 if options.kv_unified else options.parallel)
+
+    @web.middleware
+    async def guard(self, request, handler):
+        key = os.environ.get("LLAMA_API_KEY")
+        if key and request.path != "/health" and request.headers.get("Authorization") != f"Bearer {key}":
+            return refusal(401, "Invalid API Key")
+        return await handler(request)
+
+    async def get(self, request):
+        props = {"default_generation_settings": {"n_ctx": self.context}, "total_slots": len(self.slots)}
+        answers = {
+            "health": lambda: {"status": "ok"},
+            "props": lambda: props | {"model_path": self.options.model, "model_ftype": "Q8_0"},
+            "slots": lambda: [slot.view() for slot in self.slots],
+            "v1/models": lambda: {
+                "object": "list",
+                "data": [{"id": "chat", "object": "model", "owned_by": "llamacpp"}],
+            },
+        }
+        name = request.match_info["name"]
+        return answer(answers[name]()) if name in answers else refusal(404, "File Not Found")
+
+    async def template(self, request):
+        return answer({"prompt": render(orjson.loads(await request.read()))})
+
+    async def tokenize(self, request):
+        body = orjson.loads(await request.read())
+        text = body["content"] if isinstance(body["content"], str) else "".join(body["content"])
+        pieces = [text] if text.startswith("<|") and text.count("|") == 2 and text.endswith("|>") else None
+        pieces = pieces or [text[at : at + 4] for at in range(0, len(text), 4)]
+        ids = [zlib.crc32(piece.encode()) % 10_000 for piece in pieces]
+        return answer({"tokens": [{"piece": piece} for piece in pieces] if body.get("with_pieces") else ids})
+
+    async def act(self, request):
+        slot, action = self.slots[int(request.match_info["slot"])], request.query["action"]
+        if action == "erase":
+            slot.text = ""
+            return answer({"n_erased": 0})
+        path = Path(self.options.slot_save_path, orjson.loads(await request.read())["filename"])
+        if action == "save":
+            if "full_disk" in QUIRKS and not path.name.startswith("probe"):
+                path.write_bytes(MAGIC)
+                return refusal(500, "Unable to save slot")
+            written = path.write_bytes(MAGIC + slot.text.encode())
+            return answer({"n_saved": len(slot.text) // 4, "n_written": written, "timings": {"save_ms": 0.01}})
+        if not (data := path.read_bytes()).startswith(MAGIC):
+            slot.text = ""
+            return refusal(400, "Unable to restore slot")
+        slot.text, slot.restored = "" if "window" in QUIRKS else data[4:].decode(), True
+        return answer({"timings": {"restore_ms": 0.01}})
+
+    async def generate(self, request):
+        body = orjson.loads(await request.read())
+        limit = body.get("n_predict", body.get("max_tokens", 1))
+        if limit < -1 or not isinstance(body.get("temperature", 0), int | float):
+            return refusal(400, "invalid field")
+        prompt = render(body) if "messages" in body else body["prompt"]
+        if isinstance(prompt, list):
+            prompt = "".join(part if isinstance(part, str) else f"{part:04}" for part in prompt)
+        if (pin := body.get("id_slot", -1)) < 0:
+            idle = [slot for slot in self.slots if not slot.busy] or self.slots
+            slot = next((slot for slot in idle if slot.text and prompt.startswith(slot.text[:-8])), None)
+            slot = slot or min(idle, key=lambda slot: len(slot.text))
+        elif (slot := self.slots[pin]).busy:
+            os.abort()  # The real one may put another conversation's text in the running reply.
+        cached = min(shared_length(slot.text, prompt) // 4, len(prompt) // 4 - 1) * body.get("cache_prompt", True)
+        drift = 0.2 * ("full_window" in QUIRKS and slot.restored and not prompt.startswith(slot.text[:-4]))
+        slot.text, slot.generated, slot.decoded, slot.busy, slot.restored = prompt, "", 0, True, False
+        try:
+            return await Reply(self, request, body, slot, max(cached, 0), drift).send(
+                min(max(limit, 1), body.get("fake_tokens", 10**9))
+            )
+        finally:
+            slot.busy = False
+
+
+class Reply:
+    def __init__(self, fake, request, body, slot, cached, drift):
+        self.request, self.body, self.slot, self.cached, self.drift = request, body, slot, cached, drift
+        self.total = len(slot.text) // 4
+        self.is_chat = "messages" in body
+        self.envelope = {
+            "id": "chatcmpl-1",
+            "object": "chat.completion.chunk",
+            "created": 1,
+            "model": fake.options.model,
+        }
+
+    def piece(self):
+        slot = self.slot
+        piece = f" {zlib.crc32(b'%d' % slot.decoded) % 4096:03x}"
+        slot.generated, slot.decoded = slot.generated + piece, slot.decoded + 1
+        return piece
+
+    def event(self, content, **fields):
+        if not self.is_chat:
+            return {"content": content, "stop": False, "tokens_predicted": self.slot.decoded} | fields
+        choice = {"index": 0, "delta": {"content": content}, "finish_reason": fields.pop("finish_reason", None)}
+        return self.envelope | {"choices": [choice]} | fields
+
+    def ending(self):
+        self.slot.text += self.slot.generated
+        self.slot.busy, generated = False, self.slot.decoded
+        timings = {"cache_n": self.cached, "prompt_n": self.total - self.cached, "prompt_ms": self.total - self.cached}
+        usage = {"prompt_tokens": self.total, "completion_tokens": generated, "total_tokens": self.total + generated}
+        fields = {"timings": timings | {"predicted_n": generated, "predicted_ms": generated}}
+        if self.is_chat:
+            verbose = {"__verbose": {"id_slot": self.slot.id, "truncated": False}} if self.body.get("verbose") else {}
+            return fields | verbose | {"usage": usage, "finish_reason": "length"}
+        scores = [{"top_logprobs": [{"logprob": -7.91 + self.drift}]}]
+        native = {"stop": True, "stop_type": "limit", "model": self.envelope["model"], "tokens_evaluated": self.total}
+        return fields | native | ({"completion_probabilities": scores} if self.body.get("n_probs") else {})
+
+    async def send(self, tokens):
+        if not self.body.get("stream"):
+            content = "".join(self.piece() for _ in range(tokens))
+            whole = self.event(content, **self.ending())
+            for choice in whole.get("choices", ()):
+                choice["message"], whole["object"] = choice.pop("delta") | {"role": "assistant"}, "chat.completion"
+            return answer(whole)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(self.request)
+
+        async def write(event):
+            await response.write(b"data: " + orjson.dumps(event) + b"\n\n")
+
+        if self.body.get("return_progress"):
+            progress = {"total": self.total, "cache": self.cached, "processed": self.total, "time_ms": 1}
+            await write(self.event("", prompt_progress=progress))
+        # Its keep-alive comments come from another thread, and so go on in a hang.
+        while self.body.get("fake_hang") and not Path(self.body["fake_hang"]).exists():
+            Path(self.body["fake_hang"]).touch()
+            for _ in range(600):
+                await response.write(b":\n\n")
+                await asyncio.sleep(0.1)
+        for _ in range(tokens):
+            if pause := self.body.get("fake_pause"):
+                await asyncio.sleep(pause)
+            await write(self.event(self.piece()))
+        await response.write(b":\n\n" * ("comments" in QUIRKS))
+        await write(self.event("", **self.ending()))
+        await response.write_eof(b"data: [DONE]\n\n" * self.is_chat)
+        return response
+
+
+def main():
+    for flag, text in {
+        "--help": FLAGS,
+        "--version": "version: 0.5.0-dev (build 1, commit 0c1e570)",
+        "--list-devices": "Available devices:\n  (none)",
+    }.items():
+        if flag in sys.argv:
+            return print(text)
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for name, default in {
+        "model": "chat",
+        "host": "127.0.0.1",
+        "slot-save-path": "",
+        "port": 0,
+        "parallel": 4,
+        "ctx-size": 4096,
+    }.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser.add_argument("--kv-unified", action="store_true")
+    fake = Fake(options := parser.parse_known_args()[0])
+    app = web.Application(middlewares=[fake.guard], client_max_size=2**27)
+    posts = {"/apply-template": fake.template, "/tokenize": fake.tokenize, "/slots/{slot}": fake.act}
+    posts |= dict.fromkeys(("/completion", "/v1/chat/completions"), fake.generate)
+    app.add_routes([web.get("/{name:.*}", fake.get), *(web.post(*route) for route in posts.items())])
+    place = {"path": options.host} if options.host.endswith(".sock") else {"host": options.host, "port": options.port}
+    settings = {"access_log": None, "handler_cancellation": True, "shutdown_timeout": 0.1, "backlog": 2048}
+    return web.run_app(app, **place, **settings, loop=uvloop.new_event_loop())
+
+
+if __name__ == "__main__":
+    main()
