@@ -1,7 +1,4 @@
-"""Several questions about each of several pictures, and a large photograph beside a stream.
-
-Run it as `python -m benchmarks.album`.
-"""
+"""Several questions about each of several pictures, and a large photograph beside a stream."""
 
 import itertools
 import json

@@ -26,7 +26,7 @@ CHAT = "/v1/chat/completions"
 CONTEXT = 2**21
 ROUNDS = 5
 CHUNKS, CHUNK_PAUSE = 300, 0.003
-SIZES = {"1 KB": (1_000, 300), "100 KB": (100_000, 100), "1 MB": (1_000_000, 15)}
+SIZES = {"1 KB": (1_000, 300), "100 KB": (100_000, 100), "1 MB": (1_000_000, 20)}
 """Bytes, and requests to a round."""
 _PROSE = " ".join(paragraphs())
 
@@ -54,16 +54,21 @@ class Meter:
         messages: list[JSON] = []
         for turn in range(max(size // 2000, 1)):
             start = turn * 1777 % (len(_PROSE) - 2000)
-            messages.append({"role": "user", "content": f"{size} {_PROSE[start : start + min(size - 250, 1850)]}"})
+            messages.append({"role": "user", "content": f"{size} {_PROSE[start : start + min(size - 500, 1850)]}"})
             answer = orjson.loads(self.runner.run(self.post({"messages": messages, "max_tokens": 16})))
             messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
         return messages
 
     def request_seconds(self, history: list[JSON], count: int) -> float:
+        """Short turns on top of the history. Every tenth branches from it anew, so that the size stays."""
+
         async def ask() -> None:
-            for _ in range(count):
-                question = {"role": "user", "content": f"Question {next(self._serial)}"}
-                await self.post({"messages": [*history, question], "max_tokens": 1})
+            messages: list[JSON] = []
+            for number in range(count):
+                question = {"role": "user", "content": f"Q{next(self._serial)}"}
+                messages = [*(messages if number % 10 else history), question]
+                answer = orjson.loads(await self.post({"messages": messages, "max_tokens": 1}))
+                messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
 
         return self._cpu(lambda: self.runner.run(ask())) / count
 
@@ -148,7 +153,8 @@ def watching_report() -> str:
             return meter.request_seconds(history, 2000)
 
         with_page, without = _by_turns(watched, alone)
-    return f"A request costs {1000 * without:.3f} ms alone, and {1000 * with_page:.3f} ms when watched: {with_page / without - 1:+.1%}."
+    rise = with_page / without - 1
+    return f"A request costs {1000 * without:.3f} ms alone, and {1000 * with_page:.3f} ms when watched: {rise:+.1%}."
 
 
 def memory_report(streams: int = 1000, requests: int = 100_000) -> str:

@@ -21,4 +21,5 @@ ruff format --check
 mypy
 lint-imports
 shellcheck scripts/*.sh .ci/run
-exec pytest "$@"
+# Each file's tests share servers, so a file stays in one worker.
+exec pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

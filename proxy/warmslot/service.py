@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import shlex
@@ -89,6 +90,7 @@ class Service:
             self._source = replace(self._source, model=str(files.model), model_name=name)
             self._setup = self._source.load()
         await self.fleet.start(self._setup)
+        gc.freeze()  # What is loaded now lives for ever, and need not be looked at in each collection.
         self.ready.set()
         for name, model in self._setup.config.models.items():
             # A Warmslot at the far end is told the scope, and keeps it apart. A bare server is not.

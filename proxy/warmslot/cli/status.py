@@ -42,11 +42,11 @@ def _fetch(url: str, key: str | None) -> Any:
     from warmslot.servers.client import Client, RefusalError
 
     async def ask() -> Any:
-        client = Client.at_url(url, key)
+        client = Client(url, key)
         try:
             return await asyncio.wait_for(client.get("/admin/status"), 10)
         finally:
-            await client.close()
+            client.close()
 
     try:
         return asyncio.run(ask())

@@ -83,7 +83,7 @@ class ModelConfig(StrictModel):
     urls: list[Url] = Field(default_factory=list)
     """llama-servers or Warmslots that run elsewhere."""
     kubernetes: KubernetesService | None = None
-    api_key: str | None = None
+    api_key: Annotated[str, Field(pattern=r"^[ -~]+$")] | None = None
     """The key that those servers want."""
     remote_model: str | None = None
     """The model's name there, if it differs."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 import orjson
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from warmslot.edge.dialects.base import Dialect
 from warmslot.edge.stops import Answerer, answer_until
@@ -81,29 +81,31 @@ class _Stream:
         self._dialect = dialect
         self._answerer = answerer
         self._unsent = bytearray()
-        self._news = asyncio.Event()
-        self._opened = False
+        """What comes before the headers have gone."""
+        self._outlet: asyncio.Transport | None = None
+        self._is_chunked = http.version >= HttpVersion11
+        self._opened = asyncio.Event()
+        self._has_begun = self._has_ended = False
         self._quiet = True
-        self._blocked_ticks: int | None = None
+        self._unread_ticks = 0
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
 
     async def run(self) -> web.StreamResponse:
         response = web.StreamResponse(headers=_STREAM_HEADERS)
         work = asyncio.create_task(self._generate())
-        work.add_done_callback(lambda _: self._news.set())
+        work.add_done_callback(lambda _: self._opened.set())
         try:
-            await self._news.wait()
-            if not self._opened:
+            await self._opened.wait()
+            if not self._has_begun:
                 await work
             await response.prepare(self._http)
-            while not work.done():
-                self._news.clear()
-                await self._flush(response)
-                await self._news.wait()
+            # Events go straight to the socket. Through aiohttp's writer, each would wake another task.
+            self._outlet = self._http.transport
+            self._send(bytes(self._unsent))
+            await asyncio.wait([work])
             if error := work.exception():
-                self._unsent += self._dialect.failure(as_request_error(error))
-            self._blocked_ticks = 0
-            await response.write_eof(bytes(self._unsent))
+                self._send(self._dialect.failure(as_request_error(error)))
+            await response.write_eof()
         except ConnectionError:
             pass
         finally:
@@ -112,15 +114,11 @@ class _Stream:
                 work.exception()
         return response
 
-    async def _flush(self, response: web.StreamResponse) -> None:
-        data, self._unsent = self._unsent, bytearray()
-        if data:
-            self._blocked_ticks = 0
-            await response.write(data)
-            self._blocked_ticks = None
-
     async def _generate(self) -> None:
-        replies = await _all(self._choice(index) for index in range(len(self._dialect.requests)))
+        try:
+            replies = await _all(self._choice(index) for index in range(len(self._dialect.requests)))
+        finally:
+            self._has_ended = True
         self._send(self._dialect.end(replies))
 
     async def _choice(self, index: int) -> Reply:
@@ -131,34 +129,33 @@ class _Stream:
         return reply
 
     def _emit(self, index: int, delta: Delta) -> None:
-        if not self._opened:
-            self._open()
-        if data := self._dialect.delta(index, delta):
-            self._send(data)
+        self._open()
+        self._send(self._dialect.delta(index, delta))
 
     def _open(self) -> None:
-        if not self._opened:
-            self._opened = True
+        if not self._has_begun:
+            self._has_begun = True
+            self._opened.set()
             self._send(self._dialect.start())
 
     def _send(self, data: bytes) -> None:
-        self._unsent += data
-        self._quiet = False
-        self._news.set()
-        if len(self._unsent) > MAX_UNREAD_BYTES:
-            self._hang_up()
+        outlet = self._outlet
+        if not outlet:
+            self._unsent += data
+        elif data and not outlet.is_closing():
+            self._quiet = False
+            outlet.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+            if outlet.get_write_buffer_size() > MAX_UNREAD_BYTES:
+                outlet.abort()
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
-        if self._blocked_ticks is not None:
-            self._blocked_ticks += 1
-            if self._blocked_ticks * KEEP_ALIVE_SECONDS > MAX_UNREAD_SECONDS:
-                self._hang_up()
-        elif self._quiet:
+        outlet = self._outlet
+        is_unread = outlet and not outlet.is_closing() and outlet.get_write_buffer_size()
+        self._unread_ticks = self._unread_ticks + 1 if is_unread else 0
+        if outlet and self._unread_ticks * KEEP_ALIVE_SECONDS > MAX_UNREAD_SECONDS:
+            outlet.abort()
+        elif self._quiet and not is_unread and not self._has_ended:
             self._open()
             self._send(self._dialect.keep_alive())
         self._quiet = True
-
-    def _hang_up(self) -> None:
-        if self._http.transport:
-            self._http.transport.abort()

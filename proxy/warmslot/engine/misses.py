@@ -1,5 +1,7 @@
 """Saying why tokens that had been evaluated once were evaluated again."""
 
+import itertools
+import operator
 import re
 from array import array
 from collections import OrderedDict
@@ -43,6 +45,8 @@ def _visible(message: Message) -> int:
 
 
 def _exact(message: Message) -> int:
+    if len(message) == 2 and isinstance(content := message.get("content"), str):
+        return _digest([message["role"], content, "", (), ()])
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     parts = message["content"] if isinstance(message.get("content"), list) else ()
     media = [part for part in parts if part["type"] != "text"]
@@ -102,13 +106,13 @@ class Ledger:
         request, summary = turn.request, _Summary.of(turn, quotes=quotes)
         if request.kind == "chat":
             wanted: list[int | str] = [_visible(message) for message in request.messages[-RECENT:]]
-            wanted += map(_visible, [m for m in request.messages[::-1] if m["role"] == "assistant"][:RECENT])
+            replies = (message for message in reversed(request.messages) if message["role"] == "assistant")
+            wanted += map(_visible, itertools.islice(replies, RECENT))
             keys: list[int | str] = [summary.visible_reply, _visible(request.messages[-1])]
         else:
             wanted = keys = [lease.job.content.topic]
-        found = [earlier for key in wanted for earlier in self._turns.get((request.scope, key), ())]
-        related = (earlier for earlier in reversed(found) if _is_related(earlier, summary, turn))
-        previous = max(related, key=lambda earlier: _likeness(earlier, summary), default=None)
+        found = [earlier for key in dict.fromkeys(wanted) for earlier in self._turns.get((request.scope, key), ())]
+        previous = _predecessor(found, summary, turn)
         for key in keys:
             self._keep((request.scope, key), summary)
 
@@ -128,8 +132,19 @@ class Ledger:
             self._size -= sum(old.size for old in self._turns.popitem(last=False)[1])
 
 
+def _predecessor(found: list[_Summary], later: _Summary, turn: Turn) -> _Summary | None:
+    """The turn that this one goes on from, or asks again."""
+    count, head = len(later.messages), later.messages[:-2]
+    for earlier in reversed(found):
+        # Nearly always, it is one whose messages and reply all came back, with one more message.
+        if count > 2 and earlier.reply == later.messages[-2] and earlier.messages == head:
+            return earlier
+    ranked = sorted(reversed(found), key=lambda earlier: _likeness(earlier, later), reverse=True)
+    return next((earlier for earlier in ranked if _is_related(earlier, later, turn)), None)
+
+
 def _likeness(earlier: _Summary, later: _Summary) -> tuple[int, int]:
-    same = sum(a == b for a, b in zip(earlier.messages, later.messages, strict=False))
+    same = sum(map(operator.eq, earlier.messages, later.messages))
     return same - (len(earlier.messages) > len(later.messages)), len(earlier.messages)
 
 

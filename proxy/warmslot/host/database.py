@@ -86,8 +86,9 @@ class Database:
 
     def _delete(self, where: str, *values: object) -> None:
         sizes = self._connection.execute(f"SELECT total(size) FROM entries WHERE {where}", values).fetchone()
-        self._connection.execute(f"DELETE FROM entries WHERE {where}", values)
-        self.size -= int(sizes[0])
+        if sizes[0]:
+            self._connection.execute(f"DELETE FROM entries WHERE {where}", values)
+            self.size -= int(sizes[0])
 
     def _measure(self) -> int:
         return int(self._connection.execute("SELECT total(size) FROM entries").fetchone()[0])

@@ -3,17 +3,18 @@
 import contextlib
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
-import aiohttp
 import orjson
 
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
+from warmslot.servers.connections import Connection, Connections
 from warmslot.servers.sse import EventParser
 
 Headers: TypeAlias = Mapping[str, str] | None
 
+MAX_ANSWER_BYTES = 512 * 1024**2
 _WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
 
 
@@ -40,34 +41,18 @@ class RefusalError(RequestError):
 
 
 class Client:
-    def __init__(self, connector: aiohttp.BaseConnector, url: str, key: str | None) -> None:
+    def __init__(self, place: Path | str, key: str | None) -> None:
+        """`place` is a Unix socket, or a URL."""
         self.open_calls = 0
         self.progress = 0
         """Rises whenever the server's inference loop shows that it has moved on."""
-        self._url = url.rstrip("/")
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            headers=headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(sock_connect=10),
-            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
-        )
+        self._connections = Connections(place, key)
 
-    @classmethod
-    def on_socket(cls, socket: Path, key: str) -> Self:
-        # The server promises keep-alive, yet closes after every stream: no connection is used twice.
-        return cls(aiohttp.UnixConnector(str(socket), force_close=True, limit=0), "http://localhost", key)
-
-    @classmethod
-    def at_url(cls, url: str, key: str | None, *, keep_alive: bool = False) -> Self:
-        return cls(aiohttp.TCPConnector(force_close=not keep_alive, limit=0), url, key)
-
-    async def close(self) -> None:
-        await self._session.close()
+    def close(self) -> None:
+        self._connections.close()
 
     async def get(self, path: str, headers: Headers = None) -> Any:
-        return await self._whole("GET", path, None, headers)
+        return await self._whole("GET", path, b"", headers)
 
     async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
         answer = await self._whole("POST", path, orjson.dumps(body), headers)
@@ -78,10 +63,11 @@ class Client:
         """The server's events. Closing the iterator closes the connection, which cancels the work."""
         parser = EventParser()
         with self._watching():
-            async with self._request("POST", path, orjson.dumps(body), headers) as response:
-                if response.status != 200:
-                    raise _refusal(response.status, await response.read())
-                while chunk := await response.content.readany():
+            connection = await self._connections.ask("POST", path, orjson.dumps(body), headers)
+            try:
+                if connection.status != 200:
+                    raise _refusal(connection.status, await _all_of(connection))
+                while chunk := await connection.read():
                     self.progress += chunk.strip() != b":"  # Newer builds send that from another thread.
                     for data in parser.feed(chunk):
                         if data == b"[DONE]":
@@ -90,31 +76,41 @@ class Client:
                         if "error" in event:
                             raise RefusalError(500, event["error"])
                         yield event
+            finally:
+                # The server promises keep-alive, yet closes after every stream.
+                self._connections.release(connection, keep=False)
 
-    async def _whole(self, method: str, path: str, data: bytes | None, headers: Headers) -> Any:
+    async def _whole(self, method: str, path: str, data: bytes, headers: Headers) -> Any:
         with self._watching():
-            async with self._request(method, path, data, headers) as response:
-                answer = await response.read()
-            if response.status != 200:
-                raise _refusal(response.status, answer)
+            connection = await self._connections.ask(method, path, data, headers)
+            try:
+                answer = await _all_of(connection)
+            finally:
+                self._connections.release(connection, keep=connection.status == 200)
+            if connection.status != 200:
+                raise _refusal(connection.status, answer)
             return orjson.loads(answer)
-
-    def _request(
-        self, method: str, path: str, data: bytes | None, headers: Headers
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        return self._session.request(method, self._url + path, data=data, headers=headers, allow_redirects=False)
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        if self._session.closed:
+        if self._connections.is_closed:
             raise ServerLostError("it is shutting down")
         self.open_calls += 1
         try:
             yield
-        except (aiohttp.ClientError, OSError, ValueError) as error:
+        except (OSError, ValueError) as error:
             raise ServerLostError(type(error).__name__) from error
         finally:
             self.open_calls -= 1
+
+
+async def _all_of(connection: Connection) -> bytes:
+    pieces, size = [], 0
+    while piece := await connection.read():
+        pieces.append(piece)
+        if (size := size + len(piece)) > MAX_ANSWER_BYTES:
+            raise ValueError("the answer is too long")
+    return b"".join(pieces)
 
 
 def _refusal(status: int, answer: bytes) -> RefusalError:

@@ -36,7 +36,7 @@ class Server:
             env={**command.env, "LLAMA_API_KEY": key},
         )
         self._supervision: asyncio.Task[None] | None = None
-        self.client = Client.on_socket(self.socket, key)
+        self.client = Client(self.socket, key)
         self.process: Process | None = None
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self.props: JSON = {}
@@ -61,7 +61,7 @@ class Server:
             await asyncio.wait([self._supervision])
         self.up = False
         # A server that is generating ignores SIGTERM until its clients are gone.
-        await self.client.close()
+        self.client.close()
         if self.process:
             await self.process.stop()
         self.socket.unlink(missing_ok=True)

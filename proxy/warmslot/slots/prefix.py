@@ -49,7 +49,7 @@ class Content:
 def common_length(a: AnyStr, b: AnyStr) -> int:
     """The length of the common prefix, found by halving so that the comparing is done in C."""
     low, high = 0, min(len(a), len(b))
-    if a.startswith(b[:high]):
+    if a.startswith(b) or b.startswith(a):
         return high
     while high - low > 1:
         middle = (low + high) // 2

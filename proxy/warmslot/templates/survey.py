@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import aiohttp
 import yaml
 
 from warmslot.config.loading import Source
@@ -106,7 +105,7 @@ async def _bare(model: Path, llama_server: Path) -> AsyncIterator[Client]:
     argv = [llama_server, "--model", model, "--host", socket, "--parallel", 1, "--cache-ram", 0, *puppet.ARGS]
     env = environment({"LLAMA_API_KEY": key})
     command = Command([*map(str, argv), "--no-prefill-assistant"], env, model.parent)
-    process, client = await Process.start(command, deque(maxlen=1)), Client.on_socket(socket, key)
+    process, client = await Process.start(command, deque(maxlen=1)), Client(socket, key)
     try:
         while not await _is_healthy(client):
             if process.ended.done():
@@ -114,7 +113,7 @@ async def _bare(model: Path, llama_server: Path) -> AsyncIterator[Client]:
             await asyncio.sleep(10 * POLL_SECONDS)
         yield client
     finally:
-        await client.close()
+        client.close()
         await process.stop()
 
 
@@ -143,11 +142,11 @@ async def _proxy(model: Path, llama_server: Path) -> AsyncIterator[Client]:
         await asyncio.wait([running, ready], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             running.result()
-        client = Client(aiohttp.TCPConnector(), service.url, key)
+        client = Client(service.url, key)
         try:
             yield client
         finally:
-            await client.close()
+            client.close()
     finally:
         ready.cancel()
         service.stop()

@@ -42,7 +42,8 @@ class Cluster:
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await asyncio.gather(*(node.close() for node in self._watches))
+        for node in self._watches:
+            node.client.close()
 
     async def any_order(self) -> list[Node]:
         return (await self._ranked(secrets.token_hex(8)))[:MAX_TRIES]
@@ -79,4 +80,4 @@ class Cluster:
     async def _retire(self, node: Node) -> None:
         await until(lambda: not node.in_flight)
         self._watches.pop(node).cancel()
-        await node.close()
+        node.client.close()

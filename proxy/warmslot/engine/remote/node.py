@@ -32,8 +32,7 @@ class Node:
         self.facts: JSON = {}
         """Its `context`, `vision`, `template` and media `marker`, as far as it tells them."""
         self._engagements: set[asyncio.Timeout] = set()
-        self.client = Client.at_url(url, key)
-        self._checker = Client.at_url(url, key, keep_alive=True)
+        self.client = Client(url, key)
         self._on_change = on_change
 
     @property
@@ -69,14 +68,11 @@ class Node:
             progress = self.client.progress
             await asyncio.sleep(CHECK_SECONDS if self.up else CHECK_SECONDS / 4)
 
-    async def close(self) -> None:
-        await asyncio.gather(self.client.close(), self._checker.close())
-
     async def offer(self, keys: str, headers: Mapping[str, str]) -> Offer | None:
         """None if it does not answer at once."""
         try:
             async with asyncio.timeout(OFFER_SECONDS):
-                answer = await self._checker.get(self._peer_path(conversation=keys), headers)
+                answer = await self.client.get(self._peer_path(conversation=keys), headers)
             return Offer(int(answer["familiarity"]), int(answer["busy"]), int(answer["conversations"]))
         except (TimeoutError, RequestError, LookupError, TypeError, ValueError):
             return None
@@ -107,12 +103,12 @@ class Node:
     async def _ask(self) -> tuple[bool, JSON]:
         try:
             if self.is_warmslot or not self.up:
-                answer = await self._checker.get(self._peer_path())
+                answer = await self.client.get(self._peer_path())
                 return True, {"context": answer["context"], "vision": answer["vision"]}
         except RefusalError as error:
             if error.status != 404 or error.code == "model_not_found":
                 raise
-        props = await self._checker.get(f"/props?{urlencode({'model': self.model})}")
+        props = await self.client.get(f"/props?{urlencode({'model': self.model})}")
         context, vision = props["default_generation_settings"]["n_ctx"], props.get("modalities", {}).get("vision")
         template, marker = props.get("chat_template"), props.get("media_marker")
         return False, {"context": context, "vision": vision, "template": template, "marker": marker}
