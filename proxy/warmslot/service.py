@@ -117,8 +117,9 @@ class Service:
             try:
                 setup = _as_far_as_live(await asyncio.to_thread(self._source.load), self._setup)
                 await self.fleet.reconfigure(setup)
-            except SetupError as error:
-                log.error("The new configuration is ignored, and the old one stays in force: %s", error)
+            except Exception as error:
+                trace = None if isinstance(error, SetupError) else error
+                log.error("The new configuration is ignored, and the old one stays in force: %s", error, exc_info=trace)
             else:
                 self._setup = setup
                 self._stamps = self._watched() | self._stamps

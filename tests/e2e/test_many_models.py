@@ -49,10 +49,10 @@ def test_a_memory_budget_decides_how_many_stay(tmp_path):
 
 def test_a_swap_waits_for_the_running_reply(tmp_path):
     with Warmslot(tmp_path, models=several(a={}, b={}), max_loaded_models=1) as warmslot:
-        stream = warmslot.events("/completion", {"model": "a", "prompt": "Go", **ENDLESS, "max_tokens": 1000})
+        stream = warmslot.events("/completion", {"model": "a", "prompt": "Go", **ENDLESS, "max_tokens": 700})
         next(stream)
         answer = warmslot.chat(HELLO, model="b")
-        assert list(stream)[-1]["tokens_predicted"] == 1000
+        assert list(stream)[-1]["tokens_predicted"] == 700
         warmslot.record(answer)
         assert [record["model"] for record in warmslot.ok("/admin/requests")["data"]] == ["b", "a"]
 

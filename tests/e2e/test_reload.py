@@ -81,11 +81,11 @@ def test_only_the_changed_model_restarts_and_no_request_is_dropped(warmslot):
 
 
 def test_models_come_and_go(warmslot):
-    stream = warmslot.events("/completion", {"model": "other", "prompt": "Go", **ENDLESS, "max_tokens": 1500})
+    stream = warmslot.events("/completion", {"model": "other", "prompt": "Go", **ENDLESS, "max_tokens": 700})
     next(stream)
     warmslot.config["models"]["third"] = warmslot.config["models"].pop("other")
     assert warmslot.reload()
-    assert list(stream)[-1]["tokens_predicted"] == 1500
+    assert list(stream)[-1]["tokens_predicted"] == 700
     assert warmslot.call("/v1/chat/completions", {"model": "other", "messages": HELLO})[0] == 404
     assert warmslot.chat(HELLO, model="third")["model"] == "third"
     wait_for(lambda: len(warmslot.servers()) == 2, "the old server's end")

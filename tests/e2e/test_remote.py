@@ -1,12 +1,15 @@
 """Fronts, and the nodes and bare servers behind them, each a process of its own."""
 
+import base64
 import contextlib
+import io
 import random
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 
 from tests.support import models
 from tests.support.forcing import puppet_file, talk
@@ -15,6 +18,7 @@ from tests.support.talk import ENDLESS, QUICK, TURN_MARKUP, Conversation, evalua
 from tests.support.templates import assistant
 from warmslot.templates import puppet
 
+CHAT = "/v1/chat/completions"
 HELLO = [user("Hello")]
 
 
@@ -134,3 +138,23 @@ def test_a_bare_server_gets_the_next_turn_prefilled(site, tmp_path):
     talk(front, "chat", asked, f"<think>\nHm.\n</think>\n\n{answer}")
     second = talk(front, "chat", [*asked, assistant(answer), user("More.")])
     assert evaluated(second.answer) == len("More.<|end|>\n<|assistant|>\n")
+
+
+@pytest.mark.parametrize("form", ["chat", "completion"])
+def test_images_go_to_the_server_that_can_see(site, form):
+    model = models.one_layer_model()
+    front = site.front([site.bare(model, "-t", 1), site.bare(model, "-t", 1, "--mmproj", models.tiny_projector())])
+    Image.new("RGB", (64, 64), "red").save(picture := io.BytesIO(), "PNG")
+    fields = {"image_data": [{"id": 1, "data": base64.b64encode(picture.getvalue()).decode()}], "max_tokens": 1}
+    for number in range(6):
+        text = f"{number} [img-1]"
+        path, body = ("/completion", {"prompt": text}) if form == "completion" else (CHAT, {"messages": [user(text)]})
+        assert front.call(path, body | fields)[0] == 200
+
+
+def test_the_other_routes_reach_a_node_too(site):
+    front = site.front([site.node()])
+    assert front.ok("/detokenize", front.ok("/tokenize", {"content": "Hello there"}))["content"] == "Hello there"
+    assert "Hello" in front.ok("/apply-template", {"messages": HELLO})["prompt"]
+    assert front.ok("/v1/messages/count_tokens", {"messages": HELLO})["input_tokens"] == front.chat(HELLO)["usage"]["prompt_tokens"]
+    assert front.ok("/v1/responses", {"input": "Hello", "max_output_tokens": 1})["usage"]["output_tokens"] == 1

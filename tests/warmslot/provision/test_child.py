@@ -14,6 +14,8 @@ from warmslot.provision import fetch_model
 WEIGHTS = b"GGUF" + bytes(100_000)
 # As in the proxy, the fetch runs in a daemon thread.
 PARENT = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
 import logging, threading, warmslot.provision
 logging.basicConfig(level="INFO")
 fetch = threading.Thread(target=lambda: print(warmslot.provision.fetch_model("hf:org/m").model), daemon=True)

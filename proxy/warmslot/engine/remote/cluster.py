@@ -48,8 +48,10 @@ class Cluster:
     async def any_order(self) -> list[Node]:
         return (await self._ranked(secrets.token_hex(8)))[:MAX_TRIES]
 
-    async def order(self, trail: Trail, headers: Mapping[str, str]) -> list[Node]:
+    async def order(self, trail: Trail, headers: Mapping[str, str], *, has_images: bool) -> list[Node]:
         nodes = await self._ranked(trail.first)
+        if has_images:
+            nodes = [node for node in nodes if node.facts.get("vision")] or nodes
         asked = nodes[:ASKED]
         if len(asked) > 1 and all(node.is_warmslot for node in asked):
             answers = await asyncio.gather(*(node.offer(trail.keys, headers) for node in asked))

@@ -11,7 +11,7 @@ from typing import Any
 
 from warmslot.engine.generation import Emit, Generation, explained
 from warmslot.engine.journal import Trace
-from warmslot.engine.media import PUBLIC_MARKER, TAG
+from warmslot.engine.media import PUBLIC_MARKER, TAG, Media
 from warmslot.engine.remote import placement
 from warmslot.engine.remote.cluster import Cluster
 from warmslot.engine.remote.model import RemoteModel
@@ -78,7 +78,8 @@ class Relay:
         if settling := self._settling.get(trail.previous) or self._settling.get(trail.current):
             await asyncio.wait([settling])
         headers = _headers(request.scope) | {placement.HEADER: trail.keys}
-        nodes = await self.cluster.order(trail, headers)
+        has_images = bool(request.body.get("image_data") or Media.of(request.body).tags)
+        nodes = await self.cluster.order(trail, headers, has_images=has_images)
         plugins = self._plugins[nodes[0].is_warmslot]
         prompt = await self._prepare(request, plugins)
         for node in nodes:
