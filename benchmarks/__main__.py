@@ -35,7 +35,10 @@ class Run:
         return self.templates / f"{name}.jinja" if self.templates else thinker.TEMPLATE
 
     def replay(self, model: str, plan: Mapping[str, Iterable[str]], threads: int = 1) -> tables.Results:
-        known = catalogue(Rig(model=MODELS[model], threads=threads, quantised_cache=model in ("one-layer", "projector")), self.template("qwen3"))
+        known = catalogue(
+            Rig(model=MODELS[model], threads=threads, quantised_cache=model in ("one-layer", "projector")),
+            self.template("qwen3"),
+        )
         results: dict[str, list[Result]] = {name: [] for name in plan if name in (self.workloads or plan)}
         for name, runs in results.items():
             for run in replay(

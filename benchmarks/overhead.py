@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -139,18 +140,19 @@ def cpu_report() -> str:
 
 def watching_report() -> str:
     """A request's CPU time with the status page open and the metrics scraped each second, and with neither."""
-    with metered("warmslot") as meter, chromium() as browser:
-        history, page = meter.history(1000), browser.new_page()
+    # Playwright keeps this thread's event loop to itself.
+    with metered("warmslot") as meter, chromium() as browser, ThreadPoolExecutor(1) as aside:
+        history, page = aside.submit(meter.history, 1000).result(), browser.new_page()
 
         def watched() -> float:
             page.goto(f"{meter.endpoint.url}/ui")
             page.wait_for_selector(".request")
             page.evaluate("() => { setInterval(() => fetch('metrics'), 1000) }")
-            return meter.request_seconds(history, 2000)
+            return aside.submit(meter.request_seconds, history, 1000).result()
 
         def alone() -> float:
             page.goto("about:blank")
-            return meter.request_seconds(history, 2000)
+            return aside.submit(meter.request_seconds, history, 1000).result()
 
         with_page, without = _by_turns(watched, alone)
     rise = with_page / without - 1

@@ -156,5 +156,8 @@ def test_the_other_routes_reach_a_node_too(site):
     front = site.front([site.node()])
     assert front.ok("/detokenize", front.ok("/tokenize", {"content": "Hello there"}))["content"] == "Hello there"
     assert "Hello" in front.ok("/apply-template", {"messages": HELLO})["prompt"]
-    assert front.ok("/v1/messages/count_tokens", {"messages": HELLO})["input_tokens"] == front.chat(HELLO)["usage"]["prompt_tokens"]
+    assert (
+        front.ok("/v1/messages/count_tokens", {"messages": HELLO})["input_tokens"]
+        == front.chat(HELLO)["usage"]["prompt_tokens"]
+    )
     assert front.ok("/v1/responses", {"input": "Hello", "max_output_tokens": 1})["usage"]["output_tokens"] == 1
