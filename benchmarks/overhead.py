@@ -105,12 +105,14 @@ class Meter:
 
 
 @contextlib.contextmanager
-def metered(name: str, **model: int) -> Iterator[Meter]:
+def metered(name: str, cache: JSON | None = None, **model: int) -> Iterator[Meter]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-")))
         binary = fake_server.program(folder)
         if name == "warmslot":
-            endpoint = serving.Warmslot(folder, {"slots": 4, "context": CONTEXT} | model, llama_server=binary)
+            endpoint = serving.Warmslot(
+                folder, {"slots": 4, "context": CONTEXT} | model, llama_server=binary, cache=cache
+            )
         else:
             fake = stack.enter_context(serving.Bare(folder, "chat", "--parallel", 16, binary=binary))
             endpoint = start_gateway(name, [fake.url], folder)
@@ -164,7 +166,8 @@ def memory_report(streams: int = 1000, requests: int = 100_000) -> str:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     with metered("warmslot", slots=streams // 4, replicas=4, context=4096) as meter:
         rows = [[f"With {streams:,} open streams", f"{meter.runner.run(_with_streams(meter, streams)):.0f}"]]
-    with metered("warmslot") as meter:
+    # Each snapshot has an entry in memory. A small store is full early, so that only a leak would still grow.
+    with metered("warmslot", cache={"memory": "256KB", "disk": "256KB"}) as meter:
         history = meter.history(1000)
         for fifth in range(1, 6):
             meter.request_seconds(history, requests // 5)

@@ -139,8 +139,8 @@ def _predecessor(found: list[_Summary], later: _Summary, turn: Turn) -> _Summary
         # Nearly always, it is one whose messages and reply all came back, with one more message.
         if count > 2 and earlier.reply == later.messages[-2] and earlier.messages == head:
             return earlier
-    ranked = sorted(found[::-1], key=lambda earlier: _likeness(earlier, later), reverse=True)
-    return next((earlier for earlier in ranked if _is_related(earlier, later, turn)), None)
+    ranked = sorted(found, key=lambda earlier: _likeness(earlier, later))
+    return next((earlier for earlier in reversed(ranked) if _is_related(earlier, later, turn)), None)
 
 
 def _likeness(earlier: _Summary, later: _Summary) -> tuple[int, int]:
