@@ -32,6 +32,7 @@ def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str,
         "overflow-pause": Workload(partial(solo.overflow, pause=solo.PAUSE_SECONDS), trimming),
         # A model cut short samples nonsense, which splits into tokens as no real reply does.
         "sampled": Workload(solo.sampled, replace(rig, model=MODELS["full"])),
+        "sampled-pause": Workload(partial(solo.sampled, pause=5), replace(rig, model=MODELS["full"])),
         "thinking": Workload(solo.thinking, thinking),
         "tools": Workload(tools.tools, thinking),
         "clock": Workload(solo.clock, replace(rig, plugins={"volatile_text": {"clocks": True}})),

@@ -11,11 +11,12 @@ from benchmarks.workloads.base import TURN_TOKENS, TURNS
 PAUSE_SECONDS = 1
 
 
-def sampled(scene: Scene) -> None:
+def sampled(scene: Scene, pause: float = 0) -> None:
     conversation = scene.conversation(scene.prose.passage(200))
     for _ in range(1 + TURNS):
         fields = {"max_tokens": 80, "temperature": 0.9, "seed": scene.random.getrandbits(31)}
         conversation.send(scene.user(TURN_TOKENS), fields)
+        time.sleep(pause)
 
 
 def thinking(scene: Scene) -> None:
