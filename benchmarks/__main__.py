@@ -55,7 +55,9 @@ class Run:
 
 
 def _tokens(run: Run) -> str:
-    plan = {name: list(CONTENDERS) for name in catalogue(Rig())} | {name: ["warmslot"] for name in ("overflow-pause", "sampled-pause")}
+    plan = {name: list(CONTENDERS) for name in catalogue(Rig())} | {
+        name: ["warmslot"] for name in ("overflow-pause", "sampled-pause")
+    }
     results = run.replay("one-layer", plan)
     plot.draw(results, run.out / "waited.svg")
     return f"{tables.comparison(results)}\n\n{tables.loads(results)}"

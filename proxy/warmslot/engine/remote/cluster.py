@@ -45,13 +45,11 @@ class Cluster:
         for node in self._watches:
             node.client.close()
 
-    async def any_order(self) -> list[Node]:
-        return (await self._ranked(secrets.token_hex(8)))[:MAX_TRIES]
+    async def any_order(self, *, has_images: bool = False) -> list[Node]:
+        return (await self._ranked(secrets.token_hex(8), has_images=has_images))[:MAX_TRIES]
 
     async def order(self, trail: Trail, headers: Mapping[str, str], *, has_images: bool) -> list[Node]:
-        nodes = await self._ranked(trail.first)
-        if has_images:
-            nodes = [node for node in nodes if node.facts.get("vision")] or nodes
+        nodes = await self._ranked(trail.first, has_images=has_images)
         asked = nodes[:ASKED]
         if len(asked) > 1 and all(node.is_warmslot for node in asked):
             answers = await asyncio.gather(*(node.offer(trail.keys, headers) for node in asked))
@@ -66,13 +64,13 @@ class Cluster:
                 nodes.sort(key=lambda node: node is not chosen)
         return nodes[:MAX_TRIES]
 
-    async def _ranked(self, key: str) -> list[Node]:
+    async def _ranked(self, key: str, *, has_images: bool) -> list[Node]:
         # Until each node has had its first check, fronts would not rank the same ones.
         with contextlib.suppress(TimeoutError):
             while not self.is_listed or any(not (node.up or node.failure) for node in self.nodes.values()):
                 self._changed.clear()
                 await asyncio.wait_for(self._changed.wait(), 0.2 if self.live else ANSWER_SECONDS + 1)
-        if live := self.live:
+        if live := [node for node in self.live if has_images and node.facts.get("vision")] or self.live:
             return ranked(key, {node: node.name for node in sorted(live, key=lambda node: node.url)})
         cause = next((f"The first is {node.failure}." for node in self.nodes.values()), "None has been found.")
         raise RequestError(

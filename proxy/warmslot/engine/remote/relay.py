@@ -65,7 +65,7 @@ class Relay:
 
     async def post(self, path: str, body: JSON, scope: str = "") -> Any:
         """A call that any node may take."""
-        for node in (nodes := await self.cluster.any_order()):
+        for node in (nodes := await self.cluster.any_order(has_images=bool(Media.of(body).tags))):
             try:
                 async with node.engaged():
                     return await node.client.post(path, {**body, "model": node.model}, _headers(scope))
