@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from warmslot.config.access import KeyEntry
+from warmslot.engine.remote.relay import SCOPE_HEADER
 from warmslot.errors import RequestError
 
 SCOPE = web.RequestKey("scope", str)
 """Whose cache a request uses. Every route that needs a key finds it on the request."""
-SCOPE_HEADER = "X-Warmslot-Scope"
 
 
 def _fingerprint(text: str) -> str:

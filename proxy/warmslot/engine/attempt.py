@@ -12,7 +12,7 @@ from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
 from warmslot.servers.client import RefusalError
 from warmslot.slots.lease import Lease
-from warmslot.slots.padding import FULL_BATCH
+from warmslot.slots.padding import FULL_BATCH, has_room_for_filler
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content
 from warmslot.slots.rates import Rates
@@ -118,7 +118,7 @@ class Attempt:
         if not (rates.padding.may_pay(content.tokens, rates.prefill.value) and lease.fields["cache_prompt"]):
             return
         is_plain_text = isinstance(body.get("prompt", ""), str) and b"\0" not in content.text and not body.get("lora")
-        if is_plain_text and content.tokens + 4 * FULL_BATCH < lease.server.context * 0.95:
+        if is_plain_text and has_room_for_filler(content.tokens, lease.server.context):
             new = content.text[lease.reusable_bytes :].decode(errors="ignore")
             tokens = len((await lease.server.client.post("/tokenize", {"content": new}))["tokens"])
             if filler := rates.padding.tokens_for(tokens, content.tokens, rates.prefill.value):

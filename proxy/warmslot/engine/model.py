@@ -12,6 +12,7 @@ import xxhash
 from warmslot.engine.launching import Launched
 from warmslot.engine.media import TAG, Media
 from warmslot.engine.rendering import Renderer
+from warmslot.engine.tokenizing import COUNTED_CHARS_A_TOKEN, count_text, split_text
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request, text_of
@@ -23,8 +24,6 @@ from warmslot.slots.prefix import Content
 TOPIC_CHARS = 256
 MARGIN = 8
 """For a start token, and a join that splits differently."""
-COUNTED_CHARS_A_TOKEN = 16
-"""Tokenizing takes 50 bytes of the server's memory a character, so a text far too long is only sampled."""
 
 
 class LoadedModel:
@@ -56,9 +55,7 @@ class LoadedModel:
         return await self._chain.rewrite_prompt(request, await self.renderer.own_prompt(request), self)
 
     async def tokenize(self, text: str) -> list[bytes]:
-        answer = await self.post("/tokenize", {"content": text, "with_pieces": True})
-        pieces = (token["piece"] for token in answer["tokens"])
-        return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
+        return await split_text(self.post, text)
 
     async def count_tokens(self, request: Request, prompt: Prompt) -> int:
         return (await self._count(request, prompt)).total
@@ -108,14 +105,7 @@ class LoadedModel:
         if tags and self._learning:
             await asyncio.wait(self._learning)
         media = self._costs.of(request.scope, tags)
-        return replace(media, measured=media.measured + await self._count_text(prompt.text))
-
-    async def _count_text(self, text: str) -> int:
-        sample = text[: COUNTED_CHARS_A_TOKEN * self.context]
-        # The server tokenizes the pieces between pictures one by one.
-        pieces = TAG.split(sample)
-        answer = await self.post("/tokenize", {"content": pieces if pieces[1:] else sample, "add_special": True})
-        return len(answer["tokens"]) * max(len(text), 1) // max(len(sample), 1)
+        return replace(media, measured=media.measured + await count_text(self.post, prompt.text, self.context))
 
     def _counted(self, content: Content) -> None:
         scope, text = content.scope.partition("\0")[0], content.text.decode()
@@ -129,7 +119,7 @@ class LoadedModel:
         if len(text) > COUNTED_CHARS_A_TOKEN * self.context:
             return
         with contextlib.suppress(RequestError):
-            self._costs.learn(scope, tags, tokens - await self._count_text(text))
+            self._costs.learn(scope, tags, tokens - await count_text(self.post, text, self.context))
 
 
 def _beyond(content: Content, tags: list[str], start: int) -> tuple[int, list[str]]:

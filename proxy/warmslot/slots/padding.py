@@ -17,6 +17,11 @@ FILLER = 0
 """A token that every vocabulary has."""
 
 
+def has_room_for_filler(tokens: int, context: int) -> bool:
+    """`tokens` is an estimate, so room is left to spare."""
+    return tokens + 4 * FULL_BATCH < context * 0.95
+
+
 @dataclass(slots=True, kw_only=True)
 class Padding:
     enabled: bool = False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.servers.client import Client
-from warmslot.slots.padding import FILLER, FULL_BATCH
+from warmslot.slots.padding import FILLER, has_room_for_filler
 from warmslot.slots.prefix import Content
 from warmslot.slots.rates import Rates
 from warmslot.slots.state import Slot
@@ -88,7 +88,7 @@ class Prefill:
 
 def _filler(rates: Rates, held: Content | None, piece: Slice, context: int) -> int:
     content = piece.content
-    if not (held and isinstance(piece.prompt, str)) or content.tokens + 4 * FULL_BATCH > context * 0.95:
+    if not (held and isinstance(piece.prompt, str) and has_room_for_filler(content.tokens, context)):
         return 0
     # The count is an estimate, and a batch that falls one token short is the slowest of all.
     least = round(0.7 * rates.tokens_in(len(content.text) - held.shared_with(content)))

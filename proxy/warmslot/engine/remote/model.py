@@ -1,17 +1,14 @@
 """A remote model, as plugins see it."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
-
 from warmslot.engine.media import PUBLIC_MARKER, TAG
 from warmslot.engine.remote.cluster import Cluster
 from warmslot.engine.rendering import Renderer
+from warmslot.engine.tokenizing import Post, count_text, split_text
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request
 
 UNKNOWN_CONTEXT = 2**20
 """A node that has not loaded its model may not know its context yet. It will enforce it."""
-COUNTED_CHARS_A_TOKEN = 16
 
 
 class RemoteModel:
@@ -23,7 +20,7 @@ class RemoteModel:
         cluster: Cluster,
         chain: Chain,
         context: int | None,
-        post: Callable[[str, JSON], Awaitable[Any]],
+        post: Post,
     ) -> None:
         self.name = name
         self.post = post
@@ -53,15 +50,10 @@ class RemoteModel:
         return await self._chain.rewrite_prompt(request, own, self)
 
     async def tokenize(self, text: str) -> list[bytes]:
-        answer = await self.post("/tokenize", {"content": text, "with_pieces": True})
-        pieces = (token["piece"] for token in answer["tokens"])
-        return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
+        return await split_text(self.post, text)
 
     async def count_tokens(self, request: Request, prompt: Prompt) -> int:
-        text = TAG.sub("", prompt.text)
-        sample = text[: COUNTED_CHARS_A_TOKEN * self.context]
-        answer = await self.post("/tokenize", {"content": sample, "add_special": True})
-        return len(answer["tokens"]) * max(len(text), 1) // max(len(sample), 1)
+        return await count_text(self.post, TAG.sub("", prompt.text), self.context)
 
     async def fits(self, request: Request, prompt: Prompt, room: int = 1) -> bool:
         if len(prompt.text.encode()) + room < self.context:
