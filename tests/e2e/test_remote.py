@@ -149,7 +149,8 @@ def test_images_go_to_the_server_that_can_see(site, form):
     for number in range(6):
         text = f"{number} [img-1]"
         path, body = ("/completion", {"prompt": text}) if form == "completion" else (CHAT, {"messages": [user(text)]})
-        assert front.call(path, body | fields)[0] == 200
+        status, answer = front.call(path, body | fields)
+        assert status == 200, (number, answer)
 
 
 def test_the_other_routes_reach_a_node_too(site):

@@ -35,8 +35,8 @@ class RemoteDeployment(Deployment):
         return DEFAULT_SLOTS * max(len(self.relay.cluster.nodes), 1)
 
     async def prepare(self) -> None:
-        if not self.relay.cluster.live:
-            await self.relay.cluster.any_order()
+        # This waits for every node's first check: the one that is still out may be the one that can see.
+        await self.relay.cluster.any_order()
 
     async def stage(self, spec: Spec) -> Commit:
         if spec.config.kubernetes:
