@@ -16,7 +16,6 @@ from aiohttp import web
 
 from warmslot.config.loading import Setup, Source
 from warmslot.config.values import Address
-from warmslot.config.watching import Stamps, stamps_of, until_saved
 from warmslot.edge.app import Edge
 from warmslot.edge.exposure import warn_about_exposure, warn_about_shared_cache
 from warmslot.engine.fleet import Fleet
@@ -24,6 +23,7 @@ from warmslot.engine.resources import open_resources
 from warmslot.engine.runner import Runner
 from warmslot.errors import SetupError
 from warmslot.provision import fetch_default_model
+from warmslot.stamps import Stamps, stamps_of, until_saved
 from warmslot.tasks import in_daemon_thread
 
 log = logging.getLogger(__name__)

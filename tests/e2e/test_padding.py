@@ -28,7 +28,7 @@ def test_a_padded_turn_reads_as_an_unpadded_one(tmp_path):
             conversation, rival = Conversation("same", 100), Conversation("rival", 100)
             answers[model] = [one.ask(warmslot, 20, model=model, logprobs=True) for one in [conversation, rival] * 3]
     for padded, plain in zip(answers["padded"][2:], answers["plain"][2:], strict=True):
-        assert 64 <= padded["timings"]["padding_n"] + evaluated(padded) <= 68
+        assert padded["timings"]["padding_n"] + evaluated(padded) == 64
         assert "padding_n" not in plain["timings"]
         assert padded["usage"]["prompt_tokens"] == plain["usage"]["prompt_tokens"] == reused(padded) + evaluated(padded)
         assert evaluated(padded) <= 20 + TURN_MARKUP

@@ -66,7 +66,7 @@ class Slot:
     def view(self):
         progress = [{"n_decoded": self.decoded}]
         view = {"id": self.id, "is_processing": self.busy, "next_token": progress, "generated": self.generated}
-        return view | {"prompt": self.text[: len(self.text) - len(self.generated)][-400:]}
+        return view | {"prompt": self.text[: len(self.text) - len(self.generated)]}
 
 
 class Fake:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from warmslot.engine.generation import Generation
 from warmslot.engine.media import TAG
+from warmslot.engine.tokenizing import count_unevaluated
 from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
 from warmslot.servers.client import RefusalError
@@ -119,10 +120,10 @@ class Attempt:
             return
         is_plain_text = isinstance(body.get("prompt", ""), str) and b"\0" not in content.text and not body.get("lora")
         if is_plain_text and has_room_for_filler(content.tokens, lease.server.context):
-            new = content.text[lease.reusable_bytes :].decode(errors="ignore")
-            tokens = len((await lease.server.client.post("/tokenize", {"content": new}))["tokens"])
+            text = self._prompt.text + self._fence
+            tokens = await count_unevaluated(lease.server.client.post, text, content, lease.held)
             if filler := rates.padding.tokens_for(tokens, content.tokens, rates.prefill.value):
-                self.generation.pad(self._prompt.text + self._fence, filler)
+                self.generation.pad(text, filler)
                 self._pool.events["padded"] += 1
 
     async def _read_back(self, lease: Lease, reply: Reply) -> None:

@@ -27,6 +27,7 @@ from warmslot.servers.supervisor import Server
 from warmslot.slots import probe
 from warmslot.slots.abilities import Abilities
 from warmslot.slots.padding import Padding
+from warmslot.stamps import stamps_of
 
 log = logging.getLogger(__name__)
 
@@ -75,19 +76,25 @@ def environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 
 class Launcher:
-    def __init__(self, name: str, config: ModelConfig, files: Weights, binary: Binary, site: Site) -> None:
+    def __init__(self, name: str, config: ModelConfig, weights: Weights, binary: Binary, site: Site) -> None:
         self._name = name
         self._config = config
-        self._files = files
+        self.weights = weights
         self._binary = binary
         self._site = site
         self._flags = UserFlags.parse(config.args)
         self._layout = Layout.of(config, self._flags)
         self._marker = f"<__media_{secrets.token_hex(12)}__>"
         self._launch = Launch(model=name)
-        self._metadata = files.metadata
+        self._metadata = weights.metadata
         self._template_args: list[str] = []
         self._placements: list[list[str]] = []
+        self._hints: list[str] = []
+        self._launched_as: str | None = None
+
+    def can_launch_again(self, binary: Path) -> bool:
+        """Whether no file has changed since its last launch."""
+        return binary == self._binary.path and self._launched_as == self._fingerprint()
 
     async def suits(self, chain: Chain) -> bool:
         """Whether other plugins would have had the servers started just as they were."""
@@ -109,8 +116,9 @@ class Launcher:
                     await first.stop()
                     first = await self._start(0, abilities, on_failure)
             others = [await self._start(number, abilities, on_failure) for number in range(1, self._config.replicas)]
-            machine = await Machine.inspect()
+            self._hints = self._hints if self._launched_as else await self._advice(first)
             on_failure.pop_all()
+        self._launched_as = fingerprint
         return Launched(
             [first, *others],
             abilities,
@@ -122,17 +130,23 @@ class Launcher:
             int(value_of(self._launch.args, "-b", "--batch-size") or 2048),
             self._padding(abilities, first),
             self._placements,
-            list(advice(machine, gpus, list(first.log), uses_gpu=uses_gpu(gpus, config.devices, self._launch.args))),
+            self._hints,
         )
+
+    @property
+    def _uses_gpu(self) -> bool:
+        return uses_gpu(self._binary.gpus, self._config.devices, self._launch.args)
+
+    async def _advice(self, server: Server) -> list[str]:
+        return list(advice(await Machine.inspect(), self._binary.gpus, list(server.log), uses_gpu=self._uses_gpu))
 
     def _padding(self, abilities: Abilities, server: Server) -> Padding:
         args, features = self._launch.args, cpu_features(server.log) or []
         has_slow_kernel = "SSE3" in features and "F16C" not in features
         is_stock = {"-fa", "--flash-attn", "-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}.isdisjoint(args)
         # Filler is dropped by rewinding the slot. A GPU has no such cliff.
-        on_cpu = not uses_gpu(self._binary.gpus, self._config.devices, args)
         return Padding(
-            enabled=self._config.pad_batches and abilities.snapshots and abilities.rewinds and on_cpu,
+            enabled=self._config.pad_batches and abilities.snapshots and abilities.rewinds and not self._uses_gpu,
             suspected=has_slow_kernel and is_stock,
             micro_batch=int(value_of(args, "-ub", "--ubatch-size") or 512),
         )
@@ -150,7 +164,13 @@ class Launcher:
         env = environment(self._launch.env)
         # Slot debugging shows a reply's raw text in /slots, which only Warmslot can reach.
         env |= {"LLAMA_SERVER_SLOTS_DEBUG": "1", "LLAMA_MEDIA_MARKER": self._marker}
-        argv = [str(self._binary.path), *self._model_args(), *self._template_args, *self._own_args(abilities)]
+        argv = [
+            str(self._binary.path),
+            *self._shortcuts(),
+            *self._model_args(),
+            *self._template_args,
+            *self._own_args(abilities),
+        ]
         argv += self._placements[number]
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
         server = Server(name, Command(argv, env, self._site.folder), self._site.runtime)
@@ -160,7 +180,7 @@ class Launcher:
 
     def _model_args(self) -> list[str]:
         """All that bears on what a snapshot means."""
-        layout, files = self._layout, self._files
+        layout, files = self._layout, self.weights
         args = ["--model", str(files.model), *(["--mmproj", str(files.mmproj)] if files.mmproj else [])]
         args += [
             "--parallel",
@@ -171,6 +191,15 @@ class Launcher:
         if layout.shared or layout.slots == 1:
             args.append("--kv-unified")
         return [*args, *self._launch.args]
+
+    def _shortcuts(self) -> list[str]:
+        """Steps of the server's start that would change nothing. A user's flags come later, and prevail."""
+        flags, args = self._binary.flags, []
+        if "--fit" in flags and self._layout.total and not self._uses_gpu:
+            args += ["--fit", "off"]
+        if "--no-warmup" in flags and self._launched_as:
+            args.append("--no-warmup")  # A request is waiting, and does the same.
+        return args
 
     def _own_args(self, abilities: Abilities) -> list[str]:
         if abilities.snapshots:
@@ -215,7 +244,8 @@ class Launcher:
         libraries = [
             path for folder in (binary.parent, binary.parent.parent / "lib") for path in folder.glob("libllama.*")
         ]
-        stamps = sorted(filter(None, map(_stamp, {binary, *self._files.parts, *libraries, *named})))
+        files = stamps_of(filter(os.path.isfile, {binary, *self.weights.parts, *libraries, *named}))
+        stamps = sorted((str(path), stamp.size, stamp.modified) for path, stamp in files.items() if stamp)
         return xxhash.xxh3_128_hexdigest(orjson.dumps([words, sorted(self._launch.env.items()), stamps]))
 
     async def _probe(self, server: Server, fingerprint: str) -> Abilities:
@@ -232,11 +262,3 @@ class Launcher:
             return Abilities(snapshots=False)
         probe.remember(self._site.state, fingerprint, abilities)
         return abilities
-
-
-def _stamp(path: Path) -> tuple[str, int, int] | None:
-    with contextlib.suppress(OSError, ValueError):
-        if path.is_file():
-            status = path.stat()
-            return str(path), status.st_size, status.st_mtime_ns
-    return None

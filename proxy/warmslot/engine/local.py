@@ -118,9 +118,7 @@ class LocalDeployment(Deployment):
         )
 
     async def _load(self, spec: Spec) -> None:
-        path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
-        binary, weights = await asyncio.gather(Binary.probe(path, environment(spec.config.env)), _fetch(spec))
-        launcher = Launcher(self.name, spec.config, weights, binary, self.resources.site)
+        launcher = await self._launcher_for(spec)
         launched = await launcher.launch(spec.chain)
         async with contextlib.AsyncExitStack() as on_failure:
             for server in launched.servers:
@@ -133,10 +131,17 @@ class LocalDeployment(Deployment):
         self._launcher, self._proven = launcher, spec
         self.events["load"] += 1
         if spec is self.spec:
-            self._adopt(spec, weights)
+            self._adopt(spec, launcher.weights)
         log.info("%s is ready: %s", self.name, self.runner)
         for advice in launched.advice if is_first else ():
             log.warning("%s: %s", self.name, advice)
+
+    async def _launcher_for(self, spec: Spec) -> Launcher:
+        path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
+        if self._launcher and spec is self._proven and self._launcher.can_launch_again(path):
+            return self._launcher
+        binary, weights = await asyncio.gather(Binary.probe(path, environment(spec.config.env)), _fetch(spec))
+        return Launcher(self.name, spec.config, weights, binary, self.resources.site)
 
     def _pool(self, launched: Launched) -> Pool:
         # What was measured before a swap still holds after it.

@@ -59,6 +59,7 @@ class Residency:
         await deployment.prepare()  # Its size is known only then.
         if not (resident := self._residents.get(deployment)):
             resident = self._residents[deployment] = _Resident(deployment=deployment)
+        resident.ask(time.monotonic())
         if resident.state is State.LOADED and not resident.closed:
             resident.users += 1
         else:

@@ -35,6 +35,8 @@ class Tenant:
     last_used: float = 0.0
     swap_seconds: float = 0.0
 
+    is_asked_at_once: bool = True
+    """Whether its last idle spell was short, so that the next is worth waiting out."""
     waiting_since: float | None = None
     """When the oldest request that waits for this model arrived."""
 
@@ -44,10 +46,18 @@ class Tenant:
     closed: bool = False
     """New requests wait, so that the running ones can end."""
 
+    def ask(self, now: float) -> None:
+        if not self.users and self.waiting_since is None and self.swap_seconds:
+            self.is_asked_at_once = now - self.last_used <= self._linger_seconds
+
     @property
     def turn_ends(self) -> float:
         full = self.loaded_at + max(TURN_SWAPS * self.swap_seconds, MIN_TURN_SECONDS)
-        return full if self.users else min(full, self.last_used + min(self.swap_seconds / 2, MAX_LINGER_SECONDS))
+        return full if self.users else min(full, self.last_used + self._linger_seconds * self.is_asked_at_once)
+
+    @property
+    def _linger_seconds(self) -> float:
+        return min(self.swap_seconds / 2, MAX_LINGER_SECONDS)
 
     @property
     def expires(self) -> float:

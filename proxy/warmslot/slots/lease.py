@@ -38,7 +38,7 @@ class Lease:
         self.restored = False
         self._pool = pool
         self._keeper = keeper = pool.keeper
-        self._held = plan.displaced
+        self.held = plan.displaced
         """What the slot really holds, while the scheduler's picture shows what it is going to hold."""
 
         self._arrival: asyncio.Lock | None = None
@@ -59,11 +59,6 @@ class Lease:
         return {"id_slot": self.slot.id if self.plan.pinned else -1, "cache_prompt": not clean}
 
     @property
-    def reusable_bytes(self) -> int:
-        """How much of the job's text the slot holds, once it is prepared."""
-        return self._held.shared_with(self.job.content) if self._held else 0
-
-    @property
     def should_share(self) -> bool:
         return self.job.awaited and self.job.max_tokens > FEW_TOKENS and self.slot.job is self.job
 
@@ -76,10 +71,10 @@ class Lease:
                 await self._keeper.save(client, self.slot.id, self._eviction)
             await self._clear(self._clearing)
         if self._source:
-            self._held = None
+            self.held = None
             self.restored = await self._keeper.restore(client, self.slot.id, self._source)
             if self.restored:
-                self._held, self.slot.scope = self._source.content, self._source.content.scope
+                self.held, self.slot.scope = self._source.content, self._source.content.scope
             self._pool.events["restore" if self.restored else "failed_restore"] += 1
         await self._keep_order()
 
@@ -87,9 +82,9 @@ class Lease:
         """The server has taken the request, and is this far through its prompt."""
         job = self.job
         self._arrived()
-        if self._held is not job.content:
+        if self.held is not job.content:
             job.room += total - job.content.tokens
-            self._held = job.content = job.content.counted(total)
+            self.held = job.content = job.content.counted(total)
             self.slot.scope = job.content.scope
             self._check_prediction(cached)
             if job.content.media_tokens:
@@ -138,7 +133,7 @@ class Lease:
     def release(self, reply_text: bytes = b"", reply_tokens: int = 0, *, lost: bool = False) -> Content | None:
         """Give the slot back with the reply added. `lost` says that its content can't be told."""
         self._arrived()
-        content = None if lost else self._held
+        content = None if lost else self.held
         if content is self.job.content:
             # The last token was sampled, but never evaluated.
             tokens = content.tokens + max(reply_tokens - 1, 0)
@@ -199,7 +194,7 @@ class Lease:
         if self._unfinished_prefill and not self._keeper.rates.abilities.rewinds:
             with contextlib.suppress(RequestError):
                 finished = await self._unfinished_prefill.finish(self.server.client, self.slot.id)
-                self._held = snapshot.content = finished or snapshot.content
+                self.held = snapshot.content = finished or snapshot.content
 
     def _announce(self, cleared: list[tuple[Slot, Content]]) -> list[tuple[Slot, StoredSnapshot | None]]:
         for slot, _ in cleared:
@@ -227,8 +222,8 @@ class Lease:
         if not slots:
             return
         jobs = [slot.job for slot in slots]
-        if self._held is not self.job.content:
-            self.plan.pinned, self._held = False, None
+        if self.held is not self.job.content:
+            self.plan.pinned, self.held = False, None
         with contextlib.suppress(RequestError):
             for _ in self.slot.replica.slots:
                 await overwrite(self.server.client, None)

@@ -2,14 +2,13 @@
 
 On a CPU, flash attention has a tiled kernel for batches of 64 tokens or more. In a build without vector
 instructions the other kernel is so slow that a turn of 52 tokens takes nine times as long as one of 64. So such
-a turn is evaluated with filler after it, which the request proper then drops from the slot.
+a turn is evaluated with filler after it, which the request proper then drops from the slot. The count is made
+exact where it can be: 65 tokens are two tiles, and take nearly as long as 128.
 """
 
 from dataclasses import dataclass
 
 FULL_BATCH = 64
-MARGIN = 2
-"""The tokens beside a join may split anew."""
 MIN_SAVING_SECONDS = 0.5
 SUSPECTED_PENALTY = 8
 SUSPECTED_CONTEXT = 1000
@@ -42,12 +41,12 @@ class Padding:
         return self.tokens_for(FULL_BATCH - 1, context, prefill_seconds) > 0
 
     def tokens_for(self, new_tokens: int, context: int, prefill_seconds: float) -> int:
-        """How much filler to add. `prefill_seconds` is a token's cost in a full batch."""
-        if not self.enabled or self.micro_batch <= FULL_BATCH + MARGIN:
+        """How much filler to add to at least `new_tokens`. `prefill_seconds` is a token's cost in a full batch."""
+        if not self.enabled or self.micro_batch < FULL_BATCH:
             return 0
         last_batch = new_tokens % self.micro_batch
         slow = self._token_seconds or SUSPECTED_PENALTY * prefill_seconds * self.suspected
         slow *= min(context / self._context, 1)
         # The request proper evaluates its last token again, the slow way.
         saving = (last_batch - 1) * slow - FULL_BATCH * prefill_seconds
-        return FULL_BATCH + MARGIN - last_batch if last_batch < FULL_BATCH and saving > MIN_SAVING_SECONDS else 0
+        return FULL_BATCH - last_batch if last_batch < FULL_BATCH and saving > MIN_SAVING_SECONDS else 0

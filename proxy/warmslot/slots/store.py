@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-from warmslot.config.watching import stamps_of
 from warmslot.slots.prefix import Content, PrefixIndex
 from warmslot.slots.shelf import Shelf, StoredSnapshot, checksum
 from warmslot.slots.state import Snapshot
+from warmslot.stamps import stamps_of
 from warmslot.tasks import Tasks
 
 log = logging.getLogger(__name__)

@@ -81,3 +81,11 @@ def test_only_an_unused_model_expires():
     idle, busy = loaded(unload_after=60, last_used=10), loaded(unload_after=60, users=1)
     assert decide([idle, busy], Room(), 69).review_at == 70
     assert decide([idle, busy], Room(), 70).close == {idle}
+
+
+def test_an_idle_model_is_waited_for_only_if_its_client_came_straight_back():
+    for gap, makes_way in [(0.1, False), (30, True)]:
+        tenant = loaded(loaded_at=99, last_used=99 - gap)
+        tenant.ask(99)
+        tenant.last_used = 100
+        assert bool(decide([tenant, Tenant(waiting_since=100)], Room(1), 100).close) == makes_way

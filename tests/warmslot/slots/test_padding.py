@@ -16,7 +16,7 @@ def test_it_pays_only_where_a_small_batch_is_much_slower():
     padding.observe(seconds=0.6, tokens=52, context=2000)
     assert padding.tokens_for(52, 2000, 0.01) == 0
     padding.observe(seconds=5, tokens=52, context=2000)
-    assert [padding.tokens_for(new, 2000, 0.01) for new in (5, 52, 64, 512 + 52)] == [0, 14, 0, 14]
+    assert [padding.tokens_for(new, 2000, 0.01) for new in (5, 52, 64, 512 + 52)] == [0, 12, 0, 12]
     assert padding.tokens_for(52, 100, 0.01) == 0
 
 

@@ -1,14 +1,21 @@
-"""Noticing that the configuration, or a plugin's file, has been saved."""
+"""Noticing that files have changed."""
 
 import asyncio
 import contextlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 POLL_SECONDS = 0.5
 
-Stamps: TypeAlias = dict[Path, tuple[int, int, int] | None]
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+Stamps: TypeAlias = dict[Path, Stamp | None]
 
 
 def stamps_of(paths: Iterable[Path]) -> Stamps:
@@ -17,7 +24,7 @@ def stamps_of(paths: Iterable[Path]) -> Stamps:
     for path in stamps:
         with contextlib.suppress(OSError):
             status = path.stat()
-            stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns
+            stamps[path] = Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
     return stamps
 
 
