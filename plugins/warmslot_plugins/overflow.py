@@ -157,7 +157,7 @@ def _picture_size(request: Request, tokens: int) -> int:
 
 
 def _is_hopeless(messages: list[Message], model: Model) -> bool:
-    return sum(len(text_of(message)) for message in messages) > HOPELESS_CHARS_A_TOKEN * model.context
+    return sum(map(len, map(text_of, messages))) > HOPELESS_CHARS_A_TOKEN * model.context
 
 
 def _reply_room(request: Request, model: Model) -> int:

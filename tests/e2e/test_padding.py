@@ -6,6 +6,7 @@ from tests.support import models
 from tests.support.serving import Warmslot
 from tests.support.talk import QUICK, TURN_MARKUP, Conversation, evaluated, reused
 
+SCORED_YES = {"logprobs": True, "logit_bias": [[" Yes", 100]]}
 # Whether padding pays is a matter of timing, so the test has it pay always.
 ALWAYS = """
 from warmslot.plugin import Plugin
@@ -26,7 +27,7 @@ def test_a_padded_turn_reads_as_an_unpadded_one(tmp_path):
         answers = {}
         for model in configured:
             conversation, rival = Conversation("same", 100), Conversation("rival", 100)
-            answers[model] = [one.ask(warmslot, 20, model=model, logprobs=True) for one in [conversation, rival] * 3]
+            answers[model] = [one.ask(warmslot, 20, model=model, **SCORED_YES) for one in [conversation, rival] * 3]
     for padded, plain in zip(answers["padded"][2:], answers["plain"][2:], strict=True):
         assert padded["timings"]["padding_n"] + evaluated(padded) == 64
         assert "padding_n" not in plain["timings"]

@@ -88,7 +88,9 @@ class Canonicalize(Plugin):
             first = turn.index + 1 - len(turn.data["forms"])
             for index, form in enumerate(turn.data["forms"], first):
                 forms.restore(history, index, form)
-            await self._recognise(history[turn.index], turn.data, progress)
+            progress.add(history[turn.index], turn.data)
+            if turn.data["reasoning"]:
+                await self._give_reasoning(history[turn.index], turn.data, progress)
 
     @hook
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> Prompt | None:
@@ -128,6 +130,7 @@ class Canonicalize(Plugin):
             lead = lead if progress.tail.endswith(lead) else ""
             gap = Gap.of(progress.tail[: len(progress.tail) - len(lead)])
             data |= {"gap": list(gap), "lead": lead, "spoken": turn.prompt.opening + reply.raw}
+            data["held"] = list(Gap.of(turn.prompt.text + reply.raw))
         self._memory.remember(progress.thread, message, data, private=squash(reply.raw or ""))
         request.state[self, "reply"] = message, data
 
@@ -142,7 +145,8 @@ class Canonicalize(Plugin):
             return None
         remembered, data = request.state[self, "reply"]
         message = {key: value for key, value in remembered.items() if key != "reasoning_content"}
-        await self._recognise(message, data, request.state[self])
+        request.state[self].add(message, data)
+        await self._give_reasoning(message, data, request.state[self])
         results = [
             {"role": "tool", "tool_call_id": call["id"], "content": PLACEHOLDER} for call in turn.reply.tool_calls
         ]
@@ -157,8 +161,7 @@ class Canonicalize(Plugin):
         # A space would become part of the next message's first token.
         return known.rstrip(" ") if found else None
 
-    async def _recognise(self, message: Message, data: JSON, progress: _Progress) -> None:
-        progress.add(message, data)
+    async def _give_reasoning(self, message: Message, data: JSON, progress: _Progress) -> None:
         if data["reasoning"] and await self._trials.takes_reasoning(message):
             if not reasoning_of(message):
                 progress.with_our_reasoning.append(message)
@@ -167,6 +170,10 @@ class Canonicalize(Plugin):
     async def _join(self, request: Request, prompt: Prompt, model: Model, *, keep_reasoning: bool) -> Prompt:
         progress: _Progress = request.state[self]
         if not model.exact_prompts:
+            return prompt
+        last = progress.replies[id(progress.recognised[-1])] if progress.recognised else {}
+        if "held" in last and (end := Gap(*last["held"]).end_in(prompt.history, 0)) is not None:
+            progress.tail = prompt.history[end:]  # The template has kept all that the slot holds.
             return prompt
         messages = _without_prefill(request.messages)
         replies = [
@@ -187,7 +194,7 @@ class Canonicalize(Plugin):
             progress.tail = ""
             return prompt
         progress.tail = result.tail
-        return replace(prompt, history=result.text)
+        return Prompt(result.text, prompt.opening)
 
 
 def _without_prefill(messages: list[Message]) -> list[Message]:

@@ -16,6 +16,7 @@ OPENER = "(The conversation begins.)"
 BRIDGE = "(Noted.)"
 NO_RESULT = "(This call did not run.)"
 
+_ORDINARY = {(None, "system"), (None, "user"), ("system", "user"), ("user", "assistant"), ("assistant", "user")}
 _U0, _U1 = said("user", "Qz0"), said("user", "Qz1")
 _A0, _A1 = said("assistant", "Qz3"), said("assistant", "Qz4")
 _S0, _S1 = said("system", "Qz5"), said("system", "Qz6")
@@ -38,8 +39,8 @@ class Shape(enum.Enum):
 
 
 async def repaired(messages: list[Message], trials: Trials) -> list[Message]:
-    repair = _Repair(trials)
-    for message in messages:
+    repair = _Repair(trials, messages[: _count_ordinary(messages)])
+    for message in messages[len(repair.history) :]:
         await repair.add(message)
     last = repair.history[-1]
     is_empty = last["role"] == "assistant" and not (text_of(last) or reasoning_of(last) or last.get("tool_calls"))
@@ -48,11 +49,20 @@ async def repaired(messages: list[Message], trials: Trials) -> list[Message]:
     return repair.history
 
 
+def _count_ordinary(messages: list[Message]) -> int:
+    """How far the history is one that every template takes: a system message, then plain turns in alternation."""
+    previous = None
+    for index, message in enumerate(messages):
+        if (previous, previous := message["role"]) not in _ORDINARY or "tool_calls" in message:
+            return index
+    return len(messages)
+
+
 class _Repair:
-    def __init__(self, trials: Trials) -> None:
-        self.history: list[Message] = []
+    def __init__(self, trials: Trials, history: list[Message]) -> None:
+        self.history = history
         self._trials = trials
-        self._begun = False
+        self._begun = bool(history) and history[-1]["role"] not in INSTRUCTING
         self._refusals: dict[Shape, bool] = {}
 
     async def refuses(self, shape: Shape) -> bool:

@@ -44,11 +44,11 @@ class Gap(NamedTuple):
         """Where this gap ends, if it stands in `text` at `start`."""
         start = _past_space(text, start)
         end = start + self.length
-        is_there = end <= len(text) and text.endswith(self.ending, start, end) and Gap.of(text[start:end]) == self
-        return end if is_there else None
+        is_likely = end <= len(text) and text.endswith(self.ending, start, end)
+        return end if is_likely and xxh3_128_hexdigest(text[start:end].encode()) == self.checksum else None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Spoken:
     """A reply as its slot saw it."""
 

@@ -48,13 +48,16 @@ def has_images(request: Request) -> bool:
         return True
     if request.kind == "completion":
         return isinstance(body["prompt"], dict) and bool(body["prompt"].get("multimodal_data"))
-    return any(message.get("image_data") for message in request.messages) or any(
-        part["type"] == "image_url" for _, part in _media_parts(request.messages)
+    return any(
+        message.get("image_data") or any(part["type"] == "image_url" for _, part in _media_parts([message]))
+        for message in _not_plain(request.messages)
     )
 
 
 def gather(request: Request, limit: int) -> list[Place]:
     """Rewrite the request, and return the places of its images, at most `limit`."""
+    if request.kind == "chat" and request.body.keys().isdisjoint(_FIELDS) and not _not_plain(request.messages):
+        return []
     sent = _Sent(limit)
     places = _gather_chat(request, sent) if request.kind == "chat" else _gather_completion(request.body, sent)
     if left_out := sent.left_out():
@@ -213,6 +216,10 @@ def _own_place(part: JSON, name: str, sent: _Sent) -> Place | None:
     source = _source(f"{name}.image_url", value.get("url") if isinstance(value, dict) else value)
     image = part["image_url"] = {"url": source.data}
     return Place(sent.place(source), image, "url")
+
+
+def _not_plain(messages: list[Message]) -> list[Message]:
+    return [message for message in messages if type(message.get("content")) is list or "image_data" in message]
 
 
 def _media_parts(messages: list[Message]) -> Iterator[tuple[str, JSON]]:

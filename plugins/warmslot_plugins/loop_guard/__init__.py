@@ -58,8 +58,8 @@ class LoopGuard(Plugin):
             body.setdefault("t_max_predict_ms", round(1000 * (settings.max_seconds + 1)))
         if settings.turn_markers and request.kind == "chat":
             # Someone who writes about a marker may be answered with one.
-            texts = [text_of(message) for message in request.messages]
-            markers = [marker for marker in self._markers if not any(marker in text for text in texts)]
+            said = "\0".join(map(text_of, request.messages))
+            markers = [marker for marker in self._markers if marker not in said]
             body["stop"] = [*body.get("stop", ()), *markers]
 
     @hook

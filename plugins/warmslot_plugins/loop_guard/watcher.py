@@ -26,6 +26,9 @@ class LoopWatcher:
             return Stop(loop, then_answer=True)
         if delta.content and (loop := self._content.feed(delta.content)):
             return Stop(loop)
+        return self._watch_calls(delta) if delta.tool_calls else None
+
+    def _watch_calls(self, delta: Delta) -> Stop | None:
         # Calls are one run of text, so that making the same call again and again is a loop too.
         functions = (call.get("function", {}) for call in delta.tool_calls)
         called = "".join(function.get("name", "") + function.get("arguments", "") for function in functions)

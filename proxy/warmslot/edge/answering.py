@@ -129,7 +129,8 @@ class _Stream:
         return reply
 
     def _emit(self, index: int, delta: Delta) -> None:
-        self._open()
+        if not self._has_begun:
+            self._open()
         self._send(self._dialect.delta(index, delta))
 
     def _open(self) -> None:

@@ -24,18 +24,21 @@ _NAMES = {
 
 
 async def read_json(http: web.Request, limit: int) -> JSON:
-    too_large = RequestError(f"The body is larger than {limit} bytes.", status=413, code="body_too_large")
     if (http.content_length or 0) > limit:
-        raise too_large
+        raise _too_large(limit)
     data = bytearray()
     try:
         while chunk := await http.content.readany():
             data += chunk
             if len(data) > limit:
-                raise too_large
+                raise _too_large(limit)
     except web.RequestPayloadError:
         raise RequestError("The body can't be decoded as its headers say.", code="invalid_body") from None
     return parse_json(data)
+
+
+def _too_large(limit: int) -> RequestError:
+    return RequestError(f"The body is larger than {limit} bytes.", status=413, code="body_too_large")
 
 
 def parse_json(data: bytes | bytearray) -> JSON:
@@ -47,7 +50,7 @@ def parse_json(data: bytes | bytearray) -> JSON:
         raise RequestError(f"The body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
-    if is_too_deep(body):
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and is_too_deep(body):
         name = next(name for name, value in body.items() if is_too_deep([value]))
         raise invalid(name[:100], f"is nested more than {MAX_DEPTH} levels deep")
     return body
@@ -78,6 +81,8 @@ def invalid(param: str, problem: str) -> RequestError:
 
 
 def expect(value: Any, kind: type[T], param: str) -> T:
+    if type(value) is kind:
+        return value
     if kind is int and isinstance(value, float) and value.is_integer():
         value = int(value)
     fits = isinstance(value, int | float) if kind is float else isinstance(value, kind)
@@ -96,8 +101,13 @@ def optional(holder: JSON, name: str, kind: type[T], default: T | None = None, *
     return default if value is None else expect(value, kind, f"{within}.{name}" if within else name)
 
 
-def objects(value: Any, param: str, limit: int) -> list[tuple[str, JSON]]:
-    """The members of an array of objects, each with its name for messages."""
+def array(value: Any, param: str, limit: int) -> list[Any]:
     if len(items := expect(value, list, param)) > limit:
         raise invalid(param, f"has {len(items)} items, and the limit is {limit}")
-    return [(name := f"{param}[{index}]", expect(item, dict, name)) for index, item in enumerate(items)]
+    return items
+
+
+def objects(value: Any, param: str, limit: int) -> list[tuple[str, JSON]]:
+    """The members of an array of objects, each with its name for messages."""
+    items = enumerate(array(value, param, limit))
+    return [(name := f"{param}[{index}]", expect(item, dict, name)) for index, item in items]

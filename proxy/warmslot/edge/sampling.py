@@ -12,6 +12,7 @@ _NUMBERS = frozenset(
     {"temperature", "top_p", "min_p", "typical_p", "presence_penalty", "frequency_penalty", "repeat_penalty", "top_k"}
 )
 _SWITCHES = frozenset({"ignore_eos", "cache_prompt", "parallel_tool_calls", "return_progress", "timings_per_token"})
+_CONSTRAINTS = frozenset({"response_format", "json_schema", "tools", "grammar"})
 _COUNTS = frozenset({"n_probs", "top_logprobs", "n_keep", "n_discard", "repeat_last_n", "dry_penalty_last_n"})
 
 
@@ -28,7 +29,8 @@ def check_sampling(body: JSON, origin: Request) -> None:
         if not -1 <= body[field] <= most:
             raise invalid(field, f"must be from -1 to {most}")
     _check_stops(body)
-    _check_constraints(body, origin)
+    if not _CONSTRAINTS.isdisjoint(body):
+        _check_constraints(body, origin)
 
 
 def _check_stops(body: JSON) -> None:

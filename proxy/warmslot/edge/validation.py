@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warmslot.edge.body import MAX_DEPTH, expect, holds_deep_json, invalid, objects, optional
+from warmslot.edge.body import MAX_DEPTH, array, expect, holds_deep_json, invalid, objects, optional
 from warmslot.plugin import JSON, Request
 from warmslot.servers import wrapper
 
@@ -11,22 +11,24 @@ MAX_PARTS = 1_000
 MAX_TOOLS = 1_000
 MAX_TEXT = 4 * 1024**2
 """Tokenizing takes 50 bytes of the server's memory a character."""
+_TEXT_FIELDS = frozenset({"name", "tool_call_id", "reasoning_content"})
 _PART_TYPES = ("text", "image_url", "input_audio")
 
 
 def check_chat(body: JSON, origin: Request) -> None:
-    messages = objects(body.get("messages"), "messages", MAX_MESSAGES)
-    if not messages:
+    if not (messages := array(body.get("messages"), "messages", MAX_MESSAGES)):
         raise invalid("messages", "is empty")
-    for name, message in messages:
-        _check_message(message, name)
+    for index, one in enumerate(messages):
+        if not (type(one) is dict and len(one) == 2 and type(one.get("role")) is type(one.get("content")) is str):
+            _check_message(expect(one, dict, name := f"messages[{index}]"), name)
     for name, tool in objects(body.get("tools") or [], "tools", MAX_TOOLS):
         if tool.get("type") != "function":
             raise invalid(f"{name}.type", 'must be "function"')
         function = expect(tool.get("function"), dict, f"{name}.function")
         expect(function.get("name"), str, f"{name}.function.name")
-        optional(function, "description", str, within=f"{name}.function")
-        optional(function, "parameters", dict, within=f"{name}.function")
+        # Newer builds fill these in themselves, and 7423 refuses a tool without them.
+        function["description"] = optional(function, "description", str, "", within=f"{name}.function")
+        function["parameters"] = optional(function, "parameters", dict, {}, within=f"{name}.function")
     _check_tool_choice(body, origin)
     for variable in (wrapper.HISTORY, wrapper.OPENING):
         if variable in optional(body, "chat_template_kwargs", dict, {}):
@@ -86,10 +88,11 @@ def _check_message(message: JSON, name: str) -> None:
     # SDKs send nulls for fields that a reply lacked, some of which the server refuses.
     for field in [field for field, value in message.items() if value is None and field != "content"]:
         del message[field]
-    for field in ("name", "tool_call_id", "reasoning_content"):
+    for field in message.keys() & _TEXT_FIELDS:
         optional(message, field, str, within=name)
-    for call_name, call in objects(message.get("tool_calls", []), f"{name}.tool_calls", MAX_TOOLS):
-        _check_call(call, call_name)
+    if "tool_calls" in message:
+        for call_name, call in objects(message["tool_calls"], f"{name}.tool_calls", MAX_TOOLS):
+            _check_call(call, call_name)
     if content is None and not message.get("tool_calls"):
         message["content"] = ""
 

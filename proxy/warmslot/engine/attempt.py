@@ -10,7 +10,7 @@ from warmslot.engine.generation import Generation
 from warmslot.engine.media import TAG
 from warmslot.engine.tokenizing import count_unevaluated
 from warmslot.errors import RequestError, ShuttingDownError
-from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
+from warmslot.plugin import JSON, Reply, Turn
 from warmslot.servers.client import RefusalError
 from warmslot.slots.lease import Lease
 from warmslot.slots.padding import FULL_BATCH, has_room_for_filler
@@ -29,24 +29,22 @@ Settle: TypeAlias = Callable[[Turn], Awaitable[None]]
 class Attempt:
     """The slot's work runs in a task of its own: a client that leaves can cut it short, but not skip its end."""
 
-    def __init__(
-        self, pool: Pool, job: Job, request: Request, prompt: Prompt, generation: Generation, fence: str
-    ) -> None:
-        self._fence = fence
+    def __init__(self, pool: Pool, job: Job, turn: Turn, generation: Generation, paddable: str | None = None) -> None:
+        """`paddable` is the prompt as the server gets it, if that is plain text."""
+        self._paddable = paddable
         self.job = job
         self.generation = generation
         self.lease: Lease | None = None
         self.granted_at: float | None = None
-        self.turn: Turn | None = None
+        self.turn = turn
+        self.is_settled = False
         self.left_behind: Content | None = None
         self.work: asyncio.Task[None] | None = None
         self._pool = pool
-        self._request = request
-        self._prompt = prompt
         self._outcome: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._settle: Settle | None = None
 
-    async def reply(self, settle: Settle) -> Reply:
+    async def reply(self, settle: Settle | None = None) -> Reply:
         """`settle` is awaited after the client has been answered, and before the slot is released."""
         self._settle = settle
         self._pool.submit(self.job, self._granted)
@@ -68,7 +66,7 @@ class Attempt:
         return True
 
     def _is_ours(self, view: JSON) -> bool:
-        ending = "".join(TAG.split(self._prompt.text[-200:])[-1].split())[-100:]
+        ending = "".join(TAG.split(self.turn.prompt.text[-200:])[-1].split())[-100:]
         return "prompt" in view and "".join(view["prompt"][-400:].split()).endswith(ending)
 
     def _granted(self, lease: Lease | Exception) -> None:
@@ -107,7 +105,7 @@ class Attempt:
                 lost = reply.prompt_tokens + reply.generated_tokens > lease.server.context
             if self.generation.accepted and self._settle:
                 _observe(self._pool.keeper.rates, reply, self.job.content)
-                self.turn = Turn(self._request, self._prompt, reply)
+                self.is_settled = True
                 await self._settle(self.turn)
         finally:
             self._resolve(ShuttingDownError())
@@ -115,12 +113,10 @@ class Attempt:
             self.left_behind = lease.release(text.encode(), reply.generated_tokens, lost=lost)
 
     async def _pad(self, lease: Lease) -> None:
-        rates, content, body = self._pool.keeper.rates, self.job.content, self._request.body
-        if not (rates.padding.may_pay(content.tokens, rates.prefill.value) and lease.fields["cache_prompt"]):
+        rates, content, text = self._pool.keeper.rates, self.job.content, self._paddable
+        if not (text and rates.padding.may_pay(content.tokens, rates.prefill.value)):
             return
-        is_plain_text = isinstance(body.get("prompt", ""), str) and b"\0" not in content.text and not body.get("lora")
-        if is_plain_text and has_room_for_filler(content.tokens, lease.server.context):
-            text = self._prompt.text + self._fence
+        if lease.fields["cache_prompt"] and has_room_for_filler(content.tokens, lease.server.context):
             tokens = await count_unevaluated(lease.server.client.post, text, content, lease.held)
             if filler := rates.padding.tokens_for(tokens, content.tokens, rates.prefill.value):
                 self.generation.pad(text, filler)
@@ -131,7 +127,7 @@ class Attempt:
         finished = self.generation.transcript.finished
         if not self.generation.accepted:
             return
-        if finished and self._request.kind == "completion":
+        if finished and self.turn.request.kind == "completion":
             reply.raw = reply.content
             if lease.plan.pinned:
                 return
@@ -148,7 +144,7 @@ def _decoded(view: JSON) -> int | None:
 
 def _observe(rates: Rates, reply: Reply, content: Content) -> None:
     timings = reply.extra.get("timings", {})
-    if b"\0" not in content.text:
+    if not content.media_tokens:
         rates.density.observe(reply.prompt_tokens, len(content.text))
     if reply.finish_reason and timings:
         rates.reply.observe(reply.generated_tokens, 1)

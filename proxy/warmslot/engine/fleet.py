@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 from warmslot.config.loading import Setup
 from warmslot.engine.deployment import Deployment
@@ -109,11 +109,13 @@ class Fleet:
             raise
         finally:
             record.total_seconds, record.notes = time.time() - record.started, request.notes
-            self._tasks.spawn(self._conclude(deployment, trace))
+            self._conclude(deployment, trace)
 
     async def _choose(self, request: Request, named: Deployment) -> Deployment:
-        with _as_unavailable():
+        try:
             await named.prepare()
+        except SetupError as error:
+            raise _unavailable(error) from None
         cards = {name: deployment.card for name, deployment in self.deployments.items()} | {named.name: named.card}
         chosen = await named.chain.first_text("choose_model", request=request, models=cards)
         if chosen is not None and chosen not in cards:
@@ -129,25 +131,24 @@ class Fleet:
         self._interruptions.add(interruption := asyncio.timeout(None))
         try:
             async with interruption:
-                with _as_unavailable():
-                    yield
+                yield
+        except SetupError as error:
+            raise _unavailable(error) from None
         except TimeoutError:
             raise ShuttingDownError() from None
         finally:
             self._interruptions.remove(interruption)
             deployment.in_flight -= 1
 
-    async def _conclude(self, deployment: Deployment, trace: Trace) -> None:
+    def _conclude(self, deployment: Deployment, trace: Trace) -> None:
         if trace.afterwork:
-            await asyncio.wait(trace.afterwork)
+            trace.afterwork.pop().add_done_callback(lambda _: self._conclude(deployment, trace))
+            return
         self.journal.add(trace.record)
-        await deployment.chain.notify("request_ended", record=trace.record)
+        if deployment.chain.implements("request_ended"):
+            self._tasks.spawn(deployment.chain.notify("request_ended", record=trace.record))
 
 
-@contextlib.contextmanager
-def _as_unavailable() -> Iterator[None]:
-    try:
-        yield
-    except SetupError as error:
-        log.error("%s", error)
-        raise RequestError(str(error), status=503, code="model_unavailable", retry_after=5) from None
+def _unavailable(error: SetupError) -> RequestError:
+    log.error("%s", error)
+    return RequestError(str(error), status=503, code="model_unavailable", retry_after=5)

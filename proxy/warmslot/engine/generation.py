@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 from warmslot.engine.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request, Stop, Watcher
-from warmslot.servers.client import Client, Headers, RefusalError, ServerLostError
+from warmslot.servers.client import Client, Headers, Listener, RefusalError, ServerLostError
 from warmslot.slots.padding import FILLER
 
 Emit: TypeAlias = Callable[[Delta], None]
@@ -38,7 +38,10 @@ class Seat(Protocol):
 class Generation:
     """The server is always asked for a stream: only then does it notice at once that a client has left."""
 
-    def __init__(self, request: Request, body: JSON, watchers: Sequence[Watcher], emit: Emit | None) -> None:
+    def __init__(
+        self, request: Request, body: JSON, watchers: Sequence[Watcher], emit: Emit | None, path: str | None = None
+    ) -> None:
+        self._path = path or ("/v1/chat/completions" if request.kind == "chat" else "/completion")
         self.transcript = Transcript(chat=request.kind == "chat")
         self.sent_something = False
         self.first_token_at: float | None = None
@@ -118,44 +121,44 @@ class Generation:
 
     async def _stream(self, seat: Seat, headers: Headers, *, may_pause: bool) -> bool:
         """Returns whether it paused after the prompt, to let others have a copy."""
-        path = "/v1/chat/completions" if self._request.kind == "chat" else "/completion"
-        events = seat.server.client.stream(path, self._upstream_body() | seat.fields, headers)
-        read = self.transcript.read
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None) as self._interruption, contextlib.aclosing(events):
-                async for event in events:
-                    if progress := event.pop("prompt_progress", None):
-                        self._note_progress(seat, progress)
-                        self.transcript.hold_echo(event)
-                        if may_pause and progress["processed"] >= progress["total"] and seat.should_share:
-                            return True
-                    elif delta := read(event):
-                        seat.generating(delta.generated)
-                        self._deliver(delta)
-                    if self.stop or self._abandoned:
-                        break
-        return False
+        read, is_paused = self.transcript.read, False
+
+        def listener(event: JSON) -> bool:
+            nonlocal is_paused
+            if progress := event.pop("prompt_progress", None):
+                self._note_progress(seat, progress)
+                self.transcript.hold_echo(event)
+                is_paused = may_pause and progress["processed"] >= progress["total"] and seat.should_share
+            elif delta := read(event):
+                seat.generating(delta.generated)
+                self._deliver(delta)
+            return is_paused or self._abandoned or self.stop is not None
+
+        await self._listen(seat, self._path, self._upstream_body(), listener, headers)
+        return is_paused
 
     async def _evaluate_padded(self, seat: Seat) -> None:
+        def listener(event: JSON) -> bool:
+            if progress := event.get("prompt_progress"):
+                total = progress["total"] - self._filler
+                own = {name: min(progress[name], total) for name in ("total", "cache", "processed")}
+                self._note_progress(seat, progress | own)
+            return self._abandoned
+
         body = {"prompt": [self._padded_text, *[FILLER] * self._filler], "n_predict": 0, "response_fields": ["stop"]}
-        events = seat.server.client.stream(
-            "/completion", body | {"stream": True, "return_progress": True} | seat.fields
-        )
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None) as self._interruption, contextlib.aclosing(events):
-                async for event in events:
-                    if progress := event.get("prompt_progress"):
-                        total = progress["total"] - self._filler
-                        own = {name: min(progress[name], total) for name in ("total", "cache", "processed")}
-                        self._note_progress(seat, progress | own)
-                    if self._abandoned:
-                        return
+        await self._listen(seat, "/completion", body, listener)
         if not self._abandoned:
             self._paused_progress, self._progress, self._interruption = self._progress, None, None
 
+    async def _listen(self, seat: Seat, path: str, body: JSON, listener: Listener, headers: Headers = None) -> None:
+        body = {**body, "stream": True, "return_progress": True, **seat.fields}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as self._interruption:
+                await seat.server.client.stream(path, body, listener, headers)
+
     def _upstream_body(self) -> JSON:
         request = self._request
-        body = {**self._body, "stream": True, "return_progress": True}
+        body = dict(self._body)
         if request.max_tokens is not None:
             body["n_predict"] = request.max_tokens
         if request.kind == "chat":

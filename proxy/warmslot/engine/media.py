@@ -5,7 +5,6 @@ as a tag that names its content, so that two pictures under the same words never
 """
 
 import re
-from collections.abc import Iterator
 from typing import Self
 
 import orjson
@@ -29,13 +28,15 @@ class Media:
     """The media of one request, in order."""
 
     def __init__(self, payloads: list[object]) -> None:
-        self.tags = [_tag(payload) for payload in payloads]
+        self.tags = list(map(_tag, payloads))
         self._payloads = dict(zip(self.tags, payloads, strict=True))
 
     @classmethod
     def of(cls, body: JSON) -> Self:
         if "messages" in body:
-            return cls([_payload(part) for message in body["messages"] for part in _media_parts(message)])
+            return cls(
+                [_payload(part) for parts in _part_lists(body["messages"]) for part in parts if part["type"] != "text"]
+            )
         prompt = body.get("prompt")
         return cls(prompt.get("multimodal_data") or [] if isinstance(prompt, dict) else [])
 
@@ -95,9 +96,8 @@ def _bare(payload: object) -> object:
     return payload[payload.find(",", 0, 256) + 1 :] if isinstance(payload, str) else payload
 
 
-def _media_parts(message: Message) -> Iterator[JSON]:
-    if isinstance(content := message.get("content"), list):
-        yield from (part for part in content if part["type"] != "text")
+def _part_lists(messages: list[Message]) -> list[list[JSON]]:
+    return [content for message in messages if type(content := message.get("content")) is list]
 
 
 def _payload(part: JSON) -> object:

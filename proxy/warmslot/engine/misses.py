@@ -36,21 +36,27 @@ def _digest(value: Any) -> int:
     return xxh3_64_intdigest(orjson.dumps(value))
 
 
+def _said(text: str, role: str = "") -> int:
+    return xxh3_64_intdigest(text.encode(), hash(role))
+
+
 def _visible(message: Message) -> int:
     """A digest that survives what clients commonly do to a message."""
-    names = [call["function"]["name"] for call in message.get("tool_calls") or ()]
     text = text_of(message)
     shown = _SHOWN_REASONING.match(text)
-    return _digest([message["role"], text[shown.end() if shown else 0 :].strip(), names])
+    said = _said(text[shown.end() if shown else 0 :].strip(), message["role"])
+    calls = message.get("tool_calls")
+    return _digest([said, [call["function"]["name"] for call in calls]]) if calls else said
 
 
 def _exact(message: Message) -> int:
     if len(message) == 2 and isinstance(content := message.get("content"), str):
-        return _digest([message["role"], content, "", (), ()])
+        return _said(content, message["role"])
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     parts = message["content"] if isinstance(message.get("content"), list) else ()
     media = [part for part in parts if part["type"] != "text"]
-    return _digest([message["role"], text_of(message), reasoning_of(message), calls, media])
+    said, rest = _said(text_of(message), message["role"]), [reasoning_of(message), calls, media]
+    return _digest([said, *rest]) if any(rest) else said
 
 
 @dataclass(slots=True)
@@ -76,15 +82,15 @@ class _Summary:
     @classmethod
     def of(cls, turn: Turn, *, quotes: bool) -> Self:
         body, reply, text = turn.request.body, turn.reply, turn.prompt.text
-        whole = text + (reply.content if reply.raw is None else reply.raw)
+        message, whole = reply.message, text + (reply.content if reply.raw is None else reply.raw)
         return cls(
             messages=array("Q", map(_exact, turn.request.messages)),
-            reply=_exact(reply.message),
-            visible_reply=_visible(reply.message),
+            reply=_exact(message),
+            visible_reply=_visible(message),
             tools={tool["function"]["name"]: _digest(tool) for tool in body.get("tools") or ()},
-            options=_digest([body.get(field) for field in _TEMPLATE_FIELDS]),
-            prompt=(len(turn.prompt.history), _digest(turn.prompt.history)),
-            whole=(len(whole), _digest(whole)),
+            options=_digest(list(map(body.get, _TEMPLATE_FIELDS))),
+            prompt=(len(turn.prompt.history), _said(turn.prompt.history)),
+            whole=(len(whole), _said(whole)),
             prompt_tokens=reply.prompt_tokens,
             tokens=reply.prompt_tokens + max(reply.generated_tokens - 1, 0),  # The last is never evaluated.
             reasoning_tokens=reply.generated_tokens * len(reply.reasoning) // max(len(whole) - len(text), 1),
@@ -104,15 +110,10 @@ class Ledger:
     ) -> tuple[Miss | None, Callable[[int], None]]:
         """Also returns what to call with the slot's new length, if it is prefilled in the pause."""
         request, summary = turn.request, _Summary.of(turn, quotes=quotes)
+        keys: list[int | str] = [lease.job.content.topic]
         if request.kind == "chat":
-            wanted: list[int | str] = [_visible(message) for message in request.messages[-RECENT:]]
-            replies = (message for message in reversed(request.messages) if message["role"] == "assistant")
-            wanted += map(_visible, itertools.islice(replies, RECENT))
-            keys: list[int | str] = [summary.visible_reply, _visible(request.messages[-1])]
-        else:
-            wanted = keys = [lease.job.content.topic]
-        found = [earlier for key in dict.fromkeys(wanted) for earlier in self._turns.get((request.scope, key), ())]
-        previous = _predecessor(found, summary, turn)
+            keys = [summary.visible_reply, _visible(request.messages[-1])]
+        previous = self._turn_before(summary, turn) or self._likeliest(summary, turn, keys)
         for key in keys:
             self._keep((request.scope, key), summary)
 
@@ -120,6 +121,26 @@ class Ledger:
             summary.tokens, summary.reasoning_tokens = tokens, 0
 
         return _diagnose(previous, summary, turn, lease, model) if previous else None, prefilled
+
+    def _turn_before(self, later: _Summary, turn: Turn) -> _Summary | None:
+        """Nearly always, a turn's messages and reply all come back, with one more message."""
+        if len(later.messages) <= 2:
+            return None
+        head, reply = later.messages[:-2], later.messages[-2]
+        for earlier in reversed(self._turns.get((turn.request.scope, _visible(turn.request.messages[-2])), ())):
+            if earlier.reply == reply and earlier.messages == head:
+                return earlier
+        return None
+
+    def _likeliest(self, later: _Summary, turn: Turn, keys: list[int | str]) -> _Summary | None:
+        """The turn that this one goes on from, or asks again."""
+        scope, messages = turn.request.scope, turn.request.messages
+        if messages:
+            replies = (message for message in reversed(messages) if message["role"] == "assistant")
+            keys = [*map(_visible, [*messages[-RECENT:], *itertools.islice(replies, RECENT)])]
+        found = [earlier for key in dict.fromkeys(keys) for earlier in self._turns.get((scope, key), ())]
+        ranked = sorted(found, key=lambda earlier: _likeness(earlier, later))
+        return next((earlier for earlier in reversed(ranked) if _is_related(earlier, later, turn)), None)
 
     def _keep(self, key: tuple[str, int | str], summary: _Summary) -> None:
         lookalikes = self._turns.setdefault(key, [])
@@ -130,17 +151,6 @@ class Ledger:
             self._size -= lookalikes.pop(0).size
         while len(self._turns) > MAX_KEYS or self._size > MAX_BYTES:
             self._size -= sum(old.size for old in self._turns.popitem(last=False)[1])
-
-
-def _predecessor(found: list[_Summary], later: _Summary, turn: Turn) -> _Summary | None:
-    """The turn that this one goes on from, or asks again."""
-    count, head = len(later.messages), later.messages[:-2]
-    for earlier in reversed(found):
-        # Nearly always, it is one whose messages and reply all came back, with one more message.
-        if count > 2 and earlier.reply == later.messages[-2] and earlier.messages == head:
-            return earlier
-    ranked = sorted(found, key=lambda earlier: _likeness(earlier, later))
-    return next((earlier for earlier in reversed(ranked) if _is_related(earlier, later, turn)), None)
 
 
 def _likeness(earlier: _Summary, later: _Summary) -> tuple[int, int]:
@@ -161,13 +171,15 @@ def _is_related(earlier: _Summary, later: _Summary, turn: Turn) -> bool:
 
 def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, lease: Lease, model: Model) -> Miss | None:
     reply, text = turn.reply, turn.prompt.text
-    extends = _digest(text[: earlier.whole[0]]) == earlier.whole[1]
+    if max(earlier.tokens, earlier.prompt_tokens) - reply.cached_tokens <= SLACK_TOKENS:
+        return None
+    extends = _said(text[: earlier.whole[0]]) == earlier.whole[1]
     goes_on = extends or len(later.messages) > len(earlier.messages)
     expected = earlier.tokens - (0 if extends else earlier.reasoning_tokens) if goes_on else earlier.prompt_tokens
     tokens = min(expected, reply.prompt_tokens) - reply.cached_tokens
     if tokens <= SLACK_TOKENS:
         return None
-    keeps_prompt = _digest(text[: earlier.prompt[0]]) == earlier.prompt[1]
+    keeps_prompt = _said(text[: earlier.prompt[0]]) == earlier.prompt[1]
     if lease.job.fresh:
         cause = "requested", "the request has `cache_prompt: false`", "leave `cache_prompt` out"
     elif keeps_prompt and reply.cached_tokens < earlier.prompt_tokens - 2 * SLACK_TOKENS - len(turn.prompt.opening):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import xxhash
@@ -24,6 +24,14 @@ from warmslot.slots.prefix import Content
 TOPIC_CHARS = 256
 MARGIN = 8
 """For a start token, and a join that splits differently."""
+_MOST_BYTES = 4
+"""For one character."""
+
+
+class _Estimate(NamedTuple):
+    content: Content
+    tags: list[str]
+    nearest: list[tuple[int, Content]]
 
 
 class LoadedModel:
@@ -62,14 +70,15 @@ class LoadedModel:
 
     async def fits(self, request: Request, prompt: Prompt, room: int = 1) -> bool:
         # No token is shorter than a byte, and a slot's count is known for the part that it shares.
-        content = self.content(request, prompt.text)
-        tags = Media.of(request.body).found_in(prompt.text)
+        if _MOST_BYTES * len(prompt.text) + MARGIN + room <= self.context and not TAG.search(prompt.text):
+            return True
+        content, tags, nearest = self._estimate(request, prompt.text)
 
         def most_beyond(start: int) -> int:
             length, new = _beyond(content, tags, start)
             return length + self._costs.of(request.scope, new).total
 
-        bounds = [held.tokens + most_beyond(shared) for shared, held in self._pool.scheduler.nearest(content)]
+        bounds = [held.tokens + most_beyond(shared) for shared, held in nearest]
         if min([most_beyond(0), *bounds]) + MARGIN + room <= self.context:
             return True
         tokens = await self._count(request, prompt)
@@ -78,6 +87,21 @@ class LoadedModel:
 
     def content(self, request: Request, text: str) -> Content:
         """A text as the scheduler knows it, with its tokens estimated."""
+        return self._estimate(request, text).content
+
+    def unknown_bytes(self, request: Request, text: str) -> int:
+        """How much of a text no slot or snapshot has a count for."""
+        content, _, nearest = self._estimate(request, text)
+        return len(content.text) - max((shared for shared, _ in nearest), default=0)
+
+    def _estimate(self, request: Request, text: str) -> _Estimate:
+        """It is asked for several times in a row. What pictures cost may be learnt in between."""
+        last: tuple[str, _Estimate] | None = request.state.get(self)
+        if not last or last[0] != text or last[1].tags:
+            last = request.state[self] = text, self._estimate_anew(request, text)
+        return last[1]
+
+    def _estimate_anew(self, request: Request, text: str) -> _Estimate:
         # An adapter changes what tokens leave in the cache, so its states are kept apart like another user's.
         lora = request.body.get("lora")
         scope = f"{request.scope}\0{orjson.dumps(lora).decode()}" if lora else request.scope
@@ -85,10 +109,12 @@ class LoadedModel:
         tags = media.found_in(text)
         media_tokens = max(self._costs.of(request.scope, tags).total, 1) if tags else 0
         content = Content(scope, media.weighted(text), 0, _topic(request, text, tags), media_tokens)
-        shared, held = max(self._pool.scheduler.nearest(content), key=itemgetter(0), default=(0, content))
+        nearest = self._pool.scheduler.nearest(content)
+        shared, held = max(nearest, key=itemgetter(0), default=(0, content))
         length, new = _beyond(content, tags, shared)
         tokens = held.tokens_in(shared) + self._pool.keeper.rates.tokens_in(length)
-        return replace(content, tokens=max(tokens + self._costs.of(request.scope, new).total, 1))
+        tokens += self._costs.of(request.scope, new).total if new else 0
+        return _Estimate(content.extended(b"", max(tokens, 1)), tags, nearest)
 
     async def learn_length(self, request: Request, prompt: Prompt, tokens: int) -> bool:
         """Take the count from a server's refusal. Returns whether the prompt's pictures had been underrated."""
@@ -125,7 +151,9 @@ class LoadedModel:
 def _beyond(content: Content, tags: list[str], start: int) -> tuple[int, list[str]]:
     """What follows the first `start` bytes: the length of its text, and its pictures."""
     pictures = content.pictures_from(start)
-    new = tags[len(tags) - pictures :] if pictures else []
+    if not pictures:
+        return max(len(content.text) - start, 0), []
+    new = tags[len(tags) - pictures :]
     return max(len(content.text) - start - sum(len(one) + len(WEIGHT) for one in new), 0), new
 
 

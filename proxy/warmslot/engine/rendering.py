@@ -31,13 +31,16 @@ class Renderer:
         self._fences: dict[str, str] = {}
 
     async def render(self, body: JSON) -> str:
-        light = {**body, "messages": with_stand_ins(body["messages"]), "stream": False}
+        return await self._render(body, Media.of(body))
+
+    async def _render(self, body: JSON, media: Media) -> str:
+        messages = with_stand_ins(body["messages"]) if media.tags else body["messages"]
         try:
-            answer = await self._post("/apply-template", light)
+            answer = await self._post("/apply-template", {**body, "messages": messages, "stream": False})
         except RefusalError as error:
             # The server blames itself for much that is the request's fault, such as a template's own refusal.
             raise RequestError(error.message, code="invalid_prompt") from None
-        return Media.of(body).tagged(answer["prompt"], self.marker)
+        return media.tagged(answer["prompt"], self.marker)
 
     async def wrapper_works(self) -> bool:
         variables = {wrapper.HISTORY: "{{ a }}\n", wrapper.OPENING: " b"}
@@ -55,8 +58,7 @@ class Renderer:
         body = request.body
         if request.kind == "completion":
             return Prompt(self._completion_text(body))
-        text = await self.render(body)
-        media = Media.of(body)
+        text = await self._render(body, media := Media.of(body))
         is_marker_known = self.marker != PUBLIC_MARKER
         if (found := media.found_in(text)) != media.tags and (found or is_marker_known):
             message = "The model's chat template leaves out a message that holds an image. Move it to a user message."
@@ -168,6 +170,10 @@ class Renderer:
             return Media.of(body).tagged(prompt, PUBLIC_MARKER)
         # Token ids get a private character each, so that equal ids make equal prefixes.
         return "".join(part if isinstance(part, str) else chr(0x10000 + part % 0x100000) for part in prompt)
+
+
+def allowed_tools(request: Request) -> list[JSON]:
+    return [tool for tool in request.body["tools"] if tool["function"]["name"] in (request.allowed_tools or ())]
 
 
 def _has_template_grammar(body: JSON) -> bool:

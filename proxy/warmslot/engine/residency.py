@@ -38,6 +38,8 @@ class Residency:
         self._loads, self._unloads = Tasks(), Tasks()
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
+        self._is_settled = False
+        """Whether nothing waits for a model to fall idle."""
         self.on_first_load: Callable[[Runner], None] = lambda runner: None
 
     def configure(self, config: Config) -> None:
@@ -101,7 +103,7 @@ class Residency:
     def _leave(self, resident: _Resident) -> None:
         resident.users -= 1
         resident.last_used = time.monotonic()
-        if not resident.users:
+        if not (resident.users or self._is_settled):
             self._review()
 
     def _review(self) -> None:
@@ -127,6 +129,8 @@ class Residency:
                 self._unloads.spawn(self._unload(resident))
             elif resident.state is State.LOADED and not resident.closed:
                 _admit(resident)
+        is_awaited = any(resident.waiters or resident.unload_after for resident in self._residents.values())
+        self._is_settled = not (is_awaited or decision.close or decision.review_at < math.inf)
         if decision.review_at < math.inf:
             self._timer = asyncio.get_running_loop().call_later(max(decision.review_at - now, 0.01), self._review)
 

@@ -18,6 +18,7 @@ from warmslot.engine.misses import Ledger
 from warmslot.engine.model import LoadedModel
 from warmslot.engine.monitor import Monitor
 from warmslot.engine.pause import plan_slices
+from warmslot.engine.rendering import allowed_tools
 from warmslot.engine.sequel import after_reasoning, joined
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
@@ -85,7 +86,8 @@ class Runner:
             watchers = await self.chain.watchers(request, prompt, self.model)
             job = await self._job(request, prompt, arrived, alone=alone)
             generation = Generation(request, body, watchers, emit)
-            attempt = Attempt(self.pool, job, request, prompt, generation, self.model.renderer.fence_of(request))
+            turn = Turn(request, prompt, generation.transcript.reply)
+            attempt = Attempt(self.pool, job, turn, generation, self._paddable(turn, job))
             try:
                 return await self._try(attempt, trace), generation.stop
             except RequestError as error:
@@ -111,8 +113,7 @@ class Runner:
         prompt = await self.chain.rewrite_prompt(request, own, self.model)
         if request.allowed_tools is not None:
             # The grammar is made from these alone. The exact prompt still shows all, and so keeps its prefix.
-            tools = [tool for tool in request.body["tools"] if tool["function"]["name"] in request.allowed_tools]
-            request = replace(request, body={**request.body, "tools": tools})
+            request = replace(request, body={**request.body, "tools": allowed_tools(request)})
             own = await renderer.own_prompt(request)
         rewritable = self.model.exact_prompts or request.kind == "completion" or prompt == own
         if rewritable and (body := await renderer.upstream_body(request, own, prompt)):
@@ -129,10 +130,8 @@ class Runner:
         if is_capped and not await model.fits(request, prompt, max_tokens):
             content = replace(content, tokens=await model.count_tokens(request, prompt))
             request.limit(max_tokens := max(min(model.context - content.tokens, max_tokens), 1), "context")
-        elif self.launched.layout.shared:
-            known = max((shared for shared, _ in self.pool.scheduler.nearest(content)), default=0)
-            if len(content.text) - known > ESTIMATED_BYTES:
-                content = replace(content, tokens=await model.count_tokens(request, prompt))
+        elif self.launched.layout.shared and model.unknown_bytes(request, prompt.text) > ESTIMATED_BYTES:
+            content = replace(content, tokens=await model.count_tokens(request, prompt))
         return Job(
             content=content,
             arrived=arrived,
@@ -142,6 +141,11 @@ class Runner:
             fresh=request.body.get("cache_prompt") is False,
             alone=alone,
         )
+
+    def _paddable(self, turn: Turn, job: Job) -> str | None:
+        body = turn.request.body
+        is_plain_text = isinstance(body.get("prompt", ""), str) and not (job.content.media_tokens or body.get("lora"))
+        return turn.prompt.text + self.model.renderer.fence_of(turn.request) if is_plain_text else None
 
     async def _try(self, attempt: Attempt, trace: Trace) -> Reply:
         async def settle(turn: Turn) -> None:
@@ -167,7 +171,7 @@ class Runner:
         record.replica, record.slot, record.restored = lease.slot.replica.number, lease.slot.id, lease.restored
         record.queued_seconds = attempt.granted_at - attempt.job.arrived
         record.saved_seconds = record.cached_tokens * self.pool.keeper.rates.prefill.value
-        if not turn:
+        if not attempt.is_settled:
             return
         record.miss, prefilled = self._ledger.explain(turn, lease, self.model, quotes=trace.quotes)
         if attempt.left_behind and reply.finish_reason and not generation.stop and not turn.request.body.get("lora"):

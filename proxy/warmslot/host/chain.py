@@ -9,7 +9,6 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import pluggy
@@ -48,7 +47,7 @@ class Chain:
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def implements(self, *hooks: str) -> bool:
-        return any(self._hooks[hook] for hook in hooks)
+        return any(map(self._hooks.get, hooks))
 
     async def run(self, hook: str, **arguments: Any) -> None:
         for impl in self._hooks[hook]:
@@ -75,20 +74,20 @@ class Chain:
         for impl in self._hooks["rewrite_prompt"]:
             arguments = {"request": request, "prompt": prompt, "model": model}
             if rewritten := await self._await(impl, "rewrite_prompt", arguments, Prompt):
-                prompt = replace(prompt, history=rewritten.history)
+                prompt = Prompt(rewritten.history, prompt.opening)
         return prompt
 
     def score_slot(self, request: Request, option: SlotOption) -> float:
         arguments = {"request": request, "option": option}
-        total = 0.0
+        total: Any = 0.0
         for impl in self._hooks["score_slot"]:
             started = time.perf_counter()
             try:
-                total += _call(impl, arguments) or 0.0
+                total += impl.function(*map(arguments.get, impl.argnames)) or 0.0
             except Exception as error:
                 raise _blame(impl, "score_slot", error) from None
             self.seconds[impl.plugin_name] += time.perf_counter() - started
-        return total
+        return float(total)
 
     async def watchers(self, request: Request, prompt: Prompt, model: Model) -> list[Watcher]:
         arguments = {"request": request, "prompt": prompt, "model": model}
@@ -115,8 +114,8 @@ class Chain:
     ) -> Any:
         started = time.perf_counter()
         try:
-            result = _call(impl, arguments)
-            if inspect.isawaitable(result):
+            result = impl.function(*map(arguments.get, impl.argnames))
+            if result is not None and inspect.isawaitable(result):
                 result = await result
             if result is not None and not isinstance(result, expected):
                 raise TypeError(f"{hook} must return {expected.__name__} or None, not {type(result).__name__}")
@@ -125,10 +124,6 @@ class Chain:
         finally:
             self.seconds[impl.plugin_name] += time.perf_counter() - started
         return result
-
-
-def _call(impl: pluggy.HookImpl, arguments: Mapping[str, Any]) -> Any:
-    return impl.function(*[arguments[name] for name in impl.argnames])
 
 
 def _blame(impl: pluggy.HookImpl, hook: str, error: Exception) -> RequestError:

@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,9 @@ CREATE TABLE IF NOT EXISTS entries (
 CREATE INDEX IF NOT EXISTS by_use ON entries (used);
 """
 _OWNED = "model = ? AND plugin = ? AND scope = ?"
+_READ = (
+    f"SELECT key, version, value, used, rowid FROM entries WHERE {_OWNED} AND key IN (SELECT value FROM json_each(?))"
+)
 
 
 class Database:
@@ -56,17 +60,15 @@ class Database:
         self._connection.close()
 
     def read(self, owner: tuple[str, str, str], keys: Sequence[str]) -> list[tuple[str, int, bytes]]:
-        now = time.time()
-        rows = []
-        with self._transaction() as connection:
-            rows = connection.execute(
-                f"SELECT key, version, value, used, rowid FROM entries WHERE {_OWNED}"
-                " AND key IN (SELECT value FROM json_each(?))",
-                (*owner, orjson.dumps(keys).decode()),
-            ).fetchall()
-            if stale := [(now, row[4]) for row in rows if row[3] < now - TOUCH_SECONDS]:
-                connection.executemany("UPDATE entries SET used = ? WHERE rowid = ?", stale)
-        return [row[:3] for row in rows]
+        try:
+            rows = self._connection.execute(_READ, (*owner, orjson.dumps(keys).decode())).fetchall()
+        except sqlite3.Error as error:
+            self._warn(error)
+            return []
+        if rows and min(map(itemgetter(3), rows)) < (now := time.time()) - TOUCH_SECONDS:
+            with self._transaction() as connection:
+                connection.executemany("UPDATE entries SET used = ? WHERE rowid = ?", [(now, row[4]) for row in rows])
+        return list(map(itemgetter(0, 1, 2), rows))
 
     def write(self, owner: tuple[str, str, str], key: str, version: int, value: bytes | None) -> None:
         with self._transaction() as connection:
@@ -101,9 +103,12 @@ class Database:
                 yield self._connection
         except sqlite3.Error as error:
             self.size = size
-            if not self._warned:
-                log.warning("Plugin storage is failing (%s). Earlier replies may go unrecognised.", error)
-            self._warned = True
+            self._warn(error)
+
+    def _warn(self, error: sqlite3.Error) -> None:
+        if not self._warned:
+            log.warning("Plugin storage is failing (%s). Earlier replies may go unrecognised.", error)
+        self._warned = True
 
 
 @dataclass(frozen=True)
@@ -120,8 +125,7 @@ class PluginStorage:
 
     def get_many(self, scope: str, keys: Sequence[str]) -> dict[str, Any]:
         rows = self.database.read((self.model, self.plugin, scope), keys) if keys else ()
-        values = {key: self._decode(version, value) for key, version, value in rows}
-        return {key: value for key, value in values.items() if value is not None}
+        return {key: value for key, version, data in rows if (value := self._decode(version, data)) is not None}
 
     def put(self, scope: str, key: str, value: Any) -> None:
         encoded = None if value is None else orjson.dumps(value)

@@ -45,7 +45,8 @@ class Hooks:
     def score_slot(self, request: Request, option: SlotOption) -> float | None:
         """For each way to place the request. Return a cost in seconds: the option with the least sum wins.
 
-        The scheduler adds waiting, saving, restoring and sharing a server with other requests.
+        The scheduler adds waiting, saving, restoring and sharing a server with other requests. A turn that only adds
+        to an idle slot takes it, with no other option priced, if the sum is no more than its new tokens cost.
         """
 
     @_spec

@@ -58,7 +58,9 @@ class ConversationMemory:
         lines: dict[str | None, _Line] = {}
         chosen: _Line | None = None
         for reply_key, index in replies.items():
-            rivals = _possible(stored.get(reply_key, ()), messages[index], lines)
+            rivals = [one for one in stored.get(reply_key, ()) if one["parent"] is None or one["parent"] in lines]
+            if len(messages[index]) > 2 or "content" not in messages[index]:
+                rivals = _possible(rivals, messages[index])
             for entry in rivals:
                 lines[entry["id"]] = _Line(index, entry, lines.get(entry["parent"]))
             if len(rivals) == 1 and not rivals[0].get("crowded"):
@@ -96,7 +98,7 @@ class ConversationMemory:
         self._storage.put(thread._scope, key, [*rivals, entry])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Line:
     """A stored turn that the history may hold, and the turns that led to it."""
 
@@ -113,14 +115,10 @@ class _Line:
         return turns[::-1]
 
 
-def _possible(entries: Sequence[JSON], reply: Message, lines: dict[str | None, _Line]) -> list[JSON]:
-    """The entries whose earlier turns all matched, and whose reasoning is the client's, if it sent any."""
+def _possible(entries: Sequence[JSON], reply: Message) -> list[JSON]:
+    """The entries whose reasoning is the client's, if it sent any."""
     sent = reasoning_of(reply).strip()
-    possible = [
-        entry
-        for entry in entries
-        if (entry["parent"] is None or entry["parent"] in lines) and (not sent or entry["reasoning"] == digest(sent))
-    ]
+    possible = [entry for entry in entries if not sent or entry["reasoning"] == digest(sent)]
     # The server makes up call ids at random, so they tell rivals apart if the client has kept them.
     ids = _call_ids(reply)
     return [entry for entry in possible if ids and entry["calls"] == ids] or possible

@@ -1,5 +1,6 @@
 """A request, and the prompt that it becomes."""
 
+import functools
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -77,7 +78,7 @@ def rewrite_text(request: Request, rewrite: Callable[[str], str]) -> None:
             holder[key] = rewrite(holder[key])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Prompt:
     """The text that the model reads."""
 
@@ -87,6 +88,6 @@ class Prompt:
     opening: str = ""
     """What the template writes to start the reply, and any assistant prefill. It can't be rewritten."""
 
-    @property
+    @functools.cached_property
     def text(self) -> str:
         return self.history + self.opening

@@ -1,7 +1,6 @@
 """HTTP calls to one llama-server."""
 
-import contextlib
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -9,10 +8,11 @@ import orjson
 
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
-from warmslot.servers.connections import Connection, Connections
+from warmslot.servers.connections import Connection, Connections, Sink
 from warmslot.servers.sse import EventParser
 
 Headers: TypeAlias = Mapping[str, str] | None
+Listener: TypeAlias = Callable[[JSON], bool]
 
 MAX_ANSWER_BYTES = 512 * 1024**2
 _WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
@@ -52,65 +52,65 @@ class Client:
         self._connections.close()
 
     async def get(self, path: str, headers: Headers = None) -> Any:
-        return await self._whole("GET", path, b"", headers)
+        return await self._call("GET", path, b"", headers)
 
     async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
-        answer = await self._whole("POST", path, orjson.dumps(body), headers)
+        answer = await self._call("POST", path, orjson.dumps(body), headers)
         self.progress += not path.startswith(_WITHOUT_INFERENCE) or not self.open_calls
         return answer
 
-    async def stream(self, path: str, body: JSON, headers: Headers = None) -> AsyncGenerator[JSON, None]:
-        """The server's events. Closing the iterator closes the connection, which cancels the work."""
-        parser = EventParser()
-        with self._watching():
-            connection = await self._connections.ask("POST", path, orjson.dumps(body), headers)
-            try:
-                if connection.status != 200:
-                    raise _refusal(connection.status, await _all_of(connection))
-                while chunk := await connection.read():
-                    self.progress += chunk.strip() != b":"  # Newer builds send that from another thread.
-                    for data in parser.feed(chunk):
-                        if data == b"[DONE]":
-                            return
-                        event = orjson.loads(data)
-                        if "error" in event:
-                            raise RefusalError(500, event["error"])
-                        yield event
-            finally:
-                # The server promises keep-alive, yet closes after every stream.
-                self._connections.release(connection, keep=False)
+    async def stream(self, path: str, body: JSON, listener: Listener, headers: Headers = None) -> None:
+        """Give each event to `listener` until it returns True. That closes the connection, which cancels the work."""
+        feed = EventParser().feed
 
-    async def _whole(self, method: str, path: str, data: bytes, headers: Headers) -> Any:
-        with self._watching():
-            connection = await self._connections.ask(method, path, data, headers)
-            try:
-                answer = await _all_of(connection)
-            finally:
-                self._connections.release(connection, keep=connection.status == 200)
-            if connection.status != 200:
-                raise _refusal(connection.status, answer)
-            return orjson.loads(answer)
+        def sink(chunk: bytes) -> bool:
+            for data in feed(chunk):
+                self.progress += 1
+                if data == b"[DONE]":
+                    return True
+                event = orjson.loads(data)
+                if "error" in event:
+                    raise RefusalError(500, event["error"])
+                if listener(event):
+                    return True
+            return False
 
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
+        await self._call("POST", path, orjson.dumps(body), headers, sink)
+
+    async def _call(self, method: str, path: str, data: bytes, headers: Headers, sink: Sink | None = None) -> Any:
         if self._connections.is_closed:
             raise ServerLostError("it is shutting down")
         self.open_calls += 1
         try:
-            yield
+            connection = await self._connections.ask(method, path, data, headers)
+            try:
+                return await _read(connection, sink)
+            finally:
+                # The server promises keep-alive, yet closes after every stream.
+                self._connections.release(connection, keep=connection.status == 200 and not sink)
         except (OSError, ValueError) as error:
             raise ServerLostError(type(error).__name__) from error
         finally:
             self.open_calls -= 1
 
 
-async def _all_of(connection: Connection) -> bytes:
-    pieces, size = [], 0
-    while piece := await connection.read():
+async def _read(connection: Connection, sink: Sink | None) -> Any:
+    if sink and connection.status == 200:
+        return await connection.pour(sink)
+    pieces: list[bytes] = []
+    size = 0
+
+    def collect(piece: bytes) -> bool:
+        nonlocal size
         pieces.append(piece)
         if (size := size + len(piece)) > MAX_ANSWER_BYTES:
             raise ValueError("the answer is too long")
-    return b"".join(pieces)
+        return False
+
+    await connection.pour(collect)
+    if connection.status != 200:
+        raise _refusal(connection.status, b"".join(pieces))
+    return orjson.loads(b"".join(pieces))
 
 
 def _refusal(status: int, answer: bytes) -> RefusalError:

@@ -6,12 +6,15 @@ does only what they need, on the parser that uvicorn uses.
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import cast
+from typing import TypeAlias, cast
 from urllib.parse import urlsplit
 
 import httptools
+
+Sink: TypeAlias = Callable[[bytes], bool]
+"""Takes a piece of an answer, and returns whether it has had enough."""
 
 CONNECT_SECONDS = 10
 REUSE_SECONDS = 2
@@ -26,9 +29,11 @@ class Connection(asyncio.Protocol):
         self.is_open = True
         self.is_reusable = False
         self.idle_since = 0.0
-        self._parser = httptools.HttpResponseParser(self)
         self._body: list[bytes] = []
+        self.on_body = self._body.append
+        self._parser = httptools.HttpResponseParser(self)
         self._is_complete = False
+        self._sink: Sink | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     async def ask(self, head: bytes, body: bytes) -> None:
@@ -39,12 +44,14 @@ class Connection(asyncio.Protocol):
         while not self.status:
             await self._news()
 
-    async def read(self) -> bytes:
-        """What has come of the body, and nothing at its end."""
-        while not (self._body or self._is_complete):
-            await self._news()
-        data, self._body = b"".join(self._body), []
-        return data
+    async def pour(self, sink: Sink) -> None:
+        """Pass the body on as it comes. `sink` is called by the transport, as waking a task costs more than a token."""
+        if not self._pour(sink):
+            self._sink = sink
+            try:
+                await self._news()
+            finally:
+                self._sink = None
 
     def close(self) -> None:
         self.is_open = False
@@ -56,9 +63,11 @@ class Connection(asyncio.Protocol):
         self._waiter = self._loop.create_future()
         return self._waiter
 
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _pour(self, sink: Sink) -> bool:
+        """Returns whether that was the last."""
+        data = b"".join(self._body)
+        self._body.clear()
+        return sink(data) or self._is_complete
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, self._loop = cast("asyncio.Transport", transport), asyncio.get_running_loop()
@@ -66,20 +75,23 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_open = False
         del self._parser  # It refers to this connection, and such a cycle would wait for the collector.
-        self._wake()
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_exception(ConnectionResetError())
 
     def data_received(self, data: bytes) -> None:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
-        self._wake()
+        if (waiter := self._waiter) and not waiter.done():
+            try:
+                if not self._sink or self._pour(self._sink):
+                    waiter.set_result(None)
+            except Exception as error:
+                waiter.set_exception(error)
 
     def on_headers_complete(self) -> None:
         self.status = self._parser.get_status_code()
-
-    def on_body(self, body: bytes) -> None:
-        self._body.append(body)
 
     def on_message_complete(self) -> None:
         self._is_complete, self.is_reusable = True, self._parser.should_keep_alive()

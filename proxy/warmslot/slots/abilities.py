@@ -22,10 +22,8 @@ class Abilities:
 
     def is_saved(self, content: Content, snapshots: PrefixIndex[Snapshot]) -> bool:
         """Whether some snapshot can give all of `content` back."""
-        return any(
-            shared == len(content.text) and (self.rewinds or shared == len(snapshot.content.text))
-            for shared, snapshot in snapshots.nearest(content, 1)
-        )
+        snapshot = snapshots.following(content)
+        return snapshot is not None and (self.rewinds or len(snapshot.content.text) == len(content.text))
 
     def __str__(self) -> str:
         if not self.snapshots:

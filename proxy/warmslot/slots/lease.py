@@ -6,7 +6,6 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from warmslot.errors import RequestError
@@ -136,8 +135,7 @@ class Lease:
         content = None if lost else self.held
         if content is self.job.content:
             # The last token was sampled, but never evaluated.
-            tokens = content.tokens + max(reply_tokens - 1, 0)
-            content = replace(content, text=content.text + reply_text, tokens=tokens)
+            content = content.extended(reply_text, max(reply_tokens - 1, 0))
         if lost and self.slot.scope != self.job.content.scope:
             self.slot.scope = "\0unknown"
         self._pool.release(self.slot, self.job, content)

@@ -34,6 +34,17 @@ class Planner:
         sources = list(self._sources(holders))
         return min((plan for slot in targets for plan in self._plans(slot, sources)), key=lambda p: p.cost)
 
+    def continuation(self, slot: Slot) -> Plan | None:
+        """The plan that only adds to what an idle slot holds, if it costs no more than any plan must."""
+        held, wanted = slot.content, self.job.content
+        if self.job.fresh or not held or not wanted.text.startswith(held.text):
+            return None
+        if any(shared > len(held.text) for shared, _ in self.snapshots.nearest(wanted, 1)):
+            return None
+        plan = self._priced(slot, held.tokens, None)
+        least = max(wanted.tokens - held.tokens, 0) * self.rates.prefill.value + self._crowding(slot.replica, None)
+        return plan if plan.cost <= least + 1e-9 else None
+
     def after_waiting(self, slot: Slot) -> Plan:
         """The plan that takes what a busy slot holds, once it can be had."""
         holder = slot.job
@@ -126,6 +137,8 @@ class Planner:
         return job.unevaluated * self.rates.prefill.value + job.unencoded * self.rates.encode.value
 
     def _crowding(self, replica: Replica, ignoring: Job | None) -> float:
+        if not replica.jobs:
+            return 0.0
         others = [job for job in replica.jobs if job is not ignoring and job.phase is not Phase.BRIEF]
         backlog = sum(self._prefill_left(job) for job in others if job.phase is Phase.PREFILL)
         return backlog + SLOWDOWN * len(others) * self._decode_left(self.job)

@@ -1,14 +1,17 @@
 """Finding the texts that start most like a given one."""
 
+import bisect
 import itertools
-from dataclasses import dataclass, replace
+import operator
+from dataclasses import dataclass
 from typing import AnyStr, Generic, TypeVar
-
-from sortedcontainers import SortedList
 
 from warmslot.slots.media import WEIGHT
 
 T = TypeVar("T")
+
+_SCANNED = 128
+"""This few characters are quicker to scan than to halve."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +30,7 @@ class Content:
 
     def tokens_in(self, length: int) -> int:
         """About how many tokens the first `length` bytes make."""
-        if not (pictures := self.pictures_from(0)):
+        if not (self.media_tokens and (pictures := self.pictures_from(0))):
             return self.tokens * length // len(self.text) if self.text else 0
         within, media = pictures - self.pictures_from(length), min(self.media_tokens, self.tokens)
         words, all_words = length - within * len(WEIGHT), len(self.text) - pictures * len(WEIGHT)
@@ -40,7 +43,10 @@ class Content:
     def counted(self, tokens: int) -> "Content":
         """With the server's own count. Pictures are what an estimate most likely got wrong."""
         media = min(max(self.media_tokens + tokens - self.tokens, 1), tokens) if self.media_tokens else 0
-        return replace(self, tokens=tokens, media_tokens=media)
+        return Content(self.scope, self.text, tokens, self.topic, media)
+
+    def extended(self, text: bytes, tokens: int) -> "Content":
+        return Content(self.scope, self.text + text, self.tokens + tokens, self.topic, self.media_tokens)
 
     def shared_with(self, other: "Content") -> int:
         return common_length(self.text, other.text) if self.scope == other.scope else 0
@@ -51,43 +57,48 @@ def common_length(a: AnyStr, b: AnyStr) -> int:
     low, high = 0, min(len(a), len(b))
     if a.startswith(b) or b.startswith(a):
         return high
-    while high - low > 1:
+    while high - low > _SCANNED:
         middle = (low + high) // 2
         if a.startswith(b[low:middle], low):
             low = middle
         else:
             high = middle
-    return low
+    return next(itertools.compress(itertools.count(low), map(operator.ne, a[low:high], b[low:high])))
 
 
 class PrefixIndex(Generic[T]):
     """In sorted order, the texts that share most with a given one are its neighbours."""
 
     def __init__(self) -> None:
-        self._sorted: SortedList[tuple[str, bytes, int]] = SortedList()
-        self._keys: dict[T, tuple[str, bytes, int]] = {}
-        self._items: dict[int, T] = {}
+        self._sorted: list[tuple[str, bytes, int, T]] = []
+        self._entries: dict[T, tuple[str, bytes, int, T]] = {}
         self._serials = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._entries)
 
     def put(self, item: T, content: Content | None) -> None:
         """File an item under its content, in place of any earlier one. None removes it."""
-        if old := self._keys.pop(item, None):
-            self._sorted.remove(old)
-            del self._items[old[2]]
+        if old := self._entries.pop(item, None):
+            del self._sorted[bisect.bisect_left(self._sorted, old[:3])]
         if content:
-            key = self._keys[item] = (content.scope, content.text, next(self._serials))
-            self._sorted.add(key)
-            self._items[key[2]] = item
+            entry = self._entries[item] = (content.scope, content.text, next(self._serials), item)
+            bisect.insort(self._sorted, entry)
 
     def nearest(self, content: Content, count: int) -> list[tuple[int, T]]:
         """Up to `count` items of the same scope with the bytes that they share, most first."""
-        at = self._sorted.bisect_left((content.scope, content.text, -1))
+        at = bisect.bisect_left(self._sorted, (content.scope, content.text))
         matches = [
-            (shared, self._items[serial])
-            for scope, text, serial in self._sorted.islice(max(at - count, 0), at + count)
+            (shared, item)
+            for scope, text, _, item in self._sorted[max(at - count, 0) : at + count]
             if scope == content.scope and (shared := common_length(text, content.text))
         ]
-        return sorted(matches, key=lambda match: -match[0])[:count]
+        return sorted(matches, key=operator.itemgetter(0), reverse=True)[:count]
+
+    def following(self, content: Content) -> T | None:
+        """An item whose text starts with all of `content`: the shortest, where one starts with another."""
+        at = bisect.bisect_left(self._sorted, (content.scope, content.text))
+        for scope, text, _, item in self._sorted[at : at + 1]:
+            if scope == content.scope and text.startswith(content.text):
+                return item
+        return None

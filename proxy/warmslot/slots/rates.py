@@ -16,16 +16,17 @@ class Ratio:
     amount: float
     units: float
     is_measured: bool = False
+    value: float = field(init=False)
 
-    @property
-    def value(self) -> float:
-        return self.amount / self.units
+    def __post_init__(self) -> None:
+        self.value = self.amount / self.units
 
     def observe(self, amount: float, units: float) -> None:
         if units > 0:
             self.is_measured = True
             self.amount = self.amount * DECAY + amount
             self.units = self.units * DECAY + units
+            self.value = self.amount / self.units
 
 
 @dataclass(slots=True)

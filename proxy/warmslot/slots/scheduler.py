@@ -89,11 +89,13 @@ class Scheduler:
         if not self._idle:
             return None
         for job in itertools.islice(self.waiting, LOOKAHEAD):
-            holders = [slot for _, slot in self._holders.nearest(job.content, NEIGHBOURS)]
-            if not (targets := self._targets(job, holders)):
-                return None  # There is no room. Nobody passes, or a large job might never fit.
+            planner = Planner(job, now, self.rates, self._snapshots)
             try:
-                plan = self._choose(Planner(job, now, self.rates, self._snapshots), targets, holders)
+                if not (plan := self._continuation(planner)):
+                    holders = [slot for _, slot in self._holders.nearest(job.content, NEIGHBOURS)]
+                    if not (targets := self._targets(job, holders)):
+                        return None  # There is no room. Nobody passes, or a large job might never fit.
+                    plan = self._choose(planner, targets, holders)
             except Exception as error:
                 del self.waiting[job]
                 return Grant(job, error)
@@ -159,6 +161,14 @@ class Scheduler:
                 self._put_away(content, replica)
                 cleared.append((slot, content))
         return cleared
+
+    def _continuation(self, planner: Planner) -> Plan | None:
+        """Most turns go on where their conversation is, and no other way need be priced."""
+        for _, slot in self._holders.nearest(planner.job.content, 1) if self.rates.abilities.snapshots else ():
+            is_calmest = len(self.replicas) == 1 or not slot.replica.jobs
+            if not slot.job and is_calmest and _admits(slot.replica, planner.job):
+                return planner.continuation(slot)
+        return None
 
     def _targets(self, job: Job, holders: list[Slot]) -> list[Slot]:
         calmest = (slot for slot in self._by_load[0].slots if not slot.job)
@@ -232,7 +242,9 @@ def _tokens(slot: Slot) -> int:
 
 
 def _admits(replica: Replica, job: Job) -> bool:
-    if replica.jobs and (job.alone or any(other.alone for other in replica.jobs)):
+    if not replica.jobs:
+        return True
+    if job.alone or any(other.alone for other in replica.jobs):
         return False
     taken = sum(other.room for other in replica.jobs)
     return not taken or taken + job.room <= (replica.pool or math.inf)

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from warmslot.servers.sse import EventParser
 
 
-@given(st.lists(st.text("aé{}: ", min_size=1).map(lambda text: f"<{text}>".encode())), st.data())
+@given(st.lists(st.text("aé{}: ", min_size=1).map(lambda text: f"{{{text}}}".encode())), st.data())
 def test_events_survive_any_split_and_comments(events, data):
-    stream = b"".join(b":\n\ndata: " + event + b"\r\n\r\n" for event in events)
+    before, after = data.draw(st.sampled_from([(b"", b"\n\n"), (b":\n\n", b"\r\n\r\n")]))
+    stream = b"".join(before + b"data: " + event + after for event in events)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)))))
     parser = EventParser()
     pieces = (stream[start:end] for start, end in itertools.pairwise([0, *cuts, len(stream)]))

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+import orjson
+
 from warmslot.edge.body import expect, invalid, optional
 from warmslot.edge.dialects.base import Dialect, event, fan_out
 from warmslot.edge.dialects.native import split_prompts
@@ -12,6 +14,7 @@ from warmslot.edge.validation import check_chat
 from warmslot.plugin import JSON, Delta, Reply, Request
 
 _PASSED_FROM_NATIVE = ("timings", "prompt_progress")
+_EMPTY = b'"content":""'
 
 
 class _OpenAI(Dialect):
@@ -94,6 +97,7 @@ class _OpenAI(Dialect):
 
 class Chat(_OpenAI):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    _framed: tuple[int, JSON] | None = None
 
     def parse(self, body: JSON, origin: Request) -> list[Request]:
         check_chat(body, origin)
@@ -102,6 +106,15 @@ class Chat(_OpenAI):
     def start(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": None}}
         return b"".join(self._chunk(index, role, {}) for index in range(len(self.requests)))
+
+    def delta(self, index: int, delta: Delta) -> bytes:
+        if not delta.content or delta.reasoning or delta.tool_calls or delta.logprobs:
+            return super().delta(index, delta)
+        # Nearly every chunk differs from the one before in its text alone.
+        if self._framed != (index, delta.extra):
+            self._framed = index, delta.extra
+            self._before, _, self._after = self._chunk(index, {"delta": {"content": ""}}, delta.extra).partition(_EMPTY)
+        return b'%b"content":%b%b' % (self._before, orjson.dumps(delta.content), self._after)
 
     def whole_choice(self, reply: Reply) -> JSON:
         return {"message": reply.message}

@@ -17,6 +17,7 @@ from warmslot.engine.remote.cluster import Cluster
 from warmslot.engine.remote.model import RemoteModel
 from warmslot.engine.remote.node import Node
 from warmslot.engine.remote.placement import Trail
+from warmslot.engine.rendering import allowed_tools
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
@@ -147,7 +148,7 @@ def _body(request: Request, node: Node) -> JSON:
         return {**request.body, "prompt": {**prompt, "prompt_string": text}}
     if request.allowed_tools is None:
         return request.body
-    tools = [tool for tool in request.body["tools"] if tool["function"]["name"] in request.allowed_tools]
+    tools = allowed_tools(request)
     if not node.is_warmslot:
         return {**request.body, "tools": tools}
     allowed = {"mode": request.body["tool_choice"], "tools": tools}
