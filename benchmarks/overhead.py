@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import resource
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import aiohttp
 import orjson
 import psutil
 
+from benchmarks import relay
 from benchmarks.contenders.gateways import start_gateway
 from benchmarks.prose import paragraphs
 from benchmarks.tables import markdown
@@ -115,11 +117,16 @@ def metered(name: str, cache: JSON | None = None, **model: int) -> Iterator[Mete
             )
         else:
             fake = stack.enter_context(serving.Bare(folder, "chat", "--parallel", 16, binary=binary))
-            endpoint = start_gateway(name, [fake.url], folder)
+            endpoint = _start_relay(fake.url, folder) if name == "aiohttp" else start_gateway(name, [fake.url], folder)
         runner = stack.enter_context(asyncio.Runner())
         meter = Meter(stack.enter_context(endpoint), runner)
         stack.callback(lambda: runner.run(meter.session.close()))
         yield meter
+
+
+def _start_relay(upstream: str, folder: Path) -> serving.Endpoint:
+    port = serving.free_port()
+    return serving.Endpoint([sys.executable, "-m", relay.__name__, str(port), upstream], port, folder / "relay.log")
 
 
 def _by_turns(*measures: Callable[[], float]) -> list[float]:
@@ -129,14 +136,18 @@ def _by_turns(*measures: Callable[[], float]) -> list[float]:
 
 
 def cpu_report() -> str:
-    with metered("warmslot") as ours, metered("smg") as theirs:
-        figures = {"A streamed chunk": _by_turns(ours.chunk_seconds, theirs.chunk_seconds)}
+    with metered("warmslot") as ours, metered("smg") as smg, metered("aiohttp") as plain:
+        meters = ours, smg, plain
+        figures = {"A streamed chunk": _by_turns(*(meter.chunk_seconds for meter in meters))}
         for label, (size, count) in SIZES.items():
-            measures = (partial(meter.request_seconds, meter.history(size), count) for meter in (ours, theirs))
+            measures = (partial(meter.request_seconds, meter.history(size), count) for meter in meters)
             figures[f"A request of {label}"] = _by_turns(*measures)
-    rows = [[name, f"{1000 * a:.3f}", f"{1000 * b:.3f}", f"{a / b:.2f}"] for name, (a, b) in figures.items()]
+    rows = [
+        [name, *(f"{1000 * one:.3f}" for one in seconds), f"{seconds[0] / seconds[1]:.2f}"]
+        for name, seconds in figures.items()
+    ]
     growth = figures["A request of 1 MB"][0] / figures["A request of 100 KB"][0]
-    table = markdown(["Proxy CPU, ms", "Warmslot", "smg", "Ratio"], rows)
+    table = markdown(["Proxy CPU, ms", "Warmslot", "smg", "Plain aiohttp", "Warmslot over smg"], rows)
     return f"{table}\n\nTo Warmslot, 1 MB costs {growth:.1f} times as much as 100 KB."
 
 

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 MAX_DEPTH = 128
 _ORJSON_DEPTH = 254
+_COUNTED_BYTES = 16 * 1024
+"""In a body this small, counting brackets is the quicker check of depth."""
 _NAMES = {
     str: "a string",
     int: "a whole number",
@@ -50,7 +52,7 @@ def parse_json(data: bytes | bytearray) -> JSON:
         raise RequestError(f"The body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and is_too_deep(body):
+    if (len(data) > _COUNTED_BYTES or data.count(b"[") + data.count(b"{") > MAX_DEPTH) and is_too_deep(body):
         name = next(name for name, value in body.items() if is_too_deep([value]))
         raise invalid(name[:100], f"is nested more than {MAX_DEPTH} levels deep")
     return body

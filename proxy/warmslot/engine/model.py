@@ -24,8 +24,6 @@ from warmslot.slots.prefix import Content
 TOPIC_CHARS = 256
 MARGIN = 8
 """For a start token, and a join that splits differently."""
-_MOST_BYTES = 4
-"""For one character."""
 
 
 class _Estimate(NamedTuple):
@@ -70,16 +68,14 @@ class LoadedModel:
 
     async def fits(self, request: Request, prompt: Prompt, room: int = 1) -> bool:
         # No token is shorter than a byte, and a slot's count is known for the part that it shares.
-        if _MOST_BYTES * len(prompt.text) + MARGIN + room <= self.context and not TAG.search(prompt.text):
-            return True
         content, tags, nearest = self._estimate(request, prompt.text)
 
         def most_beyond(start: int) -> int:
             length, new = _beyond(content, tags, start)
-            return length + self._costs.of(request.scope, new).total
+            return length + (self._costs.of(request.scope, new).total if new else 0)
 
-        bounds = [held.tokens + most_beyond(shared) for shared, held in nearest]
-        if min([most_beyond(0), *bounds]) + MARGIN + room <= self.context:
+        most = self.context - MARGIN - room
+        if most_beyond(0) <= most or any(held.tokens + most_beyond(shared) <= most for shared, held in nearest):
             return True
         tokens = await self._count(request, prompt)
         # A guess may make room for a reply, but must never refuse a prompt: the server will count it exactly.

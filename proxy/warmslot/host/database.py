@@ -22,6 +22,7 @@ TOUCH_SECONDS = 600
 ROW_OVERHEAD = 200
 
 _SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 PRAGMA secure_delete = FAST;
@@ -32,13 +33,15 @@ CREATE TABLE IF NOT EXISTS entries (
 CREATE INDEX IF NOT EXISTS by_use ON entries (used);
 """
 _OWNED = "model = ? AND plugin = ? AND scope = ?"
-_READ = (
-    f"SELECT key, version, value, used, rowid FROM entries WHERE {_OWNED} AND key IN (SELECT value FROM json_each(?))"
-)
+_READ = f"SELECT key, version, value, used, rowid FROM entries WHERE {_OWNED} AND key IN ({{}})"
+_KEYS_A_READ = 500
 
 
 class Database:
-    """Holds at most `limit` bytes. It is a cache, so a failing disk loses values and fails no request."""
+    """Holds at most `limit` bytes. It is a cache, so a failing disk loses values and fails no request.
+
+    The caller holds the state folder's lock, so the file is locked once, and not for each statement.
+    """
 
     def __init__(self, folder: Path | None, limit: int) -> None:
         self._limit = limit
@@ -60,8 +63,11 @@ class Database:
         self._connection.close()
 
     def read(self, owner: tuple[str, str, str], keys: Sequence[str]) -> list[tuple[str, int, bytes]]:
+        rows: list[Any] = []
         try:
-            rows = self._connection.execute(_READ, (*owner, orjson.dumps(keys).decode())).fetchall()
+            for start in range(0, len(keys), _KEYS_A_READ):
+                some = keys[start : start + _KEYS_A_READ]
+                rows += self._connection.execute(_READ.format(",".join("?" * len(some))), (*owner, *some))
         except sqlite3.Error as error:
             self._warn(error)
             return []
