@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from warmslot.config.loading import Setup
-from warmslot.engine.deployment import Spec
-from warmslot.engine.launching import environment
-from warmslot.engine.local import LocalDeployment
+from warmslot.engine.hosting.deployment import Spec
+from warmslot.engine.hosting.launching import environment
+from warmslot.engine.hosting.local import LocalDeployment
 from warmslot.engine.remote.deployment import RemoteDeployment
 from warmslot.engine.resources import Resources, open_resources
 from warmslot.errors import RequestError, SetupError

@@ -20,7 +20,7 @@ from warmslot.edge.app import Edge
 from warmslot.edge.exposure import warn_about_exposure, warn_about_shared_cache
 from warmslot.engine.fleet import Fleet
 from warmslot.engine.resources import open_resources
-from warmslot.engine.runner import Runner
+from warmslot.engine.turns.runner import Runner
 from warmslot.errors import SetupError
 from warmslot.provision import fetch_default_model
 from warmslot.stamps import Stamps, stamps_of, until_saved

@@ -1,14 +1,20 @@
 """Other builds of llama-server: older ones for real, and the newest through a fake."""
 
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks import thinker
 from tests.support import fake_server, models, programs
+from tests.support.forcing import talk
 from tests.support.serving import Warmslot
 from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, user
+from tests.support.templates import assistant, call, result
+from warmslot.provision import find_llama_server
+from warmslot.templates import puppet
 
 HELLO = [user("Hello")]
 
@@ -19,11 +25,11 @@ def test_build_5649_is_refused_clearly(tmp_path):
         f"models: {{chat: {{model: {models.one_layer_model()}}}}}"
     )
     command = [sys.executable, "-m", "warmslot", "serve", "--config", tmp_path / "w.yaml"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "is too old" in result.stderr
-    assert "7423 or later" in result.stderr
-    assert "Traceback" not in result.stderr
+    outcome = subprocess.run(command, capture_output=True, text=True)
+    assert outcome.returncode == 1
+    assert "is too old" in outcome.stderr
+    assert "7423 or later" in outcome.stderr
+    assert "Traceback" not in outcome.stderr
 
 
 def test_build_7423_keeps_a_crowd_warm_through_an_upgrade_of_the_state_folder(tmp_path):
@@ -36,8 +42,21 @@ def test_build_7423_keeps_a_crowd_warm_through_an_upgrade_of_the_state_folder(tm
             list(warmslot.events("/completion", {"prompt": "Go", **ENDLESS, "max_tokens": 9}))[-1]["tokens_predicted"]
             == 9
         )
-    with Warmslot(tmp_path, QUICK) as warmslot:
+    with Warmslot(tmp_path, QUICK, llama_server=find_llama_server(None)) as warmslot:
         assert evaluated(crowd[0].ask(warmslot)) > 200
+
+
+def test_build_7423_keeps_a_respelled_call_in_a_format_that_it_knows(tmp_path):
+    spoken = '<tool_call>\n{"name": "forecast", "arguments": {"days":3,"city":"Oslo"}}\n</tool_call>'
+    asked = [user(puppet.cue(spoken, "<|im_end|>\n<|im_start|>assistant\n"))]
+    tools = [{"type": "function", "function": {"name": "forecast", "parameters": {"type": "object"}}}]
+    model = {"model": puppet.write(tmp_path / "puppet.gguf", thinker.TEMPLATE.read_text()), "args": puppet.ARGS}
+    with Warmslot(tmp_path, QUICK | model, llama_server=programs.llama_server(7423)) as warmslot:
+        first = talk(warmslot, "chat", asked, None, tools=tools)
+        assert json.loads(first.message["tool_calls"][0]["function"]["arguments"]) == {"days": 3, "city": "Oslo"}
+        respelled = assistant(None, tool_calls=[call('{"city": "Oslo", "days": 3}', "new", "forecast")])
+        second = talk(warmslot, "chat", [*asked, respelled, result("Rain", "new")], None, tools=tools, max_tokens=1)
+    assert second.reused == first.held
 
 
 def newest(folder, quirks="comments", **model):

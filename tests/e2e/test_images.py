@@ -71,7 +71,7 @@ def test_image_data_in_a_chat(warmslot, bare, sent, meant):
 
 def test_every_form_of_a_completion(warmslot, bare):
     text, data = f"First {MARKER}, then {MARKER}. Colours?", [b64(A), b64(B)]
-    live = text.replace(MARKER, bare.ok("/props")["media_marker"])
+    live = text.replace(MARKER, bare.ok("/props").get("media_marker", MARKER))
     meant = seen(bare, prompt={"prompt_string": live, "multimodal_data": data})
     tagged = {"prompt": "First [img-12], then [img-1]. Colours?", "image_data": IMAGE_DATA}
     assert seen(warmslot, **tagged) == meant

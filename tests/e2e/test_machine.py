@@ -23,7 +23,9 @@ def test_the_doctor_reports_each_model_and_fails_for_a_broken_one(tmp_path):
         "broken": plain | {"args": "--no-such-flag"},
         "far": {"urls": [f"http://127.0.0.1:{free_port()}"]},
     }
-    (tmp_path / "w.yaml").write_text(yaml.safe_dump({"models": configured}, sort_keys=False))
+    (tmp_path / "w.yaml").write_text(
+        yaml.safe_dump({"llama_server": str(models.llama_server()), "models": configured}, sort_keys=False)
+    )
     result = command("doctor", "--config", tmp_path / "w.yaml")
     binary, chat, see, broken, far = result.stdout.split("\nModel ")
     assert result.returncode == 1

@@ -12,13 +12,14 @@ from warmslot.provision.files import exclusive, staged
 FORMAT_VERSION = 2
 # Read at import, so that a test which moves WARMSLOT_HOME does not build everything again.
 CACHE = paths.home() / "test-models" / f"v{FORMAT_VERSION}"
+BUILD = os.environ.get("TEST_BUILD")
+"""A conda-forge build to run the tests on, such as 7423."""
 SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @cache
 def llama_server():
-    """`TEST_BUILD=7423` runs the tests on that conda-forge build."""
-    return programs.llama_server(build) if (build := os.environ.get("TEST_BUILD")) else find_llama_server(None)
+    return programs.llama_server(BUILD) if BUILD else find_llama_server(None)
 
 
 @cache

@@ -43,7 +43,7 @@ def tune(
     import yaml
 
     from warmslot.config.loading import Source
-    from warmslot.engine.weights import Weights
+    from warmslot.engine.hosting.weights import Weights
     from warmslot.provision import find_llama_server
     from warmslot.servers.devices import usable_cores
     from warmslot.tuning.bench import Bench, picture, untuned, words

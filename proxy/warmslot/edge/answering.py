@@ -11,7 +11,7 @@ from aiohttp import HttpVersion11, web
 
 from warmslot.edge.dialects.base import Dialect
 from warmslot.edge.stops import Answerer, answer_until
-from warmslot.engine.generation import Emit
+from warmslot.engine.turns.generation import Emit
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request
 

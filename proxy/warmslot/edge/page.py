@@ -8,7 +8,7 @@ from aiohttp import web
 from warmslot.edge.answering import MAX_UNREAD_SECONDS
 from warmslot.engine.fleet import Fleet
 from warmslot.engine.frontage import page_file
-from warmslot.engine.runner import Runner
+from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError
 
 _NAME = r"[A-Za-z0-9_-][A-Za-z0-9_.-]*"

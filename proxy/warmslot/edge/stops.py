@@ -4,8 +4,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from warmslot.engine.generation import Emit
-from warmslot.engine.transcript import Transcript
+from warmslot.engine.turns.generation import Emit
+from warmslot.engine.turns.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.plugin import Delta, Reply, Request
 

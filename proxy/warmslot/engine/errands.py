@@ -10,14 +10,14 @@ from typing import Any
 
 import orjson
 
-from warmslot.engine.leasing import take_slot
 from warmslot.engine.roster import Backend
-from warmslot.engine.runner import Runner
+from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.servers.client import RefusalError, ServerLostError
 from warmslot.slots.keeper import overwrite
 from warmslot.slots.lease import Lease
+from warmslot.slots.leasing import take_slot
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content
 from warmslot.slots.state import Job, Slot

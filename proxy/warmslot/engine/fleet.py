@@ -7,12 +7,12 @@ import time
 from collections.abc import AsyncIterator
 
 from warmslot.config.loading import Setup
-from warmslot.engine.deployment import Deployment
-from warmslot.engine.generation import Emit
-from warmslot.engine.journal import Journal, Trace
+from warmslot.engine.hosting.deployment import Deployment
+from warmslot.engine.records.journal import Journal, Trace
 from warmslot.engine.remote.placement import Visits
 from warmslot.engine.resources import Resources
 from warmslot.engine.roster import Backend, Roster
+from warmslot.engine.turns.generation import Emit
 from warmslot.errors import RequestError, SetupError, ShuttingDownError
 from warmslot.plugin import Record, Reply, Request
 from warmslot.tasks import Tasks, until

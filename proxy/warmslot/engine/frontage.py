@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 
 import aiohttp
 
-from warmslot.engine.media import PUBLIC_MARKER
+from warmslot.engine.prompts.media import PUBLIC_MARKER
 from warmslot.engine.roster import Backend
-from warmslot.engine.runner import Runner
+from warmslot.engine.turns.runner import Runner
 from warmslot.plugin import JSON
 from warmslot.servers.client import ServerLostError
 

@@ -4,12 +4,12 @@ import functools
 import time
 from dataclasses import replace
 
-from warmslot.engine.attempt import Attempt
 from warmslot.engine.fleet import Fleet
-from warmslot.engine.generation import Emit, Generation
 from warmslot.engine.remote.relay import Relay
-from warmslot.engine.runner import Runner
-from warmslot.engine.transcript import Transcript
+from warmslot.engine.turns.attempt import Attempt
+from warmslot.engine.turns.generation import Emit, Generation
+from warmslot.engine.turns.runner import Runner
+from warmslot.engine.turns.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
 from warmslot.servers.client import RefusalError

@@ -12,7 +12,7 @@ import psutil
 from warmslot import paths
 from warmslot.config.loading import Setup
 from warmslot.config.schema import GB, Config
-from warmslot.engine.launching import Site
+from warmslot.engine.hosting.launching import Site
 from warmslot.errors import SetupError
 from warmslot.host.database import Database
 from warmslot.servers.lifeline import runtime_folder

@@ -7,13 +7,13 @@ from typing import TypeAlias
 
 from warmslot.config.loading import Setup
 from warmslot.config.schema import Config
-from warmslot.engine.deployment import Commit, Deployment, Spec
-from warmslot.engine.local import LocalDeployment
+from warmslot.engine.hosting.deployment import Commit, Deployment, Spec
+from warmslot.engine.hosting.local import LocalDeployment
+from warmslot.engine.hosting.residency import Residency
 from warmslot.engine.remote.deployment import RemoteDeployment
 from warmslot.engine.remote.relay import Relay
-from warmslot.engine.residency import Residency
 from warmslot.engine.resources import Resources
-from warmslot.engine.runner import Runner
+from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError, SetupError
 from warmslot.tasks import Tasks
 

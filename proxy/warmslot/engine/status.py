@@ -4,12 +4,12 @@ import asyncio
 import time
 from dataclasses import asdict
 
-from warmslot.engine.deployment import Deployment
 from warmslot.engine.fleet import Fleet
+from warmslot.engine.hosting.deployment import Deployment
+from warmslot.engine.records.tally import Tally
 from warmslot.engine.remote.deployment import RemoteDeployment
 from warmslot.engine.remote.node import Node
-from warmslot.engine.runner import Runner
-from warmslot.engine.tally import Tally
+from warmslot.engine.turns.runner import Runner
 from warmslot.plugin import JSON
 from warmslot.servers.supervisor import Server
 from warmslot.slots.state import Phase, Replica, Slot

@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from warmslot.engine.fleet import Fleet
+from warmslot.engine.records.tally import BOUNDS, Histogram, Tally
 from warmslot.engine.status import status
-from warmslot.engine.tally import BOUNDS, Histogram, Tally
 from warmslot.plugin import JSON
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from warmslot.config.loading import Source
-from warmslot.engine.launching import environment
+from warmslot.engine.hosting.launching import environment
 from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import JSON
 from warmslot.servers.client import Client

@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from warmslot.engine.transcript import Transcript
+from warmslot.engine.turns.transcript import Transcript
 from warmslot.host.chain import Chain, PluginError
 from warmslot.host.database import Database, PluginStorage
 from warmslot.host.discovery import check_plugin, settings_class

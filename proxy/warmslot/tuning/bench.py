@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmslot.config.schema import ModelConfig
-from warmslot.engine.launching import environment
-from warmslot.engine.weights import Weights
+from warmslot.engine.hosting.launching import environment
+from warmslot.engine.hosting.weights import Weights
 from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import JSON
 from warmslot.servers.flags import UserFlags

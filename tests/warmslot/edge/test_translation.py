@@ -14,7 +14,7 @@ from warmslot.edge.dialects.responses import Responses
 from warmslot.edge.dialects.responses.store import ResponseStore
 from warmslot.edge.stops import StopFinder
 from warmslot.engine.errands import SLICE_BYTES, SLICE_INPUTS, slices
-from warmslot.engine.transcript import Transcript
+from warmslot.engine.turns.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.host.database import Database
 from warmslot.plugin import Delta, Reply, Request

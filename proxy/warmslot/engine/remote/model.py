@@ -1,9 +1,9 @@
 """A remote model, as plugins see it."""
 
-from warmslot.engine.media import PUBLIC_MARKER, TAG
+from warmslot.engine.prompts.media import PUBLIC_MARKER, TAG
+from warmslot.engine.prompts.rendering import Renderer
+from warmslot.engine.prompts.tokenizing import Post, count_text, split_text
 from warmslot.engine.remote.cluster import Cluster
-from warmslot.engine.rendering import Renderer
-from warmslot.engine.tokenizing import Post, count_text, split_text
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request
 

@@ -9,15 +9,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from warmslot.engine.generation import Emit, Generation, explained
-from warmslot.engine.journal import Trace
-from warmslot.engine.media import PUBLIC_MARKER, TAG, Media
+from warmslot.engine.prompts.media import PUBLIC_MARKER, TAG, Media
+from warmslot.engine.prompts.rendering import allowed_tools
+from warmslot.engine.records.journal import Trace
 from warmslot.engine.remote import placement
 from warmslot.engine.remote.cluster import Cluster
 from warmslot.engine.remote.model import RemoteModel
 from warmslot.engine.remote.node import Node
 from warmslot.engine.remote.placement import Trail
-from warmslot.engine.rendering import allowed_tools
+from warmslot.engine.turns.generation import Emit, Generation, explained
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn

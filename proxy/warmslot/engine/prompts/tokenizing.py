@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from warmslot.engine.media import TAG
+from warmslot.engine.prompts.media import TAG
 from warmslot.plugin import JSON
 from warmslot.slots.padding import FULL_BATCH
 from warmslot.slots.prefix import Content

@@ -6,8 +6,8 @@ import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from warmslot.engine.generation import Generation
-from warmslot.engine.tally import History, Tally
+from warmslot.engine.records.tally import History, Tally
+from warmslot.engine.turns.generation import Generation
 from warmslot.plugin import Record, Reply
 
 log = logging.getLogger("warmslot.requests")

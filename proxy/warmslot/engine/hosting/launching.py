@@ -12,7 +12,7 @@ import orjson
 import xxhash
 
 from warmslot.config.schema import ModelConfig
-from warmslot.engine.weights import Weights
+from warmslot.engine.hosting.weights import Weights
 from warmslot.errors import RequestError, SetupError
 from warmslot.host.chain import Chain
 from warmslot.plugin import Launch

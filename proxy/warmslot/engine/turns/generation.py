@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
-from warmslot.engine.transcript import Transcript
+from warmslot.engine.turns.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request, Stop, Watcher
 from warmslot.servers.client import Client, Headers, Listener, RefusalError, ServerLostError

@@ -6,9 +6,9 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from warmslot.engine.generation import Generation
-from warmslot.engine.media import TAG
-from warmslot.engine.tokenizing import count_unevaluated
+from warmslot.engine.prompts.media import TAG
+from warmslot.engine.prompts.tokenizing import count_unevaluated
+from warmslot.engine.turns.generation import Generation
 from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.plugin import JSON, Reply, Turn
 from warmslot.servers.client import RefusalError

@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 from warmslot.config.loading import Setup
 from warmslot.config.schema import ModelConfig
 from warmslot.engine.resources import Resources
-from warmslot.engine.runner import Runner
+from warmslot.engine.turns.runner import Runner
 from warmslot.errors import SetupError
 from warmslot.host.chain import Chain
 from warmslot.host.database import Database, PluginStorage

@@ -9,17 +9,17 @@ from dataclasses import replace
 from typing import Self
 
 from warmslot.config.schema import ModelConfig
-from warmslot.engine.attempt import Attempt
-from warmslot.engine.crashes import Suspects
-from warmslot.engine.generation import Emit, Generation, explained
-from warmslot.engine.journal import Trace
-from warmslot.engine.launching import Launched
-from warmslot.engine.misses import Ledger
-from warmslot.engine.model import LoadedModel
-from warmslot.engine.monitor import Monitor
-from warmslot.engine.pause import plan_slices
-from warmslot.engine.rendering import allowed_tools
-from warmslot.engine.sequel import after_reasoning, joined
+from warmslot.engine.hosting.launching import Launched
+from warmslot.engine.prompts.model import LoadedModel
+from warmslot.engine.prompts.rendering import allowed_tools
+from warmslot.engine.records.journal import Trace
+from warmslot.engine.records.misses import Ledger
+from warmslot.engine.turns.attempt import Attempt
+from warmslot.engine.turns.crashes import Suspects
+from warmslot.engine.turns.generation import Emit, Generation, explained
+from warmslot.engine.turns.monitor import Monitor
+from warmslot.engine.turns.pause import plan_slices
+from warmslot.engine.turns.sequel import after_reasoning, joined
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Reply, Request, Stop, Turn

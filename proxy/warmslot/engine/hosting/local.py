@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import logging
 
-from warmslot.engine.deployment import Commit, Deployment, Spec
-from warmslot.engine.launching import Launched, Launcher, environment
-from warmslot.engine.model import LoadedModel
+from warmslot.engine.hosting.deployment import Commit, Deployment, Spec
+from warmslot.engine.hosting.launching import Launched, Launcher, environment
+from warmslot.engine.hosting.weights import Weights
+from warmslot.engine.prompts.model import LoadedModel
 from warmslot.engine.resources import Resources
-from warmslot.engine.runner import Runner
-from warmslot.engine.weights import Weights
+from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import ModelCard
 from warmslot.provision import find_llama_server, has_projector

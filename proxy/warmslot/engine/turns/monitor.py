@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection
 
 from warmslot.config.schema import ModelConfig
-from warmslot.engine.attempt import Attempt
+from warmslot.engine.turns.attempt import Attempt
 from warmslot.errors import RequestError
 from warmslot.servers.supervisor import Server
 from warmslot.servers.watchdog import Watchdog

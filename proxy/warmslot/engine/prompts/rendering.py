@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from warmslot.engine.media import PUBLIC_MARKER, Media, with_stand_ins
+from warmslot.engine.prompts.media import PUBLIC_MARKER, Media, with_stand_ins
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.servers import wrapper

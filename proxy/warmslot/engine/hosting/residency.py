@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from warmslot.config.schema import Config
-from warmslot.engine.local import LocalDeployment
-from warmslot.engine.runner import Runner
-from warmslot.engine.swaps import Room, State, Tenant, decide
+from warmslot.engine.hosting.local import LocalDeployment
+from warmslot.engine.hosting.swaps import Room, State, Tenant, decide
+from warmslot.engine.turns.runner import Runner
 from warmslot.errors import SetupError
 from warmslot.slots.store import SnapshotStore
 from warmslot.tasks import Tasks

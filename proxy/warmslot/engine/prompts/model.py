@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import orjson
 import xxhash
 
-from warmslot.engine.launching import Launched
-from warmslot.engine.media import TAG, Media
-from warmslot.engine.rendering import Renderer
-from warmslot.engine.tokenizing import COUNTED_CHARS_A_TOKEN, count_text, split_text
+from warmslot.engine.hosting.launching import Launched
+from warmslot.engine.prompts.media import TAG, Media
+from warmslot.engine.prompts.rendering import Renderer
+from warmslot.engine.prompts.tokenizing import COUNTED_CHARS_A_TOKEN, count_text, split_text
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request, text_of

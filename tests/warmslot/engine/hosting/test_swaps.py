@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.engine.swaps import Room, State, Tenant, decide
+from warmslot.engine.hosting.swaps import Room, State, Tenant, decide
 
 LOAD_TICKS = 10
 

@@ -4,8 +4,8 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from warmslot.engine.media import TAG, Media
-from warmslot.engine.model import LoadedModel
+from warmslot.engine.prompts.media import TAG, Media
+from warmslot.engine.prompts.model import LoadedModel
 from warmslot.host.chain import Chain
 from warmslot.plugin import Turn
 from warmslot.slots.prefill import Slice

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.engine.tally import MAX_REASONS, POINTS, History, Tally
+from warmslot.engine.records.tally import MAX_REASONS, POINTS, History, Tally
 from warmslot.plugin import Record
 
 

@@ -1,0 +1,1 @@
+"""Loading, swapping and ending the models whose servers Warmslot runs."""

@@ -1,0 +1,1 @@
+"""One reply, from the queue to the pause after it."""
