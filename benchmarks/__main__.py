@@ -1,5 +1,7 @@
 """The benchmarks' command line. Tables go to standard output and to a folder, and progress to standard error."""
 
+import sys
+import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,9 +121,20 @@ def main(
         isolate()
     out.mkdir(parents=True, exist_ok=True)
     run = Run(workload, contender, templates and templates.resolve(), threads, seed, out)
-    for name in chosen:
-        (out / f"{name}.md").write_text(text := f"## {name}\n\n{SECTIONS[name](run).strip()}\n")
-        typer.echo(text)
+    if failed := [name for name in chosen if not _run_section(name, run)]:
+        sys.exit(f"These sections failed: {', '.join(failed)}")
+
+
+def _run_section(name: str, run: Run) -> bool:
+    """A failure is shown, and does not cost the hours of the other sections."""
+    try:
+        text = f"## {name}\n\n{SECTIONS[name](run).strip()}\n"
+    except Exception:
+        traceback.print_exc()
+        return False
+    (run.out / f"{name}.md").write_text(text)
+    typer.echo(text)
+    return True
 
 
 def _check(names: Iterable[str] | None, known: Collection[str], option: str) -> None:

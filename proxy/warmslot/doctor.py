@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from warmslot.config.loading import Setup
-from warmslot.engine.hosting.deployment import Spec
+from warmslot.engine.deployment import Spec
 from warmslot.engine.hosting.launching import environment
 from warmslot.engine.hosting.local import LocalDeployment
 from warmslot.engine.remote.deployment import RemoteDeployment

@@ -10,8 +10,9 @@ import pytest
 from benchmarks import thinker
 from tests.support import fake_server, models, programs
 from tests.support.forcing import talk
+from tests.support.pictures import noise, showing
 from tests.support.serving import Warmslot
-from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, user
+from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, prose, reused, user
 from tests.support.templates import assistant, call, result
 from warmslot.provision import find_llama_server
 from warmslot.templates import puppet
@@ -103,6 +104,26 @@ def test_it_has_snapshots_with_a_projector(tmp_path):
     with newest(tmp_path, mmproj=models.tiny_projector()) as warmslot:
         assert warmslot.status()["snapshots"] == "full"
         assert stays_warm(warmslot)
+
+
+def test_its_snapshots_keep_a_picture_across_a_restart(tmp_path):
+    binary, keys = fake_server.program(tmp_path), QUICK | {"mmproj": models.tiny_projector()}
+    asked = [showing(noise(0), prose(0, 200))]
+    with Warmslot(tmp_path, keys, llama_server=binary) as warmslot:
+        first = warmslot.chat(asked)
+    with Warmslot(tmp_path, keys, llama_server=binary) as warmslot:
+        second = warmslot.chat([*asked, first["choices"][0]["message"], user("And?")])
+    assert reused(second) >= first["usage"]["prompt_tokens"]
+
+
+def test_the_doctor_reads_its_version_and_its_empty_list_of_devices(tmp_path):
+    model = {"model": str(models.one_layer_model())}
+    config = {"llama_server": str(fake_server.program(tmp_path)), "models": {"chat": model}}
+    (tmp_path / "w.yaml").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "warmslot", "doctor", "--config", tmp_path / "w.yaml"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "0.5.0-dev" in report
+    assert "GPU: none" in report
 
 
 def test_its_500_on_a_full_disk_is_a_miss(tmp_path):

@@ -217,3 +217,8 @@ def test_refusals_name_their_cause(warmslot, path, body, status, named):
     got, answer = warmslot.call(path, body)
     assert got == status
     assert named in answer["error"]["message"]
+
+
+def test_an_encoder_gets_no_warning_about_chat_templates(warmslot):
+    warmslot.ok("/admin/load", {"model": "embed"})
+    assert not [line for line in warmslot.log.splitlines() if "embed" in line and "template" in line]

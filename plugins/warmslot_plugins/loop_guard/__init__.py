@@ -19,6 +19,8 @@ from warmslot.plugin import (
 from warmslot_plugins.loop_guard.markers import turn_markers
 from warmslot_plugins.loop_guard.watcher import LimitWatcher, LoopWatcher
 
+_ENCODER_FLAGS = frozenset({"--embedding", "--embeddings", "--rerank", "--reranking"})
+
 
 class LoopGuardSettings(Settings):
     max_tokens: PositiveInt | None = None
@@ -39,14 +41,18 @@ class LoopGuardSettings(Settings):
 class LoopGuard(Plugin):
     settings: LoopGuardSettings
 
+    def setup(self) -> None:
+        self._may_chat = True
+
     @hook
     def configure_launch(self, launch: Launch) -> None:
+        self._may_chat = launch.template is not None or _ENCODER_FLAGS.isdisjoint(launch.args)
         if self.settings.max_context_shifts:
             launch.args.append("--context-shift")
 
     @hook
     async def model_started(self, model: Model) -> None:
-        self._markers = await turn_markers(model)
+        self._markers = await turn_markers(model) if self._may_chat else []
 
     @hook
     def rewrite_request(self, request: Request, model: Model) -> None:

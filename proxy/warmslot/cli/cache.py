@@ -34,7 +34,7 @@ def list_snapshots(context: typer.Context, config: ConfigOption = None, model: N
     snapshots = [snapshot for snapshot in Shelf(state).read()[::-1] if model in (None, snapshot.model)]
     table = Table("Snapshot", "Model", "Scope", "Tokens", "Size", "Last used", box=None)
     for snapshot in snapshots:
-        scope = snapshot.content.scope.partition("\0")[0][:8] or "-"
+        scope = snapshot.content.owner[:8] or "-"
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(snapshot.used))
         table.add_row(
             snapshot.name[:8], snapshot.model, scope, str(snapshot.content.tokens), decimal(snapshot.size), used

@@ -15,9 +15,8 @@ from warmslot.engine.resources import open_resources
 from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import JSON, Message, Request
 from warmslot.provision import has_projector
+from warmslot.servers.layout import DEFAULT_SLOTS
 
-USUAL_SLOTS = 4
-"""Assumed of a server that does not show its own."""
 STOP_SECONDS = 2
 
 
@@ -57,7 +56,7 @@ async def running(url: str, key: str | None, model: str | None, max_tokens: int)
         slots = 0
         with contextlib.suppress(RequestError):
             slots = _most_slots(await call("/admin/status"))
-        yield Asker(slots or USUAL_SLOTS, ask)
+        yield Asker(slots or DEFAULT_SLOTS, ask)
 
 
 @contextlib.asynccontextmanager

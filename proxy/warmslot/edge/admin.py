@@ -9,8 +9,8 @@ from aiohttp import web
 
 from warmslot.edge.answering import json_response
 from warmslot.edge.body import invalid, optional, read_json
+from warmslot.engine.deployment import Deployment
 from warmslot.engine.fleet import Fleet
-from warmslot.engine.hosting.deployment import Deployment
 from warmslot.engine.records.journal import MAX_RECORDS
 from warmslot.engine.status import status
 from warmslot.errors import RequestError

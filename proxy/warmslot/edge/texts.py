@@ -6,11 +6,12 @@ from warmslot.edge.body import expect, invalid, optional
 from warmslot.edge.dialects.openai import Chat
 from warmslot.edge.validation import check_prompt, check_size
 from warmslot.engine.fleet import Fleet
-from warmslot.engine.prompts.media import PUBLIC_MARKER, TAG
+from warmslot.engine.prompts.media import PUBLIC_MARKER
 from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Request
 from warmslot.servers.client import RefusalError
+from warmslot.slots.media import TAG
 
 
 async def tokenize(fleet: Fleet, body: JSON, _origin: Request) -> Any:

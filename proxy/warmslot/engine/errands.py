@@ -1,11 +1,6 @@
-"""Embeddings and reranking. The server puts them in any slot that it likes, so they take a whole replica."""
+"""Embeddings and reranking."""
 
-import asyncio
-import contextlib
-import time
-import weakref
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -15,17 +10,10 @@ from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.servers.client import RefusalError, ServerLostError
-from warmslot.slots.keeper import overwrite
-from warmslot.slots.lease import Lease
-from warmslot.slots.leasing import take_slot
-from warmslot.slots.pool import Pool
-from warmslot.slots.prefix import Content
-from warmslot.slots.state import Job, Slot
 
 SLICE_INPUTS = 64
 SLICE_BYTES = 16 * 1024
 """A long list goes in slices. Between them chats get their turn, and the watchdog sees progress."""
-_NOBODY = "\0errands"
 
 
 async def embed(backend: Backend, scope: str, path: str, body: JSON) -> Any:
@@ -73,17 +61,15 @@ async def _in_slices(backend: Backend, scope: str, path: str, body: JSON, name: 
 
 
 async def _post(runner: Runner, path: str, body: JSON) -> Any:
-    if not (rota := _rotas.get(runner.pool)):
-        places = sum(len(replica.slots) for replica in runner.pool.scheduler.replicas)
-        rota = _rotas[runner.pool] = _Rota(asyncio.Semaphore(places))
+    rota = runner.rota
     if path not in rota.served:
         await _check_served(runner, path)
         rota.served.add(path)
     try:
-        return await rota.post(runner, path, body)
+        return await rota.post(path, body)
     except ServerLostError:
         runner.pool.events["retry"] += 1
-        return await rota.post(runner, path, body)
+        return await rota.post(path, body)
 
 
 async def _check_served(runner: Runner, path: str) -> None:
@@ -114,102 +100,3 @@ def _explained(error: RefusalError, param: str) -> RequestError:
 
 def _usage(tokens: int) -> JSON:
     return {"prompt_tokens": tokens, "total_tokens": tokens}
-
-
-@dataclass(eq=False)
-class _Shift:
-    """A replica whose conversations have been put away, and the errands that are running on it."""
-
-    pool: Pool
-    lease: Lease
-    borrowed: list[tuple[Slot, Job]] = field(default_factory=list)
-    running: int = 0
-    cleared: asyncio.Task[None] = field(init=False)
-
-    @property
-    def is_open(self) -> bool:
-        return self.lease.slot.job is self.lease.job and self.running < len(self.lease.slot.replica.slots)
-
-    async def clear(self) -> None:
-        pool, own, client = self.pool, self.lease.slot, self.lease.server.client
-        await self.lease.prepare()
-        others = [slot for slot in own.replica.slots if slot is not own]
-        for slot in others:
-            while not (job := pool.scheduler.borrow(slot)):
-                if own.job is not self.lease.job:
-                    return  # The server has been replaced.
-                await pool.changed()
-            self.borrowed.append((slot, job))
-            if prefill := pool.prefills.pop(slot, None):
-                prefill.cancel()
-            if slot.content and (snapshot := pool.keeper.expect(slot.content)):
-                await pool.keeper.save(client, slot.id, snapshot)
-        if not pool.keeper.rates.abilities.snapshots and (self.lease.plan.displaced or any(s.content for s in others)):
-            # The server keeps what a completion displaces, but not what an embedding does.
-            with contextlib.suppress(RequestError):
-                for _ in own.replica.slots:
-                    await overwrite(client, None)
-
-    def end(self) -> None:
-        # A slot of another scope is overwritten, which would also keep the server from loading what it put away.
-        scope = _NOBODY if self.pool.keeper.rates.abilities.snapshots else None
-        for slot, job in [*self.borrowed, (self.lease.slot, self.lease.job)]:
-            slot.scope = scope
-            self.pool.release(slot, job, None)
-
-
-@dataclass
-class _Rota:
-    """Errands share a replica, so that the server can batch them, for as long as nobody else waits for one."""
-
-    places: asyncio.Semaphore
-    opening: asyncio.Lock = field(default_factory=asyncio.Lock)
-    shifts: list[_Shift] = field(default_factory=list)
-    served: set[str] = field(default_factory=set)
-
-    async def post(self, runner: Runner, path: str, body: JSON) -> Any:
-        await self.places.acquire()
-        try:
-            async with self.opening:
-                shift = self._joinable(runner.pool) or await self._open(runner)
-        except BaseException:
-            self.places.release()
-            raise
-        shift.running += 1
-        # The server does not notice that this kind of client has left, so the call is seen to its end.
-        outcome = await asyncio.shield(runner.pool.tasks.spawn(self._work(shift, path, body)))
-        if isinstance(outcome, RequestError):
-            raise outcome
-        return outcome
-
-    def _joinable(self, pool: Pool) -> _Shift | None:
-        if pool.scheduler.waiting or any(replica.up and not replica.jobs for replica in pool.scheduler.replicas):
-            return None
-        return min((shift for shift in self.shifts if shift.is_open), key=lambda shift: shift.running, default=None)
-
-    async def _open(self, runner: Runner) -> _Shift:
-        # The watchdog allows a job the time that its tokens could take.
-        content = Content(_NOBODY, b"", min(runner.launched.batch_tokens, runner.model.context))
-        job = Job(content=content, arrived=time.monotonic(), fresh=True, alone=True)
-        shift = _Shift(runner.pool, await take_slot(runner.pool, job))
-        shift.cleared = runner.pool.tasks.spawn(shift.clear())
-        self.shifts.append(shift)
-        return shift
-
-    async def _work(self, shift: _Shift, path: str, body: JSON) -> Any:
-        try:
-            await shift.cleared
-            return await shift.lease.server.client.post(path, body)
-        except RequestError as error:
-            if error.status == 502:
-                await shift.lease.server.confirm()
-            return error
-        finally:
-            self.places.release()
-            shift.running -= 1
-            if not shift.running:
-                self.shifts.remove(shift)
-                shift.end()
-
-
-_rotas: weakref.WeakKeyDictionary[Pool, _Rota] = weakref.WeakKeyDictionary()

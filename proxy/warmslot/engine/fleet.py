@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 
 from warmslot.config.loading import Setup
-from warmslot.engine.hosting.deployment import Deployment
+from warmslot.engine.deployment import Deployment
 from warmslot.engine.records.journal import Journal, Trace
 from warmslot.engine.remote.placement import Visits
 from warmslot.engine.resources import Resources

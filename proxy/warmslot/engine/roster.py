@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from warmslot.config.loading import Setup
 from warmslot.config.schema import Config
-from warmslot.engine.hosting.deployment import Commit, Deployment, Spec
+from warmslot.engine.deployment import Commit, Deployment, Spec
 from warmslot.engine.hosting.local import LocalDeployment
 from warmslot.engine.hosting.residency import Residency
 from warmslot.engine.remote.deployment import RemoteDeployment

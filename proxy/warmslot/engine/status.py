@@ -4,8 +4,8 @@ import asyncio
 import time
 from dataclasses import asdict
 
+from warmslot.engine.deployment import Deployment
 from warmslot.engine.fleet import Fleet
-from warmslot.engine.hosting.deployment import Deployment
 from warmslot.engine.records.tally import Tally
 from warmslot.engine.remote.deployment import RemoteDeployment
 from warmslot.engine.remote.node import Node

@@ -28,6 +28,11 @@ class Content:
     media_tokens: int = 0
     """The part of `tokens` that pictures and sounds take."""
 
+    @property
+    def owner(self) -> str:
+        """The request's scope. `scope` may go on, after a NUL, to name its adapters."""
+        return self.scope.partition("\0")[0]
+
     def tokens_in(self, length: int) -> int:
         """About how many tokens the first `length` bytes make."""
         if not (self.media_tokens and (pictures := self.pictures_from(0))):

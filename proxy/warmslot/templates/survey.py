@@ -5,7 +5,6 @@ import contextlib
 import enum
 import secrets
 import tempfile
-from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +13,11 @@ import yaml
 
 from warmslot.config.loading import Source
 from warmslot.engine.hosting.launching import environment
-from warmslot.errors import RequestError, SetupError
+from warmslot.errors import SetupError
 from warmslot.plugin import JSON
 from warmslot.servers.client import Client
-from warmslot.servers.process import Command, Process
+from warmslot.servers.process import Command
+from warmslot.servers.supervisor import Server
 from warmslot.service import Service
 from warmslot.templates import puppet
 from warmslot.templates.rehearsal import Conversation, Step, UnplayableError, rehearse, says
@@ -101,28 +101,17 @@ def _name(mode: Mode) -> str:
 
 @contextlib.asynccontextmanager
 async def _bare(model: Path, llama_server: Path) -> AsyncIterator[Client]:
-    socket, key = model.with_name("bare.sock"), secrets.token_hex()
-    argv = [llama_server, "--model", model, "--host", socket, "--parallel", 1, "--cache-ram", 0, *puppet.ARGS]
-    env = environment({"LLAMA_API_KEY": key})
-    command = Command([*map(str, argv), "--no-prefill-assistant"], env, model.parent)
-    process, client = await Process.start(command, deque(maxlen=1)), Client(socket, key)
+    argv = [llama_server, "--model", model, "--parallel", 1, "--cache-ram", 0, *puppet.ARGS, "--no-prefill-assistant"]
+    server = Server("bare", Command(list(map(str, argv)), environment({}), model.parent), model.parent)
     try:
-        while not await _is_healthy(client):
-            if process.ended.done():
-                raise SetupError(f"The server does not take this template. {process.cause}")
-            await asyncio.sleep(10 * POLL_SECONDS)
-        yield client
+        try:
+            await server.start()
+        except SetupError:
+            assert server.process
+            raise SetupError(f"The server does not take this template. {server.process.cause}") from None
+        yield server.client
     finally:
-        client.close()
-        await process.stop()
-
-
-async def _is_healthy(server: Client) -> bool:
-    try:
-        await server.get("/health")
-    except RequestError:
-        return False
-    return True
+        await server.stop()
 
 
 @contextlib.asynccontextmanager

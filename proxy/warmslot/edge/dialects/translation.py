@@ -1,6 +1,6 @@
 """What the translations into chat have in common."""
 
-from warmslot.edge.body import optional
+from warmslot.edge.body import expect, optional
 from warmslot.edge.dialects.base import fan_out
 from warmslot.edge.validation import check_chat
 from warmslot.plugin import JSON, Request
@@ -33,6 +33,10 @@ def function_tool(name: str, description: str, parameters: JSON | None) -> JSON:
 
 def function_call(identity: str, name: str, arguments: str) -> JSON:
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def text_field(holder: JSON, field: str, within: str) -> str:
+    return expect(holder.get(field), str, f"{within}.{field}")
 
 
 def text_part(text: str) -> JSON:

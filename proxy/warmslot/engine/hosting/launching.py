@@ -195,7 +195,8 @@ class Launcher:
     def _shortcuts(self) -> list[str]:
         """Steps of the server's start that would change nothing. A user's flags come later, and prevail."""
         flags, args = self._binary.flags, []
-        if "--fit" in flags and self._layout.total and not self._uses_gpu:
+        is_all_in_ram = not self._uses_gpu and "--rpc" not in self._launch.args
+        if "--fit" in flags and self._layout.total and is_all_in_ram:
             args += ["--fit", "off"]
         if "--no-warmup" in flags and self._launched_as:
             args.append("--no-warmup")  # A request is waiting, and does the same.

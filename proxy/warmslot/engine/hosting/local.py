@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 
-from warmslot.engine.hosting.deployment import Commit, Deployment, Spec
+from warmslot.engine.deployment import Commit, Deployment, Spec
 from warmslot.engine.hosting.launching import Launched, Launcher, environment
 from warmslot.engine.hosting.weights import Weights
 from warmslot.engine.prompts.model import LoadedModel

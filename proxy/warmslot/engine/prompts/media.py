@@ -11,8 +11,7 @@ import orjson
 import xxhash
 
 from warmslot.plugin import JSON, Message, Picture
-from warmslot.slots.media import TAG as TAG
-from warmslot.slots.media import WEIGHT, tag
+from warmslot.slots.media import TAG, WEIGHT, tag
 
 PUBLIC_MARKER = "<__media__>"
 _RANDOM_MARKER = re.compile(r"<__media_[0-9A-Za-z]{16,}__>")

@@ -10,14 +10,14 @@ import orjson
 import xxhash
 
 from warmslot.engine.hosting.launching import Launched
-from warmslot.engine.prompts.media import TAG, Media
+from warmslot.engine.prompts.media import Media
 from warmslot.engine.prompts.rendering import Renderer
 from warmslot.engine.prompts.tokenizing import COUNTED_CHARS_A_TOKEN, count_text, split_text
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request, text_of
 from warmslot.servers.client import ServerLostError
-from warmslot.slots.media import WEIGHT, Tokens
+from warmslot.slots.media import TAG, WEIGHT, Tokens
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content
 
@@ -130,7 +130,7 @@ class LoadedModel:
         return replace(media, measured=media.measured + await count_text(self.post, prompt.text, self.context))
 
     def _counted(self, content: Content) -> None:
-        scope, text = content.scope.partition("\0")[0], content.text.decode()
+        scope, text = content.owner, content.text.decode()
         tags = [found[0] for found in TAG.finditer(text) if text.startswith(WEIGHT.decode(), found.end())]
         if not self._costs.are_measured(scope, tags):
             task = self._pool.tasks.spawn(self._learn(scope, text.replace(WEIGHT.decode(), ""), tags, content.tokens))

@@ -1,11 +1,9 @@
 """From a request to its prompt's text, and from a rewritten prompt back to a request for the server."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
-
 import orjson
 
 from warmslot.engine.prompts.media import PUBLIC_MARKER, Media, with_stand_ins
+from warmslot.engine.prompts.tokenizing import Post
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.servers import wrapper
@@ -23,7 +21,7 @@ _SHAPING_FIELDS = (
 class Renderer:
     """The server does the rendering: Python's differs from it on a third of real templates."""
 
-    def __init__(self, post: Callable[[str, JSON], Awaitable[Any]], marker: str) -> None:
+    def __init__(self, post: Post, marker: str) -> None:
         self.marker = marker
         self._post = post
         self._wrapped = False

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from warmslot.engine.prompts.media import TAG
 from warmslot.plugin import JSON
+from warmslot.slots.media import TAG
 from warmslot.slots.padding import FULL_BATCH
 from warmslot.slots.prefix import Content
 

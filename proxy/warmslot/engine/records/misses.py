@@ -7,10 +7,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import orjson
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from warmslot.plugin import Message, Miss, Model, Turn, reasoning_of, text_of
 from warmslot.slots.lease import Lease
@@ -36,7 +36,7 @@ def _digest(value: Any) -> int:
     return xxh3_64_intdigest(orjson.dumps(value))
 
 
-def _said(text: str, role: str = "") -> int:
+def _said(text: str, role: str) -> int:
     return xxh3_64_intdigest(text.encode(), hash(role))
 
 
@@ -59,6 +59,16 @@ def _exact(message: Message) -> int:
     return _digest([said, *rest]) if any(rest) else said
 
 
+class _Start(NamedTuple):
+    """The start of a slot's text, told by its digest."""
+
+    length: int
+    digest: int
+
+    def begins(self, text: bytes) -> bool:
+        return xxh3_64_intdigest(memoryview(text)[: self.length]) == self.digest
+
+
 @dataclass(slots=True)
 class _Summary:
     """A turn. Its text is kept only where the operator allows that."""
@@ -68,8 +78,8 @@ class _Summary:
     visible_reply: int
     tools: dict[str, int]
     options: int
-    prompt: tuple[int, int]
-    whole: tuple[int, int]
+    history: _Start
+    whole: _Start
     prompt_tokens: int
     tokens: int
     reasoning_tokens: int
@@ -80,21 +90,26 @@ class _Summary:
         return 600 + 8 * len(self.messages) + 100 * len(self.tools) + len(self.text)
 
     @classmethod
-    def of(cls, turn: Turn, *, quotes: bool) -> Self:
-        body, reply, text = turn.request.body, turn.reply, turn.prompt.text
-        message, whole = reply.message, text + (reply.content if reply.raw is None else reply.raw)
+    def of(cls, turn: Turn, text: bytes, *, quotes: bool) -> Self:
+        """`text` is the prompt as its slot holds it."""
+        body, reply, message = turn.request.body, turn.reply, turn.reply.message
+        raw = reply.content if reply.raw is None else reply.raw
+        length, rest = len(text) - len(turn.prompt.opening.encode()), (turn.prompt.opening + raw).encode()
+        digest = xxh3_64(memoryview(text)[:length])
+        history = _Start(length, digest.intdigest())
+        digest.update(rest)
         return cls(
             messages=array("Q", map(_exact, turn.request.messages)),
             reply=_exact(message),
             visible_reply=_visible(message),
             tools={tool["function"]["name"]: _digest(tool) for tool in body.get("tools") or ()},
             options=_digest(list(map(body.get, _TEMPLATE_FIELDS))),
-            prompt=(len(turn.prompt.history), _said(turn.prompt.history)),
-            whole=(len(whole), _said(whole)),
+            history=history,
+            whole=_Start(length + len(rest), digest.intdigest()),
             prompt_tokens=reply.prompt_tokens,
             tokens=reply.prompt_tokens + max(reply.generated_tokens - 1, 0),  # The last is never evaluated.
-            reasoning_tokens=reply.generated_tokens * len(reply.reasoning) // max(len(whole) - len(text), 1),
-            text=whole if quotes else "",
+            reasoning_tokens=reply.generated_tokens * len(reply.reasoning) // max(len(raw), 1),
+            text=turn.prompt.text + raw if quotes else "",
         )
 
 
@@ -109,7 +124,7 @@ class Ledger:
         self, turn: Turn, lease: Lease, model: Model, *, quotes: bool = False
     ) -> tuple[Miss | None, Callable[[int], None]]:
         """Also returns what to call with the slot's new length, if it is prefilled in the pause."""
-        request, summary = turn.request, _Summary.of(turn, quotes=quotes)
+        request, summary = turn.request, _Summary.of(turn, lease.job.content.text, quotes=quotes)
         keys: list[int | str] = [lease.job.content.topic]
         if request.kind == "chat":
             keys = [summary.visible_reply, _visible(request.messages[-1])]
@@ -170,16 +185,16 @@ def _is_related(earlier: _Summary, later: _Summary, turn: Turn) -> bool:
 
 
 def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, lease: Lease, model: Model) -> Miss | None:
-    reply, text = turn.reply, turn.prompt.text
+    reply, text = turn.reply, lease.job.content.text
     if max(earlier.tokens, earlier.prompt_tokens) - reply.cached_tokens <= SLACK_TOKENS:
         return None
-    extends = _said(text[: earlier.whole[0]]) == earlier.whole[1]
+    extends = earlier.whole.begins(text)
     goes_on = extends or len(later.messages) > len(earlier.messages)
     expected = earlier.tokens - (0 if extends else earlier.reasoning_tokens) if goes_on else earlier.prompt_tokens
     tokens = min(expected, reply.prompt_tokens) - reply.cached_tokens
     if tokens <= SLACK_TOKENS:
         return None
-    keeps_prompt = _said(text[: earlier.prompt[0]]) == earlier.prompt[1]
+    keeps_prompt = earlier.history.begins(text)
     if lease.job.fresh:
         cause = "requested", "the request has `cache_prompt: false`", "leave `cache_prompt` out"
     elif keeps_prompt and reply.cached_tokens < earlier.prompt_tokens - 2 * SLACK_TOKENS - len(turn.prompt.opening):
@@ -188,7 +203,7 @@ def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, lease: Lease, mode
         cause = "tokenizer", "the model split its reply into unusual tokens", _PAUSE
     else:
         cause = _changed(earlier, later, turn) or _template_rule(earlier, keeps_prompt, model)
-    return Miss(cause[0], tokens, cause[1], cause[2], _parting(earlier.text, text) if later.text else None)
+    return Miss(cause[0], tokens, cause[1], cause[2], _parting(earlier.text, turn.prompt.text) if later.text else None)
 
 
 def _parting(old: str, new: str) -> tuple[str, str, str] | None:
@@ -202,7 +217,7 @@ def _lost_state(lease: Lease, earlier: _Summary) -> _Cause:
     if lease.plan.source and not lease.restored:
         return "snapshot", "its snapshot was damaged or refused", "check the disk of `state_dir`"
     holder = lease.plan.source.content if lease.plan.source else lease.plan.displaced
-    if holder and common_length(holder.text, lease.job.content.text) >= earlier.prompt[0]:
+    if holder and common_length(holder.text, lease.job.content.text) >= earlier.history.length:
         remedy = "`--swa-full` or more `--ctx-checkpoints` if the model can't rewind; else raise `shared_context`"
         return "server", "the server did not reuse what the slot held", remedy
     detail = "its state had left the slots, and no snapshot was worth restoring"

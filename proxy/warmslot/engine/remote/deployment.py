@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from warmslot.engine.hosting.deployment import Commit, Deployment, Spec
+from warmslot.engine.deployment import Commit, Deployment, Spec
 from warmslot.engine.remote import kubernetes
 from warmslot.engine.remote.cluster import Cluster
 from warmslot.engine.remote.relay import Relay

@@ -54,7 +54,7 @@ async def _configuration() -> Any:
     try:
         from kubernetes_asyncio import client, config
     except ImportError:
-        raise SetupError("`kubernetes` needs an extra: pip install 'warmslot[kubernetes]'") from None
+        raise SetupError("`kubernetes` needs an extra. In Warmslot's checkout: pip install '.[kubernetes]'") from None
     configuration = client.Configuration()
     try:
         if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:

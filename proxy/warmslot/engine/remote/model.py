@@ -1,11 +1,12 @@
 """A remote model, as plugins see it."""
 
-from warmslot.engine.prompts.media import PUBLIC_MARKER, TAG
+from warmslot.engine.prompts.media import PUBLIC_MARKER
 from warmslot.engine.prompts.rendering import Renderer
 from warmslot.engine.prompts.tokenizing import Post, count_text, split_text
 from warmslot.engine.remote.cluster import Cluster
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request
+from warmslot.slots.media import TAG
 
 UNKNOWN_CONTEXT = 2**20
 """A node that has not loaded its model may not know its context yet. It will enforce it."""

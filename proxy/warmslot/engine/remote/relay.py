@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from warmslot.engine.prompts.media import PUBLIC_MARKER, TAG, Media
+from warmslot.engine.prompts.media import PUBLIC_MARKER, Media
 from warmslot.engine.prompts.rendering import allowed_tools
 from warmslot.engine.records.journal import Trace
 from warmslot.engine.remote import placement
@@ -21,6 +21,7 @@ from warmslot.engine.turns.generation import Emit, Generation, explained
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
+from warmslot.slots.media import TAG
 from warmslot.tasks import Tasks
 
 SCOPE_HEADER = "X-Warmslot-Scope"

@@ -6,13 +6,13 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from warmslot.engine.prompts.media import TAG
 from warmslot.engine.prompts.tokenizing import count_unevaluated
 from warmslot.engine.turns.generation import Generation
 from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.plugin import JSON, Reply, Turn
 from warmslot.servers.client import RefusalError
 from warmslot.slots.lease import Lease
+from warmslot.slots.media import TAG
 from warmslot.slots.padding import FULL_BATCH, has_room_for_filler
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content

@@ -4,10 +4,11 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from warmslot.engine.prompts.media import TAG, Media
+from warmslot.engine.prompts.media import Media
 from warmslot.engine.prompts.model import LoadedModel
 from warmslot.host.chain import Chain
 from warmslot.plugin import Turn
+from warmslot.slots.media import TAG
 from warmslot.slots.prefill import Slice
 from warmslot.slots.prefix import common_length
 from warmslot.slots.rates import Rates

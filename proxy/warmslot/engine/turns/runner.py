@@ -26,6 +26,7 @@ from warmslot.plugin import JSON, Prompt, Reply, Request, Stop, Turn
 from warmslot.servers.client import RefusalError, ServerLostError
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefill import Prefill
+from warmslot.slots.rota import Rota
 from warmslot.slots.state import Job, Phase
 
 REPLY_ROOM = 512
@@ -41,6 +42,7 @@ class Runner:
         self.model = model
         self.pool = pool
         self.chain = chain
+        self.rota = Rota(pool, min(launched.batch_tokens, model.context))
         self._ledger = Ledger()
         self._suspects = Suspects()
         self._attempts: set[Attempt] = set()
@@ -102,7 +104,7 @@ class Runner:
         settling = [
             attempt.work
             for attempt in self._attempts
-            if attempt.work and attempt.job.phase is Phase.BRIEF and attempt.job.content.scope.split("\0")[0] == scope
+            if attempt.work and attempt.job.phase is Phase.BRIEF and attempt.job.content.owner == scope
         ]
         if settling:
             await asyncio.wait(settling)

@@ -3,8 +3,8 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.engine.prompts.media import TAG
 from warmslot.engine.turns.pause import slice_ends
+from warmslot.slots.media import TAG
 
 PICTURE = f"<__media:{'0' * 32}__>"
 

@@ -5,7 +5,14 @@ from typing import Any
 import orjson
 
 from warmslot.edge.body import expect, invalid, objects, optional
-from warmslot.edge.dialects.translation import as_content, function_call, image_part, report_ignored, text_part
+from warmslot.edge.dialects.translation import (
+    as_content,
+    function_call,
+    image_part,
+    report_ignored,
+    text_field,
+    text_part,
+)
 from warmslot.edge.validation import MAX_MESSAGES, MAX_PARTS
 from warmslot.plugin import JSON, Message, Request
 
@@ -56,12 +63,12 @@ def _add_reply(reply: Message, blocks: list[tuple[str, JSON]]) -> None:
     for name, block in blocks:
         match block["type"]:
             case "text":
-                reply["content"] += _text(block, "text", name)
+                reply["content"] += text_field(block, "text", name)
             case "thinking":
-                reply["reasoning_content"] = reply.get("reasoning_content", "") + _text(block, "thinking", name)
+                reply["reasoning_content"] = reply.get("reasoning_content", "") + text_field(block, "thinking", name)
             case "tool_use":
                 arguments = orjson.dumps(optional(block, "input", dict, {}, within=name)).decode()
-                call = function_call(_text(block, "id", name), _text(block, "name", name), arguments)
+                call = function_call(text_field(block, "id", name), text_field(block, "name", name), arguments)
                 reply.setdefault("tool_calls", []).append(call)
             case _:
                 raise invalid(f"{name}.type", "must be text, thinking or tool_use in an assistant's message")
@@ -78,7 +85,7 @@ def _result(block: JSON, name: str) -> Message:
     parts = _parts(block.get("content") or "", f"{name}.content")
     if optional(block, "is_error", bool, within=name):
         parts.insert(0, text_part("[The tool failed]"))
-    return {"role": "tool", "tool_call_id": _text(block, "tool_use_id", name), "content": as_content(parts)}
+    return {"role": "tool", "tool_call_id": text_field(block, "tool_use_id", name), "content": as_content(parts)}
 
 
 def _parts(content: Any, param: str) -> list[JSON]:
@@ -88,7 +95,7 @@ def _parts(content: Any, param: str) -> list[JSON]:
 def _parts_of(block: JSON, name: str) -> list[JSON]:
     match block.get("type"):
         case "text":
-            return [text_part(_text(block, "text", name))]
+            return [text_part(text_field(block, "text", name))]
         case "image":
             return [image_part(_image_url(expect(block.get("source"), dict, f"{name}.source"), f"{name}.source"))]
         case "document":
@@ -97,7 +104,7 @@ def _parts_of(block: JSON, name: str) -> list[JSON]:
         case "search_result":
             return _headings(block, name, "title", "source") + _parts(block.get("content"), f"{name}.content")
         case "tool_reference":
-            return [text_part(_text(block, "tool_name", name))]
+            return [text_part(text_field(block, "tool_name", name))]
     raise invalid(f"{name}.type", "must be text, image, document, search_result or tool_result")
 
 
@@ -107,19 +114,15 @@ def _headings(block: JSON, name: str, *fields: str) -> list[JSON]:
 
 def _image_url(source: JSON, name: str) -> str:
     if source.get("type") == "base64":
-        return f"data:{_text(source, 'media_type', name)};base64,{_text(source, 'data', name)}"
+        return f"data:{text_field(source, 'media_type', name)};base64,{text_field(source, 'data', name)}"
     if source.get("type") == "url":
-        return _text(source, "url", name)
+        return text_field(source, "url", name)
     raise invalid(f"{name}.type", 'must be "base64" or "url": Warmslot keeps no files')
 
 
 def _document(source: JSON, name: str) -> list[JSON]:
     if source.get("type") == "text":
-        return [text_part(_text(source, "data", name))]
+        return [text_part(text_field(source, "data", name))]
     if source.get("type") == "content":
         return _parts(source.get("content"), f"{name}.content")
     raise invalid(f"{name}.type", 'must be "text" or "content": llama-server reads no PDF or file')
-
-
-def _text(holder: JSON, field: str, name: str) -> str:
-    return expect(holder.get(field), str, f"{name}.{field}")

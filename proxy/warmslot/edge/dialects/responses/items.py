@@ -6,7 +6,14 @@ from typing import Any
 from warmslot.edge.body import expect, invalid, objects, optional
 from warmslot.edge.dialects.responses.store import ResponseStore
 from warmslot.edge.dialects.responses.tools import Toolbox, custom_arguments, flat_name
-from warmslot.edge.dialects.translation import as_content, function_call, image_part, report_ignored, text_part
+from warmslot.edge.dialects.translation import (
+    as_content,
+    function_call,
+    image_part,
+    report_ignored,
+    text_field,
+    text_part,
+)
 from warmslot.edge.validation import MAX_MESSAGES, MAX_PARTS
 from warmslot.plugin import JSON, Message, Request
 
@@ -38,7 +45,7 @@ class History:
         self._references += 1
         if self._references > MAX_REFERENCES:
             raise invalid("input", f"has more than {MAX_REFERENCES} item references")
-        return self._store.item(_text(reference, "id", name), f"{name}.id")
+        return self._store.item(text_field(reference, "id", name), f"{name}.id")
 
     def _add(self, item: JSON, name: str) -> None:
         match kind := optional(item, "type", str, "message", within=name):
@@ -47,11 +54,11 @@ class History:
             case "reasoning":
                 self._add_reasoning(item, name)
             case "function_call":
-                self._add_call(item, name, _text(item, "arguments", name) or "{}")
+                self._add_call(item, name, text_field(item, "arguments", name) or "{}")
             case "custom_tool_call":
-                self._add_call(item, name, custom_arguments(_text(item, "input", name)))
+                self._add_call(item, name, custom_arguments(text_field(item, "input", name)))
             case "function_call_output" | "custom_tool_call_output":
-                result = {"role": "tool", "tool_call_id": _text(item, "call_id", name)}
+                result = {"role": "tool", "tool_call_id": text_field(item, "call_id", name)}
                 self.messages.append({**result, "content": _content(item.get("output"), f"{name}.output")})
             case "additional_tools":
                 self._toolbox.add(item.get("tools"), f"{name}.tools")
@@ -75,7 +82,7 @@ class History:
     def _add_reasoning(self, item: JSON, name: str) -> None:
         field = "content" if item.get("content") else "summary"
         parts = objects(item.get(field) or [], f"{name}.{field}", MAX_PARTS)
-        if not (text := "\n".join(_text(part, "text", part_name) for part_name, part in parts)):
+        if not (text := "\n".join(text_field(part, "text", part_name) for part_name, part in parts)):
             if item.get("encrypted_content"):
                 report_ignored(self._origin, "encrypted reasoning")
             return
@@ -84,7 +91,7 @@ class History:
         reply["reasoning_content"] = reply.get("reasoning_content", "") + text
 
     def _add_call(self, item: JSON, name: str, arguments: str) -> None:
-        call = function_call(_text(item, "call_id", name), flat_name(item, name), arguments)
+        call = function_call(text_field(item, "call_id", name), flat_name(item, name), arguments)
         (self._last_reply() or self._new_reply()).setdefault("tool_calls", []).append(call)
 
     def _last_reply(self) -> Message | None:
@@ -106,7 +113,7 @@ def _content(content: Any, param: str) -> str | list[JSON]:
 def _part(part: JSON, name: str) -> JSON:
     kind = expect(part.get("type"), str, f"{name}.type")
     if kind in _TEXTS:
-        return text_part(_text(part, _TEXTS[kind], name))
+        return text_part(text_field(part, _TEXTS[kind], name))
     if kind == "input_image":
         if part.get("file_id"):
             raise invalid(f"{name}.file_id", "can't be used, as Warmslot keeps no files. Send `image_url`")
@@ -129,7 +136,3 @@ def _file_text(part: JSON, name: str) -> str:
         raise invalid(f"{name}.file_data", "is not UTF-8 text in base64") from None
     title = optional(part, "filename", str, within=name)
     return f"{title}\n{text}" if title else text
-
-
-def _text(holder: JSON, field: str, name: str) -> str:
-    return expect(holder.get(field), str, f"{name}.{field}")
