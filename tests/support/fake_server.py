@@ -65,8 +65,8 @@ class Slot:
 
     def view(self):
         progress = [{"n_decoded": self.decoded}]
-        view = {"id": self.id, "is_processing": self.busy, "next_token": progress, "generated": self.generated}
-        return view | {"prompt": self.text[: len(self.text) - len(self.generated)]}
+        view = {"id": self.id, "is_processing": self.busy, "next_token": progress}
+        return view | {"prompt": self.text[: len(self.text) - len(self.generated)], "generated": self.generated}
 
 
 class Fake:

@@ -52,10 +52,15 @@ class Client:
         self._connections.close()
 
     async def get(self, path: str, headers: Headers = None) -> Any:
-        return await self._call("GET", path, b"", headers)
+        return _parsed(await self._call("GET", path, b"", headers))
+
+    async def slots(self, *, with_prompts: bool = True) -> list[JSON]:
+        """The server shows every slot's whole prompt, and parsing those can be much of a turn's cost."""
+        answer = await self._call("GET", "/slots", b"", None)
+        return list(_parsed(answer if with_prompts else without_prompts(answer)))
 
     async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
-        answer = await self._call("POST", path, orjson.dumps(body), headers)
+        answer = _parsed(await self._call("POST", path, orjson.dumps(body), headers))
         self.progress += not path.startswith(_WITHOUT_INFERENCE) or not self.open_calls
         return answer
 
@@ -77,7 +82,7 @@ class Client:
 
         await self._call("POST", path, orjson.dumps(body), headers, sink)
 
-    async def _call(self, method: str, path: str, data: bytes, headers: Headers, sink: Sink | None = None) -> Any:
+    async def _call(self, method: str, path: str, data: bytes, headers: Headers, sink: Sink | None = None) -> bytes:
         if self._connections.is_closed:
             raise ServerLostError("it is shutting down")
         self.open_calls += 1
@@ -94,9 +99,29 @@ class Client:
             self.open_calls -= 1
 
 
-async def _read(connection: Connection, sink: Sink | None) -> Any:
+def without_prompts(slots: bytes) -> bytes:
+    """Cut each `prompt` out of `/slots`. Inside a string every quote is escaped, so keys can be searched for."""
+    kept, at = [], 0
+    while (start := slots.find(b',"prompt":"', at)) >= 0:
+        end = slots.find(b'","', start + len(b',"prompt":"'))
+        if not slots.startswith(b'","generated":', end):
+            return slots
+        kept.append(slots[at:start])
+        at = end + 1
+    return b"".join([*kept, slots[at:]])
+
+
+def _parsed(answer: bytes) -> Any:
+    try:
+        return orjson.loads(answer)
+    except orjson.JSONDecodeError as error:
+        raise ServerLostError(type(error).__name__) from error
+
+
+async def _read(connection: Connection, sink: Sink | None) -> bytes:
     if sink and connection.status == 200:
-        return await connection.pour(sink)
+        await connection.pour(sink)
+        return b""
     pieces: list[bytes] = []
     size = 0
 
@@ -110,7 +135,7 @@ async def _read(connection: Connection, sink: Sink | None) -> Any:
     await connection.pour(collect)
     if connection.status != 200:
         raise _refusal(connection.status, b"".join(pieces))
-    return orjson.loads(b"".join(pieces))
+    return b"".join(pieces)
 
 
 def _refusal(status: int, answer: bytes) -> RefusalError:

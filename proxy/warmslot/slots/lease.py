@@ -118,7 +118,7 @@ class Lease:
         `is_ours` tells the slot from others when the server chose it.
         """
         while True:
-            views: list[JSON] = await self.server.client.get("/slots")
+            views = await self.server.client.slots(with_prompts=not self.plan.pinned)
             if self.plan.pinned:
                 if not views[self.slot.id]["is_processing"]:
                     return views[self.slot.id]

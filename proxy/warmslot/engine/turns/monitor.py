@@ -50,7 +50,7 @@ class Monitor:
     async def _poll(self, server: Server, silent: list[Attempt]) -> None:
         try:
             with contextlib.suppress(RequestError):
-                views = await server.client.get("/slots")
+                views = await server.client.slots()
                 for attempt in silent:
                     if attempt.lease and attempt.lease.server is server and attempt.catch_up(views):
                         server.client.progress += 1
