@@ -239,6 +239,8 @@ def main():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--kv-unified", action="store_true")
     fake = Fake(options := parser.parse_known_args()[0])
+    if options.model.endswith(".gguf") and not Path(options.model).exists():
+        sys.exit("failed to load model")
     app = web.Application(middlewares=[fake.guard], client_max_size=2**27)
     posts = {"/apply-template": fake.template, "/tokenize": fake.tokenize, "/slots/{slot}": fake.act}
     posts |= dict.fromkeys(("/completion", "/v1/chat/completions"), fake.generate)
