@@ -3,8 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import models
+from tests.support.forcing import puppet_file
 from tests.support.serving import Warmslot, wait_for
 from tests.support.talk import ENDLESS, QUICK, Conversation, user
+from tests.support.templates import path_of
 
 HELLO = [user("Hello")]
 
@@ -38,6 +40,17 @@ def test_conversations_are_warm_after_every_swap_and_a_pinned_model_stays(tmp_pa
             assert conversations[name].is_warm(warmslot, model=name)
             assert (warmslot.loaded(), len(warmslot.servers())) == ([name, "pin"], 2)
         assert warmslot.status("pin")["events"]["load"] == 1
+
+
+def test_a_file_that_is_replaced_between_loads_is_read_afresh(tmp_path):
+    path = puppet_file(tmp_path, "steady")
+    with Warmslot(tmp_path, {"model": path, "slots": 1, "context": 512}) as warmslot:
+        templates = []
+        for name in ("steady", "strict"):
+            warmslot.ok("/admin/unload", {})
+            puppet_file(tmp_path, name).replace(path)
+            templates.append(warmslot.ok("/props")["chat_template"])
+    assert templates == [path_of(name).read_text() for name in ("steady", "strict")]
 
 
 def test_a_memory_budget_decides_how_many_stay(tmp_path):

@@ -18,6 +18,13 @@ def test_values_are_kept_apart_by_model_plugin_and_scope():
         assert PluginStorage(database, model, plugin, Plugin).get(scope, "k") is None
 
 
+def test_more_keys_than_one_statement_takes_are_all_read():
+    storage, values = PluginStorage(Database(None, 10**7), "m", "p", Plugin), {str(n): n for n in range(1200)}
+    for key, value in values.items():
+        storage.put("", key, value)
+    assert storage.get_many("", list(values)) == values
+
+
 def test_the_oldest_values_go_when_the_limit_is_reached():
     database = Database(None, 10_000)
     storage = PluginStorage(database, "m", "p", Plugin)

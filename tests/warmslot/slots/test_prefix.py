@@ -11,8 +11,9 @@ def naive_length(a, b):
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-@given(texts, texts)
-def test_common_length(a, b):
+@given(st.integers(0, 1000), texts, texts, st.integers(0, 1000))
+def test_common_length(before, a, b, after):
+    a, b = (b"x" * before + text + b"x" * after for text in (a, b))
     assert common_length(a, b) == naive_length(a, b)
 
 
@@ -29,3 +30,7 @@ def test_the_index_finds_what_a_scan_would(changes, wanted):
     found = index.nearest(wanted, 3)
     assert [length for length, _ in found] == sorted(filter(None, shared.values()), reverse=True)[:3]
     assert all(shared[item] == length for length, item in found)
+    longer = [content.text for content in dict(changes).values() if content and content.scope == wanted.scope]
+    first = min((text for text in longer if text.startswith(wanted.text)), default=None)
+    following = dict(changes).get(index.following(wanted))
+    assert (following.text if following else None) == first

@@ -62,6 +62,27 @@ def test_a_conversation_returns_to_its_slot_with_nothing_saved():
     assert (again.slot, again.reused, again.save, again.source) == (first.slot, 100, False, None)
 
 
+def test_a_turn_that_only_adds_is_priced_once_unless_a_plugin_charges_for_its_slot():
+    for charge, stays in ((0, True), (100, False)):
+        bench, priced = Bench(), []
+        home = bench.run("a" * 100).slot
+
+        def score(option, home=home, charge=charge, priced=priced):
+            priced.append(option)
+            return charge * (option.slot == home.id)
+
+        bench.submit("a" * 150).score = score
+        plan = bench.scheduler.next(bench.now).outcome
+        assert (plan.slot is home, len(priced) == 1) == (stays, stays)
+
+
+def test_a_snapshot_that_holds_more_beats_a_slot_that_could_be_added_to():
+    bench = Bench()
+    bench.run("a" * 100)
+    snapshot = bench.save("a" * 1000)
+    assert bench.run("a" * 1050).source is snapshot
+
+
 def test_the_stalest_conversation_is_evicted_and_saved():
     bench = Bench()
     first = bench.run("a" * 100)
