@@ -89,10 +89,8 @@ async def _pause(proxy: Client) -> None:
     def is_busy(model: JSON) -> bool:
         return bool(model["prefills"]) or model["servers"][0]["slots"][0]["state"] != "idle"
 
-    # Twice, because the prefill is planned a moment after the slot is released.
-    for _ in range(2):
-        while is_busy((await proxy.get("/admin/status"))["models"][_name(Mode.PAUSE)]):  # noqa: ASYNC110
-            await asyncio.sleep(POLL_SECONDS)
+    while is_busy((await proxy.get("/admin/status"))["models"][_name(Mode.PAUSE)]):  # noqa: ASYNC110
+        await asyncio.sleep(POLL_SECONDS)
 
 
 def _name(mode: Mode) -> str:

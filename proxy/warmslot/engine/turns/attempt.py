@@ -42,11 +42,10 @@ class Attempt:
         self.work: asyncio.Task[None] | None = None
         self._pool = pool
         self._outcome: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._settle: Settle | None = None
 
-    async def reply(self, settle: Settle | None = None) -> Reply:
-        """`settle` is awaited after the client has been answered, and before the slot is released."""
-        self._settle = settle
+    async def reply(self, settle: Settle | None = None, released: Callable[[], None] = lambda: None) -> Reply:
+        """`settle` is awaited once the client is answered. `released` is called in the step that frees the slot."""
+        self._settle, self._released = settle, released
         self._pool.submit(self.job, self._granted)
         try:
             return await self._outcome
@@ -111,6 +110,7 @@ class Attempt:
             self._resolve(ShuttingDownError())
             text = reply.content if reply.raw is None else reply.raw
             self.left_behind = lease.release(text.encode(), reply.generated_tokens, lost=lost)
+            self._released()
 
     async def _pad(self, lease: Lease) -> None:
         rates, content, text = self._pool.keeper.rates, self.job.content, self._paddable

@@ -155,10 +155,9 @@ class Runner:
 
         self._attempts.add(attempt)
         try:
-            return await attempt.reply(settle)
+            return await attempt.reply(settle, lambda: self._conclude(attempt, trace))
         finally:
             if attempt.work:
-                attempt.work.add_done_callback(lambda _: self._conclude(attempt, trace))
                 trace.afterwork.append(attempt.work)
             else:
                 self._attempts.discard(attempt)
