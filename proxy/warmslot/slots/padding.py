@@ -40,13 +40,15 @@ class Padding:
     def may_pay(self, context: int, prefill_seconds: float) -> bool:
         return self.tokens_for(FULL_BATCH - 1, context, prefill_seconds) > 0
 
-    def tokens_for(self, new_tokens: int, context: int, prefill_seconds: float) -> int:
+    def tokens_for(self, new_tokens: int, context: int, prefill_seconds: float, *, is_alone: bool = True) -> int:
         """How much filler to add to at least `new_tokens`. `prefill_seconds` is a token's cost in a full batch."""
-        if not self.enabled or self.micro_batch < FULL_BATCH:
+        if not self.enabled or self.micro_batch <= FULL_BATCH:
             return 0
         last_batch = new_tokens % self.micro_batch
+        # The server evaluates a prompt's first token apart, with the tokens that other slots are generating.
+        full = FULL_BATCH + (not is_alone)
         slow = self._token_seconds or SUSPECTED_PENALTY * prefill_seconds * self.suspected
         slow *= min(context / self._context, 1)
         # The request proper evaluates its last token again, the slow way.
         saving = (last_batch - 1) * slow - FULL_BATCH * prefill_seconds
-        return FULL_BATCH - last_batch if last_batch < FULL_BATCH and saving > MIN_SAVING_SECONDS else 0
+        return full - last_batch if last_batch < full and saving > MIN_SAVING_SECONDS else 0

@@ -20,6 +20,11 @@ def test_it_pays_only_where_a_small_batch_is_much_slower():
     assert padding.tokens_for(52, 100, 0.01) == 0
 
 
+def test_beside_other_work_a_whole_batch_is_left_after_the_first_token():
+    padding = Padding(enabled=True, suspected=True)
+    assert [padding.tokens_for(new, 2000, 0.01, is_alone=False) for new in (52, 64, 65)] == [13, 1, 0]
+
+
 def test_a_short_first_chat_does_not_clear_a_suspect():
     padding = Padding(enabled=True, suspected=True)
     padding.observe(seconds=0.2, tokens=30, context=30)

@@ -39,4 +39,4 @@ async def count_unevaluated(post: Post, text: str, content: Content, held: Conte
     if not held or not (shared := held.shared_with(content)):
         return await count(text, is_whole=True)
     least = max(await count(content.text[shared:].decode(errors="ignore"), is_whole=False) - JOIN_TOKENS, 0)
-    return max(least, await count(text, is_whole=True) - held.tokens) if least < FULL_BATCH else least
+    return max(least, await count(text, is_whole=True) - held.tokens) if least <= FULL_BATCH else least

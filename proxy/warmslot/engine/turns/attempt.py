@@ -118,7 +118,8 @@ class Attempt:
             return
         if lease.fields["cache_prompt"] and has_room_for_filler(content.tokens, lease.server.context):
             tokens = await count_unevaluated(lease.server.client.post, text, content, lease.held)
-            if filler := rates.padding.tokens_for(tokens, content.tokens, rates.prefill.value):
+            is_alone = len(lease.slot.replica.jobs) == 1
+            if filler := rates.padding.tokens_for(tokens, content.tokens, rates.prefill.value, is_alone=is_alone):
                 self.generation.pad(text, filler)
                 self._pool.events["padded"] += 1
 
