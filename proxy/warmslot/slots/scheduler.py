@@ -185,18 +185,20 @@ class Scheduler:
             targets = list(dict.fromkeys(slot if slot in holders else _servers_choice(slot) for slot in targets))
         plan = planner.best(targets, [slot for slot in holders if not slot.job])
         plan.pinned = own_placement or plan.slot in holders
-        impatient = planner.now - job.arrived > PATIENCE * plan.cost
+        impatient = planner.now - max(job.arrived, job.patient_since) > PATIENCE * plan.cost
         for slot in holders:
             if not (holder := slot.job):
                 continue
             if not own_placement and _encodes_for(holder, job, plan):
                 return None
             # An earlier job's prefill is always worth its wait: the rates may not have been measured yet.
-            if impatient and not (planner.can_share(holder) and holder.arrived <= job.arrived):
+            is_worth_it = planner.can_share(holder) and holder.arrived <= job.arrived
+            if impatient and not is_worth_it:
                 continue
             later = planner.after_waiting(slot)
             if later.reused >= plan.reused + FEW_TOKENS and later.cost < plan.cost:
                 holder.awaited |= planner.can_share(holder)
+                job.patient_since = planner.now if is_worth_it else job.patient_since
                 return None
         return plan
 

@@ -39,6 +39,8 @@ class Job:
     unencoded: int = 0
     generated: int = 0
 
+    patient_since: float = 0.0
+    """When it last waited for an earlier job's prefill, which uses up none of its patience."""
     awaited: bool = False
     """Another job is waiting for this one's prompt to be evaluated."""
 

@@ -83,6 +83,16 @@ def test_a_snapshot_that_holds_more_beats_a_slot_that_could_be_added_to():
     assert bench.run("a" * 1050).source is snapshot
 
 
+def test_a_slow_first_prompt_is_not_given_up_on_just_as_it_ends():
+    bench = Bench()
+    first = bench.start(SYSTEM + "a", max_tokens=1)
+    bench.submit(SYSTEM + "b", max_tokens=1)
+    assert bench.scheduler.next(60) is None
+    first.slot.job.phase = Phase.DECODE
+    assert bench.scheduler.next(60.1) is None
+    assert bench.scheduler.next(120)
+
+
 def test_the_stalest_conversation_is_evicted_and_saved():
     bench = Bench()
     first = bench.run("a" * 100)
