@@ -169,11 +169,14 @@ def run(requests: int, clients: int, seed: int, *, every: int = 40) -> Findings:
         with serving.Warmslot(Path(scratch), model, api_keys=["key-0", "key-1"], key="key-0") as warmslot:
             warmslot.chat([{"role": "user", "content": "Hello"}])
             warmslot.settle()
-            before = _holdings(warmslot)
+            # The connection that asks for the status may not be closed yet when descriptors are counted.
+            counts = [_holdings(warmslot) for _ in range(10)]
+            before = counts[-1] | {"descriptors": min(one["descriptors"] for one in counts)}
             asyncio.run(_storm(warmslot, findings, -(-requests // clients), clients, seed, every))
-            with contextlib.suppress(AssertionError):
+            try:
                 serving.wait_for(lambda: not _leaks(before, warmslot), "all to be given back")
-            findings.leaks = _leaks(before, warmslot)
+            except AssertionError:
+                findings.leaks = _leaks(before, warmslot)
             children = psutil.Process(warmslot.process.pid).children(recursive=True)
         findings.leaks += [f"process {child.pid} outlived Warmslot" for child in children if serving.is_alive(child)]
         findings.wrong += ["a traceback in the log: " + part[:2000] for part in warmslot.log.split("Traceback")[1:]]
