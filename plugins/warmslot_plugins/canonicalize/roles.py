@@ -53,8 +53,9 @@ def _count_ordinary(messages: list[Message]) -> int:
     """How far the history is one that every template takes: a system message, then plain turns in alternation."""
     previous = None
     for index, message in enumerate(messages):
-        if (previous, previous := message["role"]) not in _ORDINARY or "tool_calls" in message:
+        if (previous, message["role"]) not in _ORDINARY or "tool_calls" in message:
             return index
+        previous = message["role"]
     return len(messages)
 
 

@@ -71,9 +71,10 @@ class Database:
         except sqlite3.Error as error:
             self._warn(error)
             return []
-        if rows and min(map(itemgetter(3), rows)) < (now := time.time()) - TOUCH_SECONDS:
+        now = time.time()
+        if stale := [(now, row[4]) for row in rows if row[3] < now - TOUCH_SECONDS]:
             with self._transaction() as connection:
-                connection.executemany("UPDATE entries SET used = ? WHERE rowid = ?", [(now, row[4]) for row in rows])
+                connection.executemany("UPDATE entries SET used = ? WHERE rowid = ?", stale)
         return list(map(itemgetter(0, 1, 2), rows))
 
     def write(self, owner: tuple[str, str, str], key: str, version: int, value: bytes | None) -> None:
