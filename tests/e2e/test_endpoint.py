@@ -15,11 +15,6 @@ QUESTION = [user("Name three colours.")]
 SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
 
 
-def counts(usage):
-    """Bare 7423 gives no count of cached tokens."""
-    return usage.model_dump(exclude={"prompt_tokens_details"} if models.BUILD == "7423" else None)
-
-
 @pytest.fixture(scope="module")
 def warmslot(tmp_path_factory):
     with Warmslot(tmp_path_factory.mktemp("warmslot"), {"model": models.full_model(), "args": "-t 1"}) as endpoint:
@@ -50,13 +45,13 @@ def bare(tmp_path_factory):
 def test_greedy_chat_equals_the_bare_servers(warmslot, bare, fields):
     def whole(endpoint):
         answer = endpoint.sdk().chat.completions.create(**GREEDY | fields)
-        return answer.choices, counts(answer.usage)
+        return answer.choices, answer.usage
 
     def streamed(endpoint):
         options = {"stream": True, "stream_options": {"include_usage": True}}
         *chunks, last = endpoint.sdk().chat.completions.create(**GREEDY | fields | options)
         # The bare server forgets the role when the first token is half a character.
-        return [chunk.choices for chunk in chunks if not chunk.choices[0].delta.role], counts(last.usage)
+        return [chunk.choices for chunk in chunks if not chunk.choices[0].delta.role], last.usage
 
     ours = whole(warmslot)
     assert ours[0][0].message.content
@@ -69,7 +64,7 @@ def test_greedy_completions_equal_the_bare_servers(warmslot, bare, fields):
     fields = GREEDY | {"prompt": "The capital of France is"} | fields
     ours, theirs = (endpoint.sdk().completions.create(**fields) for endpoint in (warmslot, bare))
     assert ours.choices[0].text
-    assert (ours.choices, counts(ours.usage)) == (theirs.choices, counts(theirs.usage))
+    assert (ours.choices, ours.usage) == (theirs.choices, theirs.usage)
     chunks = list(warmslot.sdk().completions.create(**fields, stream=True))
     assert "".join(chunk.choices[0].text for chunk in chunks) == theirs.choices[0].text
     assert chunks[-1].choices[0].finish_reason == theirs.choices[0].finish_reason

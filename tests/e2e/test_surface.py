@@ -15,7 +15,7 @@ from warmslot.templates import puppet
 
 MARKS = {"pre": 300, "suf": 301, "mid": 302}
 OVERRIDES = [f"tokenizer.ggml.fim_{name}_token_id=int:{n}" for name, n in MARKS.items()]
-FILLING = [f"--override-kv={one}" for one in (OVERRIDES if models.BUILD == "7423" else [",".join(OVERRIDES)])]
+FILLING = ["--override-kv", ",".join(OVERRIDES)]
 POOLING = ["--embeddings", "--pooling", "mean"]
 GAP = {"input_prefix": "def add(a, b):\n    ", "input_suffix": "\n\nprint(add(1, 2))", **saying("return a + b")}
 GAP["input_extra"] = [{"filename": "notes.txt", "text": prose("notes", 60)}]

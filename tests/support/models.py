@@ -2,8 +2,9 @@
 
 import os
 from functools import cache
+from pathlib import Path
 
-from tests.support import model_builders, programs
+from tests.support import debian, model_builders, programs
 from warmslot import paths
 from warmslot.provision import fetch_model, find_llama_server
 from warmslot.provision.files import exclusive, staged
@@ -12,14 +13,17 @@ from warmslot.provision.files import exclusive, staged
 FORMAT_VERSION = 2
 # Read at import, so that a test which moves WARMSLOT_HOME does not build everything again.
 CACHE = paths.home() / "test-models" / f"v{FORMAT_VERSION}"
-BUILD = os.environ.get("TEST_BUILD")
-"""A conda-forge build to run the tests on, such as 7423."""
 SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @cache
 def llama_server():
-    return programs.llama_server(BUILD) if BUILD else find_llama_server(None)
+    """`TEST_SERVER`, else a current build: Debian's where apt has it, or the one that Warmslot would install."""
+    if chosen := os.environ.get("TEST_SERVER"):
+        return Path(chosen).absolute()
+    if debian.mirror():
+        return programs.prepared("debian-llama.cpp", debian.unpack_server) / "llama-server"
+    return find_llama_server(None)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Other programs that tests run. Each is installed once from conda-forge, under Warmslot's home."""
+"""Other programs that tests run. Each is installed once, under Warmslot's home."""
 
 import asyncio
 import shutil
@@ -13,15 +13,20 @@ FOLDER = paths.home() / "test-programs"
 
 
 @cache
-def installed(name, *specs):
-    """The `bin` folder of an environment with these packages."""
+def prepared(name, prepare, *arguments):
+    """The `bin` folder that `prepare` makes."""
     prefix = FOLDER / name
     with exclusive(prefix):
         if not (prefix / "finished").exists():
             shutil.rmtree(prefix, ignore_errors=True)
-            install(prefix, *specs)
+            prepare(prefix, *arguments)
             (prefix / "finished").touch()
     return prefix / "bin"
+
+
+def installed(name, *specs):
+    """The `bin` folder of an environment with these packages of conda-forge."""
+    return prepared(name, install, *specs)
 
 
 def llama_server(build):
