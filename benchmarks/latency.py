@@ -19,10 +19,10 @@ STREAMS, STREAM_TOKENS, ROUNDS = 4, 100, 7
 
 @contextlib.contextmanager
 def _pair(model: Path, *args: object) -> Iterator[list[serving.Endpoint]]:
-    """Warmslot with no padding, which would hide what it adds, and a bare server."""
+    """Warmslot and a bare server."""
     words = ["--threads", "1", *map(str, args)]
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
-        keys = {"model": model, "slots": 4, "context": 4096, "args": words, "pad_batches": False}
+        keys = {"model": model, "slots": 4, "context": 4096, "args": words}
         with (
             serving.Warmslot(Path(scratch), keys) as warmslot,
             serving.Bare(Path(scratch), model, "-np", 4, "-c", 4 * 4096, *words) as bare,

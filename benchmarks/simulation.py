@@ -11,7 +11,7 @@ from typing import cast
 from benchmarks.prose import paragraphs
 from benchmarks.tables import markdown
 from warmslot.plugin import Storage
-from warmslot.slots.abilities import Abilities
+from warmslot.servers.capabilities import Capabilities
 from warmslot.slots.prefix import Content, PrefixIndex
 from warmslot.slots.rates import Rates
 from warmslot.slots.scheduler import Scheduler
@@ -45,7 +45,7 @@ class Simulation:
         self._prose = [f"{paragraph}\n".encode() for paragraph in paragraphs()]
         self._score = Affinity(AffinitySettings(), cast(Storage, None)).score_slot  # It stores nothing.
         self._index: PrefixIndex[Snapshot] = PrefixIndex()
-        self._scheduler = Scheduler(Rates(Abilities()), self._index)
+        self._scheduler = Scheduler(Rates(Capabilities()), self._index)
         for _ in range(slots // SLOTS_A_SERVER):
             self._scheduler.set_up(self._scheduler.add_replica(SLOTS_A_SERVER), True)
 

@@ -13,10 +13,10 @@ from warmslot.engine.remote.deployment import RemoteDeployment
 from warmslot.engine.resources import Resources, open_resources
 from warmslot.errors import RequestError, SetupError
 from warmslot.provision import find_llama_server
-from warmslot.servers.advice import Machine, advice, cpu_features
+from warmslot.servers.advice import Machine, advice
 from warmslot.servers.binary import Binary, ask
+from warmslot.servers.capabilities import Feature
 from warmslot.servers.devices import usable_cores
-from warmslot.servers.lifeline import runtime_folder
 
 FEATURES = {
     "--mmproj": "images",
@@ -58,16 +58,12 @@ class Doctor:
         env = environment({})
         binary, machine = await Binary.probe(path, env), await Machine.inspect()
         version = [line for line in (await ask(path, ["--version"], env)).splitlines() if "version" in line]
-        with runtime_folder() as folder:
-            # It says what it was built for only on its way to loading a model.
-            start = ["--model", str(folder / "none.gguf"), "--host", str(folder / "none.sock")]
-            log = (await ask(path, start, env)).splitlines()
-        notes = list(advice(machine, binary.gpus, log, uses_gpu=bool(binary.gpus)))
+        notes = list(advice(machine, binary, [], uses_gpu=bool(binary.gpus)))
         self._said.update(notes)
         return [
             f"llama-server {path}",
             *(f"  {line}" for line in version[:1]),
-            f"  CPU: {usable_cores()} cores; built for {', '.join(cpu_features(log) or ['it does not say'])}",
+            f"  CPU: {usable_cores()} cores; built for {', '.join(binary.cpu_features or ['it does not say'])}",
             *([f"  GPU: {gpu}" for gpu in binary.gpus] or ["  GPU: none"]),
             f"  Features: {', '.join(name for flag, name in FEATURES.items() if flag in binary.flags)}",
             *(f"  WARNING: {note}" for note in notes),
@@ -87,7 +83,8 @@ class Doctor:
                 str(runner),
                 f"Memory: about {deployment.size / 1024**2:,.0f} MB",
                 f"Images: {'yes' if deployment.card.vision else 'no'}",
-                f"Exact prompts: {'yes' if runner.model.exact_prompts else 'no, so turns are mended in the pause'}",
+                f"Proved: {', '.join(one for one in Feature if runner.launched.capabilities.has(one)) or 'nothing'}",
+                *(f"WARNING: lost {loss}" for loss in runner.pool.keeper.checks.lost.values()),
                 *(f"Replica {n}: {' '.join(flags)}" for n, flags in enumerate(runner.launched.placements) if flags),
                 *(f"WARNING: {note}" for note in runner.launched.advice if note not in self._said),
             ]

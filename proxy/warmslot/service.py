@@ -103,7 +103,7 @@ class Service:
         )
 
     def _check_scopes(self, runner: Runner) -> None:
-        server_places = not runner.launched.abilities.snapshots
+        server_places = not runner.launched.capabilities.snapshots
         warn_about_shared_cache(self._setup.config, runner.model.name, server_places=server_places)
 
     def _watched(self) -> Stamps:

@@ -21,6 +21,13 @@ KEYS = [
 ]
 
 
+def with_a_page(folder):
+    """A distribution's build may have no chat page of its own."""
+    (folder / "index.html").write_text("<p>Chat</p>")
+    model = puppet_model(folder, "steady")
+    return model | {"args": [*model["args"], "--path", folder]}
+
+
 def bearer(key, **headers):
     return {"Authorization": f"Bearer {key}"} | {name.replace("_", "-"): value for name, value in headers.items()}
 
@@ -33,7 +40,7 @@ def outcome(endpoint, path, body=None, headers=None, method=None):
 @pytest.fixture(scope="module")
 def keyed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keyed")
-    with Warmslot(folder, puppet_model(folder, "steady"), api_keys=KEYS) as endpoint:
+    with Warmslot(folder, with_a_page(folder), api_keys=KEYS) as endpoint:
         yield endpoint
 
 
@@ -41,7 +48,7 @@ def keyed(tmp_path_factory):
 def keyless(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keyless")
     settings = {"cors_origins": ["https://chat.example"], "allowed_hosts": ["*.lab.example"]}
-    with Warmslot(folder, puppet_model(folder, "steady"), **settings) as endpoint:
+    with Warmslot(folder, with_a_page(folder), **settings) as endpoint:
         yield endpoint
 
 

@@ -1,4 +1,4 @@
-"""Other builds of llama-server: older ones for real, and the newest through a fake."""
+"""Other builds of llama-server: older ones for real, and faults of later ones through a fake."""
 
 import json
 import subprocess
@@ -10,11 +10,9 @@ import pytest
 from benchmarks import thinker
 from tests.support import fake_server, models, programs
 from tests.support.forcing import talk
-from tests.support.pictures import noise, showing
 from tests.support.serving import Warmslot
-from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, prose, reused, user
+from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, user
 from tests.support.templates import assistant, call, result
-from warmslot.provision import find_llama_server
 from warmslot.templates import puppet
 
 HELLO = [user("Hello")]
@@ -43,7 +41,7 @@ def test_build_7423_keeps_a_crowd_warm_through_an_upgrade_of_the_state_folder(tm
             list(warmslot.events("/completion", {"prompt": "Go", **ENDLESS, "max_tokens": 9}))[-1]["tokens_predicted"]
             == 9
         )
-    with Warmslot(tmp_path, QUICK, llama_server=find_llama_server(None)) as warmslot:
+    with Warmslot(tmp_path, QUICK, llama_server=models.current_server()) as warmslot:
         assert evaluated(crowd[0].ask(warmslot)) > 200
 
 
@@ -58,6 +56,36 @@ def test_build_7423_keeps_a_respelled_call_in_a_format_that_it_knows(tmp_path):
         respelled = assistant(None, tool_calls=[call('{"city": "Oslo", "days": 3}', "new", "forecast")])
         second = talk(warmslot, "chat", [*asked, respelled, result("Rain", "new")], None, tools=tools, max_tokens=1)
     assert second.reused == first.held
+
+
+def test_build_9222_gets_a_quantized_kv_cache_unless_the_flags_or_the_model_rule_it_out(tmp_path):
+    plain = QUICK | {"model": models.one_layer_model(), "llama_server": models.conda_server(), "pad_batches": True}
+    narrow = puppet.write(tmp_path / "narrow.gguf", thinker.TEMPLATE.read_text())
+    configured = {
+        "default": plain,
+        "chosen": plain | {"args": "-t 1 -ctk f16"},
+        "no flash attention": plain | {"args": "-t 1 -fa off"},
+        "current": plain | {"llama_server": models.current_server()},
+        "narrow heads": plain | {"model": narrow, "args": "-t 1 --override-kv llama.attention.head_count=int:2"},
+    }
+    with Warmslot(tmp_path, models=configured, max_loaded_models=1) as warmslot:
+        quantized = []
+        for name in configured:
+            assert "padding_n" not in warmslot.chat(HELLO, model=name)["timings"]
+            quantized += [name] * ("q8_0" in warmslot.servers()[0].cmdline())
+        assert quantized == ["default"]
+        assert warmslot.log.count("using a q8_0 KV cache") == 1
+
+
+def test_the_chat_page_of_build_9222_is_served(tmp_path):
+    with (
+        Warmslot(tmp_path, QUICK, llama_server=models.conda_server()) as warmslot,
+        warmslot.open("/") as page,
+        warmslot.open("/bundle.css") as style,
+    ):
+        assert b"bundle.js" in page.read()
+        assert style.headers["Content-Type"].startswith("text/css")
+        assert len(style.read()) == int(style.headers["Content-Length"]) > 0
 
 
 def newest(folder, quirks="comments", **model):
@@ -98,22 +126,6 @@ def test_its_sliding_window_restores_are_found_out(tmp_path, quirk, snapshots):
     with newest(tmp_path, quirk) as warmslot:
         assert warmslot.status()["snapshots"] == snapshots
         assert warmslot.chat(HELLO)["choices"]
-
-
-def test_it_has_snapshots_with_a_projector(tmp_path):
-    with newest(tmp_path, mmproj=models.tiny_projector()) as warmslot:
-        assert warmslot.status()["snapshots"] == "full"
-        assert stays_warm(warmslot)
-
-
-def test_its_snapshots_keep_a_picture_across_a_restart(tmp_path):
-    binary, keys = fake_server.program(tmp_path), QUICK | {"mmproj": models.tiny_projector()}
-    asked = [showing(noise(0), prose(0, 200))]
-    with Warmslot(tmp_path, keys, llama_server=binary) as warmslot:
-        first = warmslot.chat(asked)
-    with Warmslot(tmp_path, keys, llama_server=binary) as warmslot:
-        second = warmslot.chat([*asked, first["choices"][0]["message"], user("And?")])
-    assert reused(second) >= first["usage"]["prompt_tokens"]
 
 
 def test_the_doctor_reads_its_version_and_its_empty_list_of_devices(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from tests.support import models
 from tests.support.pictures import noise, showing
 from tests.support.serving import Warmslot
-from tests.support.talk import QUICK, evaluated, prose, reused, user
+from tests.support.talk import ENDLESS, QUICK, evaluated, prose, reused, user
 
 CHAT = "/v1/chat/completions"
 PLAIN = {"grammar": 'root ::= "a"'}
@@ -21,9 +21,9 @@ def seeing(**keys):
     return QUICK | {"mmproj": models.tiling_projector()} | keys
 
 
-@pytest.fixture(scope="module")
-def warmslot(tmp_path_factory):
-    with Warmslot(tmp_path_factory.mktemp("album"), seeing(replicas=2)) as warmslot:
+@pytest.fixture(scope="module", params=[models.llama_server, models.conda_server], ids=["tested", "no-snapshots"])
+def warmslot(tmp_path_factory, request):
+    with Warmslot(tmp_path_factory.mktemp("album"), seeing(replicas=2, llama_server=request.param())) as warmslot:
         yield warmslot
 
 
@@ -31,7 +31,7 @@ def encodes(warmslot, picture, question):
     return evaluated(warmslot.chat([showing(noise(picture), question)], **PLAIN)) > PICTURE_TOKENS
 
 
-@pytest.mark.parametrize("count", [4, 7], ids=["in-the-slots", "in-the-servers-own-caches"])
+@pytest.mark.parametrize("count", [4, 7], ids=["in-the-slots", "evicted"])
 def test_each_picture_is_encoded_once_in_whatever_order_it_is_asked_about(warmslot, count):
     asked = [(f"{count} {picture}", f"Question {number}?") for picture in range(count) for number in range(3)]
     random.Random(0).shuffle(asked)
@@ -43,6 +43,18 @@ def test_questions_asked_together_share_one_encoding(warmslot):
     with ThreadPoolExecutor(8) as pool:
         asked = [(f"together {number % 2}", f"Question {number}?") for number in range(8)]
         assert sum(pool.map(lambda pair: encodes(warmslot, *pair), asked)) == 2
+
+
+def test_long_answers_about_one_picture_share_its_encoding_too(warmslot):
+    def ask(number):
+        return warmslot.chat([showing(noise("long answers"), f"Question {number}?")], **ENDLESS | {"max_tokens": 30})
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(ask, range(4)))
+    # Without snapshots the encoding is in one slot only, and a second may be worth less than the wait.
+    if warmslot.status()["snapshots"] == "full":
+        assert sum(evaluated(answer) > PICTURE_TOKENS for answer in answers) == 1
+    assert {answer["usage"]["completion_tokens"] for answer in answers} == {30}
 
 
 def test_pictures_that_came_together_under_the_same_words_are_found_again(warmslot):

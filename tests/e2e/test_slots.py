@@ -11,6 +11,10 @@ from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, prose, r
 SYSTEM = prose("system", 600)
 
 
+def without_snapshots():
+    return {"mmproj": models.tiny_projector(), "llama_server": models.conda_server()}
+
+
 def together(work, items):
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(work, items))
@@ -115,13 +119,15 @@ def test_replies_that_outgrow_the_pool_together_are_tried_again(tmp_path):
     ("model", "snapshots"),
     [
         (lambda: {"model": models.sliding_window_model()}, "extend-only"),
-        (lambda: {"model": models.recurrent_model()}, "extend-only"),
-        (lambda: {"mmproj": models.tiny_projector()}, "none"),
-        (lambda: {"mmproj": models.tiny_projector(), "context": None, "shared_context": 2048}, "none"),
+        (lambda: {"model": models.recurrent_model(), "llama_server": models.conda_server()}, "extend-only"),
+        (lambda: {"model": models.recurrent_model(), "llama_server": models.current_server()}, "extend-only"),
+        (lambda: {"mmproj": models.tiny_projector(), "llama_server": models.current_server()}, "full"),
+        (without_snapshots, "none"),
+        (lambda: without_snapshots() | {"context": None, "shared_context": 2048}, "none"),
     ],
-    ids=["sliding-window", "recurrent", "projector", "projector-pool"],
+    ids=["sliding-window", "recurrent-9222", "recurrent", "projector", "projector-9222", "projector-pool-9222"],
 )
-def test_models_without_full_snapshots_stay_warm_too(tmp_path, model, snapshots):
+def test_every_kind_of_model_stays_warm(tmp_path, model, snapshots):
     # Random weights write stray bytes, which no client could send back.
     plain = {"grammar": 'root ::= "a"'}
     with Warmslot(tmp_path, QUICK | model()) as warmslot:

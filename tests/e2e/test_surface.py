@@ -163,13 +163,6 @@ def test_props_show_the_models_own_template_and_nothing_private(warmslot):
     assert warmslot.ok("/props?model=embed")["model_alias"] == "embed"
 
 
-def test_the_chat_page_is_served(warmslot):
-    with warmslot.open("/") as page, warmslot.open("/bundle.css") as style:
-        assert b"bundle.js" in page.read()
-        assert style.headers["Content-Type"].startswith("text/css")
-        assert len(style.read()) == int(style.headers["Content-Length"]) > 0
-
-
 def test_models_have_their_context_and_aliases_with_the_default_first(warmslot):
     listed = list(warmslot.sdk().models.list())
     assert [model.id for model in listed] == ["chat", "embed", "rank", "terse", "both", "seeing"]

@@ -3,7 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import models
+from tests.support import fake_server, models
 from tests.support.serving import Warmslot, wait_for
 from tests.support.talk import ENDLESS, QUICK, Conversation, prose, slot_states, user
 
@@ -60,6 +60,18 @@ def test_a_slow_prefill_is_left_alone(tmp_path):
         assert restarts(warmslot) == 0
 
 
+def test_a_server_that_is_computing_gets_much_longer_but_not_for_ever(tmp_path):
+    with Warmslot(tmp_path, QUICK | {"hang_seconds": 0.3}, llama_server=fake_server.program(tmp_path)) as warmslot:
+        warmslot.chat([user(prose(0, 20))])
+        assert warmslot.chat([user("Hi")], fake_compute=2.5)["choices"]
+        assert restarts(warmslot) == 0
+        spinning = warmslot.events("/completion", {"prompt": "Hi", "n_predict": 1, "fake_compute": 200})
+        with ThreadPoolExecutor() as pool:
+            pool.submit(list, spinning)
+            wait_for(lambda: "has made no progress" in warmslot.log, "the watchdog", 120)
+            warmslot.process.terminate()
+
+
 def test_a_server_above_its_memory_limit_is_replaced(tmp_path):
     with Warmslot(tmp_path, IMPATIENT | {"max_memory": "1MB"}) as warmslot:
         wait_for(lambda: restarts(warmslot), "a restart")
@@ -67,10 +79,10 @@ def test_a_server_above_its_memory_limit_is_replaced(tmp_path):
 
 
 def test_a_request_that_crashes_the_server_is_not_replayed_for_ever(tmp_path):
-    # With its end tokens barred, a finished grammar leaves the server no token to choose, and it aborts.
+    # With its end tokens barred, a finished grammar leaves the server no token to choose, and build 9222 aborts.
     barred = [[token, False] for token in range(17)]
     killer = {"prompt": "Go", "grammar": 'root ::= "a"', "logit_bias": barred, "n_predict": 5}
-    with Warmslot(tmp_path, QUICK) as warmslot:
+    with Warmslot(tmp_path, QUICK, llama_server=models.conda_server()) as warmslot:
         statuses = [warmslot.call("/completion", killer)[0] for _ in range(4)]
         assert statuses == [502, 422, 422, 422]
         assert warmslot.chat([user("Hello")])["choices"]

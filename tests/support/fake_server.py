@@ -1,13 +1,15 @@
-"""A stand-in for llama-server that answers at once, for overhead, and for the build that can't be installed here.
+"""A stand-in for llama-server that answers at once, for overhead and for faults.
 
-It behaves as the October 2026 build does where that differs from 9222. A token is four characters.
-`FAKE_QUIRKS` switches on faults and kinds of model, and request fields that start with `fake_` steer a reply.
+It is held to the same contract tests as a real current build. A token is four characters. `FAKE_QUIRKS` switches on
+faults and kinds of model, and request fields that start with `fake_` steer a reply. `FAKE_QUIRKS_FILE` names a file of
+quirks, which may change while the server runs.
 """
 
 import argparse
 import asyncio
 import os
 import sys
+import time
 import zlib
 from pathlib import Path
 
@@ -16,9 +18,16 @@ import uvloop
 from aiohttp import web
 
 FLAGS = "--ctx-size --cache-ram --slot-save-path --kv-unified --chat-template-file --no-cache-idle-slots --slots"
-QUIRKS = os.environ.get("FAKE_QUIRKS", "").split()
-MAGIC = b"old2" if "old_format" in QUIRKS else b"new3"
 OPENING = "<|im_start|>assistant\n"
+
+
+def has(quirk):
+    file = os.environ.get("FAKE_QUIRKS_FILE")
+    return quirk in (Path(file).read_text() if file else os.environ.get("FAKE_QUIRKS", "")).split()
+
+
+def count(text):
+    return -(-len(text) // 4)
 
 
 def program(folder):
@@ -37,8 +46,8 @@ def refusal(status, message):
     return answer({"error": {"code": status, "message": message, "type": "server_error"}}, status)
 
 
-def render(body):
-    exact = body.get("chat_template_kwargs") or {}
+def render(body, *, is_wrapped=True):
+    exact = (is_wrapped and body.get("chat_template_kwargs")) or {}
     history = exact.get("warmslot_history")
     if history is None:
         history = "".join(f"<|im_start|>{one['role']}\n{_text(one)}<|im_end|>\n" for one in body["messages"])
@@ -60,13 +69,16 @@ def shared_length(a, b):
 
 class Slot:
     def __init__(self, number):
-        self.id, self.text, self.generated, self.decoded = number, "", "", 0
-        self.busy = self.restored = False
+        self.id, self.text, self.prompt, self.generated, self.decoded = number, "", None, "", 0
+        self.busy = self.restored = self.has_next_token = False
 
     def view(self):
-        progress = [{"n_decoded": self.decoded}]
-        view = {"id": self.id, "is_processing": self.busy, "next_token": progress}
-        return view | {"prompt": self.text[: len(self.text) - len(self.generated)], "generated": self.generated}
+        view = {"id": self.id, "busy" if has("new_slots") else "is_processing": self.busy}
+        if self.prompt is None:
+            return view
+        progress = [{"has_next_token": self.has_next_token, "n_decoded": self.decoded * self.busy}]
+        view |= {"next_token": progress, "prompt": self.prompt, "generated": self.generated}
+        return view | ({} if has("no_counts") else {"n_prompt_tokens": count(self.text)})
 
 
 class Fake:
@@ -84,9 +96,10 @@ class Fake:
 
     async def get(self, request):
         props = {"default_generation_settings": {"n_ctx": self.context}, "total_slots": len(self.slots)}
+        build = "b2-fake" if has("upgraded") else "b1-fake"
         answers = {
             "health": lambda: {"status": "ok"},
-            "props": lambda: props | {"model_path": self.options.model, "model_ftype": "Q8_0"},
+            "props": lambda: props | {"model_path": self.options.model, "build_info": build},
             "slots": lambda: [slot.view() for slot in self.slots],
             "v1/models": lambda: {
                 "object": "list",
@@ -113,16 +126,17 @@ class Fake:
             slot.text = ""
             return answer({"n_erased": 0})
         path = Path(self.options.slot_save_path, orjson.loads(await request.read())["filename"])
+        magic = b"old2" if has("old_format") else b"new3"
         if action == "save":
-            if "full_disk" in QUIRKS and not path.name.startswith("probe"):
-                path.write_bytes(MAGIC)
+            if has("full_disk") and not path.name.startswith("probe"):
+                path.write_bytes(magic)
                 return refusal(500, "Unable to save slot")
-            written = path.write_bytes(MAGIC + slot.text.encode())
-            return answer({"n_saved": len(slot.text) // 4, "n_written": written, "timings": {"save_ms": 0.01}})
-        if not (data := path.read_bytes()).startswith(MAGIC):
+            written = path.write_bytes(magic + slot.text.encode())
+            return answer({"n_saved": count(slot.text), "n_written": written, "timings": {"save_ms": 0.01}})
+        if not (data := path.read_bytes()).startswith(magic):
             slot.text = ""
             return refusal(400, "Unable to restore slot")
-        slot.text, slot.restored = "" if "window" in QUIRKS else data[4:].decode(), True
+        slot.text, slot.restored = "" if has("window") else data[4:].decode(), True
         return answer({"timings": {"restore_ms": 0.01}})
 
     async def generate(self, request):
@@ -130,18 +144,21 @@ class Fake:
         limit = body.get("n_predict", body.get("max_tokens", 1))
         if limit < -1 or not isinstance(body.get("temperature", 0), int | float):
             return refusal(400, "invalid field")
-        prompt = render(body) if "messages" in body else body["prompt"]
+        prompt = render(body, is_wrapped=not has("unwrapped_chat")) if "messages" in body else body["prompt"]
         if isinstance(prompt, list):
             prompt = "".join(part if isinstance(part, str) else f"{part:04}" for part in prompt)
-        if (pin := body.get("id_slot", -1)) < 0:
+        if (pin := body.get("id_slot", -1)) < 0 or has("no_pins") or (has("no_chat_pins") and "messages" in body):
             idle = [slot for slot in self.slots if not slot.busy] or self.slots
             slot = next((slot for slot in idle if slot.text and prompt.startswith(slot.text[:-8])), None)
             slot = slot or min(idle, key=lambda slot: len(slot.text))
         elif (slot := self.slots[pin]).busy:
             os.abort()  # The real one may put another conversation's text in the running reply.
-        cached = min(shared_length(slot.text, prompt) // 4, len(prompt) // 4 - 1) * body.get("cache_prompt", True)
-        drift = 0.2 * ("full_window" in QUIRKS and slot.restored and not prompt.startswith(slot.text[:-4]))
-        slot.text, slot.generated, slot.decoded, slot.busy, slot.restored = prompt, "", 0, True, False
+        shared = count(slot.text) if prompt.startswith(slot.text) else shared_length(slot.text, prompt) // 4
+        cached = min(shared, count(prompt) - 1) * body.get("cache_prompt", True)
+        is_wrong = has("wrong_restore") or (has("full_window") and not prompt.startswith(slot.text))
+        drift = 0.2 * (slot.restored and is_wrong)
+        slot.text = slot.prompt = prompt
+        slot.decoded, slot.busy, slot.restored, slot.has_next_token = 0, True, False, True
         try:
             return await Reply(self, request, body, slot, max(cached, 0), drift).send(
                 min(max(limit, 1), body.get("fake_tokens", 10**9))
@@ -153,19 +170,20 @@ class Fake:
 class Reply:
     def __init__(self, fake, request, body, slot, cached, drift):
         self.request, self.body, self.slot, self.cached, self.drift = request, body, slot, cached, drift
-        self.total = len(slot.text) // 4
+        self.total, self.text = count(slot.text), ""
         self.is_chat = "messages" in body
         self.envelope = {
             "id": "chatcmpl-1",
             "object": "chat.completion.chunk",
             "created": 1,
-            "model": fake.options.model,
+            "model": fake.options.alias or fake.options.model,
         }
 
     def piece(self):
         slot = self.slot
         piece = f" {zlib.crc32(b'%d' % slot.decoded) % 4096:03x}"
-        slot.generated, slot.decoded = slot.generated + piece, slot.decoded + 1
+        slot.text += self.text[-4:]  # A token is evaluated only to get the next.
+        self.text, slot.decoded = self.text + piece, slot.decoded + 1
         return piece
 
     def event(self, content, **fields):
@@ -175,7 +193,7 @@ class Reply:
         return self.envelope | {"choices": [choice]} | fields
 
     def ending(self):
-        self.slot.text += self.slot.generated
+        self.slot.generated, self.slot.has_next_token = self.text, False
         self.slot.busy, generated = False, self.slot.decoded
         timings = {"cache_n": self.cached, "prompt_n": self.total - self.cached, "prompt_ms": self.total - self.cached}
         usage = {"prompt_tokens": self.total, "completion_tokens": generated, "total_tokens": self.total + generated}
@@ -185,7 +203,19 @@ class Reply:
             return fields | verbose | {"usage": usage, "finish_reason": "length"}
         scores = [{"top_logprobs": [{"logprob": -7.91 + self.drift}]}]
         native = {"stop": True, "stop_type": "limit", "model": self.envelope["model"], "tokens_evaluated": self.total}
+        native["id_slot"] = self.slot.id
         return fields | native | ({"completion_probabilities": scores} if self.body.get("n_probs") else {})
+
+    async def stall(self, response):
+        busy_until = time.monotonic() + self.body.get("fake_compute", 0)
+        while time.monotonic() < busy_until:
+            pass
+        # Its keep-alive comments come from another thread, and so go on in a hang.
+        while self.body.get("fake_hang") and not Path(self.body["fake_hang"]).exists():
+            Path(self.body["fake_hang"]).touch()
+            for _ in range(600):
+                await response.write(b":\n\n")
+                await asyncio.sleep(0.1)
 
     async def send(self, tokens):
         if not self.body.get("stream"):
@@ -200,20 +230,16 @@ class Reply:
         async def write(event):
             await response.write(b"data: " + orjson.dumps(event) + b"\n\n")
 
-        if self.body.get("return_progress"):
-            progress = {"total": self.total, "cache": self.cached, "processed": self.total, "time_ms": 1}
-            await write(self.event("", prompt_progress=progress))
-        # Its keep-alive comments come from another thread, and so go on in a hang.
-        while self.body.get("fake_hang") and not Path(self.body["fake_hang"]).exists():
-            Path(self.body["fake_hang"]).touch()
-            for _ in range(600):
-                await response.write(b":\n\n")
-                await asyncio.sleep(0.1)
+        if self.body.get("return_progress") and not has("no_progress"):
+            for processed in (self.cached, self.total):
+                progress = {"total": self.total, "cache": self.cached, "processed": processed, "time_ms": 1}
+                await write(self.event("", prompt_progress={"done": 1} if has("new_progress") else progress))
+        await self.stall(response)
         for _ in range(tokens):
             if pause := self.body.get("fake_pause"):
                 await asyncio.sleep(pause)
             await write(self.event(self.piece()))
-        await response.write(b":\n\n" * ("comments" in QUIRKS))
+        await response.write(b":\n\n" * has("comments"))
         await write(self.event("", **self.ending()))
         await response.write_eof(b"data: [DONE]\n\n" * self.is_chat)
         return response
@@ -230,6 +256,7 @@ def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for name, default in {
         "model": "chat",
+        "alias": "",
         "host": "127.0.0.1",
         "slot-save-path": "",
         "port": 0,

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 SMOLLM2_WIDTH, SMOLLM2_VOCABULARY = 576, 49152
-CONTEXT, WIDTH = 8192, 64
+CONTEXT, WIDTH, HEAD, INNER = 8192, 64, 32, 128
 TOKENS = "tokenizer.ggml.tokens"
 # llama.cpp frames an idefics3 image with two tokens that SmolLM2 lacks. They replace two idle ones.
 IMAGE_MARKERS = {"<jupyter_script>": "<fake_token_around_image>", "<empty_output>": "<global-img>"}
@@ -22,29 +22,18 @@ def first_layer(source, path):
     _finish(writer)
 
 
+def llama(source, path):
+    writer, layer = _attention_model(source, path, "llama", 2)
+    _add_random(writer, _language_shapes(layer, 2))
+    _finish(writer)
+
+
 def gemma3(source, path):
-    layers, heads, inner = 6, 2, 128  # Five sliding layers, then one that sees everything.
-    head = WIDTH // heads
-    writer = _language_model(source, path, "gemma3", layers)
-    writer.add_feed_forward_length(inner)
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(1)
-    writer.add_key_length(head)
-    writer.add_value_length(head)
-    writer.add_rope_freq_base(1e6)
+    layers = 6  # Five sliding layers, then one that sees everything.
+    writer, layer = _attention_model(source, path, "gemma3", layers)
     writer.add_sliding_window(64)
-    norms = ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
-    layer = {f"{norm}.weight": (WIDTH,) for norm in norms} | {
-        "attn_q.weight": (WIDTH, WIDTH),
-        "attn_k.weight": (head, WIDTH),
-        "attn_v.weight": (head, WIDTH),
-        "attn_output.weight": (WIDTH, WIDTH),
-        "attn_q_norm.weight": (head,),
-        "attn_k_norm.weight": (head,),
-        "ffn_gate.weight": (inner, WIDTH),
-        "ffn_up.weight": (inner, WIDTH),
-        "ffn_down.weight": (WIDTH, inner),
-    }
+    layer |= {f"{norm}.weight": (WIDTH,) for norm in ("post_attention_norm", "post_ffw_norm")}
+    layer |= {f"attn_{part}_norm.weight": (HEAD,) for part in "qk"}
     _add_random(writer, _language_shapes(layer, layers))
     _finish(writer)
 
@@ -111,6 +100,18 @@ def projector(path, longest_edge=64):
     _finish(writer)
 
 
+def adapter(path, seed):
+    """A LoRA adapter for the first layer's values."""
+    writer, random, rank = gguf.GGUFWriter(path, "llama"), np.random.default_rng(seed), 4
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", rank)
+    for half, shape in {"a": (rank, SMOLLM2_WIDTH), "b": (SMOLLM2_WIDTH // 3, rank)}.items():
+        writer.add_tensor(f"blk.0.attn_v.weight.lora_{half}", random.normal(0, 0.3, shape).astype(np.float32))
+    _finish(writer)
+    return path
+
+
 def _language_model(source, path, architecture, layers):
     writer = gguf.GGUFWriter(path, architecture)
     _copy_fields(gguf.GGUFReader(source), writer, "tokenizer.")
@@ -119,6 +120,21 @@ def _language_model(source, path, architecture, layers):
     writer.add_block_count(layers)
     writer.add_layer_norm_rms_eps(1e-6)
     return writer
+
+
+def _attention_model(source, path, architecture, layers):
+    """Also returns the shapes of a plain layer."""
+    writer = _language_model(source, path, architecture, layers)
+    writer.add_feed_forward_length(INNER)
+    writer.add_head_count(WIDTH // HEAD)
+    writer.add_head_count_kv(1)
+    writer.add_key_length(HEAD)
+    writer.add_value_length(HEAD)
+    writer.add_rope_freq_base(1e6)
+    shapes = {"attn_norm": (WIDTH,), "attn_q": (WIDTH, WIDTH), "attn_k": (HEAD, WIDTH), "attn_v": (HEAD, WIDTH)}
+    shapes |= {"attn_output": (WIDTH, WIDTH), "ffn_norm": (WIDTH,), "ffn_gate": (INNER, WIDTH)}
+    shapes |= {"ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER)}
+    return writer, {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
 def _language_shapes(layer, layers):

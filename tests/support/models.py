@@ -18,12 +18,20 @@ SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @cache
 def llama_server():
-    """`TEST_SERVER`, else a current build: Debian's where apt has it, or the one that Warmslot would install."""
-    if chosen := os.environ.get("TEST_SERVER"):
-        return Path(chosen).absolute()
+    return Path(chosen).absolute() if (chosen := os.environ.get("TEST_SERVER")) else current_server()
+
+
+@cache
+def current_server():
+    """Debian's build where apt has it, or else the one that Warmslot would install."""
     if debian.mirror():
         return programs.prepared("debian-llama.cpp", debian.unpack_server) / "llama-server"
     return find_llama_server(None)
+
+
+def conda_server():
+    """The build that Warmslot falls back to."""
+    return programs.llama_server(9222)
 
 
 @cache
@@ -35,6 +43,11 @@ def full_model():
 def one_layer_model():
     """`full_model` cut to its first layer: the same token counts for a fraction of the work."""
     return _built("one-layer.gguf", lambda path: model_builders.first_layer(full_model(), path))
+
+
+def tiny_model():
+    """A random-weight Llama of two narrow layers, with SmolLM2's vocabulary and template."""
+    return _built("tiny.gguf", lambda path: model_builders.llama(full_model(), path))
 
 
 def sliding_window_model():

@@ -52,7 +52,7 @@ def clear(context: typer.Context, config: ConfigOption = None, model: NameOption
 
     from warmslot.engine.resources import locked
     from warmslot.host.database import Database
-    from warmslot.slots import probe
+    from warmslot.servers import capabilities
     from warmslot.slots.shelf import Shelf
 
     with locked(_state(config or context.obj)) as state:
@@ -63,7 +63,7 @@ def clear(context: typer.Context, config: ConfigOption = None, model: NameOption
         database = Database(state, limit=0)
         database.clear(model)
         database.close()
-        shutil.rmtree(state / probe.FOLDER, ignore_errors=True)
+        shutil.rmtree(state / capabilities.FOLDER, ignore_errors=True)
     typer.echo(f"Removed {len(snapshots)} snapshots, and the remembered replies.")
 
 

@@ -39,7 +39,8 @@ def _fetch(url: str, key: str | None) -> Any:
     import asyncio
 
     from warmslot.errors import RequestError
-    from warmslot.servers.client import Client, RefusalError
+    from warmslot.servers.client import Client
+    from warmslot.servers.errors import RefusalError
 
     async def ask() -> Any:
         client = Client(url, key)
@@ -73,6 +74,8 @@ def _lines(state: dict[str, Any]) -> Iterator[str]:
                 yield f"  {title}: {', '.join(f'{word} {times}' for word, times in model[title].items())}"
         if model["failure"]:
             yield f"  {model['failure']}"
+        for loss in model.get("lost", {}).values():
+            yield f"  lost {loss}"
         for node in model.get("nodes", ()):
             yield f"  {node['url']}: {node['failure'] or node['kind']}"
         for number, server in enumerate(model.get("servers", ())):

@@ -58,7 +58,7 @@ class ModelConfig(StrictModel):
     replicas: Annotated[Count, Field(le=64)] = 1
     """Servers to run."""
     pad_batches: bool = True
-    """Fill up a small batch where that is much quicker."""
+    """Accepted, and has no effect."""
     hang_seconds: Annotated[float, Field(gt=0)] = 30
     """The least time without progress after which a server is replaced."""
     max_memory: Size | None = None

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from warmslot.edge.answering import json_response
 from warmslot.edge.body import invalid, optional, read_json
+from warmslot.edge.steering import Steering
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.fleet import Fleet
 from warmslot.engine.records.journal import MAX_RECORDS
@@ -38,6 +39,7 @@ class Admin:
             web.post("/admin/unload", self._unload),
             web.post("/admin/erase", self._erase),
             web.get("/metrics", self._metrics),
+            *Steering(fleet).routes,
             web.get("/ui", _file),
             web.get("/ui/", _to_page),
             web.get("/ui/{name}", _file),
@@ -55,7 +57,7 @@ class Admin:
 
     async def _logs(self, _http: web.Request) -> web.Response:
         deployments = self._fleet.deployments.values()
-        return json_response({server.name: list(server.log) for one in deployments for server in one.servers})
+        return json_response({server.name: list(server.log.lines) for one in deployments for server in one.servers})
 
     async def _view(self, _http: web.Request) -> web.Response:
         from warmslot.operating import page  # jinja2 is imported only if somebody looks.

@@ -26,6 +26,15 @@ _NAMES = {
 
 
 async def read_json(http: web.Request, limit: int) -> JSON:
+    return parse_json(await _read(http, limit))
+
+
+async def read_body(http: web.Request, limit: int) -> Any:
+    """For the rare route whose body is no object."""
+    return parse_json(b'{"body":%b}' % bytes(await _read(http, limit)))["body"]
+
+
+async def _read(http: web.Request, limit: int) -> bytearray:
     if (http.content_length or 0) > limit:
         raise _too_large(limit)
     data = bytearray()
@@ -36,7 +45,7 @@ async def read_json(http: web.Request, limit: int) -> JSON:
                 raise _too_large(limit)
     except web.RequestPayloadError:
         raise RequestError("The body can't be decoded as its headers say.", code="invalid_body") from None
-    return parse_json(data)
+    return data
 
 
 def _too_large(limit: int) -> RequestError:

@@ -12,6 +12,7 @@ from warmslot.edge.access import SCOPE, Keys
 from warmslot.edge.answering import as_request_error, error_response
 from warmslot.edge.browsers import BrowserRules
 from warmslot.edge.quotas import Quotas
+from warmslot.edge.steering import ADAPTERS
 from warmslot.engine.fleet import Fleet
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
@@ -92,7 +93,7 @@ class Gate:
         route = resource.canonical if resource else ""
         if route in HEALTH:
             return Rights.NONE
-        if route.startswith(("/admin", "/metrics")):
+        if route.startswith(("/admin", "/metrics")) or (http.method, route) == ("POST", ADAPTERS):
             return Rights.ADMIN
         is_page = route == "/ui" or route.startswith("/ui/") or route in self._pages
         return Rights.PAGE if is_page and http.method in ("GET", "HEAD") else Rights.KEY

@@ -10,7 +10,7 @@ from warmslot.engine.prompts.media import PUBLIC_MARKER
 from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Request
-from warmslot.servers.client import RefusalError
+from warmslot.servers.errors import UnknownTokenError
 from warmslot.slots.media import TAG
 
 
@@ -57,7 +57,5 @@ async def _post(fleet: Fleet, given: JSON, path: str, body: JSON) -> Any:
     async with fleet.using(optional(given, "model", str)) as backend:
         try:
             return await backend.model.post(path, body)
-        except RefusalError as error:
-            if "range" not in error.message and "vector" not in error.message:
-                raise
+        except UnknownTokenError:
             raise RequestError("A token id is not in the model's vocabulary.", code="invalid_value") from None

@@ -15,7 +15,7 @@ from warmslot.errors import SetupError
 from warmslot.host.chain import Chain
 from warmslot.host.database import Database, PluginStorage
 from warmslot.host.discovery import ChosenPlugin
-from warmslot.plugin import ModelCard, Plugin
+from warmslot.plugin import JSON, ModelCard, Plugin
 from warmslot.servers.supervisor import Server
 
 Commit: TypeAlias = Callable[[], None]
@@ -56,6 +56,8 @@ class Deployment(abc.ABC):
         self.runner: Runner | None = None
         """While its servers run on this machine."""
         self.events: Counter[str] = Counter()
+        self.adapters: list[JSON] = []
+        """The `lora` of requests that have none, if the operator has chosen one."""
         self.in_flight = 0
         """Requests that run or wait."""
         self.is_retired = False

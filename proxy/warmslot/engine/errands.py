@@ -9,7 +9,7 @@ from warmslot.engine.roster import Backend
 from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
-from warmslot.servers.client import RefusalError, ServerLostError
+from warmslot.servers.errors import BatchTooSmallError, NoProjectorError, RefusalError, ServerLostError
 
 SLICE_INPUTS = 64
 SLICE_BYTES = 16 * 1024
@@ -90,10 +90,10 @@ async def _is_on(runner: Runner, path: str) -> bool:
 
 
 def _explained(error: RefusalError, param: str) -> RequestError:
-    if "physical batch size" in error.message:
+    if isinstance(error, BatchTooSmallError):
         message = f"{error.message}. Send shorter inputs, or raise `-ub` and `-b` in the model's `args`."
         return RequestError(message, code="context_length_exceeded", param=param)
-    if "does not support multimodal" in error.message:
+    if isinstance(error, NoProjectorError):
         return RequestError(error.message, code="invalid_value", param=param)
     return error
 

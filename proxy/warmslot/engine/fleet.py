@@ -12,7 +12,7 @@ from warmslot.engine.records.journal import Journal, Trace
 from warmslot.engine.remote.placement import Visits
 from warmslot.engine.resources import Resources
 from warmslot.engine.roster import Backend, Roster
-from warmslot.engine.turns.generation import Emit
+from warmslot.engine.turns.generation import Emit, Generation
 from warmslot.errors import RequestError, SetupError, ShuttingDownError
 from warmslot.plugin import Record, Reply, Request
 from warmslot.tasks import Tasks, until
@@ -30,6 +30,7 @@ class Fleet:
         self.ready = False
         self._draining = False
         self._interruptions: set[asyncio.Timeout] = set()
+        self._traces: dict[str, Trace] = {}
         self._tasks = Tasks()
 
     @property
@@ -74,6 +75,11 @@ class Fleet:
             raise RequestError("The models are loading.", status=503, code="loading", retry_after=2)
         return self.roster.named(name or self.setup.config.default_model)
 
+    def generations(self, scope: str, request_id: str) -> list[Generation]:
+        """The running replies of one call: one for each choice."""
+        traces = (trace for key, trace in self._traces.items() if key.partition(".")[0] == request_id)
+        return [trace.generation for trace in traces if trace.generation and trace.record.scope == scope]
+
     @contextlib.asynccontextmanager
     async def using(self, name: str | None) -> AsyncIterator[Backend]:
         """A model, loaded if need be, and kept loaded for the length of the block."""
@@ -91,10 +97,13 @@ class Fleet:
         request.requested_model, request.model = request.model, deployment.name
         record = Record(id=request.id, model=request.model, scope=request.scope, started=time.time())
         trace = Trace(record, quotes=self.setup.config.log_prompts)
+        self._traces[request.id] = trace
         try:
             if may_reroute:
                 deployment = await self._choose(request, deployment)
                 request.model = record.model = deployment.name
+            if deployment.adapters and not request.body.get("lora"):
+                request.body["lora"] = deployment.adapters
             self.visits.note(request)
             async with self._admitted(deployment), self.roster.using(deployment) as backend:
                 yield backend, trace
@@ -108,6 +117,7 @@ class Fleet:
             record.status, record.error = 500, "internal_error"
             raise
         finally:
+            del self._traces[request.id]
             record.total_seconds, record.notes = time.time() - record.started, request.notes
             self._conclude(deployment, trace)
 

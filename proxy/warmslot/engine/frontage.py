@@ -9,7 +9,7 @@ from warmslot.engine.prompts.media import PUBLIC_MARKER
 from warmslot.engine.roster import Backend
 from warmslot.engine.turns.runner import Runner
 from warmslot.plugin import JSON
-from warmslot.servers.client import ServerLostError
+from warmslot.servers.errors import ServerLostError
 
 # Listed one by one, so that a field which a later build adds can't leak a path.
 _SHOWN = (

@@ -12,7 +12,7 @@ from warmslot.engine.turns.runner import Runner
 from warmslot.engine.turns.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
-from warmslot.servers.client import RefusalError
+from warmslot.servers.errors import RefusalError
 from warmslot.slots.state import Job
 
 
@@ -56,6 +56,8 @@ async def _in_a_slot(runner: Runner, request: Request, emit: Emit | None) -> Rep
         score=functools.partial(runner.chain.score_slot, request),
         room=content.tokens + min(request.max_tokens or 0, model.context // 4),
         fresh=request.body.get("cache_prompt") is False,
+        shift_tokens=runner.shift_tokens(request),
+        hint=request.slot_hint,
     )
     generation = Generation(request, request.body, watchers, emit, "/infill")
     return await Attempt(runner.pool, job, Turn(request, Prompt(text), generation.transcript.reply), generation).reply()

@@ -75,4 +75,4 @@ async def open_resources(setup: Setup) -> AsyncIterator[Resources]:
         store = SnapshotStore(runtime, state, memory=memory, disk=config.cache.disk)
         await store.open()
         stack.push_async_callback(store.close)
-        yield Resources(Site(runtime, store.folder, state, memory, setup.folder), store, database)
+        yield Resources(Site(runtime, store.folder, state, memory, setup.folder, config.log_prompts), store, database)

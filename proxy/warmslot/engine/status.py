@@ -54,11 +54,13 @@ def _model(deployment: Deployment, fleet: Fleet) -> JSON:
 
 
 def _running(runner: Runner) -> JSON:
-    pool, abilities = runner.pool, runner.launched.abilities
+    pool, capabilities = runner.pool, runner.launched.capabilities
     return {
         "context": runner.model.context,
-        "snapshots": "none" if not abilities.snapshots else "full" if abilities.rewinds else "extend-only",
+        "snapshots": "none" if not capabilities.snapshots else "full" if capabilities.rewinds else "extend-only",
         "exact_prompts": runner.model.exact_prompts,
+        "build": capabilities.build,
+        "lost": {str(feature): loss for feature, loss in pool.keeper.checks.lost.items()},
         "advice": runner.launched.advice,
         "waiting": len(pool.scheduler.waiting),
         "prefills": len(pool.prefills),

@@ -26,6 +26,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[JSON], float]]] = {
 _GAUGES: dict[str, tuple[str, Callable[[JSON], float]]] = {
     "queue_length": ("Requests waiting for a slot, or for their model", lambda m: m["waiting"]),
     "requests_in_flight": ("Requests that run or wait", lambda m: m["in_flight"]),
+    "features_lost": ("Features of llama-server that do not work", lambda m: len(m.get("lost", ()))),
     "servers_up": ("Servers that answer", lambda m: sum(one["up"] for one in m.get("servers") or m.get("nodes", ()))),
 }
 _LABELLED: dict[tuple[str, str], tuple[str, Callable[[JSON, Tally], Mapping[str, float]]]] = {

@@ -19,7 +19,9 @@ LOG_LINES = 60
 
 def render(fleet: Fleet, records: Sequence[Record]) -> str:
     step, points = fleet.journal.history.points(now := time.time())
-    logs = {server.name: list(server.log)[-LOG_LINES:] for one in fleet.deployments.values() for server in one.servers}
+    logs = {
+        server.name: list(server.log.lines)[-LOG_LINES:] for one in fleet.deployments.values() for server in one.servers
+    }
     return _template().render(**status(fleet), step=step, points=points, records=records, logs=logs, now=now)
 
 

@@ -33,6 +33,9 @@ class Request:
     allowed_tools: list[str] | None = None
     """The only tools that may be called, from an object `tool_choice`. The prompt still shows them all."""
 
+    slot_hint: int | None = None
+    """The client's `id_slot`. Warmslot chooses the slot, and prefers the one that this number last got."""
+
     scope: str = ""
     """Whose request this is. Nothing that was learnt in one scope may show in another."""
 

@@ -3,16 +3,15 @@
 import contextlib
 import platform
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from warmslot.errors import SetupError
-from warmslot.servers.binary import ask
-from warmslot.servers.devices import Device
+from warmslot.servers.binary import Binary, ask
 
-BUILD = "scripts/build_llamacpp.sh"
+INSTALL = "warmslot server install"
 # The kernel's names for the vector instructions that matter, with llama.cpp's.
 _VECTORS = {"avx2": "AVX2", "asimddp": "DOTPROD"}
 
@@ -43,17 +42,12 @@ class Machine:
         return cls("cuda" if gpus else None, gpus, [name for flag, name in _VECTORS.items() if flag in words])
 
 
-def cpu_features(log: Iterable[str]) -> list[str] | None:
-    """What the binary was built to use, from its `system_info` line. None if the log has none."""
-    line = next((line for line in log if "system_info:" in line and "CPU :" in line), None)
-    return re.findall(r"(\w+) = 1\b", line.partition("CPU :")[2]) if line else None
-
-
-def advice(machine: Machine, gpus: Sequence[Device], log: Sequence[str], *, uses_gpu: bool) -> Iterator[str]:
+def advice(machine: Machine, binary: Binary, log: Sequence[str], *, uses_gpu: bool) -> Iterator[str]:
+    gpus, features = binary.gpus, binary.cpu_features
     if machine.gpus and not gpus:
         yield (
             f"The GPU ({machine.gpus[0]}) is unused: this llama-server can't see it. "
-            f"Build one that can: {BUILD} --backend {machine.backend}"
+            f"Get one that can: `{INSTALL} --backend {machine.backend}`"
         )
     elif gpus and not uses_gpu:
         yield f"{gpus[0].name} is unused, as `devices` or `args` asks. Remove that setting to use it."
@@ -61,10 +55,9 @@ def advice(machine: Machine, gpus: Sequence[Device], log: Sequence[str], *, uses
         for done, total in re.findall(r"offloaded (\d+)/(\d+) layers", "\n".join(log))[-1:]:
             if int(done) < int(total):
                 yield f"Only {done} of {total} layers are on the GPU. Lower `context`, or use a smaller quantization."
-    features = cpu_features(log)
     missing = [name for name in machine.vectors if features is not None and name not in features]
     if missing and not uses_gpu:
         yield (
             f"This llama-server does not use the CPU's {' or '.join(missing)}, which can make it four times slower. "
-            f"Build one that does: {BUILD}"
+            f"Get one that does: `{INSTALL}`, or scripts/build_llamacpp.sh"
         )

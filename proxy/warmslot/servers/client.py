@@ -6,38 +6,17 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.servers.connections import Connection, Connections, Sink
+from warmslot.servers.errors import RefusalError, ServerLostError
 from warmslot.servers.sse import EventParser
+from warmslot.servers.views import SlotView
 
 Headers: TypeAlias = Mapping[str, str] | None
 Listener: TypeAlias = Callable[[JSON], bool]
 
 MAX_ANSWER_BYTES = 512 * 1024**2
 _WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
-
-
-class ServerLostError(RequestError):
-    """The server can't be reached, or broke off its answer."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"llama-server stopped answering: {cause}", status=502, code="server_lost")
-
-
-class RefusalError(RequestError):
-    """The server answered with an error."""
-
-    def __init__(self, status: int, error: Any) -> None:
-        details = dict(error) if isinstance(error, dict) else {"message": error}
-        code, kind = details.pop("code", None), details.pop("type", None)
-        super().__init__(
-            str(details.pop("message", None) or f"llama-server answered with status {status}"),
-            status=code if isinstance(code, int) and 400 <= code < 600 else status,
-            code=code if isinstance(code, str) else kind,
-            param=details.pop("param", None),
-            details=details,
-        )
 
 
 class Client:
@@ -54,10 +33,16 @@ class Client:
     async def get(self, path: str, headers: Headers = None) -> Any:
         return _parsed(await self._call("GET", path, b"", headers))
 
-    async def slots(self, *, with_prompts: bool = True) -> list[JSON]:
-        """The server shows every slot's whole prompt, and parsing those can be much of a turn's cost."""
-        answer = await self._call("GET", "/slots", b"", None)
-        return list(_parsed(answer if with_prompts else without_prompts(answer)))
+    async def slots(self) -> list[SlotView]:
+        try:
+            return list(map(SlotView.of, await self.get("/slots")))
+        except (LookupError, TypeError, AttributeError):
+            raise RefusalError("`/slots` has an unknown form", status=500) from None
+
+    async def overwrite(self, slot: int | None, **fields: object) -> None:
+        """Leave one token in a slot. Unlike erasing, this works with a projector, and drops checkpoints."""
+        pin = {} if slot is None else {"id_slot": slot}
+        await self.post("/completion", {"prompt": ".", "n_predict": 1, "cache_prompt": False, **pin, **fields})
 
     async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
         answer = _parsed(await self._call("POST", path, orjson.dumps(body), headers))
@@ -75,7 +60,7 @@ class Client:
                     return True
                 event = orjson.loads(data)
                 if "error" in event:
-                    raise RefusalError(500, event["error"])
+                    raise RefusalError.of(500, event["error"])
                 if listener(event):
                     return True
             return False
@@ -97,18 +82,6 @@ class Client:
             raise ServerLostError(type(error).__name__) from error
         finally:
             self.open_calls -= 1
-
-
-def without_prompts(slots: bytes) -> bytes:
-    """Cut each `prompt` out of `/slots`. Inside a string every quote is escaped, so keys can be searched for."""
-    kept, at = [], 0
-    while (start := slots.find(b',"prompt":"', at)) >= 0:
-        end = slots.find(b'","', start + len(b',"prompt":"'))
-        if not slots.startswith(b'","generated":', end):
-            return slots
-        kept.append(slots[at:start])
-        at = end + 1
-    return b"".join([*kept, slots[at:]])
 
 
 def _parsed(answer: bytes) -> Any:
@@ -140,6 +113,6 @@ async def _read(connection: Connection, sink: Sink | None) -> bytes:
 
 def _refusal(status: int, answer: bytes) -> RefusalError:
     try:
-        return RefusalError(status, orjson.loads(answer)["error"])
+        return RefusalError.of(status, orjson.loads(answer)["error"])
     except (ValueError, KeyError, TypeError):
-        return RefusalError(status, answer[:200].decode(errors="replace"))
+        return RefusalError.of(status, answer[:200].decode(errors="replace"))

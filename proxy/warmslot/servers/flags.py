@@ -26,6 +26,13 @@ _REFUSED = {
 }
 DEVICE_FLAGS = ("-dev", "--device")
 THREAD_FLAGS = ("-t", "--threads")
+ENCODER_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
+_TEXTS = {
+    "--chat-template": "template",
+    "--chat-template-file": "template_file",
+    "--log-file": "log_file",
+    "--log-prompts-dir": "prompts_folder",
+}
 _REASONS = {flag: reason for flags, reason in _REFUSED.items() for flag in flags}
 
 
@@ -37,6 +44,11 @@ class UserFlags:
     default_max_tokens: int | None = None
     template: str | None = None
     template_file: str | None = None
+
+    log_file: str | None = None
+    """Warmslot writes this itself: the server would put in it the prompts that it quotes for us."""
+
+    prompts_folder: str | None = None
     passed: list[str] = field(default_factory=list)
 
     @classmethod
@@ -53,21 +65,30 @@ class UserFlags:
                     flags.default_max_tokens = _positive(word, words)
                 case "-kvu" | "--kv-unified" | "-no-kvu" | "--no-kv-unified":
                     flags.unified = "no-" not in word
-                case "--chat-template":
-                    flags.template = _value(word, words)
-                case "--chat-template-file":
-                    flags.template_file = _value(word, words)
+                case _ if word in _TEXTS:
+                    setattr(flags, _TEXTS[word], _value(word, words))
                 case _ if word in _REASONS:
                     raise ValueError(f"{word} can't be passed to llama-server: {_REASONS[word]}")
                 case _:
                     flags.passed.append(word)
         return flags
 
+    @property
+    def slot_context(self) -> int | None:
+        """The most that one slot may take of a unified KV cache."""
+        return number_of(self.passed, "--kv-unified-per-slot") or None
+
 
 def value_of(args: Sequence[str], *names: str) -> str | None:
     """What the last of these flags is set to."""
     values = [value for flag, value in itertools.pairwise(args) if flag in names]
     return values[-1] if values else None
+
+
+def number_of(args: Sequence[str], *names: str, default: int = 0) -> int:
+    """A value that is no number is left for the server to refuse."""
+    value = value_of(args, *names) or ""
+    return int(value) if value.isdecimal() else default
 
 
 def _words(args: Sequence[str]) -> Iterator[str]:

@@ -19,16 +19,28 @@ class Layout:
     total: int | None
     """Tokens in all. None lets the server take the model's full context, or as much as fits."""
 
+    slot_context: int | None = None
+    """The server's own cap on a slot. With no `total`, it makes the KV cache that large for each slot."""
+
+    @property
+    def capacity(self) -> int | None:
+        """Tokens in all, if the flags tell."""
+        return self.total or (self.slot_context and self.slots * self.slot_context)
+
     @classmethod
     def of(cls, config: ModelConfig, flags: UserFlags) -> Self:
+        return cls(*cls._divide(config, flags), flags.slot_context)
+
+    @staticmethod
+    def _divide(config: ModelConfig, flags: UserFlags) -> tuple[int, bool, int | None]:
         """Flags mean what they mean to a bare server, whose default is four slots on one pool."""
         slots = config.slots or flags.slots
         if config.shared_context:
-            return cls(slots or DEFAULT_SLOTS, True, config.shared_context)
+            return slots or DEFAULT_SLOTS, True, config.shared_context
         if config.context and slots:
-            return cls(slots, bool(flags.unified), slots * config.context)
+            return slots, bool(flags.unified), slots * config.context
         if config.context and flags.unified is False:
-            return cls(DEFAULT_SLOTS, False, DEFAULT_SLOTS * config.context)
+            return DEFAULT_SLOTS, False, DEFAULT_SLOTS * config.context
         divided = bool(flags.slots or (slots and flags.total_context))
         shared = not divided if flags.unified is None else flags.unified
-        return cls(slots or DEFAULT_SLOTS, shared, config.context or flags.total_context)
+        return slots or DEFAULT_SLOTS, shared, config.context or flags.total_context

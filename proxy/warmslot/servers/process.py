@@ -1,24 +1,17 @@
-"""One run of a server process, and its log."""
+"""One run of a server process."""
 
 import asyncio
 import contextlib
 import os
-import re
 import signal
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from warmslot.servers.lifeline import guarded
+from warmslot.servers.log import ServerLog
 
 TERM_SECONDS = 3
-MAX_LINE = 400
-
-_PREFIX = re.compile(r"^[\d.]+ (?=[A-Z] )")
-_TROUBLE = re.compile(r"^E |error|failed|couldn't|out of memory|GGML_ASSERT|what\(\)", re.IGNORECASE)
-# The server quotes prompts where they part, as text and as token ids, and replies that it can't parse.
-_QUOTES_PROMPT = re.compile(r"\| (old|new): |\|[\d ]+$|Failed to parse input")
 
 
 @dataclass(frozen=True)
@@ -26,18 +19,18 @@ class Command:
     argv: Sequence[str]
     env: Mapping[str, str]
     cwd: Path
+    log_file: Path | None = None
 
 
 class Process:
-    def __init__(self, process: asyncio.subprocess.Process, log: deque[str]) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, log: ServerLog) -> None:
         self._process = process
         self._log = log
-        self._trouble: deque[str] = deque(maxlen=6)
-        self._last_lines: deque[str] = deque(maxlen=3)
+        log.begin()
         self.ended = asyncio.create_task(self._read_log())
 
     @classmethod
-    async def start(cls, command: Command, log: deque[str]) -> "Process":
+    async def start(cls, command: Command, log: ServerLog) -> "Process":
         # A session of its own keeps the terminal's Ctrl-C from the server, which must outlast the drain.
         process = await asyncio.create_subprocess_exec(
             *guarded(command.argv),
@@ -59,7 +52,7 @@ class Process:
         """Why the process ended, in the words of its log."""
         code = self._process.returncode or 0
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        lines = self._trouble or (self._last_lines if code >= 0 else ())
+        lines = self._log.trouble or (self._log.last_lines if code >= 0 else ())
         return "\n  ".join([f"llama-server {how}" + (":" if lines else ""), *lines])
 
     def kill(self) -> None:
@@ -79,25 +72,10 @@ class Process:
     async def _read_log(self) -> None:
         assert self._process.stdout
         assert self._process.stdin
-        unfinished = b""
-        in_quote = False
         try:
             while chunk := await self._process.stdout.read(65536):
-                *lines, unfinished = (unfinished[:MAX_LINE] + chunk).split(b"\n")
-                for raw in lines:
-                    line, prefixed = _PREFIX.subn("", raw[:MAX_LINE].decode(errors="replace").rstrip())
-                    if prefixed or "GGML_ASSERT" in line:
-                        in_quote = bool(_QUOTES_PROMPT.search(line))
-                    if line and not in_quote:
-                        self._note(line)
-            if unfinished:
-                self._note(unfinished[:MAX_LINE].decode(errors="replace"))
+                self._log.feed(chunk)
+            self._log.feed(b"\n")
         finally:
             self._process.stdin.close()
         await self._process.wait()
-
-    def _note(self, line: str) -> None:
-        self._log.append(line)
-        self._last_lines.append(line)
-        if _TROUBLE.search(line) and not line.startswith(("I ", " ")):
-            self._trouble.append(line.removeprefix("E "))

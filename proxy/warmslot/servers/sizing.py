@@ -17,8 +17,8 @@ def _number(metadata: Mapping[str, Any], key: str) -> int:
 
 
 def conversation_tokens(layout: Layout, metadata: Mapping[str, Any]) -> int | None:
-    total = layout.total or _number(metadata, "context_length")
-    return (total if layout.shared else total // layout.slots) or None
+    total = layout.capacity or _number(metadata, "context_length")
+    return min(total if layout.shared else total // layout.slots, layout.slot_context or total) or None
 
 
 def server_bytes(weights: int, layout: Layout, metadata: Mapping[str, Any], args: Sequence[str]) -> int:
@@ -28,4 +28,4 @@ def server_bytes(weights: int, layout: Layout, metadata: Mapping[str, Any], args
     values = _number(metadata, "block_count") * (_number(metadata, "attention.head_count_kv") or heads) * width
     types = value_of(args, "-ctk", "--cache-type-k"), value_of(args, "-ctv", "--cache-type-v")
     token_bytes = values * sum(_CACHE_TYPE_BYTES.get(name or "", 2.0) for name in types)
-    return round(weights * (1 + BUFFERS) + token_bytes * (layout.total or _number(metadata, "context_length")))
+    return round(weights * (1 + BUFFERS) + token_bytes * (layout.capacity or _number(metadata, "context_length")))

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +11,11 @@ from pathlib import Path
 from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import JSON
 from warmslot.servers.client import Client
+from warmslot.servers.log import ServerLog
 from warmslot.servers.process import Command, Process
 
 log = logging.getLogger(__name__)
 
-LOG_LINES = 500
 FIRST_BACKOFF = 0.25
 MAX_BACKOFF = 30.0
 STEADY_SECONDS = 60
@@ -38,7 +37,7 @@ class Server:
         self._supervision: asyncio.Task[None] | None = None
         self.client = Client(self.socket, key)
         self.process: Process | None = None
-        self.log: deque[str] = deque(maxlen=LOG_LINES)
+        self.log = ServerLog(command.log_file)
         self.props: JSON = {}
         self.up = False
         self.restarts = 0
@@ -50,6 +49,11 @@ class Server:
     def context(self) -> int:
         """Tokens that one slot can hold."""
         return int(self.props["default_generation_settings"]["n_ctx"])
+
+    @property
+    def build(self) -> str:
+        """Of the running process. The program may be a script, behind which the binary changes unseen."""
+        return str(self.props.get("build_info", ""))
 
     async def start(self) -> None:
         await self._launch()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -10,12 +11,16 @@ from dataclasses import dataclass
 import psutil
 
 from warmslot.errors import RequestError
+from warmslot.servers.process import Process
 from warmslot.servers.supervisor import Server
 
 log = logging.getLogger(__name__)
 
 HEALTH_SECONDS = 5
 IDLE_CPU_SHARE = 0.01
+BUSY_CPU_SHARE = 0.1
+BUSY_PATIENCE = 20
+"""A server that is computing gets this many times as long. Some requests make it spin for ever, so not more."""
 SILENT_GROWTH = 0.15
 """The share of the machine's memory that a server may take with no token to show for it."""
 
@@ -44,7 +49,7 @@ class Watchdog:
         while True:
             await asyncio.sleep(min(1, self._hang_seconds / 4))
             process = self._server.process
-            if not (self._server.up and process and (usage := _usage(process.pid))):
+            if not (self._server.up and process and (usage := _usage(process))):
                 continue
             if not client.open_calls or mark != (process, client.progress):
                 mark, since, start = (process, client.progress), time.monotonic(), usage
@@ -60,10 +65,11 @@ class Watchdog:
             return f"has taken {(now.memory - start.memory) >> 20} MB more with no progress"
         if silence < self._hang_seconds:
             return None
-        if silence > self._allowance():
+        cpu_share = (now.cpu_seconds - start.cpu_seconds) / silence
+        patience = BUSY_PATIENCE if cpu_share > BUSY_CPU_SHARE else 1
+        if silence > patience * max(self._allowance(), self._hang_seconds):
             return f"has made no progress for {silence:.0f} s"
-        is_idle = now.cpu_seconds - start.cpu_seconds < IDLE_CPU_SHARE * silence
-        return "is frozen" if is_idle and not await self._answers() else None
+        return "is frozen" if cpu_share < IDLE_CPU_SHARE and not await self._answers() else None
 
     async def _answers(self) -> bool:
         with contextlib.suppress(TimeoutError, RequestError):
@@ -73,10 +79,18 @@ class Watchdog:
         return False
 
 
-def _usage(pid: int) -> _Usage | None:
+def _usage(process: Process) -> _Usage | None:
     with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        cpu, memory = process.cpu_times(), process.memory_info()
+        members = [member for member in _family(process) if member.is_running()]
+        times, memories = [member.cpu_times() for member in members], [member.memory_info() for member in members]
         # Pages of the model's file come and go as the system likes. Only Linux says which those are.
-        return _Usage(cpu.user + cpu.system, memory.rss - memory.shared if psutil.LINUX else 0)
+        memory = sum(one.rss - one.shared for one in memories) if psutil.LINUX else 0
+        return _Usage(sum(one.user + one.system for one in times), memory)
     return None
+
+
+@functools.lru_cache(maxsize=64)
+def _family(process: Process) -> list[psutil.Process]:
+    """The server may be the child of a script. Finding children reads every process, so it is done once."""
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children(recursive=True)]

@@ -6,7 +6,10 @@ import time
 from dataclasses import dataclass, replace
 
 from warmslot.errors import RequestError
-from warmslot.servers.client import Client, RefusalError
+from warmslot.servers.capabilities import Feature
+from warmslot.servers.client import Client
+from warmslot.servers.errors import RefusalError
+from warmslot.servers.feature_checks import FeatureChecks
 from warmslot.slots.prefix import Content, PrefixIndex
 from warmslot.slots.rates import Rates
 from warmslot.slots.shelf import StoredSnapshot
@@ -16,18 +19,13 @@ from warmslot.slots.store import SnapshotStore
 log = logging.getLogger(__name__)
 
 
-async def overwrite(client: Client, slot: int | None) -> None:
-    """Leave one token in a slot. Unlike erasing, this works with a projector, and drops checkpoints."""
-    pin = {} if slot is None else {"id_slot": slot}
-    await client.post("/completion", {"prompt": ".", "n_predict": 1, "cache_prompt": False, **pin})
-
-
 @dataclass(frozen=True)
 class Keeper:
     store: SnapshotStore
     model: str
     fingerprint: str
     rates: Rates
+    checks: FeatureChecks
 
     @property
     def index(self) -> PrefixIndex[Snapshot]:
@@ -35,22 +33,28 @@ class Keeper:
 
     def expect(self, content: Content) -> StoredSnapshot | None:
         """Announce a snapshot, which must then be passed to `save`. None if none is needed, or fits."""
-        abilities = self.rates.abilities
-        if not abilities.snapshots or not content.text or abilities.is_saved(content, self.index):
+        capabilities = self.rates.capabilities
+        if (
+            not capabilities.snapshots
+            or not content.text
+            or self.index.covers(content, exactly=not capabilities.rewinds)
+        ):
             return None
-        return self.store.expect(self.model, self.fingerprint, content, abilities.snapshot_size(content.tokens))
+        return self.store.expect(self.model, self.fingerprint, content, capabilities.snapshot_size(content.tokens))
 
     async def save(self, client: Client, slot: int, snapshot: StoredSnapshot) -> None:
         """A failed save costs a cache miss later, and nothing now."""
         written, content = 0, snapshot.content
         try:
-            with contextlib.suppress(RequestError):
+            with contextlib.suppress(RequestError, KeyError):
                 answer = await client.post(f"/slots/{slot}?action=save", self._file(snapshot))
                 content = _corrected(content, answer["n_saved"])
                 written = answer["n_written"] if content.tokens else 0
                 self.rates.save.observe(answer["timings"]["save_ms"] / 1000, written)
         finally:
-            self.store.finish(snapshot, written, content, rewinds=self.rates.abilities.rewinds)
+            if not written:
+                self.checks.observe(Feature.SNAPSHOTS, works=False)
+            self.store.finish(snapshot, written, content, rewinds=self.rates.capabilities.rewinds)
 
     async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot) -> bool:
         """Load a claimed snapshot. After False, the slot's content is unknown."""
@@ -59,16 +63,20 @@ class Keeper:
             checking = time.perf_counter() - started
             if not is_unchanged:
                 return False
-            if not self.rates.abilities.rewinds:
-                await overwrite(client, slot)  # The last occupant's checkpoints would outlive the restore.
+            if adapters := snapshot.content.adapters:
+                # A slot forgets what it holds when its adapters change, so they are changed before the restore.
+                await client.overwrite(slot, lora=adapters)
+            elif not self.rates.capabilities.rewinds:
+                await client.overwrite(slot)  # The last occupant's checkpoints would outlive the restore.
             try:
                 answer = await client.post(f"/slots/{slot}?action=restore", self._file(snapshot))
             except RefusalError as error:
                 log.warning("%s: snapshot %s was refused: %s", self.model, snapshot.name, error)
+                self.checks.observe(Feature.SNAPSHOTS, works=False)
                 self.store.discard(snapshot)
                 return False
             if not await is_unchanged():
-                await overwrite(client, slot)
+                await client.overwrite(slot)
                 return False
         restoring = answer["timings"]["restore_ms"] / 1000
         # The check's time may include a wait for the save, which is no part of the rate.
@@ -76,10 +84,10 @@ class Keeper:
         return True
 
     async def erase(self, client: Client, slot: int) -> None:
-        if self.rates.abilities.snapshots and self.rates.abilities.rewinds:
+        if self.rates.capabilities.snapshots and self.rates.capabilities.rewinds:
             await client.post(f"/slots/{slot}?action=erase", {})
         else:
-            await overwrite(client, slot)
+            await client.overwrite(slot)
 
     def forget(self, content: Content) -> None:
         """Discard the snapshots of the conversation that `content` belongs to."""

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
-from warmslot.slots.keeper import overwrite
+from warmslot.servers.capabilities import Feature
+from warmslot.servers.views import Progress, SlotView
 from warmslot.slots.planner import FEW_TOKENS
 from warmslot.slots.prefix import Content
 from warmslot.slots.shelf import StoredSnapshot
@@ -42,6 +43,7 @@ class Lease:
 
         self._arrival: asyncio.Lock | None = None
         self._encoding_since: float | None = None
+        self._is_counted = False
 
         # Snapshots are announced now, before the scheduler's next decision.
         self._unfinished_prefill = pool.prefills.pop(slot, None)
@@ -55,7 +57,8 @@ class Lease:
     def fields(self) -> JSON:
         """What the request must carry."""
         clean = self.job.fresh or self.slot.scope not in (None, self.job.content.scope)
-        return {"id_slot": self.slot.id if self.plan.pinned else -1, "cache_prompt": not clean}
+        pin = self.slot.id if self.plan.pinned else None
+        return {"cache_prompt": not clean, **self._keeper.rates.capabilities.fields_for(pin)}
 
     @property
     def should_share(self) -> bool:
@@ -77,20 +80,23 @@ class Lease:
             self._pool.events["restore" if self.restored else "failed_restore"] += 1
         await self._keep_order()
 
-    def prefilling(self, total: int, cached: int, processed: int) -> None:
-        """The server has taken the request, and is this far through its prompt."""
-        job = self.job
+    def accepted(self) -> None:
+        """The server has put the request in the slot."""
         self._arrived()
-        if self.held is not job.content:
+        self.held, self.slot.scope = self.job.content, self.job.content.scope
+
+    def prefilling(self, progress: Progress) -> None:
+        job, total, cached = self.job, progress.total, progress.cached
+        if not self._is_counted:
+            self._is_counted = True
             job.room += total - job.content.tokens
             self.held = job.content = job.content.counted(total)
-            self.slot.scope = job.content.scope
             self._check_prediction(cached)
             if job.content.media_tokens:
                 self._pool.on_counted(job.content)
                 is_as_planned = self.plan.pictures and cached < self.plan.reused + job.content.media_tokens / 2
-                self._encoding_since = time.monotonic() if is_as_planned else None
-        job.unevaluated = total - max(cached, processed)
+                self._encoding_since = time.monotonic() if is_as_planned and not progress.is_done else None
+        job.unevaluated = total - max(cached, progress.processed)
         if not job.unevaluated:
             self._encoded(total - cached)
 
@@ -112,19 +118,20 @@ class Lease:
         self._pool.events["shared_prefill"] += 1
         self.generating(0)
 
-    async def drain(self, is_ours: Callable[[JSON], bool] = lambda view: False) -> JSON | None:
+    async def drain(self, is_ours: Callable[[SlotView], bool] = lambda view: False) -> SlotView | None:
         """Wait until the server shows the slot idle, and return what it shows of it.
 
         `is_ours` tells the slot from others when the server chose it.
         """
-        while True:
-            views = await self.server.client.slots(with_prompts=not self.plan.pinned)
+        while self._keeper.rates.capabilities.has(Feature.SLOT_STATES):
+            views = await self.server.client.slots()
             if self.plan.pinned:
-                if not views[self.slot.id]["is_processing"]:
+                if not views[self.slot.id].is_busy:
                     return views[self.slot.id]
-            elif sum(view["is_processing"] for view in views) < len(self.slot.replica.jobs) or not self.slot.job:
+            elif sum(view.is_busy for view in views) < len(self.slot.replica.jobs) or not self.slot.job:
                 return self._find(views, is_ours)
             await asyncio.sleep(DRAIN_POLL_SECONDS)
+        return None
 
     def ending(self) -> None:
         self.job.phase = Phase.BRIEF
@@ -144,7 +151,7 @@ class Lease:
     async def _keep_order(self) -> None:
         """The server deals out slots in order of arrival, and a request with pictures is easily overtaken."""
         lock = self._pool.arriving[self.slot.replica.number]
-        is_placed_by_server = not self._keeper.rates.abilities.snapshots
+        is_placed_by_server = not self._keeper.rates.capabilities.snapshots
         if is_placed_by_server and any(job.content.media_tokens for job in self.slot.replica.jobs):
             await lock.acquire()
             self._arrival = lock
@@ -161,11 +168,11 @@ class Lease:
             rates.encode.observe(max(time.monotonic() - self._encoding_since - words, 0), self.plan.pictures)
         self._encoding_since, self.job.unencoded = None, 0
 
-    def _find(self, views: list[JSON], is_ours: Callable[[JSON], bool]) -> JSON | None:
-        ours = [view for view in views if not view["is_processing"] and is_ours(view)]
-        view = next((view for view in ours if view["id"] == self.slot.id), ours[0] if ours else None)
+    def _find(self, views: list[SlotView], is_ours: Callable[[SlotView], bool]) -> SlotView | None:
+        ours = [view for view in views if not view.is_busy and is_ours(view)]
+        view = next((view for view in ours if view.id == self.slot.id), ours[0] if ours else None)
         if view:
-            self._pool.scheduler.relabel(self.slot, view["id"], self.plan.displaced)
+            self._pool.scheduler.relabel(self.slot, view.id, self.plan.displaced)
         return view
 
     def _claim_source(self) -> StoredSnapshot | None:
@@ -189,7 +196,7 @@ class Lease:
 
     async def _finish_prefill(self, snapshot: StoredSnapshot) -> None:
         """A snapshot that can't rewind is of use only if it is a prefix of the next turn."""
-        if self._unfinished_prefill and not self._keeper.rates.abilities.rewinds:
+        if self._unfinished_prefill and not self._keeper.rates.capabilities.rewinds:
             with contextlib.suppress(RequestError):
                 finished = await self._unfinished_prefill.finish(self.server.client, self.slot.id)
                 self.held = snapshot.content = finished or snapshot.content
@@ -202,7 +209,7 @@ class Lease:
 
     async def _clear(self, clearing: list[tuple[Slot, StoredSnapshot | None]]) -> None:
         client = self.server.client
-        if not self._keeper.rates.abilities.snapshots:
+        if not self._keeper.rates.capabilities.snapshots:
             await self._hand_to_server([slot for slot, _ in clearing])
             return
         for slot, snapshot in clearing:
@@ -224,7 +231,7 @@ class Lease:
             self.plan.pinned, self.held = False, None
         with contextlib.suppress(RequestError):
             for _ in self.slot.replica.slots:
-                await overwrite(self.server.client, None)
+                await self.server.client.overwrite(None)
         for slot, job in zip(slots, jobs, strict=True):
             if job:
                 self._pool.release(slot, job, None)
@@ -237,7 +244,10 @@ class Lease:
 
     def _check_prediction(self, cached: int) -> None:
         predicted = min(self.plan.reused, self.job.content.tokens - 1)
-        if cached < 0.75 * predicted - 2 * FEW_TOKENS:
+        is_mispredicted = cached < 0.75 * predicted - 2 * FEW_TOKENS
+        if self.restored:
+            self._keeper.checks.observe(Feature.SNAPSHOTS, works=not is_mispredicted)
+        if is_mispredicted:
             self._pool.events["misprediction"] += 1
             log.debug("%s: expected to reuse %d tokens, and reused %d", self.server.name, predicted, cached)
             if self._source and self.restored and cached < predicted / 4:

@@ -1,10 +1,12 @@
 """Pricing the ways to place one job, in seconds."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from warmslot.plugin import SlotOption
-from warmslot.slots.prefix import Content, PrefixIndex
+from warmslot.servers.capabilities import Feature
+from warmslot.slots.prefix import Content, PrefixIndex, shiftable_length
 from warmslot.slots.rates import Rates
 from warmslot.slots.state import Job, Phase, Plan, Replica, Slot, Snapshot
 
@@ -14,9 +16,15 @@ FEW_TOKENS = 8
 SLOWDOWN = 0.5
 """What each other running request adds to a request's time, and loses to it."""
 MAX_AGE = 1e6
+SHIFT_LENIENCY = 0.75
+"""The server measures runs in tokens and we in bytes, and a run that we miss costs more than one that it does."""
 QUESTION_TOKENS = 256
 EXCHANGE_TOKENS = 1024
 """A short question about a picture may take the place of the last one and its answer, at no cost."""
+
+
+def is_hinted(slot: Slot, job: Job) -> bool:
+    return job.hint is not None and (slot.hint, slot.scope) == (job.hint, job.content.scope)
 
 
 @dataclass(slots=True)
@@ -58,11 +66,12 @@ class Planner:
 
     def can_share(self, holder: Job) -> bool:
         """Whether a job could pause after its prompt, so that the prompt is saved for others."""
-        abilities = self.rates.abilities
-        return abilities.snapshots and abilities.rewinds and holder.phase is Phase.PREFILL
+        capabilities = self.rates.capabilities
+        can_pause = capabilities.has(Feature.PROGRESS) and holder.phase is Phase.PREFILL
+        return capabilities.snapshots and capabilities.rewinds and can_pause
 
     def _sources(self, holders: Iterable[Slot]) -> Iterator[tuple[int, Snapshot | Slot]]:
-        if not self.rates.abilities.snapshots:
+        if not self.rates.capabilities.snapshots:
             return
         saved = [snapshot for _, snapshot in self.snapshots.nearest(self.job.content, NEIGHBOURS)]
         groups: tuple[Iterable[Snapshot | Slot], ...] = (saved, holders)
@@ -82,8 +91,11 @@ class Planner:
         if held is None or self.job.fresh:
             return 0
         shared = held.shared_with(self.job.content)
+        if self.job.shift_tokens and held.scope == self.job.content.scope:
+            chunk = math.ceil(SHIFT_LENIENCY * self.job.shift_tokens * len(held.text) / max(held.tokens, 1))
+            shared = shiftable_length(held.text, self.job.content.text, max(chunk, 1))
         # A live slot has checkpoints to rewind to, which a snapshot lacks. They are in its own conversation.
-        rewinds = self.rates.abilities.rewinds or (live and held.topic == self.job.content.topic)
+        rewinds = self.rates.capabilities.rewinds or (live and held.topic == self.job.content.topic)
         return held.tokens_in(shared) if rewinds or shared == len(held.text) else 0
 
     def _priced(self, slot: Slot, reused: int, source: Snapshot | Slot | None, ignoring: Job | None = None) -> Plan:
@@ -98,10 +110,10 @@ class Planner:
                 keeps_pictures and evicted <= EXCHANGE_TOKENS and self.job.content.tokens - reused <= QUESTION_TOKENS
             )
             recovery = 0.0 if is_spent else recovery + lost * rates.encode.value
-        if held and rates.abilities.snapshots and evicted >= min(FEW_TOKENS, held.tokens):
+        if held and rates.capabilities.snapshots and evicted >= min(FEW_TOKENS, held.tokens):
             # A save stalls every slot of its server.
             saving = rates.save_seconds(held.tokens) * (1 + replica.running)
-            already_saved = rates.abilities.is_saved(held, self.snapshots)
+            already_saved = self.snapshots.covers(held, exactly=not rates.capabilities.rewinds)
             plan.save = not already_saved and (2 * evicted >= held.tokens or saving < recovery)
             plan.cost += saving if plan.save else 0.0
             if plan.save or already_saved:
@@ -118,7 +130,7 @@ class Planner:
             reused_tokens=reused,
             evicted_tokens=evicted,
             evicted_age=min(self.now - slot.last_used, MAX_AGE),
-            recovery_seconds=recovery,
+            recovery_seconds=0.0 if is_hinted(slot, self.job) else recovery,
             seconds_per_token=rates.prefill.value,
         )
         plan.cost += self.job.score(option)

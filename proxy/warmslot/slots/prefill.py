@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.servers.client import Client
-from warmslot.slots.padding import FILLER, has_room_for_filler
 from warmslot.slots.prefix import Content
-from warmslot.slots.rates import Rates
 from warmslot.slots.state import Slot
 
 if TYPE_CHECKING:
@@ -72,12 +70,11 @@ class Prefill:
             await pool.changed()
         if self._cancelled or not scheduler.has_room(slot, piece.content) or not (job := scheduler.borrow(slot)):
             return None
-        filler = _filler(pool.keeper.rates, slot.content, piece, pool.servers[slot.replica.number].context)
-        job.room = piece.content.tokens + filler
+        job.room = piece.content.tokens
         scheduler.hold(slot, piece.content)
         content, self._evaluating = None, True
         try:
-            content = await _evaluate(pool.servers[slot.replica.number].client, slot.id, piece, filler)
+            content = await _evaluate(pool.servers[slot.replica.number].client, slot.id, piece)
             pool.events["idle_slice"] += 1
         finally:
             # Releasing may grant the slot, which cancels this work: that must not interrupt this very task.
@@ -86,17 +83,8 @@ class Prefill:
         return content
 
 
-def _filler(rates: Rates, held: Content | None, piece: Slice, context: int) -> int:
-    content = piece.content
-    if not (held and isinstance(piece.prompt, str) and has_room_for_filler(content.tokens, context)):
-        return 0
-    # The count is an estimate, and a batch that falls one token short is the slowest of all.
-    least = round(0.7 * rates.tokens_in(len(content.text) - held.shared_with(content)))
-    return rates.padding.tokens_for(least, content.tokens, rates.prefill.value)
-
-
-async def _evaluate(client: Client, slot: int, piece: Slice, filler: int = 0) -> Content:
-    prompt = [piece.prompt, *[FILLER] * filler] if filler else piece.prompt
-    body = {"prompt": prompt, "n_predict": 0, "id_slot": slot, "cache_prompt": True}
+async def _evaluate(client: Client, slot: int, piece: Slice) -> Content:
+    body: JSON = {"prompt": piece.prompt, "n_predict": 0, "id_slot": slot, "cache_prompt": True}
+    body |= {"lora": adapters} if (adapters := piece.content.adapters) else {}
     answer = await client.post("/completion", body | {"response_fields": ["tokens_evaluated"]})
-    return piece.content.counted(answer["tokens_evaluated"] - filler)
+    return piece.content.counted(answer["tokens_evaluated"])

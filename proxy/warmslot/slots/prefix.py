@@ -6,6 +6,8 @@ import operator
 from dataclasses import dataclass
 from typing import AnyStr, Generic, TypeVar
 
+import orjson
+
 from warmslot.slots.media import WEIGHT
 
 T = TypeVar("T")
@@ -33,6 +35,11 @@ class Content:
         """The request's scope. `scope` may go on, after a NUL, to name its adapters."""
         return self.scope.partition("\0")[0]
 
+    @property
+    def adapters(self) -> list[object]:
+        """The request's `lora`."""
+        return list(orjson.loads(self.scope.partition("\0")[2] or "[]"))
+
     def tokens_in(self, length: int) -> int:
         """About how many tokens the first `length` bytes make."""
         if not (self.media_tokens and (pictures := self.pictures_from(0))):
@@ -55,6 +62,18 @@ class Content:
 
     def shared_with(self, other: "Content") -> int:
         return common_length(self.text, other.text) if self.scope == other.scope else 0
+
+
+def shiftable_length(held: bytes, wanted: bytes, chunk: int) -> int:
+    """How much of `wanted` a slot can give with `--cache-reuse`, by moving runs of `chunk` bytes or more back.
+
+    As in the server, runs are taken in order, and the first gap in `wanted` ends the search.
+    """
+    have = at = common_length(held, wanted)
+    while have + chunk <= len(wanted) and (at := held.find(wanted[have : have + chunk], at)) >= 0:
+        run = common_length(held[at:], wanted[have:])
+        have, at = have + run, at + run
+    return have
 
 
 def common_length(a: AnyStr, b: AnyStr) -> int:
@@ -100,10 +119,10 @@ class PrefixIndex(Generic[T]):
         ]
         return sorted(matches, key=operator.itemgetter(0), reverse=True)[:count]
 
-    def following(self, content: Content) -> T | None:
-        """An item whose text starts with all of `content`: the shortest, where one starts with another."""
+    def covers(self, content: Content, *, exactly: bool) -> bool:
+        """Whether some item's text is `content`'s, or, unless `exactly`, starts with it."""
         at = bisect.bisect_left(self._sorted, (content.scope, content.text))
-        for scope, text, _, item in self._sorted[at : at + 1]:
-            if scope == content.scope and text.startswith(content.text):
-                return item
-        return None
+        return any(
+            scope == content.scope and (text == content.text if exactly else text.startswith(content.text))
+            for scope, text, *_ in self._sorted[at : at + 1]
+        )

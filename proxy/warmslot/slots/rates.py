@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from warmslot.slots.abilities import Abilities
-from warmslot.slots.padding import Padding
+from warmslot.servers.capabilities import Capabilities
 
 DECAY = 0.9
 CALL_SECONDS = 0.001
@@ -33,7 +32,7 @@ class Ratio:
 class Rates:
     """Each starts from a guess so light that the first measurement replaces it."""
 
-    abilities: Abilities
+    capabilities: Capabilities
     prefill: Ratio = field(default_factory=lambda: Ratio(0.002, 1))
     """Seconds a prompt token."""
     decode: Ratio = field(default_factory=lambda: Ratio(0.02, 1))
@@ -47,13 +46,12 @@ class Rates:
     """Tokens a byte of text."""
     reply: Ratio = field(default_factory=lambda: Ratio(100, 0.5))
     """Tokens a reply."""
-    padding: Padding = field(default_factory=Padding)
 
     def save_seconds(self, tokens: int) -> float:
-        return CALL_SECONDS + self.save.value * self.abilities.snapshot_size(tokens)
+        return CALL_SECONDS + self.save.value * self.capabilities.snapshot_size(tokens)
 
     def restore_seconds(self, tokens: int) -> float:
-        return CALL_SECONDS + self.restore.value * self.abilities.snapshot_size(tokens)
+        return CALL_SECONDS + self.restore.value * self.capabilities.snapshot_size(tokens)
 
     def tokens_in(self, length: int) -> int:
         return round(length * self.density.value)

@@ -8,7 +8,6 @@ from typing import Any
 
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
-from warmslot.slots.keeper import overwrite
 from warmslot.slots.lease import Lease
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content
@@ -45,15 +44,17 @@ class _Shift:
                 prefill.cancel()
             if slot.content and (snapshot := pool.keeper.expect(slot.content)):
                 await pool.keeper.save(client, slot.id, snapshot)
-        if not pool.keeper.rates.abilities.snapshots and (self.lease.plan.displaced or any(s.content for s in others)):
+        if not pool.keeper.rates.capabilities.snapshots and (
+            self.lease.plan.displaced or any(s.content for s in others)
+        ):
             # The server keeps what a completion displaces, but not what an embedding does.
             with contextlib.suppress(RequestError):
                 for _ in own.replica.slots:
-                    await overwrite(client, None)
+                    await client.overwrite(None)
 
     def end(self) -> None:
         # A slot of another scope is overwritten, which would also keep the server from loading what it put away.
-        scope = _NOBODY if self.pool.keeper.rates.abilities.snapshots else None
+        scope = _NOBODY if self.pool.keeper.rates.capabilities.snapshots else None
         for slot, job in [*self.borrowed, (self.lease.slot, self.lease.job)]:
             slot.scope = scope
             self.pool.release(slot, job, None)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from sortedcontainers import SortedKeyList
 
-from warmslot.slots.planner import FEW_TOKENS, NEIGHBOURS, Planner
+from warmslot.servers.capabilities import Feature
+from warmslot.slots.planner import FEW_TOKENS, NEIGHBOURS, Planner, is_hinted
 from warmslot.slots.prefix import Content, PrefixIndex
 from warmslot.slots.rates import Rates
 from warmslot.slots.state import Job, Phase, Plan, Replica, Slot, Snapshot
@@ -17,6 +18,7 @@ LOOKAHEAD = 64
 PATIENCE = 2.0
 """A job stops waiting for a prefix after this many times what doing without it would cost."""
 MAX_HOMES = 4096
+SHIFT_CANDIDATES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,7 @@ class Scheduler:
             planner = Planner(job, now, self.rates, self._snapshots)
             try:
                 if not (plan := self._continuation(planner)):
-                    holders = [slot for _, slot in self._holders.nearest(job.content, NEIGHBOURS)]
+                    holders = self._likely_holders(job)
                     if not (targets := self._targets(job, holders)):
                         return None  # There is no room. Nobody passes, or a large job might never fit.
                     plan = self._choose(planner, targets, holders)
@@ -150,7 +152,7 @@ class Scheduler:
             return []
         idle = sorted((slot for slot in replica.slots if not slot.job), key=_disuse)
         excess = sum(job.room for job in replica.jobs) + sum(_tokens(slot) for slot in idle) - replica.pool
-        if excess > 0 and not self.rates.abilities.snapshots:
+        if excess > 0 and not self.rates.capabilities.snapshots:
             excess = replica.pool  # The server can be made to put away all its idle slots, but not a chosen one.
         cleared = []
         for slot in idle:
@@ -164,11 +166,20 @@ class Scheduler:
 
     def _continuation(self, planner: Planner) -> Plan | None:
         """Most turns go on where their conversation is, and no other way need be priced."""
-        for _, slot in self._holders.nearest(planner.job.content, 1) if self.rates.abilities.snapshots else ():
+        for _, slot in self._holders.nearest(planner.job.content, 1) if self.rates.capabilities.snapshots else ():
             is_calmest = len(self.replicas) == 1 or not slot.replica.jobs
             if not slot.job and is_calmest and _admits(slot.replica, planner.job):
                 return planner.continuation(slot)
         return None
+
+    def _likely_holders(self, job: Job) -> list[Slot]:
+        slots = [slot for _, slot in self._holders.nearest(job.content, NEIGHBOURS)]
+        if job.shift_tokens or job.hint is not None:
+            # A prompt that has lost its start is no neighbour of the text that it came from.
+            own = [slot for replica in self.replicas for slot in replica.slots if slot.scope == job.content.scope]
+            own.sort(key=lambda slot: (is_hinted(slot, job), bool(slot.job), slot.last_used))
+            slots += own[-SHIFT_CANDIDATES:]
+        return list(dict.fromkeys(slots))
 
     def _targets(self, job: Job, holders: list[Slot]) -> list[Slot]:
         calmest = (slot for slot in self._by_load[0].slots if not slot.job)
@@ -177,19 +188,20 @@ class Scheduler:
 
     def _choose(self, planner: Planner, targets: list[Slot], holders: list[Slot]) -> Plan | None:
         job = planner.job
-        own_placement = self.rates.abilities.snapshots
+        own_placement = self.rates.capabilities.snapshots
         if not own_placement:
             holders = [slot for slot in holders if _continues(job, slot)]
             if (home := self._homes.get(_conversation(job.content))) and _admits(home, job):
                 planner.home, targets = home, [*targets, *(slot for slot in home.slots if not slot.job)]
             targets = list(dict.fromkeys(slot if slot in holders else _servers_choice(slot) for slot in targets))
         plan = planner.best(targets, [slot for slot in holders if not slot.job])
-        plan.pinned = own_placement or plan.slot in holders
+        plan.pinned = self.rates.capabilities.has(Feature.PINS) and (own_placement or plan.slot in holders)
         impatient = planner.now - max(job.arrived, job.patient_since) > PATIENCE * plan.cost
         for slot in holders:
             if not (holder := slot.job):
                 continue
-            if not own_placement and _encodes_for(holder, job, plan):
+            if _encodes_for(holder, job, plan):
+                holder.awaited |= planner.can_share(holder)
                 return None
             # An earlier job's prefill is always worth its wait: the rates may not have been measured yet.
             is_worth_it = planner.can_share(holder) and holder.arrived <= job.arrived
@@ -213,11 +225,12 @@ class Scheduler:
         if isinstance(plan.source, Slot):
             self.borrow(plan.source)
         self._occupy(plan.slot, job)
+        plan.slot.hint = job.hint
         self.hold(plan.slot, job.content)
         plan.cleared = self.make_room(plan.slot.replica)
 
     def _put_away(self, content: Content, replica: Replica) -> None:
-        if content.media_tokens and not self.rates.abilities.snapshots:
+        if content.media_tokens and not self.rates.capabilities.snapshots:
             self._homes[_conversation(content)] = replica
             if len(self._homes) > MAX_HOMES:
                 del self._homes[next(iter(self._homes))]

@@ -31,6 +31,12 @@ class Job:
     fresh: bool = False
     """The client wants nothing reused."""
 
+    shift_tokens: int = 0
+    """With `--cache-reuse`: the shortest run of tokens that the server moves back, to close a gap in the prompt."""
+
+    hint: int | None = None
+    """The client's own `id_slot`. It means to replace what its last request with that number left."""
+
     alone: bool = False
     """A second try runs by itself, so that it has the whole pool, and can crash nobody else."""
 
@@ -75,6 +81,7 @@ class Slot:
 
     job: Job | None = None
     last_used: float = -math.inf
+    hint: int | None = None
 
     scope: str | None = None
     """Whose tokens the slot may hold, whether or not `content` is known. None when it is surely empty."""

@@ -60,6 +60,18 @@ class SnapshotStore:
     def index(self, fingerprint: str) -> PrefixIndex[Snapshot]:
         return self._indexes[fingerprint]
 
+    async def adopt(self, former: str, fingerprint: str) -> None:
+        """File under `fingerprint` the snapshots that an earlier release filed under `former`."""
+        adopted = [snapshot for snapshot in self.snapshots if snapshot.fingerprint == former]
+        self._indexes.pop(former, None)
+        for snapshot in adopted:
+            snapshot.fingerprint = fingerprint
+            self._indexes[fingerprint].put(snapshot, snapshot.content)
+        for snapshot in adopted:
+            with contextlib.suppress(OSError):  # It is adopted again at the next start.
+                if self._shelf:
+                    await asyncio.to_thread(self._shelf.label, snapshot)
+
     def expect(self, model: str, fingerprint: str, content: Content, size: int) -> StoredSnapshot | None:
         """Announce a snapshot before it is written, so that its conversation can already plan on it.
 

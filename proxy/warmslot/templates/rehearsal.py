@@ -7,7 +7,8 @@ import json
 from dataclasses import dataclass, replace
 
 from warmslot.plugin import JSON, Message, reasoning_of, text_of
-from warmslot.servers.client import Client, RefusalError
+from warmslot.servers.client import Client
+from warmslot.servers.errors import RefusalError
 from warmslot.slots.prefix import common_length
 from warmslot.templates import puppet
 from warmslot.templates.scenarios import Line, Scenario

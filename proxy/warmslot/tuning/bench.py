@@ -13,6 +13,7 @@ from warmslot.engine.hosting.launching import environment
 from warmslot.engine.hosting.weights import Weights
 from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import JSON
+from warmslot.servers.binary import command_of
 from warmslot.servers.flags import UserFlags
 from warmslot.servers.lifeline import runtime_folder
 from warmslot.servers.process import Command
@@ -55,7 +56,8 @@ class Bench:
 
     def _command(self, choice: Choice) -> Command:
         context = self.prompt_tokens + self.reply_tokens + 64 + IMAGE_ROOM * bool(self.image)
-        argv = [self.binary, "--model", self.weights.model, "--parallel", 1, "--ctx-size", context, "--cache-ram", 0]
+        argv: list[object] = [*command_of(self.binary), "--model", self.weights.model, "--parallel", 1]
+        argv += ["--ctx-size", context, "--cache-ram", 0]
         argv += ["--mmproj", self.weights.mmproj] if self.weights.mmproj else []
         argv += ["--device", ",".join(self.config.devices).replace("cpu", "none")] if self.config.devices else []
         argv += [*untuned(UserFlags.parse(self.config.args).passed), *words(choice)]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from warmslot.errors import SetupError
 from warmslot.servers.advice import Machine, advice
+from warmslot.servers.binary import Binary, cpu_features_in
 from warmslot.servers.devices import Device, gpus_in, placements
 
 CUDA = """Available devices:
@@ -80,8 +81,8 @@ def test_an_unknown_device_is_named():
         (DESKTOP, CPU, PLAIN, False, ["AVX2"]),
         (DESKTOP, CPU, NATIVE, False, []),
         (DESKTOP, CPU, [], False, []),
-        (NVIDIA, CPU, NATIVE, False, ["build_llamacpp.sh --backend cuda"]),
-        (MAC, CPU, [], False, ["build_llamacpp.sh --backend metal"]),
+        (NVIDIA, CPU, NATIVE, False, ["server install --backend cuda"]),
+        (MAC, CPU, [], False, ["server install --backend metal"]),
         (MAC, METAL, [], True, []),
         (NVIDIA, CUDA, PLAIN, True, []),
         (NVIDIA, CUDA, PLAIN, False, ["CUDA0 is unused", "AVX2"]),
@@ -90,5 +91,6 @@ def test_an_unknown_device_is_named():
     ],
 )
 def test_unused_speed_is_pointed_out(machine, listing, log, uses_gpu, said):
-    notes = list(advice(machine, gpus_in(listing), log, uses_gpu=uses_gpu))
+    binary = Binary(None, frozenset(), gpus_in(listing), cpu_features_in("\n".join(log)), [])
+    notes = list(advice(machine, binary, log, uses_gpu=uses_gpu))
     assert all(part in note for part, note in zip(said, notes, strict=True))

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.slots.abilities import Abilities
+from warmslot.servers.capabilities import Capabilities, Feature
 from warmslot.slots.media import MAX_COSTS, TAG, WEIGHT, MediaCosts, Tokens, tag
 from warmslot.slots.prefix import Content, PrefixIndex
 from warmslot.slots.rates import Rates
@@ -64,7 +64,9 @@ class Bench:
 
     def __init__(self, replicas=1, snapshots=False):
         self.saved = PrefixIndex()
-        self.scheduler = Scheduler(Rates(Abilities(snapshots=snapshots, token_bytes=10**7)), self.saved)
+        self.scheduler = Scheduler(
+            Rates(Capabilities(lost={} if snapshots else {Feature.SNAPSHOTS: ""}, token_bytes=10**7)), self.saved
+        )
         self.scheduler.rates.encode.observe(10, 1)
         self.now = 0.0
         for _ in range(replicas):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.slots.prefix import Content, PrefixIndex, common_length
+from warmslot.slots.prefix import Content, PrefixIndex, common_length, shiftable_length
 
 texts = st.text("ab", max_size=12).map(str.encode)
 contents = st.builds(Content, st.sampled_from(["", "key"]), texts, st.just(1))
@@ -34,3 +34,10 @@ def test_the_index_finds_what_a_scan_would(changes, wanted):
     first = min((text for text in longer if text.startswith(wanted.text)), default=None)
     following = dict(changes).get(index.following(wanted))
     assert (following.text if following else None) == first
+
+
+def test_shifting_closes_gaps_in_what_is_held_but_not_in_what_is_wanted():
+    assert shiftable_length(b"head AAAA BBBB CCCC", b"head BBBB CCCC new", 4) == len(b"head BBBB CCCC")
+    assert shiftable_length(b"head AAAA BBBB CCCC DDDD", b"head BBBB DDDD", 4) == len(b"head BBBB DDDD")
+    assert shiftable_length(b"head BBBB CCCC", b"head AAAA BBBB CCCC", 4) == len(b"head ")
+    assert shiftable_length(b"head AAAA BBBB", b"head BBBB and more", 5) == len(b"head ")

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.slots.abilities import Abilities
+from warmslot.servers.capabilities import Capabilities, Feature
 from warmslot.slots.prefix import Content, PrefixIndex
 from warmslot.slots.rates import Rates
 from warmslot.slots.scheduler import Scheduler
@@ -18,9 +18,12 @@ def content(text, scope=""):
 class Bench:
     """A token a character, 2 ms to evaluate one, 20 ms to generate one, and snapshots that cost little."""
 
-    def __init__(self, slots=2, replicas=1, pool=None, token_bytes=1000, **abilities):
+    def __init__(self, slots=2, replicas=1, pool=None, token_bytes=1000, snapshots=True, rewinds=True):
+        lost = {} if snapshots else {Feature.SNAPSHOTS: ""}
         self.snapshots = PrefixIndex()
-        self.scheduler = Scheduler(Rates(Abilities(token_bytes=token_bytes, **abilities)), self.snapshots)
+        self.scheduler = Scheduler(
+            Rates(Capabilities(token_bytes=token_bytes, lost=lost, rewinds=rewinds)), self.snapshots
+        )
         self.now = 0.0
         for _ in range(replicas):
             self.scheduler.set_up(self.scheduler.add_replica(slots, pool), True)

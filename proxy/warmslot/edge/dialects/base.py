@@ -102,13 +102,16 @@ def fan_out(bodies: Sequence[JSON], origin: Request) -> list[Request]:
         limits = [limit for field in _LIMIT_FIELDS if (limit := optional(body, field, int)) is not None]
         limit = next((min(limit, MAX_TOKENS) for limit in limits if limit >= 0), None)
         seed = optional(body, "seed", int, -1)
+        hint = body["id_slot"] if isinstance(body.get("id_slot"), int) and body["id_slot"] >= 0 else None
         for field in (*_LIMIT_FIELDS, "n", "n_cmpl", "id_slot"):
             body.pop(field, None)
         for choice in range(choices):
             own = copy.deepcopy(body) if choices > 1 else body
             if choice and seed >= 0:
                 own["seed"] = seed + choice
-            requests.append(replace(origin, body=own, max_tokens=limit, notes=dict(origin.notes), state={}))
+            requests.append(
+                replace(origin, body=own, max_tokens=limit, slot_hint=hint, notes=dict(origin.notes), state={})
+            )
     for index, request in enumerate(requests[1:], start=1):
         request.id = f"{origin.id}.{index}"
     return requests

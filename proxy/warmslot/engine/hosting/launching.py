@@ -17,16 +17,15 @@ from warmslot.errors import RequestError, SetupError
 from warmslot.host.chain import Chain
 from warmslot.plugin import Launch
 from warmslot.servers import wrapper
-from warmslot.servers.advice import Machine, advice, cpu_features
-from warmslot.servers.binary import Binary
+from warmslot.servers.advice import Machine, advice
+from warmslot.servers.binary import Binary, command_of
+from warmslot.servers.capabilities import Capabilities, CapabilitiesFile, Feature
 from warmslot.servers.devices import placements, usable_cores, uses_gpu
-from warmslot.servers.flags import UserFlags, value_of
+from warmslot.servers.flags import ENCODER_FLAGS, UserFlags, number_of, value_of
 from warmslot.servers.layout import Layout
 from warmslot.servers.process import Command
+from warmslot.servers.self_test import SHORT, SelfTest
 from warmslot.servers.supervisor import Server
-from warmslot.slots import probe
-from warmslot.slots.abilities import Abilities
-from warmslot.slots.padding import Padding
 from warmslot.stamps import stamps_of
 
 log = logging.getLogger(__name__)
@@ -35,6 +34,8 @@ PROBE_TOKENS = 48
 WINDOW_SLACK = 320
 """A sliding-window cache keeps a micro-batch more than its window, rounded up to 256."""
 _THREAD_FLAGS = ("-t", "--threads", "-tb", "--threads-batch")
+_KV_TYPE_FLAGS = ("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
+QUANTIZED_KV = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"]
 
 
 @dataclass(frozen=True)
@@ -49,25 +50,40 @@ class Site:
     folder: Path
     """What relative paths in a user's flags start from."""
 
+    log_prompts: bool
+
 
 @dataclass(frozen=True)
 class Launched:
     servers: list[Server]
-    abilities: Abilities
+    capabilities: Capabilities
+    capabilities_file: CapabilitiesFile
+
     fingerprint: str
+    """Equal for servers whose snapshots mean the same."""
+
+    former_fingerprint: str
+    """What the first release filed those snapshots under."""
+
     layout: Layout
     template: str | None
     marker: str
     default_max_tokens: int | None
     batch_tokens: int
 
-    padding: Padding
+    shift_tokens: int
+    can_shift: bool
 
     placements: list[list[str]]
     """Each replica's flags for its devices or threads."""
 
     advice: list[str]
     """How the servers leave the machine's speed unused."""
+
+    @property
+    def has_changed_build(self) -> bool:
+        """Whether a server that was started again turned out to be another build."""
+        return any(server.build != self.capabilities.build for server in self.servers)
 
 
 def environment(extra: Mapping[str, str]) -> dict[str, str]:
@@ -89,7 +105,8 @@ class Launcher:
         self._metadata = weights.metadata
         self._template_args: list[str] = []
         self._placements: list[list[str]] = []
-        self._hints: list[str] = []
+        self._kv_args: list[str] = []
+        self._advice: list[str] = []
         self._launched_as: str | None = None
 
     def can_launch_again(self, binary: Path) -> bool:
@@ -105,51 +122,64 @@ class Launcher:
         self._launch = await self._configured(chain)
         self._placements = placements(config.replicas, gpus, config.devices, self._launch.args, usable_cores())
         self._template_args = self._write_template()
-        fingerprint = self._fingerprint()
+        if not self._launched_as and self._gains_by_quantized_kv:
+            self._kv_args = QUANTIZED_KV
+            with contextlib.suppress(SetupError):  # Not every model's heads divide into blocks of 32.
+                launched = await self._launch_servers()
+                log.info(
+                    "%s: using a q8_0 KV cache, with which this llama-server generates several times faster. "
+                    "`-ctk f16 -ctv f16` in `args` undoes that.",
+                    self._name,
+                )
+                return launched
+            self._kv_args = []
+        return await self._launch_servers()
 
+    async def _launch_servers(self) -> Launched:
+        files = self._fingerprint()
+        stored = CapabilitiesFile(self._site.state, _digest(files, self._launch.template, bool(self._template_args)))
         async with contextlib.AsyncExitStack() as on_failure:
-            abilities = probe.recall(self._site.state, fingerprint)
-            first = await self._start(0, abilities or Abilities(), on_failure)
-            if abilities is None:
-                abilities = await self._probe(first, fingerprint)
-                if not abilities.snapshots:
-                    await first.stop()
-                    first = await self._start(0, abilities, on_failure)
-            others = [await self._start(number, abilities, on_failure) for number in range(1, self._config.replicas)]
-            self._hints = self._hints if self._launched_as else await self._advice(first)
+            capabilities = stored.read() or Capabilities()
+            first = await self._start(0, capabilities, on_failure)
+            if not self._launched_as:
+                lines, machine = list(first.log.lines), await Machine.inspect()
+                self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._uses_gpu))
+            if capabilities == Capabilities() or capabilities.build != first.build:
+                if not capabilities.snapshots:
+                    first = await self._restart(first, Capabilities(), on_failure)
+                if not (capabilities := await self._self_test(first, stored)).snapshots:
+                    first = await self._restart(first, capabilities, on_failure)
+            others = [await self._start(n, capabilities, on_failure) for n in range(1, self._config.replicas)]
             on_failure.pop_all()
-        self._launched_as = fingerprint
+        self._launched_as = files
         return Launched(
-            [first, *others],
-            abilities,
-            fingerprint,
-            self._layout,
-            self._launch.template,
-            first.props.get("media_marker", "<__media__>"),
-            self._flags.default_max_tokens,
-            int(value_of(self._launch.args, "-b", "--batch-size") or 2048),
-            self._padding(abilities, first),
-            self._placements,
-            self._hints,
+            servers=[first, *others],
+            capabilities=capabilities,
+            capabilities_file=stored,
+            fingerprint=_digest(files, first.build),
+            former_fingerprint=files,
+            layout=self._layout,
+            template=self._launch.template,
+            marker=first.props.get("media_marker", "<__media__>"),
+            default_max_tokens=self._flags.default_max_tokens,
+            batch_tokens=number_of(self._launch.args, "-b", "--batch-size", default=2048),
+            shift_tokens=number_of(self._launch.args, "--cache-reuse"),
+            can_shift=capabilities.rewinds and not self.weights.mmproj,
+            placements=self._placements,
+            advice=self._advice,
         )
 
     @property
     def _uses_gpu(self) -> bool:
         return uses_gpu(self._binary.gpus, self._config.devices, self._launch.args)
 
-    async def _advice(self, server: Server) -> list[str]:
-        return list(advice(await Machine.inspect(), self._binary.gpus, list(server.log), uses_gpu=self._uses_gpu))
-
-    def _padding(self, abilities: Abilities, server: Server) -> Padding:
-        args, features = self._launch.args, cpu_features(server.log) or []
-        has_slow_kernel = "SSE3" in features and "F16C" not in features
-        is_stock = {"-fa", "--flash-attn", "-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}.isdisjoint(args)
-        # Filler is dropped by rewinding the slot. A GPU has no such cliff.
-        return Padding(
-            enabled=self._config.pad_batches and abilities.snapshots and abilities.rewinds and not self._uses_gpu,
-            suspected=has_slow_kernel and is_stock,
-            micro_batch=int(value_of(args, "-ub", "--ubatch-size") or 512),
-        )
+    @property
+    def _gains_by_quantized_kv(self) -> bool:
+        """It needs flash attention, and it slows a cold prompt, which is all that an embedding is."""
+        args = self._launch.args
+        is_users_choice = any(flag in args for flag in (*_KV_TYPE_FLAGS, *ENCODER_FLAGS, "--rpc"))
+        has_flash_attention = value_of(args, "-fa", "--flash-attn") in (None, "on", "auto")
+        return self._binary.converts_f16_slowly and has_flash_attention and not (self._uses_gpu or is_users_choice)
 
     async def _configured(self, chain: Chain) -> Launch:
         args, env = list(self._flags.passed), dict(self._config.env)
@@ -160,20 +190,28 @@ class Launcher:
             raise SetupError(f"Model `{self._name}` did not start: {error}") from None
         return launch
 
-    async def _start(self, number: int, abilities: Abilities, on_failure: contextlib.AsyncExitStack) -> Server:
+    async def _restart(
+        self, first: Server, capabilities: Capabilities, on_failure: contextlib.AsyncExitStack
+    ) -> Server:
+        await first.stop()
+        return await self._start(0, capabilities, on_failure)
+
+    async def _start(self, number: int, capabilities: Capabilities, on_failure: contextlib.AsyncExitStack) -> Server:
         env = environment(self._launch.env)
         # Slot debugging shows a reply's raw text in /slots, which only Warmslot can reach.
         env |= {"LLAMA_SERVER_SLOTS_DEBUG": "1", "LLAMA_MEDIA_MARKER": self._marker}
         argv = [
-            str(self._binary.path),
+            *command_of(self._binary.path),
+            *self._binary.log_flags,
             *self._shortcuts(),
             *self._model_args(),
             *self._template_args,
-            *self._own_args(abilities),
+            *self._own_args(capabilities),
         ]
         argv += self._placements[number]
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
-        server = Server(name, Command(argv, env, self._site.folder), self._site.runtime)
+        log_file = self._site.folder / self._flags.log_file if self._flags.log_file else None
+        server = Server(name, Command(argv, env, self._site.folder, log_file), self._site.runtime)
         on_failure.push_async_callback(server.stop)
         await server.start()
         return server
@@ -190,7 +228,7 @@ class Launcher:
         # To some builds, one slot alone means four.
         if layout.shared or layout.slots == 1:
             args.append("--kv-unified")
-        return [*args, *self._launch.args]
+        return [*args, *self._kv_args, *self._launch.args]
 
     def _shortcuts(self) -> list[str]:
         """Steps of the server's start that would change nothing. A user's flags come later, and prevail."""
@@ -202,15 +240,25 @@ class Launcher:
             args.append("--no-warmup")  # A request is waiting, and does the same.
         return args
 
-    def _own_args(self, abilities: Abilities) -> list[str]:
-        if abilities.snapshots:
-            args = ["--cache-ram", "0", "--slot-save-path", str(self._site.snapshots)]
+    def _own_args(self, capabilities: Capabilities) -> list[str]:
+        args = ["--alias", "model"]  # Without one, replies hold the file's path.
+        if capabilities.snapshots:
+            args += ["--cache-ram", "0", "--slot-save-path", str(self._site.snapshots)]
         else:
+            args += ["--cache-ram", str(self._site.cache_memory // self._config.replicas // 1024**2)]
+        if not capabilities.snapshots and Feature.PINS not in capabilities.lost:
             # Similarity would put a newcomer in another's slot without keeping what was there.
-            megabytes = self._site.cache_memory // self._config.replicas // 1024**2
-            args = ["--cache-ram", str(megabytes), "--slot-prompt-similarity", "0"]
+            args += ["--slot-prompt-similarity", "0"]
+        if self._flags.prompts_folder and self._site.log_prompts:
+            args += ["--log-prompts-dir", self._flags.prompts_folder]
+        elif self._flags.prompts_folder:
+            log.warning("%s: --log-prompts-dir is ignored, as `log_prompts` is off.", self._name)
         optional = ("--no-cache-idle-slots", "--log-prefix", "--log-timestamps", "--slots")
         return [*args, *(flag for flag in optional if flag in self._binary.flags), "--log-colors", "off"]
+
+    @property
+    def _uses_jinja(self) -> bool:
+        return "--no-jinja" not in self._launch.args
 
     def _find_template(self) -> str | None:
         flags = self._flags
@@ -232,7 +280,7 @@ class Launcher:
         if is_models_own and ("tokenizer.chat_template.tool_use" in self._metadata or "{" not in template):
             return []
         path = self._site.runtime / f"{xxhash.xxh3_64_hexdigest(template.encode())}.jinja"
-        path.write_text(template if "--no-jinja" in self._launch.args else wrapper.wrap(template), "utf-8")
+        path.write_text(wrapper.wrap(template) if self._uses_jinja else template, "utf-8")
         return ["--chat-template-file", str(path)]
 
     def _fingerprint(self) -> str:
@@ -247,19 +295,22 @@ class Launcher:
         ]
         files = stamps_of(filter(os.path.isfile, {binary, *self.weights.parts, *libraries, *named}))
         stamps = sorted((str(path), stamp.size, stamp.modified) for path, stamp in files.items() if stamp)
-        return xxhash.xxh3_128_hexdigest(orjson.dumps([words, sorted(self._launch.env.items()), stamps]))
+        return _digest(words, sorted(self._launch.env.items()), stamps)
 
-    async def _probe(self, server: Server, fingerprint: str) -> Abilities:
+    async def _self_test(self, server: Server, stored: CapabilitiesFile) -> Capabilities:
         window = self._metadata.get(f"{self._metadata.get('general.architecture')}.attention.sliding_window")
         length = PROBE_TOKENS
         if isinstance(window, int) and 0 < window < server.context:
-            length = window + int(value_of(self._launch.args, "-ub", "--ubatch-size") or 512) + WINDOW_SLACK
+            length = window + number_of(self._launch.args, "-ub", "--ubatch-size", default=512) + WINDOW_SLACK
             log.info("%s: trying whether snapshots work. This is done once.", self._name)
-        try:
-            length = max(min(length, server.context - 8), probe.SHORT + 1)
-            abilities = await probe.probe(server.client, self._site.snapshots, length)
-        except (RequestError, OSError) as error:
-            log.warning("%s: snapshots could not be tried, and are off: %s", self._name, error)
-            return Abilities(snapshots=False)
-        probe.remember(self._site.state, fingerprint, abilities)
-        return abilities
+        length = max(min(length, server.context - 8), SHORT + 1)
+        is_wrapped = "--chat-template-file" in self._template_args and self._uses_jinja
+        test = SelfTest(server, self._site.snapshots, length, is_wrapped=is_wrapped)
+        capabilities = await test.run()
+        if test.is_conclusive:
+            stored.write(capabilities)
+        return capabilities
+
+
+def _digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts))

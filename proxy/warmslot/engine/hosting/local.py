@@ -15,6 +15,8 @@ from warmslot.plugin import ModelCard
 from warmslot.provision import find_llama_server, has_projector
 from warmslot.servers import sizing
 from warmslot.servers.binary import Binary
+from warmslot.servers.capabilities import Capabilities
+from warmslot.servers.feature_checks import FeatureChecks
 from warmslot.servers.flags import UserFlags
 from warmslot.servers.layout import Layout
 from warmslot.slots.keeper import Keeper
@@ -36,6 +38,7 @@ class LocalDeployment(Deployment):
         self._launcher: Launcher | None = None
         self._proven: Spec | None = None
         """The spec that last loaded."""
+        self._announced: Capabilities | None = None
         self._rates: dict[str, Rates] = {}
         self._preparing = asyncio.Lock()
         self._adopt(spec, None)
@@ -50,7 +53,7 @@ class LocalDeployment(Deployment):
 
     @property
     def is_outdated(self) -> bool:
-        return self.runner is not None and self._proven is not self.spec
+        return self.runner is not None and (self._proven is not self.spec or self.runner.launched.has_changed_build)
 
     async def prepare(self) -> None:
         while not self._weights:
@@ -75,6 +78,8 @@ class LocalDeployment(Deployment):
         runner, self._past_restarts, self.runner = self.runner, self.restarts, None
         if not runner:
             return
+        if runner.launched.has_changed_build:
+            self._launcher = None
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(SAVE_SECONDS):
@@ -103,6 +108,8 @@ class LocalDeployment(Deployment):
         return commit
 
     def _adopt(self, spec: Spec, weights: Weights | None) -> None:
+        if not spec.has_servers_of(self.spec):
+            self.adapters = []  # Their numbers may now mean other files.
         self.spec, self._weights = spec, weights
         config, flags = spec.config, UserFlags.parse(spec.config.args)
         self._layout = Layout.of(config, flags)
@@ -119,22 +126,26 @@ class LocalDeployment(Deployment):
 
     async def _load(self, spec: Spec) -> None:
         launcher = await self._launcher_for(spec)
+        self._launcher = None  # It knows the binary as it was, which may be why a launch fails.
         launched = await launcher.launch(spec.chain)
         async with contextlib.AsyncExitStack() as on_failure:
             for server in launched.servers:
                 on_failure.push_async_callback(server.stop)
+            await self.resources.store.adopt(launched.former_fingerprint, launched.fingerprint)
             pool = self._pool(launched)
             model = await self._start_plugins(spec, launched, pool)
             on_failure.pop_all()
-        is_first = not self._proven or not spec.has_servers_of(self._proven)
+        is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))
         self.runner = Runner(launched, model, pool, spec.chain, spec.config)
-        self._launcher, self._proven = launcher, spec
+        self._launcher, self._proven, self._announced = launcher, spec, launched.capabilities
         self.events["load"] += 1
         if spec is self.spec:
             self._adopt(spec, launcher.weights)
         log.info("%s is ready: %s", self.name, self.runner)
         for advice in launched.advice if is_first else ():
             log.warning("%s: %s", self.name, advice)
+        for loss in pool.keeper.checks.lost.values() if is_first else ():
+            log.warning("%s has lost %s", self.name, loss)
 
     async def _launcher_for(self, spec: Spec) -> Launcher:
         path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
@@ -145,12 +156,14 @@ class LocalDeployment(Deployment):
 
     def _pool(self, launched: Launched) -> Pool:
         # What was measured before a swap still holds after it.
-        rates = self._rates.get(launched.fingerprint) or Rates(launched.abilities)
-        rates.abilities, rates.padding = launched.abilities, launched.padding
+        rates = self._rates.get(launched.fingerprint) or Rates(launched.capabilities)
+        rates.capabilities = launched.capabilities
         self._rates = {launched.fingerprint: rates}
         layout = launched.layout
-        shared_tokens = (layout.total or launched.servers[0].context) if layout.shared else None
-        keeper = Keeper(self.resources.store, self.name, launched.fingerprint, rates)
+        shared_tokens = (layout.capacity or launched.servers[0].context) if layout.shared else None
+        # A verdict that serving contradicts is forgotten, so that the next load runs the self-test again.
+        checks = FeatureChecks(self.name, launched.capabilities, self.events, launched.capabilities_file.remove)
+        keeper = Keeper(self.resources.store, self.name, launched.fingerprint, rates, checks)
         pool = Pool(launched.servers, keeper, shared_tokens=shared_tokens)
         pool.events = self.events
         return pool
@@ -158,7 +171,6 @@ class LocalDeployment(Deployment):
     async def _start_plugins(self, spec: Spec, launched: Launched, pool: Pool) -> LoadedModel:
         model = LoadedModel(self.name, launched, pool, spec.chain, spec.config.context)
         try:
-            model.exact_prompts = await model.renderer.wrapper_works()
             await spec.chain.run("model_started", model=model)
         except RequestError as error:
             raise SetupError(f"Model `{self.name}` did not start: {error}") from None

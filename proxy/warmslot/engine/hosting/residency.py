@@ -62,7 +62,7 @@ class Residency:
         if not (resident := self._residents.get(deployment)):
             resident = self._residents[deployment] = _Resident(deployment=deployment)
         resident.ask(time.monotonic())
-        if resident.state is State.LOADED and not resident.closed:
+        if resident.state is State.LOADED and not (resident.closed or deployment.is_outdated):
             resident.users += 1
         else:
             await self._wait(resident)

@@ -16,7 +16,8 @@ from warmslot.engine.prompts.tokenizing import COUNTED_CHARS_A_TOKEN, count_text
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request, text_of
-from warmslot.servers.client import ServerLostError
+from warmslot.servers.capabilities import Feature
+from warmslot.servers.errors import ServerLostError
 from warmslot.slots.media import TAG, WEIGHT, Tokens
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content
@@ -37,8 +38,8 @@ class LoadedModel:
         self.name = name
         self.template = launched.template
         self.context = min(launched.servers[0].context, context or launched.servers[0].context)
-        self.exact_prompts = False
-        self.renderer = Renderer(self.post, launched.marker)
+        self.exact_prompts = launched.capabilities.has(Feature.EXACT_PROMPTS)
+        self.renderer = Renderer(self.post, launched.marker, is_wrapped=self.exact_prompts)
         self._pool = pool
         self._chain = chain
         self._costs = pool.media_costs

@@ -7,7 +7,7 @@ from warmslot.engine.prompts.tokenizing import Post
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.servers import wrapper
-from warmslot.servers.client import RefusalError
+from warmslot.servers.errors import RefusalError
 from warmslot.slots.prefix import common_length
 
 MAX_OPENINGS = 256
@@ -21,10 +21,10 @@ _SHAPING_FIELDS = (
 class Renderer:
     """The server does the rendering: Python's differs from it on a third of real templates."""
 
-    def __init__(self, post: Post, marker: str) -> None:
+    def __init__(self, post: Post, marker: str, *, is_wrapped: bool = False) -> None:
         self.marker = marker
         self._post = post
-        self._wrapped = False
+        self._wrapped = is_wrapped
         self._openings: dict[bytes, str] = {}
         self._fences: dict[str, str] = {}
 
@@ -39,17 +39,6 @@ class Renderer:
             # The server blames itself for much that is the request's fault, such as a template's own refusal.
             raise RequestError(error.message, code="invalid_prompt") from None
         return media.tagged(answer["prompt"], self.marker)
-
-    async def wrapper_works(self) -> bool:
-        variables = {wrapper.HISTORY: "{{ a }}\n", wrapper.OPENING: " b"}
-        try:
-            text = await self.render(
-                {"messages": [{"role": "user", "content": "c"}], "chat_template_kwargs": variables}
-            )
-        except RequestError:
-            return False
-        self._wrapped = text == "".join(variables.values())
-        return self._wrapped
 
     async def own_prompt(self, request: Request) -> Prompt:
         """The prompt as the template, or the client of a raw completion, wrote it."""

@@ -22,6 +22,8 @@ class Trace:
     quotes: bool = False
     """Whether the record may quote the prompt."""
 
+    generation: Generation | None = None
+
     afterwork: list[asyncio.Task[None]] = field(default_factory=list)
     """What goes on when the reply is out. The record is complete when it has ended."""
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import orjson
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from warmslot.engine.turns.transcript import held_text
 from warmslot.plugin import Message, Miss, Model, Turn, reasoning_of, text_of
 from warmslot.slots.lease import Lease
 from warmslot.slots.prefix import common_length
@@ -93,7 +94,7 @@ class _Summary:
     def of(cls, turn: Turn, text: bytes, *, quotes: bool) -> Self:
         """`text` is the prompt as its slot holds it."""
         body, reply, message = turn.request.body, turn.reply, turn.reply.message
-        raw = reply.content if reply.raw is None else reply.raw
+        raw = held_text(reply)
         length, rest = len(text) - len(turn.prompt.opening.encode()), (turn.prompt.opening + raw).encode()
         digest = xxh3_64(memoryview(text)[:length])
         history = _Start(length, digest.intdigest())

@@ -9,7 +9,8 @@ from urllib.parse import urlencode
 from warmslot.engine.remote.placement import Offer
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
-from warmslot.servers.client import Client, RefusalError, ServerLostError
+from warmslot.servers.client import Client
+from warmslot.servers.errors import RefusalError, ServerLostError
 
 log = logging.getLogger(__name__)
 

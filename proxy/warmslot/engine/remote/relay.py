@@ -8,6 +8,7 @@ import contextlib
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlencode
 
 from warmslot.engine.prompts.media import PUBLIC_MARKER, Media
 from warmslot.engine.prompts.rendering import allowed_tools
@@ -21,6 +22,7 @@ from warmslot.engine.turns.generation import Emit, Generation, explained
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
+from warmslot.servers.views import Progress
 from warmslot.slots.media import TAG
 from warmslot.tasks import Tasks
 
@@ -46,7 +48,8 @@ class _Seat:
     should_share = False
 
     async def share(self) -> None: ...
-    def prefilling(self, total: int, cached: int, processed: int) -> None: ...
+    def accepted(self) -> None: ...
+    def prefilling(self, progress: Progress) -> None: ...
     def generating(self, generated: int) -> None: ...
     def ending(self) -> None: ...
 
@@ -64,6 +67,11 @@ class Relay:
         self._settling: dict[str, asyncio.Task[None]] = {}
         self.tasks = Tasks()
         self.users = 0
+
+    async def get(self, path: str) -> Any:
+        node = (await self.cluster.any_order())[0]
+        async with node.engaged():
+            return await node.client.get(f"{path}?{urlencode({'model': node.model})}")
 
     async def post(self, path: str, body: JSON, scope: str = "") -> Any:
         """A call that any node may take."""
@@ -86,10 +94,10 @@ class Relay:
         prompt = await self._prepare(request, plugins)
         for node in nodes:
             watchers = await plugins.chain.watchers(request, prompt, plugins.model)
-            generation = Generation(request, _body(request, node), watchers, emit)
+            generation = trace.generation = Generation(request, _body(request, node), watchers, emit)
             try:
                 async with node.engaged():
-                    reply = await generation.run(_Seat(node, {"model": node.model}), headers)
+                    reply = await generation.run(_Seat(node, {"model": node.model, "return_progress": True}), headers)
                 break
             except RequestError as error:
                 self._fail_over(error, may_retry=node is not nodes[-1] and not generation.sent_something)

@@ -6,20 +6,22 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from warmslot.engine.prompts.tokenizing import count_unevaluated
-from warmslot.engine.turns.generation import Generation
+from warmslot.engine.turns.generation import UNPARSABLE, Generation
+from warmslot.engine.turns.transcript import held_text
 from warmslot.errors import RequestError, ShuttingDownError
-from warmslot.plugin import JSON, Reply, Turn
-from warmslot.servers.client import RefusalError
+from warmslot.plugin import Reply, Turn
+from warmslot.servers.capabilities import Feature
+from warmslot.servers.errors import RefusalError
+from warmslot.servers.views import Progress, SlotView
 from warmslot.slots.lease import Lease
 from warmslot.slots.media import TAG
-from warmslot.slots.padding import FULL_BATCH, has_room_for_filler
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefix import Content
 from warmslot.slots.rates import Rates
 from warmslot.slots.state import Job
 
 SAMPLE_TOKENS = 16
+GOOD_SAMPLE_TOKENS = 64
 """Shorter runs say more about a call's overhead than about a rate."""
 
 
@@ -29,9 +31,9 @@ Settle: TypeAlias = Callable[[Turn], Awaitable[None]]
 class Attempt:
     """The slot's work runs in a task of its own: a client that leaves can cut it short, but not skip its end."""
 
-    def __init__(self, pool: Pool, job: Job, turn: Turn, generation: Generation, paddable: str | None = None) -> None:
-        """`paddable` is the prompt as the server gets it, if that is plain text."""
-        self._paddable = paddable
+    def __init__(self, pool: Pool, job: Job, turn: Turn, generation: Generation, replaced: str | None = None) -> None:
+        """`replaced` is the template's own text, if the server is told to evaluate another."""
+        self._replaced = replaced
         self.job = job
         self.generation = generation
         self.lease: Lease | None = None
@@ -54,19 +56,19 @@ class Attempt:
             self.generation.abandon()
             raise
 
-    def catch_up(self, views: list[JSON]) -> bool:
+    def catch_up(self, views: list[SlotView]) -> bool:
         """Learn from the server's view of its slots how many tokens were generated. Returns whether any were."""
         lease = self.lease
         assert lease
         mine = [views[lease.slot.id]] if lease.plan.pinned else [view for view in views if self._is_ours(view)]
-        if len(mine) != 1 or not mine[0]["is_processing"] or not self.generation.catch_up(_decoded(mine[0]) or 0):
+        if len(mine) != 1 or not mine[0].is_busy or not self.generation.catch_up(mine[0].decoded):
             return False
         lease.generating(self.generation.transcript.reply.generated_tokens)
         return True
 
-    def _is_ours(self, view: JSON) -> bool:
+    def _is_ours(self, view: SlotView) -> bool:
         ending = "".join(TAG.split(self.turn.prompt.text[-200:])[-1].split())[-100:]
-        return "prompt" in view and "".join(view["prompt"][-400:].split()).endswith(ending)
+        return view.prompt is not None and "".join(view.prompt[-400:].split()).endswith(ending)
 
     def _granted(self, lease: Lease | Exception) -> None:
         if isinstance(lease, Exception):
@@ -89,8 +91,12 @@ class Attempt:
         try:
             try:
                 await lease.prepare()
-                await self._pad(lease)
-                self._resolve(await self.generation.run(lease))
+                await self.generation.run(lease)
+                if not self.generation.progress and (counts := Progress.of_timings(reply.extra.get("timings"))):
+                    lease.prefilling(counts)
+                if self.generation.stop is UNPARSABLE or "__verbose" in reply.extra:
+                    await self._complete_from_slot(lease, reply)
+                self._resolve(reply)
             except Exception as error:
                 self._resolve(error)
                 # A refusal before the slot was taken, or a plugin's failure, leaves the slot as we know it.
@@ -99,59 +105,74 @@ class Attempt:
                     return
                 if isinstance(error, RefusalError) and self.generation.accepted:
                     return
-            with contextlib.suppress(RequestError):
-                await self._read_back(lease, reply)
-                lost = reply.prompt_tokens + reply.generated_tokens > lease.server.context
+            lost = reply.prompt_tokens + reply.generated_tokens > lease.server.context
+            try:
+                await self._read_back(lease, reply, is_shifted=lost)
+            except RefusalError:
+                self._pool.keeper.checks.observe(Feature.SLOT_STATES, works=False)
+            except RequestError:
+                lost = True
             if self.generation.accepted and self._settle:
                 _observe(self._pool.keeper.rates, reply, self.job.content)
                 self.is_settled = True
                 await self._settle(self.turn)
         finally:
             self._resolve(ShuttingDownError())
-            text = reply.content if reply.raw is None else reply.raw
-            self.left_behind = lease.release(text.encode(), reply.generated_tokens, lost=lost)
+            self.left_behind = lease.release(held_text(reply).encode(), reply.generated_tokens, lost=lost)
             self._released()
 
-    async def _pad(self, lease: Lease) -> None:
-        rates, content, text = self._pool.keeper.rates, self.job.content, self._paddable
-        if not (text and rates.padding.may_pay(content.tokens, rates.prefill.value)):
-            return
-        if lease.fields["cache_prompt"] and has_room_for_filler(content.tokens, lease.server.context):
-            tokens = await count_unevaluated(lease.server.client.post, text, content, lease.held)
-            is_alone = len(lease.slot.replica.jobs) == 1
-            if filler := rates.padding.tokens_for(tokens, content.tokens, rates.prefill.value, is_alone=is_alone):
-                self.generation.pad(text, filler)
-                self._pool.events["padded"] += 1
+    async def _complete_from_slot(self, lease: Lease, reply: Reply) -> None:
+        """The stream lacks the raw reply, which in these two cases the client is owed."""
+        with contextlib.suppress(RequestError):
+            if not (view := await lease.drain(self._is_ours)) or (raw := view.raw_reply) is None:
+                return
+            if self.generation.stop is UNPARSABLE:
+                self.generation.recover(raw, view.reply_tokens(reply.prompt_tokens))
+                return
+            reply.extra["__verbose"]["content"] = raw
+            if self.turn.request.body.get("return_tokens"):
+                reply.extra["__verbose"] |= await lease.server.client.post("/tokenize", {"content": raw})
 
-    async def _read_back(self, lease: Lease, reply: Reply) -> None:
+    async def _read_back(self, lease: Lease, reply: Reply, *, is_shifted: bool) -> None:
         """Wait for the slot to be idle, and read the reply as the model wrote it."""
-        finished = self.generation.transcript.finished
+        finished, checks = self.generation.transcript.finished, self._pool.keeper.checks
         if not self.generation.accepted:
             return
+        checks.observe(Feature.PROGRESS, works=bool(self.generation.progress))
         if finished and self.turn.request.kind == "completion":
             reply.raw = reply.content
             if lease.plan.pinned:
+                checks.observe(Feature.PINS, works=reply.extra.get("id_slot", lease.slot.id) == lease.slot.id)
                 return
         view = await lease.drain(self._is_ours)
-        # After a disconnect the slot shows the text of the request before.
-        if finished and view and reply.raw is None and _decoded(view) == reply.generated_tokens:
-            reply.raw = view.get("generated")
+        checks.observe(Feature.SLOT_STATES, works=True)
+        if finished and view and reply.raw is None and not is_shifted:
+            self._check_prompt(view)
+            is_readable = self._pool.keeper.rates.capabilities.has(Feature.RAW_REPLIES)
+            if is_readable and view.reply_tokens(reply.prompt_tokens) == reply.generated_tokens:
+                reply.raw = view.raw_reply
+            checks.observe(Feature.RAW_REPLIES, works=reply.raw is not None)
 
-
-def _decoded(view: JSON) -> int | None:
-    progress = view.get("next_token")
-    return (progress[0] if isinstance(progress, list) else progress or {}).get("n_decoded")
+    def _check_prompt(self, view: SlotView) -> None:
+        if view.prompt is None:
+            return
+        checks, is_ours = self._pool.keeper.checks, self._is_ours(view)
+        checks.observe(Feature.PINS, works=is_ours)
+        if is_ours and self._replaced:
+            # Some tokenizers add spaces, and a start token.
+            shown, ours, replaced = (
+                text.replace(" ", "") for text in (view.prompt, self.turn.prompt.text, self._replaced)
+            )
+            checks.observe(Feature.EXACT_PROMPTS, works=shown.endswith(ours) or not shown.endswith(replaced))
 
 
 def _observe(rates: Rates, reply: Reply, content: Content) -> None:
     timings = reply.extra.get("timings", {})
     if not content.media_tokens:
         rates.density.observe(reply.prompt_tokens, len(content.text))
-    if reply.finish_reason and timings:
+    if reply.finish_reason and timings.keys() >= {"prompt_ms", "prompt_n", "predicted_ms", "predicted_n"}:
         rates.reply.observe(reply.generated_tokens, 1)
-        seconds, tokens = timings["prompt_ms"] / 1000, timings["prompt_n"] + timings.get("padding_n", 0)
-        if SAMPLE_TOKENS <= tokens < FULL_BATCH:
-            rates.padding.observe(seconds, tokens, reply.prompt_tokens)
-        if tokens >= (FULL_BATCH if rates.prefill.is_measured else SAMPLE_TOKENS):
+        seconds, tokens = timings["prompt_ms"] / 1000, timings["prompt_n"]
+        if tokens >= (GOOD_SAMPLE_TOKENS if rates.prefill.is_measured else SAMPLE_TOKENS):
             rates.prefill.observe(seconds, tokens)
         rates.decode.observe(timings["predicted_ms"] / 1000, timings["predicted_n"] - 1)

@@ -2,17 +2,23 @@
 
 import asyncio
 import contextlib
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from warmslot.engine.turns.transcript import Transcript
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request, Stop, Watcher
-from warmslot.servers.client import Client, Headers, Listener, RefusalError, ServerLostError
-from warmslot.slots.padding import FILLER
+from warmslot.servers.client import Client, Headers
+from warmslot.servers.errors import ServerLostError, UnparsableReplyError
+from warmslot.servers.views import Progress
 
 Emit: TypeAlias = Callable[[Delta], None]
+
+CONTROL = "/v1/chat/completions/control"
+UNPARSABLE = Stop("unparsable")
+_MARKER = re.compile(r"<\|[^|<>\s]{1,40}\|>")
 
 
 class _Reachable(Protocol):
@@ -30,7 +36,8 @@ class Seat(Protocol):
     @property
     def should_share(self) -> bool: ...
     async def share(self) -> None: ...
-    def prefilling(self, total: int, cached: int, processed: int) -> None: ...
+    def accepted(self) -> None: ...
+    def prefilling(self, progress: Progress) -> None: ...
     def generating(self, generated: int) -> None: ...
     def ending(self) -> None: ...
 
@@ -49,23 +56,16 @@ class Generation:
         self._body = body
         self._watchers = watchers
         self._emit = emit
-        self._progress: JSON | None = None
-        self._paused_progress: JSON | None = None
+        self.accepted = False
+        """Whether the server has put the request in a slot."""
+        self.progress: Progress | None = None
+        self._paused_progress: Progress | None = None
+        self._control: Callable[[str], Awaitable[JSON]] | None = None
         self.stop: Stop | None = None
         self._failure: RequestError | None = None
         self._counted_at_pulse = -1
         self._abandoned = False
-        self._padded_text, self._filler = "", 0
         self._interruption: asyncio.Timeout | None = None
-
-    @property
-    def accepted(self) -> bool:
-        """Whether the server has put the request in a slot."""
-        return self._progress is not None
-
-    def pad(self, text: str, filler: int) -> None:
-        """Have the prompt, which is `text`, evaluated first with this many tokens after it."""
-        self._padded_text, self._filler = text, filler
 
     def abandon(self) -> None:
         """The client has left. A request that has no slot yet is closed when it gets one.
@@ -78,8 +78,8 @@ class Generation:
 
     def pulse(self) -> bool:
         """Called a few times a second. Returns whether the prompt is done and no token has shown since."""
-        progress, generated = self._progress, self.transcript.reply.generated_tokens
-        if not progress or progress["processed"] < progress["total"] or not self._interruption:
+        generated = self.transcript.reply.generated_tokens
+        if not (self.accepted and self._interruption) or (self.progress and not self.progress.is_done):
             return False
         silent, self._counted_at_pulse = generated == self._counted_at_pulse, generated
         if silent:
@@ -95,20 +95,32 @@ class Generation:
         self._show_watchers(generated)
         return True
 
+    async def control(self, action: str) -> JSON | None:
+        """Steer the running reply. None if there is none."""
+        return await self._control(action) if self._control and self._interruption else None
+
+    def recover(self, raw: str, tokens: int) -> None:
+        """Pass on the text of an unparsable reply that the server's parser kept back."""
+        reply, sent = self.transcript.reply, 0
+        reply.generated_tokens = max(reply.generated_tokens, tokens)
+        for text in (reply.reasoning.strip(), reply.content.rstrip()):
+            if (found := raw.find(text, sent)) < 0 or reply.tool_calls:
+                return
+            sent = found + len(text)
+        # What stands between markers is a header, and templates refuse a history whose content has markers.
+        if rest := next((piece for piece in reversed(_MARKER.split(raw[sent:])) if piece.strip()), None):
+            self._deliver(Delta(rest, generated=reply.generated_tokens))
+            self.transcript.close()
+
     async def run(self, seat: Seat, headers: Headers = None) -> Reply:
         try:
-            if self._filler and not self._abandoned:
-                await self._evaluate_padded(seat)
             if not self._abandoned and await self._stream(seat, headers, may_pause=True):
-                self._paused_progress, self._progress = self._paused_progress or self._progress, None
+                self._paused_progress, self.progress, self.accepted = self.progress, None, False
                 await seat.share()
                 if not self._abandoned:
                     await self._stream(seat, headers, may_pause=False)
-        except RefusalError as error:
-            # The text has been streamed, and only the server's last look at the whole of it failed.
-            if not (error.message.startswith("Failed to parse input") and self.accepted):
-                raise
-            self.stop = Stop("unparsable")
+        except UnparsableReplyError:
+            self.stop = UNPARSABLE
         finally:
             self._interruption = None
             seat.ending()
@@ -125,36 +137,22 @@ class Generation:
 
         def listener(event: JSON) -> bool:
             nonlocal is_paused
-            if progress := event.pop("prompt_progress", None):
-                self._note_progress(seat, progress)
+            if not self.accepted:
+                self._accept(seat, event.get("id"), headers)
+            if shown := event.pop("prompt_progress", None):
+                self._note_progress(seat, shown)
                 self.transcript.hold_echo(event)
-                is_paused = may_pause and progress["processed"] >= progress["total"] and seat.should_share
+                is_paused = may_pause and bool(self.progress and self.progress.is_done) and seat.should_share
             elif delta := read(event):
                 seat.generating(delta.generated)
                 self._deliver(delta)
             return is_paused or self._abandoned or self.stop is not None
 
-        await self._listen(seat, self._path, self._upstream_body(), listener, headers)
-        return is_paused
-
-    async def _evaluate_padded(self, seat: Seat) -> None:
-        def listener(event: JSON) -> bool:
-            if progress := event.get("prompt_progress"):
-                total = progress["total"] - self._filler
-                own = {name: min(progress[name], total) for name in ("total", "cache", "processed")}
-                self._note_progress(seat, progress | own)
-            return self._abandoned
-
-        body = {"prompt": [self._padded_text, *[FILLER] * self._filler], "n_predict": 0, "response_fields": ["stop"]}
-        await self._listen(seat, "/completion", body, listener)
-        if not self._abandoned:
-            self._paused_progress, self._progress, self._interruption = self._progress, None, None
-
-    async def _listen(self, seat: Seat, path: str, body: JSON, listener: Listener, headers: Headers = None) -> None:
-        body = {**body, "stream": True, "return_progress": True, **seat.fields}
+        body = {**self._upstream_body(), "stream": True, **seat.fields}
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as self._interruption:
-                await seat.server.client.stream(path, body, listener, headers)
+                await seat.server.client.stream(self._path, body, listener, headers)
+        return is_paused
 
     def _upstream_body(self) -> JSON:
         request = self._request
@@ -172,14 +170,20 @@ class Generation:
                 body.setdefault("echo", True)
         return body
 
-    def _note_progress(self, seat: Seat, progress: JSON) -> None:
-        seat.prefilling(progress["total"], progress["cache"], progress["processed"])
-        first, self._progress = not self.accepted, progress
-        if self._emit and not self._paused_progress:
-            if self._body.get("return_progress"):
-                self._emit(Delta(extra={"prompt_progress": progress}))
-            elif first:
-                self._emit(Delta())
+    def _accept(self, seat: Seat, upstream_id: str | None, headers: Headers) -> None:
+        self.accepted = True
+        seat.accepted()
+        target = {"id": upstream_id, "model": seat.fields.get("model")}
+        self._control = lambda action: seat.server.client.post(CONTROL, {**target, "action": action}, headers)
+        if self._emit and not self._paused_progress and not self._body.get("return_progress"):
+            self._emit(Delta())
+
+    def _note_progress(self, seat: Seat, shown: JSON) -> None:
+        if progress := Progress.of(shown):
+            self.progress = progress
+            seat.prefilling(progress)
+            if self._emit and not self._paused_progress and self._body.get("return_progress"):
+                self._emit(Delta(extra={"prompt_progress": shown}))
 
     def _deliver(self, delta: Delta) -> None:
         self.first_token_at = self.first_token_at or time.monotonic()
@@ -224,14 +228,16 @@ class Generation:
         if reply.finish_reason == "length" and (mark := self.transcript.mark_of_cut_call()):
             self._pass_on(mark)
         self.transcript.close()
-        progress = self._paused_progress or self._progress
+        if verbose := reply.extra.get("__verbose"):
+            verbose["model"] = request.model
+        progress = self._paused_progress or self.progress
         if not progress or (self.transcript.finished and not self._paused_progress):
             return
-        reply.prompt_tokens, reply.cached_tokens = progress["total"], progress["cache"]
+        reply.prompt_tokens, reply.cached_tokens = progress.total, progress.cached
         decoding = time.monotonic() - self.first_token_at if self.first_token_at else 0.0
         timings = reply.extra.setdefault("timings", {})
-        milliseconds = progress["time_ms"] + timings.get("prompt_ms", 0)
-        timings |= {"cache_n": reply.cached_tokens, **({"padding_n": self._filler} if self._filler else {})}
+        milliseconds = progress.milliseconds + timings.get("prompt_ms", 0)
+        timings["cache_n"] = reply.cached_tokens
         timings |= _timing("prompt", reply.prompt_tokens - reply.cached_tokens, milliseconds)
         if not self.transcript.finished:
             timings |= _timing("predicted", reply.generated_tokens, 1000 * decoding)

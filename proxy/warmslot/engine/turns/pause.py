@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from warmslot.engine.prompts.media import Media
 from warmslot.engine.prompts.model import LoadedModel
+from warmslot.engine.turns.transcript import held_text
 from warmslot.host.chain import Chain
 from warmslot.plugin import Turn
 from warmslot.slots.media import TAG
@@ -29,7 +30,7 @@ async def plan_slices(
     target = await chain.first_text("plan_prefill", turn=turn, model=model)
     if not target:
         return iter(())
-    held = turn.prompt.text + (reply.content if reply.raw is None else reply.raw)
+    held = turn.prompt.text + held_text(reply)
     start = common_length(held, target)
     if start > len(turn.prompt.text) and (resplit := await _resplit_at(turn, pieces, model)) is not None:
         start = min(start, resplit)

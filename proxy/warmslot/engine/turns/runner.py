@@ -6,7 +6,7 @@ import copy
 import functools
 import time
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from warmslot.config.schema import ModelConfig
 from warmslot.engine.hosting.launching import Launched
@@ -23,7 +23,8 @@ from warmslot.engine.turns.sequel import after_reasoning, joined
 from warmslot.errors import RequestError
 from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Reply, Request, Stop, Turn
-from warmslot.servers.client import RefusalError, ServerLostError
+from warmslot.servers.capabilities import Feature
+from warmslot.servers.errors import KVCacheFullError, RefusalError, ServerLostError
 from warmslot.slots.pool import Pool
 from warmslot.slots.prefill import Prefill
 from warmslot.slots.rota import Rota
@@ -33,7 +34,6 @@ REPLY_ROOM = 512
 """Tokens of a shared pool set aside for a reply at first. It takes more as it grows."""
 ESTIMATED_BYTES = 2048
 """A shared pool admits on estimates only when this little of the prompt is new."""
-_POOL_FULL = "Context size has been exceeded"
 
 
 class Runner:
@@ -46,19 +46,24 @@ class Runner:
         self._ledger = Ledger()
         self._suspects = Suspects()
         self._attempts: set[Attempt] = set()
-        self.monitor = Monitor(pool, self._attempts, config, launched.batch_tokens)
+        # Progress is reported for each batch. Without it, a whole prompt passes in silence.
+        silent_tokens = launched.batch_tokens if launched.capabilities.has(Feature.PROGRESS) else model.context
+        self.monitor = Monitor(pool, self._attempts, config, silent_tokens)
 
     def __str__(self) -> str:
         layout, replicas = self.launched.layout, len(self.launched.servers)
         source = " from a shared pool" if layout.shared and layout.slots > 1 else ""
         size = f"{layout.slots * replicas} slots, {self.model.context} tokens a conversation{source}"
-        return f"{size}; {self.launched.abilities}"
+        return f"{size}; {self.launched.capabilities}"
 
     def with_plugins(self, model: LoadedModel, chain: Chain) -> Self:
         """A runner on the same servers. Requests that have begun keep the plugins that they began with."""
         successor = copy.copy(self)
         successor.model, successor.chain = model, chain
         return successor
+
+    async def get(self, path: str) -> Any:
+        return await (await self.pool.live_server()).client.get(path)
 
     async def answer(self, request: Request, emit: Emit | None, trace: Trace) -> Reply:
         await self._let_turns_settle(request.scope)
@@ -79,7 +84,7 @@ class Runner:
 
     async def _generate(self, request: Request, emit: Emit | None, trace: Trace) -> tuple[Reply, Stop | None]:
         try:
-            prompt, body = await self._prompt(request)
+            own, prompt, body = await self._prompt(request)
         except ServerLostError:
             self._suspects.accuse(request)
             raise
@@ -87,9 +92,9 @@ class Runner:
         while True:
             watchers = await self.chain.watchers(request, prompt, self.model)
             job = await self._job(request, prompt, arrived, alone=alone)
-            generation = Generation(request, body, watchers, emit)
+            generation = trace.generation = Generation(request, body, watchers, emit)
             turn = Turn(request, prompt, generation.transcript.reply)
-            attempt = Attempt(self.pool, job, turn, generation, self._paddable(turn, job))
+            attempt = Attempt(self.pool, job, turn, generation, own.text if own != prompt else None)
             try:
                 return await self._try(attempt, trace), generation.stop
             except RequestError as error:
@@ -109,7 +114,8 @@ class Runner:
         if settling:
             await asyncio.wait(settling)
 
-    async def _prompt(self, request: Request) -> tuple[Prompt, JSON]:
+    async def _prompt(self, request: Request) -> tuple[Prompt, Prompt, JSON]:
+        """The template's own prompt, the one to evaluate, and the body that has the server do so."""
         renderer = self.model.renderer
         own = await renderer.own_prompt(request)
         prompt = await self.chain.rewrite_prompt(request, own, self.model)
@@ -119,9 +125,9 @@ class Runner:
             own = await renderer.own_prompt(request)
         rewritable = self.model.exact_prompts or request.kind == "completion" or prompt == own
         if rewritable and (body := await renderer.upstream_body(request, own, prompt)):
-            return prompt, body
+            return own, prompt, body
         own = await renderer.own_prompt(request)  # A plugin may have changed the request as well.
-        return own, await renderer.upstream_body(request, own, own) or request.body
+        return own, own, await renderer.upstream_body(request, own, own) or request.body
 
     async def _job(self, request: Request, prompt: Prompt, arrived: float, *, alone: bool) -> Job:
         model = self.model
@@ -142,12 +148,14 @@ class Runner:
             room=content.tokens + min(max_tokens, REPLY_ROOM, model.context // 4),
             fresh=request.body.get("cache_prompt") is False,
             alone=alone,
+            shift_tokens=self.shift_tokens(request),
+            hint=request.slot_hint,
         )
 
-    def _paddable(self, turn: Turn, job: Job) -> str | None:
-        body = turn.request.body
-        is_plain_text = isinstance(body.get("prompt", ""), str) and not (job.content.media_tokens or body.get("lora"))
-        return turn.prompt.text + self.model.renderer.fence_of(turn.request) if is_plain_text else None
+    def shift_tokens(self, request: Request) -> int:
+        """The server shifts only a KV cache that it can cut anywhere, and never with a projector."""
+        tokens = request.body.get("n_cache_reuse", self.launched.shift_tokens)
+        return max(tokens, 0) if isinstance(tokens, int) and self.launched.can_shift else 0
 
     async def _try(self, attempt: Attempt, trace: Trace) -> Reply:
         async def settle(turn: Turn) -> None:
@@ -175,14 +183,14 @@ class Runner:
         if not attempt.is_settled:
             return
         record.miss, prefilled = self._ledger.explain(turn, lease, self.model, quotes=trace.quotes)
-        if attempt.left_behind and reply.finish_reason and not generation.stop and not turn.request.body.get("lora"):
+        can_prefill = self.launched.capabilities.has(Feature.PINS)
+        if attempt.left_behind and reply.finish_reason and not generation.stop and can_prefill:
             pieces, rates = generation.transcript.pieces, self.pool.keeper.rates
             plan = functools.partial(plan_slices, turn, pieces, self.model, self.chain, rates)
             self.pool.prefill(lease.slot, Prefill(attempt.left_behind, plan, prefilled))
 
     def _may_retry(self, request: Request, attempt: Attempt, error: RequestError) -> bool:
-        pool_full = isinstance(error, RefusalError) and _POOL_FULL in error.message
-        if pool_full:
+        if isinstance(error, KVCacheFullError):
             self.pool.events["pool_overflow"] += 1
         elif isinstance(error, ServerLostError):
             self._suspects.accuse(request)

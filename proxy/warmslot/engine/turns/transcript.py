@@ -3,8 +3,14 @@
 from collections.abc import Sequence
 
 from warmslot.plugin import JSON, Delta, Reply
+from warmslot.servers.views import Progress
 
 _CHAT_ENVELOPE = ("id", "object", "created", "model")
+
+
+def held_text(reply: Reply) -> str:
+    """What a reply left in its slot. Without the raw reply its markup is missing, so only a plain one will match."""
+    return reply.reasoning + reply.content if reply.raw is None else reply.raw
 
 
 class Transcript:
@@ -112,7 +118,6 @@ class Transcript:
         reply.extra |= event
         if usage:
             reply.prompt_tokens, reply.generated_tokens = usage["prompt_tokens"], usage["completion_tokens"]
-        if timings := event.get("timings"):
-            reply.cached_tokens = timings["cache_n"]
-            reply.prompt_tokens = timings["cache_n"] + timings["prompt_n"]
-            reply.generated_tokens = timings["predicted_n"]
+        if counts := Progress.of_timings(event.get("timings")):
+            reply.prompt_tokens, reply.cached_tokens = counts.total, counts.cached
+            reply.generated_tokens = event["timings"].get("predicted_n", reply.generated_tokens)

@@ -1,0 +1,102 @@
+"""What a build, a model and a set of flags were proved to do, and the stored form of that: format 2.
+
+Format 1 did not say which build it was true of, so its files are passed over and the self-test runs again.
+"""
+
+import contextlib
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+FOLDER = "probes"
+FORMAT = 2
+
+
+class Feature(enum.StrEnum):
+    """Something of llama-server's that Warmslot relies on, and that a build may lack or break."""
+
+    PROGRESS = "progress"
+    SLOT_STATES = "slot_states"
+    PINS = "pins"
+    RAW_REPLIES = "raw_replies"
+    EXACT_PROMPTS = "exact_prompts"
+    SNAPSHOTS = "snapshots"
+
+
+CONSEQUENCES = {
+    Feature.PROGRESS: "A hang during prefill is found later, and requests that arrive together share no prefill.",
+    Feature.SLOT_STATES: "A loop of tokens that show no text runs until the reply's limit.",
+    Feature.PINS: "The server chooses the slots, as a bare one does, and does not keep API keys apart.",
+    Feature.RAW_REPLIES: "A reply that the template respells is evaluated again, between turns if there is time.",
+    Feature.EXACT_PROMPTS: "A turn that the template rewrites is evaluated again, between turns if there is time.",
+    Feature.SNAPSHOTS: "Evicted conversations stay in the server's own RAM cache, and do not survive a restart.",
+}
+
+
+def describe_loss(feature: Feature, cause: str) -> str:
+    return f"`{feature}`: {cause}. {CONSEQUENCES[feature]}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capabilities:
+    build: str = ""
+    """The server's `build_info`."""
+
+    generates: bool = True
+    """False for an encoder, which has no KV cache and so has nothing to lose."""
+
+    lost: Mapping[Feature, str] = field(default_factory=dict)
+    """The features that failed the self-test, each with how."""
+
+    rewinds: bool = True
+    """Whether a restored slot also serves a prompt that shares only its start."""
+
+    fixed_bytes: int = 0
+    token_bytes: float = 128 * 1024
+
+    def has(self, feature: Feature) -> bool:
+        return self.generates and feature not in self.lost
+
+    @property
+    def snapshots(self) -> bool:
+        return self.has(Feature.SNAPSHOTS)
+
+    def fields_for(self, slot: int | None) -> dict[str, int]:
+        """The request fields that pin it to a slot and ask for progress, as far as those work."""
+        pin = {"id_slot": slot} if slot is not None and self.has(Feature.PINS) else {}
+        return {"return_progress": self.has(Feature.PROGRESS), **pin}
+
+    def snapshot_size(self, tokens: int) -> int:
+        return round(self.fixed_bytes + tokens * self.token_bytes)
+
+    def __str__(self) -> str:
+        if not self.snapshots:
+            return "no snapshots"
+        return "snapshots" if self.rewinds else "extend-only snapshots"
+
+
+class CapabilitiesFile:
+    """It is a cache: one that can't be read or written costs a self-test."""
+
+    def __init__(self, state: Path | None, key: str) -> None:
+        self._path = state and state / FOLDER / f"v{FORMAT}" / f"{key}.json"
+        self._adapter = TypeAdapter(Capabilities)
+
+    def read(self) -> Capabilities | None:
+        with contextlib.suppress(OSError, ValueError):
+            return self._adapter.validate_json(self._path.read_bytes()) if self._path else None
+        return None
+
+    def write(self, capabilities: Capabilities) -> None:
+        with contextlib.suppress(OSError):
+            if self._path:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._path.write_bytes(self._adapter.dump_json(capabilities))
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._path:
+                self._path.unlink()

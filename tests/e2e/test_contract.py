@@ -1,0 +1,126 @@
+"""What Warmslot relies on in llama-server, asked of the build under test, of 9222, and of the fake."""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.support import fake_server, models
+from tests.support.talk import ENDLESS, prose, user
+from warmslot.servers import wrapper
+from warmslot.servers.binary import Binary
+from warmslot.servers.capabilities import Feature
+from warmslot.servers.errors import RefusalError
+from warmslot.servers.metadata import read_metadata
+from warmslot.servers.process import Command
+from warmslot.servers.self_test import SelfTest
+from warmslot.servers.supervisor import Server
+from warmslot.servers.views import Progress
+
+CHAT = "/v1/chat/completions"
+BINARIES = {
+    "tested": lambda folder: models.llama_server(),
+    "9222": lambda folder: models.conda_server(),
+    "fake": fake_server.program,
+}
+
+
+@contextlib.asynccontextmanager
+async def running(binary, folder):
+    model = models.one_layer_model()
+    (folder / "t.jinja").write_text(wrapper.wrap(read_metadata(model)["tokenizer.chat_template"]))
+    argv = [binary, "--model", model, "--parallel", 2, "--ctx-size", 8192, "--threads", 1, "--cache-ram", 0]
+    argv += ["--slot-save-path", folder, "--chat-template-file", folder / "t.jinja", "--alias", "nickname"]
+    env = os.environ | {"LLAMA_SERVER_SLOTS_DEBUG": "1"}
+    server = Server("contract", Command(list(map(str, argv)), env, folder), folder)
+    try:
+        await server.start()
+        yield server
+    finally:
+        await server.stop()
+
+
+@pytest.fixture(params=BINARIES)
+async def server(request, tmp_path_factory, folder):
+    async with running(BINARIES[request.param](folder), folder) as server:
+        yield server
+
+
+@pytest.fixture
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("s")  # Short, as a socket's path must be.
+
+
+async def events(server, path="/completion", *, leave_after=None, **body):
+    seen = []
+    body = ENDLESS | {"stream": True, "id_slot": 1, "n_predict": 3, "max_tokens": 3} | body
+    await server.client.stream(path, body, lambda event: seen.append(event) or len(seen) == leave_after)
+    return seen
+
+
+async def idle_view(server):
+    while (view := (await server.client.slots())[1]).is_busy:
+        pass
+    return view
+
+
+async def test_it_passes_the_self_test(server, folder):
+    capabilities = await SelfTest(server, folder, 48, is_wrapped=True).run()
+    assert (capabilities.lost, capabilities.rewinds) == ({}, True)
+    assert all(map(capabilities.has, Feature))
+    assert capabilities.build
+
+
+async def test_progress_runs_from_the_reused_tokens_to_the_whole_prompt(server):
+    first = (await events(server, prompt=prose(0, 50)))[-1]
+    seen = await events(server, prompt=f"{prose(0, 50)} {prose(1, 50)}", return_progress=True)
+    steps = [Progress.of(event["prompt_progress"]) for event in seen if "prompt_progress" in event]
+    counts = Progress.of_timings(seen[-1]["timings"])
+    assert steps[0].processed == steps[0].cached == counts.cached >= first["tokens_evaluated"] - 1
+    assert steps[-1].processed == steps[-1].total == counts.total
+    assert (seen[-1]["id_slot"], seen[-1]["model"]) == (1, "nickname")
+
+
+async def test_an_idle_slot_shows_a_finished_reply_and_not_an_abandoned_one(server):
+    seen = await events(server, CHAT, messages=[user("Hello")], stream_options={"include_usage": True})
+    text = "".join(choice["delta"].get("content") or "" for event in seen for choice in event["choices"])
+    view = await idle_view(server)
+    assert (view.raw_reply, view.reply_tokens(seen[-1]["usage"]["prompt_tokens"])) == (text, 3)
+    assert view.prompt.endswith("Hello<|im_end|>\n<|im_start|>assistant\n")
+
+    await events(server, prompt="Go", n_predict=4000, leave_after=2, fake_pause=0.01)
+    view = await idle_view(server)
+    assert (view.prompt, view.raw_reply) == ("Go", None)
+
+
+async def test_a_snapshot_resumes_in_another_slot_and_junk_is_refused(server, folder):
+    held = (await events(server, prompt=prose(2, 60), n_predict=0))[-1]["tokens_evaluated"]
+    saved = await server.client.post("/slots/1?action=save", {"filename": "one"})
+    assert (saved["n_saved"], saved["n_written"]) == (held, (folder / "one").stat().st_size)
+    await server.client.post("/slots/0?action=restore", {"filename": "one"})
+    assert (await events(server, prompt=f"{prose(2, 60)} and more", id_slot=0))[-1]["timings"]["cache_n"] == held
+
+    (folder / "junk").write_bytes(bytes(100))
+    with pytest.raises(RefusalError) as refusal:
+        await server.client.post("/slots/0?action=restore", {"filename": "junk"})
+    assert refusal.value.status == 400
+
+
+async def test_the_fakes_idle_slot_has_the_current_builds_fields(folder):
+    async def shown(binary):
+        async with running(binary, folder) as server:
+            total = (await events(server, prompt="Hello there"))[-1]["tokens_evaluated"]
+            await idle_view(server)
+            view = (await server.client.get("/slots"))[1]
+        reply = view["next_token"][0]
+        return view.keys(), (reply["n_decoded"], reply["has_next_token"], view["n_prompt_tokens"] - total)
+
+    (fake_keys, fake), (real_keys, real) = (
+        await shown(fake_server.program(folder)),
+        await shown(models.current_server()),
+    )
+    assert fake_keys <= real_keys
+    assert fake == real == (0, False, 2)
+    assert (await Binary.probe(fake_server.program(folder), os.environ)).flags <= (
+        await Binary.probe(models.current_server(), os.environ)
+    ).flags

@@ -1,0 +1,79 @@
+"""A short suite on the GPU code path, through Vulkan's software device, and on a model split over RPC."""
+
+import contextlib
+import socket
+import subprocess
+
+import pytest
+
+from tests.support import debian, models, programs
+from tests.support.serving import Warmslot, free_port, wait_for
+from tests.support.talk import Conversation, user
+
+PLAIN = {"grammar": 'root ::= "a"'}
+
+
+def small(args):
+    """The software device is very slow, so the model and the prompts are tiny."""
+    return {"model": models.tiny_model(), "slots": 1, "context": 512, "args": f"-t 1 {args}"}
+
+
+def keeps_conversations_through_evictions_and_a_restart(start):
+    rivals = [Conversation(name, 40) for name in "ab"]
+    with start() as warmslot:
+        assert (warmslot.status()["lost"], warmslot.status()["snapshots"]) == ({}, "full")
+        for conversation in rivals:
+            conversation.ask(warmslot, **PLAIN)
+        assert all(conversation.is_warm(warmslot, **PLAIN) for conversation in rivals)
+    with start() as warmslot:
+        assert all(conversation.is_warm(warmslot, **PLAIN) for conversation in rivals)
+        assert warmslot.status()["restarts"] == 0
+        return warmslot.status()
+
+
+def test_vulkan(tmp_path):
+    binary = programs.prepared("debian-llama.cpp-vulkan", debian.unpack_vulkan) / "llama-server"
+    status = keeps_conversations_through_evictions_and_a_restart(
+        lambda: Warmslot(tmp_path, small("-ngl 2"), llama_server=binary)
+    )
+    assert [note[:38] for note in status["advice"]] == ["Only 2 of 3 layers are on the GPU. Low"]
+
+
+@pytest.fixture
+def rpc(tmp_path):
+    """Its address, and a function that starts it, or kills and starts it again."""
+    folder, port, processes = models.current_server().parent, free_port(), []
+
+    def is_listening():
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+        return False
+
+    def stop():
+        while processes:
+            processes[-1].kill()
+            processes.pop().wait()
+
+    def start():
+        stop()
+        command = [next(folder.glob("*rpc-server")), "--host", "127.0.0.1", "--port", str(port), "--threads", "1"]
+        processes.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        wait_for(is_listening, "the RPC server")
+
+    start()
+    yield f"127.0.0.1:{port}", start
+    stop()
+
+
+def test_rpc(tmp_path, rpc):
+    address, restart = rpc
+
+    def start():
+        return Warmslot(tmp_path, small(f"--rpc {address} -ngl 9"), llama_server=models.current_server())
+
+    keeps_conversations_through_evictions_and_a_restart(start)
+    with start() as warmslot:
+        assert "RPC0" in str(warmslot.ok("/admin/logs"))
+        restart()
+        assert warmslot.chat([user("Still there?")], **PLAIN)["choices"]
+        assert warmslot.status()["restarts"] == 1
