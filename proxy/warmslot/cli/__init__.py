@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from warmslot.cli import cache, describe, machine, plugins, serving, status, template
+from warmslot.cli import cache, describe, machine, plugins, server, serving, status, template
 from warmslot.cli.common import reporting
 
 app = typer.Typer(
@@ -29,3 +29,4 @@ COMMANDS: list[Callable[..., None]] = [
 for command in COMMANDS:
     app.command()(reporting(command))
 app.add_typer(cache.app, name="cache")
+app.add_typer(server.app, name="server")

@@ -1,37 +1,104 @@
 """Which llama-server binary to run."""
 
+import logging
 import os
 import shutil
+import subprocess
+from functools import cache
 from pathlib import Path
 
 from warmslot import paths
 from warmslot.errors import SetupError
+from warmslot.provision import builds
+from warmslot.provision.builds import BUILD_SCRIPT, CONDA_BUILD, TESTED_BUILD, TESTED_TAG
 from warmslot.provision.child import run_job
+from warmslot.provision.installs import PROGRAM, CondaPrefix, Selection
 
-TESTED_BUILD = "9222"
-FORMAT_VERSION = 1
-EXECUTABLE = Path("bin/llama-server")
-# A conda environment can't be renamed into place, so this file is what says that it is complete.
-FINISHED_MARK = "finished"
+log = logging.getLogger(__name__)
+
+# llama.cpp sets up its GPUs before it prints its help, which takes seconds.
+_HELP_SECONDS = 30
 
 
 def find_llama_server(configured: Path | None) -> Path:
-    """The configured binary, else the build script's, PATH's, or conda-forge's, installed if need be."""
+    """The configured binary, else the best that is here, else a new install.
+
+    A program named `llama` is llama.cpp's all-in-one, which serves when its first argument is `serve`.
+    """
     if configured is not None:
         return _checked(configured)
-    if (built := paths.home() / EXECUTABLE).exists():
-        return _checked(built)
-    if on_path := shutil.which(EXECUTABLE.name):
-        return Path(on_path).absolute()
-
-    prefix = paths.home() / "servers" / f"v{FORMAT_VERSION}" / f"conda-forge-{TESTED_BUILD}"
-    if not is_installed(prefix):
-        run_job("install", prefix=str(prefix))
-    return _checked(prefix / EXECUTABLE)
+    if not (found := _search()):
+        run_job("install", tag=None, backend=None)
+        found = _search()
+    return _installed(found)
 
 
-def is_installed(prefix: Path) -> bool:
-    return (prefix / FINISHED_MARK).exists() and (prefix / EXECUTABLE).exists()
+def install_llama_server(build: str | None = None, backend: str = "auto") -> Path:
+    """Install one of upstream's releases, to be used from now on. If that fails, nothing changes."""
+    run_job(
+        "install", tag=builds.parse_tag(TESTED_TAG if build is None else build), backend=builds.parse_backend(backend)
+    )
+    selection = Selection.read()
+    return _installed(selection.binary if selection else None)
+
+
+def built_llama_server() -> Path | None:
+    """What the build script made. Only a configured binary comes before it."""
+    binary = paths.home() / "bin" / PROGRAM
+    return binary if binary.exists() else None
+
+
+def _search() -> Path | None:
+    if built := built_llama_server():
+        return built
+    selection = Selection.read()
+    if selection and selection.explicit:
+        return selection.binary
+    return _on_path() or (selection.binary if selection else _from_conda())
+
+
+def _on_path() -> Path | None:
+    if server := shutil.which(PROGRAM):
+        return Path(server).absolute()
+    # Other tools are called `llama` too, and one may come first.
+    programs = (
+        Path(found).absolute() for folder in os.get_exec_path() if (found := shutil.which("llama", path=folder))
+    )
+    return next((program for program in programs if _serves(program, program.stat().st_mtime_ns)), None)
+
+
+@cache
+def _serves(program: Path, _modified: int) -> bool:
+    try:
+        answer = subprocess.run(
+            [program, "serve", "--help"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_HELP_SECONDS,
+            start_new_session=True,  # An interactive program must not get the terminal.
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return all(flag in answer.stdout + answer.stderr for flag in (b"--ctx-size", b"--slot-save-path"))
+
+
+def _from_conda() -> Path | None:
+    prefix = CondaPrefix()
+    if not prefix.is_installed:
+        return None
+    if not prefix.was_told:
+        command = BUILD_SCRIPT if builds.unmet_requirement() else "warmslot server install"
+        log.info(
+            "This llama.cpp is build %s. For %s, which is newer and faster: %s", CONDA_BUILD, TESTED_BUILD, command
+        )
+        prefix.mark_told()
+    return prefix.binary
+
+
+def _installed(binary: Path | None) -> Path:
+    if not binary:
+        raise SetupError("llama-server was removed while it was being installed.")
+    return _checked(binary)
 
 
 def _checked(binary: Path) -> Path:

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import models
 from tests.support.fake_hub import FakeHub
+from tests.support.fake_releases import FakeReleases
 
 
 @pytest.fixture
@@ -29,6 +30,15 @@ def hub(home, tmp_path, monkeypatch):
         monkeypatch.delenv("HF_TOKEN", raising=False)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         yield hub
+
+
+@pytest.fixture
+def site(home, tmp_path, monkeypatch):
+    """llama.cpp's releases on loopback, with an empty home and nothing on PATH."""
+    with FakeReleases() as site:
+        monkeypatch.setenv("WARMSLOT_RELEASES_URL", site.url)
+        monkeypatch.setenv("PATH", str(tmp_path / "path"))
+        yield site
 
 
 @pytest.fixture(scope="session")

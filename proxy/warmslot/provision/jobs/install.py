@@ -1,66 +1,56 @@
-"""Install conda-forge's build of llama.cpp."""
+"""Install llama-server: the release that was asked for, or on a first run the best that can be had."""
 
-import asyncio
 import logging
-import shutil
-import subprocess
-from collections.abc import Collection
-from pathlib import Path
-
-import rattler
 
 from warmslot.errors import SetupError
+from warmslot.provision import installs
+from warmslot.provision.builds import BUILD_SCRIPT, TESTED_TAG, Backend
 from warmslot.provision.child import serve_job
 from warmslot.provision.files import exclusive
-from warmslot.provision.server import EXECUTABLE, FINISHED_MARK, TESTED_BUILD, is_installed
+from warmslot.provision.installs import CondaPrefix, Selection
+from warmslot.provision.jobs import conda, releases, upstream
+from warmslot.provision.jobs.host import Host
 
 log = logging.getLogger(__spec__.name)
 
-CHANNEL = "conda-forge"
+
+def install(tag: str | None, backend: str | None) -> None:
+    with exclusive(installs.root()):
+        if tag:
+            _install_named(tag, Backend(backend) if backend else None)
+        elif not (Selection.read() or CondaPrefix().is_installed):
+            _install_first()
 
 
-def install(prefix: str) -> None:
-    folder = Path(prefix)
-    with exclusive(folder):
-        if not is_installed(folder):
-            asyncio.run(_install_best(folder))
-            (folder / FINISHED_MARK).touch()
+def _install_named(tag: str, backend: Backend | None) -> None:
+    release, host = releases.find(tag), Host.detect()
+    if backend is Backend.CUDA and not host.nvidia:
+        raise SetupError("The cuda backend needs NVIDIA's driver, and nvidia-smi does not report one.")
+    backends = [backend] if backend else [*host.gpu_backends, Backend.CPU]
+    if not upstream.install(release, host, backends, explicit=True):
+        raise SetupError(
+            f"No {' or '.join(backends)} build of {release.tag} works here, so nothing was changed. "
+            f"{BUILD_SCRIPT} builds one from source."
+        )
 
 
-def _builds_for(host: Collection[str]) -> dict[str, str]:
-    """The builds to try, best first, given the host's virtual packages: a label and a build pattern."""
-    if "__osx" in host:
-        return {"Apple": "*"}
-    if "__cuda" in host:
-        return {"CUDA": "cuda*", "CPU": "cpu*"}
-    return {"CPU": "cpu*"}
-
-
-async def _install_best(prefix: Path) -> None:
-    host = [package.into_generic() for package in rattler.VirtualPackage.detect()]
-    for label, pattern in _builds_for({package.name.normalized for package in host}).items():
-        log.info("Installing llama.cpp %s (%s build) from %s", TESTED_BUILD, label, CHANNEL)
-        shutil.rmtree(prefix, ignore_errors=True)
-        try:
-            spec = f"llama.cpp =={TESTED_BUILD} {pattern}"
-            records = await rattler.solve([CHANNEL], [spec], virtual_packages=host)
-            await rattler.install(records, prefix, execute_link_scripts=False)
-            _try_out(prefix / EXECUTABLE)
-        except Exception as error:  # rattler's errors share no base class.
-            log.warning("The %s build could not be installed: %s", label, str(error).strip())
-        else:
+def _install_first() -> None:
+    try:
+        release, host = releases.find(TESTED_TAG), Host.detect()
+        if (
+            upstream.install(release, host, host.gpu_backends, explicit=False)
+            or conda.install_cuda()  # An older build on the GPU is faster than a current one on the CPU.
+            or upstream.install(release, host, [Backend.CPU], explicit=False)
+        ):
             return
-    shutil.rmtree(prefix, ignore_errors=True)
-    raise SetupError(
-        f"Could not install llama-server from {CHANNEL}. Check the network, or bring your own: put it "
-        "on PATH, set llama_server in the configuration, or run scripts/build_llamacpp.sh."
-    )
-
-
-def _try_out(binary: Path) -> None:
-    trial = subprocess.run([binary, "--version"], capture_output=True, text=True, timeout=120)
-    if trial.returncode != 0:
-        raise SetupError(f"it does not run here (status {trial.returncode}). {trial.stderr[-500:]}")
+    except SetupError as error:
+        log.warning("%s", error)
+    log.warning("Falling back to an older, slower build. `warmslot server install` tries %s again.", TESTED_TAG)
+    if not (conda.install_cuda() or conda.install_cpu()):
+        raise SetupError(
+            f"Could not install llama-server from its releases or from {conda.CHANNEL}. Check the network, or bring "
+            f"your own: put it on PATH, set llama_server in the configuration, or run {BUILD_SCRIPT}."
+        )
 
 
 if __name__ == "__main__":

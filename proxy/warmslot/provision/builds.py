@@ -1,0 +1,54 @@
+"""The names of llama.cpp's builds, and the systems that its releases run on."""
+
+import platform
+import re
+from enum import StrEnum
+
+from warmslot.errors import SetupError
+
+TESTED_BUILD = "11669"
+TESTED_TAG = f"b{TESTED_BUILD}"
+CONDA_BUILD = "9222"
+LATEST = "latest"
+BUILD_SCRIPT = "scripts/build_llamacpp.sh"
+# What upstream's files need, from the tested build on.
+_MIN_GLIBC, _MIN_MACOS = "2.38", "13.3"
+
+
+class Backend(StrEnum):
+    CUDA = "cuda"
+    ROCM = "rocm"
+    VULKAN = "vulkan"
+    METAL = "metal"
+    CPU = "cpu"
+
+
+def parse_tag(text: str) -> str:
+    """A bare number stands for its `b` tag."""
+    if not re.fullmatch(rf"b?\d{{1,9}}|v\d{{1,4}}(\.\d{{1,4}}){{2}}|{LATEST}", text, re.ASCII):
+        raise SetupError(f"{text!r} is not a llama.cpp release. Write it as {TESTED_TAG}, v0.7.0 or {LATEST}.")
+    return f"b{text}" if text.isdigit() else text
+
+
+def parse_backend(text: str) -> Backend | None:
+    """None for `auto`."""
+    try:
+        return None if text == "auto" else Backend(text)
+    except ValueError:
+        raise SetupError(f"There is no backend {text!r}. Choose from auto, {', '.join(Backend)}.") from None
+
+
+def unmet_requirement() -> str | None:
+    """What upstream's current releases need and this system lacks."""
+    if platform.system() == "Darwin":
+        name, needed, found = "macOS", _MIN_MACOS, platform.mac_ver()[0]
+    else:
+        library, version = platform.libc_ver()
+        name, needed, found = "glibc", _MIN_GLIBC, version if library == "glibc" else ""
+    if version_of(found) >= version_of(needed):
+        return None
+    return f"{name} {needed}, and this system has {found or 'none'}"
+
+
+def version_of(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))

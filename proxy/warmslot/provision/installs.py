@@ -1,0 +1,71 @@
+"""Where installed builds of llama.cpp are kept, and the record of which is in use."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from warmslot import paths
+from warmslot.provision.builds import CONDA_BUILD, TESTED_TAG
+from warmslot.provision.files import staged
+
+# Raise this when the folders or the record change shape. Version 1 holds conda-forge's build alone.
+FORMAT_VERSION = 2
+PROGRAM = "llama-server"
+
+
+def root() -> Path:
+    """Holds a folder for each of upstream's builds. A folder gets its name only once it is complete."""
+    return paths.home() / "servers" / f"v{FORMAT_VERSION}"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The upstream build that is in use."""
+
+    folder: str
+    explicit: bool
+    """Whether `warmslot server install` chose it, and not a first run."""
+    previous: str | None = None
+
+    @property
+    def binary(self) -> Path:
+        return root() / self.folder / PROGRAM
+
+    @classmethod
+    def read(cls) -> Self | None:
+        """None if there is none, or its program has gone."""
+        try:
+            selection = cls(**json.loads((root() / "selection.json").read_bytes()))
+            return selection if selection.binary.exists() else None
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def write(self) -> None:
+        with staged(root() / "selection.json") as scratch:
+            scratch.write_text(json.dumps(asdict(self)))
+
+
+class CondaPrefix:
+    def __init__(self) -> None:
+        self.path = paths.home() / "servers" / "v1" / f"conda-forge-{CONDA_BUILD}"
+        self.binary = self.path / "bin" / PROGRAM
+        # A conda environment can't be renamed into place, so this file is what says that it is complete.
+        self.finished_mark = self.path / "finished"
+        self._told_mark = root() / f"told-of-{TESTED_TAG}"
+
+    @property
+    def is_installed(self) -> bool:
+        return self.finished_mark.exists() and self.binary.exists()
+
+    @property
+    def was_told(self) -> bool:
+        """Whether the user has heard of the tested build."""
+        return os.access(self._told_mark, os.F_OK)
+
+    def mark_told(self) -> None:
+        with suppress(OSError):  # A read-only home must still serve.
+            root().mkdir(exist_ok=True, parents=True)
+            self._told_mark.touch()
