@@ -50,5 +50,10 @@ def unmet_requirement() -> str | None:
     return f"{name} {needed}, and this system has {found or 'none'}"
 
 
+def upgrade_command() -> str:
+    """What gets this system the tested build."""
+    return BUILD_SCRIPT if unmet_requirement() else "warmslot server install"
+
+
 def version_of(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from warmslot import paths
 from warmslot.errors import SetupError
 from warmslot.provision import builds
-from warmslot.provision.builds import BUILD_SCRIPT, CONDA_BUILD, TESTED_BUILD, TESTED_TAG
+from warmslot.provision.builds import CONDA_BUILD, TESTED_BUILD, TESTED_TAG
 from warmslot.provision.child import run_job
 from warmslot.provision.installs import PROGRAM, CondaPrefix, Selection
 
@@ -87,7 +87,7 @@ def _from_conda() -> Path | None:
     if not prefix.is_installed:
         return None
     if not prefix.was_told:
-        command = BUILD_SCRIPT if builds.unmet_requirement() else "warmslot server install"
+        command = builds.upgrade_command()
         log.info(
             "This llama.cpp is build %s. For %s, which is newer and faster: %s", CONDA_BUILD, TESTED_BUILD, command
         )

@@ -190,12 +190,12 @@ def test_links_between_libraries_survive(site):
     ],
     ids=["limit", "429", "403", "page", "long"],
 )
-def test_a_refusal_is_not_retried_and_the_fallback_is_not_advertised_against(site, caplog, refusal, reason):
+def test_a_refusal_is_not_retried_and_the_user_is_told_only_once(site, caplog, refusal, reason):
     caplog.set_level(logging.INFO)
     site.refusal = refusal
     assert first_run() == "conda"
     assert reason in caplog.text
-    assert len(site.requests) == caplog.text.count("warmslot server install") == 1
+    assert len(site.requests) == caplog.text.count(builds.upgrade_command()) == 1
     assert "newer and faster" not in caplog.text
 
 

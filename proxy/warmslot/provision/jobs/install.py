@@ -4,7 +4,7 @@ import logging
 
 from warmslot.errors import SetupError
 from warmslot.provision import installs
-from warmslot.provision.builds import BUILD_SCRIPT, TESTED_TAG, Backend
+from warmslot.provision.builds import BUILD_SCRIPT, TESTED_TAG, Backend, upgrade_command
 from warmslot.provision.child import serve_job
 from warmslot.provision.files import exclusive
 from warmslot.provision.installs import CondaPrefix, Selection
@@ -45,7 +45,7 @@ def _install_first() -> None:
             return
     except SetupError as error:
         log.warning("%s", error)
-    log.warning("Falling back to an older, slower build. `warmslot server install` tries %s again.", TESTED_TAG)
+    log.warning("Falling back to an older, slower build. To get %s later: %s", TESTED_TAG, upgrade_command())
     if not (conda.install_cuda() or conda.install_cpu()):
         raise SetupError(
             f"Could not install llama-server from its releases or from {conda.CHANNEL}. Check the network, or bring "
