@@ -4,6 +4,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 from warmslot.errors import SetupError
+from warmslot.provision import drafts
 from warmslot.provision.reference import HubReference
 from warmslot.provision.store import Role
 
@@ -22,10 +23,21 @@ def parts(name: str) -> list[str]:
     return [f"{match['stem']}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
 
 
-def candidates(names: list[str], role: Role) -> list[str]:
-    """The files of a repository that could play `role`, with a split file named by its first part."""
-    found = {parts(name)[0] for name in names if _role(name) is role}
-    return sorted(found, key=lambda name: (len(name), name))
+def candidates(names: list[str], role: Role, wanted: str | None = None) -> list[str]:
+    """The files of a repository that could play `role`, with a split file named by its first part.
+
+    A draft head is among them only if `wanted` is its file name.
+    """
+    found = sorted({parts(name)[0] for name in names if _role(name) is role}, key=lambda name: (len(name), name))
+    if role is not Role.MODEL:
+        return found
+    # With no model beside it, a file that has a head's mark inside its name is likely the model itself.
+    passed_over = drafts.is_head if all(map(drafts.may_be_head, found)) else drafts.may_be_head
+    return [name for name in found if not passed_over(name) or wanted == PurePosixPath(name).name.upper()]
+
+
+def draft_heads(names: list[str]) -> list[str]:
+    return [PurePosixPath(name).name for name in names if _role(name) is Role.MODEL and drafts.is_head(name)]
 
 
 def choose(offered: list[str], reference: HubReference, role: Role) -> str:
@@ -68,8 +80,8 @@ def _role(name: str) -> Role | None:
         return None
     if "mmproj" in base:
         return Role.PROJECTOR
-    # Draft heads and calibration data are GGUF files too.
-    if base.startswith("mtp-") or ("imatrix" in base and not _quant(base)):
+    # Calibration data is kept in GGUF files too.
+    if "imatrix" in base and not _quant(base):
         return None
     return Role.MODEL
 

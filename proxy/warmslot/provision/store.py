@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from warmslot import paths
+from warmslot.provision import drafts
 from warmslot.provision.files import staged
 from warmslot.provision.reference import HubReference
 
@@ -41,10 +42,22 @@ class Receipt:
     def write(self, files: list[Path]) -> None:
         with staged(self.path) as scratch:
             scratch.write_text(json.dumps({str(file): file.stat().st_size for file in files}))
+        if self._is_doubtful(files):
+            self._confirmation.touch()
 
     def read(self) -> list[Path] | None:
         """The files, first part first; None if they were never fetched or are no longer whole."""
-        return _whole_files(self.path)
+        files = _whole_files(self.path)
+        return None if files and self._is_doubtful(files) and not self._confirmation.exists() else files
+
+    @property
+    def _confirmation(self) -> Path:
+        """Version 0.1.0 could take a draft head for the model. This file shows that a later one made the choice."""
+        return self.path.with_suffix(".confirmed")
+
+    def _is_doubtful(self, files: list[Path]) -> bool:
+        unnamed = (file.name for file in files[:1] if file.name.upper() != self.reference.quant)
+        return self.role is Role.MODEL and any(map(drafts.may_be_head, unnamed))
 
 
 def vouches_for(conversion: Path) -> bool:

@@ -25,7 +25,7 @@ FILES = [
 
 
 def chosen(quant, role=Role.MODEL, files=FILES):
-    return choose(candidates(files, role), HubReference("org/m", quant), role)
+    return choose(candidates(files, role, quant), HubReference("org/m", quant), role)
 
 
 @pytest.mark.parametrize(
@@ -61,3 +61,25 @@ def test_an_only_model_is_chosen_whatever_its_name():
 def test_unlabelled_models_are_not_guessed_between():
     with pytest.raises(SetupError, match=r"more than one model.*base\.gguf, chat\.gguf"):
         chosen(None, files=["base.gguf", "chat.gguf"])
+
+
+@pytest.mark.parametrize("mark", ["mtp-", "eagle3-", "dflash-", "dspark-"])
+@pytest.mark.parametrize("pattern", ["{}m-Q8_0.gguf", "m-{}Q8_0.gguf", "heads/m.{}Q8_0.gguf"])
+def test_a_draft_head_is_chosen_only_by_its_file_name(mark, pattern):
+    files = [head := pattern.format(mark), "m-MXFP4.gguf"]
+    assert chosen(None, files=files) == "m-MXFP4.gguf"
+    with pytest.raises(SetupError, match=r"no Q8_0 model.*one of: MXFP4$"):
+        chosen("Q8_0", files=files)
+    assert chosen(head.removeprefix("heads/").upper(), files=files) == head
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["m-MTP-Q4_K_M.gguf", "m-F16.gguf"],
+        ["mtp-builds/m-Q4_K_M.gguf", "m-F16.gguf"],
+        ["m-mtp-Q8_0.gguf", "EAGLE3-m-Q4_K_M.gguf"],
+    ],
+)
+def test_a_whole_model_is_not_taken_for_a_draft_head(files):
+    assert chosen(None, files=files) == files[0]

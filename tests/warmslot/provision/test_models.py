@@ -1,5 +1,6 @@
 """Fetching models through the public functions, with the real Hub client against a fake Hub."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from warmslot.errors import SetupError
 from warmslot.provision import ModelFiles, fetch_default_model, fetch_model
 from warmslot.provision.models import DEFAULT, FALLBACK
 from warmslot.provision.reference import HubReference
+from warmslot.provision.store import Receipt, Role
 
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 
@@ -166,4 +168,26 @@ def test_the_default_gives_way_to_the_fallback_and_is_tried_again_a_day_later(hu
 def test_a_home_that_cannot_be_written_is_explained(hub, home):
     home.write_text("a file in the way")
     with pytest.raises(SetupError, match="warmslot home"):
+        fetch_model("hf:org/m")
+
+
+@pytest.mark.parametrize(
+    ("recorded", "beside", "expected"),
+    [("eagle3-m-Q8_0.gguf", ["m-MXFP4.gguf"], "m-MXFP4.gguf"), ("m-mtp-Q8_0.gguf", [], "m-mtp-Q8_0.gguf")],
+)
+def test_an_earlier_receipt_that_may_be_for_a_draft_head_is_checked_once(hub, recorded, beside, expected):
+    hub.repos["org/m"] = ggufs(recorded, *beside)
+    file = fetch_model(f"hf:org/m:{recorded}").model
+    assert file.name == recorded
+    Receipt(HubReference("org/m"), Role.MODEL).path.write_text(json.dumps({str(file): file.stat().st_size}))
+    assert fetch_model("hf:org/m").model.name == expected
+    assert hub.downloads == [recorded, *beside]
+    hub.requests.clear()
+    assert fetch_model("hf:org/m").model.name == expected
+    assert not hub.requests
+
+
+def test_a_repository_of_draft_heads_is_refused_as_such(hub):
+    hub.repos["org/m"] = ggufs("dflash-m-Q8_0.gguf")
+    with pytest.raises(SetupError, match=r"only draft heads.*hf:org/m:dflash-m-Q8_0\.gguf"):
         fetch_model("hf:org/m")

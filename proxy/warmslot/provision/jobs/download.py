@@ -23,12 +23,18 @@ def download(repo: str, quant: str | None, role: str) -> None:
 
 def _fetch(reference: HubReference, role: Role) -> list[Path]:
     repository = Repository(reference.repo)
-    if offered := gguf_files.candidates(repository.files, role):
+    if offered := gguf_files.candidates(repository.files, role, reference.quant):
         chosen = gguf_files.choose(offered, reference, role)
         log.info("Downloading %s from %s", chosen, repository.name)
         files = [repository.download(part) for part in gguf_files.parts(chosen)]
         gguf_files.check(files[0])
         return files
+    heads = gguf_files.draft_heads(repository.files)
+    if role is Role.MODEL and heads and not any(file.endswith(".safetensors") for file in repository.files):
+        raise SetupError(
+            f"{repository.name} has no model, only draft heads for speculative decoding. "
+            f"To fetch one all the same, write hf:{repository.name}:{heads[0]}"
+        )
     may_see = "preprocessor_config.json" in repository.files and not gguf_files.candidates(repository.files, Role.MODEL)
     converted = _convert(repository, reference.quant, role) if role is Role.MODEL or may_see else None
     return [converted] if converted else []
