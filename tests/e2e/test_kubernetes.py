@@ -1,6 +1,8 @@
 """The manifests and discovery, against a real API server."""
 
+import asyncio
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -9,6 +11,8 @@ from tests.support.kubernetes import ApiServer
 from tests.support.serving import Warmslot, wait_for
 from tests.support.talk import QUICK, user
 from warmslot.config.loading import Source
+from warmslot.config.schema import KubernetesService
+from warmslot.engine.remote.kubernetes import follow
 
 FILES = sorted((Path(__file__).parents[2] / "deploy/kubernetes").glob("*.yaml"))
 MANIFESTS = [manifest for path in FILES for manifest in yaml.safe_load_all(path.read_text())]
@@ -48,6 +52,29 @@ def test_the_configurations_in_the_manifests_load(name, tmp_path, monkeypatch):
         monkeypatch.setenv(variable, value)
     (tmp_path / "warmslot.yaml").write_text(CONFIGS[name])
     assert list(Source(tmp_path / "warmslot.yaml").load().config.models) == ["chat"]
+
+
+async def test_a_pod_of_a_dual_stack_service_is_listed_once(api, monkeypatch):
+    # Only the listing is followed, so nothing connects to these addresses.
+    families = {
+        "a": ("IPv6", {"one": "2001:db8::1", "two": "2001:db8::2", "three": "2001:db8::3"}),
+        "b": ("IPv4", {"one": "192.0.2.1", "two": "192.0.2.2"}),
+    }
+    for name, (family, pods) in families.items():
+        endpoints = [
+            {"addresses": [address], "nodeName": "shared", "targetRef": {"kind": "Pod", "name": pod, "uid": pod}}
+            for pod, address in pods.items()
+        ]
+        piece = endpoint_slice(name, SimpleNamespace(port=80), service="dual")
+        api.apply(piece | {"addressType": family, "endpoints": endpoints})
+    monkeypatch.setenv("KUBECONFIG", str(api.kubeconfig("warmslot-front")))
+    updates = asyncio.Queue()
+    following = asyncio.create_task(follow(KubernetesService(service="dual"), updates.put_nowait))
+    try:
+        assert set(await updates.get()) == {"http://192.0.2.1:80", "http://192.0.2.2:80", "http://[2001:db8::3]:80"}
+    finally:
+        following.cancel()
+        await asyncio.wait([following])
 
 
 def test_a_front_follows_the_ready_nodes_and_outlasts_the_api(api, tmp_path_factory):

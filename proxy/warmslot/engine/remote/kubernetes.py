@@ -40,14 +40,16 @@ async def follow(service: KubernetesService, update: Callable[[dict[str, str]], 
 
 def nodes_in(slices: Iterable[Any], port_name: str | None) -> dict[str, str]:
     """Each URL, with its machine's name. That outlasts a pod, as the snapshots on the machine's disk do."""
-    nodes = {}
-    for piece in slices:
+    pods: dict[str, tuple[str, str]] = {}
+    # A dual-stack Service lists each pod once for each family. IPv4 sorts first, and is what 0.0.0.0 listens on.
+    for piece in sorted(slices, key=lambda piece: piece.address_type):
         ports = [port.port for port in piece.ports or () if port_name in (None, port.name, str(port.port))]
         for endpoint in piece.endpoints or () if ports else ():
             if not endpoint.conditions or endpoint.conditions.ready is not False:
                 url = f"http://{Address(endpoint.addresses[0], ports[0])}"
-                nodes[url] = endpoint.node_name or url
-    return nodes
+                pod = endpoint.target_ref and (endpoint.target_ref.uid or endpoint.target_ref.name)
+                pods.setdefault(pod or url, (url, endpoint.node_name or url))
+    return dict(pods.values())
 
 
 async def _configuration() -> Any:
