@@ -17,7 +17,8 @@ ARG CUDAARCHS="75;80;86;89;90;120"
 RUN apt-get update \
     && apt-get install -y --no-install-recommends build-essential ca-certificates cmake git python3-venv
 COPY scripts/build_llamacpp.sh /source/scripts/
-RUN /source/scripts/build_llamacpp.sh --backend "$BACKEND" --prefix /opt/llama
+# RDMA would link a library that only the build stage may have.
+RUN /source/scripts/build_llamacpp.sh --backend "$BACKEND" --prefix /opt/llama -- -DGGML_RPC_RDMA=OFF
 COPY requirements/run.txt /source/requirements/
 RUN python3 -m venv /opt/warmslot && /opt/warmslot/bin/pip install --no-cache-dir -r /source/requirements/run.txt
 COPY pyproject.toml README.md LICENSE /source/
@@ -30,7 +31,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates libgomp1 python3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home --home-dir /data warmslot
-COPY --from=build /opt/llama/bin/llama-server /usr/local/bin/
+COPY --from=build /opt/llama/bin/ /usr/local/bin/
 COPY --from=build /opt/warmslot /opt/warmslot
 ENV PATH="/opt/warmslot/bin:$PATH" WARMSLOT_HOME=/data HF_HOME=/data/huggingface
 USER 10001

@@ -3,18 +3,24 @@
 set -euo pipefail
 
 readonly REPOSITORY=https://github.com/ggml-org/llama.cpp
-readonly TESTED_REF=b9222
+readonly TESTED_REF=b11669
+readonly AMD=0x1002 INTEL=0x8086
+readonly VULKAN_TOOLS='On Debian or Ubuntu: apt install libvulkan-dev glslc spirv-headers'
 
 usage() {
     cat <<END
-Usage: ${0##*/} [options]
+Usage: ${0##*/} [options] [-- CMAKE_FLAG...]
 
-  --backend NAME  auto, cuda, metal or cpu (default: auto)
+  --backend NAME  auto, cuda, rocm, vulkan, metal or cpu (default: auto)
   --ref REF       the llama.cpp tag, branch or full commit id to fetch (default: $TESTED_REF)
   --source DIR    build this source tree instead of fetching one
   --prefix DIR    install as DIR/bin/llama-server (default: $(warmslot_home))
   --jobs N        compilers to run at once (default: one for each core)
+  --ui            include llama.cpp's chat page, which needs npm or a download
+  --no-rpc        leave out RPC, and the rpc-server program that is installed beside llama-server
   --dry-run       check the prerequisites and print the commands, changing nothing
+
+What follows -- goes to CMake, after the script's own flags.
 END
 }
 
@@ -48,7 +54,7 @@ data_home() {
 }
 
 parse_options() {
-    backend=auto ref='' source='' prefix=$(warmslot_home) jobs='' dry_run=false
+    backend=auto ref='' source='' prefix=$(warmslot_home) jobs='' ui=OFF rpc=ON dry_run=false
     while (($#)); do
         case $1 in
             --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
@@ -57,17 +63,30 @@ parse_options() {
                 printf -v "${1#--}" %s "$2"
                 shift 2
                 ;;
+            --ui) ui=ON; shift ;;
+            --no-rpc) rpc=OFF; shift ;;
+            --) shift; break ;;
             --dry-run) dry_run=true; shift ;;
             -h | --help) usage; exit ;;
             *) die "unknown option $1 (see --help)" ;;
         esac
     done
+    extra_flags=("$@")
+    check_extra_flags "$@"
     jobs=${jobs:-$(getconf _NPROCESSORS_ONLN)}
     prefix=$(absolute "$prefix")
     [[ $jobs =~ ^[1-9][0-9]*$ ]] || die "--jobs must be a whole number above 0, not $jobs"
-    [[ $backend =~ ^(auto|cuda|metal|cpu)$ ]] || die "--backend must be auto, cuda, metal or cpu, not $backend"
+    [[ $backend =~ ^(auto|cuda|rocm|vulkan|metal|cpu)$ ]] ||
+        die "--backend must be auto, cuda, rocm, vulkan, metal or cpu, not $backend"
     [[ -z $source || -z $ref ]] || die "give --source or --ref, not both"
     [[ -z $source || -f $source/CMakeLists.txt ]] || die "$source is not a source tree: it has no CMakeLists.txt"
+}
+
+# Only programs are installed, so one that needed libraries from the build's folder would not outlast the script.
+check_extra_flags() {
+    local shared='(BUILD_SHARED_LIBS|GGML_BACKEND_DL)(:BOOL)?=([Oo][Nn]|[TtYy1])'
+    [[ ! $* =~ $shared ]] || die "${BASH_REMATCH[1]} can't be turned on: only single-file programs are installed"
+    [[ ! $* =~ GGML_RPC(:BOOL)?=([Oo][Ff]|[FfNn0]) ]] || rpc=OFF
 }
 
 check_prerequisites() {
@@ -96,12 +115,26 @@ gpu_architectures() {
         grep -E '^[0-9]+\.[0-9]+$' | tr -d . | sort -un | paste -sd ';' - || true
 }
 
+find_hipconfig() { command -v hipconfig || command -v "${ROCM_PATH:-/opt/rocm}/bin/hipconfig" || true; }
+has_glslc() { has glslc || [[ -n ${VULKAN_SDK:-} && -x $VULKAN_SDK/bin/glslc ]]; }
+
+# Whether a GPU has this PCI vendor id. Only those that can compute have a render node.
+has_gpu_of() { grep -qsx "$1" "${SYSFS_PATH:-/sys}"/class/drm/renderD*/device/vendor; }
+
 detect_backend() {
     if [[ $system == Darwin && $(uname -m) == arm64 ]]; then
         echo metal
     elif nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then
         echo cuda
+    elif has_gpu_of $AMD && [[ -n $(find_hipconfig) ]]; then
+        echo rocm
+    elif ! has_gpu_of $AMD && ! has_gpu_of $INTEL; then
+        echo cpu
+    elif has_glslc; then
+        echo vulkan
     else
+        # Most processors include a small GPU, so its going unused is no reason to stop.
+        say "warning: the GPU will be unused, as Vulkan's glslc is missing. $VULKAN_TOOLS"
         echo cpu
     fi
 }
@@ -109,14 +142,19 @@ detect_backend() {
 choose_flags() {
     flags=(
         -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
-        -DGGML_NATIVE=ON
-        # Warmslot uses neither the web page, which needs npm or a download, nor older builds' libcurl.
-        -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_CURL=OFF --no-warn-unused-cli
+        -DGGML_NATIVE=ON "-DGGML_RPC=$rpc" "-DLLAMA_BUILD_UI=$ui" "-DLLAMA_USE_PREBUILT_UI=$ui"
+        # Older builds need libcurl unless told otherwise, and Warmslot does its own downloading.
+        -DLLAMA_CURL=OFF --no-warn-unused-cli
     )
     if has ninja; then flags+=(-G Ninja); fi
     case $backend in
         cpu) flags+=(-DGGML_METAL=OFF) ;;
         cuda) add_cuda_flags ;;
+        rocm) add_rocm_flags ;;
+        vulkan)
+            has_glslc || die "missing glslc. Set VULKAN_SDK, or install the tools. $VULKAN_TOOLS"
+            flags+=(-DGGML_VULKAN=ON -DGGML_METAL=OFF)
+            ;;
         metal)
             [[ $system == Darwin ]] || die "the metal backend needs macOS"
             # With the shaders inside it, the program is the only file to install.
@@ -131,27 +169,70 @@ add_cuda_flags() {
     [[ -n $nvcc ]] || die "missing nvcc. Install the CUDA toolkit or set CUDA_HOME, or pass --backend cpu"
     architectures=${CUDAARCHS:-$(gpu_architectures)}
     [[ -n $architectures ]] || die "nvidia-smi shows no GPU to build for. Name one, as in CUDAARCHS=89"
+    check_cuda_architectures "$nvcc" "$architectures"
     say "CUDA toolkit: $nvcc; GPU architectures: $architectures"
     flags+=(-DGGML_CUDA=ON "-DCMAKE_CUDA_COMPILER=$nvcc" "-DCMAKE_CUDA_ARCHITECTURES=$architectures")
 }
 
+check_cuda_architectures() {
+    local architecture
+    [[ $("$1" --version) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] >= 13)) || return 0
+    for architecture in ${2//;/ }; do
+        if [[ $architecture =~ ^[0-9]+ ]] && ((BASH_REMATCH[0] < 75)); then
+            die "CUDA 13 and later can't build for architecture $architecture: they begin at 75." \
+                "Set CUDACXX to the nvcc of CUDA 12, or pass --backend vulkan"
+        fi
+    done
+}
+
+add_rocm_flags() {
+    local hipconfig
+    hipconfig=$(find_hipconfig)
+    [[ -n $hipconfig ]] || die "missing hipconfig. Install ROCm or set ROCM_PATH, or pass --backend vulkan"
+    HIPCXX=${HIPCXX:-$("$hipconfig" -l)/clang}
+    HIP_PATH=${HIP_PATH:-$("$hipconfig" -R)}
+    export HIPCXX HIP_PATH
+    say "ROCm: $HIP_PATH; GPU architectures: ${GPU_TARGETS:-those present}"
+    flags+=(-DGGML_HIP=ON ${GPU_TARGETS:+"-DGPU_TARGETS=$GPU_TARGETS"})
+}
+
 fetch_source() {
     ref=${ref:-$TESTED_REF} source=$work/source
+    # llama.cpp counts commits for its build number. Unless the tag gives it, they are all fetched, without their files.
+    local extent=--filter=tree:0
+    if [[ $ref =~ ^b[0-9]+$ ]]; then
+        extent=--depth=1
+        flags+=("-DLLAMA_BUILD_NUMBER=${ref#b}")
+    elif [[ $ref =~ ^v[0-9]+\.[0-9]+\.[0-9]+$ ]]; then
+        flags+=(-DLLAMA_BUILD_IS_DEV=OFF)
+    fi
     run git init --quiet "$source"
-    run git -C "$source" fetch --depth 1 "$REPOSITORY" "$ref" ||
+    run git -C "$source" remote add origin "$REPOSITORY"
+    run git -C "$source" fetch --no-tags "$extent" origin "$ref" ||
         die "could not fetch $ref from $REPOSITORY. With a copy of the source, pass --source DIR"
     run git -C "$source" checkout --quiet FETCH_HEAD
-    # llama.cpp counts commits for its build number, and a shallow fetch has one.
-    if [[ $ref =~ ^b[0-9]+$ ]]; then flags+=("-DLLAMA_BUILD_NUMBER=${ref#b}"); fi
+}
+
+# Older sources give the program no prefix.
+rpc_target() {
+    if grep -qs 'TARGET rpc-server' "$source/tools/rpc/CMakeLists.txt"; then
+        echo rpc-server
+    else
+        echo ggml-rpc-server
+    fi
 }
 
 build_and_install() {
-    local built=$work/build/bin/llama-server
-    run cmake -S "$source" -B "$work/build" "${flags[@]}" || die "CMake could not configure the build"
-    run cmake --build "$work/build" --config Release --target llama-server --parallel "$jobs" ||
+    local built=$work/build/bin/llama-server targets=(llama-server)
+    [[ $rpc == OFF ]] || targets+=("$(rpc_target)")
+    # To macOS's bash, an empty array is unset.
+    run cmake -S "$source" -B "$work/build" "${flags[@]}" ${extra_flags[@]+"${extra_flags[@]}"} ||
+        die "CMake could not configure the build"
+    run cmake --build "$work/build" --config Release --target "${targets[@]}" --parallel "$jobs" ||
         die "the build failed. If a compiler was killed for lack of memory, lower --jobs"
     run "$built" --version || die "the new llama-server does not run, so it was not installed"
     run mkdir -p "$prefix/bin"
+    [[ $rpc == OFF ]] || run mv -f "$work/build/bin/${targets[1]}" "$prefix/bin/rpc-server"
     run mv -f "$built" "$prefix/bin/llama-server"
 }
 

@@ -2,6 +2,15 @@
 cmake_minimum_required(VERSION 3.14)
 project(stand_in NONE)
 
+if(NOT DEFINED LLAMA_BUILD_NUMBER)
+    execute_process(COMMAND git rev-list --count HEAD WORKING_DIRECTORY ${CMAKE_SOURCE_DIR}
+        OUTPUT_VARIABLE LLAMA_BUILD_NUMBER OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(GGML_RPC)
+    add_subdirectory(tools/rpc)
+endif()
+set(HIP "$ENV{HIPCXX} $ENV{HIP_PATH}")
+
 configure_file(llama-server.in llama-server.sh @ONLY)
 add_custom_target(llama-server
     COMMAND ${CMAKE_COMMAND} -E make_directory bin
