@@ -1,7 +1,8 @@
 """Gets every image to a model that can see it, in a form that the server reads as it was meant.
 
 `forms` finds the images and puts them where their tags are. `preparing` has each one fetched (`fetching`) or
-read (`payload`), normalised (`pixels`), and kept for later turns (`cache`).
+read (`payload`), normalised (`pixels`), and kept for later turns (`cache`). Audio and video take the same way,
+but are only checked (`clips`).
 """
 
 from collections.abc import Mapping
@@ -34,7 +35,9 @@ class Images(Plugin):
             remedy = f"Name one that can ({', '.join(seeing)}), or set `vision_model` of the `images` plugin."
         else:
             remedy = "No model here has a projector (`mmproj`)."
-        raise RequestError(f"Model `{request.model}` can't see images. {remedy}", code="no_vision", param="model")
+        raise RequestError(
+            f"Model `{request.model}` can't see images or video. {remedy}", code="no_vision", param="model"
+        )
 
     @hook
     async def rewrite_request(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""Prepared pictures, each made once however many requests want it at the same moment."""
+"""Prepared pictures and clips, each made once however many requests want it at the same moment."""
 
 import asyncio
 import math
@@ -6,8 +6,6 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
-
-from warmslot.plugin import Picture
 
 ENTRY_BYTES = 1024
 """Allowed for an entry's own objects, so that tiny pictures are bounded in number."""
@@ -22,11 +20,11 @@ class PictureCache:
     def __init__(self, max_bytes: int) -> None:
         self.size = 0
         self._max_bytes = max_bytes
-        self._kept: OrderedDict[Key, tuple[Picture, float]] = OrderedDict()
-        self._making: dict[Key, asyncio.Task[Picture]] = {}
+        self._kept: OrderedDict[Key, tuple[str, float]] = OrderedDict()
+        self._making: dict[Key, asyncio.Task[str]] = {}
         self._waiters: Counter[Key] = Counter()
 
-    async def get(self, key: Key, make: Callable[[], Awaitable[Picture]], seconds: float = math.inf) -> Picture:
+    async def get(self, key: Key, make: Callable[[], Awaitable[str]], seconds: float = math.inf) -> str:
         if (kept := self._kept.get(key)) and time.monotonic() < kept[1]:
             self._kept.move_to_end(key)
             return kept[0]
@@ -42,7 +40,7 @@ class PictureCache:
                 del self._waiters[key]
                 self._making.pop(key).cancel()
 
-    async def _make(self, key: Key, make: Callable[[], Awaitable[Picture]], seconds: float) -> Picture:
+    async def _make(self, key: Key, make: Callable[[], Awaitable[str]], seconds: float) -> str:
         picture = await make()
         self._drop(key)
         if len(picture) + ENTRY_BYTES <= self._max_bytes:

@@ -12,7 +12,7 @@ from warmslot_plugins.images.payload import too_many_bytes
 from warmslot_plugins.images.settings import UrlSettings
 
 MAX_URL_CHARS = 8192
-_HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "warmslot"}
+_HEADERS = {"Accept": "image/*, */*;q=0.8", "Accept-Encoding": "identity", "User-Agent": "warmslot"}
 
 
 class _Gate:
@@ -35,7 +35,7 @@ async def fetch(url: str, settings: UrlSettings, max_bytes: int, resolver: Abstr
     if not url[:8].lower().startswith(("http://", "https://")):
         raise _refused("is a URL of a kind that is not fetched: use http, https or a data URI")
     if not settings.fetch:
-        raise _refused("is a URL, and this server fetches none: send the image as a data URI")
+        raise _refused("is a URL, and this server fetches none: send the file as a data URI")
     if len(url) > MAX_URL_CHARS:
         raise _refused(f"is a URL of more than {MAX_URL_CHARS} characters")
     gate = _Gate(settings)

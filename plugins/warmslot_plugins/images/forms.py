@@ -1,6 +1,7 @@
 """Turning every way to send an image into the two that llama-server takes.
 
-A chat ends up with `image_url` parts, and a completion with `prompt_string` and `multimodal_data`.
+A chat ends up with `image_url` parts, and a completion with `prompt_string` and `multimodal_data`. A chat's clips end
+up as the `data` of `input_audio` and `input_video` parts.
 """
 
 import re
@@ -9,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.plugin import JSON, Message, Request, text_of
-from warmslot_plugins.images.errors import invalid
+from warmslot_plugins.images import clips
+from warmslot_plugins.images.errors import ImageError, invalid
 
 MARKER = "<__media__>"
 _FIELDS = ("image_data", "multimodal_data")
@@ -20,10 +22,11 @@ _URL = re.compile(r"\s*(?!data:)[a-z]{1,16}:", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Source:
-    """An image as the client sent it."""
+    """An image or a clip as the client sent it."""
 
     part: str
     data: str
+    clip: clips.Kind | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +46,14 @@ def is_url(data: str) -> bool:
 
 
 def has_images(request: Request) -> bool:
+    """A video counts, as the model sees its frames."""
     body = request.body
     if any(map(body.get, _FIELDS)):
         return True
     if request.kind == "completion":
         return isinstance(body["prompt"], dict) and bool(body["prompt"].get("multimodal_data"))
     return any(
-        message.get("image_data") or any(part["type"] == "image_url" for _, part in _media_parts([message]))
+        message.get("image_data") or any(part["type"] != "input_audio" for _, part in _media_parts([message]))
         for message in _not_plain(request.messages)
     )
 
@@ -174,7 +178,7 @@ def _gather_completion(body: JSON, sent: _Sent) -> list[Place]:
 
 def _gather_chat(request: Request, sent: _Sent) -> list[Place]:
     messages = request.messages
-    places = [place for name, part in _media_parts(messages) if (place := _own_place(part, name, sent))]
+    places = [_own_place(part, name, sent) for name, part in _media_parts(messages)]
     shared = sent.take_multimodal_data(request.body) + sent.take_image_data(request.body)
     # The first question, not the last: sent again on each turn, they then stay where the slot has them.
     first = next((message for message in messages if message["role"] == "user"), messages[0])
@@ -206,16 +210,30 @@ def _spread(message: Message, name: str, leading: list[Source], sent: _Sent) -> 
     return places
 
 
-def _own_place(part: JSON, name: str, sent: _Sent) -> Place | None:
-    value = part.get(part["type"])
+def _own_place(part: JSON, name: str, sent: _Sent) -> Place:
     if part["type"] != "image_url":
-        # Newer servers would fetch it, with none of our guards.
-        if isinstance(value, dict) and any(is_url(str(value.get(key))) for key in ("data", "url")):
-            raise invalid(f"{name}.{part['type']}", "must hold base64 data, not a URL")
-        return None
+        return _clip_place(part, f"{name}.{part['type']}", sent)
+    value = part.get("image_url")
     source = _source(f"{name}.image_url", value.get("url") if isinstance(value, dict) else value)
     image = part["image_url"] = {"url": source.data}
     return Place(sent.place(source), image, "url")
+
+
+def _clip_place(part: JSON, name: str, sent: _Sent) -> Place:
+    kind: clips.Kind = "audio" if part["type"] == "input_audio" else "video"
+    value = part.pop(part["type"], None)
+    data = value.get("data") or value.get("url") if isinstance(value, dict) else value
+    if not isinstance(data, str) or not data:
+        raise ImageError(f"must hold {kind}, as base64, a data URI or an http(s) URL", f"invalid_{kind}").at(name)
+    source = Source(name, data, kind)
+    if is_url(data):
+        if not data.lstrip().lower().startswith("http"):
+            raise ImageError("takes http and https, not a URL of another kind", "image_url_refused").at(name)
+        sent.place(source)  # The body's limit bounds the other clips, but not the number of downloads.
+    # Made anew, so that no `url` is left for the server to fetch. Older builds want a format, and ignore which.
+    clip = {"data": data, "format": "wav"} if kind == "audio" else {"data": data}
+    part |= {"type": f"input_{kind}", f"input_{kind}": clip}
+    return Place(source, clip, "data")
 
 
 def _not_plain(messages: list[Message]) -> list[Message]:

@@ -12,7 +12,6 @@ PIECE_CHARS = 256 * 1024
 _HEADER = re.compile(r"\s*data:([^,]{0,256}),", re.IGNORECASE)
 _STANDARD = bytes.maketrans(b"-_", b"+/")
 _IGNORED = b" \t\r\n\f\v="
-_SOUND = re.compile(rb"RIFF....WAVE|ID3|fLaC|\xff[\xe0-\xff]", re.DOTALL)
 
 
 def fingerprint(text: str) -> bytes:
@@ -44,14 +43,6 @@ def decode(text: str, max_bytes: int) -> bytes:
 
 def too_many_bytes(max_bytes: int) -> TooLargeError:
     return TooLargeError(f"is larger than the limit of {max_bytes} bytes")
-
-
-def is_sound(text: str) -> bool:
-    """`multimodal_data` carries audio too, which the server tells by these first bytes."""
-    try:
-        return bool(_SOUND.match(binascii.a2b_base64(text[:16])))
-    except ValueError:
-        return False
 
 
 def _pieces(text: str) -> Iterator[bytes]:

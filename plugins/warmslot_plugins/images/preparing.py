@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from warmslot.plugin import Picture, Request
-from warmslot_plugins.images import payload
+from warmslot_plugins.images import clips, payload
 from warmslot_plugins.images.cache import PictureCache
 from warmslot_plugins.images.errors import ImageError, TooLargeError
 from warmslot_plugins.images.fetching import fetch
-from warmslot_plugins.images.forms import Place, is_url
+from warmslot_plugins.images.forms import Place, Source, is_url
 from warmslot_plugins.images.settings import MEGABYTE, ImagesSettings
 
 DECODERS = 2
@@ -42,28 +42,38 @@ class Preparer:
 
     async def _work_through(self, places: Iterator[Place], batch: "_Batch") -> None:
         for place in places:
-            data = place.source.data
-            if batch.request.kind == "completion" and payload.is_sound(data):
+            source = place.source
+            if batch.request.kind == "completion" and clips.is_clip(source.data):
                 continue
             try:
-                batch.add(place, data if isinstance(data, Picture) else await self._picture(data, batch.request))
+                batch.add(place, await self._prepared(source, batch.request))
             except ImageError as error:
-                raise error.at(place.source.part) from None
+                raise error.at(source.part) from None
 
-    async def _picture(self, data: str, request: Request) -> Picture:
+    async def _prepared(self, source: Source, request: Request) -> str:
+        data, settings = source.data, self._settings
+        if isinstance(data, Picture):
+            return data
+        # The same bytes may be right in one kind of part and wrong in another.
+        kind, max_bytes = (source.clip.encode(), settings.max_clip_bytes) if source.clip else (b"", settings.max_bytes)
         if is_url(data):
-            key = request.scope, b"url" + hashlib.sha256(data.encode(errors="replace")).digest()
-            make = functools.partial(self._download, data, request)
-            return await self._cache.get(key, make, self._settings.urls.keep_seconds)
+            key = request.scope, kind + b"url" + hashlib.sha256(data.encode(errors="replace")).digest()
+            make = functools.partial(self._download, source, max_bytes, request)
+            return await self._cache.get(key, make, settings.urls.keep_seconds)
         is_small = len(data) <= payload.PIECE_CHARS
         mark = payload.fingerprint(data) if is_small else await asyncio.to_thread(payload.fingerprint, data)
-        read = functools.partial(payload.decode, data, self._settings.max_bytes)
-        return await self._cache.get((request.scope, mark), functools.partial(self._decode, read, request))
+        read = functools.partial(payload.decode, data, max_bytes)
+        return await self._cache.get((request.scope, kind + mark), lambda: self._convert(source, read, request))
 
-    async def _download(self, url: str, request: Request) -> Picture:
+    async def _download(self, source: Source, max_bytes: int, request: Request) -> str:
         async with self._downloads:
-            file = await fetch(url, self._settings.urls, self._settings.max_bytes)
-            return await self._decode(lambda: file, request)
+            file = await fetch(source.data, self._settings.urls, max_bytes)
+            return await self._convert(source, lambda: file, request)
+
+    async def _convert(self, source: Source, read: Callable[[], bytes], request: Request) -> str:
+        if kind := source.clip:
+            return await asyncio.get_running_loop().run_in_executor(_decoders, lambda: clips.encode(read(), kind))
+        return await self._decode(read, request)
 
     async def _decode(self, read: Callable[[], bytes], request: Request) -> Picture:
         def work() -> Picture:
@@ -84,10 +94,10 @@ class _Batch:
         self._megabytes = settings.max_total_megabytes
         self._size = 0
 
-    def add(self, place: Place, picture: Picture) -> None:
-        self._size += len(picture)
+    def add(self, place: Place, data: str) -> None:
+        self._size += len(data)
         if self._size > self._megabytes * MEGABYTE:
             raise TooLargeError(f"takes the request's prepared images past the limit of {self._megabytes:g} MB")
-        if self.request.kind == "completion":  # The native form takes no data URI.
-            picture = Picture(picture[picture.find(",") + 1 :], picture.digest, picture.size)
-        place.fill(picture)
+        if self.request.kind == "completion" and isinstance(data, Picture):  # The native form takes no data URI.
+            data = Picture(data[data.find(",") + 1 :], data.digest, data.size)
+        place.fill(data)

@@ -43,7 +43,7 @@ class ImagesSettings(Settings):
     """In one request, its history included."""
 
     max_total_megabytes: PositiveFloat = 90
-    """For all of a request's images, once they are prepared. llama-server takes no body above 100."""
+    """For all of a request's images and clips, once they are prepared. llama-server takes no body above 100."""
 
     cache_megabytes: NonNegativeFloat = 128
     """Prepared images that are kept for later turns."""
@@ -53,3 +53,8 @@ class ImagesSettings(Settings):
     @property
     def max_bytes(self) -> int:
         return round(self.max_megabytes * MEGABYTE)
+
+    @property
+    def max_clip_bytes(self) -> int:
+        """A clip is not decoded here, so one may fill the request's whole allowance of base64."""
+        return round(self.max_total_megabytes * MEGABYTE * 3 / 4)

@@ -1,4 +1,4 @@
-"""Images and sound in a prompt's text.
+"""Images, audio and video in a prompt's text.
 
 A server marks their places with a random string, the same for all of them. In Warmslot's texts each stands
 as a tag that names its content, so that two pictures under the same words never look alike.
@@ -20,6 +20,8 @@ _RANDOM_MARKER = re.compile(r"<__media_[0-9A-Za-z]{16,}__>")
 _STAND_INS: dict[str, JSON] = {
     "image_url": {"url": "data:image/png;base64,AA=="},
     "input_audio": {"data": "AA==", "format": "wav"},
+    "input_video": {"data": "AA=="},
+    "video_url": {"url": "AA=="},
 }
 
 
@@ -101,4 +103,7 @@ def _part_lists(messages: list[Message]) -> list[list[JSON]]:
 
 def _payload(part: JSON) -> object:
     value = part.get(part["type"])
-    return value.get("url") or value.get("data") if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    # Of a clip that has both, the server reads the `data`.
+    return value.get("url") if part["type"] == "image_url" else value.get("data") or value.get("url")

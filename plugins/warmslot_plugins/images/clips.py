@@ -1,0 +1,46 @@
+"""Audio and video files, which reach the server undecoded.
+
+The server goes by a file's first bytes, whatever its part says. An image in a clip's place would escape the limits
+on pixels, and all else goes to ffmpeg, which also reads playlists that name other files and URLs.
+"""
+
+import base64
+import binascii
+import re
+from typing import Literal, TypeAlias
+
+from warmslot_plugins.images.errors import ImageError
+
+Kind: TypeAlias = Literal["audio", "video"]
+
+_TYPES: dict[Kind, dict[str, bytes]] = {
+    "audio": {"WAV": rb"RIFF....WAVE", "MP3": rb"ID3|\xff[\xe0-\xff]", "FLAC": rb"fLaC"},
+    "video": {
+        "MP4": rb"\0...ftyp(?!avi[fs]|hei|hev|m[is]f1)",  # AVIF and HEIC images use the same container.
+        "MOV": rb"\0...(moov|mdat|free|wide)",
+        "WebM or Matroska": rb"\x1a\x45\xdf\xa3",
+        "AVI": rb"RIFF....AVI ",
+        "MPEG": rb"\0\0\x01[\xb3\xba]|G.{187}G.{187}G",
+        "Ogg": rb"OggS",
+        "FLV": rb"FLV\x01",
+    },
+}
+_SIGNATURES = {kind: re.compile(b"|".join(types.values()), re.DOTALL) for kind, types in _TYPES.items()}
+_HEAD_CHARS = 512
+
+
+def encode(file: bytes, kind: Kind) -> str:
+    """As plain base64: the server stops reading at a line break, and takes what it has for the whole file."""
+    if not _SIGNATURES[kind].match(file):
+        raise ImageError(f"is not {kind} of a known type ({', '.join(_TYPES[kind])})", f"invalid_{kind}")
+    return base64.b64encode(file).decode()
+
+
+def is_clip(text: str) -> bool:
+    """Whether bare base64 holds audio or video, which `multimodal_data` may carry beside images."""
+    digits = "".join(text[: 2 * _HEAD_CHARS].split())[:_HEAD_CHARS]
+    try:
+        head = binascii.a2b_base64(digits, strict_mode=True)
+    except ValueError:
+        return False
+    return any(signature.match(head) for signature in _SIGNATURES.values())

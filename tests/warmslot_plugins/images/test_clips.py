@@ -1,0 +1,66 @@
+import pytest
+
+from tests.support.clips import audio_part, sound, video, video_part
+from tests.support.pictures import Gallery, b64, file_of, noise, showing
+from warmslot.plugin import Request, RequestError
+from warmslot_plugins.images import Images
+from warmslot_plugins.images.clips import is_clip
+from warmslot_plugins.images.settings import ImagesSettings
+
+
+async def prepared(*parts, **settings):
+    request = Request(body={"messages": [showing(*parts)]})
+    await Images(ImagesSettings(**settings), None).rewrite_request(request)
+    return request.messages[0]["content"]
+
+
+def linked(url):
+    return {"type": "video_url", "video_url": {"url": url}}
+
+
+async def test_a_clip_reaches_the_server_as_plain_base64_with_no_url_beside_it():
+    both = {"type": "video_url", "video_url": {"data": f"data:video/mp4;base64,{b64(video(1))}", "url": "file:a"}}
+    bare = {"type": "input_audio", "input_audio": b64(sound(1)).replace("+", "-")}
+    assert await prepared(both, bare) == [video_part(video(1)), audio_part(sound(1))]
+
+
+@pytest.mark.parametrize(
+    ("part", "code"),
+    [
+        (audio_part(file_of(noise(1))), "invalid_audio"),
+        (audio_part(video(1)), "invalid_audio"),
+        (video_part(file_of(noise(1), "GIF")), "invalid_video"),
+        (video_part(file_of(noise(1), "AVIF")), "invalid_video"),
+        (video_part(b"#EXTM3U\n#EXTINF:1,\na.ts\n"), "invalid_video"),
+        ({"type": "input_video", "input_video": {"data": 1}}, "invalid_video"),
+        (linked("file:a.mp4"), "image_url_refused"),
+    ],
+    ids=range(7),
+)
+async def test_a_part_must_hold_its_own_kind(part, code):
+    param = f"messages[0].content[1].{part['type']}"
+    with pytest.raises(RequestError) as refusal:
+        await prepared(video_part(video(1)), part)
+    assert (refusal.value.code, refusal.value.param) == (code, param)
+
+
+async def test_a_url_has_the_guards_of_an_images():
+    with Gallery() as gallery:
+        with pytest.raises(RequestError, match="not public"):
+            await prepared(linked(gallery.url))
+        with pytest.raises(RequestError, match="limit of 2"):
+            await prepared(
+                *(linked(f"{gallery.url}/{n}") for n in range(3)), max_images=2, urls={"allow": ["127.0.0.1"]}
+            )
+        assert not gallery.connections
+
+
+async def test_clips_are_bounded_by_the_requests_total_and_not_as_images():
+    assert len(await prepared(*(audio_part(sound(n)) for n in range(3)), max_images=2, max_megabytes=0.001)) == 3
+    with pytest.raises(RequestError, match=r"limit of 0\.05 MB"):
+        await prepared(*(audio_part(sound(n)) for n in range(3)), max_total_megabytes=0.05)
+
+
+def test_clips_are_told_from_images_in_multimodal_data():
+    assert all(is_clip(b64(file)) for file in (sound(1), video(1)))
+    assert not any(is_clip(b64(noise(1), kind)) for kind in ("PNG", "JPEG", "GIF", "WEBP", "AVIF", "HEIF"))
