@@ -5,8 +5,11 @@ import datetime
 from aiohttp import web
 
 from warmslot.edge.answering import json_response
+from warmslot.engine.deployment import Deployment
 from warmslot.engine.fleet import Fleet
-from warmslot.plugin import JSON, ModelCard
+from warmslot.plugin import JSON
+
+_MODALITIES = {"vision": "image", "audio": "audio", "video": "video"}
 
 
 class Catalogue:
@@ -22,17 +25,18 @@ class Catalogue:
     async def _list(self, _http: web.Request) -> web.Response:
         """An alias is listed too, since many clients offer only what is listed. They take the first by default."""
         default = self._fleet.setup.config.default_model
-        cards = [deployment.card for deployment in self._fleet.deployments.values()]
-        models = [self._describe(name, card) for card in cards for name in (card.name, *card.aliases)]
+        deployments = self._fleet.deployments.values()
+        models = [self._describe(name, one) for one in deployments for name in (one.name, *one.card.aliases)]
         models.sort(key=lambda model: model["id"] != default)
         return json_response({"object": "list", "data": models, "has_more": False})
 
     async def _one(self, http: web.Request) -> web.Response:
         name = http.match_info["name"]
-        card = self._fleet.find(name).card
-        return json_response(self._describe(name if name in card.aliases else card.name, card))
+        deployment = self._fleet.find(name)
+        return json_response(self._describe(name if name in deployment.card.aliases else deployment.name, deployment))
 
-    def _describe(self, name: str, card: ModelCard) -> JSON:
+    def _describe(self, name: str, deployment: Deployment) -> JSON:
+        card = deployment.card
         context = card.context
         lengths = {"context_length": context, "max_model_len": context, "meta": {"n_ctx": context}}
         return {
@@ -44,7 +48,7 @@ class Catalogue:
             "aliases": card.aliases,
             **(lengths if context else {}),
             "architecture": {
-                "input_modalities": ["text", "image"] if card.vision else ["text"],
+                "input_modalities": _input_modalities(deployment),
                 "output_modalities": ["text"],
             },
             # Anthropic's names.
@@ -54,3 +58,10 @@ class Catalogue:
             "lifecycle": "active",
             "max_input_tokens": context,
         }
+
+
+def _input_modalities(deployment: Deployment) -> list[str]:
+    """Only a running server can tell what a projector takes. Until then it is taken to see."""
+    props = deployment.servers[0].props if deployment.servers else {}
+    taken = props.get("modalities") or {"vision": deployment.card.vision}
+    return ["text", *(name for theirs, name in _MODALITIES.items() if taken.get(theirs))]

@@ -16,6 +16,7 @@ _SHOWN = (
     "modalities", "chat_template", "chat_template_tool_use", "chat_template_caps", "bos_token", "eos_token",
     "build_info", "model_ftype", "ui", "ui_settings", "webui", "webui_settings",
 )  # fmt: skip
+_OFF = ("endpoint_slots", "endpoint_props", "endpoint_metrics", "is_sleeping", "cors_proxy_enabled")
 
 
 def props(backend: Backend) -> JSON:
@@ -31,7 +32,7 @@ def props(backend: Backend) -> JSON:
         "media_marker": PUBLIC_MARKER,
         **{name: own[name] for name in _SHOWN if name in own},
         **({"chat_template": model.template} if model.template else {}),
-        **dict.fromkeys(("endpoint_slots", "endpoint_props", "endpoint_metrics", "is_sleeping"), False),
+        **dict.fromkeys(_OFF, False),
     }
 
 
