@@ -6,7 +6,8 @@ from warmslot.edge.body import expect, invalid, optional
 from warmslot.edge.dialects.openai import Chat
 from warmslot.edge.validation import check_prompt, check_size
 from warmslot.engine.fleet import Fleet
-from warmslot.engine.prompts.media import PUBLIC_MARKER
+from warmslot.engine.prompts.media import PUBLIC_MARKER, Media
+from warmslot.engine.prompts.model import LoadedModel
 from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Request
@@ -44,13 +45,28 @@ async def count_tokens(fleet: Fleet, request: Request) -> int:
         model = backend.model
         request.requested_model, request.model = request.model, model.name
         try:
+            correction = 0
             if isinstance(backend, Runner):
                 await backend.chain.run("rewrite_request", request=request, model=model)
-            return await model.count_tokens(request, await model.prompt(request))
+                correction = await _media_correction(backend.model, request)
+            return await model.count_tokens(request, await model.prompt(request)) + correction
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
             return int(error.details["n_prompt_tokens"])
+
+
+async def _media_correction(model: LoadedModel, request: Request) -> int:
+    """Our count of new media is a guess. A server that can count a chat without a slot shows how far off it is."""
+    if not Media.of(request.body).tags:
+        return 0
+    ours = await model.count_tokens(request, await model.renderer.own_prompt(request))
+    try:
+        return int((await model.post("/v1/chat/completions/input_tokens", request.body))["input_tokens"]) - ours
+    except RefusalError as error:
+        if error.status != 404:
+            raise
+        return 0
 
 
 async def _post(fleet: Fleet, given: JSON, path: str, body: JSON) -> Any:

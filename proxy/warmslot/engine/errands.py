@@ -100,3 +100,26 @@ def _explained(error: RefusalError, param: str) -> RequestError:
 
 def _usage(tokens: int) -> JSON:
     return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+async def decide(backend: Backend, scope: str, body: JSON) -> Any:
+    """A decision model's answers. The questions go whole, as some models weigh them together."""
+    path = "/v1/systemone"
+    try:
+        if not isinstance(backend, Runner):
+            return await backend.post(path, body, scope)
+        if path not in backend.rota.served:
+            try:
+                await backend.model.post(path, {})
+            except RefusalError as error:
+                if error.status != 400:  # A server that has the route on misses the `state`, and touches no slot.
+                    raise
+            backend.rota.served.add(path)
+        return await _post(backend, path, body)
+    except RefusalError as error:
+        if error.status == 404 and error.code != "model_not_found":
+            message = f"The llama-server of model `{backend.model.name}` is too old for decision models."
+            raise RequestError(message, status=501, code="not_supported") from None
+        if error.status == 501:
+            raise RequestError(error.message, status=501, code="not_supported") from None
+        raise _explained(error, "state") from None
