@@ -110,6 +110,23 @@ def test_hosted_tools_are_reported(sdk):
     assert "weather" in message.warmslot["prompt"]
 
 
+def test_unknown_blocks_are_reported_wherever_they_stand(sdk):
+    odd = {"type": "hologram"}
+    called = {"role": "assistant", "content": [odd, {"type": "tool_use", "id": "c", "name": "t", "input": {}}]}
+    output = [{"type": "browser_state", "tabs": []}, {"type": "text", "text": "Seen"}]
+    messages = [user([odd]), called, user([{"type": "tool_result", "tool_use_id": "c", "content": output}])]
+    message = sdk.messages.create(**USUAL, messages=messages, speed="fast")
+    assert set(message.warmslot["ignored"]) == {"block hologram", "block browser_state", "speed"}
+    assert "For c: Seen" in message.warmslot["prompt"]
+
+
+def test_a_limit_of_zero_only_evaluates_the_prompt(ask):
+    question = user(cue("Unsaid."))
+    warmed = ask(question, max_tokens=0, stop_sequences=["U"])
+    assert (warmed.content, warmed.stop_reason, warmed.usage.output_tokens) == ([], "max_tokens", 0)
+    assert ask(question).usage.cache_read_input_tokens == prompt_tokens(warmed) - 1
+
+
 def test_images_reach_the_model_from_a_user_and_from_a_tool(sdk):
     def tokens(question, output):
         called = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "shot", "input": {}}]}

@@ -146,6 +146,20 @@ def test_a_cut_reply_is_incomplete(ask):
     ]
 
 
+def test_unknown_items_and_parts_are_reported(ask):
+    parts = [{"type": "input_video_reference", "video_id": "v"}, {"type": "input_text", "text": cue("Fine.")}]
+    response = ask(input=[{"type": "compaction", "encrypted_content": "x"}, {"type": "hologram"}, user(parts)])
+    assert response.output_text == "Fine."
+    assert response.warmslot["ignored"] == ["item compaction", "item hologram", "part input_video_reference"]
+
+
+@pytest.mark.parametrize("fields", [{"max_output_tokens": 0}, {"prompt_cache_options": {"prewarm": True}}])
+def test_a_limit_of_zero_only_evaluates_the_prompt(ask, fields):
+    warmed = ask(input=cue("Unsaid."), **fields)
+    assert (warmed.output, warmed.usage.output_tokens) == ([], 0)
+    assert ask(input=cue("Unsaid.")).usage.input_tokens_details.cached_tokens == warmed.usage.input_tokens - 1
+
+
 def test_images_reach_the_model_from_a_user_and_from_a_tool(sdk):
     def tokens(question, output):
         called = {"type": "function_call", "call_id": "c", "name": "shot", "arguments": "{}"}
@@ -173,11 +187,11 @@ def test_a_prompt_too_long_keeps_its_status_in_a_stream(sdk):
     [
         ({"input": None}, "input"),
         ({"input": []}, "input"),
-        ({"input": [{"type": "compaction"}]}, "input[0].type"),
+        ({"input": [{"type": 7}]}, "input[0].type"),
         ({"input": [{"type": "function_call_output", "output": "a"}]}, "input[0].call_id"),
         ({"input": [user([{"type": "input_file", "file_id": "f"}])]}, "input[0].content[0]"),
         ({"input": [{"id": "msg_00_0"}]}, "input[0].id"),
-        ({"background": True}, "background"),
+        ({"conversation": "c"}, "conversation"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),

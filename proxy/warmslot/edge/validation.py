@@ -12,7 +12,8 @@ MAX_TOOLS = 1_000
 MAX_TEXT = 4 * 1024**2
 """Tokenizing takes 50 bytes of the server's memory a character."""
 _TEXT_FIELDS = frozenset({"name", "tool_call_id", "reasoning_content"})
-_PART_TYPES = ("text", "image_url", "input_audio")
+_VIDEO_TYPES = ("input_video", "video_url")
+_PART_TYPES = ("text", "image_url", "input_audio", *_VIDEO_TYPES)
 
 
 def check_chat(body: JSON, origin: Request) -> None:
@@ -23,7 +24,7 @@ def check_chat(body: JSON, origin: Request) -> None:
             _check_message(expect(one, dict, name := f"messages[{index}]"), name)
     for name, tool in objects(body.get("tools") or [], "tools", MAX_TOOLS):
         if tool.get("type") != "function":
-            raise invalid(f"{name}.type", 'must be "function"')
+            raise invalid(f"{name}.type", 'must be "function" or "custom"')
         function = expect(tool.get("function"), dict, f"{name}.function")
         expect(function.get("name"), str, f"{name}.function.name")
         # Newer builds fill these in themselves, and 7423 refuses a tool without them.
@@ -100,7 +101,7 @@ def _check_message(message: JSON, name: str) -> None:
 def _check_call(call: JSON, name: str) -> None:
     call.setdefault("type", "function")
     if call["type"] != "function":
-        raise invalid(f"{name}.type", 'must be "function"')
+        raise invalid(f"{name}.type", 'must be "function" or "custom"')
     optional(call, "id", str, within=name)
     function = expect(call.get("function"), dict, f"{name}.function")
     expect(function.get("name"), str, f"{name}.function.name")
@@ -111,7 +112,12 @@ def _check_call(call: JSON, name: str) -> None:
 
 
 def _check_part(part: JSON, name: str) -> None:
-    if part.get("type") not in _PART_TYPES:
-        raise invalid(f"{name}.type", f"must be one of {', '.join(_PART_TYPES)}")
-    if part["type"] == "text":
+    if (kind := part.get("type")) not in _PART_TYPES:
+        reason = ": llama-server reads no PDF or file" if kind == "file" else ""
+        raise invalid(f"{name}.type", f"must be one of {', '.join(_PART_TYPES)}{reason}")
+    if kind == "text":
         expect(part.get("text"), str, f"{name}.text")
+    elif kind in _VIDEO_TYPES:
+        video = expect(part.get(kind), dict, f"{name}.{kind}")
+        field = "data" if "data" in video else "url"
+        expect(video.get(field), str, f"{name}.{kind}.{field}")

@@ -10,6 +10,7 @@ from typing import ClassVar
 import orjson
 
 from warmslot.edge.body import invalid, optional
+from warmslot.edge.dialects.ignored import report_options
 from warmslot.edge.sampling import check_sampling
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request
@@ -50,7 +51,9 @@ class Dialect(abc.ABC):
         self.id = origin.id
         self.created = int(time.time())
         self.streaming = optional(body, "stream", bool, False)
-        self.wants_usage = bool(optional(body, "stream_options", dict, {}).get("include_usage"))
+        stream_options = optional(body, "stream_options", dict, {})
+        self.wants_usage = bool(stream_options.get("include_usage"))
+        report_options(stream_options, origin, {"include_obfuscation": ()})
         origin.model = optional(body, "model", str, "")
         for field in ("stream", "stream_options", "model"):
             body.pop(field, None)
@@ -85,6 +88,20 @@ class Dialect(abc.ABC):
     def model(self) -> str:
         """The model that answers, which a plugin may have chosen."""
         return self.requests[0].model
+
+    def wants_no_tokens(self, index: int) -> bool:
+        """A limit of 0 asks only that the prompt be evaluated. The server yields one token all the same."""
+        return self.requests[index].max_tokens == 0
+
+    def within_limit(self, index: int, reply: Reply) -> Reply:
+        if not self.wants_no_tokens(index):
+            return reply
+        return Reply(
+            finish_reason="length",
+            prompt_tokens=reply.prompt_tokens,
+            cached_tokens=reply.cached_tokens,
+            extra=reply.extra,
+        )
 
     def notes(self, index: int) -> JSON:
         notes = self.requests[index].notes

@@ -60,6 +60,8 @@ class BlockDialect(Dialect):
 
     def delta(self, index: int, delta: Delta) -> bytes:
         data = b""
+        if self.wants_no_tokens(index):
+            return data
         if not self._calls:
             data = self._words(delta)
         elif delta.content or delta.reasoning:

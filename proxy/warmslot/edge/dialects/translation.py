@@ -5,20 +5,12 @@ from warmslot.edge.dialects.base import fan_out
 from warmslot.edge.validation import check_chat
 from warmslot.plugin import JSON, Request
 
-MAX_IGNORED = 64
-
 
 def one_chat(body: JSON, origin: Request) -> list[Request]:
     """The request for a body that has been translated to chat. These APIs have no choices, and echo no prefill."""
     body |= {"n": 1, "echo": False}
     check_chat(body, origin)
     return fan_out([body], origin)
-
-
-def report_ignored(origin: Request, what: str) -> None:
-    ignored = origin.notes.setdefault("ignored", [])
-    if what[:100] not in ignored and len(ignored) < MAX_IGNORED:
-        ignored.append(what[:100])
 
 
 def set_thinking(body: JSON, *, enabled: bool) -> None:

@@ -46,8 +46,7 @@ class Messages(BlockDialect):
         return one_chat(body, origin)
 
     def whole(self, replies: Sequence[Reply]) -> JSON:
-        reply = replies[0]
-        self.take_whole(reply)
+        self.take_whole(reply := self.within_limit(0, replies[0]))
         content = [_content(block, block.text) for block in self.blocks]
         return self._message(content, _usage(reply)) | self._ending(reply) | self.notes(0)
 
@@ -72,6 +71,7 @@ class Messages(BlockDialect):
         return data + named_event({"type": "content_block_stop", "index": block.index})
 
     def end_choice(self, index: int, reply: Reply) -> bytes:
+        reply = self.within_limit(index, reply)
         ending = {"type": "message_delta", "delta": self._ending(reply), "usage": _usage(reply), **self.notes(0)}
         return (
             self._start_once(None) + self.close_blocks() + named_event(ending) + named_event({"type": "message_stop"})
@@ -100,7 +100,7 @@ class Messages(BlockDialect):
         }
 
     def _ending(self, reply: Reply) -> JSON:
-        if word := reply.extra.get("stopping_word"):
+        if word := (None if self.wants_no_tokens(0) else reply.extra.get("stopping_word")):
             reason = "stop_sequence"
         elif reply.finish_reason != "length":
             reason = "tool_use" if reply.tool_calls else "end_turn"

@@ -8,10 +8,11 @@ import orjson
 from warmslot.edge.body import invalid
 from warmslot.edge.dialects.base import openai_error
 from warmslot.edge.dialects.blocks import Block, BlockDialect, named_event, reasoning_tokens
+from warmslot.edge.dialects.custom_tools import custom_input
 from warmslot.edge.dialects.responses.items import History
 from warmslot.edge.dialects.responses.options import echo_of, translate_options
 from warmslot.edge.dialects.responses.store import ResponseStore
-from warmslot.edge.dialects.responses.tools import Toolbox, custom_input
+from warmslot.edge.dialects.responses.tools import Toolbox
 from warmslot.edge.dialects.translation import one_chat
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Reply, Request
@@ -53,9 +54,9 @@ class Responses(BlockDialect):
         return one_chat(body, origin)
 
     def whole(self, replies: Sequence[Reply]) -> JSON:
-        self.take_whole(replies[0])
-        self._mark_cut(replies[0])
-        return self._finish(replies[0])
+        self.take_whole(reply := self.within_limit(0, replies[0]))
+        self._mark_cut(reply)
+        return self._finish(reply)
 
     def start(self) -> bytes:
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
@@ -88,7 +89,7 @@ class Responses(BlockDialect):
         return data + self._event("output_item.done", output_index=block.index, item=item)
 
     def end_choice(self, index: int, reply: Reply) -> bytes:
-        self._mark_cut(reply)
+        self._mark_cut(reply := self.within_limit(index, reply))
         data = self.close_blocks()
         response = self._finish(reply)
         return data + self._event(response["status"], response=response)

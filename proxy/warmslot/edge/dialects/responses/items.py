@@ -4,13 +4,14 @@ import base64
 from typing import Any
 
 from warmslot.edge.body import expect, invalid, objects, optional
+from warmslot.edge.dialects.custom_tools import custom_arguments
+from warmslot.edge.dialects.ignored import report_ignored
 from warmslot.edge.dialects.responses.store import ResponseStore
-from warmslot.edge.dialects.responses.tools import Toolbox, custom_arguments, flat_name
+from warmslot.edge.dialects.responses.tools import Toolbox, flat_name
 from warmslot.edge.dialects.translation import (
     as_content,
     function_call,
     image_part,
-    report_ignored,
     text_field,
     text_part,
 )
@@ -59,16 +60,16 @@ class History:
                 self._add_call(item, name, custom_arguments(text_field(item, "input", name)))
             case "function_call_output" | "custom_tool_call_output":
                 result = {"role": "tool", "tool_call_id": text_field(item, "call_id", name)}
-                self.messages.append({**result, "content": _content(item.get("output"), f"{name}.output")})
+                self.messages.append(
+                    {**result, "content": _content(item.get("output"), f"{name}.output", self._origin)}
+                )
             case "additional_tools":
                 self._toolbox.add(item.get("tools"), f"{name}.tools")
-            case _ if kind.endswith(("_call", "_output")) or kind.startswith("mcp_"):
-                report_ignored(self._origin, f"item {kind}")
             case _:
-                raise invalid(f"{name}.type", f"is {kind[:100]!r}, which Warmslot can't read")
+                report_ignored(self._origin, f"item {kind}")
 
     def _add_message(self, item: JSON, name: str) -> None:
-        role, content = item.get("role"), _content(item.get("content"), f"{name}.content")
+        role, content = item.get("role"), _content(item.get("content"), f"{name}.content", self._origin)
         if role not in ("user", "assistant", "system", "developer"):
             raise invalid(f"{name}.role", 'must be "user", "assistant", "system" or "developer"')
         last = self._last_reply()
@@ -102,15 +103,15 @@ class History:
         return self.messages[-1]
 
 
-def _content(content: Any, param: str) -> str | list[JSON]:
+def _content(content: Any, param: str, origin: Request) -> str | list[JSON]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise invalid(param, "must be a string or an array of parts")
-    return as_content([_part(part, name) for name, part in objects(content, param, MAX_PARTS)])
+    return as_content([one for name, part in objects(content, param, MAX_PARTS) if (one := _part(part, name, origin))])
 
 
-def _part(part: JSON, name: str) -> JSON:
+def _part(part: JSON, name: str, origin: Request) -> JSON | None:
     kind = expect(part.get("type"), str, f"{name}.type")
     if kind in _TEXTS:
         return text_part(text_field(part, _TEXTS[kind], name))
@@ -123,7 +124,8 @@ def _part(part: JSON, name: str) -> JSON:
         return {"type": kind, kind: expect(part.get(kind), dict, f"{name}.{kind}")}
     if kind == "input_file":
         return text_part(_file_text(part, name))
-    raise invalid(f"{name}.type", "must be input_text, output_text, refusal, input_image, input_audio or input_file")
+    report_ignored(origin, f"part {kind}")
+    return None
 
 
 def _file_text(part: JSON, name: str) -> str:

@@ -1,13 +1,26 @@
 """The Responses API's options, as chat fields."""
 
 from warmslot.edge.body import expect, invalid, optional
-from warmslot.edge.dialects.translation import report_ignored, set_thinking
+from warmslot.edge.dialects.ignored import report_options
+from warmslot.edge.dialects.translation import set_thinking
 from warmslot.plugin import JSON, Request
 
 _REFUSED = {
-    "background": "is not supported. Stream the response instead",
     "conversation": "is not supported. Use `previous_response_id` instead",
     "prompt": "is not supported. Send `instructions` instead",
+}
+_UNSERVED = {
+    "access_programs": (),
+    "background": (),
+    "background_options": (),
+    "context_management": (),
+    "image": (),
+    "max_tool_calls": (),
+    "moderation": (),
+    "personality": (),
+    "service_tier": ("auto", "default"),
+    "storage_routing": (),
+    "truncation": ("disabled",),
 }
 _TRANSLATED = ("max_output_tokens", "reasoning", "text", "include", "metadata", "store", "truncation", *_REFUSED)
 
@@ -45,11 +58,10 @@ def translate_options(body: JSON, origin: Request) -> None:
         body |= {"logprobs": True, "top_logprobs": body.get("top_logprobs") or 0}
     else:
         body.pop("top_logprobs", None)
-    if body.get("truncation") == "auto":
-        report_ignored(origin, "truncation")
-    if body.pop("context_management", None):
-        report_ignored(origin, "context_management")
-    for field in _TRANSLATED:
+    if optional(body, "prompt_cache_options", dict, {}).get("prewarm"):
+        body["max_tokens"] = 0
+    report_options(body, origin, _UNSERVED)
+    for field in (*_TRANSLATED, "background", "context_management"):
         body.pop(field, None)
 
 

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
-
 from warmslot.edge.body import expect, invalid, objects, optional
-from warmslot.edge.dialects.translation import function_tool, report_ignored
+from warmslot.edge.dialects.custom_tools import custom_parameters
+from warmslot.edge.dialects.ignored import report_ignored
+from warmslot.edge.dialects.translation import function_tool
 from warmslot.edge.validation import MAX_TOOLS
 from warmslot.plugin import JSON, Request
-
-_FREE_TEXT = "input"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,19 +24,6 @@ def flat_name(holder: JSON, param: str, namespace: str | None = None) -> str:
     name = expect(holder.get("name"), str, f"{param}.name")
     namespace = namespace or optional(holder, "namespace", str, within=param)
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
-
-
-def custom_arguments(text: str) -> str:
-    return orjson.dumps({_FREE_TEXT: text}).decode()
-
-
-def custom_input(arguments: str) -> str:
-    """A call that was cut short gives what there is of it."""
-    try:
-        text = orjson.loads(arguments)[_FREE_TEXT]
-    except (orjson.JSONDecodeError, KeyError, TypeError):
-        return arguments
-    return text if isinstance(text, str) else arguments
 
 
 class Toolbox:
@@ -91,12 +76,9 @@ class Toolbox:
         self.functions.append(function_tool(flat, description, parameters))
 
     def _free_text(self, given: JSON, param: str) -> JSON:
-        text: JSON = {"type": "string"}
         form = optional(given, "format", dict, {}, within=param)
-        if grammar := optional(form, "definition", str, within=f"{param}.format"):
-            text["description"] = f"Text that follows this grammar:\n{grammar}"
-            self._origin.notes.setdefault("not_enforced", []).append(f"{param}.format")
-        return {"type": "object", "properties": {_FREE_TEXT: text}, "required": [_FREE_TEXT]}
+        grammar = optional(form, "definition", str, within=f"{param}.format")
+        return custom_parameters(grammar, self._origin, f"{param}.format")
 
 
 def _named(choice: JSON, param: str) -> JSON:
