@@ -1,6 +1,8 @@
 """Reading a JSON body within bounds, and its fields by type."""
 
 import codecs
+import itertools
+from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
 import orjson
@@ -12,9 +14,6 @@ from warmslot.plugin import JSON
 T = TypeVar("T")
 
 MAX_DEPTH = 128
-_ORJSON_DEPTH = 254
-_COUNTED_BYTES = 16 * 1024
-"""In a body this small, counting brackets is the quicker check of depth."""
 _NAMES = {
     str: "a string",
     int: "a whole number",
@@ -61,28 +60,29 @@ def parse_json(data: bytes | bytearray) -> JSON:
         raise RequestError(f"The body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
-    if (len(data) > _COUNTED_BYTES or data.count(b"[") + data.count(b"{") > MAX_DEPTH) and is_too_deep(body):
-        name = next(name for name, value in body.items() if is_too_deep([value]))
+    if _is_too_deep(body):
+        name = next(name for name, value in body.items() if _is_too_deep([value]))
         raise invalid(name[:100], f"is nested more than {MAX_DEPTH} levels deep")
     return body
 
 
-def is_too_deep(value: Any) -> bool:
-    # orjson's own limit on depth does the walking, far faster than Python could.
-    for _ in range(_ORJSON_DEPTH - MAX_DEPTH):
-        value = [value]
-    try:
-        orjson.dumps(value)
-    except orjson.JSONEncodeError:
-        return True
-    return False
+def levels(value: Any) -> Iterator[list[Any]]:
+    """The arrays and objects of a JSON value, one level of nesting at a time."""
+    members = [value]
+    while level := [member for member in members if type(member) in (dict, list)]:
+        yield level
+        members = list(itertools.chain.from_iterable(one.values() if type(one) is dict else one for one in level))
+
+
+def _is_too_deep(value: Any) -> bool:
+    return any(depth > MAX_DEPTH for depth, _ in enumerate(levels(value), start=1))
 
 
 def holds_deep_json(text: str) -> bool:
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return False
     try:
-        return is_too_deep(orjson.loads(text))
+        return _is_too_deep(orjson.loads(text))
     except orjson.JSONDecodeError as error:
         return "depth" in error.msg
 
@@ -112,13 +112,8 @@ def optional(holder: JSON, name: str, kind: type[T], default: T | None = None, *
     return default if value is None else expect(value, kind, f"{within}.{name}" if within else name)
 
 
-def array(value: Any, param: str, limit: int) -> list[Any]:
-    if len(items := expect(value, list, param)) > limit:
-        raise invalid(param, f"has {len(items)} items, and the limit is {limit}")
-    return items
-
-
 def objects(value: Any, param: str, limit: int) -> list[tuple[str, JSON]]:
     """The members of an array of objects, each with its name for messages."""
-    items = enumerate(array(value, param, limit))
-    return [(name := f"{param}[{index}]", expect(item, dict, name)) for index, item in items]
+    if len(items := expect(value, list, param)) > limit:
+        raise invalid(param, f"has {len(items)} items, and the limit is {limit}")
+    return [(name := f"{param}[{index}]", expect(item, dict, name)) for index, item in enumerate(items)]

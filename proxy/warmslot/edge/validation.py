@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warmslot.edge.body import MAX_DEPTH, array, expect, holds_deep_json, invalid, objects, optional
+from warmslot.edge.body import MAX_DEPTH, expect, holds_deep_json, invalid, objects, optional
 from warmslot.plugin import JSON, Request
 from warmslot.servers import wrapper
 
@@ -17,11 +17,10 @@ _PART_TYPES = ("text", "image_url", "input_audio", *_VIDEO_TYPES)
 
 
 def check_chat(body: JSON, origin: Request) -> None:
-    if not (messages := array(body.get("messages"), "messages", MAX_MESSAGES)):
+    if not (messages := objects(body.get("messages"), "messages", MAX_MESSAGES)):
         raise invalid("messages", "is empty")
-    for index, one in enumerate(messages):
-        if not (type(one) is dict and len(one) == 2 and type(one.get("role")) is type(one.get("content")) is str):
-            _check_message(expect(one, dict, name := f"messages[{index}]"), name)
+    for name, message in messages:
+        _check_message(message, name)
     for name, tool in objects(body.get("tools") or [], "tools", MAX_TOOLS):
         if tool.get("type") != "function":
             raise invalid(f"{name}.type", 'must be "function" or "custom"')

@@ -1,14 +1,11 @@
 """A stream's bounds and its late errors, with a stand-in for the engine and a quick clock."""
 
 import asyncio
-import json
 
 import anthropic
 import openai
 import pytest
 from aiohttp import web
-from hypothesis import given
-from hypothesis import strategies as st
 
 from warmslot.edge import answering
 from warmslot.edge.dialects.messages import Messages
@@ -102,12 +99,3 @@ async def test_a_late_error_is_raised_by_each_sdk(serve):
             stream = await call(sdk)
             with pytest.raises((openai.APIError, anthropic.APIError), match="prompt is too long"):
                 [event async for event in stream]
-
-
-@given(st.lists(st.tuples(st.integers(0, 1), st.text(min_size=1), st.sampled_from([{}, {"a": {"content": ""}}]))))
-def test_each_text_chunk_has_its_own_choice_text_and_fields(pieces):
-    chat = Chat({"messages": HELLO, "n": 2, "model": '"content":""'}, Request(body={}))
-    for index, text, extra in pieces:
-        chunk = json.loads(chat.delta(index, Delta(text, extra=extra)).removeprefix(b"data: "))
-        assert chunk["choices"] == [{"index": index, "finish_reason": None, "delta": {"content": text}}]
-        assert (chunk["model"], chunk.get("a")) == ('"content":""', extra.get("a"))

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-import orjson
-
 from warmslot.edge.body import expect, invalid, optional
 from warmslot.edge.dialects import chat_forms
 from warmslot.edge.dialects.base import Dialect, event, fan_out
@@ -18,7 +16,6 @@ from warmslot.edge.validation import check_chat
 from warmslot.plugin import JSON, Delta, Reply, Request
 
 _PASSED_FROM_NATIVE = ("timings", "prompt_progress")
-_EMPTY = b'"content":""'
 
 
 class _OpenAI(Dialect):
@@ -111,7 +108,6 @@ class _OpenAI(Dialect):
 
 class Chat(_OpenAI):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-    _framed: tuple[int, JSON] | None = None
 
     def parse(self, body: JSON, origin: Request) -> list[Request]:
         self._custom = chat_forms.rewrite_custom_tools(body, origin)
@@ -124,15 +120,6 @@ class Chat(_OpenAI):
     def start(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": None}}
         return b"".join(self._chunk(index, role, {}) for index in range(len(self.requests)))
-
-    def delta(self, index: int, delta: Delta) -> bytes:
-        if not delta.content or delta.reasoning or delta.tool_calls or delta.logprobs or self.wants_no_tokens(index):
-            return super().delta(index, delta)
-        # Nearly every chunk differs from the one before in its text alone.
-        if self._framed != (index, delta.extra):
-            self._framed = index, delta.extra
-            self._before, _, self._after = self._chunk(index, {"delta": {"content": ""}}, delta.extra).partition(_EMPTY)
-        return b'%b"content":%b%b' % (self._before, orjson.dumps(delta.content), self._after)
 
     def end_choice(self, index: int, reply: Reply) -> bytes:
         if not (self._custom and self.within_limit(index, reply).tool_calls):
