@@ -50,8 +50,9 @@ def test_whether_a_grammar_can_come_to_an_end(text, goes_on):
         ("%llguidance {}", "name ::="),
         ("root ::= " + "(" * 1000, "lacks"),
         ('root ::= "a"' + "?" * 5000, "too deeply"),
+        ("root ::= " + "." * 70_000, "symbols"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_grammar_that_the_server_would_drop_is_refused(text, cause):
     with pytest.raises(ValueError, match=cause):

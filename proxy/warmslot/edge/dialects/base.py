@@ -1,21 +1,23 @@
 """What every dialect does."""
 
 import abc
-import copy
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import orjson
 
-from warmslot.edge.body import invalid, optional
+from warmslot.edge.body import invalid, levels, optional
 from warmslot.edge.dialects.ignored import report_options
 from warmslot.edge.sampling import check_sampling
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request
 
 MAX_CHOICES = 64
+MAX_COPIED_VALUES = 2**19
+"""Plugins change a body in place, so each choice gets a copy, and other requests wait while those are made."""
 MAX_TOKENS = 2**31 - 1
 _LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -108,27 +110,41 @@ class Dialect(abc.ABC):
         return {"warmslot": notes} if notes else {}
 
 
-def fan_out(bodies: Sequence[JSON], origin: Request) -> list[Request]:
-    """A request for each choice of each body. The server's own `n` would take slots behind our back."""
-    requests = []
-    for body in bodies:
-        check_sampling(body, origin)
-        choices = optional(body, "n", int, optional(body, "n_cmpl", int, 1))
-        if not 1 <= choices * len(bodies) <= MAX_CHOICES:
-            raise invalid("n", f"must be from 1 to {MAX_CHOICES}, counting every prompt")
-        limits = [limit for field in _LIMIT_FIELDS if (limit := optional(body, field, int)) is not None]
-        limit = next((min(limit, MAX_TOKENS) for limit in limits if limit >= 0), None)
-        seed = optional(body, "seed", int, -1)
-        hint = body["id_slot"] if isinstance(body.get("id_slot"), int) and body["id_slot"] >= 0 else None
-        for field in (*_LIMIT_FIELDS, "n", "n_cmpl", "id_slot"):
-            body.pop(field, None)
-        for choice in range(choices):
-            own = copy.deepcopy(body) if choices > 1 else body
-            if choice and seed >= 0:
-                own["seed"] = seed + choice
-            requests.append(
-                replace(origin, body=own, max_tokens=limit, slot_hint=hint, notes=dict(origin.notes), state={})
-            )
-    for index, request in enumerate(requests[1:], start=1):
-        request.id = f"{origin.id}.{index}"
+def fan_out(body: JSON, origin: Request, prompts: Sequence[JSON] = ({},)) -> list[Request]:
+    """A request for each choice of each prompt, which is given as the fields that it adds to the body.
+
+    The server's own `n` would take slots behind our back.
+    """
+    check_sampling(body, origin)
+    choices = optional(body, "n", int, optional(body, "n_cmpl", int, 1))
+    if not 1 <= choices * len(prompts) <= MAX_CHOICES:
+        raise invalid("n", f"must be from 1 to {MAX_CHOICES}, counting every prompt")
+    limits = [limit for field in _LIMIT_FIELDS if (limit := optional(body, field, int)) is not None]
+    limit = next((min(limit, MAX_TOKENS) for limit in limits if limit >= 0), None)
+    seed = optional(body, "seed", int, -1)
+    if isinstance(hint := body.get("id_slot"), int) and hint >= 0:
+        origin.slot_hint = hint
+    for field in (*_LIMIT_FIELDS, "n", "n_cmpl", "id_slot"):
+        body.pop(field, None)
+    requests: list[Request] = []
+    for index, own in enumerate(_unshared([body | prompt for prompt in prompts for _ in range(choices)])):
+        if seed >= 0:
+            own["seed"] = seed + index % choices
+        identity = f"{origin.id}.{index}" if index else origin.id
+        requests.append(replace(origin, id=identity, body=own, max_tokens=limit, notes=dict(origin.notes), state={}))
     return requests
+
+
+def _unshared(bodies: list[JSON]) -> list[JSON]:
+    first, *others = bodies
+    values = itertools.accumulate(sum(map(len, level)) for level in levels(others))
+    if any(count > MAX_COPIED_VALUES for count in values):
+        raise invalid("n", f"is too high for so large a request: its copies would hold over {MAX_COPIED_VALUES} values")
+    return [first, *map(_copy, others)]
+
+
+def _copy(value: Any) -> Any:
+    """Several times as quick as `copy.deepcopy`, which looks for cycles that JSON can't have."""
+    if type(value) is dict:
+        return {key: _copy(member) for key, member in value.items()}
+    return list(map(_copy, value)) if type(value) is list else value

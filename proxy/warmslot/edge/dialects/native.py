@@ -1,6 +1,5 @@
 """llama-server's own `/completion` and `/infill`."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,16 +11,16 @@ from warmslot.plugin import JSON, Delta, Reply, Request
 
 
 def split_prompts(body: JSON) -> list[JSON]:
-    """A body for each prompt. An array with a token id in it is one prompt; any other is several."""
+    """Take the prompts out of a body. An array with a token id in it is one prompt; any other is several."""
     prompt = body.pop("prompt", None)
     if not isinstance(prompt, list) or any(isinstance(part, int) for part in prompt):
         check_prompt(prompt, "prompt")
-        return [{**body, "prompt": prompt}]
+        return [{"prompt": prompt}]
     if not 1 <= len(prompt) <= MAX_CHOICES:
         raise invalid("prompt", f"must hold from 1 to {MAX_CHOICES} prompts")
     for index, one in enumerate(prompt):
         check_prompt(one, f"prompt[{index}]")
-    return [{**copy.deepcopy(body), "prompt": one} for one in prompt]
+    return [{"prompt": one} for one in prompt]
 
 
 class Native(Dialect):
@@ -29,7 +28,8 @@ class Native(Dialect):
         # Applied here, because the proxy needs fields that the client may not.
         self._fields = [expect(path, str, "response_fields[]") for path in optional(body, "response_fields", list, [])]
         body.pop("response_fields", None)
-        return fan_out(split_prompts(body), replace(origin, kind="completion"))
+        prompts = split_prompts(body)
+        return fan_out(body, replace(origin, kind="completion"), prompts)
 
     def whole(self, replies: Sequence[Reply]) -> JSON | list[JSON]:
         results = []

@@ -115,7 +115,7 @@ class Chat(_OpenAI):
         chat_forms.rewrite_history(body, origin)
         chat_forms.report_unserved(body, origin)
         check_chat(body, origin)
-        return fan_out([body], origin)
+        return fan_out(body, origin)
 
     def start(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": None}}
@@ -179,9 +179,9 @@ class TextCompletion(_OpenAI):
             self._alternatives = 1 if wanted is True else max(expect(wanted, int, "logprobs"), 0)
             body.setdefault("n_probs", max(self._alternatives, 1))
         body.pop("response_fields", None)
-        bodies = split_prompts(body)
-        self.prompts = len(bodies)
-        requests = fan_out(bodies, replace(origin, kind="completion"))
+        prompts = split_prompts(body)
+        self.prompts = len(prompts)
+        requests = fan_out(body, replace(origin, kind="completion"), prompts)
         # OpenAI counts `text_offset` from the start of the prompt.
         self._offsets = [len(prompt) if isinstance(prompt := one.body["prompt"], str) else 0 for one in requests]
         return requests

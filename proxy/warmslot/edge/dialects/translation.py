@@ -10,7 +10,7 @@ def one_chat(body: JSON, origin: Request) -> list[Request]:
     """The request for a body that has been translated to chat. These APIs have no choices, and echo no prefill."""
     body |= {"n": 1, "echo": False}
     check_chat(body, origin)
-    return fan_out([body], origin)
+    return fan_out(body, origin)
 
 
 def set_thinking(body: JSON, *, enabled: bool) -> None:
