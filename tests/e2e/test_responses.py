@@ -188,7 +188,7 @@ def test_a_prompt_too_long_keeps_its_status_in_a_stream(sdk):
         ({"input": None}, "input"),
         ({"input": []}, "input"),
         ({"input": [{"type": 7}]}, "input[0].type"),
-        ({"input": [{"type": "function_call_output", "output": "a"}]}, "input[0].call_id"),
+        ({"input": [{"type": "function_call_output", "call_id": "c"}]}, "input[0].output"),
         ({"input": [user([{"type": "input_file", "file_id": "f"}])]}, "input[0].content[0]"),
         ({"input": [{"id": "msg_00_0"}]}, "input[0].id"),
         ({"conversation": "c"}, "conversation"),

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmslot.edge.dialects.messages import Messages
+from warmslot.edge.dialects.openai import Chat
 from warmslot.edge.dialects.responses import Responses
 from warmslot.edge.dialects.responses.store import ResponseStore
 from warmslot.edge.stops import StopFinder
@@ -28,6 +29,14 @@ def store(limit=2**20):
 
 def responses(body, kept=None):
     return Responses(body, Request(body={}), kept or store())
+
+
+def chat(body):
+    return Chat(body, Request(body={}))
+
+
+def legacy_chat(body):
+    return chat(body)
 
 
 def messages(body):
@@ -82,7 +91,25 @@ def test_a_streamed_messages_blocks_never_overlap_and_lose_nothing(made):
 
 
 IMAGE = {"type": "image", "source": {"type": "url", "url": "u"}}
+REFUSALS = {"role": "assistant", "content": [{"type": "refusal", "refusal": "a"}], "refusal": "a"}
 VALID = {
+    chat: {
+        "messages": [
+            {"role": "user", "content": [{"type": "input_video", "input_video": {"data": "AA=="}}]},
+            {"role": "user", "content": [{"type": "video_url", "video_url": {"url": "u"}}]},
+            REFUSALS | {"tool_calls": [{"id": "c", "type": "custom", "custom": {"name": "t", "input": "a"}}]},
+        ],
+        "tools": [{"type": "custom", "custom": {"name": "t", "format": {"grammar": {"definition": "a"}}}}],
+        "tool_choice": {"allowed_tools": {"mode": "auto", "tools": [{"type": "custom", "custom": {"name": "t"}}]}},
+    },
+    legacy_chat: {
+        "messages": [
+            {"role": "assistant", "function_call": {"name": "t", "arguments": "{}"}},
+            {"role": "function", "name": "t", "content": "a"},
+        ],
+        "functions": [{"name": "t", "description": "a", "parameters": {}}],
+        "function_call": {"name": "t"},
+    },
     messages: {
         "system": [{"type": "text", "text": "a"}],
         "messages": [
@@ -167,3 +194,23 @@ def test_slices_cover_the_inputs_within_their_bounds(inputs):
     parts = [inputs[part] for part in slices(inputs)]
     assert [item for part in parts for item in part] == inputs
     assert all(1 <= len(part) <= SLICE_INPUTS and sum(map(len, part)) <= SLICE_BYTES for part in parts)
+
+
+def test_sound_in_a_data_url_becomes_bare_base64():
+    sound = {"type": "input_audio", "audio_url": "data:audio/wav;base64,UklGRg=="}
+    (message,) = responses({"input": [{"role": "user", "content": [sound]}]}).requests[0].messages
+    assert message["content"] == [{"type": "input_audio", "input_audio": {"data": "UklGRg=="}}]
+
+
+def test_a_summary_is_kept_and_a_system_message_with_nothing_left_is_not():
+    history = [
+        {"role": "assistant", "content": [{"type": "compaction", "content": "So far."}]},
+        {"role": "system", "content": [{"type": "tool_removal"}], "clear_at": "next_user_message"},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "status": "failed"}]},
+    ]
+    request = messages({"messages": history}).requests[0]
+    assert [(one["role"], one["content"].strip()) for one in request.messages] == [
+        ("assistant", "So far."),
+        ("tool", "[The tool failed]"),
+    ]
+    assert request.notes["ignored"] == ["messages[].clear_at", "block tool_removal"]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import orjson
 
 from warmslot.edge.body import invalid, levels, optional
-from warmslot.edge.dialects.ignored import report_options
+from warmslot.edge.dialects.ignored import Options, report_options
 from warmslot.edge.sampling import check_sampling
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request
@@ -44,6 +44,7 @@ class Dialect(abc.ABC):
     """One HTTP call. The methods that return bytes write its stream, in the order in which they stand here."""
 
     error_body: ClassVar = staticmethod(openai_error)
+    unserved: ClassVar[Options] = {}
 
     stops: Sequence[str] = ()
     """Stop strings that the edge looks for itself, because the client must be told which one was met."""
@@ -53,10 +54,9 @@ class Dialect(abc.ABC):
         self.id = origin.id
         self.created = int(time.time())
         self.streaming = optional(body, "stream", bool, False)
-        stream_options = optional(body, "stream_options", dict, {})
-        self.wants_usage = bool(stream_options.get("include_usage"))
-        report_options(stream_options, origin, {"include_obfuscation": ()})
+        self.wants_usage = bool(optional(body, "stream_options", dict, {}).get("include_usage"))
         origin.model = optional(body, "model", str, "")
+        report_options(body, origin, {**self.unserved, "stream_options.include_obfuscation": ()})
         for field in ("stream", "stream_options", "model"):
             body.pop(field, None)
         self.requests = self.parse(body, origin)

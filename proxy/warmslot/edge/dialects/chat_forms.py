@@ -2,28 +2,10 @@
 
 from warmslot.edge.body import expect, invalid, objects, optional
 from warmslot.edge.dialects.custom_tools import custom_arguments, custom_parameters
-from warmslot.edge.dialects.ignored import report_ignored, report_options
+from warmslot.edge.dialects.ignored import report_options
 from warmslot.edge.dialects.translation import function_call, function_tool, text_part
 from warmslot.edge.validation import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from warmslot.plugin import JSON, Message, Request
-
-_UNSERVED = {
-    "audio": (),
-    "modalities": (["text"],),
-    "moderation": (),
-    "prediction": (),
-    "service_tier": ("auto", "default"),
-    "store": (),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
-
-
-def report_unserved(body: JSON, origin: Request) -> None:
-    report_options(body, origin, _UNSERVED)
-    form = optional(optional(body, "response_format", dict, {}), "json_schema", dict, {}, within="response_format")
-    if form.get("description"):
-        report_ignored(origin, "field description")
 
 
 def rewrite_functions(body: JSON, origin: Request) -> bool:
@@ -76,7 +58,7 @@ def _as_function(tool: JSON, name: str, origin: Request) -> JSON:
     return function_tool(_text(custom, "name", name), optional(custom, "description", str, "", within=name), parameters)
 
 
-def rewrite_history(body: JSON, origin: Request) -> None:
+def rewrite_history(body: JSON) -> None:
     call_id = None
     for index, (name, message) in enumerate(objects(body.get("messages"), "messages", MAX_MESSAGES)):
         if (call := message.pop("function_call", None)) and not message.get("tool_calls"):
@@ -89,9 +71,7 @@ def rewrite_history(body: JSON, origin: Request) -> None:
             message |= {"role": "tool", "tool_call_id": call_id}
         elif message.get("tool_calls"):
             _rewrite_custom_calls(message, name)
-        if message.pop("audio", None):
-            report_ignored(origin, "field audio")
-        _rewrite_content(message, name, origin)
+        _rewrite_refusals(message, name)
 
 
 def _rewrite_custom_calls(message: Message, name: str) -> None:
@@ -103,15 +83,12 @@ def _rewrite_custom_calls(message: Message, name: str) -> None:
             call |= {"type": "function", "function": {"name": _text(custom, "name", place), "arguments": arguments}}
 
 
-def _rewrite_content(message: Message, name: str, origin: Request) -> None:
+def _rewrite_refusals(message: Message, name: str) -> None:
     content = message.get("content") or []
-    parts = objects(content, f"{name}.content", MAX_PARTS) if isinstance(content, list) else []
-    for index, (place, part) in enumerate(parts):
-        match part:
-            case {"type": "refusal"}:
-                content[index] = text_part(_text(part, "refusal", place))
-            case {"image_url": {"detail": detail}} if detail not in (None, "auto"):
-                report_ignored(origin, "field detail")
+    for place, part in objects(content, f"{name}.content", MAX_PARTS) if isinstance(content, list) else ():
+        if part.get("type") == "refusal":
+            part |= text_part(_text(part, "refusal", place))
+            del part["refusal"]
     if refusal := optional(message, "refusal", str, within=name):
         del message["refusal"]
         if isinstance(content, str):

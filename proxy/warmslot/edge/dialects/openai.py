@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from warmslot.edge.body import expect, invalid, optional
-from warmslot.edge.dialects import chat_forms
+from warmslot.edge.dialects import chat_forms, unserved
 from warmslot.edge.dialects.base import Dialect, event, fan_out
 from warmslot.edge.dialects.custom_tools import custom_input
 from warmslot.edge.dialects.ignored import report_ignored
@@ -108,12 +108,12 @@ class _OpenAI(Dialect):
 
 class Chat(_OpenAI):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    unserved = unserved.CHAT
 
     def parse(self, body: JSON, origin: Request) -> list[Request]:
         self._custom = chat_forms.rewrite_custom_tools(body, origin)
         self._is_legacy = chat_forms.rewrite_functions(body, origin)
-        chat_forms.rewrite_history(body, origin)
-        chat_forms.report_unserved(body, origin)
+        chat_forms.rewrite_history(body)
         check_chat(body, origin)
         return fan_out(body, origin)
 

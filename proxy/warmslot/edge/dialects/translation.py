@@ -39,6 +39,12 @@ def image_part(url: str) -> JSON:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def audio_part(url: str) -> JSON:
+    """llama-server takes a data URL for an image, but sound only as bare base64."""
+    source = {"data": url.partition(",")[2]} if url.startswith("data:") else {"url": url}
+    return {"type": "input_audio", "input_audio": source}
+
+
 def as_content(parts: list[JSON]) -> str | list[JSON]:
     """Text alone becomes one string, joined as llama-server would join it."""
     if all(part["type"] == "text" for part in parts):

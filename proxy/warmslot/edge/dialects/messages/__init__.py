@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import orjson
 
 from warmslot.edge.body import expect, invalid, optional
+from warmslot.edge.dialects import unserved
 from warmslot.edge.dialects.blocks import Block, BlockDialect, named_event
 from warmslot.edge.dialects.messages.history import translate_history
 from warmslot.edge.dialects.messages.options import translate_options
@@ -35,6 +36,7 @@ def anthropic_error(error: RequestError) -> JSON:
 
 class Messages(BlockDialect):
     error_body: ClassVar = staticmethod(anthropic_error)
+    unserved = unserved.MESSAGES
 
     def parse(self, body: JSON, origin: Request) -> list[Request]:
         self._started = False

@@ -25,7 +25,8 @@ def translate_history(system: Any, messages: Any, origin: Request) -> list[Messa
         raise invalid("messages", "is empty")
     for name, message in given:
         role = message.get("role")
-        blocks = _blocks(message.get("content"), f"{name}.content")
+        content = message.get("content")
+        blocks = [] if content is None and role == "system" else _blocks(content, f"{name}.content")
         if role == "assistant":
             if not history or history[-1]["role"] != role:
                 history.append({"role": role, "content": ""})
@@ -53,6 +54,8 @@ def _add_reply(reply: Message, blocks: list[tuple[str, JSON]], origin: Request) 
         match block["type"]:
             case "text":
                 reply["content"] += text_field(block, "text", name)
+            case "compaction" if summary := optional(block, "content", str, within=name):
+                reply["content"] += summary
             case "thinking":
                 reply["reasoning_content"] = reply.get("reasoning_content", "") + text_field(block, "thinking", name)
             case "tool_use":
@@ -69,12 +72,14 @@ def _questions(role: str, blocks: list[tuple[str, JSON]], origin: Request) -> li
     parts = [
         part for name, block in blocks if block["type"] != "tool_result" for part in _parts_of(block, name, origin)
     ]
-    return [*results, {"role": role, "content": as_content(parts)}] if parts or not results else results
+    # A user's turn stays even if nothing is left of it, because many templates want the roles to alternate.
+    is_kept = parts or (role == "user" and not results)
+    return [*results, {"role": role, "content": as_content(parts)}] if is_kept else results
 
 
 def _result(block: JSON, name: str, origin: Request) -> Message:
     parts = _parts(block.get("content") or "", f"{name}.content", origin)
-    if optional(block, "is_error", bool, within=name):
+    if optional(block, "is_error", bool, within=name) or block.get("status") == "failed":
         parts.insert(0, text_part("[The tool failed]"))
     return {"role": "tool", "tool_call_id": text_field(block, "tool_use_id", name), "content": as_content(parts)}
 
@@ -94,6 +99,8 @@ def _parts_of(block: JSON, name: str, origin: Request) -> list[JSON]:
             return _headings(block, name, "title", "context") + _document(source, f"{name}.source", origin)
         case "search_result":
             return _headings(block, name, "title", "source") + _parts(block.get("content"), f"{name}.content", origin)
+        case "compaction" if summary := optional(block, "content", str, within=name):
+            return [text_part(summary)]
         case "tool_reference":
             return [text_part(text_field(block, "tool_name", name))]
     report_ignored(origin, f"block {block['type']}")

@@ -1,7 +1,7 @@
 """Anthropic's tools and options, as chat fields."""
 
 from warmslot.edge.body import expect, invalid, objects, optional
-from warmslot.edge.dialects.ignored import report_ignored, report_options
+from warmslot.edge.dialects.ignored import report_ignored
 from warmslot.edge.dialects.translation import function_tool, set_thinking
 from warmslot.edge.validation import MAX_TOOLS
 from warmslot.plugin import JSON, Request
@@ -9,20 +9,6 @@ from warmslot.plugin import JSON, Request
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _TRANSLATED = ("thinking", "output_config", "output_format", "metadata", "cache_control")
 _HOSTED = ("container", "mcp_servers", "context_management")
-_UNSERVED = {
-    **dict.fromkeys(_HOSTED, ()),
-    "billing_policy": (),
-    "compaction": (),
-    "diagnostics": (),
-    "fallback_credit_token": (),
-    "fallbacks": (),
-    "inference_geo": (),
-    "resumption": ({"type": "disabled"},),
-    "server_timeout_minutes": (),
-    "service_tier": ("auto", "standard_only"),
-    "speed": ("standard",),
-    "thread": (),
-}
 
 
 def translate_options(body: JSON, origin: Request) -> None:
@@ -38,7 +24,6 @@ def translate_options(body: JSON, origin: Request) -> None:
     if form := optional(output, "format", dict, within="output_config") or optional(body, "output_format", dict):
         schema = expect(form.get("schema"), dict, "output_config.format.schema")
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
-    report_options(body, origin, _UNSERVED)
     for field in (*_TRANSLATED, *_HOSTED):
         body.pop(field, None)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import orjson
 
 from warmslot.edge.body import invalid
+from warmslot.edge.dialects import unserved
 from warmslot.edge.dialects.base import openai_error
 from warmslot.edge.dialects.blocks import Block, BlockDialect, named_event, reasoning_tokens
 from warmslot.edge.dialects.custom_tools import custom_input
@@ -22,6 +23,8 @@ _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functi
 
 
 class Responses(BlockDialect):
+    unserved = unserved.RESPONSES
+
     def __init__(self, body: JSON, origin: Request, store: ResponseStore) -> None:
         self._store = store
         self._toolbox = Toolbox(origin)
@@ -50,7 +53,7 @@ class Responses(BlockDialect):
         body["tool_choice"] = self._toolbox.choice(body.get("tool_choice"))
         if self._toolbox.functions:
             body |= {"tools": self._toolbox.functions, "parallel_tool_calls": echo["parallel_tool_calls"]}
-        translate_options(body, origin)
+        translate_options(body)
         return one_chat(body, origin)
 
     def whole(self, replies: Sequence[Reply]) -> JSON:

@@ -10,6 +10,7 @@ from warmslot.edge.dialects.responses.store import ResponseStore
 from warmslot.edge.dialects.responses.tools import Toolbox, flat_name
 from warmslot.edge.dialects.translation import (
     as_content,
+    audio_part,
     function_call,
     image_part,
     text_field,
@@ -59,7 +60,7 @@ class History:
             case "custom_tool_call":
                 self._add_call(item, name, custom_arguments(text_field(item, "input", name)))
             case "function_call_output" | "custom_tool_call_output":
-                result = {"role": "tool", "tool_call_id": text_field(item, "call_id", name)}
+                result = {"role": "tool", "tool_call_id": optional(item, "call_id", str, within=name)}
                 self.messages.append(
                     {**result, "content": _content(item.get("output"), f"{name}.output", self._origin)}
                 )
@@ -115,13 +116,14 @@ def _part(part: JSON, name: str, origin: Request) -> JSON | None:
     kind = expect(part.get("type"), str, f"{name}.type")
     if kind in _TEXTS:
         return text_part(text_field(part, _TEXTS[kind], name))
+    if kind in ("input_image", "input_audio") and part.get("file_id"):
+        raise invalid(f"{name}.file_id", "can't be used, as Warmslot keeps no files. Send a URL")
     if kind == "input_image":
-        if part.get("file_id"):
-            raise invalid(f"{name}.file_id", "can't be used, as Warmslot keeps no files. Send `image_url`")
         url = part.get("image_url")
         return image_part(expect(url.get("url") if isinstance(url, dict) else url, str, f"{name}.image_url"))
     if kind == "input_audio":
-        return {"type": kind, kind: expect(part.get(kind), dict, f"{name}.{kind}")}
+        source = optional(part, kind, dict, within=name)
+        return audio_part(text_field(part, "audio_url", name)) if source is None else {"type": kind, kind: source}
     if kind == "input_file":
         return text_part(_file_text(part, name))
     report_ignored(origin, f"part {kind}")

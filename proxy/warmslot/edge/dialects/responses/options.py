@@ -1,26 +1,12 @@
 """The Responses API's options, as chat fields."""
 
 from warmslot.edge.body import expect, invalid, optional
-from warmslot.edge.dialects.ignored import report_options
 from warmslot.edge.dialects.translation import set_thinking
-from warmslot.plugin import JSON, Request
+from warmslot.plugin import JSON
 
 _REFUSED = {
     "conversation": "is not supported. Use `previous_response_id` instead",
     "prompt": "is not supported. Send `instructions` instead",
-}
-_UNSERVED = {
-    "access_programs": (),
-    "background": (),
-    "background_options": (),
-    "context_management": (),
-    "image": (),
-    "max_tool_calls": (),
-    "moderation": (),
-    "personality": (),
-    "service_tier": ("auto", "default"),
-    "storage_routing": (),
-    "truncation": ("disabled",),
 }
 _TRANSLATED = ("max_output_tokens", "reasoning", "text", "include", "metadata", "store", "truncation", *_REFUSED)
 
@@ -43,7 +29,7 @@ def echo_of(body: JSON) -> JSON:
     }
 
 
-def translate_options(body: JSON, origin: Request) -> None:
+def translate_options(body: JSON) -> None:
     for field, problem in _REFUSED.items():
         if body.get(field):
             raise invalid(field, problem)
@@ -60,7 +46,6 @@ def translate_options(body: JSON, origin: Request) -> None:
         body.pop("top_logprobs", None)
     if optional(body, "prompt_cache_options", dict, {}).get("prewarm"):
         body["max_tokens"] = 0
-    report_options(body, origin, _UNSERVED)
     for field in (*_TRANSLATED, "background", "context_management"):
         body.pop(field, None)
 
