@@ -9,8 +9,8 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from tests.support import models
 from warmslot.errors import SetupError
-from warmslot.provision import find_llama_server
 from warmslot.templates.scenarios import SCENARIOS
 from warmslot.templates.survey import Finding, Mode, survey
 
@@ -24,7 +24,7 @@ def main() -> None:
     options = parser.parse_args()
     if not (paths := sorted(options.folder.glob("*.jinja"))):
         parser.error(f"there is no .jinja file in {options.folder}")
-    llama_server = find_llama_server(options.llama_server)
+    llama_server = options.llama_server or models.llama_server()
     logging.disable(logging.WARNING)  # Warnings would be about the stand-in model.
 
     print(LEGEND, "", *_heading(["Template", *(scenario.key for scenario in SCENARIOS)]), sep="\n")

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Set up what is missing, then run every check. Arguments go to pytest.
+# TEST_SERVER=PATH runs the end-to-end tests on that llama-server.
 set -euo pipefail
 
 CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
@@ -14,6 +15,8 @@ if [[ -z ${CHROMIUM:-} && -z $(command -v chromium chromium-browser google-chrom
         playwright install --only-shell chromium
     fi
 fi
+
+python -m tests.support.models
 
 set -x
 ruff check

@@ -114,7 +114,7 @@ def test_after_a_trim_the_clips_that_stay_are_encoded_by_idle_prefill(tmp_path, 
         ("chat", "hear", "audio input"),
         ("see", "hear", "audio input"),
         ("hear", "see", "video"),
-        ("old", "see", "unsupported content"),
+        ("old", "see", "too old for video"),
     ],
 )
 def test_a_model_that_cannot_take_a_clip_says_so(warmslot, model, kind, cause):

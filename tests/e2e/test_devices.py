@@ -7,36 +7,41 @@ import subprocess
 import pytest
 
 from tests.support import debian, models, programs
+from tests.support.forcing import puppet_file
 from tests.support.serving import Warmslot, free_port, wait_for
-from tests.support.talk import Conversation, user
+from tests.support.talk import Conversation, reused, user
 
 PLAIN = {"grammar": 'root ::= "a"'}
 
 
-def small(args):
-    """The software device is very slow, so the model and the prompts are tiny."""
-    return {"model": models.tiny_model(), "slots": 1, "context": 512, "args": f"-t 1 {args}"}
+def small(folder, *args):
+    """The software device compiles a shader for each kind of operation, which takes seconds. The puppet needs few."""
+    return {"model": puppet_file(folder, "steady"), "slots": 1, "context": 512, "args": ["-t", 1, "--no-warmup", *args]}
+
+
+def are_warm(rivals, warmslot):
+    return all(reused(one.ask(warmslot, 3, **PLAIN)) > 100 for one in rivals)
 
 
 def keeps_conversations_through_evictions_and_a_restart(start):
-    rivals = [Conversation(name, 40) for name in "ab"]
+    rivals = [Conversation(name, 20) for name in "ab"]
     with start() as warmslot:
         assert (warmslot.status()["lost"], warmslot.status()["snapshots"]) == ({}, "full")
         for conversation in rivals:
             conversation.ask(warmslot, **PLAIN)
-        assert all(conversation.is_warm(warmslot, **PLAIN) for conversation in rivals)
+        assert are_warm(rivals, warmslot)
     with start() as warmslot:
-        assert all(conversation.is_warm(warmslot, **PLAIN) for conversation in rivals)
-        assert warmslot.status()["restarts"] == 0
-        return warmslot.status()
+        assert are_warm(rivals, warmslot)
+        assert (warmslot.status()["restarts"], warmslot.status()["events"]["restore"]) == (0, 2)
 
 
 def test_vulkan(tmp_path):
     binary = programs.prepared("debian-llama.cpp-vulkan", debian.unpack_vulkan) / "llama-server"
-    status = keeps_conversations_through_evictions_and_a_restart(
-        lambda: Warmslot(tmp_path, small("-ngl 2"), llama_server=binary)
+    keeps_conversations_through_evictions_and_a_restart(
+        lambda: Warmslot(tmp_path, small(tmp_path, "-ngl", 9), llama_server=binary)
     )
-    assert [note[:38] for note in status["advice"]] == ["Only 2 of 3 layers are on the GPU. Low"]
+    with Warmslot(tmp_path, small(tmp_path, "-ngl", 1), llama_server=binary) as warmslot:
+        assert "Only 1 of 2 layers are on the GPU" in warmslot.log
 
 
 @pytest.fixture
@@ -69,7 +74,7 @@ def test_rpc(tmp_path, rpc):
     address, restart = rpc
 
     def start():
-        return Warmslot(tmp_path, small(f"--rpc {address} -ngl 9"), llama_server=models.current_server())
+        return Warmslot(tmp_path, small(tmp_path, "--rpc", address, "-ngl", 9), llama_server=models.current_server())
 
     keeps_conversations_through_evictions_and_a_restart(start)
     with start() as warmslot:

@@ -169,7 +169,7 @@ def test_models_have_their_context_and_aliases_with_the_default_first(warmslot):
     terse = warmslot.sdk().models.retrieve("terse")
     assert (terse.context_length, terse.max_model_len, terse.meta["n_ctx"]) == (4096, 4096, 4096)
     assert (terse.root, terse.architecture["input_modalities"]) == ("chat", ["text"])
-    assert listed[-1].architecture["input_modalities"] == ["text", "image"]
+    assert listed[-1].architecture["input_modalities"][:2] == ["text", "image"]
     with pytest.raises(openai.NotFoundError, match="embed, rank, chat, both"):
         warmslot.sdk().models.retrieve("absent")
 

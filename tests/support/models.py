@@ -1,6 +1,7 @@
 """The real server and the models that tests run on. Each is built once, and kept under Warmslot's home."""
 
 import os
+import subprocess
 from functools import cache
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tests.support import debian, model_builders, programs
 from warmslot import paths
 from warmslot.provision import fetch_model, find_llama_server
 from warmslot.provision.files import exclusive, staged
+from warmslot.servers.binary import command_of
 
 # Raise this when a builder changes.
 FORMAT_VERSION = 2
@@ -83,3 +85,9 @@ def _built(name, build):
             with staged(path) as scratch:
                 build(scratch)
     return path
+
+
+if __name__ == "__main__":
+    for role, binary in {"End-to-end tests": llama_server(), "Contract tests, also": conda_server()}.items():
+        said = subprocess.run([*command_of(binary), "--version"], capture_output=True, text=True, check=True).stderr
+        print(f"{role}: {binary}, {next(line for line in said.splitlines() if 'version' in line)}")

@@ -17,6 +17,7 @@ import psutil
 import yaml
 
 from tests.support import models
+from warmslot.servers.binary import command_of
 
 START_SECONDS = 120
 
@@ -126,7 +127,7 @@ class Endpoint:
 class Bare(Endpoint):
     def __init__(self, folder, model, *args, binary=None):
         port = free_port()
-        command = [binary or models.llama_server(), "--model", model, "--port", str(port), *map(str, args)]
+        command = [*command_of(binary or models.llama_server()), "--model", model, "--port", str(port), *map(str, args)]
         super().__init__(command, port, folder / f"bare-{port}.log")
 
 

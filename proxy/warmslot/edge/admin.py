@@ -9,7 +9,6 @@ from aiohttp import web
 
 from warmslot.edge.answering import json_response
 from warmslot.edge.body import invalid, optional, read_json
-from warmslot.edge.steering import Steering
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.fleet import Fleet
 from warmslot.engine.records.journal import MAX_RECORDS
@@ -39,7 +38,6 @@ class Admin:
             web.post("/admin/unload", self._unload),
             web.post("/admin/erase", self._erase),
             web.get("/metrics", self._metrics),
-            *Steering(fleet).routes,
             web.get("/ui", _file),
             web.get("/ui/", _to_page),
             web.get("/ui/{name}", _file),

@@ -22,6 +22,7 @@ from warmslot.edge.dialects.responses.store import ResponseStore
 from warmslot.edge.dialects.transcriptions import Transcription, naming_the_file, read_form
 from warmslot.edge.gate import HEALTH, REQUEST_ID, Gate
 from warmslot.edge.peers import Peers
+from warmslot.edge.steering import Steering
 from warmslot.edge.stops import Answerer
 from warmslot.edge.validation import check_size
 from warmslot.engine import errands
@@ -52,6 +53,7 @@ class Edge:
                 web.get("/props", self._props),
                 *Catalogue(fleet).routes,
                 *Admin(fleet).routes,
+                *Steering(fleet).routes,
                 *Peers(fleet).routes,
                 *page.ChatPage(fleet).routes,
             ]
@@ -128,7 +130,7 @@ class Edge:
         async with self._fleet.running(origin) as (backend, trace):
             decision = await errands.decide(backend, origin.scope, body)
             trace.record.prompt_tokens = decision["usage"]["input_tokens"]
-        return decision | {"model": origin.model}  # The server names its model by the file's path.
+        return decision | {"model": origin.model}
 
     def _responses(self, body: JSON, origin: Request) -> Responses:
         return Responses(body, origin, self._store(origin.scope))

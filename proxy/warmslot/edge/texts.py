@@ -11,7 +11,7 @@ from warmslot.engine.prompts.model import LoadedModel
 from warmslot.engine.turns.runner import Runner
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Request
-from warmslot.servers.errors import UnknownTokenError
+from warmslot.servers.errors import RefusalError, UnknownTokenError
 from warmslot.slots.media import TAG
 
 

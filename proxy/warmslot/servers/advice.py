@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Self
 
 from warmslot.errors import SetupError
+from warmslot.provision.builds import upgrade_command
 from warmslot.servers.binary import Binary, ask
 
-INSTALL = "warmslot server install"
 # The kernel's names for the vector instructions that matter, with llama.cpp's.
 _VECTORS = {"avx2": "AVX2", "asimddp": "DOTPROD"}
 
@@ -47,7 +47,7 @@ def advice(machine: Machine, binary: Binary, log: Sequence[str], *, uses_gpu: bo
     if machine.gpus and not gpus:
         yield (
             f"The GPU ({machine.gpus[0]}) is unused: this llama-server can't see it. "
-            f"Get one that can: `{INSTALL} --backend {machine.backend}`"
+            f"Get one that can: `{upgrade_command()} --backend {machine.backend}`"
         )
     elif gpus and not uses_gpu:
         yield f"{gpus[0].name} is unused, as `devices` or `args` asks. Remove that setting to use it."
@@ -59,5 +59,5 @@ def advice(machine: Machine, binary: Binary, log: Sequence[str], *, uses_gpu: bo
     if missing and not uses_gpu:
         yield (
             f"This llama-server does not use the CPU's {' or '.join(missing)}, which can make it four times slower. "
-            f"Get one that does: `{INSTALL}`, or scripts/build_llamacpp.sh"
+            f"Get one that does: `{upgrade_command()}`"
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from warmslot.errors import SetupError
+from warmslot.provision.builds import upgrade_command
 from warmslot.servers.devices import Device, gpus_in
 
 # Builds without --cache-ram also lack the count of reused tokens, on which all placement rests.
@@ -37,7 +38,7 @@ class Binary:
         if missing := [flag for flag in REQUIRED_FLAGS if flag not in flags]:
             raise SetupError(
                 f"{path} is too old: it has no {', '.join(missing)}. Warmslot needs llama.cpp build 7423 or "
-                "later. Update it, or run `warmslot server install`."
+                f"later. Update it, or run `{upgrade_command()}`."
             )
         log_flags = ["--log-verbosity", "4"] if "4: trace" in help_text else []
         with tempfile.TemporaryDirectory() as folder:

@@ -60,6 +60,12 @@ class NoProjectorError(RefusalError):
     wording = "does not support multimodal"
 
 
+class UnknownPartError(RefusalError):
+    """A kind of content part that came after this build."""
+
+    wording = r"^unsupported content\[\]\.type"
+
+
 class UnknownTokenError(RefusalError):
     """The server lets the C++ library's own error through: libstdc++'s, or libc++'s."""
 

@@ -120,7 +120,7 @@ class LocalDeployment(Deployment):
         self._card = ModelCard(
             name=self.name,
             aliases=tuple(config.aliases),
-            vision=bool(weights.mmproj if weights else config.mmproj or has_projector(config.model or "")),
+            vision=bool(weights.sees if weights else config.mmproj or has_projector(config.model or "")),
             context=self.runner.model.context if self.runner and not self.is_outdated else context,
         )
 

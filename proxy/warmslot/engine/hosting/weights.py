@@ -16,6 +16,9 @@ class Weights:
     size: int
     metadata: dict[str, Any]
 
+    sees: bool
+    """A projector may be for audio alone."""
+
     @classmethod
     def fetch(cls, model: str, mmproj: str | None) -> Self:
         """Blocks, for as long as a download takes."""
@@ -24,4 +27,5 @@ class Weights:
         siblings = files.model.parent.glob("*-of-*.gguf") if is_split else [files.model]
         parts = [path for path in siblings if path.name.startswith(stem)] + ([files.mmproj] if files.mmproj else [])
         size = sum(path.stat().st_size for path in parts)
-        return cls(files.model, files.mmproj, parts, size, read_metadata(files.model))
+        sees = bool(files.mmproj and read_metadata(files.mmproj).get("clip.has_vision_encoder"))
+        return cls(files.model, files.mmproj, parts, size, read_metadata(files.model), sees)

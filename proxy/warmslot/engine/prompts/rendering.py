@@ -7,7 +7,7 @@ from warmslot.engine.prompts.tokenizing import Post
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.servers import wrapper
-from warmslot.servers.errors import RefusalError
+from warmslot.servers.errors import RefusalError, UnknownPartError
 from warmslot.slots.prefix import common_length
 
 MAX_OPENINGS = 256
@@ -35,6 +35,8 @@ class Renderer:
         messages = with_stand_ins(body["messages"]) if media.tags else body["messages"]
         try:
             answer = await self._post("/apply-template", {**body, "messages": messages, "stream": False})
+        except UnknownPartError:
+            raise RequestError("This llama-server is too old for video.", code="invalid_prompt") from None
         except RefusalError as error:
             # The server blames itself for much that is the request's fault, such as a template's own refusal.
             raise RequestError(error.message, code="invalid_prompt") from None

@@ -101,7 +101,9 @@ class Relay:
                 break
             except RequestError as error:
                 self._fail_over(error, may_retry=node is not nodes[-1] and not generation.sent_something)
-        request.notes |= reply.extra.pop("warmslot", {})
+        for name, note in reply.extra.pop("warmslot", {}).items():
+            ours = request.notes.get(name)
+            request.notes[name] = [*ours, *note] if isinstance(ours, list) and isinstance(note, list) else note
         trace.note(generation)
         turn = Turn(request, prompt, reply)
         self._settling[trail.current] = self.tasks.spawn(self._settle(turn, node, plugins, trail))
