@@ -19,8 +19,12 @@ from benchmarks.rig import MODELS, Rig
 from benchmarks.workloads import catalogue
 from tests.support import models
 
-TIMED = {name: ["warmslot", "bare"] for name in ("team", "crowd", "rush", "restart", "swap", "strangers", "chat")}
-TIMED["agents"] = ["warmslot", "bare", "tuned -sps 0"]  # The setting that waits for the fewest tokens there.
+TIMED = {
+    name: ["warmslot", "bare"] for name in ("team", "crowd", "rush", "agents", "restart", "swap", "strangers", "chat")
+}
+# Where a setting makes the bare server wait for fewer tokens than its default, the best one is timed too.
+for name, similarity in {"team": 0.9, "crowd": 0.9, "rush": 0.9, "agents": 0}.items():
+    TIMED[name].append(f"tuned -sps {similarity}")
 OTHER_MODELS = ("sliding-window", "recurrent", "projector")
 
 
@@ -37,10 +41,7 @@ class Run:
         return self.templates / f"{name}.jinja" if self.templates else thinker.TEMPLATE
 
     def replay(self, model: str, plan: Mapping[str, Iterable[str]], threads: int = 1) -> tables.Results:
-        known = catalogue(
-            Rig(model=MODELS[model], threads=threads, quantised_cache=model in ("one-layer", "projector")),
-            self.template("qwen3"),
-        )
+        known = catalogue(Rig(model=MODELS[model], threads=threads), self.template("qwen3"))
         results: dict[str, list[Result]] = {name: [] for name in plan if name in (self.workloads or plan)}
         for name, runs in results.items():
             for run in replay(

@@ -36,9 +36,6 @@ class Rig:
     names: tuple[str, ...] = ("chat",)
     """Each is the same model, and only one may be loaded at a time."""
 
-    quantised_cache: bool = False
-    """It changes no count, and spares the slowest path of a build without vector instructions."""
-
     template: Path | None = None
     """In place of the model's own."""
 
@@ -49,5 +46,4 @@ class Rig:
     def args(self) -> list[str]:
         """The flags that a user would give to llama-server, with or without a proxy."""
         template = ["--chat-template-file", str(self.template)] if self.template else []
-        cache = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"] if self.quantised_cache else []
-        return ["--threads", str(self.threads), *cache, *template]
+        return ["--threads", str(self.threads), *template]

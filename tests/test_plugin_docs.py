@@ -56,7 +56,7 @@ def test_the_examples_do_what_they_say(caplog):
     with caplog.at_level(logging.WARNING):
         example("model_started")
     assert "chat adds 8 tokens" in caplog.text
-    assert example("configure_launch").launch.args == ["--mlock"]
+    assert example("configure_launch").launch.args == ["--cpu-strict", "1"]
     assert example("choose_model", models=["chat", "coder"]).chat("Hi", tools=[{}]).request.model == "coder"
     assert example("rewrite_request").chat("Hi", "a " * 1000).request.notes == {"stopped": "house_limit"}
     assert "helpful" not in example("rewrite_prompt").chat("You are a helpful AI assistant.").prompt.text

@@ -8,7 +8,7 @@ import textwrap
 import openai
 import pytest
 
-from tests.support import clips, models, programs
+from tests.support import clips, models
 from tests.support.clips import CLIP_TOKENS, audio_part, sound, video, video_part
 from tests.support.pictures import Gallery, b64, showing
 from tests.support.serving import Bare, Warmslot
@@ -35,7 +35,8 @@ def listed(tmp_path_factory, projector):
         "chat": text,
         "hear": text | {"mmproj": projector},
         "see": text | {"mmproj": models.tiny_projector(), "args": [*QUICK["args"], *ffmpeg]},
-        "old": text | {"mmproj": projector, "llama_server": programs.llama_server(9222)},
+        "old": text | {"mmproj": projector, "llama_server": models.conda_server()},
+        "old see": text | {"mmproj": models.tiny_projector(), "llama_server": models.conda_server()},
     }
 
 
@@ -43,14 +44,17 @@ def listed(tmp_path_factory, projector):
 def warmslot(tmp_path_factory, listed):
     folder = tmp_path_factory.mktemp("clips")
     plugins = {"images": {"vision_model": "see", "urls": {"allow": ["127.0.0.1"]}}}
-    with Warmslot(folder, models=listed, plugins=plugins, limits={"body": BODY_LIMIT}) as warmslot:
+    settings = {"llama_server": models.current_server(), "plugins": plugins, "limits": {"body": BODY_LIMIT}}
+    with Warmslot(folder, models=listed, **settings) as warmslot:
         yield warmslot
 
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory, projector):
     flags = ("--mmproj", projector, "-t", 1, "-np", 1, "-c", 2048)
-    with Bare(tmp_path_factory.mktemp("bare"), models.one_layer_model(), *flags) as bare:
+    with Bare(
+        tmp_path_factory.mktemp("bare"), models.one_layer_model(), *flags, binary=models.current_server()
+    ) as bare:
         yield bare
 
 
@@ -113,8 +117,7 @@ def test_after_a_trim_the_clips_that_stay_are_encoded_by_idle_prefill(tmp_path, 
     [
         ("chat", "hear", "audio input"),
         ("see", "hear", "audio input"),
-        ("hear", "see", "video"),
-        ("old", "see", "too old for video"),
+        ("old see", "see", "too old for video"),
     ],
 )
 def test_a_model_that_cannot_take_a_clip_says_so(warmslot, model, kind, cause):

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.support import fake_server, models
+from tests.support.forcing import puppet_file
 from tests.support.talk import ENDLESS, prose, user
 from warmslot.servers import wrapper
 from warmslot.servers.binary import Binary
@@ -26,8 +27,8 @@ BINARIES = {
 
 
 @contextlib.asynccontextmanager
-async def running(binary, folder):
-    model = models.one_layer_model()
+async def running(binary, folder, model=None):
+    model = model or models.one_layer_model()
     (folder / "t.jinja").write_text(wrapper.wrap(read_metadata(model)["tokenizer.chat_template"]))
     argv = [binary, "--model", model, "--parallel", 2, "--ctx-size", 8192, "--threads", 1, "--cache-ram", 0]
     argv += ["--slot-save-path", folder, "--chat-template-file", folder / "t.jinja", "--alias", "nickname"]
@@ -69,6 +70,12 @@ async def test_it_passes_the_self_test(server, folder):
     assert (capabilities.lost, capabilities.rewinds) == ({}, True)
     assert all(map(capabilities.has, Feature))
     assert capabilities.build
+
+
+@pytest.mark.parametrize("binary", [models.llama_server, models.conda_server])
+async def test_a_model_whose_prompts_all_share_a_start_token_passes_it_too(binary, folder):
+    async with running(binary(), folder, puppet_file(folder, "steady")) as server:
+        assert (await SelfTest(server, folder, 48, is_wrapped=True).run()).lost == {}
 
 
 async def test_progress_runs_from_the_reused_tokens_to_the_whole_prompt(server):

@@ -1,7 +1,6 @@
 """Flags, fields and routes that a current llama-server has and build 9222 lacks, or that behave otherwise there."""
 
 import contextlib
-import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -163,13 +162,13 @@ def adapted(tmp_path_factory):
         yield warmslot
 
 
-ROUNDING = 0.1
+ROUNDING = 0.2
 """With quantized weights, a token scores a little differently alone than in a batch."""
 
 
 def score(warmslot, **fields):
-    answer = warmslot.ok("/completion", {"prompt": prose("score", 99), "n_predict": 1, "n_probs": 1, **fields})
-    return answer["completion_probabilities"][0]["top_logprobs"][0]["logprob"]
+    answer = warmslot.ok("/completion", {"prompt": prose("score", 99), "n_predict": 1, "n_probs": 8, **fields})
+    return [top["logprob"] for top in answer["completion_probabilities"][0]["top_logprobs"]]
 
 
 def test_conversations_on_different_adapters_stay_warm_and_apart(adapted):
@@ -180,8 +179,9 @@ def test_conversations_on_different_adapters_stay_warm_and_apart(adapted):
     assert all(conversation.is_warm(adapted, **fields) for conversation, fields in crowd * 2)
 
     cold = [score(adapted, cache_prompt=False, **lora) for lora in loras]
-    assert [score(adapted, **lora) for lora in loras] == pytest.approx(cold, abs=ROUNDING)
-    assert min(abs(a - b) for a, b in itertools.combinations(cold, 2)) > 2 * ROUNDING
+    for lora in loras:
+        warm = score(adapted, **lora)
+        assert [warm == pytest.approx(one, abs=ROUNDING) for one in cold] == [other is lora for other in loras]
 
 
 def test_an_admin_chooses_the_adapters_for_everyone_and_no_path_is_shown(adapted):

@@ -66,7 +66,7 @@ def test_a_feature_that_fails_at_load_is_off_and_shown_and_chats_stay_warm(tmp_p
     [
         ("no_progress", "progress"),
         ("new_slots", "slot_states"),
-        ("no_pins", "pins"),
+        ("shifted_pins", "pins"),
         ("no_counts", "raw_replies"),
         ("unwrapped_chat", "exact_prompts"),
         ("window", "snapshots"),

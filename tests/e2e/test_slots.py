@@ -120,7 +120,7 @@ def test_replies_that_outgrow_the_pool_together_are_tried_again(tmp_path):
     [
         (lambda: {"model": models.sliding_window_model()}, "extend-only"),
         (lambda: {"model": models.recurrent_model(), "llama_server": models.conda_server()}, "extend-only"),
-        (lambda: {"model": models.recurrent_model(), "llama_server": models.current_server()}, "extend-only"),
+        (lambda: {"model": models.recurrent_model(), "llama_server": models.current_server()}, "full"),
         (lambda: {"mmproj": models.tiny_projector(), "llama_server": models.current_server()}, "full"),
         (without_snapshots, "none"),
         (lambda: without_snapshots() | {"context": None, "shared_context": 2048}, "none"),

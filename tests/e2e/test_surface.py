@@ -37,7 +37,7 @@ def warmslot(tmp_path_factory, bert):
         "chat": chat | {"aliases": ["terse"], "args": [*puppet.ARGS, *FILLING]},
         "both": chat | {"args": [*puppet.ARGS, *POOLING]},
         "seeing": {"model": models.one_layer_model(), "mmproj": models.tiny_projector(), "slots": 2, "context": 512}
-        | {"args": ["--threads", "1", *POOLING]},
+        | {"args": ["--threads", "1", *POOLING], "llama_server": models.conda_server()},
     }
     with Warmslot(folder, models=configured, default_model="chat") as endpoint:
         yield endpoint
@@ -169,7 +169,7 @@ def test_models_have_their_context_and_aliases_with_the_default_first(warmslot):
     terse = warmslot.sdk().models.retrieve("terse")
     assert (terse.context_length, terse.max_model_len, terse.meta["n_ctx"]) == (4096, 4096, 4096)
     assert (terse.root, terse.architecture["input_modalities"]) == ("chat", ["text"])
-    assert listed[-1].architecture["input_modalities"][:2] == ["text", "image"]
+    assert listed[-1].architecture["input_modalities"] == ["text", "image"]
     with pytest.raises(openai.NotFoundError, match="embed, rank, chat, both"):
         warmslot.sdk().models.retrieve("absent")
 

@@ -147,6 +147,8 @@ class Fake:
         prompt = render(body, is_wrapped=not has("unwrapped_chat")) if "messages" in body else body["prompt"]
         if isinstance(prompt, list):
             prompt = "".join(part if isinstance(part, str) else f"{part:04}" for part in prompt)
+        if has("shifted_pins") and "id_slot" in body:
+            body["id_slot"] = (body["id_slot"] + 1) % len(self.slots)
         if (pin := body.get("id_slot", -1)) < 0 or has("no_pins") or (has("no_chat_pins") and "messages" in body):
             idle = [slot for slot in self.slots if not slot.busy] or self.slots
             slot = next((slot for slot in idle if slot.text and prompt.startswith(slot.text[:-8])), None)

@@ -107,7 +107,9 @@ def adapter(path, seed):
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", rank)
     for half, shape in {"a": (rank, SMOLLM2_WIDTH), "b": (SMOLLM2_WIDTH // 3, rank)}.items():
-        writer.add_tensor(f"blk.0.attn_v.weight.lora_{half}", random.normal(0, 0.3, shape).astype(np.float32))
+        writer.add_tensor(
+            f"blk.0.attn_v.weight.lora_{half}", random.normal(0, 0.3 * (1 + seed), shape).astype(np.float32)
+        )
     _finish(writer)
     return path
 

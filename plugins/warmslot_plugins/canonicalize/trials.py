@@ -118,7 +118,9 @@ class Trials:
 
     async def _render(self, messages: Sequence[Message], options: JSON) -> str | None:
         """None if the template refuses."""
-        tools = {"tools": _TOOLS} if options.get("tools") or any("tool_calls" in m for m in messages) else {}
+        has_tools = options.get("tools") or any("tool_calls" in message for message in messages)
+        # The server builds its grammar even to render, and a refusal of that would pass for the template's.
+        tools = {"tools": _TOOLS, "tool_choice": "none"} if has_tools else {}
         try:
             return await self._model.render({**options, "tools": None, **tools, "messages": list(messages)})
         except RequestError as error:

@@ -116,7 +116,7 @@ def _check_part(part: JSON, name: str) -> None:
         raise invalid(f"{name}.type", f"must be one of {', '.join(_PART_TYPES)}{reason}")
     if kind == "text":
         expect(part.get("text"), str, f"{name}.text")
-    elif kind in _VIDEO_TYPES:
+    elif kind in _VIDEO_TYPES and not isinstance(part.get(kind), str):
         video = expect(part.get(kind), dict, f"{name}.{kind}")
         field = "data" if "data" in video else "url"
         expect(video.get(field), str, f"{name}.{kind}.{field}")

@@ -126,15 +126,17 @@ class SelfTest:
     async def _pins(self) -> None:
         if not self._last_slot:
             return
-        # Left to itself, the server would send each second request to the slot that holds the first.
         await self._client.overwrite(self._last_slot)
-        await self._ask(0, prompt=f"{_REPLY}.")
-        elsewhere = await self._ask(self._last_slot, prompt=f"{_REPLY}. So")
-        _require(not elsewhere.counts.cached, "the server ignores `id_slot`")
+        _require(await self._stay_apart({"prompt": _TEXT.strip()}, {"prompt": f"{_TEXT}So"}), "`id_slot` is ignored")
         with contextlib.suppress(RefusalError):  # A template may refuse any chat, and that is no fault of pins.
-            first, second = [await self._ask(slot, messages=[_MESSAGE]) for slot in (0, self._last_slot)]
-            _require(second.counts.cached < first.counts.total / 2, "the server ignores `id_slot` in a chat")
+            chat = {"messages": [_MESSAGE]}
+            _require(await self._stay_apart(chat, chat), "`id_slot` is ignored in a chat")
         await self._client.overwrite(self._last_slot)
+
+    async def _stay_apart(self, first: JSON, second: JSON) -> bool:
+        """Left to itself, the server would send the second request to the slot that holds the first."""
+        held = (await self._ask(0, **first)).counts.total
+        return (await self._ask(self._last_slot, **second)).counts.cached < held / 2
 
     async def _raw_replies(self) -> None:
         _require(self._found.has(Feature.SLOT_STATES), "it needs `slot_states`")

@@ -202,6 +202,7 @@ class Scheduler:
                 continue
             if _encodes_for(holder, job, plan):
                 holder.awaited |= planner.can_share(holder)
+                job.patient_since = planner.now
                 return None
             # An earlier job's prefill is always worth its wait: the rates may not have been measured yet.
             is_worth_it = planner.can_share(holder) and holder.arrived <= job.arrived
@@ -275,8 +276,9 @@ def _continues(job: Job, slot: Slot) -> bool:
 
 
 def _encodes_for(holder: Job, job: Job, plan: Plan) -> bool:
-    """Whether an earlier job is encoding a picture that `plan` would too. What that costs shows when it ends."""
-    if holder.phase is not Phase.PREFILL or holder.arrived > job.arrived or job.fresh:
+    """Whether an earlier job will soon hand over a picture that `plan` would encode again."""
+    is_long_reply = holder.phase is Phase.DECODE and holder.max_tokens > FEW_TOKENS
+    if is_long_reply or holder.arrived > job.arrived or job.fresh:
         return False
     return job.content.pictures_from(holder.content.shared_with(job.content)) < plan.pictures
 

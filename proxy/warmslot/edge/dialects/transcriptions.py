@@ -11,7 +11,8 @@ from aiohttp.http import HttpProcessingError
 
 from warmslot.edge.body import invalid, optional
 from warmslot.edge.dialects.base import Dialect, event
-from warmslot.edge.dialects.translation import one_chat, report_ignored, text_part
+from warmslot.edge.dialects.ignored import report_ignored
+from warmslot.edge.dialects.translation import one_chat, text_part
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request
 
