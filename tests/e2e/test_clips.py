@@ -101,7 +101,8 @@ def test_clips_under_the_same_words_are_told_apart_and_each_stays_warm(warmslot,
 
 @each_kind
 def test_after_a_trim_the_clips_that_stay_are_encoded_by_idle_prefill(tmp_path, listed, model):
-    with Warmslot(tmp_path, listed[model] | {"context": 850}, plugins={"overflow": {"policy": "trim"}}) as warmslot:
+    keys = listed[model] | {"context": 850, "llama_server": models.current_server()}
+    with Warmslot(tmp_path, keys, plugins={"overflow": {"policy": "trim"}}) as warmslot:
         messages = []
         for turn in range(9):
             answer = warmslot.chat(messages := [*messages, showing(KINDS[model](turn), "And this?")], **PLAIN)

@@ -27,12 +27,14 @@ def warmslot(tmp_path_factory, decider):
     text = QUICK | {"model": models.one_layer_model()}
     old = text | {"llama_server": programs.llama_server(9222)}
     listed = {"chat": text, "old": old, "decide": QUICK | {"model": decider}}
-    with Warmslot(tmp_path_factory.mktemp("decisions"), models=listed) as warmslot:
+    with Warmslot(
+        tmp_path_factory.mktemp("decisions"), models=listed, llama_server=models.current_server()
+    ) as warmslot:
         yield warmslot
 
 
 def test_the_answers_are_the_bare_servers_without_the_models_path(warmslot, decider, tmp_path):
-    with Bare(tmp_path, decider, "-t", 1, "-c", 2048) as bare:
+    with Bare(tmp_path, decider, "-t", 1, "-c", 2048, binary=models.current_server()) as bare:
         theirs = bare.ok(ROUTE, ASKED)
     ours = warmslot.ok(ROUTE, ASKED | {"model": "decide"})
     assert (ours.keys(), ours["model"], ours["usage"]) == (theirs.keys(), "decide", theirs["usage"])
