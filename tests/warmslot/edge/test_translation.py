@@ -214,3 +214,24 @@ def test_a_summary_is_kept_and_a_system_message_with_nothing_left_is_not():
         ("tool", "[The tool failed]"),
     ]
     assert request.notes["ignored"] == ["messages[].clear_at", "block tool_removal"]
+
+
+@pytest.mark.parametrize(
+    ("block", "param", "problem"),
+    [
+        ({"type": "text", "text": 1}, ".text", "must be a string"),
+        ({"text": "a"}, ".type", "is required"),
+        ("a", "", "must be an object"),
+        ({"type": "image", "source": {"type": "file"}}, ".source.type", "keeps no files"),
+        ({"type": "tool_result", "tool_use_id": "c", "content": [IMAGE] * 1001}, ".content", "limit of 1000"),
+    ],
+)
+def test_an_error_names_its_field_as_the_client_wrote_it(block, param, problem):
+    with pytest.raises(RequestError, match=problem) as refusal:
+        messages({"messages": [{"role": "user", "content": [IMAGE, block]}]})
+    assert (refusal.value.code, refusal.value.param) == ("invalid_value", f"messages[0].content[1]{param}")
+
+
+@pytest.mark.parametrize("dialect", [messages, responses])
+def test_unknown_fields_travel_along(dialect):
+    assert dialect(copy.deepcopy(VALID[dialect]) | {"mirostat": 2}).requests[0].body["mirostat"] == 2

@@ -3,7 +3,7 @@
 from warmslot.edge.body import expect, invalid, objects, optional
 from warmslot.edge.dialects.custom_tools import custom_arguments, custom_parameters
 from warmslot.edge.dialects.ignored import report_options
-from warmslot.edge.dialects.translation import function_call, function_tool, text_part
+from warmslot.edge.dialects.translation import function_call, function_choice, function_tool, text_part
 from warmslot.edge.validation import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from warmslot.plugin import JSON, Message, Request
 
@@ -26,7 +26,7 @@ def rewrite_functions(body: JSON, origin: Request) -> bool:
         case "auto" | "none" as mode:
             body["tool_choice"] = mode
         case {"name": chosen} if any(function["name"] == chosen for _, function in functions):
-            body["tool_choice"] = {"type": "function", "function": {"name": chosen}}
+            body["tool_choice"] = function_choice(chosen)
         case _:
             raise invalid("function_call", 'must be "auto", "none", or name one of `functions`')
     return True

@@ -1,6 +1,8 @@
 """What the translations into chat have in common."""
 
-from warmslot.edge.body import expect, optional
+from collections.abc import Iterable
+
+from warmslot.edge.body import optional
 from warmslot.edge.dialects.base import fan_out
 from warmslot.edge.validation import check_chat
 from warmslot.plugin import JSON, Request
@@ -27,8 +29,8 @@ def function_call(identity: str, name: str, arguments: str) -> JSON:
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def text_field(holder: JSON, field: str, within: str) -> str:
-    return expect(holder.get(field), str, f"{within}.{field}")
+def function_choice(name: str) -> JSON:
+    return {"type": "function", "function": {"name": name}}
 
 
 def text_part(text: str) -> JSON:
@@ -45,8 +47,9 @@ def audio_part(url: str) -> JSON:
     return {"type": "input_audio", "input_audio": source}
 
 
-def as_content(parts: list[JSON]) -> str | list[JSON]:
+def as_content(parts: Iterable[JSON]) -> str | list[JSON]:
     """Text alone becomes one string, joined as llama-server would join it."""
+    parts = list(parts)
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts

@@ -5,14 +5,12 @@ from typing import Any, ClassVar
 
 import orjson
 
-from warmslot.edge.body import expect, invalid, optional
 from warmslot.edge.dialects import unserved
 from warmslot.edge.dialects.blocks import Block, BlockDialect, named_event
 from warmslot.edge.dialects.messages.history import translate_history
 from warmslot.edge.dialects.messages.options import translate_options
+from warmslot.edge.dialects.messages.request import MessagesRequest
 from warmslot.edge.dialects.translation import one_chat
-from warmslot.edge.sampling import MAX_STOPS
-from warmslot.edge.stops import MAX_STOP_CHARS
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request
 
@@ -40,9 +38,9 @@ class Messages(BlockDialect):
 
     def parse(self, body: JSON, origin: Request) -> list[Request]:
         self._started = False
-        self.stops = _stops(body)
-        body["messages"] = translate_history(body.pop("system", None), body.get("messages"), origin)
-        translate_options(body, origin)
+        request = MessagesRequest.read(body)
+        self.stops = [stop for stop in request.stop_sequences if stop]
+        body = {"messages": translate_history(request, origin), **translate_options(request, origin)}
         # The prompt's length comes with its progress, in time for the first event.
         body["return_progress"] = True
         return one_chat(body, origin)
@@ -111,14 +109,6 @@ class Messages(BlockDialect):
         else:
             reason = "max_tokens"
         return {"stop_reason": reason, "stop_sequence": word}
-
-
-def _stops(body: JSON) -> list[str]:
-    stops = [expect(stop, str, "stop_sequences[]") for stop in optional(body, "stop_sequences", list, [])]
-    body.pop("stop_sequences", None)
-    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARS for stop in stops):
-        raise invalid("stop_sequences", f"may have {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters")
-    return [stop for stop in stops if stop]
 
 
 def _content(block: Block, text: str) -> JSON:

@@ -12,6 +12,7 @@ from warmslot.edge.dialects.blocks import Block, BlockDialect, named_event, reas
 from warmslot.edge.dialects.custom_tools import custom_input
 from warmslot.edge.dialects.responses.items import History
 from warmslot.edge.dialects.responses.options import echo_of, translate_options
+from warmslot.edge.dialects.responses.request import ResponsesRequest
 from warmslot.edge.dialects.responses.store import ResponseStore
 from warmslot.edge.dialects.responses.tools import Toolbox
 from warmslot.edge.dialects.translation import one_chat
@@ -33,27 +34,24 @@ class Responses(BlockDialect):
         super().__init__(body, origin)
 
     def parse(self, body: JSON, origin: Request) -> list[Request]:
-        echo = echo_of(body)
+        request, echo = ResponsesRequest.read(body), echo_of(body)
         # Encoded now, since checks and plugins change tools and messages in place.
         self._echo = echo | {field: orjson.Fragment(orjson.dumps(echo[field])) for field in ("tools", "text")}
-        self._toolbox.add(echo["tools"], "tools")
+        self._toolbox.add(request.tools, "tools")
         history = History(self._toolbox, self._store, origin)
-        previous = echo["previous_response_id"]
-        if body.get("input") is None and not previous:
+        history.add_all(request.input)
+        self._question = orjson.dumps(history.messages) if request.store else b""
+        instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        earlier = self._store.history(request.previous_response_id) if request.previous_response_id else []
+        if body.get("input") is None and not earlier:
             raise invalid("input", "is required")
-        history.add_all([] if body.get("input") is None else body["input"])
-        self._question = orjson.dumps(history.messages) if echo["store"] else b""
-        instructions = [{"role": "system", "content": echo["instructions"]}] if echo["instructions"] else []
-        body["messages"] = [*instructions, *(self._store.history(previous) if previous else ()), *history.messages]
-        if not body["messages"]:
+        if not (messages := [*instructions, *earlier, *history.messages]):
             raise invalid("input", "is empty")
 
-        for field in ("input", "instructions", "previous_response_id", "tools", "parallel_tool_calls"):
-            body.pop(field, None)
-        body["tool_choice"] = self._toolbox.choice(body.get("tool_choice"))
+        body = translate_options(request)
+        body |= {"messages": messages, "tool_choice": self._toolbox.choice(request.tool_choice)}
         if self._toolbox.functions:
-            body |= {"tools": self._toolbox.functions, "parallel_tool_calls": echo["parallel_tool_calls"]}
-        translate_options(body)
+            body |= {"tools": self._toolbox.functions, "parallel_tool_calls": request.parallel_tool_calls}
         return one_chat(body, origin)
 
     def whole(self, replies: Sequence[Reply]) -> JSON:

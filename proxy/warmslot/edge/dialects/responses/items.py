@@ -1,27 +1,17 @@
 """The Responses API's input items, as chat messages."""
 
-import base64
-from typing import Any
+from collections.abc import Iterator
 
-from warmslot.edge.body import expect, invalid, objects, optional
+from warmslot.edge.body import invalid
 from warmslot.edge.dialects.custom_tools import custom_arguments
 from warmslot.edge.dialects.ignored import report_ignored
+from warmslot.edge.dialects.responses import request as api
 from warmslot.edge.dialects.responses.store import ResponseStore
 from warmslot.edge.dialects.responses.tools import Toolbox, flat_name
-from warmslot.edge.dialects.translation import (
-    as_content,
-    audio_part,
-    function_call,
-    image_part,
-    text_field,
-    text_part,
-)
-from warmslot.edge.validation import MAX_MESSAGES, MAX_PARTS
+from warmslot.edge.dialects.translation import as_content, audio_part, function_call, image_part, text_part
 from warmslot.plugin import JSON, Message, Request
 
-MAX_ITEMS = 3 * MAX_MESSAGES
 MAX_REFERENCES = 1_000
-_TEXTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 
 
 class History:
@@ -32,47 +22,34 @@ class History:
         self._toolbox = toolbox
         self._store = store
         self._origin = origin
-        self._references = 0
 
-    def add_all(self, items: Any) -> None:
-        if isinstance(items, str):
-            items = [{"role": "user", "content": items}]
-        elif not isinstance(items, list):
-            raise invalid("input", "must be a string or an array of items")
-        for name, item in objects(items, "input", MAX_ITEMS):
-            is_reference = item.get("type") in (None, "item_reference") and "id" in item and "role" not in item
-            self._add(self._referred(item, name) if is_reference else item, name)
-
-    def _referred(self, reference: JSON, name: str) -> JSON:
-        self._references += 1
-        if self._references > MAX_REFERENCES:
+    def add_all(self, items: list[api.Item]) -> None:
+        if sum(isinstance(item, api.Reference) for item in items) > MAX_REFERENCES:
             raise invalid("input", f"has more than {MAX_REFERENCES} item references")
-        return self._store.item(text_field(reference, "id", name), f"{name}.id")
+        for index, item in enumerate(items):
+            self._add(item, f"input[{index}]")
 
-    def _add(self, item: JSON, name: str) -> None:
-        match kind := optional(item, "type", str, "message", within=name):
-            case "message":
-                self._add_message(item, name)
-            case "reasoning":
-                self._add_reasoning(item, name)
-            case "function_call":
-                self._add_call(item, name, text_field(item, "arguments", name) or "{}")
-            case "custom_tool_call":
-                self._add_call(item, name, custom_arguments(text_field(item, "input", name)))
-            case "function_call_output" | "custom_tool_call_output":
-                result = {"role": "tool", "tool_call_id": optional(item, "call_id", str, within=name)}
-                self.messages.append(
-                    {**result, "content": _content(item.get("output"), f"{name}.output", self._origin)}
-                )
-            case "additional_tools":
-                self._toolbox.add(item.get("tools"), f"{name}.tools")
+    def _add(self, item: api.Item, name: str) -> None:
+        match item:
+            case api.Turn():
+                self._add_message(item.role, as_content(self._parts(item.content)))
+            case api.Reasoning():
+                self._add_reasoning(item)
+            case api.FunctionCall():
+                self._add_call(item, item.arguments or "{}")
+            case api.CustomCall():
+                self._add_call(item, custom_arguments(item.input))
+            case api.CallOutput():
+                content = as_content(self._parts(item.output))
+                self.messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+            case api.AdditionalTools():
+                self._toolbox.add(item.tools, f"{name}.tools")
+            case api.Reference():
+                self.add_all(api.ResponsesRequest.read({"input": [self._store.item(item.id, f"{name}.id")]}).input)
             case _:
-                report_ignored(self._origin, f"item {kind}")
+                report_ignored(self._origin, f"item {item.type}")
 
-    def _add_message(self, item: JSON, name: str) -> None:
-        role, content = item.get("role"), _content(item.get("content"), f"{name}.content", self._origin)
-        if role not in ("user", "assistant", "system", "developer"):
-            raise invalid(f"{name}.role", 'must be "user", "assistant", "system" or "developer"')
+    def _add_message(self, role: str, content: str | list[JSON]) -> None:
         last = self._last_reply()
         if role == "assistant" and last and not last["content"]:
             last["content"] = content
@@ -81,19 +58,16 @@ class History:
         else:
             self.messages.append({"role": role, "content": content})
 
-    def _add_reasoning(self, item: JSON, name: str) -> None:
-        field = "content" if item.get("content") else "summary"
-        parts = objects(item.get(field) or [], f"{name}.{field}", MAX_PARTS)
-        if not (text := "\n".join(text_field(part, "text", part_name) for part_name, part in parts)):
-            if item.get("encrypted_content"):
-                report_ignored(self._origin, "encrypted reasoning")
-            return
-        last = self._last_reply()
-        reply = last if last and (last.get("tool_calls") or not last["content"]) else self._new_reply()
-        reply["reasoning_content"] = reply.get("reasoning_content", "") + text
+    def _add_reasoning(self, item: api.Reasoning) -> None:
+        if text := "\n".join(part.text for part in item.content or item.summary):
+            last = self._last_reply()
+            reply = last if last and (last.get("tool_calls") or not last["content"]) else self._new_reply()
+            reply["reasoning_content"] = reply.get("reasoning_content", "") + text
+        elif item.encrypted_content:
+            report_ignored(self._origin, "encrypted reasoning")
 
-    def _add_call(self, item: JSON, name: str, arguments: str) -> None:
-        call = function_call(text_field(item, "call_id", name), flat_name(item, name), arguments)
+    def _add_call(self, item: api.FunctionCall | api.CustomCall, arguments: str) -> None:
+        call = function_call(item.call_id, flat_name(item), arguments)
         (self._last_reply() or self._new_reply()).setdefault("tool_calls", []).append(call)
 
     def _last_reply(self) -> Message | None:
@@ -103,40 +77,18 @@ class History:
         self.messages.append({"role": "assistant", "content": ""})
         return self.messages[-1]
 
-
-def _content(content: Any, param: str, origin: Request) -> str | list[JSON]:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise invalid(param, "must be a string or an array of parts")
-    return as_content([one for name, part in objects(content, param, MAX_PARTS) if (one := _part(part, name, origin))])
-
-
-def _part(part: JSON, name: str, origin: Request) -> JSON | None:
-    kind = expect(part.get("type"), str, f"{name}.type")
-    if kind in _TEXTS:
-        return text_part(text_field(part, _TEXTS[kind], name))
-    if kind in ("input_image", "input_audio") and part.get("file_id"):
-        raise invalid(f"{name}.file_id", "can't be used, as Warmslot keeps no files. Send a URL")
-    if kind == "input_image":
-        url = part.get("image_url")
-        return image_part(expect(url.get("url") if isinstance(url, dict) else url, str, f"{name}.image_url"))
-    if kind == "input_audio":
-        source = optional(part, kind, dict, within=name)
-        return audio_part(text_field(part, "audio_url", name)) if source is None else {"type": kind, kind: source}
-    if kind == "input_file":
-        return text_part(_file_text(part, name))
-    report_ignored(origin, f"part {kind}")
-    return None
-
-
-def _file_text(part: JSON, name: str) -> str:
-    header, _, data = optional(part, "file_data", str, "", within=name).partition(";base64,")
-    if not header.startswith(("data:text/", "data:application/json")):
-        raise invalid(name, "must be a text file, sent as a data URL in `file_data`: llama-server reads no PDF")
-    try:
-        text = base64.b64decode(data).decode()
-    except ValueError:
-        raise invalid(f"{name}.file_data", "is not UTF-8 text in base64") from None
-    title = optional(part, "filename", str, within=name)
-    return f"{title}\n{text}" if title else text
+    def _parts(self, parts: list[api.Part]) -> Iterator[JSON]:
+        for part in parts:
+            match part:
+                case api.Text(text=text) | api.Refusal(refusal=text) | api.File(filename="", file_data=text):
+                    yield text_part(text)
+                case api.File():
+                    yield text_part(f"{part.filename}\n{part.file_data}")
+                case api.Image():
+                    yield image_part(part.image_url)
+                case api.Audio(input_audio=None):
+                    yield audio_part(part.audio_url)
+                case api.Audio():
+                    yield {"type": "input_audio", "input_audio": part.input_audio}
+                case _:
+                    report_ignored(self._origin, f"part {part.type}")

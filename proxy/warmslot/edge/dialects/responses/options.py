@@ -1,61 +1,40 @@
 """The Responses API's options, as chat fields."""
 
-from warmslot.edge.body import expect, invalid, optional
+from warmslot.edge.body import optional
+from warmslot.edge.dialects.responses.request import ResponsesRequest
 from warmslot.edge.dialects.translation import set_thinking
+from warmslot.edge.dialects.typed import SchemaFormat
 from warmslot.plugin import JSON
 
-_REFUSED = {
-    "conversation": "is not supported. Use `previous_response_id` instead",
-    "prompt": "is not supported. Send `instructions` instead",
+_ECHOED: JSON = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p")),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "store": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
 }
-_TRANSLATED = ("max_output_tokens", "reasoning", "text", "include", "metadata", "store", "truncation", *_REFUSED)
 
 
 def echo_of(body: JSON) -> JSON:
     """The fields that a response repeats from its request."""
-    return {
-        "instructions": optional(body, "instructions", str),
-        "max_output_tokens": optional(body, "max_output_tokens", int),
-        "metadata": optional(body, "metadata", dict, {}),
-        "parallel_tool_calls": optional(body, "parallel_tool_calls", bool, True),
-        "previous_response_id": optional(body, "previous_response_id", str),
-        "reasoning": optional(body, "reasoning", dict),
-        "store": optional(body, "store", bool, True),
-        "temperature": body.get("temperature"),
-        "text": optional(body, "text", dict, {"format": {"type": "text"}}),
-        "tool_choice": body.get("tool_choice") or "auto",
-        "tools": optional(body, "tools", list, []),
-        "top_p": body.get("top_p"),
-    }
+    return {field: default if body.get(field) is None else body[field] for field, default in _ECHOED.items()}
 
 
-def translate_options(body: JSON) -> None:
-    for field, problem in _REFUSED.items():
-        if body.get(field):
-            raise invalid(field, problem)
-    if (limit := optional(body, "max_output_tokens", int)) is not None:
-        body["max_tokens"] = limit
-    if effort := optional(optional(body, "reasoning", dict, {}), "effort", str, within="reasoning"):
-        body["reasoning_effort"] = effort
-        set_thinking(body, enabled=effort != "none")
-    if form := optional(optional(body, "text", dict, {}), "format", dict, within="text"):
-        _translate_format(form, body)
-    if "message.output_text.logprobs" in optional(body, "include", list, []) or body.get("top_logprobs"):
-        body |= {"logprobs": True, "top_logprobs": body.get("top_logprobs") or 0}
-    else:
-        body.pop("top_logprobs", None)
+def translate_options(request: ResponsesRequest) -> JSON:
+    body = dict(request.model_extra or {})
+    if request.max_output_tokens is not None:
+        body["max_tokens"] = request.max_output_tokens
     if optional(body, "prompt_cache_options", dict, {}).get("prewarm"):
         body["max_tokens"] = 0
-    for field in (*_TRANSLATED, "background", "context_management"):
+    if effort := request.reasoning.effort:
+        body["reasoning_effort"] = effort
+        set_thinking(body, enabled=effort != "none")
+    if (form := request.text.format).type != "text":
+        body["response_format"] = form.for_chat() if isinstance(form, SchemaFormat) else {"type": form.type}
+    if "message.output_text.logprobs" in request.include or request.top_logprobs:
+        body |= {"logprobs": True, "top_logprobs": request.top_logprobs}
+    for field in ("background", "context_management", "truncation"):
         body.pop(field, None)
-
-
-def _translate_format(form: JSON, body: JSON) -> None:
-    kind = form.get("type")
-    if kind == "json_schema":
-        schema = expect(form.get("schema"), dict, "text.format.schema")
-        body["response_format"] = {"type": kind, kind: {"schema": schema}}
-    elif kind == "json_object":
-        body["response_format"] = {"type": kind}
-    elif kind != "text":
-        raise invalid("text.format.type", 'must be "text", "json_object" or "json_schema"')
+    return body

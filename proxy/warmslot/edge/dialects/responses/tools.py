@@ -1,13 +1,14 @@
 """The Responses API's kinds of tool, as the plain functions that llama-server knows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from warmslot.edge.body import expect, invalid, objects, optional
+from warmslot.edge.body import invalid
 from warmslot.edge.dialects.custom_tools import custom_parameters
 from warmslot.edge.dialects.ignored import report_ignored
-from warmslot.edge.dialects.translation import function_tool
-from warmslot.edge.validation import MAX_TOOLS
+from warmslot.edge.dialects.responses import request as api
+from warmslot.edge.dialects.translation import function_choice, function_tool
+from warmslot.edge.dialects.typed import Unknown
 from warmslot.plugin import JSON, Request
 
 
@@ -16,14 +17,13 @@ class Tool:
     """What the client calls a function."""
 
     name: str
-    namespace: str | None = None
+    namespace: str = ""
     custom: bool = False
 
 
-def flat_name(holder: JSON, param: str, namespace: str | None = None) -> str:
-    name = expect(holder.get("name"), str, f"{param}.name")
-    namespace = namespace or optional(holder, "namespace", str, within=param)
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+def flat_name(named: api.Named, namespace: str = "") -> str:
+    namespace = namespace or named.namespace
+    return f"{namespace.removesuffix('__')}__{named.name}" if namespace else named.name
 
 
 class Toolbox:
@@ -35,53 +35,42 @@ class Toolbox:
     def __getitem__(self, flat: str) -> Tool:
         return self._tools.get(flat) or Tool(flat)
 
-    def add(self, tools: Any, param: str, namespace: str | None = None, preface: str = "") -> None:
-        for name, tool in objects(tools, param, MAX_TOOLS):
-            kind = expect(tool.get("type"), str, f"{name}.type")
-            description = optional(tool, "description", str, "", within=name)
-            if kind == "namespace" and not namespace:
-                self.add(tool.get("tools"), f"{name}.tools", expect(tool.get("name"), str, f"{name}.name"), description)
-            elif kind in ("function", "custom"):
-                # A namespace's description is given once, with its first function.
-                self._add_one(tool, name, namespace, f"{preface}\n\n{description}".strip() if preface else description)
-                preface = ""
-            else:
-                report_ignored(self._origin, f"tool {kind}")
+    def add(self, tools: Sequence[api.Tool], param: str, namespace: str = "", preface: str = "") -> None:
+        for index, tool in enumerate(tools):
+            match tool:
+                case api.Namespace():
+                    self.add(tool.tools, f"{param}[{index}].tools", tool.name, tool.description)
+                case api.Function() | api.Custom():
+                    # A namespace's description is given once, with its first function.
+                    description = f"{preface}\n\n{tool.description}".strip() if preface else tool.description
+                    self._add_one(tool, f"{param}[{index}]", namespace, description)
+                    preface = ""
+                case _:
+                    report_ignored(self._origin, f"tool {tool.type}")
 
-    def choice(self, choice: Any) -> Any:
+    def choice(self, choice: api.ToolChoice) -> str | JSON | None:
         """`tool_choice`, as chat spells it."""
-        if not self.functions:
-            if choice not in (None, "auto", "none"):
-                raise invalid("tool_choice", "asks for a call, but there is no tool that Warmslot can serve")
+        if choice.type == "auto" or (choice.type == "none" and not self.functions):
             return None
-        if not isinstance(choice, dict):
-            return None if choice == "auto" else choice
-        if choice.get("type") != "allowed_tools":
-            return _named(choice, "tool_choice")
-        allowed = objects(choice.get("tools"), "tool_choice.tools", MAX_TOOLS)
-        tools = [_named(tool, name) for name, tool in allowed if tool.get("type") in ("function", "custom")]
-        if not tools:
-            raise invalid("tool_choice.tools", "has no tool that Warmslot can serve")
-        return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode", "auto"), "tools": tools}}
+        match choice:
+            case Unknown(type="none" | "required") if self.functions:
+                return choice.type
+            case api.Named():
+                return function_choice(flat_name(choice))
+            case api.AllowedTools():
+                if tools := [function_choice(flat_name(tool)) for tool in choice.tools if isinstance(tool, api.Named)]:
+                    return {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": tools}}
+        raise invalid("tool_choice", 'must be "auto" or "none", or ask for a tool that Warmslot can serve')
 
-    def _add_one(self, given: JSON, param: str, namespace: str | None, description: str) -> None:
-        flat = flat_name(given, param, namespace)
-        tool = Tool(given["name"], namespace, given["type"] == "custom")
+    def _add_one(self, given: api.Function | api.Custom, param: str, namespace: str, description: str) -> None:
+        flat, tool = flat_name(given, namespace), Tool(given.name, namespace, isinstance(given, api.Custom))
         if flat in self._tools:
             if self._tools[flat] != tool:
                 raise invalid(f"{param}.name", f"gives a second tool the name {flat[:100]!r}")
             return
         self._tools[flat] = tool
-        parameters = self._free_text(given, param) if tool.custom else optional(given, "parameters", dict, within=param)
-        self.functions.append(function_tool(flat, description, parameters))
-
-    def _free_text(self, given: JSON, param: str) -> JSON:
-        form = optional(given, "format", dict, {}, within=param)
-        grammar = optional(form, "definition", str, within=f"{param}.format")
-        return custom_parameters(grammar, self._origin, f"{param}.format")
-
-
-def _named(choice: JSON, param: str) -> JSON:
-    if choice.get("type") not in ("function", "custom"):
-        raise invalid(f"{param}.type", "names a kind of tool that Warmslot can't serve")
-    return {"type": "function", "function": {"name": flat_name(choice, param)}}
+        if isinstance(given, api.Custom):
+            parameters = custom_parameters(given.format.definition, self._origin, f"{param}.format")
+            self.functions.append(function_tool(flat, description, parameters))
+        else:
+            self.functions.append(function_tool(flat, description, given.parameters))
