@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tests.support import models
+from warmslot.cli.template_check.check import Finding, Mode, check_template
+from warmslot.cli.template_check.scenarios import SCENARIOS
 from warmslot.errors import SetupError
-from warmslot.templates.scenarios import SCENARIOS
-from warmslot.templates.survey import Finding, Mode, survey
 
 LEGEND = f"Each cell: tokens waited for beyond the new turns' own, as {' / '.join(Mode)}. `!` is a wrong reply."
 
@@ -31,7 +31,7 @@ def main() -> None:
     census: dict[str, list[Finding]] = {}
     for path in paths:
         try:
-            findings = census[path.stem] = asyncio.run(survey(path.read_text("utf-8-sig"), llama_server))
+            findings = census[path.stem] = asyncio.run(check_template(path.read_text("utf-8-sig"), llama_server))
         except SetupError as error:
             print(_row([path.stem, str(error).splitlines()[0]]))
         else:

@@ -24,8 +24,8 @@ import psutil
 
 from benchmarks.tables import markdown
 from tests.support import forcing, serving
+from warmslot.cli.template_check import scripted_model
 from warmslot.plugin import JSON
-from warmslot.templates import puppet
 
 SCRIPT_LETTERS = 400
 REPLY_TOKENS = 8
@@ -55,7 +55,7 @@ class Client:
         for number in range(requests):
             if number % TURNS == 0:
                 self._script = "".join(self._random.choices(string.ascii_lowercase, k=SCRIPT_LETTERS))
-                self._messages = [{"role": "system", "content": puppet.cue(self._script, "")}]
+                self._messages = [{"role": "system", "content": scripted_model.cue(self._script, "")}]
             messages = [*self._messages, {"role": "user", "content": f"Turn {number}"}]
             try:
                 async with asyncio.timeout(REQUEST_SECONDS):
@@ -90,7 +90,7 @@ class Client:
         return self._judge(messages, *_read(events))
 
     def _judge(self, messages: list[JSON], text: str, prompt_tokens: int) -> str:
-        place = prompt_tokens - puppet.REACH - HEADER_TOKENS
+        place = prompt_tokens - scripted_model.REACH - HEADER_TOKENS
         if text != (expected := self._script[place : place + REPLY_TOKENS]):
             self._findings.wrong.append(f"{text!r} in place of {expected!r}")
             return "wrong"
@@ -120,7 +120,7 @@ class Saboteur:
     def __init__(self, warmslot: serving.Warmslot, seed: int) -> None:
         self._warmslot = warmslot
         self._random = random.Random(seed)
-        words = warmslot.servers()[0].cmdline()
+        words = warmslot.llamacpp()[0].cmdline()
         self._snapshots = Path(words[words.index("--slot-save-path") + 1])
         self.faults: dict[str, Callable[[], bool]] = {
             "server killed": lambda: self._signal(psutil.Process.kill),
@@ -165,7 +165,7 @@ def run(requests: int, clients: int, seed: int, *, every: int = 40) -> Findings:
     """One fault is dealt for `every` so many requests."""
     findings = Findings()
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
-        model = forcing.puppet_model(Path(scratch), "steady", 1024) | {"slots": 4, "replicas": 2, "hang_seconds": 2}
+        model = forcing.scripted(Path(scratch), "steady", 1024) | {"slots": 4, "replicas": 2, "hang_seconds": 2}
         with serving.Warmslot(Path(scratch), model, api_keys=["key-0", "key-1"], key="key-0") as warmslot:
             warmslot.chat([{"role": "user", "content": "Hello"}])
             warmslot.settle()

@@ -10,12 +10,12 @@ from typing import cast
 
 from benchmarks.prose import paragraphs
 from benchmarks.tables import markdown
+from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.plugin import Storage
-from warmslot.servers.capabilities import Capabilities
-from warmslot.slots.prefix import Content, PrefixIndex
-from warmslot.slots.rates import Rates
-from warmslot.slots.scheduler import Scheduler
-from warmslot.slots.state import Job, Phase, Plan, Slot, Snapshot
+from warmslot.scheduler.cost_model import CostModel
+from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
+from warmslot.scheduler.queue import Scheduler
+from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
 SLOTS_A_SERVER = 4
@@ -45,13 +45,13 @@ class Simulation:
         self._prose = [f"{paragraph}\n".encode() for paragraph in paragraphs()]
         self._score = Affinity(AffinitySettings(), cast(Storage, None)).score_slot  # It stores nothing.
         self._index: PrefixIndex[Snapshot] = PrefixIndex()
-        self._scheduler = Scheduler(Rates(Capabilities()), self._index)
+        self._scheduler = Scheduler(CostModel(Capabilities()), self._index)
         for _ in range(slots // SLOTS_A_SERVER):
             self._scheduler.set_up(self._scheduler.add_replica(SLOTS_A_SERVER), True)
 
         systems = [self._text(6) for _ in range(SYSTEM_PROMPTS)]
         self._latest = [
-            _extended(Content("", b"", 0, str(number)), self._random.choice(systems) + self._text(3))
+            _extended(CachedPrefix("", b"", 0, str(number)), self._random.choice(systems) + self._text(3))
             for number in range(conversations)
         ]
         self._snapshots = [Snapshot(content) for content in self._latest]
@@ -70,7 +70,7 @@ class Simulation:
         if len(self._running) >= self._busy_limit:
             slot, job = self._running.popleft()
             self._scheduler.release(slot, job, job.content, self._now)
-            self._recent.append(int(job.content.topic))
+            self._recent.append(int(job.content.conversation_key))
         lately = self._recent and self._random.random() < 0.5
         number = self._random.choice(self._recent if lately else range(len(self._latest)))
         content = self._latest[number] = _extended(self._latest[number], self._text(1))
@@ -91,7 +91,7 @@ class Simulation:
 
     def _carry_out(self, job: Job, plan: Plan) -> None:
         if plan.save and plan.displaced:
-            snapshot = self._snapshots[int(plan.displaced.topic)]
+            snapshot = self._snapshots[int(plan.displaced.conversation_key)]
             snapshot.content = plan.displaced
             self._index.put(snapshot, snapshot.content)
         if isinstance(copied := plan.source, Slot) and copied.job:
@@ -124,7 +124,7 @@ def measure(slots: int, conversations: int, turns: int, seed: int) -> Scaling:
     )
 
 
-def _extended(content: Content, text: bytes) -> Content:
+def _extended(content: CachedPrefix, text: bytes) -> CachedPrefix:
     return replace(content, text=content.text + text, tokens=content.tokens + len(text) // TOKEN_BYTES)
 
 
@@ -138,4 +138,4 @@ def report(slots: int = 1000, conversations: int = 100_000, turns: int = 20_000,
     }
     sizes = [f"{run.slots:,} slots, {run.conversations:,} conversations" for run in (small, large)]
     rows = [[name, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}"] for name, (a, b) in pairs.items()]
-    return markdown(["Measure", *sizes, "Ratio"], rows)
+    return markdown(["Measure", *sizes, "Ewma"], rows)

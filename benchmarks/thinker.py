@@ -5,10 +5,10 @@ from pathlib import Path
 import gguf
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
-from tests.support import models
+from tests.support import models, templates
 from warmslot.provision.files import exclusive, staged
 
-TEMPLATE = Path(__file__).with_name("thinker.jinja")
+TEMPLATE: Path = templates.path_of("thinker")
 # Each takes the place of a token that chat never uses.
 MARKERS = {
     "<repo_name>": "<think>",

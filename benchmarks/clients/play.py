@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from warmslot.cli.template_check import scripted_model
 from warmslot.plugin import JSON
-from warmslot.templates import puppet
 
 CONTEXT = 65536
-ARGS = (*puppet.ARGS, "--override-kv", f"llama.context_length=int:{CONTEXT}")
+ARGS = (*scripted_model.ARGS, "--override-kv", f"llama.context_length=int:{CONTEXT}")
 _TEMPLATE = Path(__file__).with_name("play.jinja")
 _AFTER_CUE = "<|end|>\n<|assistant|>\n"
 
@@ -47,10 +47,10 @@ def write_model(path: Path, call: JSON | None) -> Path:
     replies = {turn.question: _thought(turn) + turn.answer + "\n" for turn in TURNS}
     if call:
         replies[TURNS[1].question] = f"{_thought(TURNS[1])}<call>{json.dumps(call)}</call>"
-    cues = [[question, puppet.cue(reply, _AFTER_CUE)] for question, reply in replies.items()]
-    variables = {"cues": cues, "result_cue": puppet.cue(TURNS[1].answer + "\n", _AFTER_CUE)}
+    cues = [[question, scripted_model.cue(reply, _AFTER_CUE)] for question, reply in replies.items()]
+    variables = {"cues": cues, "result_cue": scripted_model.cue(TURNS[1].answer + "\n", _AFTER_CUE)}
     settings = (f"{{%- set {name} = {json.dumps(value, ensure_ascii=False)} -%}}" for name, value in variables.items())
-    return puppet.write(path, "".join(settings) + _TEMPLATE.read_text())
+    return scripted_model.write(path, "".join(settings) + _TEMPLATE.read_text())
 
 
 def _thought(turn: Turn) -> str:

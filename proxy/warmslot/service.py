@@ -14,16 +14,16 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from warmslot.config.loading import Setup, Source
+from warmslot.api.app import Api
+from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
+from warmslot.backends.local.backend import LocalBackend
 from warmslot.config.values import Address
-from warmslot.edge.app import Edge
-from warmslot.edge.exposure import warn_about_exposure, warn_about_shared_cache
-from warmslot.engine.fleet import Fleet
+from warmslot.config_loader import ConfigSource, ResolvedConfig
+from warmslot.engine.core import Engine
 from warmslot.engine.resources import open_resources
-from warmslot.engine.turns.runner import Runner
 from warmslot.errors import SetupError
+from warmslot.file_watch import Stamps, stamps_of, until_saved
 from warmslot.provision import fetch_default_model
-from warmslot.stamps import Stamps, stamps_of, until_saved
 from warmslot.tasks import in_daemon_thread
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ FIXED_KEYS = ("listen", "state_dir", "cache", "log_format")
 
 
 class Service:
-    def __init__(self, source: Source, setup: Setup) -> None:
+    def __init__(self, source: ConfigSource, setup: ResolvedConfig) -> None:
         self._source = source
         self._setup = setup
         self._stopping = asyncio.Event()
@@ -42,7 +42,7 @@ class Service:
         self._stamps = self._watched()
         self.ready = asyncio.Event()
         self.url = ""
-        self.fleet: Fleet
+        self.engine: Engine
 
     def stop(self) -> None:
         """The first call lets running requests end. The second does not wait for them."""
@@ -56,20 +56,20 @@ class Service:
 
     async def run(self) -> None:
         async with open_resources(self._setup) as resources:
-            self.fleet = Fleet(self._setup, resources)
-            self.fleet.roster.residency.on_first_load = self._check_scopes
+            self.engine = Engine(self._setup, resources)
+            self.engine.registry.loader.on_first_load = self._check_scopes
             try:
                 async with self._listening():
                     await _until(self._stopping, self._start())
                     await _until(self._stopping, self._follow_configuration())
-                    await _until(self._hurry, self.fleet.drain())
+                    await _until(self._hurry, self.engine.drain())
             finally:
-                await self.fleet.stop()
+                await self.engine.stop()
 
     @contextlib.asynccontextmanager
     async def _listening(self) -> AsyncIterator[None]:
         address = self._setup.config.listen
-        runner = web.AppRunner(Edge(self.fleet).app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        runner = web.AppRunner(Api(self.engine).app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         await runner.setup()
         try:
             try:
@@ -89,7 +89,7 @@ class Service:
             name, files = await in_daemon_thread(fetch_default_model)
             self._source = replace(self._source, model=str(files.model), model_name=name)
             self._setup = self._source.load()
-        await self.fleet.start(self._setup)
+        await self.engine.start(self._setup)
         gc.freeze()  # What is loaded now lives for ever, and need not be looked at in each collection.
         self.ready.set()
         for name, model in self._setup.config.models.items():
@@ -102,7 +102,7 @@ class Service:
             self._example(),
         )
 
-    def _check_scopes(self, runner: Runner) -> None:
+    def _check_scopes(self, runner: LocalBackend) -> None:
         server_places = not runner.launched.capabilities.snapshots
         warn_about_shared_cache(self._setup.config, runner.model.name, server_places=server_places)
 
@@ -116,7 +116,7 @@ class Service:
             self._stamps = self._watched()
             try:
                 setup = _as_far_as_live(await asyncio.to_thread(self._source.load), self._setup)
-                await self.fleet.reconfigure(setup)
+                await self.engine.reconfigure(setup)
             except Exception as error:
                 trace = None if isinstance(error, SetupError) else error
                 log.error("The new configuration is ignored, and the old one stays in force: %s", error, exc_info=trace)
@@ -137,7 +137,7 @@ class Service:
         return f"curl {self.url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {data}"
 
 
-def _as_far_as_live(new: Setup, old: Setup) -> Setup:
+def _as_far_as_live(new: ResolvedConfig, old: ResolvedConfig) -> ResolvedConfig:
     kept = {key: getattr(old.config, key) for key in FIXED_KEYS if getattr(old.config, key) != getattr(new.config, key)}
     for key in kept:
         log.warning("A change of `%s` takes effect at the next start.", key)

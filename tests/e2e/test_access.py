@@ -5,7 +5,7 @@ import http.client
 
 import pytest
 
-from tests.support.forcing import puppet_model
+from tests.support.forcing import scripted
 from tests.support.serving import Warmslot, wait_for
 from tests.support.talk import prose, reused, user
 
@@ -24,7 +24,7 @@ KEYS = [
 def with_a_page(folder):
     """A distribution's build may have no chat page of its own."""
     (folder / "index.html").write_text("<p>Chat</p>")
-    model = puppet_model(folder, "steady")
+    model = scripted(folder, "steady")
     return model | {"args": [*model["args"], "--path", folder]}
 
 

@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks import thinker
 from tests.support import fake_server, models, programs
 from tests.support.forcing import talk
 from tests.support.serving import Warmslot
 from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, user
-from tests.support.templates import assistant, call, result
-from warmslot.templates import puppet
+from tests.support.templates import assistant, call, path_of, result
+from warmslot.cli.template_check import scripted_model
 
 HELLO = [user("Hello")]
 
@@ -47,9 +46,12 @@ def test_build_7423_keeps_a_crowd_warm_through_an_upgrade_of_the_state_folder(tm
 
 def test_build_7423_keeps_a_respelled_call_in_a_format_that_it_knows(tmp_path):
     spoken = '<tool_call>\n{"name": "forecast", "arguments": {"days":3,"city":"Oslo"}}\n</tool_call>'
-    asked = [user(puppet.cue(spoken, "<|im_end|>\n<|im_start|>assistant\n"))]
+    asked = [user(scripted_model.cue(spoken, "<|im_end|>\n<|im_start|>assistant\n"))]
     tools = [{"type": "function", "function": {"name": "forecast", "parameters": {"type": "object"}}}]
-    model = {"model": puppet.write(tmp_path / "puppet.gguf", thinker.TEMPLATE.read_text()), "args": puppet.ARGS}
+    model = {
+        "model": scripted_model.write(tmp_path / "puppet.gguf", path_of("thinker").read_text()),
+        "args": scripted_model.ARGS,
+    }
     with Warmslot(tmp_path, QUICK | model, llama_server=programs.llama_server(7423)) as warmslot:
         first = talk(warmslot, "chat", asked, None, tools=tools)
         assert json.loads(first.message["tool_calls"][0]["function"]["arguments"]) == {"days": 3, "city": "Oslo"}
@@ -60,7 +62,7 @@ def test_build_7423_keeps_a_respelled_call_in_a_format_that_it_knows(tmp_path):
 
 def test_build_9222_gets_a_quantized_kv_cache_unless_the_flags_or_the_model_rule_it_out(tmp_path):
     plain = QUICK | {"model": models.one_layer_model(), "llama_server": models.conda_server(), "pad_batches": True}
-    narrow = puppet.write(tmp_path / "narrow.gguf", thinker.TEMPLATE.read_text())
+    narrow = scripted_model.write(tmp_path / "narrow.gguf", path_of("thinker").read_text())
     configured = {
         "default": plain,
         "chosen": plain | {"args": "-t 1 -ctk f16"},
@@ -72,7 +74,7 @@ def test_build_9222_gets_a_quantized_kv_cache_unless_the_flags_or_the_model_rule
         quantized = []
         for name in configured:
             assert "padding_n" not in warmslot.chat(HELLO, model=name)["timings"]
-            quantized += [name] * ("q8_0" in warmslot.servers()[0].cmdline())
+            quantized += [name] * ("q8_0" in warmslot.llamacpp()[0].cmdline())
         assert quantized == ["default"]
         assert warmslot.log.count("using a q8_0 KV cache") == 1
 

@@ -6,17 +6,17 @@ import os
 import pytest
 
 from tests.support import fake_server, models
-from tests.support.forcing import puppet_file
+from tests.support.forcing import scripted_file
 from tests.support.talk import ENDLESS, prose, user
-from warmslot.servers import wrapper
-from warmslot.servers.binary import Binary
-from warmslot.servers.capabilities import Feature
-from warmslot.servers.errors import RefusalError
-from warmslot.servers.metadata import read_metadata
-from warmslot.servers.process import Command
-from warmslot.servers.self_test import SelfTest
-from warmslot.servers.supervisor import Server
-from warmslot.servers.views import Progress
+from warmslot.llamacpp import wrapper
+from warmslot.llamacpp.binary import Binary
+from warmslot.llamacpp.capabilities import Feature
+from warmslot.llamacpp.errors import UpstreamError
+from warmslot.llamacpp.metadata import read_metadata
+from warmslot.llamacpp.process import Command
+from warmslot.llamacpp.self_test import SelfTest
+from warmslot.llamacpp.supervisor import Server
+from warmslot.llamacpp.views import Progress
 
 CHAT = "/v1/chat/completions"
 BINARIES = {
@@ -74,7 +74,7 @@ async def test_it_passes_the_self_test(server, folder):
 
 @pytest.mark.parametrize("binary", [models.llama_server, models.conda_server])
 async def test_a_model_whose_prompts_all_share_a_start_token_passes_it_too(binary, folder):
-    async with running(binary(), folder, puppet_file(folder, "steady")) as server:
+    async with running(binary(), folder, scripted_file(folder, "steady")) as server:
         assert (await SelfTest(server, folder, 48, is_wrapped=True).run()).lost == {}
 
 
@@ -108,7 +108,7 @@ async def test_a_snapshot_resumes_in_another_slot_and_junk_is_refused(server, fo
     assert (await events(server, prompt=f"{prose(2, 60)} and more", id_slot=0))[-1]["timings"]["cache_n"] == held
 
     (folder / "junk").write_bytes(bytes(100))
-    with pytest.raises(RefusalError) as refusal:
+    with pytest.raises(UpstreamError) as refusal:
         await server.client.post("/slots/0?action=restore", {"filename": "junk"})
     assert refusal.value.status == 400
 

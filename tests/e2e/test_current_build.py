@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import model_builders, models
-from tests.support.forcing import puppet_model, saying
+from tests.support.forcing import saying, scripted
 from tests.support.pictures import noise, showing
 from tests.support.serving import Bare, Warmslot, wait_for
 from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, prose, reused, slot_states, user
-from warmslot.templates import puppet
+from warmslot.cli.template_check import scripted_model
 
 CHAT = "/v1/chat/completions"
 FIM = ",".join(f"tokenizer.ggml.fim_{name}_token_id=int:{n}" for name, n in {"pre": 3, "suf": 4, "mid": 5}.items())
@@ -31,11 +31,16 @@ def current(folder, model, **settings):
 
 @pytest.mark.parametrize("binary", [models.current_server, models.conda_server])
 def test_a_reply_that_the_server_cannot_parse_keeps_its_text(tmp_path, binary):
-    model = {"model": puppet.write(tmp_path / "puppet.gguf", CHANNELS), "args": puppet.ARGS, "context": 1024}
+    model = {
+        "model": scripted_model.write(tmp_path / "puppet.gguf", CHANNELS),
+        "args": scripted_model.ARGS,
+        "context": 1024,
+    }
     raw = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final answer<|message|>It is four."
     body = {"messages": [user("Two and two?")], **saying(raw)}
     with Warmslot(tmp_path, model, llama_server=binary()) as warmslot:
         answer, chunks = warmslot.ok(CHAT, body), list(warmslot.events(CHAT, body))
+        assert warmslot.status()["lost"] == {}
     assert answer["choices"][0]["message"] == {
         "role": "assistant",
         "content": "It is four.",
@@ -130,7 +135,7 @@ def test_a_picture_survives_a_restart_in_its_snapshot(tmp_path):
 
 def test_verbose_has_the_raw_reply_and_no_path(tmp_path):
     raw = "<think>Hm.</think>Four."
-    with current(tmp_path, puppet_model(tmp_path, "forgetful")) as warmslot:
+    with current(tmp_path, scripted(tmp_path, "forgetful")) as warmslot:
         answer = warmslot.chat([user("Two and two?")], **saying(raw), verbose=True, return_tokens=True)
         assert warmslot.ok("/detokenize", {"tokens": answer["__verbose"]["tokens"]})["content"] == raw
     assert (answer["__verbose"]["content"], answer["__verbose"]["model"]) == (raw, "chat")
@@ -138,7 +143,7 @@ def test_verbose_has_the_raw_reply_and_no_path(tmp_path):
 
 
 def test_only_its_own_key_can_end_a_replys_reasoning(tmp_path):
-    model = puppet_model(tmp_path, "forgetful", context=16384, loop_guard=False)
+    model = scripted(tmp_path, "forgetful", context=16384, loop_guard=False)
     body = {"messages": [user("Think."), {"role": "assistant", "content": "", "reasoning_content": "x"}]}
     body |= {"reasoning_control": True, "continue_final_message": "reasoning_content", "add_generation_prompt": False}
     with current(tmp_path, model, api_keys=["ann", "bob"], key="ann") as warmslot:

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support import debian, models, programs
-from tests.support.forcing import puppet_file
+from tests.support.forcing import scripted_file
 from tests.support.serving import Warmslot, free_port, wait_for
 from tests.support.talk import Conversation, reused, user
 
@@ -16,7 +16,12 @@ PLAIN = {"grammar": 'root ::= "a"'}
 
 def small(folder, *args):
     """The software device compiles a shader for each kind of operation, which takes seconds. The puppet needs few."""
-    return {"model": puppet_file(folder, "steady"), "slots": 1, "context": 512, "args": ["-t", 1, "--no-warmup", *args]}
+    return {
+        "model": scripted_file(folder, "steady"),
+        "slots": 1,
+        "context": 512,
+        "args": ["-t", 1, "--no-warmup", *args],
+    }
 
 
 def are_warm(rivals, warmslot):

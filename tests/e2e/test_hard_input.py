@@ -6,10 +6,10 @@ import re
 import pytest
 
 from tests.support import models
-from tests.support.forcing import puppet_model, witness
+from tests.support.forcing import scripted, witness
 from tests.support.serving import Warmslot
 from tests.support.talk import QUICK, user
-from warmslot.templates import puppet
+from warmslot.cli.template_check import scripted_model
 
 CHAT = "/v1/chat/completions"
 HELLO = [user("Hello")]
@@ -34,7 +34,7 @@ def endpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hard")
     configured = {
         "chat": QUICK | {"model": models.one_layer_model()},
-        "puppet": puppet_model(folder, "forgetful") | {"preload": True},
+        "puppet": scripted(folder, "forgetful") | {"preload": True},
     }
     with Warmslot(folder, models=configured, plugins=witness(folder), limits={"body": "30MB"}) as warmslot:
         yield warmslot
@@ -117,7 +117,7 @@ def test_a_named_tool_is_the_one_called_and_the_prompt_still_shows_all(warmslot)
         tool("alpha"),
         tool("label", code={"enum": ["A"], "pattern": "[A-Z]+"}, note={"const": "b", "maxLength": 50_000}),
     ]
-    tempted = [user(puppet.cue('<call>{"name": "alpha", "arguments": {}}</call>', "<|end|>\n<|assistant|>\n"))]
+    tempted = [user(scripted_model.cue('<call>{"name": "alpha", "arguments": {}}</call>', "<|end|>\n<|assistant|>\n"))]
     free = warmslot.chat(tempted, model="puppet", tools=tools, max_tokens=300)
     named = warmslot.chat(tempted, model="puppet", tools=tools, max_tokens=300, tool_choice=tool("label"))
     names = [answer["choices"][0]["message"]["tool_calls"][0]["function"]["name"] for answer in (free, named)]

@@ -8,7 +8,7 @@ from tests.support import models
 from tests.support.pictures import file_of, noise
 from tests.support.serving import Warmslot, free_port
 from tests.support.talk import QUICK
-from warmslot.describing.results import open_results
+from warmslot.cli.image_batch.results import open_results
 from warmslot.errors import SetupError
 
 KEY = "a-key-for-the-describe-tests"

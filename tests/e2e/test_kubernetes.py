@@ -10,9 +10,9 @@ import yaml
 from tests.support.kubernetes import ApiServer
 from tests.support.serving import Warmslot, wait_for
 from tests.support.talk import QUICK, user
-from warmslot.config.loading import Source
+from warmslot.backends.remote.kubernetes import follow
 from warmslot.config.schema import KubernetesService
-from warmslot.engine.remote.kubernetes import follow
+from warmslot.config_loader import ConfigSource
 
 FILES = sorted((Path(__file__).parents[2] / "deploy/kubernetes").glob("*.yaml"))
 MANIFESTS = [manifest for path in FILES for manifest in yaml.safe_load_all(path.read_text())]
@@ -51,7 +51,7 @@ def test_the_configurations_in_the_manifests_load(name, tmp_path, monkeypatch):
     for variable, value in KEYS.items():
         monkeypatch.setenv(variable, value)
     (tmp_path / "warmslot.yaml").write_text(CONFIGS[name])
-    assert list(Source(tmp_path / "warmslot.yaml").load().config.models) == ["chat"]
+    assert list(ConfigSource(tmp_path / "warmslot.yaml").load().config.models) == ["chat"]
 
 
 async def test_a_pod_of_a_dual_stack_service_is_listed_once(api, monkeypatch):

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import models
-from tests.support.forcing import puppet_model
+from tests.support.forcing import scripted
 from tests.support.serving import Bare, Warmslot
 from tests.support.talk import ENDLESS, QUICK, prose, reused, user
-from warmslot.templates import puppet
+from warmslot.cli.template_check import scripted_model
 
 HELLO = [user("Hello")]
 TOOLS = [
@@ -65,7 +65,7 @@ def warmslot(tmp_path_factory):
         "chat": chat,
         "capped": chat | {"context": 256, "plugins": {"loop_guard": {"max_tokens": 5}}},
         "timed": chat | {"plugins": {"loop_guard": {"max_seconds": 0.01}}},
-        "puppet": puppet_model(folder, "forgetful") | {"slots": 2},
+        "puppet": scripted(folder, "forgetful") | {"slots": 2},
     }
     with Warmslot(folder, models=configured) as endpoint:
         yield endpoint
@@ -138,7 +138,7 @@ def test_a_reasoning_loop_is_closed_so_that_an_answer_follows(warmslot, stream):
 @pytest.mark.parametrize("cut_after", ['"save"', '{"text": "ab', '"abc"'])
 def test_a_call_that_is_cut_off_never_looks_complete(warmslot, cut_after):
     call = '<call>{"name": "save", "arguments": {"text": "abc"}}</call>'
-    messages = [user(puppet.cue(call, "<|end|>\n<|assistant|>\n"))]
+    messages = [user(scripted_model.cue(call, "<|end|>\n<|assistant|>\n"))]
     limit = call.index(cut_after) + len(cut_after)
     choice = warmslot.chat(messages, model="puppet", tools=TOOLS, max_tokens=limit)["choices"][0]
     assert choice["finish_reason"] == "length"
@@ -150,7 +150,7 @@ def test_a_call_that_is_cut_off_never_looks_complete(warmslot, cut_after):
 
 def test_a_loop_in_a_calls_arguments_is_cut(warmslot):
     call = '<call>{"name": "save", "arguments": {"text": "'
-    messages = [user(puppet.cue(call + "a" * 440, "<|end|>\n<|assistant|>\n"))]
+    messages = [user(scripted_model.cue(call + "a" * 440, "<|end|>\n<|assistant|>\n"))]
     answer = warmslot.chat(messages, model="puppet", tools=TOOLS, max_tokens=-1)
     (made,) = answer["choices"][0]["message"]["tool_calls"]
     assert (answer["choices"][0]["finish_reason"], answer["warmslot"]["stopped"]) == ("length", "repetition")

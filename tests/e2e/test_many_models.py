@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import models
-from tests.support.forcing import puppet_file
+from tests.support.forcing import scripted_file
 from tests.support.serving import Warmslot, wait_for
 from tests.support.talk import ENDLESS, QUICK, Conversation, user
 from tests.support.templates import path_of
@@ -21,7 +21,7 @@ def test_models_load_when_asked_for_and_end_when_idle(tmp_path):
         assert warmslot.loaded() == ["a", "c"]
         conversation = Conversation("idle")
         assert conversation.ask(warmslot, model="b")["model"] == "b"
-        wait_for(lambda: len(warmslot.servers()) == 2, "the idle server's end")
+        wait_for(lambda: len(warmslot.llamacpp()) == 2, "the idle server's end")
         wait_for(lambda: list(warmslot.state.glob("snapshots/v1/*.json")), "its snapshot to reach the disk")
         assert conversation.is_warm(warmslot, model="b")
 
@@ -38,17 +38,17 @@ def test_conversations_are_warm_after_every_swap_and_a_pinned_model_stays(tmp_pa
             conversation.ask(warmslot, model=name)
         for name in "abab":
             assert conversations[name].is_warm(warmslot, model=name)
-            assert (warmslot.loaded(), len(warmslot.servers())) == ([name, "pin"], 2)
+            assert (warmslot.loaded(), len(warmslot.llamacpp())) == ([name, "pin"], 2)
         assert warmslot.status("pin")["events"]["load"] == 1
 
 
 def test_a_file_that_is_replaced_between_loads_is_read_afresh(tmp_path):
-    path = puppet_file(tmp_path, "steady")
+    path = scripted_file(tmp_path, "steady")
     with Warmslot(tmp_path, {"model": path, "slots": 1, "context": 512}) as warmslot:
         templates = []
         for name in ("steady", "strict"):
             warmslot.ok("/admin/unload", {})
-            puppet_file(tmp_path, name).replace(path)
+            scripted_file(tmp_path, name).replace(path)
             templates.append(warmslot.ok("/props")["chat_template"])
     assert templates == [path_of(name).read_text() for name in ("steady", "strict")]
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.dialects import CITY, call, cue, serve
 from tests.support.talk import user
-from warmslot.templates import puppet
+from warmslot.cli.template_check import scripted_model
 
 USUAL = {"model": "puppet", "temperature": 0, "max_tokens": 400}
 WEATHER = {"name": "weather", "description": "Looks it up.", "parameters": CITY}
@@ -111,7 +111,7 @@ def test_a_limit_of_zero_only_evaluates_the_chat(ask):
 
 
 def test_a_limit_of_zero_only_evaluates_the_text(sdk):
-    answer = sdk.completions.create(**USUAL | {"max_tokens": 0}, prompt=puppet.cue("Unsaid.", ""))
+    answer = sdk.completions.create(**USUAL | {"max_tokens": 0}, prompt=scripted_model.cue("Unsaid.", ""))
     assert (answer.choices[0].text, answer.choices[0].finish_reason, answer.usage.completion_tokens) == (
         "",
         "length",
@@ -121,7 +121,7 @@ def test_a_limit_of_zero_only_evaluates_the_text(sdk):
 
 @pytest.mark.parametrize("alternatives", [0, 3])
 def test_text_completions_have_the_legacy_logprobs_whole_and_streamed(warmslot, sdk, alternatives):
-    prompt = puppet.cue("One", "")
+    prompt = scripted_model.cue("One", "")
     fields = USUAL | {"prompt": prompt, "logprobs": alternatives, "max_tokens": 3, "n": 2}
     whole = sdk.completions.create(**fields).choices[1].logprobs
     assert whole.tokens == [entry["token"] for entry in whole.content] == list("One")
@@ -147,7 +147,7 @@ def test_text_completions_have_the_legacy_logprobs_whole_and_streamed(warmslot, 
 def test_a_penalty_window_of_minus_one_is_the_whole_context(warmslot, window, penalty):
     def reply(tokens):
         # The word stands further back than the cue, and so outside a short window.
-        body = {"prompt": "word " + puppet.cue("word", ""), "n_predict": 4, "temperature": 0, window: tokens}
+        body = {"prompt": "word " + scripted_model.cue("word", ""), "n_predict": 4, "temperature": 0, window: tokens}
         return warmslot.ok("/completion", body | penalty)["content"]
 
     assert reply(-1) == reply(4096) != reply(64) == "word"

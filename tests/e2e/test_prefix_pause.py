@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import models, templates
-from tests.support.forcing import Said, in_tokens, puppet_model, saying, talk, witness
+from tests.support.forcing import Said, in_tokens, saying, scripted, talk, witness
 from tests.support.serving import Bare, Warmslot
 from tests.support.talk import prose
 from tests.support.templates import assistant, system, user
@@ -22,7 +22,7 @@ def proxy(tmp_path_factory):
         "worded": worded,
         "hasty": worded | {"plugins": {"canonicalize": {"prefill": False}}},
         "off": worded | {"plugins": {"canonicalize": False}},
-        "forgetful": puppet_model(folder, "forgetful"),
+        "forgetful": scripted(folder, "forgetful"),
     }
     with Warmslot(folder, models=configured, plugins=witness(folder)) as server:
         yield server

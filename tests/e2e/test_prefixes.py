@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from tests.support.forcing import puppet_file, puppet_model, saying, talk, witness
+from tests.support.forcing import saying, scripted, scripted_file, talk, witness
 from tests.support.serving import Bare, Warmslot
 from tests.support.templates import assistant, call, result, system, user
-from warmslot.servers import wrapper
-from warmslot.templates import puppet
-from warmslot.templates.scenarios import TOOLS
+from warmslot.cli.template_check import scripted_model
+from warmslot.cli.template_check.scenarios import TOOLS
+from warmslot.llamacpp import wrapper
 
 NO_PAUSE = {"prefill": False}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -27,11 +27,11 @@ def folder(tmp_path_factory):
 def proxy(folder):
     volatile = {"clocks": True, "tags": ["notes", "reminder"]}
     models = {
-        "steady": puppet_model(folder, "steady", canonicalize=NO_PAUSE, volatile_text=volatile),
-        "forgetful": puppet_model(folder, "forgetful", canonicalize=NO_PAUSE),
-        "keeping": puppet_model(folder, "forgetful", 512, canonicalize=NO_PAUSE | {"keep_reasoning": True}),
-        "off": puppet_model(folder, "forgetful", canonicalize=False),
-        "strict": puppet_model(folder, "strict", canonicalize=NO_PAUSE),
+        "steady": scripted(folder, "steady", canonicalize=NO_PAUSE, volatile_text=volatile),
+        "forgetful": scripted(folder, "forgetful", canonicalize=NO_PAUSE),
+        "keeping": scripted(folder, "forgetful", 512, canonicalize=NO_PAUSE | {"keep_reasoning": True}),
+        "off": scripted(folder, "forgetful", canonicalize=False),
+        "strict": scripted(folder, "strict", canonicalize=NO_PAUSE),
     }
     with Warmslot(folder, models=models, plugins=witness(folder), api_keys=["one", "other"], key="one") as server:
         yield server
@@ -39,7 +39,9 @@ def proxy(folder):
 
 @pytest.fixture(scope="module")
 def bare(folder):
-    with Bare(folder, puppet_file(folder, "forgetful"), "--parallel", 1, "--ctx-size", 4096, *puppet.ARGS) as server:
+    with Bare(
+        folder, scripted_file(folder, "forgetful"), "--parallel", 1, "--ctx-size", 4096, *scripted_model.ARGS
+    ) as server:
         yield server
 
 
@@ -50,7 +52,7 @@ def question(request):
 
 
 def cued(reply, opening=""):
-    return user(puppet.cue(reply, f"<|end|>\n<|assistant|>\n{opening}"))
+    return user(scripted_model.cue(reply, f"<|end|>\n<|assistant|>\n{opening}"))
 
 
 def test_a_trimmed_reply_and_an_empty_think_block_stay_as_the_slot_holds_them(proxy, question):
@@ -239,7 +241,7 @@ def test_a_clock_and_a_moving_reminder_stay_warm_and_never_stale(proxy):
 
 
 def test_replies_are_remembered_across_a_restart(tmp_path, question):
-    settings = {"models": {"chat": puppet_model(tmp_path, "steady")}, "plugins": witness(tmp_path)}
+    settings = {"models": {"chat": scripted(tmp_path, "steady")}, "plugins": witness(tmp_path)}
     with Warmslot(tmp_path, **settings) as server:
         first = talk(server, "chat", [question], REASONED)
     with Warmslot(tmp_path, **settings) as server:

@@ -12,17 +12,17 @@ import pytest
 from PIL import Image
 
 from tests.support import models
-from tests.support.forcing import puppet_file, talk
+from tests.support.forcing import scripted_file, talk
 from tests.support.serving import Bare, Warmslot, free_port, wait_for
 from tests.support.talk import ENDLESS, QUICK, TURN_MARKUP, Conversation, evaluated, prose, reused, user
 from tests.support.templates import assistant
-from warmslot.templates import puppet
+from warmslot.cli.template_check import scripted_model
 
 CHAT = "/v1/chat/completions"
 HELLO = [user("Hello")]
 
 
-class Site(contextlib.ExitStack):
+class RuntimePaths(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self._folder = folder
@@ -43,7 +43,7 @@ class Site(contextlib.ExitStack):
 
 @pytest.fixture
 def site(tmp_path):
-    with Site(tmp_path) as stack:
+    with RuntimePaths(tmp_path) as stack:
         yield stack
 
 
@@ -133,7 +133,7 @@ def test_bare_servers_get_affinity_and_failover_and_no_pins(site, tmp_path):
 
 
 def test_a_bare_server_gets_the_next_turn_prefilled(site, tmp_path):
-    front = site.front([site.bare(puppet_file(tmp_path, "forgetful"), "-np", 1, *puppet.ARGS)])
+    front = site.front([site.bare(scripted_file(tmp_path, "forgetful"), "-np", 1, *scripted_model.ARGS)])
     asked, answer = [user("Think first.")], prose("long", 30)
     talk(front, "chat", asked, f"<think>\nHm.\n</think>\n\n{answer}")
     second = talk(front, "chat", [*asked, assistant(answer), user("More.")])

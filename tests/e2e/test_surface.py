@@ -8,10 +8,10 @@ import pytest
 
 from tests.support import encoders, models, templates
 from tests.support.dialects import CITY, call, cue
-from tests.support.forcing import puppet_model, saying
+from tests.support.forcing import saying, scripted
 from tests.support.serving import Bare, Warmslot, wait_for
 from tests.support.talk import ENDLESS, hanging_request, prose, reused, slot_states, user
-from warmslot.templates import puppet
+from warmslot.cli.template_check import scripted_model
 
 MARKS = {"pre": 300, "suf": 301, "mid": 302}
 OVERRIDES = [f"tokenizer.ggml.fim_{name}_token_id=int:{n}" for name, n in MARKS.items()]
@@ -30,12 +30,12 @@ def bert(tmp_path_factory):
 def warmslot(tmp_path_factory, bert):
     folder = tmp_path_factory.mktemp("surface")
     rules = {"defaults": {"temperature": 0}, "aliases": {"terse": {"set": {"max_tokens": 2}, "strip": ["grammar"]}}}
-    chat = puppet_model(folder, "steady", parameters=rules) | {"slots": 2}
+    chat = scripted(folder, "steady", parameters=rules) | {"slots": 2}
     configured = {
         "embed": {"model": bert, "args": "--embeddings --threads 1"},
         "rank": {"model": bert, "args": "--rerank --threads 1"},
-        "chat": chat | {"aliases": ["terse"], "args": [*puppet.ARGS, *FILLING]},
-        "both": chat | {"args": [*puppet.ARGS, *POOLING]},
+        "chat": chat | {"aliases": ["terse"], "args": [*scripted_model.ARGS, *FILLING]},
+        "both": chat | {"args": [*scripted_model.ARGS, *POOLING]},
         "seeing": {"model": models.one_layer_model(), "mmproj": models.tiny_projector(), "slots": 2, "context": 512}
         | {"args": ["--threads", "1", *POOLING], "llama_server": models.conda_server()},
     }
@@ -107,7 +107,7 @@ def test_embeddings_on_a_chat_model_cost_its_conversations_nothing(warmslot, mod
 def test_an_embedding_outlives_its_servers_death(warmslot):
     body = {"model": "embed", "input": "river"}
     before = warmslot.ok("/v1/embeddings", body)
-    (server,) = (one for one in warmslot.servers() if "--embeddings" in one.cmdline() and "mean" not in one.cmdline())
+    (server,) = (one for one in warmslot.llamacpp() if "--embeddings" in one.cmdline() and "mean" not in one.cmdline())
     server.suspend()
     with ThreadPoolExecutor() as pool:
         try:

@@ -8,8 +8,8 @@ from platformdirs.macos import MacOS
 from platformdirs.unix import Unix
 
 from warmslot import paths
+from warmslot.llamacpp.builds import TESTED_BUILD
 from warmslot.provision import find_llama_server
-from warmslot.provision.builds import TESTED_BUILD
 
 SCRIPT = Path(__file__).parents[2] / "scripts/build_llamacpp.sh"
 STAND_IN = Path(__file__).parent / "stand_in"

@@ -7,9 +7,9 @@ import json
 from PIL import Image
 
 from tests.support import models
-from tests.support.forcing import puppet_model, witness
+from tests.support.forcing import scripted, witness
 from tests.support.serving import Warmslot
-from warmslot.templates import puppet
+from warmslot.cli.template_check import scripted_model
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
@@ -18,13 +18,13 @@ COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}},
 def serve(folder, **settings):
     """A puppet that reasons and calls tools, and a model that sees."""
     seeing = {"model": models.one_layer_model(), "mmproj": models.tiny_projector(), "slots": 1, "context": 2048}
-    configured = {"puppet": puppet_model(folder, "steady") | {"slots": 2}, "seeing": seeing | {"args": "--threads 1"}}
+    configured = {"puppet": scripted(folder, "steady") | {"slots": 2}, "seeing": seeing | {"args": "--threads 1"}}
     return Warmslot(folder, models=configured, plugins=witness(folder), **settings)
 
 
 def cue(reply):
     """A last message that makes the puppet say `reply`."""
-    return puppet.cue(reply, "<|end|>\n<|assistant|>\n")
+    return scripted_model.cue(reply, "<|end|>\n<|assistant|>\n")
 
 
 def call(name, **arguments):

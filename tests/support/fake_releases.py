@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from warmslot.servers.binary import REQUIRED_FLAGS
+from warmslot.llamacpp.binary import REQUIRED_FLAGS
 
 GPU = "  GPU0: Card (8000 MiB, 7000 MiB free)"
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from tests.support import templates
-from warmslot.templates import puppet
+from warmslot.cli.template_check import scripted_model
 
 # A plugin that comes last, and tells the client the final prompt.
 WITNESS = """
@@ -22,15 +22,15 @@ def witness(folder):
     return {"witness": {"path": folder / "witness.py"}}
 
 
-def puppet_file(folder, template):
+def scripted_file(folder, template):
     path = folder / f"{template}.gguf"
-    return path if path.exists() else puppet.write(path, templates.path_of(template).read_text())
+    return path if path.exists() else scripted_model.write(path, templates.path_of(template).read_text())
 
 
-def puppet_model(folder, template, context=4096, **plugins):
+def scripted(folder, template, context=4096, **plugins):
     """A model's configuration. The puppet has a token a byte, so no text has two splits."""
-    model = puppet_file(folder, template)
-    return {"model": model, "slots": 1, "context": context, "args": puppet.ARGS, "plugins": plugins}
+    model = scripted_file(folder, template)
+    return {"model": model, "slots": 1, "context": context, "args": scripted_model.ARGS, "plugins": plugins}
 
 
 def saying(text):
@@ -66,5 +66,5 @@ class Said:
 
 def talk(server, model, messages, reply="OK", headers=None, **fields):
     """`reply` is None when something else forces it."""
-    forced = {"max_tokens": puppet.REACH} if reply is None else saying(reply)
+    forced = {"max_tokens": scripted_model.REACH} if reply is None else saying(reply)
     return Said(server.chat(messages, headers, model=model, **(forced | fields)))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tests.support import debian, model_builders, programs
 from warmslot import paths
+from warmslot.llamacpp.binary import command_of
 from warmslot.provision import fetch_model, find_llama_server
 from warmslot.provision.files import exclusive, staged
-from warmslot.servers.binary import command_of
 
 # Raise this when a builder changes.
 FORMAT_VERSION = 2

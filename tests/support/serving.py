@@ -17,7 +17,7 @@ import psutil
 import yaml
 
 from tests.support import models
-from warmslot.servers.binary import command_of
+from warmslot.llamacpp.binary import command_of
 
 START_SECONDS = 120
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import jinja2
 
-from warmslot.host.chain import Chain
-from warmslot.host.database import Database, PluginStorage
 from warmslot.plugin import Prompt, Reply, Request, RequestError, Turn, text_of
+from warmslot.plugin_manager.database import Database, PluginStorage
+from warmslot.plugin_manager.hook_runner import HookRunner
 
 FOLDER = Path(__file__).with_name("chat_templates")
 
@@ -88,7 +88,7 @@ class Stage:
     def __init__(self, template, plugin_class, **settings):
         self.model = JinjaModel(template)
         plugin = plugin_class(plugin_class.__annotations__["settings"](**settings), storage(plugin_class))
-        self._chain = Chain({"plugin": plugin})
+        self._chain = HookRunner({"plugin": plugin})
         asyncio.run(self._chain.run("model_started", model=self.model))
 
     def prompt(self, messages, reply=None, raw=None, scope="", **fields):

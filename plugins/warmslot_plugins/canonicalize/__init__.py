@@ -23,8 +23,8 @@ from warmslot.plugin import (
     reasoning_of,
 )
 from warmslot_plugins.canonicalize import forms, roles
-from warmslot_plugins.canonicalize.splice import Gap, Spoken, keeps_messages, splice, squash
-from warmslot_plugins.canonicalize.trials import PLACEHOLDER, Trials
+from warmslot_plugins.canonicalize.probe import PLACEHOLDER, TemplateProbe
+from warmslot_plugins.canonicalize.splice import Gap, RawReply, keeps_messages, splice, squash
 
 _PREFILL_FIELDS = ("continue_final_message", "add_generation_prompt")
 
@@ -71,7 +71,7 @@ class Canonicalize(Plugin):
 
     @hook
     def model_started(self, model: Model) -> None:
-        self._trials = Trials(model)
+        self._probe = TemplateProbe(model)
 
     @hook
     async def rewrite_request(self, request: Request) -> None:
@@ -79,7 +79,7 @@ class Canonicalize(Plugin):
             return
         forms.restore_tools(request, self.storage)
         if self.settings.repair_roles:
-            request.messages[:] = await roles.repaired(request.messages, self._trials)
+            request.messages[:] = await roles.repaired(request.messages, self._probe)
         history = _without_prefill(request.messages)
         thread = self._memory.recall(request.scope, history)
         start = thread.turns[-1].index + 1 if thread.turns else 0
@@ -126,7 +126,7 @@ class Canonicalize(Plugin):
         is_open = reply.finish_reason == "length" and (bool(reply.tool_calls) or not reply.content.strip())
         if reply.raw is not None and not is_open and progress.tail:
             history = _without_prefill(request.messages)
-            lead = await self._trials.closing(history[-1]["role"], request.body) if history else ""
+            lead = await self._probe.closing(history[-1]["role"], request.body) if history else ""
             lead = lead if progress.tail.endswith(lead) else ""
             gap = Gap.of(progress.tail[: len(progress.tail) - len(lead)])
             data |= {"gap": list(gap), "lead": lead, "spoken": turn.prompt.opening + reply.raw}
@@ -162,7 +162,7 @@ class Canonicalize(Plugin):
         return known.rstrip(" ") if found else None
 
     async def _give_reasoning(self, message: Message, data: JSON, progress: _Progress) -> None:
-        if data["reasoning"] and await self._trials.takes_reasoning(message):
+        if data["reasoning"] and await self._probe.takes_reasoning(message):
             if not reasoning_of(message):
                 progress.with_our_reasoning.append(message)
             message["reasoning_content"] = data["reasoning"]
@@ -177,13 +177,13 @@ class Canonicalize(Plugin):
             return prompt
         messages = _without_prefill(request.messages)
         replies = [
-            Spoken(
+            RawReply(
                 message=message,
                 reasoning=data["reasoning"],
                 gap=Gap(*data["gap"]),
                 lead=data["lead"],
                 text=data["spoken"],
-                seam=functools.partial(self._trials.seam, message, following["role"], request.body),
+                delimiter=functools.partial(self._probe.delimiter, message, following["role"], request.body),
             )
             for message, following in itertools.pairwise(messages)
             if "gap" in (data := progress.replies.get(id(message), {}))

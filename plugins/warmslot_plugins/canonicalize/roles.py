@@ -9,7 +9,7 @@ import enum
 import orjson
 
 from warmslot.plugin import JSON, Message, reasoning_of, text_of
-from warmslot_plugins.canonicalize.trials import Trials, call, result, said
+from warmslot_plugins.canonicalize.probe import TemplateProbe, call, result, said
 
 INSTRUCTING = ("system", "developer")
 OPENER = "(The conversation begins.)"
@@ -38,8 +38,8 @@ class Shape(enum.Enum):
     CUT_ARGUMENTS = (_U0, call('{"x": "'), _U1)
 
 
-async def repaired(messages: list[Message], trials: Trials) -> list[Message]:
-    repair = _Repair(trials, messages[: _count_ordinary(messages)])
+async def repaired(messages: list[Message], probe: TemplateProbe) -> list[Message]:
+    repair = _Repair(probe, messages[: _count_ordinary(messages)])
     for message in messages[len(repair.history) :]:
         await repair.add(message)
     last = repair.history[-1]
@@ -60,15 +60,15 @@ def _count_ordinary(messages: list[Message]) -> int:
 
 
 class _Repair:
-    def __init__(self, trials: Trials, history: list[Message]) -> None:
+    def __init__(self, probe: TemplateProbe, history: list[Message]) -> None:
         self.history = history
-        self._trials = trials
+        self._probe = probe
         self._begun = bool(history) and history[-1]["role"] not in INSTRUCTING
         self._refusals: dict[Shape, bool] = {}
 
     async def refuses(self, shape: Shape) -> bool:
         if shape not in self._refusals:
-            self._refusals[shape] = not await self._trials.keeps(shape.value)
+            self._refusals[shape] = not await self._probe.keeps(shape.value)
         return self._refusals[shape]
 
     async def add(self, message: Message) -> None:

@@ -49,7 +49,7 @@ class Gap(NamedTuple):
 
 
 @dataclass(slots=True, kw_only=True)
-class Spoken:
+class RawReply:
     """A reply as its slot saw it."""
 
     message: Message
@@ -62,7 +62,7 @@ class Spoken:
     text: str
     """The generation prompt, and what the model wrote."""
 
-    seam: Callable[[], Awaitable[str]]
+    delimiter: Callable[[], Awaitable[str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,7 @@ class Spliced:
     """All of the template's text that was not replaced."""
 
 
-async def splice(rendered: str, replies: Sequence[Spoken], *, keep_reasoning: bool) -> Spliced:
+async def splice(rendered: str, replies: Sequence[RawReply], *, keep_reasoning: bool) -> Spliced:
     pieces: list[str] = []
     untouched: list[str] = []
     copied = place = 0
@@ -85,7 +85,7 @@ async def splice(rendered: str, replies: Sequence[Spoken], *, keep_reasoning: bo
         if rendered.startswith(spoken, start):
             place = start + len(spoken)
             continue
-        if (end := _end_of(reply, rendered, start, await reply.seam())) is None:
+        if (end := _end_of(reply, rendered, start, await reply.delimiter())) is None:
             continue
         if _is_cosmetic(reply, rendered[start:end]) or (keep_reasoning and not _is_moved(reply, rendered, start, end)):
             untouched.append(rendered[copied:start])
@@ -102,23 +102,25 @@ def keeps_messages(spliced: Spliced, rendered: str, others: Sequence[Message]) -
     return kept == len(samples) or kept >= _count_in_order(samples, rendered)
 
 
-def _end_of(reply: Spoken, rendered: str, start: int, seam: str) -> int | None:
+def _end_of(reply: RawReply, rendered: str, start: int, delimiter: str) -> int | None:
     """Where, in the template's text, the model stopped writing."""
-    if not seam.strip() or seam in reply.text:
+    if not delimiter.strip() or delimiter in reply.text:
         return None
-    found = rendered.find(seam, start + len(reply.lead) * rendered.startswith(reply.lead, start))
+    found = rendered.find(delimiter, start + len(reply.lead) * rendered.startswith(reply.lead, start))
     if found < 0:
         return None
-    region, written, solid_seam = squash(rendered[start:found]), squash(reply.text), squash(seam)
+    region, written, solid_delimiter = squash(rendered[start:found]), squash(reply.text), squash(delimiter)
     if calls := reply.message.get("tool_calls"):
         # A call's closing syntax is part of the seam, and the model wrote it.
-        overlap = next((size for size in range(len(solid_seam), 0, -1) if written.endswith(solid_seam[:size])), 0)
+        overlap = next(
+            (size for size in range(len(solid_delimiter), 0, -1) if written.endswith(solid_delimiter[:size])), 0
+        )
         if not overlap or not all(call["function"]["name"] in region for call in calls):
             return None
     else:
         ending = squash(text_of(reply.message))[-ENDING_CHARS:]
         _, present, after = written.rpartition(ending) if ending else ("", "", "")
-        if (ending and not present) or not region.endswith(ending) or not solid_seam.startswith(after):
+        if (ending and not present) or not region.endswith(ending) or not solid_delimiter.startswith(after):
             return None
         overlap = len(after)
     end = found
@@ -128,7 +130,7 @@ def _end_of(reply: Spoken, rendered: str, start: int, seam: str) -> int | None:
     return end + len(common_start(reply.text[len(reply.text.rstrip()) :], rendered[end : end + ENDING_CHARS]))
 
 
-def _is_cosmetic(reply: Spoken, region: str) -> bool:
+def _is_cosmetic(reply: RawReply, region: str) -> bool:
     """Whether the template shows all that the model said. Counting copes with reasoning that echoes the rest."""
     shown, written = squash(region), squash(reply.lead + reply.text)
     reasoning = squash(reply.reasoning)
@@ -136,7 +138,7 @@ def _is_cosmetic(reply: Spoken, region: str) -> bool:
     return has_reasoning and squash(text_of(reply.message)) in shown
 
 
-def _is_moved(reply: Spoken, rendered: str, start: int, end: int) -> bool:
+def _is_moved(reply: RawReply, rendered: str, start: int, end: int) -> bool:
     """Whether the template puts a call's accompanying text later, where it would then stand twice."""
     content = text_of(reply.message).strip()
     is_missing = bool(reply.message.get("tool_calls")) and squash(content) not in squash(rendered[start:end])

@@ -17,8 +17,8 @@ async def turn_markers(model: Model) -> list[str]:
     """Also warns of a template that does not suit the model, the usual cause of a reply that never ends."""
     if model.template is None:
         log.warning("%s has no chat template of its own, so it may not know when to stop.", model.name)
-    seam = await _between(model, [_QUESTION, _ANSWER, {"role": "user", "content": "Qz2"}], "Qz1", "Qz2")
-    tags = _TAG.findall(seam)
+    delimiter = await _between(model, [_QUESTION, _ANSWER, {"role": "user", "content": "Qz2"}], "Qz1", "Qz2")
+    tags = _TAG.findall(delimiter)
     if ordinary := [tag for tag in dict.fromkeys(tags) if len(await model.tokenize(tag)) > 1]:
         log.warning(
             "%s: the chat template's %s is not a special token of the model. Is it the right template?",
@@ -26,8 +26,8 @@ async def turn_markers(model: Model) -> list[str]:
             " and ".join(ordinary),
         )
     if not tags:
-        return [seam.rstrip()] if len(seam.strip()) >= MIN_PLAIN_LENGTH else []
-    header = seam.partition(tags[0])[2].strip()
+        return [delimiter.rstrip()] if len(delimiter.strip()) >= MIN_PLAIN_LENGTH else []
+    header = delimiter.partition(tags[0])[2].strip()
     # Some templates use the same markers between the parts of one reply.
     inside = await _between(model, [_QUESTION, _ANSWER | {"reasoning_content": "Qz3"}], "Qz3", "Qz1")
     return [marker for marker in (tags[0], header) if _TAG.search(marker) and marker not in inside]

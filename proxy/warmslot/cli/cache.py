@@ -28,10 +28,10 @@ def list_snapshots(context: typer.Context, config: ConfigOption = None, model: N
     from rich.filesize import decimal
     from rich.table import Table
 
-    from warmslot.slots.shelf import Shelf
+    from warmslot.snapshots.disk import DiskTier
 
     state = _state(config or context.obj)
-    snapshots = [snapshot for snapshot in Shelf(state).read()[::-1] if model in (None, snapshot.model)]
+    snapshots = [snapshot for snapshot in DiskTier(state).read()[::-1] if model in (None, snapshot.model)]
     table = Table("Snapshot", "Model", "Scope", "Tokens", "Size", "Last used", box=None)
     for snapshot in snapshots:
         scope = snapshot.content.owner[:8] or "-"
@@ -51,15 +51,15 @@ def clear(context: typer.Context, config: ConfigOption = None, model: NameOption
     import shutil
 
     from warmslot.engine.resources import locked
-    from warmslot.host.database import Database
-    from warmslot.servers import capabilities
-    from warmslot.slots.shelf import Shelf
+    from warmslot.llamacpp import capabilities
+    from warmslot.plugin_manager.database import Database
+    from warmslot.snapshots.disk import DiskTier
 
     with locked(_state(config or context.obj)) as state:
-        shelf = Shelf(state)
-        snapshots = [snapshot for snapshot in shelf.open() if model in (None, snapshot.model)]
+        disk_tier = DiskTier(state)
+        snapshots = [snapshot for snapshot in disk_tier.open() if model in (None, snapshot.model)]
         for snapshot in snapshots:
-            shelf.remove(snapshot)
+            disk_tier.remove(snapshot)
         database = Database(state, limit=0)
         database.clear(model)
         database.close()
@@ -68,7 +68,7 @@ def clear(context: typer.Context, config: ConfigOption = None, model: NameOption
 
 
 def _state(config: Path | None) -> Path:
-    from warmslot.config.loading import Source
+    from warmslot.config_loader import ConfigSource
     from warmslot.engine.resources import state_folder
 
-    return state_folder(Source(config).load().config)
+    return state_folder(ConfigSource(config).load().config)

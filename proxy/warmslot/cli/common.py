@@ -8,7 +8,7 @@ from typing import Annotated, ParamSpec
 import typer
 
 from warmslot.errors import SetupError
-from warmslot.operating import logs
+from warmslot.observability import logs
 
 P = ParamSpec("P")
 

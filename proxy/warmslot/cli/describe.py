@@ -10,7 +10,7 @@ from warmslot.cli.common import ConfigOption
 from warmslot.errors import SetupError
 
 if TYPE_CHECKING:
-    from warmslot.describing.askers import Asker
+    from warmslot.cli.image_batch.askers import Asker
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 
@@ -39,9 +39,9 @@ def describe(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from warmslot.describing import files
-    from warmslot.describing.batch import Batch
-    from warmslot.describing.results import open_results
+    from warmslot.cli.image_batch import files
+    from warmslot.cli.image_batch.batch import Batch
+    from warmslot.cli.image_batch.results import open_results
 
     pictures = files.find(paths)
     asking = _asker(config, model, url, api_key, max_tokens)
@@ -69,15 +69,15 @@ def describe(
 def _asker(
     config: Path | None, model: str | None, url: str | None, key: str | None, max_tokens: int
 ) -> AbstractAsyncContextManager["Asker"]:
-    from warmslot.config.loading import Source
-    from warmslot.describing import askers
+    from warmslot.cli.image_batch import askers
+    from warmslot.config_loader import ConfigSource
 
     is_reference = model is not None and (model.startswith("hf:") or model.endswith(".gguf"))
     if url and (config or is_reference):
         raise SetupError("--url names a Warmslot that is running. Leave out --config, and give --model as a name.")
     if is_reference:
-        setup = Source(config, model).load()
+        setup = ConfigSource(config, model).load()
         return askers.started(setup, list(setup.config.models)[-1], max_tokens)
     if config:
-        return askers.started(Source(config).load(), model, max_tokens)
+        return askers.started(ConfigSource(config).load(), model, max_tokens)
     return askers.running(url or DEFAULT_URL, key, model, max_tokens)

@@ -15,10 +15,10 @@ def doctor(config: ConfigOption = None, model: ModelOption = None) -> None:
     """Show the binary, devices and features, and load each model in turn to see what it can use."""
     import uvloop
 
-    from warmslot.config.loading import Source
-    from warmslot.doctor import Doctor
+    from warmslot.cli.diagnosis import Doctor
+    from warmslot.config_loader import ConfigSource
 
-    examiner = Doctor(Source(config, model).load())
+    examiner = Doctor(ConfigSource(config, model).load())
     logging.getLogger("warmslot.engine").setLevel(logging.ERROR)  # The report says it all.
 
     async def show() -> None:
@@ -42,16 +42,16 @@ def tune(
     import uvloop
     import yaml
 
-    from warmslot.config.loading import Source
-    from warmslot.engine.hosting.weights import Weights
+    from warmslot.cli.tuning.bench import Bench, picture, untuned, words
+    from warmslot.cli.tuning.search import candidates, search
+    from warmslot.config_loader import ConfigSource
+    from warmslot.llamacpp.devices import usable_cores
     from warmslot.provision import find_llama_server
-    from warmslot.servers.devices import usable_cores
-    from warmslot.tuning.bench import Bench, picture, untuned, words
-    from warmslot.tuning.search import candidates, search
+    from warmslot.provision.weights import Weights
 
-    name, setup = model, Source(config).load()
+    name, setup = model, ConfigSource(config).load()
     if name not in setup.config.models:
-        setup = Source(config, model).load()
+        setup = ConfigSource(config, model).load()
         name = list(setup.config.models)[-1]
     if not (chosen := setup.config.models[name]).model:
         raise SetupError(f"`{name}` runs elsewhere. Tune it there.")

@@ -10,11 +10,11 @@ from warmslot.cli.common import ConfigOption
 
 def plugins(config: ConfigOption = None) -> None:
     """List each model's plugins in the order in which they run, with their hooks and settings."""
-    from warmslot.config.loading import Source
-    from warmslot.host.discovery import installed_plugins
+    from warmslot.config_loader import ConfigSource
     from warmslot.plugin import Hooks
+    from warmslot.plugin_manager.discovery import installed_plugins
 
-    setup = Source(config, model=None if config else "hf:any/model").load()
+    setup = ConfigSource(config, model=None if config else "hf:any/model").load()
     hooks = [name for name in vars(Hooks) if not name.startswith("_")]
     for model, chosen in setup.plugins.items():
         typer.echo(f"{model}:" if config else "With no configuration:")
@@ -30,15 +30,15 @@ def plugins(config: ConfigOption = None) -> None:
 
 def schema(config: ConfigOption = None) -> None:
     """Print the configuration's JSON Schema, with the plugins that are installed or that --config names."""
-    from warmslot.config.json_schema import json_schema
-    from warmslot.config.loading import Source
-    from warmslot.host.discovery import find_plugin, installed_plugins
+    from warmslot.cli.json_schema import json_schema
+    from warmslot.config_loader import ConfigSource
+    from warmslot.plugin_manager.discovery import find_plugin, installed_plugins
     from warmslot_plugins import BUILT_IN
 
     known = dict(BUILT_IN)
     for name in installed_plugins():
         with contextlib.suppress(LookupError):  # `warmslot check` reports a broken one, if it is used.
             known[name], _ = find_plugin(name, None)
-    for chosen in Source(config).load().plugins.values():
+    for chosen in ConfigSource(config).load().plugins.values():
         known |= {plugin.name: plugin.plugin_class for plugin in chosen}
     typer.echo(json.dumps(json_schema(known), indent=2))

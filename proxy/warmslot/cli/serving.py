@@ -7,7 +7,7 @@ import typer
 
 from warmslot.cli.common import ConfigOption, ModelOption
 from warmslot.errors import SetupError
-from warmslot.operating import logs
+from warmslot.observability import logs
 
 
 def serve(
@@ -18,10 +18,10 @@ def serve(
     """Serve models in the foreground. With no options, fetch and serve a small chat model."""
     import uvloop
 
-    from warmslot.config.loading import Source
+    from warmslot.config_loader import ConfigSource
     from warmslot.service import Service
 
-    source = Source(config, model, listen)
+    source = ConfigSource(config, model, listen)
     setup = source.load()
     logs.configure(setup.config.log_format)
     uvloop.run(Service(source, setup).run_until_signalled())
@@ -32,11 +32,11 @@ def check(
     config: ConfigOption = None,
 ) -> None:
     """Check a configuration and its plugins, and start nothing."""
-    from warmslot.config.loading import Source
+    from warmslot.config_loader import ConfigSource
 
     if not (path := file or config):
         raise SetupError("Name the file to check: warmslot check FILE")
-    setup = Source(path).load()
+    setup = ConfigSource(path).load()
     typer.echo(f"The configuration is valid. It listens on {setup.config.listen}.")
     for name, model in setup.config.models.items():
         plugins = ", ".join(plugin.name for plugin in setup.plugins[name]) or "none"

@@ -9,7 +9,7 @@ import typer
 
 from warmslot.cli.common import ConfigOption
 from warmslot.errors import SetupError
-from warmslot.operating.units import count, duration, share, size
+from warmslot.observability.units import count, duration, share, size
 
 KEY_VARIABLE = "WARMSLOT_API_KEY"
 BAR_WIDTH = 24
@@ -24,9 +24,9 @@ def status(
     import json
 
     from warmslot.config.access import KeyEntry
-    from warmslot.config.loading import Source
+    from warmslot.config_loader import ConfigSource
 
-    settings = Source(config).load().config
+    settings = ConfigSource(config).load().config
     admins = [entry.key for entry in settings.api_keys if isinstance(entry, KeyEntry) and entry.admin]
     plain = [entry for entry in settings.api_keys if isinstance(entry, str)]
     key = os.environ.get(KEY_VARIABLE) or next(iter(admins + plain), None)
@@ -39,8 +39,8 @@ def _fetch(url: str, key: str | None) -> Any:
     import asyncio
 
     from warmslot.errors import RequestError
-    from warmslot.servers.client import Client
-    from warmslot.servers.errors import RefusalError
+    from warmslot.llamacpp.client import Client
+    from warmslot.llamacpp.errors import UpstreamError
 
     async def ask() -> Any:
         client = Client(url, key)
@@ -51,7 +51,7 @@ def _fetch(url: str, key: str | None) -> Any:
 
     try:
         return asyncio.run(ask())
-    except RefusalError as error:
+    except UpstreamError as error:
         hint = f" Set {KEY_VARIABLE}, or pass --config." if error.status in (401, 403) else ""
         raise SetupError(f"{url} answered {error.status}: {error.message}{hint}") from None
     except (RequestError, TimeoutError):

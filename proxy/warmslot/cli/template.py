@@ -16,16 +16,16 @@ def template(target: Target, config: ConfigOption = None) -> None:
     """Show how a chat template breaks prefixes, and what Warmslot does about each."""
     import uvloop
 
-    from warmslot.config.loading import Source
+    from warmslot.cli.template_check.check import check_template
+    from warmslot.cli.template_check.report import report
+    from warmslot.cli.template_check.source import read_template
+    from warmslot.config_loader import ConfigSource
     from warmslot.provision import find_llama_server
-    from warmslot.templates.report import report
-    from warmslot.templates.source import read_template
-    from warmslot.templates.survey import survey
 
-    setup = Source(config).load()
+    setup = ConfigSource(config).load()
     source = read_template(target, setup)
     llama_server = find_llama_server(setup.config.llama_server)
     logging.disable(logging.WARNING)  # Warnings would be about the stand-in model.
     typer.echo("Holding short conversations through the template, on a tiny stand-in model...", err=True)
-    for line in report(uvloop.run(survey(source, llama_server))):
+    for line in report(uvloop.run(check_template(source, llama_server))):
         typer.echo(line)

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model
 
 from warmslot.config.access import ApiKey
 from warmslot.config.values import Address, Count, Listen, Program, Reference, Seconds, Size, Url, Words
-from warmslot.servers.flags import DEVICE_FLAGS, UserFlags, value_of
+from warmslot.llamacpp.flags import DEVICE_FLAGS, UserFlags, value_of
 from warmslot.strict import ConfigPath, StrictModel, mistake_at, suggest
 
 MB = 1024**2

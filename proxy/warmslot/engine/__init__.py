@@ -1,1 +1,1 @@
-"""A request's way from the edge to a slot and back, and the models that it passes through."""
+"""The configured models: which one answers a request, and loading and swapping them."""

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeAlias
 
-from warmslot.config.loading import Setup
+from warmslot.backends.local.backend import LocalBackend
 from warmslot.config.schema import ModelConfig
+from warmslot.config_loader import ResolvedConfig
 from warmslot.engine.resources import Resources
-from warmslot.engine.turns.runner import Runner
 from warmslot.errors import SetupError
-from warmslot.host.chain import Chain
-from warmslot.host.database import Database, PluginStorage
-from warmslot.host.discovery import ChosenPlugin
+from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON, ModelCard, Plugin
-from warmslot.servers.supervisor import Server
+from warmslot.plugin_manager.database import Database, PluginStorage
+from warmslot.plugin_manager.discovery import ChosenPlugin
+from warmslot.plugin_manager.hook_runner import HookRunner
 
 Commit: TypeAlias = Callable[[], None]
 
@@ -24,36 +24,36 @@ _LIVE_KEYS = {"aliases", "preload", "pinned", "unload_after", "memory", "plugins
 
 
 @dataclass(frozen=True)
-class Spec:
+class ModelSpec:
     """All that the configuration says of one model, with its plugins made."""
 
     config: ModelConfig
     llama_server: Path | None
     plugins: list[ChosenPlugin]
     instances: dict[str, Plugin] = field(compare=False)
-    chain: Chain = field(compare=False)
+    hooks: HookRunner = field(compare=False)
 
     @classmethod
-    def of(cls, name: str, setup: Setup, database: Database, earlier: "Spec | None" = None) -> Self:
+    def of(cls, name: str, setup: ResolvedConfig, database: Database, earlier: "ModelSpec | None" = None) -> Self:
         config, plugins = setup.config.models[name], setup.plugins[name]
         if earlier and earlier.plugins == plugins:
-            instances, chain = earlier.instances, earlier.chain
+            instances, hooks = earlier.instances, earlier.hooks
         else:
             instances = {chosen.name: _instantiate(chosen, name, database) for chosen in plugins}
-            chain = Chain(instances)
-        return cls(config, config.llama_server or setup.config.llama_server, plugins, instances, chain)
+            hooks = HookRunner(instances)
+        return cls(config, config.llama_server or setup.config.llama_server, plugins, instances, hooks)
 
-    def has_servers_of(self, other: "Spec") -> bool:
+    def has_servers_of(self, other: "ModelSpec") -> bool:
         ours, theirs = (spec.config.model_dump(exclude=_LIVE_KEYS) for spec in (self, other))
         return ours == theirs and self.llama_server == other.llama_server
 
 
 class Deployment(abc.ABC):
-    def __init__(self, name: str, spec: Spec, resources: Resources) -> None:
+    def __init__(self, name: str, spec: ModelSpec, resources: Resources) -> None:
         self.name = name
         self.spec = spec
         self.resources = resources
-        self.runner: Runner | None = None
+        self.runner: LocalBackend | None = None
         """While its servers run on this machine."""
         self.events: Counter[str] = Counter()
         self.adapters: list[JSON] = []
@@ -78,8 +78,8 @@ class Deployment(abc.ABC):
         return self.spec.config
 
     @property
-    def chain(self) -> Chain:
-        return self.spec.chain
+    def hooks(self) -> HookRunner:
+        return self.spec.hooks
 
     @property
     @abc.abstractmethod
@@ -95,7 +95,7 @@ class Deployment(abc.ABC):
         """Learn what the card needs, without loading the model."""
 
     @abc.abstractmethod
-    async def stage(self, spec: Spec) -> Commit:
+    async def stage(self, spec: ModelSpec) -> Commit:
         """Do all of a change that can fail. Nothing takes effect until the result is called."""
 
 

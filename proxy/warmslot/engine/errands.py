@@ -5,11 +5,11 @@ from typing import Any
 
 import orjson
 
-from warmslot.engine.roster import Backend
-from warmslot.engine.turns.runner import Runner
+from warmslot.backends.local.backend import LocalBackend
+from warmslot.engine.registry import Backend
 from warmslot.errors import RequestError
+from warmslot.llamacpp.errors import BatchTooSmallError, NoProjectorError, ServerLostError, UpstreamError
 from warmslot.plugin import JSON
-from warmslot.servers.errors import BatchTooSmallError, NoProjectorError, RefusalError, ServerLostError
 
 SLICE_INPUTS = 64
 SLICE_BYTES = 16 * 1024
@@ -54,13 +54,15 @@ async def _in_slices(backend: Backend, scope: str, path: str, body: JSON, name: 
     for part in slices(body[name], len(body.get("query", ""))):
         piece = body | {name: body[name][part]}
         try:
-            call = _post(backend, path, piece) if isinstance(backend, Runner) else backend.post(path, piece, scope)
+            call = (
+                _post(backend, path, piece) if isinstance(backend, LocalBackend) else backend.post(path, piece, scope)
+            )
             yield part.start, await call
-        except RefusalError as error:
+        except UpstreamError as error:
             raise _explained(error, name) from None
 
 
-async def _post(runner: Runner, path: str, body: JSON) -> Any:
+async def _post(runner: LocalBackend, path: str, body: JSON) -> Any:
     rota = runner.rota
     if path not in rota.served:
         await _check_served(runner, path)
@@ -72,7 +74,7 @@ async def _post(runner: Runner, path: str, body: JSON) -> Any:
         return await rota.post(path, body)
 
 
-async def _check_served(runner: Runner, path: str) -> None:
+async def _check_served(runner: LocalBackend, path: str) -> None:
     # A reranker accepts embedding requests too, and answers them with nonsense.
     if not await _is_on(runner, path) or (path != "/rerank" and await _is_on(runner, "/rerank")):
         flag = "--rerank" if path == "/rerank" else "--embeddings"
@@ -80,16 +82,16 @@ async def _check_served(runner: Runner, path: str) -> None:
         raise RequestError(message, status=501, code="not_supported")
 
 
-async def _is_on(runner: Runner, path: str) -> bool:
+async def _is_on(runner: LocalBackend, path: str) -> bool:
     """An empty body is refused before it reaches a slot, and the refusal tells whether the route is on."""
     try:
         await runner.model.post(path, {})
-    except RefusalError as error:
+    except UpstreamError as error:
         return error.status != 501
     return True
 
 
-def _explained(error: RefusalError, param: str) -> RequestError:
+def _explained(error: UpstreamError, param: str) -> RequestError:
     if isinstance(error, BatchTooSmallError):
         message = f"{error.message}. Send shorter inputs, or raise `-ub` and `-b` in the model's `args`."
         return RequestError(message, code="context_length_exceeded", param=param)
@@ -106,17 +108,17 @@ async def decide(backend: Backend, scope: str, body: JSON) -> Any:
     """A decision model's answers. The questions go whole, as some models weigh them together."""
     path = "/v1/systemone"
     try:
-        if not isinstance(backend, Runner):
+        if not isinstance(backend, LocalBackend):
             return await backend.post(path, body, scope)
         if path not in backend.rota.served:
             try:
                 await backend.model.post(path, {})
-            except RefusalError as error:
+            except UpstreamError as error:
                 if error.status != 400:  # A server that has the route on misses the `state`, and touches no slot.
                     raise
             backend.rota.served.add(path)
         return await _post(backend, path, body)
-    except RefusalError as error:
+    except UpstreamError as error:
         if error.status == 404 and error.code != "model_not_found":
             message = f"The llama-server of model `{backend.model.name}` is too old for decision models."
             raise RequestError(message, status=501, code="not_supported") from None

@@ -4,22 +4,22 @@ import functools
 import time
 from dataclasses import replace
 
-from warmslot.engine.fleet import Fleet
-from warmslot.engine.remote.relay import Relay
-from warmslot.engine.turns.attempt import Attempt
-from warmslot.engine.turns.generation import Emit, Generation
-from warmslot.engine.turns.runner import Runner
-from warmslot.engine.turns.transcript import Transcript
+from warmslot.backends.local.backend import LocalBackend
+from warmslot.backends.remote.backend import RemoteBackend
+from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
+from warmslot.llamacpp.errors import UpstreamError
+from warmslot.pipeline.accumulator import DeltaAccumulator
+from warmslot.pipeline.attempt import Attempt
+from warmslot.pipeline.generation import Emit, Generation
 from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
-from warmslot.servers.errors import RefusalError
-from warmslot.slots.state import Job
+from warmslot.scheduler.state import Job
 
 
-async def infill(fleet: Fleet, request: Request, emit: Emit | None) -> Reply:
+async def infill(engine: Engine, request: Request, emit: Emit | None) -> Reply:
     """`request` is a completion whose body has `input_prefix`, `input_suffix` and `input_extra`."""
-    async with fleet.running(request) as (backend, trace):
-        if isinstance(backend, Runner):
+    async with engine.running(request) as (backend, trace):
+        if isinstance(backend, LocalBackend):
             reply = await _in_a_slot(backend, request, emit)
         else:
             reply = await _elsewhere(backend, request, emit)
@@ -27,47 +27,49 @@ async def infill(fleet: Fleet, request: Request, emit: Emit | None) -> Reply:
     return reply
 
 
-async def _elsewhere(backend: Relay, request: Request, emit: Emit | None) -> Reply:
+async def _elsewhere(backend: RemoteBackend, request: Request, emit: Emit | None) -> Reply:
     request.limit(backend.model.context, "context")
-    transcript = Transcript(chat=False)
+    accumulator = DeltaAccumulator(chat=False)
     answer = await backend.post("/infill", {**request.body, "n_predict": request.max_tokens}, request.scope)
-    if delta := transcript.read(answer):
-        transcript.add(delta)
+    if delta := accumulator.read(answer):
+        accumulator.add(delta)
         if emit:
             emit(delta)
-    return transcript.close()
+    return accumulator.close()
 
 
-async def _in_a_slot(runner: Runner, request: Request, emit: Emit | None) -> Reply:
+async def _in_a_slot(runner: LocalBackend, request: Request, emit: Emit | None) -> Reply:
     model = runner.model
     await _check_served(runner)
     if request.max_tokens is None:
         request.max_tokens = runner.launched.default_max_tokens
-    await runner.chain.run("rewrite_request", request=request, model=model)
+    await runner.hooks.run("rewrite_request", request=request, model=model)
     request.limit(model.context, "context")
     text = _stand_in(request.body)
-    watchers = await runner.chain.watchers(request, Prompt(text), model)
+    watchers = await runner.hooks.watchers(request, Prompt(text), model)
     content = model.content(request, text)
     content = replace(content, tokens=min(content.tokens, model.context))
     job = Job(
         content=content,
         arrived=time.monotonic(),
         max_tokens=request.max_tokens or 0,
-        score=functools.partial(runner.chain.score_slot, request),
+        score=functools.partial(runner.hooks.score_slot, request),
         room=content.tokens + min(request.max_tokens or 0, model.context // 4),
-        fresh=request.body.get("cache_prompt") is False,
+        no_cache=request.body.get("cache_prompt") is False,
         shift_tokens=runner.shift_tokens(request),
         hint=request.slot_hint,
     )
     generation = Generation(request, request.body, watchers, emit, "/infill")
-    return await Attempt(runner.pool, job, Turn(request, Prompt(text), generation.transcript.reply), generation).reply()
+    return await Attempt(
+        runner.pool, job, Turn(request, Prompt(text), generation.accumulator.reply), generation
+    ).reply()
 
 
-async def _check_served(runner: Runner) -> None:
+async def _check_served(runner: LocalBackend) -> None:
     """A body that is refused before it reaches a slot, so that nothing is evicted for a model that can't do this."""
     try:
         await runner.model.post("/infill", {"input_prefix": "", "input_suffix": "", "input_extra": [{}]})
-    except RefusalError as error:
+    except UpstreamError as error:
         if error.status == 501:
             raise RequestError(error.message.strip(), status=501, code="not_supported") from None
 

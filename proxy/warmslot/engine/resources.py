@@ -10,13 +10,13 @@ import filelock
 import psutil
 
 from warmslot import paths
-from warmslot.config.loading import Setup
+from warmslot.backends.local.launcher import RuntimePaths
 from warmslot.config.schema import GB, Config
-from warmslot.engine.hosting.launching import Site
+from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import SetupError
-from warmslot.host.database import Database
-from warmslot.servers.lifeline import runtime_folder
-from warmslot.slots.store import SnapshotStore
+from warmslot.llamacpp.orphan_guard import runtime_folder
+from warmslot.plugin_manager.database import Database
+from warmslot.snapshots.store import SnapshotStore
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ MAX_DEFAULT_MEMORY = 8 * GB
 
 @dataclass(frozen=True)
 class Resources:
-    site: Site
+    site: RuntimePaths
     store: SnapshotStore
     database: Database
 
@@ -56,7 +56,7 @@ def locked(state: Path) -> Iterator[Path]:
 
 
 @contextlib.asynccontextmanager
-async def open_resources(setup: Setup) -> AsyncIterator[Resources]:
+async def open_resources(setup: ResolvedConfig) -> AsyncIterator[Resources]:
     config = setup.config
     memory = config.cache.memory
     if memory is None:
@@ -75,4 +75,6 @@ async def open_resources(setup: Setup) -> AsyncIterator[Resources]:
         store = SnapshotStore(runtime, state, memory=memory, disk=config.cache.disk)
         await store.open()
         stack.push_async_callback(store.close)
-        yield Resources(Site(runtime, store.folder, state, memory, setup.folder, config.log_prompts), store, database)
+        yield Resources(
+            RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts), store, database
+        )

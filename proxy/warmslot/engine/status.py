@@ -4,25 +4,25 @@ import asyncio
 import time
 from dataclasses import asdict
 
+from warmslot.backends.local.backend import LocalBackend
+from warmslot.backends.remote.worker import Worker
+from warmslot.engine.core import Engine
 from warmslot.engine.deployment import Deployment
-from warmslot.engine.fleet import Fleet
-from warmslot.engine.records.tally import Tally
-from warmslot.engine.remote.deployment import RemoteDeployment
-from warmslot.engine.remote.node import Node
-from warmslot.engine.turns.runner import Runner
+from warmslot.engine.remote import RemoteDeployment
+from warmslot.llamacpp.supervisor import Server
+from warmslot.observability.stats import Stats
 from warmslot.plugin import JSON
-from warmslot.servers.supervisor import Server
-from warmslot.slots.state import Phase, Replica, Slot
+from warmslot.scheduler.state import Phase, Replica, Slot
 
 
-def status(fleet: Fleet) -> JSON:
-    store, history = fleet.resources.store, fleet.journal.history
+def status(engine: Engine) -> JSON:
+    store, history = engine.resources.store, engine.request_log.history
     return {
-        "ready": fleet.ready,
+        "ready": engine.ready,
         "uptime_seconds": time.time() - history.started,
         "tasks": len(asyncio.all_tasks()),
         "totals": asdict(history.total),
-        "models": {name: _model(deployment, fleet) for name, deployment in fleet.deployments.items()},
+        "models": {name: _model(deployment, engine) for name, deployment in engine.deployments.items()},
         "snapshots": {
             "count": len(store.snapshots),
             "memory": {"bytes": store.sizes[False], "limit": store.limits[False]},
@@ -31,36 +31,36 @@ def status(fleet: Fleet) -> JSON:
     }
 
 
-def _model(deployment: Deployment, fleet: Fleet) -> JSON:
-    runner, tally = deployment.runner, fleet.journal.tallies.get(deployment.name) or Tally()
+def _model(deployment: Deployment, engine: Engine) -> JSON:
+    runner, stats = deployment.runner, engine.request_log.stats.get(deployment.name) or Stats()
     model = {
-        "state": fleet.roster.state(deployment),
+        "state": engine.registry.state(deployment),
         "loaded": runner is not None,
         "failure": deployment.failure,
         "context": deployment.card.context,
         "in_flight": deployment.in_flight,
         "waiting": deployment.in_flight,
         "restarts": deployment.restarts,
-        "totals": asdict(tally.sums),
-        "misses": dict(tally.misses),
-        "stopped": dict(tally.stops),
+        "totals": asdict(stats.sums),
+        "misses": dict(stats.misses),
+        "stopped": dict(stats.stops),
         "events": dict(deployment.events),
-        "plugin_seconds": dict(deployment.chain.seconds),
+        "plugin_seconds": dict(deployment.hooks.seconds),
     }
     if isinstance(deployment, RemoteDeployment):
-        nodes = [_node(node) for node in deployment.relay.cluster.nodes.values()]
-        return model | {"waiting": 0, "nodes": nodes}
+        workers = [_worker(worker) for worker in deployment.relay.router.workers.values()]
+        return model | {"waiting": 0, "nodes": workers}
     return model | _running(runner) if runner else model
 
 
-def _running(runner: Runner) -> JSON:
+def _running(runner: LocalBackend) -> JSON:
     pool, capabilities = runner.pool, runner.launched.capabilities
     return {
         "context": runner.model.context,
         "snapshots": "none" if not capabilities.snapshots else "full" if capabilities.rewinds else "extend-only",
         "exact_prompts": runner.model.exact_prompts,
         "build": capabilities.build,
-        "lost": {str(feature): loss for feature, loss in pool.keeper.checks.lost.items()},
+        "lost": {str(feature): loss for feature, loss in pool.snapshots.checks.lost.items()},
         "advice": runner.launched.advice,
         "waiting": len(pool.scheduler.waiting),
         "prefills": len(pool.prefills),
@@ -68,8 +68,14 @@ def _running(runner: Runner) -> JSON:
     }
 
 
-def _node(node: Node) -> JSON:
-    return {"url": node.url, "up": node.up, "kind": node.kind, "failure": node.failure, "in_flight": node.in_flight}
+def _worker(worker: Worker) -> JSON:
+    return {
+        "url": worker.url,
+        "up": worker.up,
+        "kind": worker.kind,
+        "failure": worker.failure,
+        "in_flight": worker.in_flight,
+    }
 
 
 def _server(server: Server, replica: Replica) -> JSON:

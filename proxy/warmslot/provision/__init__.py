@@ -5,13 +5,11 @@ large import; downloads, conversions and installs are `jobs`, each run in a chil
 """
 
 from warmslot.provision.models import ModelFiles, fetch_default_model, fetch_model, has_projector
-from warmslot.provision.reference import check_reference
 from warmslot.provision.server import built_llama_server, find_llama_server, install_llama_server
 
 __all__ = [
     "ModelFiles",
     "built_llama_server",
-    "check_reference",
     "fetch_default_model",
     "fetch_model",
     "find_llama_server",

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path, PurePosixPath
 
+from warmslot.config.reference import HubReference
 from warmslot.errors import SetupError
 from warmslot.provision import drafts
-from warmslot.provision.reference import HubReference
 from warmslot.provision.store import Role
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")

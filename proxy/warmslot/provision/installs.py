@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from warmslot import paths
-from warmslot.provision.builds import CONDA_BUILD, TESTED_TAG
+from warmslot.llamacpp.builds import CONDA_BUILD, TESTED_TAG
 from warmslot.provision.files import staged
 
 # Raise this when the folders or the record change shape. Version 1 holds conda-forge's build alone.

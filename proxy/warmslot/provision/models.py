@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from warmslot.config.reference import PREFIX, HubReference
 from warmslot.errors import SetupError
 from warmslot.provision import gguf_files, store
 from warmslot.provision.child import run_job
-from warmslot.provision.reference import PREFIX, HubReference
 from warmslot.provision.store import Receipt, Role
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from warmslot import paths
 from warmslot.errors import SetupError
-from warmslot.provision import builds
-from warmslot.provision.builds import CONDA_BUILD, TESTED_BUILD, TESTED_TAG
+from warmslot.llamacpp import builds
+from warmslot.llamacpp.builds import CONDA_BUILD, TESTED_BUILD, TESTED_TAG
 from warmslot.provision.child import run_job
 from warmslot.provision.installs import PROGRAM, CondaPrefix, Selection
 

@@ -6,9 +6,9 @@ from enum import StrEnum
 from pathlib import Path
 
 from warmslot import paths
+from warmslot.config.reference import HubReference
 from warmslot.provision import drafts
 from warmslot.provision.files import staged
-from warmslot.provision.reference import HubReference
 
 # Raise this when receipts change shape, or when the converter's output changes in meaning.
 FORMAT_VERSION = 1

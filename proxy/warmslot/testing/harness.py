@@ -8,10 +8,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from warmslot.engine.turns.transcript import Transcript
-from warmslot.host.chain import Chain, PluginError
-from warmslot.host.database import Database, PluginStorage
-from warmslot.host.discovery import check_plugin, settings_class
+from warmslot.pipeline.accumulator import DeltaAccumulator
 from warmslot.plugin import (
     JSON,
     Delta,
@@ -27,7 +24,10 @@ from warmslot.plugin import (
     SlotOption,
     Turn,
 )
-from warmslot.slots.prefix import common_length
+from warmslot.plugin_manager.database import Database, PluginStorage
+from warmslot.plugin_manager.discovery import check_plugin, settings_class
+from warmslot.plugin_manager.hook_runner import HookRunner, PluginError
+from warmslot.scheduler.prefix import common_length
 from warmslot.testing.model import StandIn, tokens_of
 
 P = TypeVar("P", bound=Plugin)
@@ -71,13 +71,13 @@ class Harness(Generic[P]):
         weakref.finalize(self, self._loop.close)
         storage = PluginStorage(database, name, plugin.__name__, plugin)
         self.plugin = plugin(settings_class(plugin).model_validate(dict(settings or {})), storage)
-        self._chain = Chain({plugin.__name__: self.plugin})
-        self._model = StandIn(name, context, self._chain)
+        self._hooks = HookRunner({plugin.__name__: self.plugin})
+        self._model = StandIn(name, context, self._hooks)
         self._held: dict[str, str] = {}
         self.launch = Launch(model=name, template=self._model.template)
         """As `configure_launch` left it."""
-        self._run(self._chain.run("configure_launch", launch=self.launch))
-        self._run(self._chain.run("model_started", model=self._model))
+        self._run(self._hooks.run("configure_launch", launch=self.launch))
+        self._run(self._hooks.run("model_started", model=self._model))
 
     def chat(
         self,
@@ -108,7 +108,7 @@ class Harness(Generic[P]):
         """What `score_slot` makes of a `SlotOption` with these fields. The others are 0."""
         fields: JSON = dict.fromkeys(SlotOption.__annotations__, 0) | option
         try:
-            return self._chain.score_slot(request or Request(body={"messages": []}), SlotOption(**fields))
+            return self._hooks.score_slot(request or Request(body={"messages": []}), SlotOption(**fields))
         except PluginError as error:
             raise error.cause from None
 
@@ -131,15 +131,15 @@ class Harness(Generic[P]):
             record.status, record.error = error.status, error.code or "invalid_request"
             raise
         finally:
-            self._run(self._chain.run("request_ended", record=record))
+            self._run(self._hooks.run("request_ended", record=record))
 
     async def _turn(self, request: Request, deltas: Sequence[Delta], record: Record) -> Outcome:
-        chain, model = self._chain, self._model
-        chosen = await chain.first_text("choose_model", request=request, models=self._cards) or request.model
+        hooks, model = self._hooks, self._model
+        chosen = await hooks.first_text("choose_model", request=request, models=self._cards) or request.model
         if chosen not in self._cards:
             raise LookupError(f"The plugin chose {chosen!r}, which is not one of the harness's `models`.")
         request.model = record.model = chosen
-        await chain.run("rewrite_request", request=request, model=model)
+        await hooks.run("rewrite_request", request=request, model=model)
         prompt = await model.prompt(request)
         reply = await self._generate(request, prompt, deltas)
 
@@ -149,22 +149,22 @@ class Harness(Generic[P]):
         record.cached_tokens = reply.cached_tokens = len(tokens_of(prompt.text[:shared]))
         record.generated_tokens, record.finish_reason = reply.generated_tokens, reply.finish_reason
         turn = Turn(request, prompt, reply)
-        await chain.run("turn_ended", turn=turn, model=model)
-        prefill = await chain.first_text("plan_prefill", turn=turn, model=model)
+        await hooks.run("turn_ended", turn=turn, model=model)
+        prefill = await hooks.first_text("plan_prefill", turn=turn, model=model)
         return Outcome(request=request, prompt=prompt, reply=reply, record=record, prefill=prefill)
 
     async def _generate(self, request: Request, prompt: Prompt, deltas: Sequence[Delta]) -> Reply:
-        watchers = await self._chain.watchers(request, prompt, self._model)
-        transcript, allowed = Transcript(chat=True), deltas[: request.max_tokens]
-        reply, is_cut, stopped = transcript.reply, len(allowed) < len(deltas), None
+        watchers = await self._hooks.watchers(request, prompt, self._model)
+        accumulator, allowed = DeltaAccumulator(chat=True), deltas[: request.max_tokens]
+        reply, is_cut, stopped = accumulator.reply, len(allowed) < len(deltas), None
         for given in allowed:
             reply.generated_tokens += 1
             delta = replace(given, generated=reply.generated_tokens)
             stops = [stop for watcher in watchers if (stop := watcher(delta))]
-            transcript.add(delta)
+            accumulator.add(delta)
             if stopped := stops[0].reason if stops else None:
                 break
-        transcript.close()
+        accumulator.close()
         if reason := stopped or (request.limit_reason if is_cut else None):
             request.notes["stopped"] = reason
         reply.finish_reason = "length" if stopped or is_cut else "tool_calls" if reply.tool_calls else "stop"

@@ -4,8 +4,8 @@ import re
 
 import orjson
 
-from warmslot.host.chain import Chain
 from warmslot.plugin import JSON, Prompt, Request, text_of
+from warmslot.plugin_manager.hook_runner import HookRunner
 
 OPENING = "<|im_start|>assistant\n"
 _TOKEN = re.compile(r"<\|\w+\|>| ?\w+|.", re.DOTALL)
@@ -21,10 +21,10 @@ class StandIn:
     template = "ChatML"
     exact_prompts = True
 
-    def __init__(self, name: str, context: int, chain: Chain) -> None:
+    def __init__(self, name: str, context: int, hooks: HookRunner) -> None:
         self.name = name
         self.context = context
-        self._chain = chain
+        self._hooks = hooks
 
     async def render(self, body: JSON) -> str:
         messages = body["messages"]
@@ -40,7 +40,7 @@ class StandIn:
             own = Prompt(request.body["prompt"])
         else:
             own = Prompt(await self.render({**request.body, "add_generation_prompt": False}), OPENING)
-        return await self._chain.rewrite_prompt(request, own, self)
+        return await self._hooks.rewrite_prompt(request, own, self)
 
     async def tokenize(self, text: str) -> list[bytes]:
         return [token.encode() for token in tokens_of(text)]

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from warmslot.config.loading import Source
+from warmslot.config_loader import ConfigSource
 from warmslot.errors import SetupError
 
 GOOD = """\
@@ -20,7 +20,7 @@ def load(tmp_path):
 
     def read(text, encoding="utf-8"):
         (tmp_path / "w.yaml").write_bytes(text.encode(encoding))
-        return Source(tmp_path / "w.yaml").load()
+        return ConfigSource(tmp_path / "w.yaml").load()
 
     return read
 
@@ -109,7 +109,7 @@ def test_a_value_that_contains_itself_is_refused(load):
 
 
 def test_the_command_line_names_a_model_and_an_address():
-    config = Source(model="hf:Org/Thing-GGUF:Q8_0", listen="[::1]:81").load().config
+    config = ConfigSource(model="hf:Org/Thing-GGUF:Q8_0", listen="[::1]:81").load().config
     assert (list(config.models), str(config.listen)) == (["Thing"], "[::1]:81")
 
 
@@ -117,4 +117,4 @@ def test_the_command_line_names_a_model_and_an_address():
 def test_each_example_loads(path, monkeypatch):
     for name in ("TEAM_KEY", "ADMIN_KEY", "NODE_KEY", "CI_KEY"):
         monkeypatch.setenv(name, name.lower())
-    assert Source(path).load().config.models
+    assert ConfigSource(path).load().config.models

@@ -1,8 +1,8 @@
 import pytest
 
+from warmslot.config.reference import HubReference
 from warmslot.errors import SetupError
 from warmslot.provision.gguf_files import candidates, choose
-from warmslot.provision.reference import HubReference
 from warmslot.provision.store import Role
 
 FILES = [

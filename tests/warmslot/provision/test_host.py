@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from warmslot.provision.builds import TESTED_TAG, Backend
+from warmslot.llamacpp.builds import TESTED_TAG, Backend
 from warmslot.provision.jobs import host as module
 from warmslot.provision.jobs import pinned
 from warmslot.provision.jobs.host import Host, Nvidia

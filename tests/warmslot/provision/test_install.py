@@ -17,8 +17,9 @@ import rattler
 
 from tests.support.fake_releases import GPU, server_script, tarball
 from warmslot.errors import SetupError
-from warmslot.provision import builds, find_llama_server
-from warmslot.provision.builds import TESTED_TAG, Backend
+from warmslot.llamacpp import builds
+from warmslot.llamacpp.builds import TESTED_TAG, Backend
+from warmslot.provision import find_llama_server
 from warmslot.provision.installs import CondaPrefix, Selection
 from warmslot.provision.jobs import pinned, releases, upstream
 from warmslot.provision.jobs.host import Host, Nvidia

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny_llama
+from warmslot.config.reference import HubReference
 from warmslot.errors import SetupError
 from warmslot.provision import ModelFiles, fetch_default_model, fetch_model
 from warmslot.provision.models import DEFAULT, FALLBACK
-from warmslot.provision.reference import HubReference
 from warmslot.provision.store import Receipt, Role
 
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]

@@ -1,7 +1,6 @@
 import pytest
 
-from warmslot.provision import check_reference
-from warmslot.provision.reference import HubReference
+from warmslot.config.reference import HubReference, check_reference
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from tests.support.fake_releases import server_script, tarball
 from tests.support.serving import Warmslot, wait_for
 from tests.support.talk import QUICK, user
 from warmslot.errors import SetupError
-from warmslot.provision import builds, find_llama_server, install_llama_server, server
-from warmslot.provision.builds import TESTED_TAG
+from warmslot.llamacpp import builds
+from warmslot.llamacpp.builds import TESTED_TAG
+from warmslot.provision import find_llama_server, install_llama_server, server
 from warmslot.provision.jobs.host import Host
 
 INSTALL = [sys.executable, "-m", "warmslot", "server", "install"]

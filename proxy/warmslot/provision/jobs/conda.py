@@ -8,7 +8,7 @@ from pathlib import Path
 import rattler
 
 from warmslot.errors import SetupError
-from warmslot.provision.builds import CONDA_BUILD
+from warmslot.llamacpp.builds import CONDA_BUILD
 from warmslot.provision.files import exclusive
 from warmslot.provision.installs import CondaPrefix
 from warmslot.provision.jobs.trial import fault_of

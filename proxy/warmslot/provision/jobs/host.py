@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from warmslot.provision.builds import Backend, version_of
+from warmslot.llamacpp.builds import Backend, version_of
 
 Version = tuple[int, ...]
 

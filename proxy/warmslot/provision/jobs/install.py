@@ -3,8 +3,8 @@
 import logging
 
 from warmslot.errors import SetupError
+from warmslot.llamacpp.builds import BUILD_SCRIPT, TESTED_TAG, Backend, upgrade_command
 from warmslot.provision import installs
-from warmslot.provision.builds import BUILD_SCRIPT, TESTED_TAG, Backend, upgrade_command
 from warmslot.provision.child import serve_job
 from warmslot.provision.files import exclusive
 from warmslot.provision.installs import CondaPrefix, Selection

@@ -12,8 +12,8 @@ import aiohttp
 from pydantic import BaseModel, ValidationError
 
 from warmslot.errors import SetupError
-from warmslot.provision import builds
-from warmslot.provision.builds import LATEST, TESTED_TAG
+from warmslot.llamacpp import builds
+from warmslot.llamacpp.builds import LATEST, TESTED_TAG
 from warmslot.provision.jobs import pinned
 
 API = "https://api.github.com/repos/ggml-org/llama.cpp/releases"

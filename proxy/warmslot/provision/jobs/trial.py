@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from warmslot.errors import SetupError
-from warmslot.servers.binary import Binary
+from warmslot.llamacpp.binary import Binary
 
 
 def fault_of(binary: Path, *, needs_gpu: bool) -> str | None:

@@ -13,8 +13,8 @@ from typing import BinaryIO
 import psutil
 
 from warmslot.errors import SetupError
+from warmslot.llamacpp.builds import Backend
 from warmslot.provision import installs
-from warmslot.provision.builds import Backend
 from warmslot.provision.installs import PROGRAM, Selection
 from warmslot.provision.jobs.host import Host
 from warmslot.provision.jobs.releases import Asset, Release

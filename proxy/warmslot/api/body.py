@@ -1,0 +1,53 @@
+"""Reading a JSON body within bounds."""
+
+import codecs
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON
+from warmslot.validation.fields import MAX_DEPTH, invalid, is_too_deep
+
+
+async def read_json(http: web.Request, limit: int) -> JSON:
+    return parse_json(await _read(http, limit))
+
+
+async def read_body(http: web.Request, limit: int) -> Any:
+    """For the rare route whose body is no object."""
+    return parse_json(b'{"body":%b}' % bytes(await _read(http, limit)))["body"]
+
+
+async def _read(http: web.Request, limit: int) -> bytearray:
+    if (http.content_length or 0) > limit:
+        raise _too_large(limit)
+    data = bytearray()
+    try:
+        while chunk := await http.content.readany():
+            data += chunk
+            if len(data) > limit:
+                raise _too_large(limit)
+    except web.RequestPayloadError:
+        raise RequestError("The body can't be decoded as its headers say.", code="invalid_body") from None
+    return data
+
+
+def _too_large(limit: int) -> RequestError:
+    return RequestError(f"The body is larger than {limit} bytes.", status=413, code="body_too_large")
+
+
+def parse_json(data: bytes | bytearray) -> JSON:
+    try:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise RequestError("The body is UTF-16. JSON must be sent as UTF-8.", code="invalid_json")
+        body = orjson.loads(data[3:] if data.startswith(codecs.BOM_UTF8) else data)
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"The body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise RequestError("The body must be a JSON object.", code="invalid_json")
+    if is_too_deep(body):
+        name = next(name for name, value in body.items() if is_too_deep([value]))
+        raise invalid(name[:100], f"is nested more than {MAX_DEPTH} levels deep")
+    return body

@@ -1,0 +1,42 @@
+"""Anthropic's tools and options, as chat fields."""
+
+from warmslot.api.dialects.ignored import report_ignored
+from warmslot.api.dialects.messages import request as api
+from warmslot.api.dialects.translation import function_choice, function_tool, set_thinking
+from warmslot.plugin import JSON, Request
+from warmslot.validation.fields import invalid
+
+_DROPPED = ("metadata", "cache_control", "container", "mcp_servers", "context_management")
+
+
+def translate_options(request: api.MessagesRequest, origin: Request) -> JSON:
+    body = dict(request.model_extra or {})
+    _translate_tools(request, body, origin)
+    if request.thinking.type:
+        set_thinking(body, enabled=request.thinking.type != "disabled")
+    if request.thinking.budget_tokens:
+        body["thinking_budget_tokens"] = min(request.thinking.budget_tokens, 2**31 - 1)
+    if request.output_config.effort:
+        body["reasoning_effort"] = request.output_config.effort
+    if form := request.output_config.format or request.output_format:
+        body["response_format"] = form.for_chat()
+    for field in _DROPPED:
+        body.pop(field, None)
+    return body
+
+
+def _translate_tools(request: api.MessagesRequest, body: JSON, origin: Request) -> None:
+    for tool in request.tools:
+        if isinstance(tool, api.Tool):
+            body.setdefault("tools", []).append(function_tool(tool.name, tool.description, tool.input_schema))
+        else:
+            report_ignored(origin, f"tool {tool.type}")
+    choice = request.tool_choice
+    if "tools" in body:
+        body.setdefault("parallel_tool_calls", not choice.disable_parallel_tool_use)
+        if isinstance(choice, api.NamedTool):
+            body["tool_choice"] = function_choice(choice.name)
+        elif choice.type != "auto":
+            body["tool_choice"] = "required" if choice.type == "any" else "none"
+    elif choice.type in ("any", "tool"):
+        raise invalid("tool_choice", "asks for a call, but there is no tool that Warmslot can serve")

@@ -1,0 +1,152 @@
+"""The body of a request to the Messages API."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field, model_validator
+
+from warmslot.api.dialects.typed import ByType, SchemaFormat, Typed, Unknown, Whole, at_most, or_string
+from warmslot.api.stops import MAX_STOP_CHARS
+from warmslot.plugin import JSON
+from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from warmslot.validation.sampling import MAX_STOPS
+
+Blocks: TypeAlias = Annotated[
+    list["Block"], at_most(MAX_PARTS), or_string(lambda text: [{"type": "text", "text": text}])
+]
+
+
+class Text(Typed):
+    type: Literal["text"]
+    text: str
+
+
+class Base64Source(Typed):
+    type: Literal["base64"]
+    media_type: str
+    data: str
+
+
+class UrlSource(Typed):
+    type: Literal["url"]
+    url: str
+
+
+class Image(Typed):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, ByType('must be "base64" or "url": Warmslot keeps no files')]
+
+
+class TextSource(Typed):
+    type: Literal["text"]
+    data: str
+
+
+class ContentSource(Typed):
+    type: Literal["content"]
+    content: Blocks
+
+
+class Document(Typed):
+    type: Literal["document"]
+    source: Annotated[
+        TextSource | ContentSource, ByType('must be "text" or "content": llama-server reads no PDF or file')
+    ]
+    title: str = ""
+    context: str = ""
+
+
+class SearchResult(Typed):
+    type: Literal["search_result"]
+    content: Blocks
+    title: str = ""
+    source: str = ""
+
+
+class ToolReference(Typed):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+class Thinking(Typed):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class ToolUse(Typed):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: JSON = Field({})
+
+
+class ToolResult(Typed):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Blocks = Field([])
+    is_error: bool = False
+    status: str = ""
+
+
+class Compaction(Typed):
+    type: Literal["compaction"]
+    content: str = ""
+
+
+Block: TypeAlias = Annotated[
+    Text | Image | Document | SearchResult | ToolReference | Thinking | ToolUse | ToolResult | Compaction | Unknown,
+    ByType(),
+]
+
+
+class Turn(Typed):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+    @model_validator(mode="before")
+    @classmethod
+    def _system_needs_no_content(cls, data: Any) -> Any:
+        is_bare = isinstance(data, dict) and data.get("role") == "system" and data.get("content") is None
+        return data | {"content": []} if is_bare else data
+
+
+class Tool(Typed):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str = ""
+    input_schema: JSON | None = None
+
+
+class ToolMode(Typed):
+    type: Literal["auto", "any", "none"] = "auto"
+    disable_parallel_tool_use: bool = False
+
+
+class NamedTool(Typed):
+    type: Literal["tool"]
+    name: str
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(Typed):
+    type: str = ""
+    budget_tokens: Whole = 0
+
+
+class OutputConfig(Typed):
+    effort: str = ""
+    format: SchemaFormat | None = None
+
+
+class MessagesRequest(Typed):
+    """Fields that are not named here go to llama-server."""
+
+    messages: Annotated[list[Turn], at_most(MAX_MESSAGES), Field(min_length=1)]
+    system: Blocks = Field([])
+    stop_sequences: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]], at_most(MAX_STOPS)] = Field([])
+    tools: Annotated[list[Annotated[Tool | Unknown, ByType()]], at_most(MAX_TOOLS)] = Field([])
+    tool_choice: Annotated[ToolMode | NamedTool, ByType('must be "auto", "any", "tool" or "none"')] = Field(
+        default_factory=ToolMode
+    )
+    thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: SchemaFormat | None = None

@@ -1,0 +1,213 @@
+"""OpenAI's chat and text completions."""
+
+import abc
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from warmslot.api.dialects import chat_forms, unserved
+from warmslot.api.dialects.base import Dialect, event, fan_out
+from warmslot.api.dialects.custom_tools import custom_input
+from warmslot.api.dialects.ignored import report_ignored
+from warmslot.api.dialects.native import split_prompts
+from warmslot.plugin import JSON, Delta, Reply, Request
+from warmslot.validation.chat import check_chat
+from warmslot.validation.fields import expect, invalid, optional
+
+_PASSED_FROM_NATIVE = ("timings", "prompt_progress")
+
+
+class _OpenAI(Dialect):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    prompts = 1
+
+    @abc.abstractmethod
+    def whole_choice(self, reply: Reply) -> JSON: ...
+
+    @abc.abstractmethod
+    def chunk_choice(self, delta: Delta) -> JSON: ...
+
+    @abc.abstractmethod
+    def logprobs(self, index: int, entries: Sequence[JSON]) -> JSON: ...
+
+    def finish_reason(self, reply: Reply) -> str | None:
+        return reply.finish_reason
+
+    def passed_on(self, extra: JSON) -> JSON:
+        return extra
+
+    def whole(self, replies: Sequence[Reply]) -> JSON:
+        replies = [self.within_limit(index, reply) for index, reply in enumerate(replies)]
+        choices = [
+            {
+                "index": index,
+                **self.whole_choice(reply),
+                "logprobs": self.logprobs(index, reply.logprobs) if reply.logprobs else None,
+                "finish_reason": self.finish_reason(reply),
+            }
+            for index, reply in enumerate(replies)
+        ]
+        notes = {key: value for index in range(len(replies)) for key, value in self.notes(index).items()}
+        extra = {"usage": self._usage(replies), **self.passed_on(replies[0].extra), **notes}
+        return self._envelope(self.whole_object, choices, extra)
+
+    def keep_alive(self) -> bytes:
+        return self._chunk(0, self.chunk_choice(Delta()), {})
+
+    def delta(self, index: int, delta: Delta) -> bytes:
+        extra = self.passed_on(delta.extra)
+        if self.wants_no_tokens(index):
+            delta = Delta()
+        if not (delta.content or delta.reasoning or delta.tool_calls or delta.logprobs or extra):
+            return b""
+        choice = self.chunk_choice(delta)
+        if delta.logprobs:
+            choice["logprobs"] = self.logprobs(index, delta.logprobs)
+        return self._chunk(index, choice, extra)
+
+    def end_choice(self, index: int, reply: Reply) -> bytes:
+        choice = {**self.chunk_choice(Delta()), "finish_reason": self.finish_reason(self.within_limit(index, reply))}
+        return self._chunk(index, choice, self.passed_on(reply.extra) | self.notes(index))
+
+    def end(self, replies: Sequence[Reply]) -> bytes:
+        replies = [self.within_limit(index, reply) for index, reply in enumerate(replies)]
+        extra = {"usage": self._usage(replies), **self.passed_on(replies[0].extra)}
+        usage = event(self._envelope(self.chunk_object, [], extra)) if self.wants_usage else b""
+        return usage + b"data: [DONE]\n\n"
+
+    def _chunk(self, index: int, choice: JSON, extra: JSON) -> bytes:
+        return event(self._envelope(self.chunk_object, [{"index": index, "finish_reason": None, **choice}], extra))
+
+    def _envelope(self, kind: str, choices: list[JSON], extra: JSON) -> JSON:
+        identity = self.id_prefix + self.id
+        return {
+            "id": identity,
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+            **extra,
+        }
+
+    def _usage(self, replies: Sequence[Reply]) -> JSON:
+        """A prompt counts once, however many choices it has."""
+        step = len(replies) // self.prompts
+        groups = [replies[start : start + step] for start in range(0, len(replies), step)]
+        prompt = sum(group[0].prompt_tokens for group in groups)
+        generated = sum(reply.generated_tokens for reply in replies)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(min(r.cached_tokens for r in group) for group in groups)},
+        }
+
+
+class Chat(_OpenAI):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    unserved = unserved.CHAT
+
+    def parse(self, body: JSON, origin: Request) -> list[Request]:
+        self._custom = chat_forms.rewrite_custom_tools(body, origin)
+        self._is_legacy = chat_forms.rewrite_functions(body, origin)
+        chat_forms.rewrite_history(body)
+        check_chat(body, origin)
+        return fan_out(body, origin)
+
+    def start(self) -> bytes:
+        role = {"delta": {"role": "assistant", "content": None}}
+        return b"".join(self._chunk(index, role, {}) for index in range(len(self.requests)))
+
+    def end_choice(self, index: int, reply: Reply) -> bytes:
+        if not (self._custom and self.within_limit(index, reply).tool_calls):
+            return super().end_choice(index, reply)
+        calls = [{"index": place, **self._call(call)} for place, call in enumerate(reply.tool_calls)]
+        for call in calls:
+            if "custom" in call:
+                del call["type"]  # The SDK's chunk allows no type but "function".
+        return self._chunk(index, {"delta": {"tool_calls": calls}}, {}) + super().end_choice(index, reply)
+
+    def whole_choice(self, reply: Reply) -> JSON:
+        message = reply.message
+        if calls := message.pop("tool_calls", None):
+            if self._is_legacy:
+                message["function_call"] = calls[0]["function"]
+            else:
+                message["tool_calls"] = list(map(self._call, calls))
+        return {"message": message}
+
+    def chunk_choice(self, delta: Delta) -> JSON:
+        change: JSON = {"content": delta.content} if delta.content else {}
+        if delta.reasoning:
+            change["reasoning_content"] = delta.reasoning
+        # Free text can't be told from its JSON wrapping until it is whole, so beside custom tools calls come last.
+        if delta.tool_calls and not self._custom:
+            if not self._is_legacy:
+                change["tool_calls"] = delta.tool_calls
+            elif (piece := delta.tool_calls[0])["index"] == 0:
+                change["function_call"] = piece.get("function", {})
+        return {"delta": change}
+
+    def logprobs(self, index: int, entries: Sequence[JSON]) -> JSON:
+        return {"content": entries}
+
+    def finish_reason(self, reply: Reply) -> str | None:
+        return "function_call" if self._is_legacy and reply.finish_reason == "tool_calls" else reply.finish_reason
+
+    def _call(self, call: JSON) -> JSON:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if name not in self._custom:
+            return call
+        return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+
+
+class TextCompletion(_OpenAI):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def parse(self, body: JSON, origin: Request) -> list[Request]:
+        for field in ("echo", "suffix"):
+            if body.pop(field, None):
+                raise invalid(field, "is not supported by llama-server")
+        if optional(body, "best_of", int, 1) > optional(body, "n", int, 1):
+            report_ignored(origin, "best_of")
+        wanted = body.pop("logprobs", None)
+        self._alternatives = None
+        if wanted is not None and wanted is not False:
+            self._alternatives = 1 if wanted is True else max(expect(wanted, int, "logprobs"), 0)
+            body.setdefault("n_probs", max(self._alternatives, 1))
+        body.pop("response_fields", None)
+        prompts = split_prompts(body)
+        self.prompts = len(prompts)
+        requests = fan_out(body, replace(origin, kind="completion"), prompts)
+        # OpenAI counts `text_offset` from the start of the prompt.
+        self._offsets = [len(prompt) if isinstance(prompt := one.body["prompt"], str) else 0 for one in requests]
+        return requests
+
+    def whole_choice(self, reply: Reply) -> JSON:
+        return {"text": reply.content}
+
+    def chunk_choice(self, delta: Delta) -> JSON:
+        return {"text": delta.content, "logprobs": None}
+
+    def passed_on(self, extra: JSON) -> JSON:
+        return {field: extra[field] for field in _PASSED_FROM_NATIVE if field in extra}
+
+    def logprobs(self, index: int, entries: Sequence[JSON]) -> JSON:
+        """The legacy lists, and beside them `content`, which is all that llama-server gives."""
+        if "logprob" not in entries[0]:  # `post_sampling_probs` gives plain probabilities.
+            return {"content": entries}
+        tokens = [entry["token"] for entry in entries]
+        *offsets, self._offsets[index] = itertools.accumulate(map(len, tokens), initial=self._offsets[index])
+        return {
+            "tokens": tokens,
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [
+                {one["token"]: one["logprob"] for one in (*entry["top_logprobs"][: self._alternatives], entry)}
+                for entry in entries
+            ],
+            "text_offset": offsets,
+            "content": entries,
+        }

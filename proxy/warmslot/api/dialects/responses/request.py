@@ -1,0 +1,206 @@
+"""The body of a request to the Responses API."""
+
+import base64
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from warmslot.api.dialects.typed import ByType, SchemaFormat, Typed, Unknown, Whole, at_most, or_string, refused_if_set
+from warmslot.plugin import JSON
+from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+
+MAX_ITEMS = 3 * MAX_MESSAGES
+
+
+class Text(Typed):
+    type: Literal["input_text", "output_text", "text"]
+    text: str
+
+
+class Refusal(Typed):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class Media(Typed):
+    file_id: Annotated[str, refused_if_set("can't be used, as Warmslot keeps no files. Send a URL")] = ""
+
+
+class Image(Media):
+    type: Literal["input_image"]
+    image_url: Annotated[str, BeforeValidator(lambda url: url.get("url") if isinstance(url, dict) else url)]
+
+
+class Audio(Media):
+    type: Literal["input_audio"]
+    input_audio: JSON | None = None
+    audio_url: str = ""
+
+    @model_validator(mode="after")
+    def _has_sound(self) -> Self:
+        if self.input_audio is None and not self.audio_url:
+            raise ValueError("needs `audio_url`")
+        return self
+
+
+class File(Typed):
+    type: Literal["input_file"]
+    filename: str = ""
+    file_data: str = ""
+    """Once validated, the file's text."""
+
+    @model_validator(mode="after")
+    def _decode(self) -> Self:
+        header, _, data = self.file_data.partition(";base64,")
+        if not header.startswith(("data:text/", "data:application/json")):
+            raise ValueError("must be a text file, sent as a data URL in `file_data`: llama-server reads no PDF")
+        try:
+            self.file_data = base64.b64decode(data).decode()
+        except ValueError:
+            raise ValueError("has `file_data` that is not UTF-8 text in base64") from None
+        return self
+
+
+Part: TypeAlias = Annotated[Text | Refusal | Image | Audio | File | Unknown, ByType()]
+Parts: TypeAlias = Annotated[list[Part], at_most(MAX_PARTS), or_string(lambda text: [{"type": "text", "text": text}])]
+
+
+class Named(Typed):
+    name: str
+    namespace: str = ""
+
+
+class Function(Named):
+    type: Literal["function"]
+    description: str = ""
+    parameters: JSON | None = None
+
+
+class TextGrammar(Typed):
+    definition: str = ""
+
+
+class Custom(Named):
+    type: Literal["custom"]
+    description: str = ""
+    format: TextGrammar = Field(default_factory=TextGrammar)
+
+
+Callables: TypeAlias = Annotated[list[Annotated[Function | Custom | Unknown, ByType()]], at_most(MAX_TOOLS)]
+
+
+class Namespace(Typed):
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: Callables
+
+
+Tool: TypeAlias = Annotated[Function | Custom | Namespace | Unknown, ByType()]
+Tools: TypeAlias = Annotated[list[Tool], at_most(MAX_TOOLS)]
+
+
+class AllowedTools(Typed):
+    type: Literal["allowed_tools"]
+    mode: str = "auto"
+    tools: Callables
+
+
+ToolChoice: TypeAlias = Annotated[
+    Function | Custom | AllowedTools | Unknown, ByType(), or_string(lambda mode: {"type": mode})
+]
+
+
+class Turn(Typed):
+    type: Literal["message"] = "message"
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Parts
+
+
+class Thought(Typed):
+    text: str
+
+
+class Reasoning(Typed):
+    type: Literal["reasoning"]
+    content: Annotated[list[Thought], at_most(MAX_PARTS)] = Field([])
+    summary: Annotated[list[Thought], at_most(MAX_PARTS)] = Field([])
+    encrypted_content: str = ""
+
+
+class FunctionCall(Named):
+    type: Literal["function_call"]
+    call_id: str
+    arguments: str
+
+
+class CustomCall(Named):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    input: str
+
+
+class CallOutput(Typed):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str | None = None
+    output: Parts
+
+
+class AdditionalTools(Typed):
+    type: Literal["additional_tools"]
+    tools: Tools
+
+
+class Reference(Typed):
+    type: Literal["item_reference"]
+    id: str
+
+
+def _typed_reference(item: Any) -> Any:
+    """A reference may leave its type out, as a message may."""
+    is_bare = isinstance(item, dict) and "id" in item and "role" not in item and item.get("type") is None
+    return item | {"type": "item_reference"} if is_bare else item
+
+
+Item: TypeAlias = Annotated[
+    Turn | Reasoning | FunctionCall | CustomCall | CallOutput | AdditionalTools | Reference | Unknown,
+    ByType(),
+    BeforeValidator(_typed_reference),
+]
+Items: TypeAlias = Annotated[
+    list[Item], at_most(MAX_ITEMS), or_string(lambda text: [{"role": "user", "content": text}])
+]
+
+
+class ReasoningConfig(Typed):
+    effort: str = ""
+
+
+class PlainFormat(Typed):
+    type: Literal["text", "json_object"] = "text"
+
+
+class TextConfig(Typed):
+    format: Annotated[PlainFormat | SchemaFormat, ByType('must be "text", "json_object" or "json_schema"')] = Field(
+        default_factory=PlainFormat
+    )
+
+
+class ResponsesRequest(Typed):
+    """Fields that are not named here go to llama-server."""
+
+    input: Items = Field([])
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: Annotated[Any, refused_if_set("is not supported. Use `previous_response_id` instead")] = None
+    prompt: Annotated[Any, refused_if_set("is not supported. Send `instructions` instead")] = None
+    tools: Tools = Field([])
+    tool_choice: ToolChoice = Field("auto", validate_default=True)
+    parallel_tool_calls: bool = True
+    max_output_tokens: Whole | None = None
+    reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
+    text: TextConfig = Field(default_factory=TextConfig)
+    include: list[Any] = Field([])
+    top_logprobs: Whole = 0
+    metadata: JSON = Field({})
+    store: bool = True

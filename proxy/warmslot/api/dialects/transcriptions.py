@@ -1,0 +1,111 @@
+"""OpenAI's audio transcriptions, as a chat that asks for one."""
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import Sequence
+
+import orjson
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from warmslot.api.dialects.base import Dialect, event
+from warmslot.api.dialects.ignored import report_ignored
+from warmslot.api.dialects.translation import one_chat, text_part
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Delta, Reply, Request
+from warmslot.validation.fields import invalid, optional
+
+INSTRUCTION = "Transcribe audio to text"
+"""The words that llama-server uses, so that a model gets the same prompt from both."""
+
+_TEXT_FIELDS = ("model", "prompt", "language", "response_format")
+_FILE_PART = "messages[0].content[1].input_audio"
+
+
+class Transcription(Dialect):
+    def parse(self, body: JSON, origin: Request) -> list[Request]:
+        if not isinstance(file := body.pop("file", None), bytes) or not file:
+            raise invalid("file", "must be an uploaded audio file")
+        self.format = optional(body, "response_format", str) or "json"
+        if self.format not in ("json", "text"):
+            raise invalid("response_format", 'must be "json" or "text"')
+        words = optional(body, "prompt", str) or INSTRUCTION
+        if language := optional(body, "language", str):
+            words += f" (language: {language})"
+        chat = {}
+        for name, value in body.items():
+            # A form spells OpenAI's arrays and objects with brackets. They are about timestamps, speakers and scores.
+            if "[" in name or name == "chunking_strategy":
+                report_ignored(origin, name.partition("[")[0])
+            elif isinstance(value, bytes):
+                raise invalid(name[:100], "can't be an upload: only `file` can")
+            elif name not in _TEXT_FIELDS:
+                chat[name] = value
+        # The server reads the format from the bytes, but older builds want one named.
+        audio = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"}}
+        return one_chat(chat | {"messages": [{"role": "user", "content": [text_part(words), audio]}]}, origin)
+
+    def whole(self, replies: Sequence[Reply]) -> JSON:
+        reply = replies[0]
+        usage = {
+            "type": "tokens",
+            "input_tokens": reply.prompt_tokens,
+            "output_tokens": reply.generated_tokens,
+            "total_tokens": reply.prompt_tokens + reply.generated_tokens,
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens},
+        }
+        return {"type": "transcript.text.done", "text": reply.content, "usage": usage, **self.notes(0)}
+
+    def keep_alive(self) -> bytes:
+        return _piece("")
+
+    def delta(self, index: int, delta: Delta) -> bytes:
+        return _piece(delta.content) if delta.content else b""
+
+    def end_choice(self, index: int, reply: Reply) -> bytes:
+        return event(self.whole([reply])) + b"data: [DONE]\n\n"
+
+
+def naming_the_file(error: RequestError) -> RequestError:
+    """A plugin that refuses the audio names its part in the chat, which the client never saw."""
+    if error.param != _FILE_PART:
+        return error
+    return RequestError(error.message.replace(_FILE_PART, "file"), status=error.status, code=error.code, param="file")
+
+
+async def read_form(http: web.Request, limit: int) -> JSON:
+    """Uploads come as bytes. Every other field is text on the wire, so numbers and booleans get their types back."""
+    if http.content_type != "multipart/form-data":
+        raise RequestError("The body must be multipart/form-data, with the audio in `file`.", code="invalid_body")
+    try:
+        if (http.content_length or 0) > limit:
+            raise web.HTTPRequestEntityTooLarge(limit)
+        form = await http.clone(client_max_size=limit).post()
+    except web.HTTPRequestEntityTooLarge:
+        message = f"The body is larger than {limit} bytes, or has too many fields."
+        raise RequestError(message, status=413, code="body_too_large") from None
+    # aiohttp has no one error for a malformed form.
+    except (ValueError, LookupError, RuntimeError, AssertionError, HttpProcessingError, web.RequestPayloadError):
+        raise RequestError("The body is not a valid multipart form.", code="invalid_body") from None
+    body: JSON = {}
+    for name, value in form.items():
+        if isinstance(value, web.FileField):
+            with value.file:
+                body[name] = await asyncio.to_thread(value.file.read)
+        elif isinstance(value, str):
+            body[name] = value if name in _TEXT_FIELDS else _typed(value)
+        else:
+            body[name] = bytes(value)
+    return body
+
+
+def _typed(text: str) -> str | float:
+    with contextlib.suppress(orjson.JSONDecodeError):
+        if isinstance(value := orjson.loads(text), int | float):
+            return value
+    return text
+
+
+def _piece(text: str) -> bytes:
+    return event({"type": "transcript.text.delta", "delta": text})

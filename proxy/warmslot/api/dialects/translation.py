@@ -1,0 +1,55 @@
+"""What the translations into chat have in common."""
+
+from collections.abc import Iterable
+
+from warmslot.api.dialects.base import fan_out
+from warmslot.plugin import JSON, Request
+from warmslot.validation.chat import check_chat
+from warmslot.validation.fields import optional
+
+
+def one_chat(body: JSON, origin: Request) -> list[Request]:
+    """The request for a body that has been translated to chat. These APIs have no choices, and echo no prefill."""
+    body |= {"n": 1, "echo": False}
+    check_chat(body, origin)
+    return fan_out(body, origin)
+
+
+def set_thinking(body: JSON, *, enabled: bool) -> None:
+    """The client's own `chat_template_kwargs` have the last word."""
+    body["chat_template_kwargs"] = {"enable_thinking": enabled, **optional(body, "chat_template_kwargs", dict, {})}
+
+
+def function_tool(name: str, description: str, parameters: JSON | None) -> JSON:
+    parameters = parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def function_call(identity: str, name: str, arguments: str) -> JSON:
+    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def function_choice(name: str) -> JSON:
+    return {"type": "function", "function": {"name": name}}
+
+
+def text_part(text: str) -> JSON:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> JSON:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def audio_part(url: str) -> JSON:
+    """llama-server takes a data URL for an image, but sound only as bare base64."""
+    source = {"data": url.partition(",")[2]} if url.startswith("data:") else {"url": url}
+    return {"type": "input_audio", "input_audio": source}
+
+
+def as_content(parts: Iterable[JSON]) -> str | list[JSON]:
+    """Text alone becomes one string, joined as llama-server would join it."""
+    parts = list(parts)
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts

@@ -1,0 +1,40 @@
+"""Warnings for the operator about who can reach what."""
+
+import ipaddress
+import logging
+
+from warmslot.api.auth import Keys
+from warmslot.config.schema import Config
+
+log = logging.getLogger(__name__)
+
+
+def warn_about_exposure(config: Config) -> None:
+    """For the start, and each reload."""
+    if not config.api_keys and not _is_loopback(config.listen.host):
+        log.warning(
+            "NO API KEY IS SET, and Warmslot listens on %s. Anyone who can reach it can use the models and the "
+            "admin routes, and all of them share one cache. Set `api_keys`, or listen on 127.0.0.1.",
+            config.listen,
+        )
+    if not config.api_keys and "*" in config.cors_origins:
+        log.warning("NO API KEY IS SET, and `cors_origins` has `*`: any web page that you open can use Warmslot.")
+    if len(Keys(config.api_keys).callers) < len(config.api_keys):
+        log.warning("`api_keys` has the same key twice. The first entry counts.")
+
+
+def warn_about_shared_cache(config: Config, model: str, *, server_places: bool) -> None:
+    """For each model, once it has loaded."""
+    if server_places and len({caller.scope for caller in Keys(config.api_keys).callers.values()}) > 1:
+        log.warning(
+            "%s: llama-server keeps this model's cached prompts itself, and does not know the keys apart. One key "
+            "may tell from `cached_tokens`, or from timing, that another has sent the same start of a prompt.",
+            model,
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,1 @@
+"""Running requests in the slots of servers that Warmslot started."""

@@ -1,0 +1,85 @@
+"""What to evaluate in the pause after a turn, and in what slices."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from warmslot.backends.local.idle_prefill import Slice
+from warmslot.pipeline.accumulator import held_text
+from warmslot.plugin import Turn
+from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.prompts.media import Media
+from warmslot.prompts.model import LoadedModel
+from warmslot.scheduler.cost_model import CostModel
+from warmslot.scheduler.media import TAG
+from warmslot.scheduler.prefix import common_length
+
+SLICE_SECONDS = 0.25
+MIN_SLICE_TOKENS = 64
+"""Smaller batches cost up to eight times more for each token."""
+MAX_SLICE_TOKENS = 512
+
+_WORD_END = re.compile(r"(?<=\S) (?=\S)")
+
+
+async def plan_slices(
+    turn: Turn, pieces: Sequence[str], model: LoadedModel, hooks: HookRunner, costs: CostModel
+) -> Iterator[Slice]:
+    """Nothing, if the slot holds the next turn's prefix as the tokenizer would split it."""
+    request, reply = turn.request, turn.reply
+    target = await hooks.first_text("plan_prefill", turn=turn, model=model)
+    if not target:
+        return iter(())
+    held = turn.prompt.text + held_text(reply)
+    start = common_length(held, target)
+    if start > len(turn.prompt.text) and (resplit := await _resplit_at(turn, pieces, model)) is not None:
+        start = min(start, resplit)
+    elif start >= min(len(held), len(target)):
+        return iter(())
+
+    media = Media.of(request.body)
+    tokens = min(max(SLICE_SECONDS / costs.prefill.value, MIN_SLICE_TOKENS), MAX_SLICE_TOKENS)
+    ends = set(slice_ends(target, start, round(tokens / costs.tokens_per_byte.value)))
+    # A slice can't be interrupted, and a picture takes far longer than its tag's length suggests.
+    ends |= {tag.start() for tag in itertools.islice(TAG.finditer(target, max(start - 64, 0)), 1, None)}
+    return (
+        Slice(media.native_prompt(target[:end], model.renderer.marker), model.content(request, target[:end]))
+        for end in sorted(ends)
+        if end > start or end == len(target)
+    )
+
+
+def slice_ends(text: str, start: int, length: int) -> Iterator[int]:
+    """Cuts about `length` apart. They fall between words where they can, as tokens end there too."""
+    while len(text) - start > 1.5 * length:
+        boundary = _WORD_END.search(text, start + length, start + length + length // 4)
+        start = boundary.start() if boundary else start + length
+        for tag in TAG.finditer(text, max(start - 64, 0), start + 64):
+            start = tag.end() if tag.start() < start < tag.end() else start
+        yield start
+    yield len(text)
+
+
+async def _resplit_at(turn: Turn, pieces: Sequence[str], model: LoadedModel) -> int | None:
+    """Where in the slot's text the model's own tokens part from the tokenizer's, if they do."""
+    reply, prompt = turn.reply, turn.prompt.text
+    if not reply.raw:
+        return None
+    lead = prompt[-32:]
+    sent = await model.tokenize(lead + model.renderer.fence_of(turn.request))
+    before, tokens = len(sent), await model.tokenize(lead + reply.raw)
+    if tokens[:before] != sent:
+        return len(prompt)
+    # Parsers trim and hold back whitespace, so places are counted without it.
+    canonical = set(itertools.accumulate(len(b"".join(token.split())) for token in tokens[before:]))
+    solid = b"".join(reply.raw.encode().split())
+    place = 0
+    for piece in filter(None, (b"".join(piece.encode().split()) for piece in pieces)):
+        if (found := solid.find(piece, place)) < 0:
+            break
+        place = found + len(piece)
+        if place not in canonical:
+            return len(prompt) + found * len(reply.raw) // len(solid)
+    # An end token is counted, but is not in the text.
+    surplus = reply.generated_tokens - (len(tokens) - before) - (reply.finish_reason != "length")
+    return len(prompt) if surplus else None

@@ -1,0 +1,159 @@
+"""Working out how a model that was trained on a template would spell each reply of a scenario.
+
+The template suggests a few spellings. The one that counts is the first that the server parses back.
+"""
+
+import json
+from dataclasses import dataclass, replace
+
+from warmslot.cli.template_check import scripted_model
+from warmslot.cli.template_check.scenarios import Line, Scenario
+from warmslot.cli.template_check.spelling import spellings
+from warmslot.llamacpp.client import Client
+from warmslot.llamacpp.errors import UpstreamError
+from warmslot.plugin import JSON, Message, reasoning_of, text_of
+from warmslot.scheduler.prefix import common_length
+
+_CUE_HERE = "Qz8cue8zQ"
+_SYSTEM = {"role": "system", "content": "You plan trips."}
+
+
+class UnplayableError(Exception):
+    """The scenario does not apply to the template. The message says why."""
+
+
+@dataclass(frozen=True)
+class Step:
+    line: Line
+
+    text: str
+    """Of the message that the line answers, with the cue at its end."""
+
+    new_tokens: int
+    """The template's text after the reply before: all that the step should have to wait for."""
+
+    drift: str | None
+    """How the template's text departs from what the slot holds."""
+
+
+class Conversation:
+    """A scenario's history, as its client keeps it."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self.messages: list[Message] = [_SYSTEM]
+
+    def body(self, text: str, *more: Message) -> JSON:
+        fields = {"temperature": 0, "max_tokens": scripted_model.REACH, **self._scenario.fields}
+        return fields | {"messages": [*self.messages, *self._answers(text), *more]}
+
+    def add(self, text: str, reply: Message) -> None:
+        self.messages += [*self._answers(text), self._scenario.client(reply)]
+
+    def _answers(self, text: str) -> list[Message]:
+        if not (calls := self.messages[-1].get("tool_calls")):
+            return [{"role": "user", "content": text}]
+        texts = [*["Sunny."] * (len(calls) - 1), text]
+        return [{"role": "tool", "tool_call_id": c["id"], "content": t} for c, t in zip(calls, texts, strict=True)]
+
+
+def says(reply: Message, line: Line) -> bool:
+    try:
+        arguments = [json.loads(call["function"]["arguments"]) for call in reply.get("tool_calls") or ()]
+    except ValueError:
+        return False
+    heard = reasoning_of(reply).strip(), text_of(reply).strip(), arguments
+    return heard == (line.reasoning, line.content.strip(), line.arguments)
+
+
+async def search_replies(scenario: Scenario, server: Client) -> list[Step]:
+    """`server` must render a last assistant message as a whole turn, not as a prefill."""
+    try:
+        if scenario.thinking:
+            try:
+                return await _Rehearsal(scenario, server).run(scenario.lines)
+            except UnplayableError:
+                if not scenario.has_calls:
+                    raise
+        return await _Rehearsal(scenario, server).run(tuple(replace(line, reasoning="") for line in scenario.lines))
+    except UpstreamError as error:
+        raise UnplayableError(f"the server refuses it: {error.message.strip().splitlines()[-1][:120]}") from None
+
+
+@dataclass(frozen=True)
+class _Said:
+    line: Line
+    text: str
+    prompt: str
+    raw: str
+
+
+class _Rehearsal:
+    def __init__(self, scenario: Scenario, server: Client) -> None:
+        self._key = scenario.key
+        self._server = server
+        self._conversation = Conversation(scenario)
+        self._faithful = Conversation(replace(scenario, client=dict))
+
+    async def run(self, lines: tuple[Line, ...]) -> list[Step]:
+        steps: list[Step] = []
+        last: _Said | None = None
+        for number, line in enumerate(lines):
+            text, raw, reply = await self._find_spelling(f"Message {self._key}{number}. ", line)
+            prompt = await self._render(self._conversation.body(text))
+            new_tokens = _tokens_after(last, await self._render(self._faithful.body(text))) if last else 0
+            steps.append(Step(line, text, new_tokens, _drift(last, prompt) if last else None))
+            self._conversation.add(text, reply)
+            self._faithful.add(text, reply)
+            last = _Said(line, text, prompt, raw)
+        return steps
+
+    async def _find_spelling(self, words: str, line: Line) -> tuple[str, str, Message]:
+        after = await self._after_cue()
+        whole = await self._after_cue(line.message)
+        unreasoned = await self._after_cue(replace(line, reasoning="").message)
+        for raw in dict.fromkeys(spellings(line, after, whole, unreasoned)):
+            tokens = len(raw.encode()) + 1
+            try:
+                text = words + scripted_model.cue(raw, after)
+                body = self._conversation.body(text) | {"max_tokens": tokens + 1}
+                answer = await self._server.post("/v1/chat/completions", body)
+            except (ValueError, UpstreamError):
+                continue
+            reply = answer["choices"][0]["message"]
+            if says(reply, line) and answer["usage"]["completion_tokens"] == tokens:
+                return text, raw, reply
+        if any(city not in unreasoned for city in line.cities):
+            raise UnplayableError("the template does not show these calls")
+        what = "calls" if line.cities else "reasoning" if line.reasoning else "reply"
+        raise UnplayableError(f"the server parses no {what} for this template")
+
+    async def _after_cue(self, *reply: Message) -> str:
+        body = self._conversation.body(_CUE_HERE, *reply) | {"add_generation_prompt": not reply}
+        _, found, after = (await self._render(body)).rpartition(_CUE_HERE)
+        if not found:
+            raise UnplayableError("the template leaves out a message")
+        return after
+
+    async def _render(self, body: JSON) -> str:
+        return str((await self._server.post("/apply-template", body))["prompt"])
+
+
+def _tokens_after(last: _Said, prompt: str) -> int:
+    ending = last.raw[last.raw.rfind(last.line.last_words) :].rstrip()
+    return scripted_model.count_tokens(prompt[prompt.rfind(last.line.last_words) :]) - scripted_model.count_tokens(
+        ending
+    )
+
+
+def _drift(last: _Said, prompt: str) -> str | None:
+    shared = common_length(last.prompt + last.raw, prompt)
+    if shared >= len(last.prompt + last.raw):
+        return None
+    if shared < last.prompt.rfind(last.text) + len(last.text):
+        return "earlier turns are rewritten"
+    if last.line.reasoning not in prompt:
+        return "the reasoning is left out"
+    if shared < len(last.prompt):
+        return "the generation prompt is not kept"
+    return "the call is respelled" if last.line.cities else "the reply is trimmed or respelled"

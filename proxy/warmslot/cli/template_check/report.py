@@ -1,0 +1,42 @@
+"""A survey's findings, in words."""
+
+from collections.abc import Iterator, Sequence
+
+from warmslot.cli.template_check.check import Finding, Mode
+
+
+def report(findings: Sequence[Finding]) -> Iterator[str]:
+    for finding in findings:
+        yield finding.scenario.title
+        yield from (f"  {line}" for line in _verdict(finding))
+    played = [finding for finding in findings if not finding.skipped]
+    counts = {mode: sum(finding.excess[mode] == 0 for finding in played) for mode in Mode}
+    yield ""
+    yield (
+        f"Of {len(played)} conversations, those that wait for their new turns only: {counts[Mode.BARE]} on a bare"
+        f" server. With Warmslot, {counts[Mode.NO_PAUSE]} with no pause, {counts[Mode.PAUSE]} with a pause, and"
+        f" {counts[Mode.KEEP]} with `keep_reasoning` and no pause."
+    )
+
+
+def _verdict(finding: Finding) -> Iterator[str]:
+    excess = finding.excess
+    if finding.skipped:
+        yield f"Does not apply: {finding.skipped}."
+    elif failed := [mode for mode in Mode if excess[mode] is None]:
+        yield f"A reply did not come back as it was spoken ({', '.join(failed)})."
+    elif not any(excess.values()):
+        yield "Keeps its prefix."
+    else:
+        causes = "; ".join(finding.drifts) or "text before the new turn changes"
+        yield f"Breaks: {causes}. A bare server evaluates {excess[Mode.BARE]} bytes again."
+        yield f"Warmslot {_remedy(excess)}"
+
+
+def _remedy(excess: dict[Mode, int | None]) -> str:
+    if not excess[Mode.NO_PAUSE]:
+        return "keeps the text that the slot holds. No pause is needed."
+    keep = "" if excess[Mode.KEEP] else " `keep_reasoning: true` needs no pause."
+    if not excess[Mode.PAUSE]:
+        return f"follows the template, and prefills the result in the pause.{keep}"
+    return f"follows the template. Even after a pause, {excess[Mode.PAUSE]} bytes are evaluated again.{keep}"

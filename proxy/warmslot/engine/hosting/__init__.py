@@ -1,1 +1,0 @@
-"""Loading, swapping and ending the models whose servers Warmslot runs."""

@@ -1,0 +1,181 @@
+"""Loading and unloading models as `swaps` decides, and holding requests meanwhile."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+
+from warmslot.backends.local.backend import LocalBackend
+from warmslot.config.schema import Config
+from warmslot.engine.local import LocalDeployment
+from warmslot.engine.swap_policy import Budget, ModelState, State, decide
+from warmslot.errors import SetupError
+from warmslot.snapshots.store import SnapshotStore
+from warmslot.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+FAILURE_SECONDS = 5
+"""A model that failed to load is not tried again for this long, since each try may unload another."""
+
+
+@dataclass(eq=False, kw_only=True)
+class _Entry(ModelState):
+    deployment: LocalDeployment
+    waiters: dict[asyncio.Future[None], float] = field(default_factory=dict)
+    unloaded: asyncio.Event = field(default_factory=asyncio.Event)
+    failed_at: float = -math.inf
+
+
+class ModelLoader:
+    def __init__(self, store: SnapshotStore) -> None:
+        self._store = store
+        self._budget = Budget()
+        self._entries: dict[LocalDeployment, _Entry] = {}
+        self._loads, self._unloads = Tasks(), Tasks()
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped = False
+        self._is_settled = False
+        """Whether nothing waits for a model to fall idle."""
+        self.on_first_load: Callable[[LocalBackend], None] = lambda runner: None
+
+    def configure(self, config: Config) -> None:
+        self._budget = Budget(config.max_loaded_models or math.inf, config.memory_budget or math.inf)
+        for entry in self._entries.values():
+            entry.failed_at = -math.inf
+        self._review()
+
+    def state(self, deployment: LocalDeployment) -> State:
+        return self._entries[deployment].state if deployment in self._entries else State.UNLOADED
+
+    def has_room(self, deployment: LocalDeployment) -> bool:
+        present = {other for other in self._entries if self.state(other) is not State.UNLOADED} | {deployment}
+        return len(present) == 1 or self._budget.holds([ModelState(size=other.size) for other in present])
+
+    @contextlib.asynccontextmanager
+    async def using(self, deployment: LocalDeployment) -> AsyncIterator[LocalBackend]:
+        """Raises `SetupError` if the model does not load."""
+        await deployment.prepare()  # Its size is known only then.
+        if not (entry := self._entries.get(deployment)):
+            entry = self._entries[deployment] = _Entry(deployment=deployment)
+        entry.ask(time.monotonic())
+        if entry.state is State.LOADED and not (entry.closed or deployment.is_outdated):
+            entry.users += 1
+        else:
+            await self._wait(entry)
+        try:
+            assert deployment.runner
+            yield deployment.runner
+        finally:
+            self._leave(entry)
+
+    async def unload(self, deployment: LocalDeployment) -> None:
+        """Let its running requests end first. Any that wait will load it again."""
+        if (entry := self._entries.get(deployment)) and entry.state is not State.UNLOADED:
+            entry.dismissed = True
+            self._review()
+            await entry.unloaded.wait()
+
+    async def stop(self) -> None:
+        self._stopped = True
+        await self._loads.cancel()
+        await asyncio.gather(self._unloads.wait(), *(deployment.unload() for deployment in self._entries))
+
+    async def _wait(self, entry: _Entry) -> None:
+        if time.monotonic() < entry.failed_at + FAILURE_SECONDS:
+            raise SetupError(entry.deployment.failure)
+        waiter = asyncio.get_running_loop().create_future()
+        entry.waiters[waiter] = time.monotonic()
+        self._review()
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            if not waiter.cancelled() and not waiter.exception():
+                self._leave(entry)
+            else:
+                entry.waiters.pop(waiter, None)
+                self._review()
+            raise
+
+    def _leave(self, entry: _Entry) -> None:
+        entry.users -= 1
+        entry.last_used = time.monotonic()
+        if not (entry.users or self._is_settled):
+            self._review()
+
+    def _review(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._stopped:
+            return
+        for deployment, entry in list(self._entries.items()):
+            entry.size, entry.pinned = deployment.size, deployment.config.pinned
+            entry.unload_after = deployment.config.unload_after
+            entry.waiting_since = next(iter(entry.waiters.values()), None)
+            entry.dismissed |= deployment.is_outdated or (deployment.is_retired and not entry.waiters)
+            if deployment.is_retired and entry.state is State.UNLOADED and not entry.waiters:
+                del self._entries[deployment]
+        decision = decide(self._entries.values(), self._budget, now := time.monotonic())
+        for entry in self._entries.values():
+            entry.closed = entry in decision.close
+            if entry is decision.load:
+                entry.state, entry.dismissed = State.LOADING, False
+                self._loads.spawn(self._load(entry))
+            elif entry.closed and not entry.users:
+                entry.state = State.UNLOADING
+                self._unloads.spawn(self._unload(entry))
+            elif entry.state is State.LOADED and not entry.closed:
+                _admit(entry)
+        is_awaited = any(entry.waiters or entry.unload_after for entry in self._entries.values())
+        self._is_settled = not (is_awaited or decision.close or decision.review_at < math.inf)
+        if decision.review_at < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(max(decision.review_at - now, 0.01), self._review)
+
+    async def _load(self, entry: _Entry) -> None:
+        started = time.monotonic()
+        try:
+            await entry.deployment.load()
+        except Exception as error:
+            if not isinstance(error, SetupError):
+                log.exception("%s could not be loaded", entry.deployment.name)
+            entry.deployment.failure, entry.failed_at = str(error), time.monotonic()
+            for waiter in _take_waiters(entry):
+                waiter.set_exception(SetupError(str(error)))
+            _vacate(entry)
+        else:
+            entry.state, entry.deployment.failure = State.LOADED, None
+            entry.loaded_at = entry.last_used = time.monotonic()
+            entry.swap_seconds = entry.loaded_at - started
+            _admit(entry)  # Before any other model can claim the room.
+            if entry.deployment.runner and entry.deployment.events["load"] == 1:
+                self.on_first_load(entry.deployment.runner)
+        self._review()
+
+    async def _unload(self, entry: _Entry) -> None:
+        try:
+            await entry.deployment.unload()
+            log.info("%s is unloaded", entry.deployment.name)
+        finally:
+            _vacate(entry)
+            self._review()
+        await self._store.flush()
+
+
+def _take_waiters(entry: _Entry) -> list[asyncio.Future[None]]:
+    waiters, entry.waiters = entry.waiters, {}
+    return [waiter for waiter in waiters if not waiter.done()]
+
+
+def _admit(entry: _Entry) -> None:
+    for waiter in _take_waiters(entry):
+        entry.users += 1
+        waiter.set_result(None)
+
+
+def _vacate(entry: _Entry) -> None:
+    entry.state = State.UNLOADED
+    entry.unloaded.set()
+    entry.unloaded.clear()

@@ -1,0 +1,132 @@
+"""The configured models, kept in step with the configuration."""
+
+import asyncio
+import contextlib
+import logging
+from typing import TypeAlias
+
+from warmslot.backends.local.backend import LocalBackend
+from warmslot.backends.remote.backend import RemoteBackend
+from warmslot.config.schema import Config
+from warmslot.config_loader import ResolvedConfig
+from warmslot.engine.deployment import Commit, Deployment, ModelSpec
+from warmslot.engine.loader import ModelLoader
+from warmslot.engine.local import LocalDeployment
+from warmslot.engine.remote import RemoteDeployment
+from warmslot.engine.resources import Resources
+from warmslot.errors import RequestError, SetupError
+from warmslot.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+Backend: TypeAlias = LocalBackend | RemoteBackend
+
+
+class ModelRegistry:
+    def __init__(self, resources: Resources) -> None:
+        self.deployments: dict[str, Deployment] = {}
+        self.loader = ModelLoader(resources.store)
+        self._resources = resources
+        self._preloaded: list[LocalDeployment] = []
+        self._chores = Tasks()
+
+    async def start(self, setup: ResolvedConfig) -> None:
+        for deployment in await self._configure(setup):
+            await self._preload(deployment)
+        self._chores.spawn(self._read_cards())
+
+    async def reconfigure(self, setup: ResolvedConfig) -> None:
+        """All of a change takes effect, or, after a `SetupError`, none. No request is dropped."""
+        self._chores.spawn(self._catch_up(await self._configure(setup)))
+
+    async def stop(self) -> None:
+        await self._chores.cancel()
+        remote = [deployment for deployment in self.deployments.values() if isinstance(deployment, RemoteDeployment)]
+        await asyncio.gather(self.loader.stop(), *(deployment.close() for deployment in remote))
+
+    def named(self, name: str | None) -> Deployment:
+        for deployment in self.deployments.values():
+            if name == deployment.name or name in deployment.config.aliases:
+                return deployment
+        if not name or len(self.deployments) == 1:
+            return next(iter(self.deployments.values()))
+        message = f"There is no model {name[:100]!r}. The models are: {', '.join(self.deployments)}."
+        raise RequestError(message, status=404, code="model_not_found", param="model")
+
+    def using(self, deployment: Deployment) -> contextlib.AbstractAsyncContextManager[Backend]:
+        if isinstance(deployment, RemoteDeployment):
+            return deployment.using()
+        assert isinstance(deployment, LocalDeployment)
+        return self.loader.using(deployment)
+
+    def state(self, deployment: Deployment) -> str:
+        """One of remote, unloaded, loading, loaded and unloading."""
+        return self.loader.state(deployment).name.lower() if isinstance(deployment, LocalDeployment) else "remote"
+
+    async def unload(self, deployment: Deployment) -> None:
+        if isinstance(deployment, LocalDeployment):
+            await self.loader.unload(deployment)
+
+    async def _configure(self, setup: ResolvedConfig) -> list[LocalDeployment]:
+        """Returns the models that should now be loaded."""
+        deployments: dict[str, Deployment] = {}
+        commits: list[Commit] = []
+        for name, config in setup.config.models.items():
+            known = self.deployments.get(name)
+            spec = ModelSpec.of(name, setup, self._resources.database, known.spec if known else None)
+            if not known or known.config.is_remote != config.is_remote:
+                known = (RemoteDeployment if config.is_remote else LocalDeployment)(name, spec, self._resources)
+                commits.append(await known.stage(spec))
+            elif spec != known.spec:
+                commits.append(await known.stage(spec))
+            deployments[name] = known
+
+        for commit in commits:
+            commit()
+        for retired in set(self.deployments.values()) - set(deployments.values()):
+            retired.is_retired = True
+            if isinstance(retired, RemoteDeployment):
+                self._chores.spawn(retired.close_when_idle())
+        self.deployments = deployments
+        self.loader.configure(setup.config)
+
+        earlier, self._preloaded = self._preloaded, self._to_preload(setup.config)
+        outdated = [deployment for deployment in self._local() if deployment.is_outdated]
+        return list(dict.fromkeys([*outdated, *(one for one in self._preloaded if one not in earlier)]))
+
+    def _local(self) -> list[LocalDeployment]:
+        return [deployment for deployment in self.deployments.values() if isinstance(deployment, LocalDeployment)]
+
+    def _to_preload(self, config: Config) -> list[LocalDeployment]:
+        default = self.named(config.default_model)
+        wanted = [
+            deployment
+            for deployment in self._local()
+            if (deployment.config.pinned or deployment is default or deployment.config.preload)
+            and deployment.config.preload is not False
+        ]
+        return sorted(wanted, key=lambda deployment: not deployment.config.pinned)
+
+    async def _preload(self, deployment: LocalDeployment) -> None:
+        await deployment.prepare()
+        if deployment.config.pinned or self.loader.has_room(deployment):
+            async with self.loader.using(deployment):
+                return
+        log.info("%s has no room to be preloaded. It loads when it is asked for.", deployment.name)
+
+    async def _catch_up(self, deployments: list[LocalDeployment]) -> None:
+        for deployment in deployments:
+            try:
+                await self._preload(deployment)
+            except SetupError as error:
+                log.error("%s", error)
+        await self._read_cards()
+
+    async def _read_cards(self) -> None:
+        """A local file tells its model's context at little cost. Nothing is downloaded for that."""
+        for deployment in self._local():
+            if not any(name and name.startswith("hf:") for name in (deployment.config.model, deployment.config.mmproj)):
+                try:
+                    await deployment.prepare()
+                except SetupError as error:
+                    log.warning("%s: %s", deployment.name, error)

@@ -1,1 +1,0 @@
-"""One reply, from the queue to the pause after it."""

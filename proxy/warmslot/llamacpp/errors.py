@@ -1,0 +1,72 @@
+"""llama-server's errors, as types.
+
+The server gives many different failures one status and one `type`, so some can be told only by their wording.
+All such wordings are in this file.
+"""
+
+import re
+from typing import Any, ClassVar
+
+from warmslot.errors import RequestError
+
+
+class ServerLostError(RequestError):
+    """The server can't be reached, or broke off its answer."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"llama-server stopped answering: {cause}", status=502, code="server_lost")
+
+
+class UpstreamError(RequestError):
+    """The server answered with an error."""
+
+    wording: ClassVar[str]
+
+    @staticmethod
+    def of(status: int, error: Any) -> "UpstreamError":
+        """The most exact type for the `error` field of an answer."""
+        details = dict(error) if isinstance(error, dict) else {"message": error}
+        code, kind = details.pop("code", None), details.pop("type", None)
+        message = str(details.pop("message", None) or f"llama-server answered with status {status}")
+        types = (one for one in UpstreamError.__subclasses__() if re.search(one.wording, message))
+        return next(types, UpstreamError)(
+            message,
+            status=code if isinstance(code, int) and 400 <= code < 600 else status,
+            code=code if isinstance(code, str) else kind,
+            param=details.pop("param", None),
+            details=details,
+        )
+
+
+class UnparsableReplyError(UpstreamError):
+    """The reply was generated, but does not have the form that the chat template promised."""
+
+    wording = "^Failed to parse input|^The model produced output that does not match"
+
+
+class KVCacheFullError(UpstreamError):
+    """The running requests have together outgrown a unified KV cache. The server fails them all."""
+
+    wording = "^Context size has been exceeded"
+
+
+class BatchTooSmallError(UpstreamError):
+    """An input that can't be split, as for an embedding, is longer than a micro-batch."""
+
+    wording = "increase the physical batch size"
+
+
+class NoProjectorError(UpstreamError):
+    wording = "does not support multimodal"
+
+
+class UnknownPartError(UpstreamError):
+    """A kind of content part that came after this build."""
+
+    wording = r"^unsupported content\[\]\.type"
+
+
+class UnknownTokenError(UpstreamError):
+    """The server lets the C++ library's own error through: libstdc++'s, or libc++'s."""
+
+    wording = "^vector(::_M_range_check|$)"

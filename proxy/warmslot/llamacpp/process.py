@@ -1,0 +1,81 @@
+"""One run of a server process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmslot.llamacpp.log import ServerLog
+from warmslot.llamacpp.orphan_guard import guarded
+
+TERM_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    cwd: Path
+    log_file: Path | None = None
+
+
+class Process:
+    def __init__(self, process: asyncio.subprocess.Process, log: ServerLog) -> None:
+        self._process = process
+        self._log = log
+        log.begin()
+        self.ended = asyncio.create_task(self._read_log())
+
+    @classmethod
+    async def start(cls, command: Command, log: ServerLog) -> "Process":
+        # A session of its own keeps the terminal's Ctrl-C from the server, which must outlast the drain.
+        process = await asyncio.create_subprocess_exec(
+            *guarded(command.argv),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env=command.env,
+            cwd=command.cwd,
+            start_new_session=True,
+        )
+        return cls(process, log)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def cause(self) -> str:
+        """Why the process ended, in the words of its log."""
+        code = self._process.returncode or 0
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        lines = self._log.trouble or (self._log.last_lines if code >= 0 else ())
+        return "\n  ".join([f"llama-server {how}" + (":" if lines else ""), *lines])
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    async def stop(self) -> None:
+        self._signal(signal.SIGTERM)
+        await asyncio.wait([self.ended], timeout=TERM_SECONDS)
+        self.kill()
+        await asyncio.shield(self.ended)
+
+    def _signal(self, number: int) -> None:
+        if not self.ended.done():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
+    async def _read_log(self) -> None:
+        assert self._process.stdout
+        assert self._process.stdin
+        try:
+            while chunk := await self._process.stdout.read(65536):
+                self._log.feed(chunk)
+            self._log.feed(b"\n")
+        finally:
+            self._process.stdin.close()
+        await self._process.wait()

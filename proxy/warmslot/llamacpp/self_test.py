@@ -1,0 +1,219 @@
+"""Proving, on a server that has just started, each feature that Warmslot relies on.
+
+A changed field gives no error, and a restore can succeed, be reused, and still be wrong. So each proof looks at
+what the server really evaluated.
+"""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from warmslot.llamacpp import wrapper
+from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
+from warmslot.llamacpp.supervisor import Server
+from warmslot.llamacpp.views import Progress
+from warmslot.plugin import JSON
+from warmslot.tasks import until
+
+PROOF_SECONDS = 900
+"""A window of thousands of tokens can take minutes on a CPU."""
+SHORT = 24
+TOLERANCE = 0.02
+"""How far a log probability may move. The batches are the same in both runs, so only noise is allowed for."""
+_TEXT = "The harbour froze early that year, and 17 ships lay waiting for the thaw. Nobody kept count. "
+_MESSAGE = {"role": "user", "content": _TEXT}
+_REPLY = "Yes it did"
+
+
+class _DisprovedError(Exception):
+    pass
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise _DisprovedError(otherwise)
+
+
+@dataclass
+class _Outcome:
+    content: str = ""
+    generated: int = 0
+    progress: list[Progress] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    timings: Progress | None = None
+
+    @property
+    def counts(self) -> Progress:
+        if counts := self.timings or next(reversed(self.progress), None):
+            return counts
+        raise _DisprovedError("the server does not say how many tokens it reused")
+
+    def read(self, event: JSON) -> bool:
+        self.content += event.get("content", "")
+        self.generated = event.get("tokens_predicted", self.generated)
+        self.progress += filter(None, [Progress.of(event.get("prompt_progress"))])
+        self.timings = Progress.of_timings(event.get("timings")) or self.timings
+        for step in event.get("completion_probabilities", ()):
+            self.logprobs += [top["logprob"] for top in step["top_logprobs"]]
+        return False
+
+    def scores_as(self, other: "_Outcome") -> bool:
+        pairs = zip(self.logprobs, other.logprobs, strict=False)
+        return all(abs(ours - theirs) <= TOLERANCE for ours, theirs in pairs)
+
+
+class SelfTest:
+    def __init__(self, server: Server, snapshots: Path, length: int, *, is_wrapped: bool) -> None:
+        """Snapshots are tried with `length` tokens, which must be more than any window of the model keeps."""
+        self._client = server.client
+        self._last_slot = server.props["total_slots"] - 1
+        self._file = snapshots / f"probe-{secrets.token_hex(8)}"
+        self._length = length
+        self._is_wrapped = is_wrapped
+        self._server = server
+        self._found = Capabilities(build=server.build)
+        self.is_conclusive = True
+        """False if a failure may have been the machine's, and so is not worth remembering."""
+
+    async def run(self) -> Capabilities:
+        if await self._failure(lambda: self._client.overwrite(None)):
+            return replace(self._found, generates=False)
+        proofs: dict[Feature, Callable[[], Awaitable[None]]] = {
+            Feature.PROGRESS: self._progress,
+            Feature.SLOT_STATES: self._slot_states,
+            Feature.PINS: self._pins,
+            Feature.RAW_REPLIES: self._raw_replies,
+            Feature.EXACT_PROMPTS: self._exact_prompts,
+            Feature.SNAPSHOTS: self._snapshots,
+        }
+        for feature, proof in proofs.items():
+            if cause := await self._failure(proof):
+                self._found = replace(self._found, lost={**self._found.lost, feature: cause})
+        return self._found
+
+    async def _failure(self, proof: Callable[[], Awaitable[None]]) -> str | None:
+        try:
+            async with asyncio.timeout(PROOF_SECONDS):
+                await until(lambda: self._server.up or bool(self._server.failure))
+                await proof()
+        except _DisprovedError as error:
+            return str(error)
+        except UpstreamError as error:
+            return f"the server answers {error.status}, {error.message[:200]!r}"
+        except (LookupError, TypeError) as error:
+            return f"the server's answer has an unknown form ({error!r})"
+        except (ServerLostError, OSError) as error:
+            self.is_conclusive = False
+            await self._server.confirm()
+            return f"it could not be tried: {str(error) or 'the server took too long'}"
+        return None
+
+    async def _progress(self) -> None:
+        outcome = await self._ask(None, prompt=_TEXT)
+        _require(outcome.progress, "the server does not report its progress through a prompt")
+        last = outcome.progress[-1]
+        is_true = last.is_done and (last.total, last.cached) == (outcome.counts.total, outcome.counts.cached)
+        _require(is_true, "the progress that the server reports disagrees with its `timings`")
+
+    async def _slot_states(self) -> None:
+        ids = [view.id for view in await self._client.slots()]
+        _require(ids == list(range(self._last_slot + 1)), "`/slots` does not list the slots")
+
+    async def _pins(self) -> None:
+        if not self._last_slot:
+            return
+        await self._client.overwrite(self._last_slot)
+        _require(await self._stay_apart({"prompt": _TEXT.strip()}, {"prompt": f"{_TEXT}So"}), "`id_slot` is ignored")
+        with contextlib.suppress(UpstreamError):  # A template may refuse any chat, and that is no fault of pins.
+            chat = {"messages": [_MESSAGE]}
+            _require(await self._stay_apart(chat, chat), "`id_slot` is ignored in a chat")
+        await self._client.overwrite(self._last_slot)
+
+    async def _stay_apart(self, first: JSON, second: JSON) -> bool:
+        """Left to itself, the server would send the second request to the slot that holds the first."""
+        held = (await self._ask(0, **first)).counts.total
+        return (await self._ask(self._last_slot, **second)).counts.cached < held / 2
+
+    async def _raw_replies(self) -> None:
+        _require(self._found.has(Feature.SLOT_STATES), "it needs `slot_states`")
+        # The grammar keeps a model from stopping at once, or inside a character.
+        outcome = await self._ask(0, prompt=f"So: {_TEXT}", n_predict=2, grammar=f'root ::= "{_REPLY}"')
+        replies = {(view.raw_reply, view.reply_tokens(outcome.counts.total)) for view in await self._client.slots()}
+        _require((outcome.content, outcome.generated) in replies, "`/slots` does not show a finished reply")
+
+    async def _exact_prompts(self) -> None:
+        _require(self._is_wrapped, "the chat template is not one piece of Jinja source, so it can't be wrapped")
+        # The server parses a reply together with the generation prompt, so that must be the template's own.
+        history, opening = "{{ a }}\n", await self._generation_prompt()
+        chat = {"messages": [_MESSAGE], "chat_template_kwargs": {wrapper.HISTORY: history, wrapper.OPENING: opening}}
+        text = (await self._client.post("/apply-template", chat))["prompt"]
+        _require(text == history + opening, "the server does not render the text that it is given")
+        tokens = await self._client.post("/tokenize", {"content": text, "add_special": True})
+        evaluated = (await self._ask(0, **chat)).counts.total
+        _require(evaluated == len(tokens["tokens"]), "the server does not evaluate the text that it is given")
+
+    async def _generation_prompt(self) -> str:
+        texts = [
+            (await self._client.post("/apply-template", {"messages": [_MESSAGE], "add_generation_prompt": adds}))[
+                "prompt"
+            ]
+            for adds in (True, False)
+        ]
+        return str(texts[0].removeprefix(os.path.commonprefix(texts)))
+
+    async def _snapshots(self) -> None:
+        _require(self._found.has(Feature.PINS), "it needs `pins`")
+        try:
+            await self._try_snapshots()
+        finally:
+            self._file.unlink(missing_ok=True)
+        await self._client.overwrite(0)
+
+    async def _try_snapshots(self) -> None:
+        length = self._length
+        words: list[int] = (await self._client.post("/tokenize", {"content": _TEXT}))["tokens"]
+        extended = [words[(index + index // len(words)) % len(words)] for index in range(length + 4)]
+        rewound = extended[:SHORT] + words[:4]
+
+        await self._client.overwrite(0)
+        await self._score(extended[:SHORT])
+        short_size = await self._save()
+        live_rewound = await self._score(rewound)
+        await self._score(extended[:length])
+        size = await self._save()
+        live, restored = await self._score(extended), await self._score(extended, restore=True)
+        _require(min(live.counts.cached, restored.counts.cached) >= length, "a restored slot is not reused")
+        _require(restored.scores_as(live), "a restored slot gives other log probabilities than a live one")
+
+        restored = await self._score(rewound, restore=True)
+        token_bytes = max(size - short_size, 0) / (length - SHORT)
+        self._found = replace(
+            self._found,
+            rewinds=restored.counts.cached >= SHORT and restored.scores_as(live_rewound),
+            token_bytes=token_bytes,
+            fixed_bytes=max(round(short_size - SHORT * token_bytes), 0),
+        )
+
+    async def _save(self) -> int:
+        size = int((await self._client.post("/slots/0?action=save", {"filename": self._file.name}))["n_written"])
+        if not size or self._file.stat().st_size != size:
+            raise OSError(f"{self._file.parent} has no room for a snapshot")
+        return size
+
+    async def _score(self, prompt: list[int], *, restore: bool = False) -> _Outcome:
+        if restore:
+            await self._client.overwrite(0)
+            await self._client.post("/slots/0?action=restore", {"filename": self._file.name})
+        return await self._ask(0, prompt=prompt, n_probs=4)
+
+    async def _ask(self, slot: int | None, **fields: object) -> _Outcome:
+        outcome, body = _Outcome(), {"n_predict": 1, "temperature": 0, "stream": True, **self._found.fields_for(slot)}
+        with contextlib.suppress(UnparsableReplyError):  # One token need not be a well-formed reply.
+            path = "/v1/chat/completions" if "messages" in fields else "/completion"
+            await self._client.stream(path, body | fields, outcome.read)
+        return outcome

@@ -1,0 +1,93 @@
+"""Prometheus metrics, made at each scrape from counts that are kept anyway."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from warmslot.engine.core import Engine
+from warmslot.engine.status import status
+from warmslot.observability.stats import BOUNDS, Histogram, Stats
+from warmslot.plugin import JSON
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SLOT_STATES = ("idle", "prefill", "decode", "brief")
+
+_COUNTERS: dict[str, tuple[str, Callable[[JSON], float]]] = {
+    "reused_tokens": ("Prompt tokens found in the cache", lambda m: m["totals"]["reused_tokens"]),
+    "evaluated_tokens": ("Prompt tokens that requests waited for", lambda m: m["totals"]["evaluated_tokens"]),
+    "generated_tokens": ("Tokens of replies", lambda m: m["totals"]["generated_tokens"]),
+    "saved_seconds": ("What the reused tokens would have taken to evaluate", lambda m: m["totals"]["saved_seconds"]),
+    "mispredictions": ("Requests that reused far less than planned", lambda m: m["events"].get("misprediction", 0)),
+    "restarts": ("Servers started again after a crash or a hang", lambda m: m["restarts"]),
+}
+_GAUGES: dict[str, tuple[str, Callable[[JSON], float]]] = {
+    "queue_length": ("Requests waiting for a slot, or for their model", lambda m: m["waiting"]),
+    "requests_in_flight": ("Requests that run or wait", lambda m: m["in_flight"]),
+    "features_lost": ("Features of llama-server that do not work", lambda m: len(m.get("lost", ()))),
+    "servers_up": ("Servers that answer", lambda m: sum(one["up"] for one in m.get("servers") or m.get("nodes", ()))),
+}
+_LABELLED: dict[tuple[str, str], tuple[str, Callable[[JSON, Stats], Mapping[str, float]]]] = {
+    ("requests", "status"): ("Requests that reached a model", lambda _, stats: stats.statuses),
+    ("misses", "cause"): ("Requests that evaluated known tokens again", lambda _, stats: stats.misses),
+    ("missed_tokens", "cause"): ("Tokens evaluated again", lambda _, stats: stats.missed_tokens),
+    ("replies_stopped", "reason"): ("Loops cut, and limits reached", lambda _, stats: stats.stops),
+    ("events", "event"): ("Loads, restores, retries, failovers and the like", lambda m, _: m["events"]),
+    ("plugin_seconds", "plugin"): ("Time in each plugin, its waits included", lambda m, _: m["plugin_seconds"]),
+}
+_HISTOGRAMS: dict[str, tuple[str, Callable[[Stats], Histogram]]] = {
+    "first_token_seconds": ("From a request's arrival to its first token", lambda stats: stats.first_token),
+    "queued_seconds": ("Waiting for a slot", lambda stats: stats.queued),
+}
+
+
+def exposition(engine: Engine) -> bytes:
+    return generate_latest(_Scrape(engine))
+
+
+class _Scrape(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._status = status(engine)
+        self._models: dict[str, JSON] = self._status["models"]
+        self._stats = {name: engine.request_log.stats.get(name) or Stats() for name in self._models}
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for name, (description, read) in table.items():
+                family = kind(f"warmslot_{name}", description, labels=["model"])
+                for model, state in self._models.items():
+                    family.add_metric([model], read(state))
+                yield family
+        yield from self._labelled()
+        yield from self._histograms()
+        yield from self._storage()
+
+    def _labelled(self) -> Iterator[Metric]:
+        for (name, label), (description, read) in _LABELLED.items():
+            family = CounterMetricFamily(f"warmslot_{name}", description, labels=["model", label])
+            for model, state in self._models.items():
+                for value, count in read(state, self._stats[model]).items():
+                    family.add_metric([model, value], count)
+            yield family
+
+    def _histograms(self) -> Iterator[Metric]:
+        for name, (description, read) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"warmslot_{name}", description, labels=["model"])
+            for model, stats in self._stats.items():
+                buckets = zip([*map(str, BOUNDS), "+Inf"], itertools.accumulate(read(stats).counts), strict=True)
+                family.add_metric([model], list(buckets), read(stats).total)
+            yield family
+
+    def _storage(self) -> Iterator[Metric]:
+        slots = GaugeMetricFamily("warmslot_slots", "Slots, by what they are doing", labels=["model", "state"])
+        for model, state in self._models.items():
+            states = [slot["state"] for server in state.get("servers", ()) for slot in server["slots"]]
+            for name in _SLOT_STATES:
+                slots.add_metric([model, name], states.count(name))
+        yield slots
+        snapshots = GaugeMetricFamily("warmslot_snapshot_bytes", "Snapshots held", labels=["tier"])
+        for tier in ("memory", "disk"):
+            snapshots.add_metric([tier], self._status["snapshots"][tier]["bytes"])
+        yield snapshots

@@ -1,0 +1,77 @@
+"""The records of recent requests, and the log line for each."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from warmslot.observability.stats import History, Stats
+from warmslot.pipeline.generation import Generation
+from warmslot.plugin import Record, Reply
+
+log = logging.getLogger("warmslot.requests")
+
+MAX_RECORDS = 500
+
+
+@dataclass(slots=True)
+class Trace:
+    record: Record
+
+    quotes: bool = False
+    """Whether the record may quote the prompt."""
+
+    generation: Generation | None = None
+
+    afterwork: list[asyncio.Task[None]] = field(default_factory=list)
+    """What goes on when the reply is out. The record is complete when it has ended."""
+
+    def count(self, reply: Reply) -> None:
+        """A reply may come in two parts, of which the first has the client's prompt."""
+        record = self.record
+        record.generated_tokens += reply.generated_tokens
+        record.finish_reason = reply.finish_reason
+        if record.first_token_seconds is None:
+            record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
+
+    def note(self, generation: Generation) -> None:
+        self.count(generation.accumulator.reply)
+        if generation.first_token_at and self.record.first_token_seconds is None:
+            since = time.monotonic() - generation.first_token_at
+            self.record.first_token_seconds = time.time() - self.record.started - since
+
+
+class RequestLog:
+    def __init__(self) -> None:
+        self.recent: deque[Record] = deque(maxlen=MAX_RECORDS)
+        self.stats: defaultdict[str, Stats] = defaultdict(Stats)
+        """For each model."""
+        self.history = History(time.time())
+
+    def add(self, record: Record) -> None:
+        self.recent.append(record)
+        self.stats[record.model].add(record)
+        self.history.add(record, time.time())
+        level = logging.WARNING if record.status >= 500 else logging.INFO
+        log.log(level, "%s", describe(record), extra={"request": record})
+
+
+def describe(record: Record) -> str:
+    parts = [f"{record.id} {record.model} {record.status}"]
+    if record.slot is not None:
+        parts.append(f"slot {record.replica}.{record.slot}" + " (restored)" * record.restored)
+    if record.prompt_tokens:
+        evaluated = record.prompt_tokens - record.cached_tokens
+        parts.append(f"reused {record.cached_tokens}, evaluated {evaluated}, generated {record.generated_tokens}")
+    first_token = "" if record.first_token_seconds is None else f"first token {record.first_token_seconds:.2f} s, "
+    parts.append(f"{first_token}total {record.total_seconds:.2f} s")
+    if stopped := record.notes.get("stopped"):
+        parts.append(f"stopped: {stopped}")
+    if miss := record.miss:
+        parts.append(f"missed {miss.tokens} tokens: {miss.detail}. Remedy: {miss.remedy}")
+        if miss.texts:
+            parts.append("after {!r}: {!r} became {!r}".format(miss.texts[0][-40:], *(t[:40] for t in miss.texts[1:])))
+    if record.error:
+        parts.append(record.error)
+    return " | ".join(parts)

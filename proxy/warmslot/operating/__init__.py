@@ -1,1 +1,0 @@
-"""What operators are shown: the status page, metrics and logs."""

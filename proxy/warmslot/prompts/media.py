@@ -1,0 +1,109 @@
+"""Images, audio and video in a prompt's text.
+
+A server marks their places with a random string, the same for all of them. In Warmslot's texts each stands
+as a tag that names its content, so that two pictures under the same words never look alike.
+"""
+
+import re
+from typing import Self
+
+import orjson
+import xxhash
+
+from warmslot.plugin import JSON, Message, Picture
+from warmslot.scheduler.media import TAG, WEIGHT, tag
+
+PUBLIC_MARKER = "<__media__>"
+_RANDOM_MARKER = re.compile(r"<__media_[0-9A-Za-z]{16,}__>")
+
+# Rendering does not look at the data, so it is spared the real thing.
+_STAND_INS: dict[str, JSON] = {
+    "image_url": {"url": "data:image/png;base64,AA=="},
+    "input_audio": {"data": "AA==", "format": "wav"},
+    "input_video": {"data": "AA=="},
+    "video_url": {"url": "AA=="},
+}
+
+
+class Media:
+    """The media of one request, in order."""
+
+    def __init__(self, payloads: list[object]) -> None:
+        self.tags = list(map(_tag, payloads))
+        self._payloads = dict(zip(self.tags, payloads, strict=True))
+
+    @classmethod
+    def of(cls, body: JSON) -> Self:
+        if "messages" in body:
+            return cls(
+                [_payload(part) for parts in _part_lists(body["messages"]) for part in parts if part["type"] != "text"]
+            )
+        prompt = body.get("prompt")
+        return cls(prompt.get("multimodal_data") or [] if isinstance(prompt, dict) else [])
+
+    def tagged(self, text: str, marker: str) -> str:
+        """The server's text, with a tag for each marker."""
+        if not self.tags:
+            return text
+        if marker not in text and (theirs := _RANDOM_MARKER.search(text)):
+            marker = theirs[0]  # A server that we did not start chooses its own.
+        first, *rest = text.split(marker, len(self.tags))
+        return first + "".join(one + after for one, after in zip(self.tags, rest, strict=False))
+
+    def marked(self, text: str, marker: str) -> str:
+        """Our text, with the server's marker for each tag."""
+        if not self.tags:
+            return text
+        return TAG.sub(lambda found: marker if found[0] in self._payloads else found[0], text)
+
+    def found_in(self, text: str) -> list[str]:
+        """The tags of a text, less any that a client merely wrote."""
+        return [one for one in TAG.findall(text) if one in self._payloads] if self.tags else []
+
+    def weighted(self, text: str) -> bytes:
+        if self.tags:
+            text = TAG.sub(lambda found: found[0] + WEIGHT.decode() * (found[0] in self._payloads), text)
+        return text.encode()
+
+    def native_prompt(self, text: str, marker: str) -> str | JSON:
+        """Our text as the `prompt` of a raw completion."""
+        if not (found := self.found_in(text)):
+            return text
+        data = [_bare(self._payloads[one]) for one in found]
+        return {"prompt_string": self.marked(text, marker), "multimodal_data": data}
+
+
+def with_stand_ins(messages: list[Message]) -> list[Message]:
+    def light(part: JSON) -> JSON:
+        kind = part["type"]
+        return {"type": kind, kind: _STAND_INS[kind]} if kind in _STAND_INS else part
+
+    return [
+        {**message, "content": [light(part) for part in message["content"]]}
+        if isinstance(message.get("content"), list)
+        else message
+        for message in messages
+    ]
+
+
+def _tag(payload: object) -> str:
+    if isinstance(payload, Picture):
+        return tag(payload.digest, payload.size)
+    return tag(xxhash.xxh3_128_hexdigest(orjson.dumps(payload)))
+
+
+def _bare(payload: object) -> object:
+    """The native form takes no data URI."""
+    return payload[payload.find(",", 0, 256) + 1 :] if isinstance(payload, str) else payload
+
+
+def _part_lists(messages: list[Message]) -> list[list[JSON]]:
+    return [content for message in messages if type(content := message.get("content")) is list]
+
+
+def _payload(part: JSON) -> object:
+    value = part.get(part["type"])
+    if not isinstance(value, dict):
+        return value
+    # Of a clip that has both, the server reads the `data`.
+    return value.get("url") if part["type"] == "image_url" else value.get("data") or value.get("url")

@@ -1,0 +1,175 @@
+"""From a request to its prompt's text, and from a rewritten prompt back to a request for the server."""
+
+import orjson
+
+from warmslot.errors import RequestError
+from warmslot.llamacpp import wrapper
+from warmslot.llamacpp.errors import UnknownPartError, UpstreamError
+from warmslot.plugin import JSON, Prompt, Request
+from warmslot.prompts.media import PUBLIC_MARKER, Media, with_stand_ins
+from warmslot.prompts.tokens import Post
+from warmslot.scheduler.prefix import common_length
+
+MAX_OPENINGS = 256
+_CONTROL_CHARACTERS = [chr(code) for code in range(1, 32) if not chr(code).isspace()]
+_SCHEMA_FIELDS = ("json_schema", "response_format")
+_SHAPING_FIELDS = (
+    "chat_template_kwargs", "add_generation_prompt", "reasoning_effort", "reasoning_format", "tool_choice"
+)  # fmt: skip
+
+
+class Renderer:
+    """The server does the rendering: Python's differs from it on a third of real templates."""
+
+    def __init__(self, post: Post, marker: str, *, is_wrapped: bool = False) -> None:
+        self.marker = marker
+        self._post = post
+        self._wrapped = is_wrapped
+        self._openings: dict[bytes, str] = {}
+        self._fences: dict[str, str] = {}
+
+    async def render(self, body: JSON) -> str:
+        return await self._render(body, Media.of(body))
+
+    async def _render(self, body: JSON, media: Media) -> str:
+        messages = with_stand_ins(body["messages"]) if media.tags else body["messages"]
+        try:
+            answer = await self._post("/apply-template", {**body, "messages": messages, "stream": False})
+        except UnknownPartError:
+            raise RequestError("This llama-server is too old for video.", code="invalid_prompt") from None
+        except UpstreamError as error:
+            # The server blames itself for much that is the request's fault, such as a template's own refusal.
+            raise RequestError(error.message, code="invalid_prompt") from None
+        return media.tagged(answer["prompt"], self.marker)
+
+    async def own_prompt(self, request: Request) -> Prompt:
+        """The prompt as the template, or the client of a raw completion, wrote it."""
+        body = request.body
+        if request.kind == "completion":
+            return Prompt(self._completion_text(body))
+        text = await self._render(body, media := Media.of(body))
+        is_marker_known = self.marker != PUBLIC_MARKER
+        if (found := media.found_in(text)) != media.tags and (found or is_marker_known):
+            message = "The model's chat template leaves out a message that holds an image. Move it to a user message."
+            raise RequestError(message, code="invalid_prompt", param="messages")
+        if body["messages"][-1]["role"] == "assistant":
+            history = await self._before_prefill(body)
+            return Prompt(history, text[len(history) :]) if text.startswith(history) else Prompt("", text)
+        opening = await self._opening(body, text)
+        return Prompt(text[: len(text) - len(opening)], opening)
+
+    async def upstream_body(self, request: Request, own: Prompt, wanted: Prompt) -> JSON | None:
+        """A body that makes the server evaluate `wanted`. None if there is none.
+
+        A prompt that no plugin has answered for, so that `wanted` is `own` itself, goes just as it came.
+        """
+        body = request.body
+        if request.kind == "completion":
+            prompt = body["prompt"]
+            is_text = isinstance(prompt.get("prompt_string") if isinstance(prompt, dict) else prompt, str)
+            if is_text:
+                return {**body, "prompt": Media.of(body).native_prompt(wanted.text, self.marker)}
+            return body if wanted == own else None
+        is_prefill = body["messages"][-1]["role"] == "assistant"
+        may_fence = self._wrapped and wanted is not own and not is_prefill and not _has_template_grammar(body)
+        fence = request.state[self] = await self._fence(wanted.opening) if may_fence else ""
+        if wanted == own and not fence:
+            return body
+        if not is_prefill:
+            return self._exactly(body, wanted.history, wanted.opening + fence)
+        # The server writes a prefill itself, so the wrapper gets the plain generation prompt.
+        if not own.history:
+            return None
+        earlier = _without_prefill(body)
+        exact = self._exactly(body, wanted.history, await self._opening(earlier, await self.render(earlier)))
+        return exact if await self.render(exact) == wanted.text else None
+
+    def fence_of(self, request: Request) -> str:
+        """What was sent after the request's prompt, to settle how its end is split."""
+        return str(request.state.get(self, ""))
+
+    async def _fence(self, opening: str) -> str:
+        """A character that the tokenizer drops, but that makes it split the opening as it will before a word.
+
+        To some tokenizers a blank line is one token at the end of a text, and two before a word. The next
+        turn would then part from the slot just before the reply.
+        """
+        if (fence := self._fences.get(opening)) is None:
+            fence = await self._find_fence(opening)
+            if len(self._fences) < MAX_OPENINGS:
+                self._fences[opening] = fence
+        return fence
+
+    async def _find_fence(self, opening: str) -> str:
+        async def tokens(text: str) -> list[int]:
+            return list((await self._post("/tokenize", {"content": text}))["tokens"])
+
+        exclusive, settled = await tokens(opening), (await tokens(f"{opening}A"))[:-1]
+        if exclusive == settled or not opening[-1:].isspace() or not await self._is_plain_header(opening):
+            return ""
+        for character in _CONTROL_CHARACTERS:
+            if await tokens(opening + character) == settled:
+                return character
+        return ""
+
+    async def _is_plain_header(self, opening: str) -> bool:
+        """Whether the opening is free of reasoning markup. After that, the parser would take a fence for content."""
+        question, reply = {"role": "user", "content": "Qz0"}, {"role": "assistant", "content": "Qz1"}
+        try:
+            plain, reasoned = [
+                await self.render(
+                    {"messages": [question, one, question], "chat_template_kwargs": {"enable_thinking": thinks}}
+                )
+                for thinks, one in ((False, reply), (True, reply | {"reasoning_content": "Qz2"}))
+            ]
+        except RequestError:
+            return False
+        return plain == reasoned and f"{opening}Qz1" in plain
+
+    def _exactly(self, body: JSON, history: str, opening: str) -> JSON:
+        variables = {wrapper.HISTORY: Media.of(body).marked(history, self.marker), wrapper.OPENING: opening}
+        return {**body, "chat_template_kwargs": {**(body.get("chat_template_kwargs") or {}), **variables}}
+
+    async def _opening(self, body: JSON, text: str) -> str:
+        """What the generation prompt adds. It seldom depends on the history, so one rendering usually does."""
+        shape = [body["messages"][-1]["role"], bool(body.get("tools")), *map(body.get, _SHAPING_FIELDS)]
+        key = orjson.dumps(shape)
+        known = self._openings.get(key)
+        if known and text.endswith(known):
+            return known
+        without = await self.render({**body, "add_generation_prompt": False})
+        opening = text[common_length(text, without) :]
+        if len(self._openings) >= MAX_OPENINGS:
+            self._openings.clear()
+        if len(key) < 1024:
+            self._openings[key] = opening
+        return opening
+
+    async def _before_prefill(self, body: JSON) -> str:
+        try:
+            return await self.render({**_without_prefill(body), "add_generation_prompt": False})
+        except RequestError:
+            return ""
+
+    def _completion_text(self, body: JSON) -> str:
+        prompt = body["prompt"]
+        if isinstance(prompt, dict):
+            prompt = prompt["prompt_string"]
+        if isinstance(prompt, str):
+            return Media.of(body).tagged(prompt, PUBLIC_MARKER)
+        # Token ids get a private character each, so that equal ids make equal prefixes.
+        return "".join(part if isinstance(part, str) else chr(0x10000 + part % 0x100000) for part in prompt)
+
+
+def allowed_tools(request: Request) -> list[JSON]:
+    return [tool for tool in request.body["tools"] if tool["function"]["name"] in (request.allowed_tools or ())]
+
+
+def _has_template_grammar(body: JSON) -> bool:
+    """Such a grammar begins with the generation prompt, and would wait for a fence that no token holds."""
+    return body.get("tool_choice") not in (None, "auto", "none") or any(map(body.get, _SCHEMA_FIELDS))
+
+
+def _without_prefill(body: JSON) -> JSON:
+    kept = {key: value for key, value in body.items() if key not in ("continue_final_message", "add_generation_prompt")}
+    return {**kept, "messages": body["messages"][:-1]}

@@ -1,0 +1,31 @@
+"""A model's files, once they are on this machine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from warmslot.llamacpp.metadata import read_metadata
+from warmslot.provision import fetch_model
+
+
+@dataclass(frozen=True)
+class Weights:
+    model: Path
+    mmproj: Path | None
+    parts: list[Path]
+    size: int
+    metadata: dict[str, Any]
+
+    sees: bool
+    """A projector may be for audio alone."""
+
+    @classmethod
+    def fetch(cls, model: str, mmproj: str | None) -> Self:
+        """Blocks, for as long as a download takes."""
+        files = fetch_model(model, mmproj)
+        stem, is_split, _ = files.model.name.rpartition("-00001-of-")
+        siblings = files.model.parent.glob("*-of-*.gguf") if is_split else [files.model]
+        parts = [path for path in siblings if path.name.startswith(stem)] + ([files.mmproj] if files.mmproj else [])
+        size = sum(path.stat().st_size for path in parts)
+        sees = bool(files.mmproj and read_metadata(files.mmproj).get("clip.has_vision_encoder"))
+        return cls(files.model, files.mmproj, parts, size, read_metadata(files.model), sees)

@@ -1,0 +1,1 @@
+"""Which request gets which slot, and when. Nothing here does I/O, and time is an argument."""

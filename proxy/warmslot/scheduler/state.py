@@ -1,0 +1,119 @@
+"""The scheduler's picture of servers, slots and requests."""
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from warmslot.plugin import SlotOption
+from warmslot.scheduler.prefix import CachedPrefix
+
+
+class Phase(enum.Enum):
+    PREFILL = enum.auto()
+    DECODE = enum.auto()
+    RELEASING = enum.auto()
+    """Settling, saving or prefilling one slice: the slot is about to be free."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job:
+    """A claim on a slot."""
+
+    content: CachedPrefix
+    arrived: float = 0.0
+    max_tokens: int = 0
+    score: Callable[[SlotOption], float] = lambda option: 0.0
+
+    room: int = 0
+    """Tokens to set aside in a shared pool."""
+
+    no_cache: bool = False
+    """The client wants nothing reused."""
+
+    shift_tokens: int = 0
+    """With `--cache-reuse`: the shortest run of tokens that the server moves back, to close a gap in the prompt."""
+
+    hint: int | None = None
+    """The client's own `id_slot`. It means to replace what its last request with that number left."""
+
+    exclusive: bool = False
+    """A second try runs by itself, so that it has the whole pool, and can crash nobody else."""
+
+    phase: Phase = Phase.PREFILL
+    unevaluated: int = 0
+    unencoded: int = 0
+    generated: int = 0
+
+    patient_since: float = 0.0
+    """When it last waited for an earlier job's prefill, which uses up none of its patience."""
+    awaited: bool = False
+    """Another job is waiting for this one's prompt to be evaluated."""
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    number: int
+
+    pool: int | None = None
+    """Tokens that the slots share. None when each has its own."""
+
+    up: bool = False
+    slots: list["Slot"] = field(default_factory=list)
+    jobs: set[Job] = field(default_factory=set)
+
+    @property
+    def prefilling(self) -> bool:
+        return any(job.phase is Phase.PREFILL for job in self.jobs)
+
+    @property
+    def running(self) -> int:
+        return sum(job.phase is not Phase.RELEASING for job in self.jobs)
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    replica: Replica
+    id: int
+
+    content: CachedPrefix | None = None
+    """While a job has the slot, what it is going to hold."""
+
+    job: Job | None = None
+    last_used: float = -math.inf
+    hint: int | None = None
+
+    scope: str | None = None
+    """Whose tokens the slot may hold, whether or not `content` is known. None when it is surely empty."""
+
+
+@dataclass(slots=True, eq=False)
+class Snapshot:
+    content: CachedPrefix
+    name: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Plan:
+    """How a job gets its slot."""
+
+    slot: Slot
+    cost: float
+    reused: int
+
+    pictures: int = 0
+    """How many the server will have to encode."""
+
+    pinned: bool = True
+    """False leaves the choice to the server, which is expected to take `slot`."""
+
+    source: Snapshot | Slot | None = None
+    """What to restore first. A slot has to be saved for that."""
+
+    save: bool = False
+    """Whether what the slot holds is worth a snapshot."""
+
+    displaced: CachedPrefix | None = None
+
+    cleared: list[tuple[Slot, CachedPrefix]] = field(default_factory=list)
+    """Idle slots to be saved and emptied, to make room in a shared pool."""

@@ -1,0 +1,1 @@
+"""Saved slots, in memory and on disk."""

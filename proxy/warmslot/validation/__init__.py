@@ -1,0 +1,1 @@
+"""Checking requests, for what would crash, hang or mislead llama-server."""

@@ -1,0 +1,122 @@
+"""The shape that everything after the edge may count on."""
+
+from typing import Any
+
+from warmslot.llamacpp import wrapper
+from warmslot.plugin import JSON, Request
+from warmslot.validation.fields import MAX_DEPTH, expect, holds_deep_json, invalid, objects, optional
+
+MAX_MESSAGES = 10_000
+MAX_PARTS = 1_000
+MAX_TOOLS = 1_000
+MAX_TEXT = 4 * 1024**2
+"""Tokenizing takes 50 bytes of the server's memory a character."""
+_TEXT_FIELDS = frozenset({"name", "tool_call_id", "reasoning_content"})
+_VIDEO_TYPES = ("input_video", "video_url")
+_PART_TYPES = ("text", "image_url", "input_audio", *_VIDEO_TYPES)
+
+
+def check_chat(body: JSON, origin: Request) -> None:
+    if not (messages := objects(body.get("messages"), "messages", MAX_MESSAGES)):
+        raise invalid("messages", "is empty")
+    for name, message in messages:
+        _check_message(message, name)
+    for name, tool in objects(body.get("tools") or [], "tools", MAX_TOOLS):
+        if tool.get("type") != "function":
+            raise invalid(f"{name}.type", 'must be "function" or "custom"')
+        function = expect(tool.get("function"), dict, f"{name}.function")
+        expect(function.get("name"), str, f"{name}.function.name")
+        # Newer builds fill these in themselves, and 7423 refuses a tool without them.
+        function["description"] = optional(function, "description", str, "", within=f"{name}.function")
+        function["parameters"] = optional(function, "parameters", dict, {}, within=f"{name}.function")
+    _check_tool_choice(body, origin)
+    for variable in (wrapper.HISTORY, wrapper.OPENING):
+        if variable in optional(body, "chat_template_kwargs", dict, {}):
+            raise invalid(f"chat_template_kwargs.{variable}", "is reserved")
+    if optional(body, "top_logprobs", int) is not None and not optional(body, "logprobs", bool):
+        raise invalid("top_logprobs", "needs `logprobs: true`")
+
+
+def check_prompt(prompt: Any, param: str) -> None:
+    """One prompt of a raw completion: text, token ids with or without text between, or text with media."""
+    if isinstance(prompt, dict):
+        expect(prompt.get("prompt_string"), str, f"{param}.prompt_string")
+        for index, data in enumerate(optional(prompt, "multimodal_data", list, [], within=param)):
+            expect(data, str, f"{param}.multimodal_data[{index}]")
+    elif isinstance(prompt, list):
+        if not all(isinstance(part, str) or (type(part) is int and 0 <= part < 2**31) for part in prompt):
+            raise invalid(param, "may hold only strings and token ids")
+    else:
+        expect(prompt, str, param)
+
+
+def check_size(value: Any, param: str, limit: int = MAX_TEXT) -> None:
+    """For a text, or an array of texts and token ids."""
+    parts = value if isinstance(value, list) else [value]
+    if (size := sum(len(part) if isinstance(part, str) else 1 for part in parts)) > limit:
+        raise invalid(param, f"has {size} characters or tokens, and the limit is {limit}")
+
+
+def _check_tool_choice(body: JSON, origin: Request) -> None:
+    """The server takes an object for "auto"."""
+    choice = body.get("tool_choice")
+    if isinstance(choice, dict):
+        allowed = optional(choice, "allowed_tools", dict, {"tools": [choice]}, within="tool_choice")
+        offered = [tool["function"]["name"] for tool in body.get("tools") or ()]
+        origin.allowed_tools = []
+        for _, tool in objects(allowed.get("tools"), "tool_choice.allowed_tools.tools", MAX_TOOLS):
+            name = expect(tool.get("function"), dict, "tool_choice.function").get("name")
+            if name not in offered:
+                raise invalid("tool_choice", "names a function that is not in `tools`")
+            origin.allowed_tools.append(str(name))
+        choice = body["tool_choice"] = allowed.get("mode", "required")
+    if choice not in (None, "auto", "none", "required"):
+        raise invalid("tool_choice", 'must be "auto", "none", "required", or name a function')
+
+
+def _check_message(message: JSON, name: str) -> None:
+    role = expect(message.get("role"), str, f"{name}.role")
+    content = message.get("content")
+    if isinstance(content, list):
+        for part_name, part in objects(content, f"{name}.content", MAX_PARTS):
+            _check_part(part, part_name)
+    elif "content" not in message and role != "assistant":
+        raise invalid(f"{name}.content", "is required")
+    elif content is not None and not isinstance(content, str):
+        raise invalid(f"{name}.content", "must be a string or an array of parts")
+
+    # SDKs send nulls for fields that a reply lacked, some of which the server refuses.
+    for field in [field for field, value in message.items() if value is None and field != "content"]:
+        del message[field]
+    for field in message.keys() & _TEXT_FIELDS:
+        optional(message, field, str, within=name)
+    if "tool_calls" in message:
+        for call_name, call in objects(message["tool_calls"], f"{name}.tool_calls", MAX_TOOLS):
+            _check_call(call, call_name)
+    if content is None and not message.get("tool_calls"):
+        message["content"] = ""
+
+
+def _check_call(call: JSON, name: str) -> None:
+    call.setdefault("type", "function")
+    if call["type"] != "function":
+        raise invalid(f"{name}.type", 'must be "function" or "custom"')
+    optional(call, "id", str, within=name)
+    function = expect(call.get("function"), dict, f"{name}.function")
+    expect(function.get("name"), str, f"{name}.function.name")
+    if not isinstance(function.setdefault("arguments", "{}"), str | dict):
+        raise invalid(f"{name}.function.arguments", "must be a string")
+    if isinstance(function["arguments"], str) and holds_deep_json(function["arguments"]):
+        raise invalid(f"{name}.function.arguments", f"is nested more than {MAX_DEPTH} levels deep")
+
+
+def _check_part(part: JSON, name: str) -> None:
+    if (kind := part.get("type")) not in _PART_TYPES:
+        reason = ": llama-server reads no PDF or file" if kind == "file" else ""
+        raise invalid(f"{name}.type", f"must be one of {', '.join(_PART_TYPES)}{reason}")
+    if kind == "text":
+        expect(part.get("text"), str, f"{name}.text")
+    elif kind in _VIDEO_TYPES and not isinstance(part.get(kind), str):
+        video = expect(part.get(kind), dict, f"{name}.{kind}")
+        field = "data" if "data" in video else "url"
+        expect(video.get(field), str, f"{name}.{kind}.{field}")

@@ -1,0 +1,98 @@
+"""Entries of `api_keys`, their limits, reloads, and the warnings."""
+
+from types import SimpleNamespace
+
+import pydantic
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmslot.api.auth import SCOPE, Caller, Keys
+from warmslot.api.dialects.base import openai_error
+from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
+from warmslot.api.middleware import Gate
+from warmslot.api.rate_limit import RateLimiter
+from warmslot.config.schema import Config
+from warmslot.errors import RequestError
+
+
+def config(**settings):
+    return Config.model_validate({"models": {"chat": {"model": "hf:org/repo"}}, **settings})
+
+
+@pytest.mark.parametrize(
+    ("entries", "admins"),
+    [
+        (["a", "b"], [True, True]),
+        (["a", {"key": "b"}], [True, False]),
+        (["a", {"key": "b", "admin": True}], [False, True]),
+    ],
+)
+def test_plain_keys_are_admins_until_one_is_named(entries, admins):
+    assert [caller.admin for caller in Keys(config(api_keys=entries).api_keys).callers.values()] == admins
+
+
+@pytest.mark.parametrize(
+    ("entry", "place"),
+    [(" ", ()), (None, ()), ({"admin": True}, ("key",)), ({"key": "a", "max_concurrent": 0}, ("max_concurrent",))],
+)
+def test_a_bad_entry_is_reported_once_at_its_place(entry, place):
+    with pytest.raises(pydantic.ValidationError) as mistake:
+        config(api_keys=[entry])
+    assert [error["loc"] for error in mistake.value.errors()] == [("api_keys", 0, *place)]
+
+
+def test_a_scope_named_like_a_key_is_not_that_keys():
+    first, second = Keys(config(api_keys=["team", {"key": "b", "scope": "team"}]).api_keys).callers.values()
+    assert first.scope != second.scope
+
+
+@given(st.integers(1, 30), st.lists(st.floats(0, 10), max_size=80))
+def test_a_rate_holds_and_retry_after_is_long_enough(rate, pauses):
+    quotas, caller, now = RateLimiter(), Caller("a", "", False, None, rate), 1000.0
+    for admitted, pause in enumerate(pauses):
+        now += pause
+        try:
+            quotas.admit(caller, now)
+        except RequestError as refusal:
+            assert admitted >= rate
+            now += refusal.retry_after
+            quotas.admit(caller, now)
+        assert admitted + 1 <= rate + (now - 1000) * rate / 60 + 1e-6
+
+
+async def test_a_reload_changes_the_keys_and_keeps_the_counts(aiohttp_client):
+    async def scope(http):
+        return web.Response(text=http[SCOPE])
+
+    async def statuses():
+        return [(await client.post("/", headers={"x-api-key": key})).status for key in ("slow", "old", "new")]
+
+    slow = {"key": "slow", "requests_per_minute": 1}
+    fleet = SimpleNamespace(setup=SimpleNamespace(config=config(api_keys=[slow, "old"])))
+    app = web.Application(middlewares=[Gate(fleet, (), lambda _: openai_error).guard])
+    app.router.add_post("/", scope)
+    client = await aiohttp_client(app)
+    assert await statuses() == [200, 200, 401]
+    fleet.setup = SimpleNamespace(config=config(api_keys=[slow, "new"]))
+    assert await statuses() == [429, 401, 200]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warned"),
+    [
+        ({}, []),
+        ({"listen": "0.0.0.0:80"}, ["Anyone who can reach it"]),
+        ({"listen": "0.0.0.0:80", "api_keys": ["a"]}, []),
+        ({"cors_origins": ["*"]}, ["any web page"]),
+        ({"api_keys": ["a", "a"]}, ["same key twice"]),
+        ({"api_keys": ["a", "b"]}, ["does not know the keys apart"]),
+        ({"api_keys": [{"key": "a", "scope": "s"}, {"key": "b", "scope": "s"}]}, []),
+    ],
+)
+def test_warnings_come_only_when_due(caplog, settings, warned):
+    warn_about_exposure(config(**settings))
+    for server_places in (True, False):
+        warn_about_shared_cache(config(**settings), "chat", server_places=server_places)
+    assert all(words in message for words, message in zip(warned, caplog.messages, strict=True))

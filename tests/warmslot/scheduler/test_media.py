@@ -1,0 +1,130 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.scheduler.cost_model import CostModel
+from warmslot.scheduler.media import MAX_COSTS, TAG, WEIGHT, MediaCosts, Tokens, tag
+from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
+from warmslot.scheduler.queue import Scheduler
+from warmslot.scheduler.state import Job, Phase, Snapshot
+from warmslot_plugins.affinity import Affinity, AffinitySettings
+
+SIZES = st.sampled_from([(64, 64), (640, 480), (480, 640), (8192, 1)])
+
+
+def picture(number, size=(64, 64)):
+    return tag(f"{number:032x}", size)
+
+
+def price(size):
+    return size[0] // 8 + 3
+
+
+@given(st.lists(st.lists(SIZES, min_size=1, max_size=4), max_size=8))
+def test_what_is_called_measured_is_exact_and_a_prompt_once_counted_sums_right(prompts):
+    costs = MediaCosts(500)
+    for sizes in prompts:
+        tags, real = [picture(*pair) for pair in enumerate(sizes)], sum(map(price, sizes))
+        assert all(map(TAG.fullmatch, tags))
+        costs.learn("", tags, real)
+        assert abs(costs.of("", tags).total - real) <= len(tags)
+        assert all(costs.of("other", [picture(99, size)]).measured in (0, price(size)) for size in sizes)
+
+
+def test_a_new_size_is_guessed_from_the_nearest():
+    costs = MediaCosts(500)
+    assert costs.of("", [picture(1)]) == Tokens(guessed=500)
+    costs.learn("", [picture(1)], 10)
+    costs.learn("", [picture(2, (900, 900)), picture(3)], 310)
+    assert costs.of("", [picture(4), picture(5, (800, 800))]) == Tokens(measured=10, guessed=300)
+
+
+def test_media_of_unknown_size_stay_in_their_scope_and_are_bounded():
+    costs = MediaCosts(500)
+    for number in range(MAX_COSTS + 1):
+        costs.learn("a", [picture(number, None)], 10)
+    known = [costs.are_measured(scope, [picture(number, None)]) for scope, number in (("a", 0), ("a", 1), ("b", 1))]
+    assert known == [False, True, False]
+
+
+def content(number, question="?", lead=""):
+    """A token a character, and 50 for the picture."""
+    text = (lead + picture(number)).encode() + WEIGHT + question.encode()
+    return CachedPrefix("", text, len(text) - len(WEIGHT) + 50, str(number), media_tokens=50)
+
+
+def test_a_prefix_counts_a_picture_whole_or_not_at_all():
+    held = content(1, lead="s" * 100)
+    assert held.tokens_in(held.shared_with(content(2, lead="s" * 100))) == 100 + len("<__media:") + 31
+    assert held.tokens_in(held.shared_with(content(1, "!", lead="s" * 100))) == held.tokens - 1
+
+
+class Bench:
+    """Encoding takes ten seconds."""
+
+    def __init__(self, replicas=1, snapshots=False):
+        self.saved = PrefixIndex()
+        self.scheduler = Scheduler(
+            CostModel(Capabilities(lost={} if snapshots else {Feature.SNAPSHOTS: ""}, token_bytes=10**7)), self.saved
+        )
+        self.scheduler.rates.encode.observe(10, 1)
+        self.now = 0.0
+        for _ in range(replicas):
+            self.scheduler.set_up(self.scheduler.add_replica(2), True)
+
+    def start(self, wanted):
+        self.now += 1
+        score = Affinity(AffinitySettings(), None).score_slot
+        self.scheduler.submit(Job(content=wanted, arrived=self.now, score=score, max_tokens=100))
+        return self.next()
+
+    def next(self):
+        grant = self.scheduler.next(self.now)
+        return grant and grant.outcome
+
+    def end(self, plan):
+        self.scheduler.release(plan.slot, plan.slot.job, plan.slot.content, self.now)
+        return plan
+
+    def run(self, wanted):
+        return self.end(self.start(wanted))
+
+
+def test_where_warmslot_places_a_question_goes_to_its_pictures_slot_or_snapshot():
+    bench = Bench(snapshots=True)
+    first = bench.run(content(1))
+    bench.run(content(2))
+    again = bench.run(content(1, "!"))
+    assert (again.slot, again.pinned, again.pictures) == (first.slot, True, 0)
+    # Restoring this takes longer than its tokens would, but not longer than its picture.
+    bench.saved.put(snapshot := Snapshot(content(3)), snapshot.content)
+    assert bench.run(content(3, "!")).source is snapshot
+
+
+def test_a_long_conversation_about_a_picture_is_not_overwritten_to_save_less():
+    bench = Bench()
+    first = bench.run(content(1, "a" * 20_000))
+    assert bench.run(content(1, "b")).slot is not first.slot
+
+
+def test_a_picture_is_never_pinned_over_another_which_the_server_would_then_not_keep():
+    bench = Bench()
+    plans = [bench.run(content(number, lead="s" * 5000)) for number in range(4)]
+    assert not any(plan.pinned for plan in plans)
+
+
+def test_a_question_waits_for_its_picture_to_be_encoded_however_long_that_takes():
+    bench = Bench(replicas=2)
+    first = bench.start(content(1))
+    assert bench.start(content(1, "!")) is None
+    bench.now += 1000
+    assert bench.next() is None
+    first.slot.job.phase = Phase.RELEASING
+    bench.end(first)
+    assert bench.next().slot is first.slot
+
+
+def test_an_evicted_picture_is_looked_for_on_the_server_that_put_it_away():
+    bench = Bench(replicas=2)
+    homes = {number: bench.run(content(number)).slot.replica for number in range(9)}
+    assert all(bench.run(content(number, "!")).slot.replica is homes[number] for number in (1, 3, 0, 2, 4))

@@ -1,0 +1,219 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.scheduler.cost_model import CostModel
+from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
+from warmslot.scheduler.queue import Scheduler
+from warmslot.scheduler.state import Job, Phase, Slot, Snapshot
+from warmslot_plugins.affinity import Affinity, AffinitySettings
+
+SYSTEM = "s" * 1000
+
+
+def content(text, scope=""):
+    return CachedPrefix(scope, text.encode(), len(text), conversation_key=text.removeprefix(SYSTEM)[:1])
+
+
+class Bench:
+    """A token a character, 2 ms to evaluate one, 20 ms to generate one, and snapshots that cost little."""
+
+    def __init__(self, slots=2, replicas=1, pool=None, token_bytes=1000, snapshots=True, rewinds=True):
+        lost = {} if snapshots else {Feature.SNAPSHOTS: ""}
+        self.snapshots = PrefixIndex()
+        self.scheduler = Scheduler(
+            CostModel(Capabilities(token_bytes=token_bytes, lost=lost, rewinds=rewinds)), self.snapshots
+        )
+        self.now = 0.0
+        for _ in range(replicas):
+            self.scheduler.set_up(self.scheduler.add_replica(slots, pool), True)
+
+    def submit(self, text, scope="", **fields):
+        score = Affinity(AffinitySettings(), None).score_slot
+        fields = {"max_tokens": 10_000, "room": len(text)} | fields
+        self.scheduler.submit(job := Job(content=content(text, scope), arrived=self.now, score=score, **fields))
+        return job
+
+    def start(self, text, **fields):
+        job = self.submit(text, **fields)
+        grant = self.scheduler.next(self.now)
+        assert grant is None or grant.job is job
+        return grant and grant.outcome
+
+    def end(self, plan):
+        self.now += 1
+        if isinstance(plan.source, Slot):
+            self.scheduler.release(plan.source, plan.source.job, plan.source.content, self.now)
+        for slot, _ in plan.cleared:
+            self.scheduler.release(slot, slot.job, None, self.now)
+        self.scheduler.release(plan.slot, plan.slot.job, plan.slot.content, self.now)
+        return plan
+
+    def run(self, text, **fields):
+        return self.end(self.start(text, **fields))
+
+    def save(self, text):
+        self.snapshots.put(snapshot := Snapshot(content(text)), snapshot.content)
+        return snapshot
+
+
+def test_a_conversation_returns_to_its_slot_with_nothing_saved():
+    bench = Bench()
+    first = bench.run("a" * 100)
+    bench.run("b" * 100)
+    again = bench.run("a" * 150)
+    assert (again.slot, again.reused, again.save, again.source) == (first.slot, 100, False, None)
+
+
+def test_a_turn_that_only_adds_is_priced_once_unless_a_plugin_charges_for_its_slot():
+    for charge, stays in ((0, True), (100, False)):
+        bench, priced = Bench(), []
+        home = bench.run("a" * 100).slot
+
+        def score(option, home=home, charge=charge, priced=priced):
+            priced.append(option)
+            return charge * (option.slot == home.id)
+
+        bench.submit("a" * 150).score = score
+        plan = bench.scheduler.next(bench.now).outcome
+        assert (plan.slot is home, len(priced) == 1) == (stays, stays)
+
+
+def test_a_snapshot_that_holds_more_beats_a_slot_that_could_be_added_to():
+    bench = Bench()
+    bench.run("a" * 100)
+    snapshot = bench.save("a" * 1000)
+    assert bench.run("a" * 1050).source is snapshot
+
+
+def test_a_slow_first_prompt_is_not_given_up_on_just_as_it_ends():
+    bench = Bench()
+    first = bench.start(SYSTEM + "a", max_tokens=1)
+    bench.submit(SYSTEM + "b", max_tokens=1)
+    assert bench.scheduler.next(60) is None
+    first.slot.job.phase = Phase.DECODE
+    assert bench.scheduler.next(60.1) is None
+    assert bench.scheduler.next(120)
+
+
+def test_the_stalest_conversation_is_evicted_and_saved():
+    bench = Bench()
+    first = bench.run("a" * 100)
+    bench.run("b" * 100)
+    third = bench.run("c" * 100)
+    assert (third.slot, third.save, third.displaced) == (first.slot, True, content("a" * 100))
+
+
+def test_a_snapshot_is_restored_only_when_that_beats_prefill():
+    for token_bytes, is_restored in ((1000, True), (10**7, False)):
+        bench = Bench(token_bytes=token_bytes)
+        snapshot = bench.save("a" * 100)
+        assert (bench.run("a" * 150).source is snapshot) == is_restored
+
+
+def test_an_extend_only_snapshot_is_never_rewound():
+    bench = Bench(rewinds=False)
+    snapshot = bench.save("a" * 100)
+    assert bench.run("a" * 90 + "b" * 50).source is None
+    assert bench.run("a" * 150).source is snapshot
+
+
+def test_another_scope_or_a_fresh_request_reuses_nothing():
+    bench = Bench(slots=1)
+    bench.save("a" * 100)
+    bench.run("a" * 100)
+    assert bench.run("a" * 100, no_cache=True).reused == 0
+    assert bench.run("a" * 100, scope="other").reused == 0
+
+
+def test_a_job_waits_for_a_shared_prefill_and_lets_a_stranger_pass():
+    bench = Bench(slots=3)
+    first = bench.start(SYSTEM + "a" * 50)
+    assert bench.start(SYSTEM + "b" * 50) is None
+    assert first.slot.job.awaited
+    assert bench.start("z" * 50)
+
+
+def test_a_job_waits_for_a_reply_only_while_that_is_cheaper():
+    for tokens_left, waits in ((5, True), (5000, False)):
+        bench = Bench()
+        holder = bench.start(SYSTEM + "a", max_tokens=tokens_left).slot.job
+        holder.phase = Phase.DECODE
+        assert (bench.start(SYSTEM + "b", max_tokens=1) is None) == waits
+
+
+def test_nobody_waits_for_ever_for_a_reply_that_should_have_ended():
+    bench = Bench()
+    bench.start(SYSTEM + "a", max_tokens=5).slot.job.phase = Phase.DECODE
+    assert bench.start(SYSTEM + "b", max_tokens=1) is None
+    assert bench.scheduler.next(bench.now + 60)
+
+
+def test_a_busy_replica_is_avoided_and_its_prefix_copied():
+    bench = Bench(replicas=2)
+    idle = bench.run(SYSTEM + "a" * 50)
+    busy = bench.start("z" * 5000)
+    plan = bench.start(SYSTEM + "b" * 50)
+    assert plan.slot.replica is not busy.slot.replica
+    assert plan.reused == 1000
+    assert idle.slot in (plan.slot, plan.source)
+
+
+def test_a_shared_pool_admits_by_tokens_in_order_and_clears_idle_slots():
+    bench = Bench(slots=4, pool=1000)
+    idle = bench.run("a" * 400)
+    running = bench.start("b" * 700)
+    assert running.cleared == [(idle.slot, content("a" * 400))]
+    large = bench.submit("c" * 700)
+    assert bench.start("d" * 10) is None
+    bench.end(running)
+    assert bench.scheduler.next(bench.now).job is large
+
+
+def test_without_snapshots_only_a_slots_own_conversation_is_pinned():
+    bench = Bench(snapshots=False)
+    first = bench.run(SYSTEM + "a" * 50)
+    other = bench.run(SYSTEM + "b" * 50)
+    again = bench.run(SYSTEM + "a" * 80)
+    assert [plan.pinned for plan in (first, other, again)] == [False, False, True]
+    assert first.slot is again.slot is not other.slot
+
+
+def test_a_job_of_a_dead_server_releases_nothing():
+    bench = Bench(slots=1)
+    old = bench.start("a")
+    job = old.slot.job
+    for up in (False, True):
+        bench.scheduler.set_up(old.slot.replica, up)
+    assert bench.start("b")
+    bench.scheduler.release(old.slot, job, None, 0)
+    assert bench.start("c") is None
+
+
+@given(
+    st.lists(st.tuples(st.booleans(), st.sampled_from("abcd"), st.integers(1, 600)) | st.integers(0, 9), max_size=60),
+    st.sampled_from([None, 2000]),
+    st.booleans(),
+)
+def test_every_job_is_served_and_no_slot_or_pool_is_overbooked(steps, pool, snapshots):
+    bench = Bench(slots=2, replicas=2, pool=pool, snapshots=snapshots)
+    running, unserved = [], set()
+
+    def dispatch():
+        while grant := bench.scheduler.next(bench.now):
+            unserved.remove(grant.job)
+            running.append(grant.outcome)
+            assert len({plan.slot for plan in running}) == len(running)
+            for replica in bench.scheduler.replicas if pool else ():
+                assert sum(plan.slot.job.room for plan in running if plan.slot.replica is replica) <= pool
+
+    for step in steps:
+        if isinstance(step, tuple):
+            unserved.add(bench.submit(SYSTEM * step[0] + step[1] * step[2]))
+        elif running:
+            bench.end(running.pop(step % len(running)))
+        dispatch()
+    while running:
+        bench.end(running.pop())
+        dispatch()
+    assert not unserved
