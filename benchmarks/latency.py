@@ -82,5 +82,5 @@ def report(thinking_template: Path) -> str:
     }
     figures[f"Tokens a second, {STREAMS} streams"] = generation_rates()
     rows = [[name, f"{ours:.1f}", f"{bare:.1f}", f"{ours / bare:.3f}"] for name, (ours, bare) in figures.items()]
-    table = markdown(["Measure", "Warmslot", "Bare", "Ewma"], rows)
+    table = markdown(["Measure", "Warmslot", "Bare", "Ratio"], rows)
     return f"{table}\n\nA frozen server is answering again after {recovery_seconds():.0f} s."

@@ -13,8 +13,8 @@ from benchmarks.tables import markdown
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.plugin import Storage
 from warmslot.scheduler.cost_model import CostModel
+from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
-from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
@@ -45,7 +45,7 @@ class Simulation:
         self._prose = [f"{paragraph}\n".encode() for paragraph in paragraphs()]
         self._score = Affinity(AffinitySettings(), cast(Storage, None)).score_slot  # It stores nothing.
         self._index: PrefixIndex[Snapshot] = PrefixIndex()
-        self._scheduler = Scheduler(CostModel(Capabilities()), self._index)
+        self._scheduler = PinnedScheduler(CostModel(Capabilities()), self._index)
         for _ in range(slots // SLOTS_A_SERVER):
             self._scheduler.set_up(self._scheduler.add_replica(SLOTS_A_SERVER), True)
 
@@ -138,4 +138,4 @@ def report(slots: int = 1000, conversations: int = 100_000, turns: int = 20_000,
     }
     sizes = [f"{run.slots:,} slots, {run.conversations:,} conversations" for run in (small, large)]
     rows = [[name, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}"] for name, (a, b) in pairs.items()]
-    return markdown(["Measure", *sizes, "Ewma"], rows)
+    return markdown(["Measure", *sizes, "Ratio"], rows)

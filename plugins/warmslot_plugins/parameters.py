@@ -9,7 +9,7 @@ from warmslot.plugin import JSON, Plugin, Request, Settings, hook
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 _TEMPLATE_VARIABLES = "chat_template_kwargs"
-# The edge has acted on these by the time a plugin is asked, or they are the question itself.
+# Warmslot has acted on these by the time a plugin is asked, or they are the question itself.
 _FIXED = ("model", "messages", "prompt", "stream", "stream_options", "n", "n_cmpl", "id_slot", "return_progress")
 
 

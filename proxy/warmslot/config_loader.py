@@ -7,7 +7,7 @@ from warmslot.config.document import Document
 from warmslot.config.schema import Config
 from warmslot.config.values import parse_address
 from warmslot.errors import SetupError
-from warmslot.plugin_manager.discovery import ChosenPlugin, choose_plugins
+from warmslot.plugin_manager.discovery import ChosenPlugin, choose_plugins, choose_server_plugins
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,11 @@ class ResolvedConfig:
     config: Config
     folder: Path
     plugins: dict[str, list[ChosenPlugin]]
+    server_plugins: list[ChosenPlugin]
 
     @property
     def plugin_files(self) -> set[Path]:
-        origins = {Path(plugin.origin) for chosen in self.plugins.values() for plugin in chosen}
+        origins = {Path(plugin.origin) for chosen in (*self.plugins.values(), self.server_plugins) for plugin in chosen}
         return {origin for origin in origins if origin.is_absolute()}
 
 
@@ -44,7 +45,8 @@ class ConfigSource:
                 config = config.model_copy(update={"listen": parse_address(self.listen)})
             except ValueError as error:
                 raise SetupError(f"--listen: {error}") from None
-        return ResolvedConfig(config, document.folder, choose_plugins(config, document))
+        plugins = choose_plugins(config, document), choose_server_plugins(config, document)
+        return ResolvedConfig(config, document.folder, *plugins)
 
     def _add_model(self, document: Document, reference: str) -> None:
         if reference.startswith("hf:"):

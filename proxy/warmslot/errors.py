@@ -45,3 +45,11 @@ class RequestError(Exception):
 class ShuttingDownError(RequestError):
     def __init__(self) -> None:
         super().__init__("Warmslot is shutting down.", status=503, code="shutting_down", retry_after=2)
+
+
+def openai_error(error: RequestError) -> dict[str, Any]:
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code, **error.details}
+    }

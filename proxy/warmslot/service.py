@@ -17,12 +17,14 @@ from aiohttp import web
 from warmslot.api.app import Api
 from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
 from warmslot.backends.local.backend import LocalBackend
+from warmslot.backends.local.server_managed import ServerManagedBackend
 from warmslot.config.values import Address
 from warmslot.config_loader import ConfigSource, ResolvedConfig
 from warmslot.engine.core import Engine
 from warmslot.engine.resources import open_resources
 from warmslot.errors import SetupError
 from warmslot.file_watch import Stamps, stamps_of, until_saved
+from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.provision import fetch_default_model
 from warmslot.tasks import in_daemon_thread
 
@@ -79,7 +81,7 @@ class Service:
                 raise SetupError(f"Can't listen on {address}: {cause}. Choose another with --listen.") from None
             self.url = Address(address.host, runner.addresses[0][1]).url
             log.info("Listening on %s", self.url)
-            warn_about_exposure(self._setup.config)
+            self._check_exposure()
             yield
         finally:
             await runner.cleanup()
@@ -102,9 +104,13 @@ class Service:
             self._example(),
         )
 
-    def _check_scopes(self, runner: LocalBackend) -> None:
-        server_places = not runner.launched.capabilities.snapshots
-        warn_about_shared_cache(self._setup.config, runner.model.name, server_places=server_places)
+    def _check_exposure(self) -> None:
+        authenticates = any("authenticate" in hooks_of(one.plugin_class) for one in self._setup.server_plugins)
+        warn_about_exposure(self._setup.config, authenticates=authenticates)
+
+    def _check_scopes(self, backend: LocalBackend) -> None:
+        server_places = isinstance(backend, ServerManagedBackend)
+        warn_about_shared_cache(self._setup.config, backend.model.name, server_places=server_places)
 
     def _watched(self) -> Stamps:
         return stamps_of([self._source.path, *self._setup.plugin_files] if self._source.path else [])
@@ -124,7 +130,7 @@ class Service:
                 self._setup = setup
                 self._stamps = self._watched() | self._stamps
                 log.info("The new configuration is in force.")
-                warn_about_exposure(setup.config)
+                self._check_exposure()
 
     def _example(self) -> str:
         config = self._setup.config

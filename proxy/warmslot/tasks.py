@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -41,6 +41,38 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("A background task failed", exc_info=error)
+
+
+class Interrupter:
+    """Ends blocks of other tasks from outside, and leaves those tasks running."""
+
+    def __init__(self) -> None:
+        self._open: dict[asyncio.Timeout, Callable[[], Exception] | None] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @contextlib.asynccontextmanager
+    async def scope(self) -> AsyncIterator[None]:
+        timeout = asyncio.timeout(None)
+        self._open[timeout] = None
+        try:
+            async with timeout:
+                yield
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            if error := self._open[timeout]:
+                raise error() from None
+        finally:
+            del self._open[timeout]
+
+    def interrupt(self, error: Callable[[], Exception] | None = None) -> None:
+        """Each open scope raises an `error`. With none, it just ends."""
+        for timeout in self._open:
+            if not timeout.expired():
+                self._open[timeout] = error
+                timeout.reschedule(0)
 
 
 async def until(condition: Callable[[], bool]) -> None:

@@ -1,15 +1,19 @@
 """What the tests of the translated APIs share."""
 
+import asyncio
 import base64
 import io
 import json
+from types import SimpleNamespace
 
 from PIL import Image
 
 from tests.support import models
 from tests.support.forcing import scripted, witness
 from tests.support.serving import Warmslot
+from warmslot.api.call import parse
 from warmslot.cli.template_check import scripted_model
+from warmslot.plugin import Request
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
@@ -36,3 +40,13 @@ def picture(colour):
     file = io.BytesIO()
     Image.new("RGB", (32, 32), colour).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
+
+
+def parsed(dialect, body, **origin):
+    """The dialect, once it has read a call with this body."""
+
+    async def read_json():
+        return body
+
+    parse(dialect, asyncio.run(dialect.read(SimpleNamespace(json=read_json))), Request(body={}, **origin))
+    return dialect

@@ -109,6 +109,9 @@ class Fake:
         name = request.match_info["name"]
         return answer(answers[name]()) if name in answers else refusal(404, "File Not Found")
 
+    async def unsupported(self, _request):
+        return refusal(501, "not supported")
+
     async def template(self, request):
         return answer({"prompt": render(orjson.loads(await request.read()))})
 
@@ -139,8 +142,21 @@ class Fake:
         slot.text, slot.restored = "" if has("window") else data[4:].decode(), True
         return answer({"timings": {"restore_ms": 0.01}})
 
+    async def embed(self, request):
+        inputs = orjson.loads(await request.read()).get("input")
+        if not inputs:
+            return refusal(400, "no input")
+        if "fake_crash" in inputs:
+            os.abort()
+        data = [{"index": index, "embedding": [len(text)]} for index, text in enumerate(inputs)]
+        return answer({"data": data, "usage": {"prompt_tokens": sum(map(count, inputs))}})
+
     async def generate(self, request):
         body = orjson.loads(await request.read())
+        if request.path == "/infill":
+            if "prompt" not in body:
+                return refusal(400, "no prompt")
+            body["prompt"] = body["input_prefix"] + body["input_suffix"]
         limit = body.get("n_predict", body.get("max_tokens", 1))
         if limit < -1 or not isinstance(body.get("temperature", 0), int | float):
             return refusal(400, "invalid field")
@@ -191,7 +207,9 @@ class Reply:
     def event(self, content, **fields):
         if not self.is_chat:
             return {"content": content, "stop": False, "tokens_predicted": self.slot.decoded} | fields
-        choice = {"index": 0, "delta": {"content": content}, "finish_reason": fields.pop("finish_reason", None)}
+        is_thinking = self.body.get("fake_think") and self.body["messages"][-1]["role"] != "assistant"
+        delta = {"reasoning_content" if is_thinking else "content": content}
+        choice = {"index": 0, "delta": delta, "finish_reason": fields.pop("finish_reason", None)}
         return self.envelope | {"choices": [choice]} | fields
 
     def ending(self):
@@ -270,9 +288,12 @@ def main():
     fake = Fake(options := parser.parse_known_args()[0])
     if options.model.endswith(".gguf") and not Path(options.model).exists():
         sys.exit("failed to load model")
+    while has("hang_at_start"):
+        time.sleep(0.1)
     app = web.Application(middlewares=[fake.guard], client_max_size=2**27)
     posts = {"/apply-template": fake.template, "/tokenize": fake.tokenize, "/slots/{slot}": fake.act}
-    posts |= dict.fromkeys(("/completion", "/v1/chat/completions"), fake.generate)
+    posts |= dict.fromkeys(("/completion", "/infill", "/v1/chat/completions"), fake.generate)
+    posts |= {"/v1/embeddings": fake.embed, "/rerank": fake.unsupported}
     app.add_routes([web.get("/{name:.*}", fake.get), *(web.post(*route) for route in posts.items())])
     place = {"path": options.host} if options.host.endswith(".sock") else {"host": options.host, "port": options.port}
     settings = {"access_log": None, "handler_cancellation": True, "shutdown_timeout": 0.1, "backlog": 2048}

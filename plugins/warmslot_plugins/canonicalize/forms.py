@@ -28,9 +28,6 @@ def of(message: Message) -> JSON:
 
 def restore(history: list[Message], index: int, form: JSON) -> None:
     message = history[index]
-    if len(message) == 2 and isinstance(content := message.get("content"), str):
-        message["content"] = form.get("content", content)
-        return
     if not _has_media(message):
         message["content"] = form["content"] if "content" in form else text_of(message)
     calls = message.get("tool_calls") or ()

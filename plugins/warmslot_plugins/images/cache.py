@@ -1,11 +1,13 @@
 """Prepared pictures and clips, each made once however many requests want it at the same moment."""
 
 import asyncio
+import contextlib
 import math
-import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
+
+from cachetools import TLRUCache
 
 ENTRY_BYTES = 1024
 """Allowed for an entry's own objects, so that tiny pictures are bounded in number."""
@@ -18,15 +20,18 @@ class PictureCache:
     """The pictures that were used longest ago go first."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.size = 0
-        self._max_bytes = max_bytes
-        self._kept: OrderedDict[Key, tuple[str, float]] = OrderedDict()
+        self._kept: TLRUCache[Key, tuple[str, float]] = TLRUCache(
+            max_bytes, lambda _, entry, now: now + entry[1], getsizeof=lambda entry: len(entry[0]) + ENTRY_BYTES
+        )
         self._making: dict[Key, asyncio.Task[str]] = {}
         self._waiters: Counter[Key] = Counter()
 
+    @property
+    def size(self) -> float:
+        return self._kept.currsize
+
     async def get(self, key: Key, make: Callable[[], Awaitable[str]], seconds: float = math.inf) -> str:
-        if (kept := self._kept.get(key)) and time.monotonic() < kept[1]:
-            self._kept.move_to_end(key)
+        if kept := self._kept.get(key):
             return kept[0]
         if key not in self._making:
             self._making[key] = asyncio.create_task(self._make(key, make, seconds))
@@ -42,14 +47,6 @@ class PictureCache:
 
     async def _make(self, key: Key, make: Callable[[], Awaitable[str]], seconds: float) -> str:
         picture = await make()
-        self._drop(key)
-        if len(picture) + ENTRY_BYTES <= self._max_bytes:
-            self._kept[key] = picture, time.monotonic() + seconds
-            self.size += len(picture) + ENTRY_BYTES
-        while self.size > self._max_bytes:
-            self._drop(next(iter(self._kept)))
+        with contextlib.suppress(ValueError):  # It is larger than the whole cache.
+            self._kept[key] = picture, seconds
         return picture
-
-    def _drop(self, key: Key) -> None:
-        if kept := self._kept.pop(key, None):
-            self.size -= len(kept[0]) + ENTRY_BYTES

@@ -1,38 +1,14 @@
-"""Who is asking, and what they may do."""
+"""Who is asking."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-
-from aiohttp import web
+from dataclasses import replace
 
 from warmslot.backends.remote.backend import SCOPE_HEADER
 from warmslot.config.access import KeyEntry
 from warmslot.errors import RequestError
-
-SCOPE = web.RequestKey("scope", str)
-"""Whose cache a request uses. Every route that needs a key finds it on the request."""
-
-
-def _fingerprint(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    id: str
-    scope: str
-    admin: bool
-    max_concurrent: int | None = None
-    requests_per_minute: int | None = None
-
-    def scope_for(self, headers: Mapping[str, str]) -> str:
-        """A narrowed scope is longer than any key's, and is made from its key's, so it meets no other."""
-        text = headers.get(SCOPE_HEADER)
-        return _fingerprint(f"{self.scope}\0{text}")[:32] if text else self.scope
-
-
-_ANYONE = Caller(id="", scope="", admin=True)
+from warmslot.plugin import Caller
+from warmslot.plugin_manager.hook_runner import HookRunner
 
 
 class Keys:
@@ -42,17 +18,38 @@ class Keys:
         self.callers: dict[str, Caller] = {}
         for given in entries:
             entry = KeyEntry(key=given, admin=plain_is_admin) if isinstance(given, str) else given
-            digest = _fingerprint(entry.key)
-            scope = (_fingerprint(f"\0{entry.scope}") if entry.scope else digest)[:16]
-            caller = Caller(digest, scope, entry.admin, entry.max_concurrent, entry.requests_per_minute)
-            self.callers.setdefault(digest, caller)
+            digest = _digest(entry.key)
+            scope = _named_scope(entry.scope) if entry.scope else digest[:16]
+            limits = entry.model_dump(include={"admin", "max_concurrent", "requests_per_minute"})
+            self.callers.setdefault(digest, Caller(id=digest, scope=scope, **limits))
 
-    def identify(self, headers: Mapping[str, str]) -> Caller:
-        if not self.callers:
-            return _ANYONE
+    def find(self, headers: Mapping[str, str]) -> Caller | None:
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")):
-            if caller := self.callers.get(_fingerprint(key.strip())):
-                return caller
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
-        raise RequestError(message, status=401, code="invalid_api_key")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""))
+        return next((caller for key in keys if (caller := self.callers.get(_digest(key.strip())))), None)
+
+
+async def identify(headers: Mapping[str, str], keys: Keys, hooks: HookRunner) -> Caller:
+    if caller := await hooks.first("authenticate", Caller, headers=headers):
+        identity = f"\0{caller.id or caller.name}"  # No key can be spelled like this.
+        return replace(caller, id=identity, scope=_named_scope(caller.scope or identity))
+    if caller := keys.find(headers):
+        return caller
+    if not (keys.callers or hooks.implements("authenticate")):
+        return Caller(admin=True)
+    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
+    raise RequestError(message, status=401, code="invalid_api_key")
+
+
+def scope_of(caller: Caller, headers: Mapping[str, str]) -> str:
+    """A narrowed scope is longer than any caller's, and is made from its caller's, so it meets no other."""
+    text = headers.get(SCOPE_HEADER)
+    return _digest(f"{caller.scope}\0{text}")[:32] if text else caller.scope
+
+
+def _named_scope(name: str) -> str:
+    return _digest(f"\0{name}")[:16]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

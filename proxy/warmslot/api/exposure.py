@@ -9,15 +9,16 @@ from warmslot.config.schema import Config
 log = logging.getLogger(__name__)
 
 
-def warn_about_exposure(config: Config) -> None:
-    """For the start, and each reload."""
-    if not config.api_keys and not _is_loopback(config.listen.host):
+def warn_about_exposure(config: Config, *, authenticates: bool = False) -> None:
+    """For the start, and each reload. A plugin that `authenticates` takes the place of keys."""
+    is_open = not (config.api_keys or authenticates)
+    if is_open and not _is_loopback(config.listen.host):
         log.warning(
             "NO API KEY IS SET, and Warmslot listens on %s. Anyone who can reach it can use the models and the "
             "admin routes, and all of them share one cache. Set `api_keys`, or listen on 127.0.0.1.",
             config.listen,
         )
-    if not config.api_keys and "*" in config.cors_origins:
+    if is_open and "*" in config.cors_origins:
         log.warning("NO API KEY IS SET, and `cors_origins` has `*`: any web page that you open can use Warmslot.")
     if len(Keys(config.api_keys).callers) < len(config.api_keys):
         log.warning("`api_keys` has the same key twice. The first entry counts.")

@@ -1,15 +1,20 @@
-"""Holding a key to its limits."""
+"""Holding a caller to its limits."""
 
+import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from warmslot.api.auth import Caller
+from cachetools import LRUCache
+
 from warmslot.errors import RequestError
+from warmslot.plugin import Caller
+
+MAX_CALLERS = 100_000
 
 
 @dataclass(slots=True)
-class Usage:
+class _Usage:
     """A bucket that holds a minute's requests, and drains evenly."""
 
     running: int = 0
@@ -18,17 +23,15 @@ class Usage:
 
 
 class RateLimiter:
-    """The counts are kept by key, apart from the limits, so that they outlast a reload."""
+    """The counts are kept apart from the limits, so that they outlast a reload."""
 
     def __init__(self) -> None:
-        self._usage: dict[str, Usage] = {}
+        self._usage: LRUCache[str, _Usage] = LRUCache(MAX_CALLERS)
 
-    def keep_only(self, callers: Collection[str]) -> None:
-        self._usage = {caller: usage for caller, usage in self._usage.items() if caller in callers}
-
-    def admit(self, caller: Caller, now: float) -> Usage:
-        """Count a request, or refuse it. Lower the result's `running` when it ends."""
-        usage = self._usage.get(caller.id) or self._usage.setdefault(caller.id, Usage())
+    @contextlib.contextmanager
+    def admit(self, caller: Caller, now: float) -> Iterator[None]:
+        """Count a request for the length of the block, or refuse it."""
+        usage = self._usage.setdefault(caller.id, _Usage())
         if caller.max_concurrent and usage.running >= caller.max_concurrent:
             message = f"This key may run {caller.max_concurrent} requests at once (`max_concurrent`)."
             raise RequestError(message, status=429, code="concurrency_limit_exceeded", retry_after=1)
@@ -40,4 +43,7 @@ class RateLimiter:
                 raise RequestError(message, status=429, code="rate_limit_exceeded", retry_after=wait)
             usage.level, usage.measured = level, now
         usage.running += 1
-        return usage
+        try:
+            yield
+        finally:
+            usage.running -= 1

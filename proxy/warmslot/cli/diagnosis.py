@@ -16,6 +16,7 @@ from warmslot.llamacpp.advice import Machine, advice
 from warmslot.llamacpp.binary import Binary, ask
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.devices import usable_cores
+from warmslot.plugin_manager.instances import PluginInstances
 from warmslot.provision import find_llama_server
 
 FEATURES = {
@@ -70,23 +71,23 @@ class Doctor:
         ]
 
     async def _model(self, name: str, resources: Resources) -> list[str]:
-        spec = ModelSpec.of(name, self._setup, resources.database)
+        spec = ModelSpec.of(name, self._setup, PluginInstances(resources.database))
         if spec.config.is_remote:
             return await self._remote(RemoteDeployment(name, spec, resources))
         deployment = LocalDeployment(name, spec, resources)
         await deployment.load()
         try:
-            runner = deployment.runner
-            assert runner
+            backend = deployment.local
+            assert backend
             return [
                 str(spec.config.model),
-                str(runner),
+                str(backend),
                 f"Memory: about {deployment.size / 1024**2:,.0f} MB",
                 f"Images: {'yes' if deployment.card.vision else 'no'}",
-                f"Proved: {', '.join(one for one in Feature if runner.launched.capabilities.has(one)) or 'nothing'}",
-                *(f"WARNING: lost {loss}" for loss in runner.pool.snapshots.checks.lost.values()),
-                *(f"Replica {n}: {' '.join(flags)}" for n, flags in enumerate(runner.launched.placements) if flags),
-                *(f"WARNING: {note}" for note in runner.launched.advice if note not in self._said),
+                f"Proved: {', '.join(one for one in Feature if backend.launched.capabilities.has(one)) or 'nothing'}",
+                *(f"WARNING: lost {loss}" for loss in backend.slots.checks.lost.values()),
+                *(f"Replica {n}: {' '.join(flags)}" for n, flags in enumerate(backend.launched.placements) if flags),
+                *(f"WARNING: {note}" for note in backend.launched.advice if note not in self._said),
             ]
         finally:
             await deployment.unload()
@@ -96,7 +97,7 @@ class Doctor:
         try:
             with contextlib.suppress(RequestError):
                 await deployment.prepare()
-            workers = deployment.relay.router.workers.values()
+            workers = deployment.backend.router.workers.values()
             self.failures += not any(worker.up for worker in workers)
             return [f"{worker.url}: {worker.kind if worker.up else worker.failure}" for worker in workers] or [
                 "No server found."

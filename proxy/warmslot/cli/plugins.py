@@ -12,7 +12,7 @@ def plugins(config: ConfigOption = None) -> None:
     """List each model's plugins in the order in which they run, with their hooks and settings."""
     from warmslot.config_loader import ConfigSource
     from warmslot.plugin import Hooks
-    from warmslot.plugin_manager.discovery import installed_plugins
+    from warmslot.plugin_manager.discovery import hooks_of, installed_plugins
 
     setup = ConfigSource(config, model=None if config else "hf:any/model").load()
     hooks = [name for name in vars(Hooks) if not name.startswith("_")]
@@ -20,7 +20,7 @@ def plugins(config: ConfigOption = None) -> None:
         typer.echo(f"{model}:" if config else "With no configuration:")
         for number, plugin in enumerate(chosen, 1):
             typer.echo(f"  {number}. {plugin.name} ({plugin.origin})")
-            typer.echo(f"     hooks: {', '.join(name for name in hooks if hasattr(plugin.plugin_class, name))}")
+            typer.echo(f"     hooks: {', '.join(name for name in hooks if name in hooks_of(plugin.plugin_class))}")
             for key, value in plugin.settings.model_dump(mode="json").items():
                 typer.echo(f"     {key}: {json.dumps(value, ensure_ascii=False)}")
     used = {plugin.name for chosen in setup.plugins.values() for plugin in chosen}

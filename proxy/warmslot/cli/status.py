@@ -47,7 +47,7 @@ def _fetch(url: str, key: str | None) -> Any:
         try:
             return await asyncio.wait_for(client.get("/admin/status"), 10)
         finally:
-            client.close()
+            await client.close()
 
     try:
         return asyncio.run(ask())

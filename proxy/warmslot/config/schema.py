@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model
 from warmslot.config.access import ApiKey
 from warmslot.config.values import Address, Count, Listen, Program, Reference, Seconds, Size, Url, Words
 from warmslot.llamacpp.flags import DEVICE_FLAGS, UserFlags, value_of
+from warmslot.llamacpp.layout import Layout, layout_of
 from warmslot.strict import ConfigPath, StrictModel, mistake_at, suggest
 
 MB = 1024**2
@@ -39,7 +40,7 @@ class KubernetesService(StrictModel):
 
 _PLACES = ("model", "urls", "kubernetes")
 _REMOTE_KEYS = frozenset({"urls", "kubernetes", "api_key", "remote_model"})
-_KEYS_OF_ANY_MODEL = frozenset({"aliases", "context", "plugins"})
+_KEYS_OF_ANY_MODEL = frozenset({"aliases", "context", "hang_seconds", "plugins"})
 
 
 class ModelConfig(StrictModel):
@@ -54,13 +55,13 @@ class ModelConfig(StrictModel):
     context: Count | None = None
     """Tokens for one conversation."""
     shared_context: Count | None = None
-    """Tokens in one pool for all slots."""
+    """Tokens in one KV cache for all slots."""
     replicas: Annotated[Count, Field(le=64)] = 1
     """Servers to run."""
     pad_batches: bool = True
     """Accepted, and has no effect."""
     hang_seconds: Annotated[float, Field(gt=0)] = 30
-    """The least time without progress after which a server is replaced."""
+    """The least time without progress after which a server is replaced, or a remote one given up."""
     max_memory: Size | None = None
     """A server that uses more is replaced."""
     args: Words = Field(default_factory=list)
@@ -93,6 +94,10 @@ class ModelConfig(StrictModel):
     @property
     def is_remote(self) -> bool:
         return self.model is None
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(UserFlags.parse(self.args), self.slots, self.context, self.shared_context)
 
     @model_validator(mode="after")
     def _runs_in_one_place(self) -> Self:

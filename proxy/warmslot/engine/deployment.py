@@ -3,7 +3,7 @@
 import abc
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -11,12 +11,10 @@ from warmslot.backends.local.backend import LocalBackend
 from warmslot.config.schema import ModelConfig
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine.resources import Resources
-from warmslot.errors import SetupError
 from warmslot.llamacpp.supervisor import Server
-from warmslot.plugin import JSON, ModelCard, Plugin
-from warmslot.plugin_manager.database import Database, PluginStorage
-from warmslot.plugin_manager.discovery import ChosenPlugin
+from warmslot.plugin import JSON, ModelCard
 from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.plugin_manager.instances import PluginInstances, PluginSet
 
 Commit: TypeAlias = Callable[[], None]
 
@@ -29,19 +27,16 @@ class ModelSpec:
 
     config: ModelConfig
     llama_server: Path | None
-    plugins: list[ChosenPlugin]
-    instances: dict[str, Plugin] = field(compare=False)
-    hooks: HookRunner = field(compare=False)
+    plugins: PluginSet
 
     @classmethod
-    def of(cls, name: str, setup: ResolvedConfig, database: Database, earlier: "ModelSpec | None" = None) -> Self:
-        config, plugins = setup.config.models[name], setup.plugins[name]
-        if earlier and earlier.plugins == plugins:
-            instances, hooks = earlier.instances, earlier.hooks
-        else:
-            instances = {chosen.name: _instantiate(chosen, name, database) for chosen in plugins}
-            hooks = HookRunner(instances)
-        return cls(config, config.llama_server or setup.config.llama_server, plugins, instances, hooks)
+    def of(cls, name: str, setup: ResolvedConfig, instances: PluginInstances) -> Self:
+        config = setup.config.models[name]
+        return cls(config, config.llama_server or setup.config.llama_server, instances.get(name, setup.plugins[name]))
+
+    @property
+    def hooks(self) -> HookRunner:
+        return self.plugins.hooks
 
     def has_servers_of(self, other: "ModelSpec") -> bool:
         ours, theirs = (spec.config.model_dump(exclude=_LIVE_KEYS) for spec in (self, other))
@@ -53,13 +48,13 @@ class Deployment(abc.ABC):
         self.name = name
         self.spec = spec
         self.resources = resources
-        self.runner: LocalBackend | None = None
+        self.local: LocalBackend | None = None
         """While its servers run on this machine."""
         self.events: Counter[str] = Counter()
         self.adapters: list[JSON] = []
         """The `lora` of requests that have none, if the operator has chosen one."""
-        self.in_flight = 0
-        """Requests that run or wait."""
+        self.admitted: set[object] = set()
+        """A ticket for each request that runs or waits, and whose client has no answer yet."""
         self.is_retired = False
         self.failure: str | None = None
         """Why it did not load, the last time that was tried."""
@@ -71,7 +66,7 @@ class Deployment(abc.ABC):
 
     @property
     def servers(self) -> list[Server]:
-        return self.runner.launched.servers if self.runner else []
+        return self.local.launched.servers if self.local else []
 
     @property
     def config(self) -> ModelConfig:
@@ -90,6 +85,15 @@ class Deployment(abc.ABC):
     def slots(self) -> int:
         """How many requests it runs at once."""
 
+    @property
+    def hooks_in_use(self) -> list[HookRunner]:
+        """Those of an earlier spec that it may still call."""
+        return []
+
+    @property
+    @abc.abstractmethod
+    def is_prepared(self) -> bool: ...
+
     @abc.abstractmethod
     async def prepare(self) -> None:
         """Learn what the card needs, without loading the model."""
@@ -97,10 +101,3 @@ class Deployment(abc.ABC):
     @abc.abstractmethod
     async def stage(self, spec: ModelSpec) -> Commit:
         """Do all of a change that can fail. Nothing takes effect until the result is called."""
-
-
-def _instantiate(chosen: ChosenPlugin, model: str, database: Database) -> Plugin:
-    try:
-        return chosen.plugin_class(chosen.settings, PluginStorage(database, model, chosen.name, chosen.plugin_class))
-    except Exception as error:
-        raise SetupError(f"Plugin `{chosen.name}` did not start: {type(error).__name__}: {error}") from None

@@ -1,4 +1,4 @@
-"""Loading and unloading models as `swaps` decides, and holding requests meanwhile."""
+"""Loading and unloading models as `swap_policy` decides, and holding requests meanwhile."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,12 @@ class ModelLoader:
         self._stopped = False
         self._is_settled = False
         """Whether nothing waits for a model to fall idle."""
-        self.on_first_load: Callable[[LocalBackend], None] = lambda runner: None
+        self.on_first_load: Callable[[LocalBackend], None] = lambda backend: None
+
+    @property
+    def deployments(self) -> list[LocalDeployment]:
+        """Those that have been asked for, and have not both left the configuration and been unloaded."""
+        return list(self._entries)
 
     def configure(self, config: Config) -> None:
         self._budget = Budget(config.max_loaded_models or math.inf, config.memory_budget or math.inf)
@@ -67,8 +72,8 @@ class ModelLoader:
         else:
             await self._wait(entry)
         try:
-            assert deployment.runner
-            yield deployment.runner
+            assert deployment.local
+            yield deployment.local
         finally:
             self._leave(entry)
 
@@ -150,8 +155,8 @@ class ModelLoader:
             entry.loaded_at = entry.last_used = time.monotonic()
             entry.swap_seconds = entry.loaded_at - started
             _admit(entry)  # Before any other model can claim the room.
-            if entry.deployment.runner and entry.deployment.events["load"] == 1:
-                self.on_first_load(entry.deployment.runner)
+            if entry.deployment.local and entry.deployment.events["load"] == 1:
+                self.on_first_load(entry.deployment.local)
         self._review()
 
     async def _unload(self, entry: _Entry) -> None:

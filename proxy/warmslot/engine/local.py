@@ -6,8 +6,8 @@ import logging
 
 from warmslot.backends.local.backend import LocalBackend
 from warmslot.backends.local.launcher import Launcher, RunningServers, environment
-from warmslot.backends.local.slot_manager import SlotManager
-from warmslot.backends.local.snapshot_manager import SnapshotManager
+from warmslot.backends.local.pinned import PinnedBackend
+from warmslot.backends.local.server_managed import ServerManagedBackend
 from warmslot.engine.deployment import Commit, Deployment, ModelSpec
 from warmslot.engine.resources import Resources
 from warmslot.errors import RequestError, SetupError
@@ -16,9 +16,8 @@ from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.llamacpp.flags import UserFlags
-from warmslot.llamacpp.layout import Layout
 from warmslot.plugin import ModelCard
-from warmslot.prompts.model import LoadedModel
+from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.provision import find_llama_server, has_projector
 from warmslot.provision.weights import Weights
 from warmslot.scheduler.cost_model import CostModel
@@ -53,7 +52,15 @@ class LocalDeployment(Deployment):
 
     @property
     def is_outdated(self) -> bool:
-        return self.runner is not None and (self._proven is not self.spec or self.runner.launched.has_changed_build)
+        return self.local is not None and (self._proven is not self.spec or self.local.launched.has_changed_build)
+
+    @property
+    def hooks_in_use(self) -> list[HookRunner]:
+        return [self._proven.hooks] if self._proven else []
+
+    @property
+    def is_prepared(self) -> bool:
+        return self._weights is not None
 
     async def prepare(self) -> None:
         while not self._weights:
@@ -75,34 +82,33 @@ class LocalDeployment(Deployment):
 
     async def unload(self) -> None:
         """Save the slots, and end the servers. The caller has let the requests end."""
-        runner, self._past_restarts, self.runner = self.runner, self.restarts, None
-        if not runner:
+        backend, self._past_restarts, self.local = self.local, self.restarts, None
+        if not backend:
             return
-        if runner.launched.has_changed_build:
+        if backend.launched.has_changed_build:
             self._launcher = None
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(SAVE_SECONDS):
-                    await runner.pool.save_all()
+                    await backend.save_all()
         finally:
-            await runner.monitor.stop()
-            await runner.pool.tasks.cancel()
-            await asyncio.gather(*(server.stop() for server in runner.launched.servers))
+            await backend.close()
+        await backend.model.hooks.notify("model_stopped", model=backend.model)
 
     async def stage(self, spec: ModelSpec) -> Commit:
-        runner, running = self.runner, self._proven
-        if not (runner and running and self._launcher):
+        backend, running = self.local, self._proven
+        if not (backend and running and self._launcher):
             return lambda: self._adopt(spec, None)
         weights = await _fetch(spec)  # The old servers go on serving during a download.
         successor = None
         if spec.has_servers_of(running) and spec.hooks is running.hooks:
-            successor = runner
+            successor = backend
         elif spec.has_servers_of(running) and await self._launcher.suits(spec.hooks):
-            successor = runner.with_plugins(await self._start_plugins(spec, runner.launched, runner.pool), spec.hooks)
+            successor = await self._start_plugins(backend.with_plugins(spec.hooks))
 
         def commit() -> None:
-            if successor and self.runner is runner:
-                self.runner, self._proven = successor, spec
+            if successor and self.local is backend:
+                self.local, self._proven = successor, spec
             self._adopt(spec, weights)
 
         return commit
@@ -112,7 +118,7 @@ class LocalDeployment(Deployment):
             self.adapters = []  # Their numbers may now mean other files.
         self.spec, self._weights = spec, weights
         config, flags = spec.config, UserFlags.parse(spec.config.args)
-        self._layout = Layout.of(config, flags)
+        self._layout = config.layout
         if weights:
             estimate = sizing.server_bytes(weights.size, self._layout, weights.metadata, flags.passed)
             self.size = config.memory or estimate * config.replicas
@@ -121,30 +127,29 @@ class LocalDeployment(Deployment):
             name=self.name,
             aliases=tuple(config.aliases),
             vision=bool(weights.sees if weights else config.mmproj or has_projector(config.model or "")),
-            context=self.runner.model.context if self.runner and not self.is_outdated else context,
+            context=self.local.model.context if self.local and not self.is_outdated else context,
         )
 
     async def _load(self, spec: ModelSpec) -> None:
         launcher = await self._launcher_for(spec)
         self._launcher = None  # It knows the binary as it was, which may be why a launch fails.
         launched = await launcher.launch(spec.hooks)
+        backend = self._backend(spec, launched)
         async with contextlib.AsyncExitStack() as on_failure:
-            for server in launched.servers:
-                on_failure.push_async_callback(server.stop)
+            on_failure.push_async_callback(backend.close)
             await self.resources.store.adopt(launched.former_fingerprint, launched.fingerprint)
-            pool = self._pool(launched)
-            model = await self._start_plugins(spec, launched, pool)
+            await self._start_plugins(backend)
             on_failure.pop_all()
         is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))
-        self.runner = LocalBackend(launched, model, pool, spec.hooks, spec.config)
+        self.local = backend
         self._launcher, self._proven, self._announced = launcher, spec, launched.capabilities
         self.events["load"] += 1
         if spec is self.spec:
             self._adopt(spec, launcher.weights)
-        log.info("%s is ready: %s", self.name, self.runner)
+        log.info("%s is ready: %s", self.name, self.local)
         for advice in launched.advice if is_first else ():
             log.warning("%s: %s", self.name, advice)
-        for loss in pool.snapshots.checks.lost.values() if is_first else ():
+        for loss in backend.slots.checks.lost.values() if is_first else ():
             log.warning("%s has lost %s", self.name, loss)
 
     async def _launcher_for(self, spec: ModelSpec) -> Launcher:
@@ -154,27 +159,22 @@ class LocalDeployment(Deployment):
         binary, weights = await asyncio.gather(Binary.probe(path, environment(spec.config.env)), _fetch(spec))
         return Launcher(self.name, spec.config, weights, binary, self.resources.site)
 
-    def _pool(self, launched: RunningServers) -> SlotManager:
+    def _backend(self, spec: ModelSpec, launched: RunningServers) -> LocalBackend:
         # What was measured before a swap still holds after it.
         costs = self._costs.get(launched.fingerprint) or CostModel(launched.capabilities)
         costs.capabilities = launched.capabilities
         self._costs = {launched.fingerprint: costs}
-        layout = launched.layout
-        shared_tokens = (layout.capacity or launched.servers[0].context) if layout.shared else None
         # A verdict that serving contradicts is forgotten, so that the next load runs the self-test again.
         checks = FeatureChecks(self.name, launched.capabilities, self.events, launched.capabilities_file.remove)
-        snapshots = SnapshotManager(self.resources.store, self.name, launched.fingerprint, costs, checks)
-        pool = SlotManager(launched.servers, snapshots, shared_tokens=shared_tokens)
-        pool.events = self.events
-        return pool
+        placement = PinnedBackend if launched.capabilities.snapshots else ServerManagedBackend
+        return placement(launched, spec.config, spec.hooks, self.resources.store, costs, checks)
 
-    async def _start_plugins(self, spec: ModelSpec, launched: RunningServers, pool: SlotManager) -> LoadedModel:
-        model = LoadedModel(self.name, launched, pool, spec.hooks, spec.config.context)
+    async def _start_plugins(self, backend: LocalBackend) -> LocalBackend:
         try:
-            await spec.hooks.run("model_started", model=model)
+            await backend.model.hooks.run("model_started", model=backend.model)
         except RequestError as error:
             raise SetupError(f"Model `{self.name}` did not start: {error}") from None
-        return model
+        return backend
 
 
 async def _fetch(spec: ModelSpec) -> Weights:

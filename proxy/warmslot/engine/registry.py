@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from warmslot.backends.local.backend import LocalBackend
@@ -15,17 +16,24 @@ from warmslot.engine.local import LocalDeployment
 from warmslot.engine.remote import RemoteDeployment
 from warmslot.engine.resources import Resources
 from warmslot.errors import RequestError, SetupError
+from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.plugin_manager.instances import PluginInstances, PluginSet
 from warmslot.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-Backend: TypeAlias = LocalBackend | RemoteBackend
+AnyBackend: TypeAlias = LocalBackend | RemoteBackend
 
 
 class ModelRegistry:
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, running: Callable[[], Iterable[HookRunner]]) -> None:
+        """`running` gives the hooks of the requests that have not ended."""
         self.deployments: dict[str, Deployment] = {}
         self.loader = ModelLoader(resources.store)
+        self.plugins = PluginInstances(resources.database, self._hooks_in_use)
+        self.on_server_plugins: Callable[[PluginSet], Commit] = lambda plugins: lambda: None
+        """Stages a change of the server-wide plugins."""
+        self._running = running
         self._resources = resources
         self._preloaded: list[LocalDeployment] = []
         self._chores = Tasks()
@@ -43,6 +51,7 @@ class ModelRegistry:
         await self._chores.cancel()
         remote = [deployment for deployment in self.deployments.values() if isinstance(deployment, RemoteDeployment)]
         await asyncio.gather(self.loader.stop(), *(deployment.close() for deployment in remote))
+        await self.plugins.close()
 
     def named(self, name: str | None) -> Deployment:
         for deployment in self.deployments.values():
@@ -53,7 +62,7 @@ class ModelRegistry:
         message = f"There is no model {name[:100]!r}. The models are: {', '.join(self.deployments)}."
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
-    def using(self, deployment: Deployment) -> contextlib.AbstractAsyncContextManager[Backend]:
+    def using(self, deployment: Deployment) -> contextlib.AbstractAsyncContextManager[AnyBackend]:
         if isinstance(deployment, RemoteDeployment):
             return deployment.using()
         assert isinstance(deployment, LocalDeployment)
@@ -67,19 +76,33 @@ class ModelRegistry:
         if isinstance(deployment, LocalDeployment):
             await self.loader.unload(deployment)
 
+    def _hooks_in_use(self) -> Iterator[HookRunner]:
+        yield from self._running()
+        for deployment in {*self.deployments.values(), *self.loader.deployments}:
+            yield from deployment.hooks_in_use
+
     async def _configure(self, setup: ResolvedConfig) -> list[LocalDeployment]:
         """Returns the models that should now be loaded."""
+        with self.plugins.changing():
+            await self._change(setup)
+        self.loader.configure(setup.config)
+        earlier, self._preloaded = self._preloaded, self._to_preload(setup.config)
+        outdated = [deployment for deployment in self._local() if deployment.is_outdated]
+        return list(dict.fromkeys([*outdated, *(one for one in self._preloaded if one not in earlier)]))
+
+    async def _change(self, setup: ResolvedConfig) -> None:
         deployments: dict[str, Deployment] = {}
-        commits: list[Commit] = []
+        plugins = {"": self.plugins.get("", setup.server_plugins)}
+        commits = [self.on_server_plugins(plugins[""])]
         for name, config in setup.config.models.items():
             known = self.deployments.get(name)
-            spec = ModelSpec.of(name, setup, self._resources.database, known.spec if known else None)
+            spec = ModelSpec.of(name, setup, self.plugins)
             if not known or known.config.is_remote != config.is_remote:
                 known = (RemoteDeployment if config.is_remote else LocalDeployment)(name, spec, self._resources)
                 commits.append(await known.stage(spec))
             elif spec != known.spec:
                 commits.append(await known.stage(spec))
-            deployments[name] = known
+            deployments[name], plugins[name] = known, spec.plugins
 
         for commit in commits:
             commit()
@@ -88,11 +111,7 @@ class ModelRegistry:
             if isinstance(retired, RemoteDeployment):
                 self._chores.spawn(retired.close_when_idle())
         self.deployments = deployments
-        self.loader.configure(setup.config)
-
-        earlier, self._preloaded = self._preloaded, self._to_preload(setup.config)
-        outdated = [deployment for deployment in self._local() if deployment.is_outdated]
-        return list(dict.fromkeys([*outdated, *(one for one in self._preloaded if one not in earlier)]))
+        self.plugins.commit(plugins)
 
     def _local(self) -> list[LocalDeployment]:
         return [deployment for deployment in self.deployments.values() if isinstance(deployment, LocalDeployment)]
@@ -120,6 +139,7 @@ class ModelRegistry:
                 await self._preload(deployment)
             except SetupError as error:
                 log.error("%s", error)
+        self.plugins.collect()
         await self._read_cards()
 
     async def _read_cards(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator
 
 from warmslot.backends.remote import kubernetes
@@ -16,27 +17,32 @@ from warmslot.tasks import Tasks, until
 
 
 class RemoteDeployment(Deployment):
-    relay: RemoteBackend
+    backend: RemoteBackend
 
     def __init__(self, name: str, spec: ModelSpec, resources: Resources) -> None:
         super().__init__(name, spec, resources)
-        self._relays: list[RemoteBackend] = []
+        self._users: Counter[RemoteBackend] = Counter()
+        """The present backend, and those of earlier specs until their requests have ended."""
         self._discovery: asyncio.Task[None] | None = None
         self._tasks = Tasks()
 
     @property
     def card(self) -> ModelCard:
-        vision = any(worker.facts.get("vision") for worker in self.relay.router.workers.values())
-        context = self.relay.model.known_context
-        return ModelCard(name=self.name, aliases=tuple(self.config.aliases), vision=vision, context=context)
+        router = self.backend.router
+        vision = any(worker.facts.get("vision") for worker in router.workers.values())
+        return ModelCard(name=self.name, aliases=tuple(self.config.aliases), vision=vision, context=router.context)
 
     @property
     def slots(self) -> int:
-        return DEFAULT_SLOTS * max(len(self.relay.router.workers), 1)
+        return DEFAULT_SLOTS * max(len(self.backend.router.workers), 1)
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.backend.router.is_checked
 
     async def prepare(self) -> None:
-        # This waits for every node's first check: the one that is still out may be the one that can see.
-        await self.relay.router.any_order()
+        # This waits for every worker's first check: the one that is still out may be the one that can see.
+        await self.backend.router.any_order()
 
     async def stage(self, spec: ModelSpec) -> Commit:
         if spec.config.kubernetes:
@@ -45,32 +51,35 @@ class RemoteDeployment(Deployment):
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[RemoteBackend]:
-        relay = self.relay
-        relay.users += 1
+        backend = self.backend
+        backend.refresh()
+        self._users[backend] += 1
         try:
-            yield relay
+            yield backend
         finally:
-            relay.users -= 1
+            self._users[backend] -= 1
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        for relay in self._relays:
-            await _close(relay)
+        for backend in self._users:
+            await backend.close()
 
     async def close_when_idle(self) -> None:
         try:
-            await until(lambda: not self.in_flight)
+            await until(lambda: not (self.admitted or self._users.total()))
         finally:
             await self.close()
 
     def _adopt(self, spec: ModelSpec) -> None:
-        self.spec, config = spec, spec.config
-        router = Router(config.remote_model or self.name, config.api_key)
-        named = HookRunner({chosen.name: spec.instances[chosen.name] for chosen in spec.plugins if chosen.is_named})
-        if self._relays:
-            self._tasks.spawn(self._retire(self.relay))
-        self.relay = RemoteBackend(self.name, router, (spec.hooks, named), config.context, self.events)
-        self._relays.append(self.relay)
+        self.spec, config, plugins = spec, spec.config, spec.plugins
+        router = Router(self.name, config)
+        named = HookRunner(
+            {chosen.name: plugins.instances[chosen.name] for chosen in plugins.chosen if chosen.is_named}
+        )
+        if self._users:
+            self._tasks.spawn(self._retire(self.backend))
+        self.backend = RemoteBackend(self.name, router, spec.hooks, named, self.events)
+        self._users[self.backend] = 0
         if self._discovery:
             self._discovery.cancel()
         if config.kubernetes:
@@ -78,12 +87,7 @@ class RemoteDeployment(Deployment):
         else:
             router.update({url: url for url in config.urls})
 
-    async def _retire(self, relay: RemoteBackend) -> None:
-        await until(lambda: not relay.users)
-        await _close(relay)
-        self._relays.remove(relay)
-
-
-async def _close(relay: RemoteBackend) -> None:
-    await relay.tasks.cancel()
-    await relay.router.close()
+    async def _retire(self, backend: RemoteBackend) -> None:
+        await until(lambda: not self._users[backend])
+        await backend.close()
+        del self._users[backend]

@@ -14,6 +14,8 @@ from warmslot.observability.stats import Stats
 from warmslot.plugin import JSON
 from warmslot.scheduler.state import Phase, Replica, Slot
 
+_STATES = {Phase.PREFILL: "prefill", Phase.DECODE: "decode", Phase.RELEASING: "brief"}
+
 
 def status(engine: Engine) -> JSON:
     store, history = engine.resources.store, engine.request_log.history
@@ -32,14 +34,14 @@ def status(engine: Engine) -> JSON:
 
 
 def _model(deployment: Deployment, engine: Engine) -> JSON:
-    runner, stats = deployment.runner, engine.request_log.stats.get(deployment.name) or Stats()
+    backend, stats = deployment.local, engine.request_log.stats.get(deployment.name) or Stats()
     model = {
         "state": engine.registry.state(deployment),
-        "loaded": runner is not None,
+        "loaded": backend is not None,
         "failure": deployment.failure,
         "context": deployment.card.context,
-        "in_flight": deployment.in_flight,
-        "waiting": deployment.in_flight,
+        "in_flight": len(deployment.admitted),
+        "waiting": len(deployment.admitted),
         "restarts": deployment.restarts,
         "totals": asdict(stats.sums),
         "misses": dict(stats.misses),
@@ -48,23 +50,23 @@ def _model(deployment: Deployment, engine: Engine) -> JSON:
         "plugin_seconds": dict(deployment.hooks.seconds),
     }
     if isinstance(deployment, RemoteDeployment):
-        workers = [_worker(worker) for worker in deployment.relay.router.workers.values()]
+        workers = [_worker(worker) for worker in deployment.backend.router.workers.values()]
         return model | {"waiting": 0, "nodes": workers}
-    return model | _running(runner) if runner else model
+    return model | _running(backend) if backend else model
 
 
-def _running(runner: LocalBackend) -> JSON:
-    pool, capabilities = runner.pool, runner.launched.capabilities
+def _running(backend: LocalBackend) -> JSON:
+    slots, capabilities = backend.slots, backend.launched.capabilities
     return {
-        "context": runner.model.context,
+        "context": backend.model.context,
         "snapshots": "none" if not capabilities.snapshots else "full" if capabilities.rewinds else "extend-only",
-        "exact_prompts": runner.model.exact_prompts,
+        "exact_prompts": backend.model.exact_prompts,
         "build": capabilities.build,
-        "lost": {str(feature): loss for feature, loss in pool.snapshots.checks.lost.items()},
-        "advice": runner.launched.advice,
-        "waiting": len(pool.scheduler.waiting),
-        "prefills": len(pool.prefills),
-        "servers": [_server(*pair) for pair in zip(pool.servers, pool.scheduler.replicas, strict=True)],
+        "lost": {str(feature): loss for feature, loss in slots.checks.lost.items()},
+        "advice": backend.launched.advice,
+        "waiting": len(slots.scheduler.waiting),
+        "prefills": len(slots.idle_work),
+        "servers": [_server(*pair) for pair in zip(slots.servers, slots.scheduler.replicas, strict=True)],
     }
 
 
@@ -81,7 +83,7 @@ def _worker(worker: Worker) -> JSON:
 def _server(server: Server, replica: Replica) -> JSON:
     slots = [_slot(slot) for slot in sorted(replica.slots, key=lambda slot: slot.id)]
     state = {"up": server.up, "failure": server.failure, "restarts": server.restarts}
-    return {"name": server.name, **state, "pool": replica.pool, "slots": slots}
+    return {"name": server.name, **state, "pool": replica.kv_capacity, "slots": slots}
 
 
 def _slot(slot: Slot) -> JSON:
@@ -89,7 +91,7 @@ def _slot(slot: Slot) -> JSON:
     generated = job.generated if job else 0
     return {
         "id": slot.id,
-        "state": job.phase.name.lower() if job else "idle",
+        "state": _STATES[job.phase] if job else "idle",
         "tokens": (slot.content.tokens if slot.content else 0) + generated,
         "unevaluated": job.unevaluated if job and job.phase is Phase.PREFILL else 0,
         "generated": generated,

@@ -1,37 +1,75 @@
 """HTTP calls to one llama-server."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import io
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import aiohttp
 import orjson
 
-from warmslot.llamacpp.connections import Connection, Connections, Sink
 from warmslot.llamacpp.errors import ServerLostError, UpstreamError
 from warmslot.llamacpp.sse import EventParser
 from warmslot.llamacpp.views import SlotView
 from warmslot.plugin import JSON
+from warmslot.tasks import Interrupter
 
 Headers: TypeAlias = Mapping[str, str] | None
 Listener: TypeAlias = Callable[[JSON], bool]
 
 MAX_ANSWER_BYTES = 512 * 1024**2
+CONNECT_SECONDS = 10
+REUSE_SECONDS = 2
+"""llama-server closes an idle connection after 5 s."""
 _WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
 
 
 class Client:
     def __init__(self, place: Path | str, key: str | None) -> None:
         """`place` is a Unix socket, or a URL."""
-        self.open_calls = 0
+        self._url = place if isinstance(place, str) else "http://localhost"
+        self._session = aiohttp.ClientSession(
+            connector=_connector(place),
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"}
+            | ({"Authorization": f"Bearer {key}"} if key else {}),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self._calls = Interrupter()
         self.progress = 0
         """Rises whenever the server's inference loop shows that it has moved on."""
-        self._connections = Connections(place, key)
 
-    def close(self) -> None:
-        self._connections.close()
+    @property
+    def open_calls(self) -> int:
+        return len(self._calls)
+
+    async def close(self) -> None:
+        """Open calls and later ones raise `ServerLostError`."""
+        self._calls.interrupt(lambda: ServerLostError("it has ended"))
+        await self._session.close()
 
     async def get(self, path: str, headers: Headers = None) -> Any:
-        return _parsed(await self._call("GET", path, b"", headers))
+        async with self._request(path, None, headers) as response:
+            return orjson.loads(await _read(response))
+
+    async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
+        async with self._request(path, body, headers) as response:
+            answer = orjson.loads(await _read(response))
+        self.progress += not path.startswith(_WITHOUT_INFERENCE) or not self.open_calls
+        return answer
+
+    async def stream(self, path: str, body: JSON, listener: Listener, headers: Headers = None) -> None:
+        """Give each event to `listener` until it returns True. That closes the connection, which cancels the work."""
+        parser = EventParser()
+        async with self._request(path, body, headers) as response:
+            # The server promises keep-alive, yet closes after every stream.
+            with contextlib.closing(response):
+                async for chunk in response.content.iter_any():
+                    for data in parser.feed(chunk):
+                        self.progress += 1
+                        if data == b"[DONE]" or listener(_event(data)):
+                            return
 
     async def slots(self) -> list[SlotView]:
         try:
@@ -44,74 +82,51 @@ class Client:
         pin = {} if slot is None else {"id_slot": slot}
         await self.post("/completion", {"prompt": ".", "n_predict": 1, "cache_prompt": False, **pin, **fields})
 
-    async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
-        answer = _parsed(await self._call("POST", path, orjson.dumps(body), headers))
-        self.progress += not path.startswith(_WITHOUT_INFERENCE) or not self.open_calls
-        return answer
-
-    async def stream(self, path: str, body: JSON, listener: Listener, headers: Headers = None) -> None:
-        """Give each event to `listener` until it returns True. That closes the connection, which cancels the work."""
-        feed = EventParser().feed
-
-        def sink(chunk: bytes) -> bool:
-            for data in feed(chunk):
-                self.progress += 1
-                if data == b"[DONE]":
-                    return True
-                event = orjson.loads(data)
-                if "error" in event:
-                    raise UpstreamError.of(500, event["error"])
-                if listener(event):
-                    return True
-            return False
-
-        await self._call("POST", path, orjson.dumps(body), headers, sink)
-
-    async def _call(self, method: str, path: str, data: bytes, headers: Headers, sink: Sink | None = None) -> bytes:
-        if self._connections.is_closed:
-            raise ServerLostError("it is shutting down")
-        self.open_calls += 1
+    @contextlib.asynccontextmanager
+    async def _request(self, path: str, body: JSON | None, headers: Headers) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._session.closed:
+            raise ServerLostError("it has ended")
+        method, data = ("GET", None) if body is None else ("POST", io.BytesIO(orjson.dumps(body)))
         try:
-            connection = await self._connections.ask(method, path, data, headers)
-            try:
-                return await _read(connection, sink)
-            finally:
-                # The server promises keep-alive, yet closes after every stream.
-                self._connections.release(connection, keep=connection.status == 200 and not sink)
-        except (OSError, ValueError) as error:
+            async with (
+                self._calls.scope(),
+                self._session.request(
+                    method, self._url + path, data=data, headers=headers, allow_redirects=False
+                ) as got,
+            ):
+                if got.status != 200:
+                    raise _refusal(got.status, await _read(got))
+                yield got
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             raise ServerLostError(type(error).__name__) from error
-        finally:
-            self.open_calls -= 1
 
 
-def _parsed(answer: bytes) -> Any:
-    try:
-        return orjson.loads(answer)
-    except orjson.JSONDecodeError as error:
-        raise ServerLostError(type(error).__name__) from error
+def _connector(place: Path | str) -> aiohttp.BaseConnector:
+    """Each idle connection keeps one of llama-server's few threads waiting, so only TLS is worth keeping one for."""
+    if isinstance(place, Path):
+        return aiohttp.UnixConnector(str(place), limit=0, force_close=True)
+    if place.startswith("https:"):
+        return aiohttp.TCPConnector(limit=0, keepalive_timeout=REUSE_SECONDS)
+    return aiohttp.TCPConnector(limit=0, force_close=True)
 
 
-async def _read(connection: Connection, sink: Sink | None) -> bytes:
-    if sink and connection.status == 200:
-        await connection.pour(sink)
-        return b""
-    pieces: list[bytes] = []
-    size = 0
-
-    def collect(piece: bytes) -> bool:
-        nonlocal size
-        pieces.append(piece)
-        if (size := size + len(piece)) > MAX_ANSWER_BYTES:
+async def _read(response: aiohttp.ClientResponse) -> bytearray:
+    answer = bytearray()
+    async for chunk in response.content.iter_any():
+        answer += chunk
+        if len(answer) > MAX_ANSWER_BYTES:
             raise ValueError("the answer is too long")
-        return False
-
-    await connection.pour(collect)
-    if connection.status != 200:
-        raise _refusal(connection.status, b"".join(pieces))
-    return b"".join(pieces)
+    return answer
 
 
-def _refusal(status: int, answer: bytes) -> UpstreamError:
+def _event(data: bytes) -> JSON:
+    event: JSON = orjson.loads(data)
+    if "error" in event:
+        raise UpstreamError.of(500, event["error"])
+    return event
+
+
+def _refusal(status: int, answer: bytearray) -> UpstreamError:
     try:
         return UpstreamError.of(status, orjson.loads(answer)["error"])
     except (ValueError, KeyError, TypeError):

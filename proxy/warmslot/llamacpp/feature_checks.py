@@ -17,9 +17,9 @@ class FeatureChecks:
     def __init__(
         self, model: str, capabilities: Capabilities, events: Counter[str], on_persistent: Callable[[], None]
     ) -> None:
-        self._model = model
+        self.model = model
         self._capabilities = capabilities
-        self._events = events
+        self.events = events
         self._on_persistent = on_persistent
         self._outcomes = {feature: deque[bool](maxlen=WINDOW) for feature in Feature}
         self._warned: set[Feature] = set()
@@ -41,8 +41,8 @@ class FeatureChecks:
         self._outcomes[feature].append(works)
         if works:
             return
-        self._events[f"failed_{feature}"] += 1
+        self.events[f"failed_{feature}"] += 1
         if feature not in self._warned and (loss := self.lost.get(feature)):
             self._warned.add(feature)
-            log.warning("%s has lost %s", self._model, loss)
+            log.warning("%s has lost %s", self.model, loss)
             self._on_persistent()

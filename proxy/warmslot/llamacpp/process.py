@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from warmslot.llamacpp.log import ServerLog
 from warmslot.llamacpp.orphan_guard import guarded
@@ -20,6 +23,16 @@ class Command:
     env: Mapping[str, str]
     cwd: Path
     log_file: Path | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    cpu_seconds: float = 0
+
+    memory: int = 0
+    """Without the pages of the model's file, which come and go as the system likes. Only Linux tells them apart."""
+
+    resident: int = 0
 
 
 class Process:
@@ -55,6 +68,15 @@ class Process:
         lines = self._log.trouble or (self._log.last_lines if code >= 0 else ())
         return "\n  ".join([f"llama-server {how}" + (":" if lines else ""), *lines])
 
+    def usage(self, *, is_starting: bool = False) -> Usage | None:
+        """None once it has ended."""
+        with contextlib.suppress(psutil.Error):
+            members = [one for one in (self._find_family() if is_starting else self._family) if one.is_running()]
+            times, memories = [one.cpu_times() for one in members], [one.memory_info() for one in members]
+            own = sum(one.rss - one.shared for one in memories) if psutil.LINUX else 0
+            return Usage(sum(one.user + one.system for one in times), own, sum(one.rss for one in memories))
+        return None
+
     def kill(self) -> None:
         self._signal(signal.SIGKILL)
 
@@ -63,6 +85,16 @@ class Process:
         await asyncio.wait([self.ended], timeout=TERM_SECONDS)
         self.kill()
         await asyncio.shield(self.ended)
+
+    @functools.cached_property
+    def _family(self) -> list[psutil.Process]:
+        """Finding children reads every process, so for a running server it is done once."""
+        return self._find_family()
+
+    def _find_family(self) -> list[psutil.Process]:
+        """The server may be the child of a script."""
+        parent = psutil.Process(self.pid)
+        return [parent, *parent.children(recursive=True)]
 
     def _signal(self, number: int) -> None:
         if not self.ended.done():

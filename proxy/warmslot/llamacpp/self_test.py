@@ -6,7 +6,6 @@ what the server really evaluated.
 
 import asyncio
 import contextlib
-import os
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
@@ -14,11 +13,13 @@ from pathlib import Path
 
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
 from warmslot.llamacpp.supervisor import Server
 from warmslot.llamacpp.views import Progress
 from warmslot.plugin import JSON
 from warmslot.tasks import until
+from warmslot.text import common_length
 
 PROOF_SECONDS = 900
 """A window of thousands of tokens can take minutes on a CPU."""
@@ -70,7 +71,6 @@ class _Outcome:
 class SelfTest:
     def __init__(self, server: Server, snapshots: Path, length: int, *, is_wrapped: bool) -> None:
         """Snapshots are tried with `length` tokens, which must be more than any window of the model keeps."""
-        self._client = server.client
         self._last_slot = server.props["total_slots"] - 1
         self._file = snapshots / f"probe-{secrets.token_hex(8)}"
         self._length = length
@@ -79,6 +79,11 @@ class SelfTest:
         self._found = Capabilities(build=server.build)
         self.is_conclusive = True
         """False if a failure may have been the machine's, and so is not worth remembering."""
+
+    @property
+    def _client(self) -> Client:
+        """A proof may crash the server, and its next process has a client of its own."""
+        return self._server.client
 
     async def run(self) -> Capabilities:
         if await self._failure(lambda: self._client.overwrite(None)):
@@ -158,13 +163,9 @@ class SelfTest:
         _require(evaluated == len(tokens["tokens"]), "the server does not evaluate the text that it is given")
 
     async def _generation_prompt(self) -> str:
-        texts = [
-            (await self._client.post("/apply-template", {"messages": [_MESSAGE], "add_generation_prompt": adds}))[
-                "prompt"
-            ]
-            for adds in (True, False)
-        ]
-        return str(texts[0].removeprefix(os.path.commonprefix(texts)))
+        chats = [{"messages": [_MESSAGE], "add_generation_prompt": adds} for adds in (True, False)]
+        whole, bare = [(await self._client.post("/apply-template", chat))["prompt"] for chat in chats]
+        return str(whole[common_length(whole, bare) :])
 
     async def _snapshots(self) -> None:
         _require(self._found.has(Feature.PINS), "it needs `pins`")

@@ -18,7 +18,7 @@ def _number(metadata: Mapping[str, Any], key: str) -> int:
 
 def conversation_tokens(layout: Layout, metadata: Mapping[str, Any]) -> int | None:
     total = layout.capacity or _number(metadata, "context_length")
-    return min(total if layout.shared else total // layout.slots, layout.slot_context or total) or None
+    return min(total if layout.unified else total // layout.slots, layout.slot_context or total) or None
 
 
 def server_bytes(weights: int, layout: Layout, metadata: Mapping[str, Any], args: Sequence[str]) -> int:

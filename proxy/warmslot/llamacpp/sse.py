@@ -10,8 +10,6 @@ class EventParser:
         self._unfinished = bytearray()
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        if not self._unfinished and chunk.startswith(b"data: {") and chunk[chunk.find(b"\n") :] == b"\n\n":
-            return [chunk[6:-2]]  # Nearly every chunk is one whole event.
         *lines, rest = chunk.split(b"\n")
         if lines and self._unfinished:
             lines[0] = bytes(self._unfinished) + lines[0]

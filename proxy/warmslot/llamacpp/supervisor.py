@@ -1,6 +1,7 @@
 """Keeping one llama-server running."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 from warmslot.errors import RequestError, SetupError
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.log import ServerLog
-from warmslot.llamacpp.process import Command, Process
+from warmslot.llamacpp.process import Command, Process, Usage
 from warmslot.plugin import JSON
 
 log = logging.getLogger(__name__)
@@ -20,22 +21,27 @@ FIRST_BACKOFF = 0.25
 MAX_BACKOFF = 30.0
 STEADY_SECONDS = 60
 """A server that ran for this long is restarted as promptly as the first time."""
+BUSY_CPU_SHARE = 0.1
+BUSY_PATIENCE = 20
+"""A server that is computing gets this many times as long. Some requests make it spin for ever, so not more."""
+LOADING_BYTES = 1024**2
 
 
 class Server:
-    """A process on a private socket with a random key, started again whenever it ends."""
+    """A process on a private socket with a random key, started again whenever it ends.
 
-    def __init__(self, name: str, command: Command, runtime: Path) -> None:
-        key = secrets.token_urlsafe(24)
+    Each process has its own socket and client, so a call that was meant for one can't reach its successor.
+    """
+
+    client: Client
+    socket: Path
+
+    def __init__(self, name: str, command: Command, runtime: Path, hang_seconds: float = 30) -> None:
         self.name = name
-        self.socket = runtime / f"{secrets.token_hex(4)}.sock"
-        self._command = replace(
-            command,
-            argv=[*command.argv, "--host", str(self.socket)],
-            env={**command.env, "LLAMA_API_KEY": key},
-        )
+        self.hang_seconds = hang_seconds
+        self._command = command
+        self._runtime = runtime
         self._supervision: asyncio.Task[None] | None = None
-        self.client = Client(self.socket, key)
         self.process: Process | None = None
         self.log = ServerLog(command.log_file)
         self.props: JSON = {}
@@ -64,11 +70,9 @@ class Server:
             self._supervision.cancel()
             await asyncio.wait([self._supervision])
         self.up = False
-        # A server that is generating ignores SIGTERM until its clients are gone.
-        self.client.close()
         if self.process:
+            await self._disconnect()  # A server that is generating ignores SIGTERM until its clients are gone.
             await self.process.stop()
-        self.socket.unlink(missing_ok=True)
 
     async def confirm(self) -> None:
         """After a lost connection, give the news of the server's end a moment to arrive."""
@@ -77,19 +81,51 @@ class Server:
             await asyncio.sleep(0)
 
     async def _launch(self) -> None:
-        self.socket.unlink(missing_ok=True)
-        self.process = process = await Process.start(self._command, self.log)
-        while not process.ended.done():
-            try:
+        key, socket = secrets.token_urlsafe(24), self._runtime / f"{secrets.token_hex(4)}.sock"
+        argv, env = [*self._command.argv, "--host", str(socket)], {**self._command.env, "LLAMA_API_KEY": key}
+        self.process = process = await Process.start(replace(self._command, argv=argv, env=env), self.log)
+        self.socket, self.client = socket, Client(socket, key)
+        answering = asyncio.create_task(self._until_answering())
+        hanging = asyncio.create_task(self._until_start_hangs(process))
+        try:
+            await asyncio.wait([answering, hanging, process.ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            hanging.cancel()
+        if answering.done():
+            self._become(up=True)
+            return
+        cause = f"llama-server has made no progress for {hanging.result():.0f} s" if hanging.done() else process.cause
+        await self._disconnect()
+        await process.stop()
+        raise SetupError(f"Model `{self.name}` did not start: {cause}")
+
+    async def _until_answering(self) -> None:
+        started = time.monotonic()
+        while True:
+            with contextlib.suppress(RequestError, TimeoutError):
                 async with asyncio.timeout(5):
                     await self.client.get("/health")
                     self.props = await self.client.get("/props")
-            except (RequestError, TimeoutError):
-                await asyncio.wait([process.ended], timeout=0.02)
-            else:
-                self._become(up=True)
-                return
-        raise SetupError(f"Model `{self.name}` did not start: {process.cause}")
+                    return
+            await asyncio.sleep(min(0.02 + (time.monotonic() - started) / 50, 0.5))
+
+    async def _until_start_hangs(self, process: Process) -> float:
+        """Loading may honestly take many minutes, but then the server's memory or its log grows."""
+        since, mark, line = time.monotonic(), Usage(), None
+        while True:
+            await asyncio.sleep(self.hang_seconds / 4)
+            usage, last = process.usage(is_starting=True) or mark, next(reversed(self.log.lines), None)
+            if last != line or abs(usage.resident - mark.resident) > LOADING_BYTES:
+                since, mark, line = time.monotonic(), usage, last
+            silence = time.monotonic() - since
+            is_busy = usage.cpu_seconds - mark.cpu_seconds > BUSY_CPU_SHARE * silence
+            if silence > self.hang_seconds * (BUSY_PATIENCE if is_busy else 1):
+                return silence
+
+    async def _disconnect(self) -> None:
+        await self.client.close()
+        self.socket.unlink(missing_ok=True)
 
     async def _supervise(self) -> None:
         backoff = FIRST_BACKOFF
@@ -100,6 +136,7 @@ class Server:
             if time.monotonic() - started > STEADY_SECONDS:
                 backoff = FIRST_BACKOFF
             self._become(up=False, failure=self.failure)
+            await self._disconnect()
             log.warning("%s: %s\n  Starting it again in %g s.", self.name, self.process.cause, backoff)
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, MAX_BACKOFF)

@@ -28,12 +28,25 @@ class Progress:
         """From the `timings` of a finished reply."""
         match timings:
             case {"cache_n": int(cached), "prompt_n": int(evaluated)}:
-                return cls(cached + evaluated, cached, cached + evaluated)
+                return cls(cached + evaluated, cached, cached + evaluated, timings.get("prompt_ms", 0.0))
         return None
 
     @property
     def is_done(self) -> bool:
         return self.processed >= self.total
+
+    def timings(self) -> JSON:
+        """The prefill's part of a reply's `timings`."""
+        return {"cache_n": self.cached, **timing("prompt", self.total - self.cached, self.milliseconds)}
+
+
+def timing(name: str, tokens: int, milliseconds: float) -> JSON:
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": milliseconds,
+        f"{name}_per_token_ms": milliseconds / tokens if tokens else 0.0,
+        f"{name}_per_second": 1000 * tokens / milliseconds if milliseconds else 0.0,
+    }
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

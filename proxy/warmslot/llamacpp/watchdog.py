@@ -2,54 +2,40 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import psutil
 
 from warmslot.errors import RequestError
-from warmslot.llamacpp.process import Process
-from warmslot.llamacpp.supervisor import Server
+from warmslot.llamacpp.process import Usage
+from warmslot.llamacpp.supervisor import BUSY_CPU_SHARE, BUSY_PATIENCE, Server
 
 log = logging.getLogger(__name__)
 
 HEALTH_SECONDS = 5
 IDLE_CPU_SHARE = 0.01
-BUSY_CPU_SHARE = 0.1
-BUSY_PATIENCE = 20
-"""A server that is computing gets this many times as long. Some requests make it spin for ever, so not more."""
 SILENT_GROWTH = 0.15
 """The share of the machine's memory that a server may take with no token to show for it."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Usage:
-    cpu_seconds: float
-    memory: int
 
 
 class Watchdog:
     """`allowance` gives the seconds that the server's present step of work could honestly take."""
 
-    def __init__(
-        self, server: Server, allowance: Callable[[], float], *, hang_seconds: float, max_memory: int | None
-    ) -> None:
+    def __init__(self, server: Server, allowance: Callable[[], float], *, max_memory: int | None) -> None:
         self._server = server
         self._allowance = allowance
-        self._hang_seconds = hang_seconds
+        self._hang_seconds = server.hang_seconds
         self._max_memory = max_memory
         self._silent_growth = SILENT_GROWTH * psutil.virtual_memory().total
 
     async def run(self) -> None:
-        client = self._server.client
-        mark, since, start = None, 0.0, _Usage(0, 0)
+        mark, since, start = None, 0.0, Usage()
         while True:
             await asyncio.sleep(min(1, self._hang_seconds / 4))
-            process = self._server.process
-            if not (self._server.up and process and (usage := _usage(process))):
+            process, client = self._server.process, self._server.client
+            if not (self._server.up and process and (usage := process.usage())):
                 continue
             if not client.open_calls or mark != (process, client.progress):
                 mark, since, start = (process, client.progress), time.monotonic(), usage
@@ -58,7 +44,7 @@ class Watchdog:
                 log.warning("%s: llama-server %s, and is being replaced.", self._server.name, fault)
                 process.kill()
 
-    async def _fault(self, silence: float, start: _Usage, now: _Usage) -> str | None:
+    async def _fault(self, silence: float, start: Usage, now: Usage) -> str | None:
         if self._max_memory and now.memory > self._max_memory:
             return f"is using {now.memory >> 20} MB, which is above `max_memory`"
         if now.memory - start.memory > self._silent_growth:
@@ -77,20 +63,3 @@ class Watchdog:
                 await self._server.client.get("/health")
                 return True
         return False
-
-
-def _usage(process: Process) -> _Usage | None:
-    with contextlib.suppress(psutil.Error):
-        members = [member for member in _family(process) if member.is_running()]
-        times, memories = [member.cpu_times() for member in members], [member.memory_info() for member in members]
-        # Pages of the model's file come and go as the system likes. Only Linux says which those are.
-        memory = sum(one.rss - one.shared for one in memories) if psutil.LINUX else 0
-        return _Usage(sum(one.user + one.system for one in times), memory)
-    return None
-
-
-@functools.lru_cache(maxsize=64)
-def _family(process: Process) -> list[psutil.Process]:
-    """The server may be the child of a script. Finding children reads every process, so it is done once."""
-    parent = psutil.Process(process.pid)
-    return [parent, *parent.children(recursive=True)]

@@ -11,9 +11,6 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def configure(log_format: str) -> None:
-    # No line shows these, and each request has a line.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text("%(asctime)s %(label)s%(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler], force=True)

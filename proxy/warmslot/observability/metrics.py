@@ -7,8 +7,6 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from warmslot.engine.core import Engine
-from warmslot.engine.status import status
 from warmslot.observability.stats import BOUNDS, Histogram, Stats
 from warmslot.plugin import JSON
 
@@ -43,15 +41,15 @@ _HISTOGRAMS: dict[str, tuple[str, Callable[[Stats], Histogram]]] = {
 }
 
 
-def exposition(engine: Engine) -> bytes:
-    return generate_latest(_Scrape(engine))
+def exposition(status: JSON, stats: Mapping[str, Stats]) -> bytes:
+    return generate_latest(_Scrape(status, stats))
 
 
 class _Scrape(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._status = status(engine)
-        self._models: dict[str, JSON] = self._status["models"]
-        self._stats = {name: engine.request_log.stats.get(name) or Stats() for name in self._models}
+    def __init__(self, status: JSON, stats: Mapping[str, Stats]) -> None:
+        self._status = status
+        self._models: dict[str, JSON] = status["models"]
+        self._stats = {name: stats.get(name) or Stats() for name in self._models}
 
     def collect(self) -> Iterator[Metric]:
         for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):

@@ -1,23 +1,23 @@
 """Saying why tokens that had been evaluated once were evaluated again."""
 
+import contextlib
 import itertools
 import operator
 import re
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import orjson
+from cachetools import LRUCache
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from warmslot.backends.local.lease import Lease
 from warmslot.pipeline.accumulator import held_text
 from warmslot.plugin import Message, Miss, Model, Turn, reasoning_of, text_of
-from warmslot.scheduler.prefix import common_length
+from warmslot.scheduler.state import Job, Plan
+from warmslot.text import common_length
 
-MAX_KEYS = 4096
 MAX_LOOKALIKES = 16
 MAX_BYTES = 16 * 1024**2
 QUOTED_BEFORE, QUOTED_AFTER = 120, 240
@@ -51,8 +51,6 @@ def _visible(message: Message) -> int:
 
 
 def _exact(message: Message) -> int:
-    if len(message) == 2 and isinstance(content := message.get("content"), str):
-        return _said(content, message["role"])
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     parts = message["content"] if isinstance(message.get("content"), list) else ()
     media = [part for part in parts if part["type"] != "text"]
@@ -118,15 +116,16 @@ class MissAnalyzer:
     """Recent turns, each found again by its reply or by the message that it answered."""
 
     def __init__(self) -> None:
-        self._turns: OrderedDict[tuple[str, int | str], list[_Summary]] = OrderedDict()
-        self._size = 0
+        self._turns: LRUCache[tuple[str, int | str], list[_Summary]] = LRUCache(
+            MAX_BYTES, getsizeof=lambda summaries: sum(summary.size for summary in summaries)
+        )
 
     def explain(
-        self, turn: Turn, lease: Lease, model: Model, *, quotes: bool = False
+        self, turn: Turn, job: Job, plan: Plan, model: Model, *, restored: bool, quotes: bool
     ) -> tuple[Miss | None, Callable[[int], None]]:
-        """Also returns what to call with the slot's new length, if it is prefilled in the pause."""
-        request, summary = turn.request, _Summary.of(turn, lease.job.content.text, quotes=quotes)
-        keys: list[int | str] = [lease.job.content.conversation_key]
+        """Also returns what to call with the slot's new length, after an idle prefill."""
+        request, summary = turn.request, _Summary.of(turn, job.content.text, quotes=quotes)
+        keys: list[int | str] = [job.content.conversation_key]
         if request.kind == "chat":
             keys = [summary.visible_reply, _visible(request.messages[-1])]
         previous = self._turn_before(summary, turn) or self._likeliest(summary, turn, keys)
@@ -136,7 +135,9 @@ class MissAnalyzer:
         def prefilled(tokens: int) -> None:
             summary.tokens, summary.reasoning_tokens = tokens, 0
 
-        return _diagnose(previous, summary, turn, lease, model) if previous else None, prefilled
+        if not previous:
+            return None, prefilled
+        return _diagnose(previous, summary, turn, job, model, _lost_state(job, plan, restored, previous)), prefilled
 
     def _turn_before(self, later: _Summary, turn: Turn) -> _Summary | None:
         """Nearly always, a turn's messages and reply all come back, with one more message."""
@@ -159,14 +160,8 @@ class MissAnalyzer:
         return next((earlier for earlier in reversed(ranked) if _is_related(earlier, later, turn)), None)
 
     def _keep(self, key: tuple[str, int | str], summary: _Summary) -> None:
-        lookalikes = self._turns.setdefault(key, [])
-        self._turns.move_to_end(key)
-        lookalikes.append(summary)
-        self._size += summary.size
-        if len(lookalikes) > MAX_LOOKALIKES:
-            self._size -= lookalikes.pop(0).size
-        while len(self._turns) > MAX_KEYS or self._size > MAX_BYTES:
-            self._size -= sum(old.size for old in self._turns.popitem(last=False)[1])
+        with contextlib.suppress(ValueError):  # They are larger than the whole cache.
+            self._turns[key] = [*self._turns.get(key, ()), summary][-MAX_LOOKALIKES:]
 
 
 def _likeness(earlier: _Summary, later: _Summary) -> tuple[int, int]:
@@ -185,8 +180,8 @@ def _is_related(earlier: _Summary, later: _Summary, turn: Turn) -> bool:
     return any(_visible(reply) == earlier.visible_reply for reply in replies)
 
 
-def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, lease: Lease, model: Model) -> Miss | None:
-    reply, text = turn.reply, lease.job.content.text
+def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, job: Job, model: Model, lost: _Cause) -> Miss | None:
+    reply, text = turn.reply, job.content.text
     if max(earlier.tokens, earlier.prompt_tokens) - reply.cached_tokens <= SLACK_TOKENS:
         return None
     extends = earlier.whole.begins(text)
@@ -196,10 +191,10 @@ def _diagnose(earlier: _Summary, later: _Summary, turn: Turn, lease: Lease, mode
     if tokens <= SLACK_TOKENS:
         return None
     keeps_prompt = earlier.history.begins(text)
-    if lease.job.no_cache:
+    if job.no_cache:
         cause = "requested", "the request has `cache_prompt: false`", "leave `cache_prompt` out"
     elif keeps_prompt and reply.cached_tokens < earlier.prompt_tokens - 2 * SLACK_TOKENS - len(turn.prompt.opening):
-        cause = _lost_state(lease, earlier)
+        cause = lost
     elif extends:
         cause = "tokenizer", "the model split its reply into unusual tokens", _PAUSE
     else:
@@ -214,11 +209,11 @@ def _parting(old: str, new: str) -> tuple[str, str, str] | None:
     return old[max(at - QUOTED_BEFORE, 0) : at], old[at : at + QUOTED_AFTER], new[at : at + QUOTED_AFTER]
 
 
-def _lost_state(lease: Lease, earlier: _Summary) -> _Cause:
-    if lease.plan.source and not lease.restored:
+def _lost_state(job: Job, plan: Plan, restored: bool, earlier: _Summary) -> _Cause:
+    if plan.source and not restored:
         return "snapshot", "its snapshot was damaged or refused", "check the disk of `state_dir`"
-    holder = lease.plan.source.content if lease.plan.source else lease.plan.displaced
-    if holder and common_length(holder.text, lease.job.content.text) >= earlier.history.length:
+    holder = plan.source.content if plan.source else plan.displaced
+    if holder and common_length(holder.text, job.content.text) >= earlier.history.length:
         remedy = "`--swa-full` or more `--ctx-checkpoints` if the model can't rewind; else raise `shared_context`"
         return "server", "the server did not reuse what the slot held", remedy
     detail = "its state had left the slots, and no snapshot was worth restoring"

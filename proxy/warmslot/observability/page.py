@@ -3,28 +3,23 @@
 import functools
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jinja2
 from markupsafe import Markup, escape
 
-from warmslot.engine.core import Engine
-from warmslot.engine.status import status
 from warmslot.observability import units
-from warmslot.plugin import Record
+from warmslot.observability.stats import History
+from warmslot.plugin import JSON, Record
 
 REQUESTS = 30
 LOG_LINES = 60
 
 
-def render(engine: Engine, records: Sequence[Record]) -> str:
-    step, points = engine.request_log.history.points(now := time.time())
-    logs = {
-        server.name: list(server.log.lines)[-LOG_LINES:]
-        for one in engine.deployments.values()
-        for server in one.servers
-    }
-    return _template().render(**status(engine), step=step, points=points, records=records, logs=logs, now=now)
+def render(status: JSON, history: History, records: Sequence[Record], logs: Mapping[str, list[str]]) -> str:
+    step, points = history.points(now := time.time())
+    tails = {name: lines[-LOG_LINES:] for name, lines in logs.items()}
+    return _template().render(**status, step=step, points=points, records=records, logs=tails, now=now)
 
 
 def _with_code(text: str) -> Markup:

@@ -1,45 +1,15 @@
 """The records of recent requests, and the log line for each."""
 
-import asyncio
 import logging
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
 
 from warmslot.observability.stats import History, Stats
-from warmslot.pipeline.generation import Generation
-from warmslot.plugin import Record, Reply
+from warmslot.plugin import Record
 
 log = logging.getLogger("warmslot.requests")
 
 MAX_RECORDS = 500
-
-
-@dataclass(slots=True)
-class Trace:
-    record: Record
-
-    quotes: bool = False
-    """Whether the record may quote the prompt."""
-
-    generation: Generation | None = None
-
-    afterwork: list[asyncio.Task[None]] = field(default_factory=list)
-    """What goes on when the reply is out. The record is complete when it has ended."""
-
-    def count(self, reply: Reply) -> None:
-        """A reply may come in two parts, of which the first has the client's prompt."""
-        record = self.record
-        record.generated_tokens += reply.generated_tokens
-        record.finish_reason = reply.finish_reason
-        if record.first_token_seconds is None:
-            record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
-
-    def note(self, generation: Generation) -> None:
-        self.count(generation.accumulator.reply)
-        if generation.first_token_at and self.record.first_token_seconds is None:
-            since = time.monotonic() - generation.first_token_at
-            self.record.first_token_seconds = time.time() - self.record.started - since
 
 
 class RequestLog:

@@ -2,23 +2,47 @@
 
 from dataclasses import replace
 
-from warmslot.plugin import Reply, Request
+from warmslot.errors import RequestError
+from warmslot.llamacpp.errors import UpstreamError
+from warmslot.pipeline.context import RequestContext
+from warmslot.pipeline.generation import Generation
+from warmslot.plugin import Reply, Turn
+
+_PREFILL = {"continue_final_message": "content", "add_generation_prompt": False, "echo": False}
 
 
-def after_reasoning(request: Request, reply: Reply) -> Request | None:
-    """A request that goes on from the reasoning with its block closed. None if the reply is past that."""
+def ask(ctx: RequestContext, generation: Generation) -> bool:
+    """Make the next attempt go on from the reasoning, with its block closed. False if no answer is to be forced."""
+    request, reply = ctx.request, generation.turn.reply
     remaining = None if request.max_tokens is None else request.max_tokens - reply.generated_tokens
-    if request.kind != "chat" or reply.content or reply.tool_calls or (remaining is not None and remaining < 1):
-        return None
-    if request.messages[-1]["role"] == "assistant":
-        return None
-    prefill = {"continue_final_message": "content", "add_generation_prompt": False, "echo": False}
-    body = {**request.body, **prefill, "messages": [*request.messages, reply.message]}
-    return replace(request, body=body, max_tokens=remaining, notes={})
+    if not (generation.stop and generation.stop.then_answer) or reply.content or reply.tool_calls:
+        return False
+    if (
+        request.kind != "chat"
+        or request.messages[-1]["role"] == "assistant"
+        or (remaining is not None and remaining < 1)
+    ):
+        return False
+    body = {**request.body, **_PREFILL, "messages": [*request.messages, reply.message]}
+    ctx.reasoning, ctx.request = generation.turn, replace(request, body=body, max_tokens=remaining, notes={})
+    return True
 
 
-def joined(reasoning: Reply, answer: Reply) -> Reply:
-    """Both parts as the one reply that the client asked for."""
+def do_without(ctx: RequestContext, error: RequestError) -> bool:
+    """Not every template or server can go on from reasoning. Then the reasoning alone is the reply."""
+    is_refused = isinstance(error, UpstreamError) or error.code in ("invalid_prompt", "context_length_exceeded")
+    if not ctx.reasoning or not is_refused or (ctx.generation and ctx.generation.accepted):
+        return False
+    ctx.answer(ctx.reasoning.reply)
+    return True
+
+
+def whole_reply(ctx: RequestContext, last: Turn) -> Reply:
+    """The one reply that the client asked for, whether it came in one part or two."""
+    if not ctx.reasoning:
+        return last.reply
+    notes, reasoning, answer = ctx.reasoning.request.notes, ctx.reasoning.reply, last.reply
+    notes |= {"reasoning_stopped": notes.pop("stopped"), **last.request.notes}
     first, second = reasoning.extra.get("timings", {}), answer.extra.get("timings", {})
     sums = {name: first.get(name, 0) + second.get(name, 0) for name in ("predicted_n", "predicted_ms")}
     return replace(

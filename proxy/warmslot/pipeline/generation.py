@@ -1,162 +1,128 @@
-"""Streaming one reply from a slot."""
+"""Streaming one reply from a server."""
 
-import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
 
 from warmslot.errors import RequestError
-from warmslot.llamacpp.client import Client, Headers
-from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError
-from warmslot.llamacpp.views import Progress
+from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
+from warmslot.llamacpp.views import Progress, timing
 from warmslot.pipeline.accumulator import DeltaAccumulator
-from warmslot.plugin import JSON, Delta, Reply, Request, Stop, Watcher
+from warmslot.pipeline.lease import Lease
+from warmslot.pipeline.stops import StopFinder
+from warmslot.plugin import JSON, Delta, Prompt, Request, Stop, Turn, Watcher
+from warmslot.tasks import Interrupter
 
 Emit: TypeAlias = Callable[[Delta], None]
 
 CONTROL = "/v1/chat/completions/control"
-UNPARSABLE = Stop("unparsable")
 _MARKER = re.compile(r"<\|[^|<>\s]{1,40}\|>")
-
-
-class _Reachable(Protocol):
-    @property
-    def client(self) -> Client: ...
-
-
-class Seat(Protocol):
-    """Where a generation runs. `Lease` says what each part is for."""
-
-    @property
-    def server(self) -> _Reachable: ...
-    @property
-    def fields(self) -> JSON: ...
-    @property
-    def should_share(self) -> bool: ...
-    async def share(self) -> None: ...
-    def accepted(self) -> None: ...
-    def prefilling(self, progress: Progress) -> None: ...
-    def generating(self, generated: int) -> None: ...
-    def ending(self) -> None: ...
 
 
 class Generation:
     """The server is always asked for a stream: only then does it notice at once that a client has left."""
 
+    _lease: Lease
+
     def __init__(
-        self, request: Request, body: JSON, watchers: Sequence[Watcher], emit: Emit | None, path: str | None = None
+        self,
+        request: Request,
+        own: Prompt,
+        prompt: Prompt,
+        body: JSON,
+        watchers: Sequence[Watcher],
+        stops: Sequence[str],
+        emit: Emit | None,
     ) -> None:
-        self._path = path or ("/v1/chat/completions" if request.kind == "chat" else "/completion")
+        """`body` makes the server evaluate `prompt`, in place of the template's `own`."""
         self.accumulator = DeltaAccumulator(chat=request.kind == "chat")
-        self.sent_something = False
-        self.first_token_at: float | None = None
-        self._request = request
-        self._body = body
-        self._watchers = watchers
-        self._emit = emit
+        self.turn = Turn(request, prompt, self.accumulator.reply)
+        self.own = own
+        self.body = body
         self.accepted = False
         """Whether the server has put the request in a slot."""
+        self.is_turn = False
+        """Whether it was accepted, and the server did not fail it. A client may have left, or a plugin refused."""
+        self.sent_something = False
+        self.first_token_at: float | None = None
         self.progress: Progress | None = None
-        self._paused_progress: Progress | None = None
-        self._control: Callable[[str], Awaitable[JSON]] | None = None
         self.stop: Stop | None = None
-        self._failure: RequestError | None = None
+        self._watchers = watchers
+        self._finder = StopFinder(stops)
+        self._emit = emit
+        self._upstream_id: str | None = None
+        self._stream = Interrupter()
         self._counted_at_pulse = -1
         self._abandoned = False
-        self._interruption: asyncio.Timeout | None = None
+
+    async def run(self, lease: Lease, path: str) -> None:
+        self._lease = lease
+        try:
+            async with self._stream.scope():
+                await lease.stream(path, self._upstream_body(), self._read)
+            if not (self.accumulator.finished or self._is_cut):
+                raise ServerLostError("its reply broke off")
+        except UnparsableReplyError:
+            self.stop = Stop("unparsable")
+            await self._recover_unparsed()
+        except (ServerLostError, UpstreamError):
+            self.is_turn = False
+            raise
+        finally:
+            self._close()
+        if verbose := self.turn.reply.extra.get("__verbose"):
+            await self._complete_verbose(verbose)
+
+    def take(self, delta: Delta) -> bool:
+        """Add a token to the reply. Returns whether that ends it."""
+        self.turn.reply.generated_tokens = delta.generated
+        self.first_token_at = self.first_token_at or time.monotonic()
+        self._lease.generating(delta.generated)
+        self._watch(delta)
+        content = self._finder.feed(delta.content, is_last=bool(delta.tool_calls))
+        self._pass_on(replace(delta, content=content, tool_calls=() if self._finder.found else delta.tool_calls))
+        return self._is_cut
 
     def abandon(self) -> None:
-        """The client has left. A request that has no slot yet is closed when it gets one.
-
-        Closed sooner, it would still reach a slot later, after the slot had been seen idle.
-        """
+        """The client has left. A stream that can't be interrupted now ends at its next event."""
         self._abandoned = True
-        if self.accepted:
-            self._interrupt()
+        if self._stream and self._lease.is_interruptible:
+            self._stream.interrupt()
 
     def pulse(self) -> bool:
-        """Called a few times a second. Returns whether the prompt is done and no token has shown since."""
-        generated = self.accumulator.reply.generated_tokens
-        if not (self.accepted and self._interruption) or (self.progress and not self.progress.is_done):
+        """Called a few times a second. Returns whether the prefill is done and no token has shown since."""
+        generated = self.turn.reply.generated_tokens
+        if not (self.accepted and self._stream) or (self.progress and not self.progress.is_done):
             return False
         silent, self._counted_at_pulse = generated == self._counted_at_pulse, generated
-        if silent:
-            self._show_watchers(generated)
+        if silent and generated:
+            self._show_silence(generated)
         return silent
 
     def catch_up(self, generated: int) -> bool:
         """Take the server's own count, and return whether it is news."""
-        reply = self.accumulator.reply
-        if generated <= reply.generated_tokens or not self._interruption or self.accumulator.finished:
+        reply = self.turn.reply
+        if generated <= reply.generated_tokens or not self._stream or self.accumulator.finished:
             return False
         self._counted_at_pulse = reply.generated_tokens = generated
-        self._show_watchers(generated)
+        self._lease.generating(generated)
+        self._show_silence(generated)
         return True
 
     async def control(self, action: str) -> JSON | None:
         """Steer the running reply. None if there is none."""
-        return await self._control(action) if self._control and self._interruption else None
+        body = {"id": self._upstream_id, "action": action}
+        return await self._lease.post(CONTROL, body) if self.accepted and self._stream else None
 
-    def recover(self, raw: str, tokens: int) -> None:
-        """Pass on the text of an unparsable reply that the server's parser kept back."""
-        reply, sent = self.accumulator.reply, 0
-        reply.generated_tokens = max(reply.generated_tokens, tokens)
-        for text in (reply.reasoning.strip(), reply.content.rstrip()):
-            if (found := raw.find(text, sent)) < 0 or reply.tool_calls:
-                return
-            sent = found + len(text)
-        # What stands between markers is a header, and templates refuse a history whose content has markers.
-        if rest := next((piece for piece in reversed(_MARKER.split(raw[sent:])) if piece.strip()), None):
-            self._deliver(Delta(rest, generated=reply.generated_tokens))
-            self.accumulator.close()
-
-    async def run(self, seat: Seat, headers: Headers = None) -> Reply:
-        try:
-            if not self._abandoned and await self._stream(seat, headers, may_pause=True):
-                self._paused_progress, self.progress, self.accepted = self.progress, None, False
-                await seat.share()
-                if not self._abandoned:
-                    await self._stream(seat, headers, may_pause=False)
-        except UnparsableReplyError:
-            self.stop = UNPARSABLE
-        finally:
-            self._interruption = None
-            seat.ending()
-            self._account()
-        if self._failure:
-            raise self._failure
-        if not (self.accumulator.finished or self.stop or self._abandoned):
-            raise ServerLostError("its reply broke off")
-        return self.accumulator.reply
-
-    async def _stream(self, seat: Seat, headers: Headers, *, may_pause: bool) -> bool:
-        """Returns whether it paused after the prompt, to let others have a copy."""
-        read, is_paused = self.accumulator.read, False
-
-        def listener(event: JSON) -> bool:
-            nonlocal is_paused
-            if not self.accepted:
-                self._accept(seat, event.get("id"), headers)
-            if shown := event.pop("prompt_progress", None):
-                self._note_progress(seat, shown)
-                self.accumulator.hold_echo(event)
-                is_paused = may_pause and bool(self.progress and self.progress.is_done) and seat.should_share
-            elif delta := read(event):
-                seat.generating(delta.generated)
-                self._deliver(delta)
-            return is_paused or self._abandoned or self.stop is not None
-
-        body = {**self._upstream_body(), "stream": True, **seat.fields}
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None) as self._interruption:
-                await seat.server.client.stream(self._path, body, listener, headers)
-        return is_paused
+    @property
+    def _is_cut(self) -> bool:
+        return bool(self._abandoned or self.stop or self._finder.found)
 
     def _upstream_body(self) -> JSON:
-        request = self._request
-        body = dict(self._body)
+        request, body = self.turn.request, {**self.body, "stream": True}
         if request.max_tokens is not None:
             body["n_predict"] = request.max_tokens
         if request.kind == "chat":
@@ -170,25 +136,19 @@ class Generation:
                 body.setdefault("echo", True)
         return body
 
-    def _accept(self, seat: Seat, upstream_id: str | None, headers: Headers) -> None:
-        self.accepted = True
-        seat.accepted()
-        target = {"id": upstream_id, "model": seat.fields.get("model")}
-        self._control = lambda action: seat.server.client.post(CONTROL, {**target, "action": action}, headers)
-        if self._emit and not self._paused_progress and not self._body.get("return_progress"):
+    def _read(self, event: JSON) -> bool:
+        shows_progress, self._upstream_id = self.body.get("return_progress"), event.get("id", self._upstream_id)
+        if self._emit and not self.accepted and not shows_progress:
             self._emit(Delta())
-
-    def _note_progress(self, seat: Seat, shown: JSON) -> None:
-        if progress := Progress.of(shown):
-            self.progress = progress
-            seat.prefilling(progress)
-            if self._emit and not self._paused_progress and self._body.get("return_progress"):
+        self.accepted = self.is_turn = True
+        if shown := event.pop("prompt_progress", None):
+            self.accumulator.hold_echo(event)
+            self.progress = Progress.of(shown)
+            if self._emit and self.progress and shows_progress:
                 self._emit(Delta(extra={"prompt_progress": shown}))
-
-    def _deliver(self, delta: Delta) -> None:
-        self.first_token_at = self.first_token_at or time.monotonic()
-        self._watch(delta)
-        self._pass_on(delta)
+        elif delta := self.accumulator.read(event):
+            self.take(delta)
+        return self._is_cut
 
     def _pass_on(self, delta: Delta) -> None:
         self.accumulator.add(delta)
@@ -196,63 +156,60 @@ class Generation:
             self.sent_something = True
             self._emit(delta)
 
-    def _show_watchers(self, generated: int) -> None:
-        # What they make of an empty delta is not sent.
-        try:
-            if generated:
-                self._watch(Delta(generated=generated))
-        except RequestError as error:
-            self._failure = error
-        if self.stop or self._failure:
-            self._interrupt()
-
     def _watch(self, delta: Delta) -> None:
         for watcher in self._watchers:
             if stop := watcher(delta):
                 self.stop = self.stop or stop
 
-    def _interrupt(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The stream has ended already.
-            if self._interruption:
-                self._interruption.reschedule(0)
+    def _show_silence(self, generated: int) -> None:
+        """This runs in the monitor's task. What the watchers make of an empty delta is not sent."""
+        try:
+            self._watch(Delta(generated=generated))
+        except RequestError as error:
+            refusal = error
+            self._stream.interrupt(lambda: refusal)
+        else:
+            if self.stop:
+                self._stream.interrupt()
 
-    def _account(self) -> None:
-        """Supply the counts that a stream lacks when it is cut, or was sent twice."""
-        request, reply = self._request, self.accumulator.reply
-        if self.stop:
-            reply.finish_reason = "length"
-            request.notes["stopped"] = self.stop.reason
+    async def _recover_unparsed(self) -> None:
+        """Pass on the text of an unparsable reply that the server's parser kept back."""
+        reply, sent = self.accumulator.close(), 0
+        raw, tokens = await self._lease.raw_reply() or ("", 0)
+        reply.generated_tokens = max(reply.generated_tokens, tokens)
+        for text in (reply.reasoning.strip(), (reply.content + self._finder.held).rstrip()):
+            if (found := raw.find(text, sent)) < 0 or reply.tool_calls:
+                return
+            sent = found + len(text)
+        # What stands between markers is a header, and templates refuse a history whose content has markers.
+        if rest := next((piece for piece in reversed(_MARKER.split(raw[sent:])) if piece.strip()), None):
+            self.take(Delta(rest, generated=reply.generated_tokens))
+
+    async def _complete_verbose(self, verbose: JSON) -> None:
+        """In a stream, the server leaves the raw reply out."""
+        verbose["model"] = self.turn.request.model
+        if found := await self._lease.raw_reply():
+            verbose["content"] = found[0]
+            with contextlib.suppress(RequestError):
+                if self.body.get("return_tokens"):
+                    verbose |= await self._lease.post("/tokenize", {"content": found[0]})
+
+    def _close(self) -> None:
+        request, reply = self.turn.request, self.turn.reply
+        if held := self._finder.feed("", is_last=True):
+            self._pass_on(Delta(held))
+        if self._finder.found:
+            reply.finish_reason, reply.extra["stopping_word"], self.stop = "stop", self._finder.found, None
+        elif self.stop:
+            reply.finish_reason, request.notes["stopped"] = "length", self.stop.reason
         elif request.limit_reason and reply.finish_reason == "length":
             at_limit = reply.generated_tokens >= (request.max_tokens or 0)
-            request.notes["stopped"] = request.limit_reason if at_limit else "context"
+            request.notes.setdefault("stopped", request.limit_reason if at_limit else "context")
         if reply.finish_reason == "length" and (mark := self.accumulator.mark_of_cut_call()):
             self._pass_on(mark)
         self.accumulator.close()
-        if verbose := reply.extra.get("__verbose"):
-            verbose["model"] = request.model
-        progress = self._paused_progress or self.progress
-        if not progress or (self.accumulator.finished and not self._paused_progress):
-            return
-        reply.prompt_tokens, reply.cached_tokens = progress.total, progress.cached
-        decoding = time.monotonic() - self.first_token_at if self.first_token_at else 0.0
-        timings = reply.extra.setdefault("timings", {})
-        milliseconds = progress.milliseconds + timings.get("prompt_ms", 0)
-        timings["cache_n"] = reply.cached_tokens
-        timings |= _timing("prompt", reply.prompt_tokens - reply.cached_tokens, milliseconds)
-        if not self.accumulator.finished:
-            timings |= _timing("predicted", reply.generated_tokens, 1000 * decoding)
-
-
-def explained(error: RequestError) -> RequestError:
-    if error.code == "exceed_context_size_error":
-        return RequestError.context_overflow(error.details["n_prompt_tokens"], error.details["n_ctx"])
-    return error
-
-
-def _timing(name: str, tokens: int, milliseconds: float) -> JSON:
-    return {
-        f"{name}_n": tokens,
-        f"{name}_ms": milliseconds,
-        f"{name}_per_token_ms": milliseconds / tokens if tokens else 0.0,
-        f"{name}_per_second": 1000 * tokens / milliseconds if milliseconds else 0.0,
-    }
+        if (progress := self.progress) and not self.accumulator.finished:
+            # A stream that is cut lacks its last event, which has the counts.
+            reply.prompt_tokens, reply.cached_tokens = progress.total, progress.cached
+            decoding = time.monotonic() - self.first_token_at if self.first_token_at else 0.0
+            reply.extra["timings"] = progress.timings() | timing("predicted", reply.generated_tokens, 1000 * decoding)

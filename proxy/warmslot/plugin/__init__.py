@@ -7,6 +7,8 @@ internal: import from here.
 
 from warmslot.errors import RequestError
 from warmslot.plugin.base import Plugin, Settings, hook
+from warmslot.plugin.caller import Caller
+from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.hooks import Hooks
 from warmslot.plugin.memory import ConversationMemory, RememberedTurn, Thread
 from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
@@ -15,14 +17,18 @@ from warmslot.plugin.picture import Picture
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.reply import Delta, Reply, Stop, Turn, Watcher
 from warmslot.plugin.request import Prompt, Request, rewrite_text
+from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
 from warmslot.strict import ConfigPath
 
 __all__ = [
     "JSON",
+    "Call",
+    "Caller",
     "ConfigPath",
     "ConversationMemory",
     "Delta",
+    "Dialect",
     "Hooks",
     "Launch",
     "Message",
@@ -37,6 +43,8 @@ __all__ = [
     "Reply",
     "Request",
     "RequestError",
+    "Rights",
+    "Route",
     "Settings",
     "SlotOption",
     "Stop",

@@ -15,7 +15,7 @@ class Settings(StrictModel):
 
 
 class Plugin:
-    """One instance serves one model.
+    """One instance serves one model. For the server-wide hooks there is one more.
 
     To take settings, annotate `settings` with your own subclass of `Settings`.
     """

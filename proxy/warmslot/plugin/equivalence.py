@@ -23,8 +23,6 @@ def meaning(message: Message, call_numbers: dict[str, int]) -> list[Any]:
     """
     role = message["role"]
     content = message.get("content")
-    if len(message) == 2 and isinstance(content, str) and role != "tool":
-        return [role, content.strip() if role == "assistant" else content, [], None, None]
     said: Any = text_of(message)
     if isinstance(content, list) and any(part.get("type") != "text" for part in content):
         said = {"parts": [[part.get("type"), _value_of(part)] for part in content]}

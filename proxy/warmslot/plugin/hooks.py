@@ -1,13 +1,16 @@
 """The hooks, in the order in which they fire."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import pluggy
 
+from warmslot.plugin.caller import Caller
+from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
 from warmslot.plugin.record import Record
 from warmslot.plugin.reply import Turn, Watcher
 from warmslot.plugin.request import Prompt, Request
+from warmslot.plugin.routes import Route
 
 _spec = pluggy.HookspecMarker("warmslot")
 
@@ -15,8 +18,21 @@ _spec = pluggy.HookspecMarker("warmslot")
 class Hooks:
     """A plugin implements those that it needs, with only the arguments that it needs.
 
-    A hook declared `async` here may be written with `def` or `async def`. `score_slot` must be a plain `def`.
+    A hook declared `async` here may be written with `def` or `async def`. The others must be plain `def`s.
+    The first three are server-wide: they belong to no model, so their plugin must be named at the top level.
     """
+
+    @_spec
+    def register_routes(self) -> Iterable[Route] | None:
+        """At the start, and when the plugins change. Return routes to serve."""
+
+    @_spec
+    def register_dialects(self) -> Mapping[str, Callable[[], Dialect]] | None:
+        """Likewise. Return paths that take a POST, each with what makes the `Dialect` of one call."""
+
+    @_spec
+    async def authenticate(self, headers: Mapping[str, str]) -> Caller | None:
+        """For each call that needs a key. The first caller returned counts. After the plugins, `api_keys` is tried."""
 
     @_spec
     async def configure_launch(self, launch: Launch) -> None:
@@ -25,6 +41,10 @@ class Hooks:
     @_spec
     async def model_started(self, model: Model) -> None:
         """Once the servers answer, before the first request. The place to probe the template."""
+
+    @_spec
+    async def request_started(self, request: Request) -> None:
+        """First for every request that names the model, embeddings too. Refuse it with `RequestError`."""
 
     @_spec
     async def choose_model(self, request: Request, models: Mapping[str, ModelCard]) -> str | None:
@@ -42,11 +62,14 @@ class Hooks:
         """
 
     @_spec
+    def prioritize(self, request: Request) -> float | None:
+        """For each waiting request, whenever a slot is free. The least sum chooses first, then the earliest."""
+
+    @_spec
     def score_slot(self, request: Request, option: SlotOption) -> float | None:
         """For each way to place the request. Return a cost in seconds: the option with the least sum wins.
 
-        The scheduler adds waiting, saving, restoring and sharing a server with other requests. A turn that only adds
-        to an idle slot takes it, with no other option priced, if the sum is no more than its new tokens cost.
+        The scheduler adds waiting, saving, restoring and sharing a server with other requests.
         """
 
     @_spec
@@ -55,11 +78,11 @@ class Hooks:
 
     @_spec
     async def turn_ended(self, turn: Turn, model: Model) -> None:
-        """After the client has its reply, or has left during it. The scope's next request waits for this."""
+        """After the client has its reply, or has left during it. The conversation's next request waits for this."""
 
     @_spec
     async def plan_prefill(self, turn: Turn, model: Model) -> str | None:
-        """In the pause after a turn. Return the text that the next prompt should start with.
+        """After a turn. Return the text that the next prompt should start with.
 
         The first text returned is evaluated while the slot is idle, unless the slot holds it already.
         """
@@ -67,3 +90,11 @@ class Hooks:
     @_spec
     async def request_ended(self, record: Record) -> None:
         """After every request that reached the model, whatever its outcome."""
+
+    @_spec
+    async def model_stopped(self, model: Model) -> None:
+        """After the model's servers have ended. `model_started` comes again if it is loaded again."""
+
+    @_spec
+    async def teardown(self) -> None:
+        """Last for this instance: after a reload has replaced it and its requests have ended, or at shutdown."""

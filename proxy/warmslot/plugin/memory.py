@@ -59,8 +59,7 @@ class ConversationMemory:
         chosen: _Line | None = None
         for reply_key, index in replies.items():
             rivals = [one for one in stored.get(reply_key, ()) if one["parent"] is None or one["parent"] in lines]
-            if len(messages[index]) > 2 or "content" not in messages[index]:
-                rivals = _possible(rivals, messages[index])
+            rivals = _possible(rivals, messages[index])
             for entry in rivals:
                 lines[entry["id"]] = _Line(index, entry, lines.get(entry["parent"]))
             if len(rivals) == 1 and not rivals[0].get("crowded"):

@@ -7,7 +7,7 @@ class Picture(str):
     """A data URI, or bare base64, that can stand wherever a request holds an image.
 
     It knows its digest and size, so that Warmslot need not read megabytes at each step to tell it from other
-    images, and can price a new picture by an earlier one of the same size.
+    images, and can price a new image by an earlier one of the same size.
     """
 
     digest: str

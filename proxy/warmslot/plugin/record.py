@@ -26,6 +26,9 @@ class Record:
     model: str
     scope: str
 
+    caller: str = ""
+    """The caller's name."""
+
     started: float
     """Seconds since the epoch."""
 

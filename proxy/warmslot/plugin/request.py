@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import orjson
 
+from warmslot.plugin.caller import Caller
 from warmslot.plugin.messages import JSON, REASONING_FIELDS, Message
 
 
@@ -25,7 +26,7 @@ class Request:
     """The name that the client used, which may be an alias."""
 
     max_tokens: int | None = None
-    """The reply's limit, whichever field the client used. Those fields are not in `body`."""
+    """The reply's limit, whichever field the client used. One that a plugin writes in `body` is moved here."""
 
     limit_reason: str | None = None
     """Why `max_tokens` is lower than the client asked. See `limit`."""
@@ -39,6 +40,7 @@ class Request:
     scope: str = ""
     """Whose request this is. Nothing that was learnt in one scope may show in another."""
 
+    caller: Caller = field(default_factory=Caller)
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     headers: Mapping[str, str] = field(default_factory=dict)
 

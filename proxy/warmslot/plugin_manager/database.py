@@ -55,7 +55,7 @@ class Database:
     def _open(self, folder: Path | None) -> None:
         if folder:
             (folder / FILE_NAME).touch(0o600)
-        self._connection = sqlite3.connect(folder / FILE_NAME if folder else ":memory:")
+        self._connection = sqlite3.connect(folder / FILE_NAME if folder else ":memory:", check_same_thread=False)
         self._connection.executescript(_SCHEMA)
         self.size = self._measure()
 

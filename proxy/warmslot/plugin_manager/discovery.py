@@ -1,6 +1,7 @@
 """Which plugins each model gets, in what order, with what settings."""
 
 import importlib.util
+import inspect
 import sys
 import typing
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ import xxhash
 
 from warmslot.config.document import Document, KeyPath
 from warmslot.config.schema import Config
-from warmslot.plugin import Plugin, Settings
+from warmslot.plugin import Hooks, Plugin, Settings
 from warmslot.plugin_manager.hook_runner import plugin_manager
 from warmslot.strict import ConfigPath, StrictModel, suggest
 from warmslot_plugins import BUILT_IN
 
 ENTRY_POINT_GROUP = "warmslot.plugins"
+SERVER_HOOKS = ("register_routes", "register_dialects", "authenticate")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ def installed_plugins() -> dict[str, str]:
 
 
 def choose_plugins(config: Config, document: Document) -> dict[str, list[ChosenPlugin]]:
+    """For each model."""
     named = {
         *BUILT_IN,
         *config.plugins,
@@ -56,11 +59,15 @@ def choose_plugins(config: Config, document: Document) -> dict[str, list[ChosenP
     for index, name in enumerate(config.plugin_order):
         if name not in named:
             raise document.mistake(("plugin_order", index), f"unknown plugin. {suggest(name, named)}")
-    return {model: _for_model(model, config, document) for model in config.models}
+    return {model: _choose(model, config, document) for model in config.models}
 
 
-def _for_model(model: str, config: Config, document: Document) -> list[ChosenPlugin]:
-    overrides = config.models[model].plugins
+def choose_server_plugins(config: Config, document: Document) -> list[ChosenPlugin]:
+    return _choose("", config, document)
+
+
+def _choose(model: str, config: Config, document: Document) -> list[ChosenPlugin]:
+    overrides = config.models[model].plugins if model in config.models else {}
     # Others come before the built-ins, which must see a request as the model will.
     others = [name for name in (*config.plugins, *overrides) if name not in BUILT_IN]
     chosen = []
@@ -75,8 +82,13 @@ def _for_model(model: str, config: Config, document: Document) -> list[ChosenPlu
         try:
             plugin_class, origin = find_plugin(name, host.path)
         except LookupError as error:
+            if not model:
+                continue  # Its `path` may be given under each model.
             raise document.mistake(places[-1], str(error)) from None
-        if host.enabled:
+        is_server_wide = not hooks_of(plugin_class).keys().isdisjoint(SERVER_HOOKS)
+        if host.enabled and is_server_wide and name not in (*config.plugins, *BUILT_IN):
+            raise document.mistake(places[0], "it has server-wide hooks, so name it under the top-level `plugins`")
+        if host.enabled and (model or is_server_wide):
             settings = document.validate(settings_class(plugin_class), entry, *places)
             chosen.append(ChosenPlugin(name, plugin_class, settings, origin, bool(places)))
     return chosen
@@ -126,12 +138,21 @@ def check_plugin(found: object) -> None:
         raise TypeError("it is not a subclass of warmslot.plugin.Plugin")
     if not issubclass(settings_class(found), Settings):
         raise TypeError("its `settings` must be annotated with a subclass of warmslot.plugin.Settings")
+    known = [name for name in vars(Hooks) if not name.startswith("_")]
+    for name, impl in hooks_of(found).items():
+        if name not in known and not impl.optionalhook:
+            raise TypeError(f"`{name}` is not a hook. {suggest(name, known)}")
+        if impl.wrapper or impl.hookwrapper:
+            raise TypeError(f"`{name}` is a wrapper. Hooks are awaited one by one, so none can wrap the others")
+        is_plain = name in known and not inspect.iscoroutinefunction(getattr(Hooks, name))
+        if is_plain and inspect.iscoroutinefunction(impl.function):
+            raise TypeError(f"`{name}` must be a plain `def`")
+
+
+def hooks_of(plugin_class: type[Plugin]) -> dict[str, pluggy.HookImpl]:
     manager = plugin_manager()
     try:
-        manager.register(object.__new__(found))
+        manager.register(object.__new__(plugin_class))
     except pluggy.PluginValidationError as error:
         raise TypeError(" ".join(str(error).splitlines()[1:])) from None
-    for name, caller in vars(manager.hook).items():
-        if not caller.has_spec():
-            known = [known for known, caller in vars(manager.hook).items() if caller.has_spec()]
-            raise TypeError(f"`{name}` is not a hook. {suggest(name, known)}")
+    return {name: impl for name, caller in vars(manager.hook).items() for impl in caller.get_hookimpls()}

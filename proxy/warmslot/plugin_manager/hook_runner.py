@@ -1,15 +1,16 @@
 """Calling one model's plugins in order.
 
 pluggy registers and validates the hooks. The calls are made here, one at a time, because each may have
-to be awaited, and a failure has to be laid at one plugin's door.
+to be awaited, and a failure must name its plugin.
 """
 
+import contextlib
 import inspect
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import pluggy
 
@@ -17,6 +18,8 @@ from warmslot.errors import RequestError
 from warmslot.plugin import Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def plugin_manager() -> pluggy.PluginManager:
@@ -35,40 +38,59 @@ class PluginError(RequestError):
 
 
 class HookRunner:
-    def __init__(self, plugins: Mapping[str, Plugin]) -> None:
+    def __init__(self, plugins: Mapping[str, Plugin], *, strict: bool = False) -> None:
+        """If `strict`, `notify` raises what a plugin raises."""
         manager = plugin_manager()
         for name, plugin in plugins.items():
             manager.register(plugin, name)
         order = list(plugins)
-        self._hooks: dict[str, list[pluggy.HookImpl]] = {
-            name: sorted(caller.get_hookimpls(), key=lambda impl: order.index(impl.plugin_name))
-            for name, caller in vars(manager.hook).items()
-        }
+
+        def place(impl: pluggy.HookImpl) -> tuple[int, int]:
+            return impl.trylast - impl.tryfirst, order.index(impl.plugin_name)
+
+        self._hooks = {name: sorted(caller.get_hookimpls(), key=place) for name, caller in vars(manager.hook).items()}
+        self._is_strict = strict
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def implements(self, *hooks: str) -> bool:
         return any(map(self._hooks.get, hooks))
 
-    async def run(self, hook: str, **arguments: Any) -> None:
+    async def run(self, hook: str, after_each: Callable[..., None] | None = None, **arguments: Any) -> None:
+        """`after_each` is given the request, so that each plugin finds it in its usual form."""
         for impl in self._hooks[hook]:
             await self._await(impl, hook, arguments)
+            try:
+                if after_each:
+                    after_each(arguments["request"])
+            except Exception as error:
+                raise PluginError(impl.plugin_name, hook, error) from None
 
     async def notify(self, hook: str, **arguments: Any) -> None:
         """For hooks that fire when there is no request left to fail."""
         for impl in self._hooks[hook]:
             try:
                 await self._await(impl, hook, arguments)
-            except PluginError:
-                continue
             except RequestError as error:
-                log.warning("Plugin `%s` could not finish %s: %s", impl.plugin_name, hook, error)
+                if self._is_strict:
+                    raise
+                if not isinstance(error, PluginError):
+                    log.warning("Plugin `%s` could not finish %s: %s", impl.plugin_name, hook, error)
 
-    async def first_text(self, hook: str, **arguments: Any) -> str | None:
+    async def first(self, hook: str, expected: type[T], **arguments: Any) -> T | None:
         for impl in self._hooks[hook]:
-            text: str | None = await self._await(impl, hook, arguments, str)
-            if text is not None:
-                return text
+            result: T | None = await self._await(impl, hook, arguments, expected)
+            if result is not None:
+                return result
         return None
+
+    def results(self, hook: str, convert: Callable[[Any], T], **arguments: Any) -> list[tuple[str, T]]:
+        """What each plugin returns from a plain hook, with the plugin's name."""
+        results = []
+        for impl in self._hooks[hook]:
+            with self._blaming(impl, hook):
+                if (result := impl.function(*map(arguments.get, impl.argnames))) is not None:
+                    results.append((impl.plugin_name, convert(result)))
+        return results
 
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> Prompt:
         for impl in self._hooks["rewrite_prompt"]:
@@ -78,16 +100,10 @@ class HookRunner:
         return prompt
 
     def score_slot(self, request: Request, option: SlotOption) -> float:
-        arguments = {"request": request, "option": option}
-        total: Any = 0.0
-        for impl in self._hooks["score_slot"]:
-            started = time.perf_counter()
-            try:
-                total += impl.function(*map(arguments.get, impl.argnames)) or 0.0
-            except Exception as error:
-                raise _blame(impl, "score_slot", error) from None
-            self.seconds[impl.plugin_name] += time.perf_counter() - started
-        return float(total)
+        return sum(cost for _, cost in self.results("score_slot", float, request=request, option=option))
+
+    def prioritize(self, request: Request) -> float:
+        return sum(rank for _, rank in self.results("prioritize", float, request=request))
 
     async def watchers(self, request: Request, prompt: Prompt, model: Model) -> list[Watcher]:
         arguments = {"request": request, "prompt": prompt, "model": model}
@@ -99,32 +115,30 @@ class HookRunner:
 
     def _guarded(self, impl: pluggy.HookImpl, watcher: Watcher) -> Watcher:
         def watch(delta: Delta) -> Stop | None:
-            started = time.perf_counter()
-            try:
+            with self._blaming(impl, "watch_reply"):
                 return watcher(delta)
-            except Exception as error:
-                raise _blame(impl, "watch_reply", error) from None
-            finally:
-                self.seconds[impl.plugin_name] += time.perf_counter() - started
 
         return watch
 
     async def _await(
         self, impl: pluggy.HookImpl, hook: str, arguments: Mapping[str, Any], expected: type = object
     ) -> Any:
-        started = time.perf_counter()
-        try:
+        with self._blaming(impl, hook):
             result = impl.function(*map(arguments.get, impl.argnames))
             if result is not None and inspect.isawaitable(result):
                 result = await result
             if result is not None and not isinstance(result, expected):
                 raise TypeError(f"{hook} must return {expected.__name__} or None, not {type(result).__name__}")
-        except Exception as error:
-            raise _blame(impl, hook, error) from None
-        finally:
-            self.seconds[impl.plugin_name] += time.perf_counter() - started
         return result
 
-
-def _blame(impl: pluggy.HookImpl, hook: str, error: Exception) -> RequestError:
-    return error if isinstance(error, RequestError) else PluginError(impl.plugin_name, hook, error)
+    @contextlib.contextmanager
+    def _blaming(self, impl: pluggy.HookImpl, hook: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        except RequestError:
+            raise
+        except Exception as error:
+            raise PluginError(impl.plugin_name, hook, error) from None
+        finally:
+            self.seconds[impl.plugin_name] += time.perf_counter() - started

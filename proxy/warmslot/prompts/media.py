@@ -1,7 +1,7 @@
 """Images, audio and video in a prompt's text.
 
 A server marks their places with a random string, the same for all of them. In Warmslot's texts each stands
-as a tag that names its content, so that two pictures under the same words never look alike.
+as a tag that names its content, so that two images under the same words never look alike.
 """
 
 import re

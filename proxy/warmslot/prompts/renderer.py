@@ -1,14 +1,15 @@
 """From a request to its prompt's text, and from a rewritten prompt back to a request for the server."""
 
 import orjson
+from cachetools import LRUCache
 
 from warmslot.errors import RequestError
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.errors import UnknownPartError, UpstreamError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.prompts.media import PUBLIC_MARKER, Media, with_stand_ins
-from warmslot.prompts.tokens import Post
-from warmslot.scheduler.prefix import common_length
+from warmslot.prompts.token_counts import Post
+from warmslot.text import common_length
 
 MAX_OPENINGS = 256
 _CONTROL_CHARACTERS = [chr(code) for code in range(1, 32) if not chr(code).isspace()]
@@ -25,8 +26,8 @@ class Renderer:
         self.marker = marker
         self._post = post
         self._wrapped = is_wrapped
-        self._openings: dict[bytes, str] = {}
-        self._fences: dict[str, str] = {}
+        self._openings: LRUCache[bytes, str] = LRUCache(MAX_OPENINGS)
+        self._boundaries: LRUCache[str, str] = LRUCache(MAX_OPENINGS)
 
     async def render(self, body: JSON) -> str:
         return await self._render(body, Media.of(body))
@@ -61,7 +62,7 @@ class Renderer:
     async def upstream_body(self, request: Request, own: Prompt, wanted: Prompt) -> JSON | None:
         """A body that makes the server evaluate `wanted`. None if there is none.
 
-        A prompt that no plugin has answered for, so that `wanted` is `own` itself, goes just as it came.
+        If no plugin returned a prompt, so that `wanted` is `own` itself, that is the request's own body.
         """
         body = request.body
         if request.kind == "completion":
@@ -71,12 +72,12 @@ class Renderer:
                 return {**body, "prompt": Media.of(body).native_prompt(wanted.text, self.marker)}
             return body if wanted == own else None
         is_prefill = body["messages"][-1]["role"] == "assistant"
-        may_fence = self._wrapped and wanted is not own and not is_prefill and not _has_template_grammar(body)
-        fence = request.state[self] = await self._fence(wanted.opening) if may_fence else ""
-        if wanted == own and not fence:
+        may_add = self._wrapped and wanted is not own and not is_prefill and not _has_template_grammar(body)
+        boundary = await self._boundary(wanted.opening) if may_add else ""
+        if wanted == own and not boundary:
             return body
         if not is_prefill:
-            return self._exactly(body, wanted.history, wanted.opening + fence)
+            return self._exactly(body, wanted.history, wanted.opening + boundary)
         # The server writes a prefill itself, so the wrapper gets the plain generation prompt.
         if not own.history:
             return None
@@ -84,28 +85,22 @@ class Renderer:
         exact = self._exactly(body, wanted.history, await self._opening(earlier, await self.render(earlier)))
         return exact if await self.render(exact) == wanted.text else None
 
-    def fence_of(self, request: Request) -> str:
-        """What was sent after the request's prompt, to settle how its end is split."""
-        return str(request.state.get(self, ""))
-
-    async def _fence(self, opening: str) -> str:
+    async def _boundary(self, opening: str) -> str:
         """A character that the tokenizer drops, but that makes it split the opening as it will before a word.
 
         To some tokenizers a blank line is one token at the end of a text, and two before a word. The next
         turn would then part from the slot just before the reply.
         """
-        if (fence := self._fences.get(opening)) is None:
-            fence = await self._find_fence(opening)
-            if len(self._fences) < MAX_OPENINGS:
-                self._fences[opening] = fence
-        return fence
+        if (boundary := self._boundaries.get(opening)) is None:
+            boundary = self._boundaries[opening] = await self._find_boundary(opening)
+        return boundary
 
-    async def _find_fence(self, opening: str) -> str:
+    async def _find_boundary(self, opening: str) -> str:
         async def tokens(text: str) -> list[int]:
             return list((await self._post("/tokenize", {"content": text}))["tokens"])
 
-        exclusive, settled = await tokens(opening), (await tokens(f"{opening}A"))[:-1]
-        if exclusive == settled or not opening[-1:].isspace() or not await self._is_plain_header(opening):
+        alone, settled = await tokens(opening), (await tokens(f"{opening}A"))[:-1]
+        if alone == settled or not opening[-1:].isspace() or not await self._is_plain_header(opening):
             return ""
         for character in _CONTROL_CHARACTERS:
             if await tokens(opening + character) == settled:
@@ -113,7 +108,7 @@ class Renderer:
         return ""
 
     async def _is_plain_header(self, opening: str) -> bool:
-        """Whether the opening is free of reasoning markup. After that, the parser would take a fence for content."""
+        """Whether the opening is free of reasoning markup. After that, the parser would take a boundary for text."""
         question, reply = {"role": "user", "content": "Qz0"}, {"role": "assistant", "content": "Qz1"}
         try:
             plain, reasoned = [
@@ -139,8 +134,6 @@ class Renderer:
             return known
         without = await self.render({**body, "add_generation_prompt": False})
         opening = text[common_length(text, without) :]
-        if len(self._openings) >= MAX_OPENINGS:
-            self._openings.clear()
         if len(key) < 1024:
             self._openings[key] = opening
         return opening
@@ -161,12 +154,18 @@ class Renderer:
         return "".join(part if isinstance(part, str) else chr(0x10000 + part % 0x100000) for part in prompt)
 
 
+def boundary_in(body: JSON, prompt: Prompt) -> str:
+    """What an upstream body sends after the prompt, to settle how its end is split into tokens."""
+    sent: str = (body.get("chat_template_kwargs") or {}).get(wrapper.OPENING, "")
+    return sent[len(prompt.opening) :] if sent.startswith(prompt.opening) else ""
+
+
 def allowed_tools(request: Request) -> list[JSON]:
     return [tool for tool in request.body["tools"] if tool["function"]["name"] in (request.allowed_tools or ())]
 
 
 def _has_template_grammar(body: JSON) -> bool:
-    """Such a grammar begins with the generation prompt, and would wait for a fence that no token holds."""
+    """Such a grammar begins with the generation prompt, and would wait for a boundary that no token holds."""
     return body.get("tool_choice") not in (None, "auto", "none") or any(map(body.get, _SCHEMA_FIELDS))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from warmslot.llamacpp.metadata import read_metadata
-from warmslot.provision import fetch_model
+from warmslot.provision import fetch_model, gguf_files
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,8 @@ class Weights:
     def fetch(cls, model: str, mmproj: str | None) -> Self:
         """Blocks, for as long as a download takes."""
         files = fetch_model(model, mmproj)
-        stem, is_split, _ = files.model.name.rpartition("-00001-of-")
-        siblings = files.model.parent.glob("*-of-*.gguf") if is_split else [files.model]
-        parts = [path for path in siblings if path.name.startswith(stem)] + ([files.mmproj] if files.mmproj else [])
+        weights = [files.model.with_name(name) for name in gguf_files.parts(files.model.name)]
+        parts = [path for path in (*weights, files.mmproj) if path and path.exists()]
         size = sum(path.stat().st_size for path in parts)
         sees = bool(files.mmproj and read_metadata(files.mmproj).get("clip.has_vision_encoder"))
         return cls(files.model, files.mmproj, parts, size, read_metadata(files.model), sees)

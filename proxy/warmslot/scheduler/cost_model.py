@@ -3,9 +3,14 @@
 from dataclasses import dataclass, field
 
 from warmslot.llamacpp.capabilities import Capabilities
+from warmslot.plugin import Reply
+from warmslot.scheduler.prefix import CachedPrefix
 
 DECAY = 0.9
 CALL_SECONDS = 0.001
+SAMPLE_TOKENS = 16
+GOOD_SAMPLE_TOKENS = 64
+"""Shorter runs say more about a call's overhead than about a rate."""
 
 
 @dataclass(slots=True)
@@ -38,7 +43,7 @@ class CostModel:
     decode: Ewma = field(default_factory=lambda: Ewma(0.02, 1))
     """Seconds a generated token."""
     encode: Ewma = field(default_factory=lambda: Ewma(0.01, 0.01))
-    """Seconds a picture, which its few tokens say little about."""
+    """Seconds an image, which its few tokens say little about."""
     save: Ewma = field(default_factory=lambda: Ewma(0.004, 4e6))
     """Seconds a byte."""
     restore: Ewma = field(default_factory=lambda: Ewma(0.004, 4e6))
@@ -53,5 +58,12 @@ class CostModel:
     def restore_seconds(self, tokens: int) -> float:
         return CALL_SECONDS + self.restore.value * self.capabilities.snapshot_size(tokens)
 
-    def tokens_in(self, length: int) -> int:
-        return round(length * self.tokens_per_byte.value)
+    def observe(self, reply: Reply, prompt: CachedPrefix) -> None:
+        timings = reply.extra.get("timings", {})
+        if not prompt.media_tokens:
+            self.tokens_per_byte.observe(reply.prompt_tokens, len(prompt.text))
+        if reply.finish_reason and timings.keys() >= {"prompt_ms", "prompt_n", "predicted_ms", "predicted_n"}:
+            self.reply.observe(reply.generated_tokens, 1)
+            if timings["prompt_n"] >= (GOOD_SAMPLE_TOKENS if self.prefill.is_measured else SAMPLE_TOKENS):
+                self.prefill.observe(timings["prompt_ms"] / 1000, timings["prompt_n"])
+            self.decode.observe(timings["predicted_ms"] / 1000, timings["predicted_n"] - 1)

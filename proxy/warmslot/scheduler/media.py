@@ -1,15 +1,17 @@
-"""How pictures and sounds stand in a prompt's text, and how many tokens each takes."""
+"""How images and sounds stand in a prompt's text, and how many tokens each takes."""
 
 import re
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 TAG = re.compile(r"<__media:[0-9a-f]{32}(?::[1-9]\d{0,4}x[1-9]\d{0,4})?__>")
-"""A digest of the content, and a picture's size where that is known."""
+"""A digest of the content, and an image's size where that is known."""
 
 WEIGHT = b"\0" * 1000
-"""Follows each tag in a `CachedPrefix`, so that sharing a picture outweighs sharing a few sentences."""
+"""Follows each tag in a `CachedPrefix`, so that sharing an image outweighs sharing a few sentences."""
 
 MAX_COSTS = 4096
 _SIZE = re.compile(r":(\d+)x(\d+)__>")
@@ -37,20 +39,20 @@ class _Cost:
 
 
 class MediaCosts:
-    """Learnt from the server's counts of whole prompts, as it can't be asked about a picture alone.
+    """Learnt from the server's counts of whole prompts, as it can't be asked about an image alone.
 
-    A projector gives all pictures of one size the same number of tokens, so one measurement prices them all.
+    A projector gives all images of one size the same number of tokens, so one measurement prices them all.
     """
 
     def __init__(self, first_guess: int) -> None:
         self._first_guess = first_guess
-        self._costs: OrderedDict[tuple[str, str], _Cost] = OrderedDict()
+        self._costs: LRUCache[tuple[str, str], _Cost] = LRUCache(MAX_COSTS)
+        self._recent: deque[_Cost] = deque(maxlen=64)
 
     def of(self, scope: str, tags: Sequence[str]) -> Tokens:
         measured = guessed = 0
         for one in tags:
-            if cost := self._costs.get(key := _key(scope, one)):
-                self._costs.move_to_end(key)
+            cost = self._costs.get(_key(scope, one))
             if cost and cost.is_exact:
                 measured += cost.tokens
             else:
@@ -67,16 +69,14 @@ class MediaCosts:
         area = sum(map(_pixels, unknown))
         is_exact = len({_key(scope, one) for one in unknown}) == 1
         for one in unknown:
-            self._costs[_key(scope, one)] = _Cost(round(left * _pixels(one) / area), _pixels(one), is_exact)
-        while len(self._costs) > MAX_COSTS:
-            self._costs.popitem(last=False)
+            cost = self._costs[_key(scope, one)] = _Cost(round(left * _pixels(one) / area), _pixels(one), is_exact)
+            self._recent.appendleft(cost)
 
     def _open(self, scope: str, tags: Sequence[str]) -> list[str]:
         return [one for one in tags if not ((cost := self._costs.get(_key(scope, one))) and cost.is_exact)]
 
     def _guess(self, pixels: int) -> int:
-        recent = (cost for cost, _ in zip(reversed(self._costs.values()), range(64), strict=False))
-        nearest = min(recent, key=lambda cost: abs(cost.pixels - pixels), default=None)
+        nearest = min(self._recent, key=lambda cost: abs(cost.pixels - pixels), default=None)
         return nearest.tokens if nearest else self._first_guess
 
 

@@ -4,16 +4,14 @@ import bisect
 import itertools
 import operator
 from dataclasses import dataclass
-from typing import AnyStr, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import orjson
 
 from warmslot.scheduler.media import WEIGHT
+from warmslot.text import common_length
 
 T = TypeVar("T")
-
-_SCANNED = 128
-"""This few characters are quicker to scan than to halve."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +26,7 @@ class CachedPrefix:
     """Equal for the turns of one conversation, and seldom for others."""
 
     media_tokens: int = 0
-    """The part of `tokens` that pictures and sounds take."""
+    """The part of `tokens` that images and sounds take."""
 
     @property
     def owner(self) -> str:
@@ -42,18 +40,18 @@ class CachedPrefix:
 
     def tokens_in(self, length: int) -> int:
         """About how many tokens the first `length` bytes make."""
-        if not (self.media_tokens and (pictures := self.pictures_from(0))):
+        if not (self.media_tokens and (images := self.images_from(0))):
             return self.tokens * length // len(self.text) if self.text else 0
-        within, media = pictures - self.pictures_from(length), min(self.media_tokens, self.tokens)
-        words, all_words = length - within * len(WEIGHT), len(self.text) - pictures * len(WEIGHT)
-        return (self.tokens - media) * words // max(all_words, 1) + media * within // pictures
+        within, media = images - self.images_from(length), min(self.media_tokens, self.tokens)
+        words, all_words = length - within * len(WEIGHT), len(self.text) - images * len(WEIGHT)
+        return (self.tokens - media) * words // max(all_words, 1) + media * within // images
 
-    def pictures_from(self, start: int) -> int:
-        """How many pictures or sounds lie beyond the first `start` bytes."""
+    def images_from(self, start: int) -> int:
+        """How many images or sounds lie beyond the first `start` bytes."""
         return self.text.count(WEIGHT, start) if self.media_tokens else 0
 
     def counted(self, tokens: int) -> "CachedPrefix":
-        """With the server's own count. Pictures are what an estimate most likely got wrong."""
+        """With the server's own count. Images are what an estimate most likely got wrong."""
         media = min(max(self.media_tokens + tokens - self.tokens, 1), tokens) if self.media_tokens else 0
         return CachedPrefix(self.scope, self.text, tokens, self.conversation_key, media)
 
@@ -76,20 +74,6 @@ def shiftable_length(held: bytes, wanted: bytes, chunk: int) -> int:
         run = common_length(held[at:], wanted[have:])
         have, at = have + run, at + run
     return have
-
-
-def common_length(a: AnyStr, b: AnyStr) -> int:
-    """The length of the common prefix, found by halving so that the comparing is done in C."""
-    low, high = 0, min(len(a), len(b))
-    if a.startswith(b) or b.startswith(a):
-        return high
-    while high - low > _SCANNED:
-        middle = (low + high) // 2
-        if a.startswith(b[low:middle], low):
-            low = middle
-        else:
-            high = middle
-    return next(itertools.compress(itertools.count(low), map(operator.ne, a[low:high], b[low:high])))
 
 
 class PrefixIndex(Generic[T]):

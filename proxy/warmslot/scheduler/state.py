@@ -1,4 +1,4 @@
-"""The scheduler's picture of servers, slots and requests."""
+"""The scheduler's view of servers, slots and requests."""
 
 import enum
 import math
@@ -24,9 +24,10 @@ class Job:
     arrived: float = 0.0
     max_tokens: int = 0
     score: Callable[[SlotOption], float] = lambda option: 0.0
+    priority: Callable[[], float] = lambda: 0.0
 
-    room: int = 0
-    """Tokens to set aside in a shared pool."""
+    reserved_tokens: int = 0
+    """Its share of a unified KV cache."""
 
     no_cache: bool = False
     """The client wants nothing reused."""
@@ -38,7 +39,10 @@ class Job:
     """The client's own `id_slot`. It means to replace what its last request with that number left."""
 
     exclusive: bool = False
-    """A second try runs by itself, so that it has the whole pool, and can crash nobody else."""
+    """A second try runs by itself, so that it has the whole KV cache, and can crash nobody else."""
+
+    pooling: bool = False
+    """Embeddings and their kin. The server spreads their inputs over any slots, so only they share its replica."""
 
     phase: Phase = Phase.PREFILL
     unevaluated: int = 0
@@ -55,8 +59,8 @@ class Job:
 class Replica:
     number: int
 
-    pool: int | None = None
-    """Tokens that the slots share. None when each has its own."""
+    kv_capacity: int | None = None
+    """Tokens in a unified KV cache. None when each slot has its own."""
 
     up: bool = False
     slots: list["Slot"] = field(default_factory=list)
@@ -98,10 +102,10 @@ class Plan:
     """How a job gets its slot."""
 
     slot: Slot
-    cost: float
     reused: int
+    cost: float = 0.0
 
-    pictures: int = 0
+    images: int = 0
     """How many the server will have to encode."""
 
     pinned: bool = True
@@ -116,4 +120,4 @@ class Plan:
     displaced: CachedPrefix | None = None
 
     cleared: list[tuple[Slot, CachedPrefix]] = field(default_factory=list)
-    """Idle slots to be saved and emptied, to make room in a shared pool."""
+    """Idle slots to be saved and emptied, to make room in a unified KV cache, or for pooling."""

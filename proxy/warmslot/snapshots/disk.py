@@ -1,7 +1,7 @@
 """Snapshots on disk: format 1.
 
-`NAME.kv` is the server's own file. `NAME.json` says what it holds, what it is valid for, and its size and
-checksum. That file is written last and removed first, so a snapshot is whole or absent.
+`NAME.kv` is the server's own file. `NAME.json`, its manifest, says what it holds, what it is valid for, and its
+size and checksum. That file is written last and removed first, so a snapshot is whole or absent.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ class DiskTier:
 
     def read(self) -> list[StoredSnapshot]:
         """The whole snapshots, least recently used first."""
-        snapshots = [snapshot for label in self.folder.glob("*.json") for snapshot in self._parse(label)]
+        snapshots = [snapshot for manifest in self.folder.glob("*.json") for snapshot in self._parse(manifest)]
         return sorted(snapshots, key=lambda snapshot: snapshot.used)
 
     def open(self) -> list[StoredSnapshot]:
@@ -72,9 +72,9 @@ class DiskTier:
 
     def copy_in(self, snapshot: StoredSnapshot, source: Path) -> None:
         shutil.copyfile(source, self.reserve(snapshot))
-        self.label(snapshot)
+        self.write_manifest(snapshot)
 
-    def label(self, snapshot: StoredSnapshot) -> None:
+    def write_manifest(self, snapshot: StoredSnapshot) -> None:
         # No fsync: after a power cut the checksum finds what was lost.
         content = snapshot.content
         fields = {
@@ -104,10 +104,10 @@ class DiskTier:
             with contextlib.suppress(OSError):
                 self.data(snapshot).with_suffix(suffix).unlink()
 
-    def _parse(self, label: Path) -> Iterator[StoredSnapshot]:
+    def _parse(self, manifest: Path) -> Iterator[StoredSnapshot]:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            fields = orjson.loads(label.read_bytes())
-            if fields["format"] == FORMAT and label.with_suffix(".kv").stat().st_size == fields["size"]:
+            fields = orjson.loads(manifest.read_bytes())
+            if fields["format"] == FORMAT and manifest.with_suffix(".kv").stat().st_size == fields["size"]:
                 text = fields["text"].encode()
                 yield StoredSnapshot(
                     CachedPrefix(
@@ -117,11 +117,11 @@ class DiskTier:
                         str(fields["topic"]),
                         int(fields.get("media_tokens", 0)),
                     ),
-                    label.stem,
+                    manifest.stem,
                     model=str(fields["model"]),
                     fingerprint=str(fields["fingerprint"]),
                     size=fields["size"],
                     checksum=fields["checksum"],
-                    used=label.stat().st_mtime,
+                    used=manifest.stat().st_mtime,
                     on_disk=True,
                 )

@@ -7,7 +7,8 @@ import secrets
 import shutil
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from warmslot.file_watch import stamps_of
@@ -38,10 +39,13 @@ class SnapshotStore:
         self._disk = DiskTier(state) if state and disk else None
         self._indexes: defaultdict[str, PrefixIndex[Snapshot]] = defaultdict(PrefixIndex)
         self._unfinished: dict[Snapshot, asyncio.Event] = {}
-        self._in_use: Counter[Snapshot] = Counter()
+        self._unwritten: set[Snapshot] = set()
+        self._pins: Counter[Snapshot] = Counter()
         self._moving = asyncio.Lock()
         self._crowded = asyncio.Event()
         self._tasks = Tasks()
+        self._files = ThreadPoolExecutor(1)
+        """Removing gigabytes takes long. With one thread, a snapshot's manifest is never written after its removal."""
 
     async def open(self) -> None:
         try:
@@ -56,6 +60,7 @@ class SnapshotStore:
     async def close(self) -> None:
         await self.flush()
         await self._tasks.cancel()
+        await self._in_order(lambda: None)
 
     def index(self, fingerprint: str) -> PrefixIndex[Snapshot]:
         return self._indexes[fingerprint]
@@ -70,13 +75,26 @@ class SnapshotStore:
         for snapshot in adopted:
             with contextlib.suppress(OSError):  # It is adopted again at the next start.
                 if self._disk:
-                    await asyncio.to_thread(self._disk.label, snapshot)
+                    await self._in_order(self._disk.write_manifest, snapshot)
 
-    def expect(self, model: str, fingerprint: str, content: CachedPrefix, size: int) -> StoredSnapshot | None:
-        """Announce a snapshot before it is written, so that its conversation can already plan on it.
+    @contextlib.contextmanager
+    def reserve(
+        self, model: str, fingerprint: str, content: CachedPrefix, size: int
+    ) -> Iterator[StoredSnapshot | None]:
+        """List a snapshot before it is written, so that its conversation can already plan on it.
 
-        The caller must then call `finish`. None if there is no room.
+        None if there is no room. It is discarded unless `commit` is called within the block.
         """
+        snapshot = self._reserve(model, fingerprint, content, size)
+        try:
+            yield snapshot
+        finally:
+            if snapshot in self._unwritten:
+                self._unwritten.remove(snapshot)
+                self._unfinished.pop(snapshot).set()
+                self.discard(snapshot)
+
+    def _reserve(self, model: str, fingerprint: str, content: CachedPrefix, size: int) -> StoredSnapshot | None:
         free = min(self.limits[False] - self.sizes[False], shutil.disk_usage(self.folder).free)
         on_disk = size > free and size <= self.limits[True]
         if not self._make_room(size, on_disk=on_disk):
@@ -95,48 +113,47 @@ class SnapshotStore:
             return None
         self._add(snapshot)
         self._unfinished[snapshot] = asyncio.Event()
+        self._unwritten.add(snapshot)
         return snapshot
 
-    def finish(self, snapshot: StoredSnapshot, written: int, content: CachedPrefix, *, rewinds: bool) -> None:
+    def commit(self, snapshot: StoredSnapshot, written: int, content: CachedPrefix, *, rewinds: bool) -> None:
         """The server says that it wrote `written` bytes: 0 if it failed. Checking goes on in the background."""
+        self._unwritten.remove(snapshot)
         self._tasks.spawn(self._finish(snapshot, written, content, rewinds))
 
     def path(self, snapshot: Snapshot) -> Path:
         return self.folder / f"{snapshot.name}.kv"
 
-    def claim(self, snapshot: Snapshot) -> None:
-        """Keep a snapshot from eviction until `reading` ends."""
-        self._in_use[snapshot] += 1
+    @contextlib.contextmanager
+    def pin(self, snapshot: Snapshot) -> Iterator[None]:
+        """Keep a snapshot from eviction."""
+        self._pins[snapshot] += 1
+        try:
+            yield
+        finally:
+            self._pins -= Counter([snapshot])
 
-    @contextlib.asynccontextmanager
-    async def reading(self, snapshot: StoredSnapshot) -> AsyncIterator[Callable[[], Awaitable[bool]] | None]:
-        """None unless a claimed snapshot is intact: a cut file would abort the server, a damaged one mislead it.
+    async def check(self, snapshot: StoredSnapshot) -> Callable[[], Awaitable[bool]] | None:
+        """None unless a pinned snapshot is intact: a cut file would abort the server, a damaged one mislead it.
 
-        What it yields otherwise tells whether the file is still intact, once the server has read it.
+        What it returns otherwise tells whether the file is still intact, once the server has read it.
         """
 
         async def is_unchanged() -> bool:
             return stamps_of([self.path(snapshot)]) == stamp or await self._verify(snapshot)
 
-        try:
-            if unfinished := self._unfinished.get(snapshot):
-                await unfinished.wait()
-            self._link(snapshot)
-            stamp = stamps_of([self.path(snapshot)])
-            yield is_unchanged if snapshot in self.snapshots and await self._verify(snapshot) else None
-        finally:
-            self._in_use[snapshot] -= 1
-            if not self._in_use[snapshot]:
-                del self._in_use[snapshot]
+        if unfinished := self._unfinished.get(snapshot):
+            await unfinished.wait()
+        self._link(snapshot)
+        stamp = stamps_of([self.path(snapshot)])
+        return is_unchanged if snapshot in self.snapshots and await self._verify(snapshot) else None
 
     def discard(self, snapshot: StoredSnapshot) -> None:
         if snapshot in self.snapshots:
             del self.snapshots[snapshot]
             self.sizes[snapshot.on_disk] -= snapshot.size
             self._indexes[snapshot.fingerprint].put(snapshot, None)
-        self.path(snapshot).unlink(missing_ok=True)
-        if self._disk:
-            self._disk.remove(snapshot)
+        self._files.submit(self._remove, snapshot)
 
     async def flush(self) -> None:
         """Move every snapshot to disk."""
@@ -144,13 +161,21 @@ class SnapshotStore:
             await event.wait()
         await self._move_to_disk(everything=True)
 
+    def _remove(self, snapshot: Snapshot) -> None:
+        self.path(snapshot).unlink(missing_ok=True)
+        if self._disk:
+            self._disk.remove(snapshot)
+
+    async def _in_order(self, work: Callable[..., None], *arguments: object) -> None:
+        await asyncio.wrap_future(self._files.submit(work, *arguments))
+
     def _add(self, snapshot: StoredSnapshot) -> None:
         self.snapshots[snapshot] = None
         self.sizes[snapshot.on_disk] += snapshot.size
         self._indexes[snapshot.fingerprint].put(snapshot, snapshot.content)
 
     def _is_busy(self, snapshot: Snapshot) -> bool:
-        return snapshot in self._in_use or snapshot in self._unfinished
+        return snapshot in self._pins or snapshot in self._unfinished
 
     def _make_room(self, size: int, *, on_disk: bool) -> bool:
         if size > self.limits[on_disk]:
@@ -170,6 +195,8 @@ class SnapshotStore:
             snapshot.checksum = await asyncio.to_thread(checksum, self.path(snapshot))
             if snapshot in self.snapshots:
                 self._accept(snapshot, written, content, rewinds)
+                if snapshot.on_disk and self._disk:
+                    await self._in_order(self._disk.write_manifest, snapshot)
         except OSError as error:
             log.log(logging.WARNING if content.tokens else logging.DEBUG, "A snapshot was not saved: %s", error)
             self.discard(snapshot)
@@ -184,8 +211,6 @@ class SnapshotStore:
         snapshot.size, snapshot.content = size, content
         index = self._indexes[snapshot.fingerprint]
         index.put(snapshot, content)
-        if snapshot.on_disk and self._disk:
-            self._disk.label(snapshot)
         # Without rewinds, an earlier state is the only way back to a regenerated or edited turn.
         for shared, older in index.nearest(content, 4) if rewinds else ():
             assert isinstance(older, StoredSnapshot)
@@ -238,7 +263,7 @@ class SnapshotStore:
             link.symlink_to(self._disk.data(snapshot))
             link.replace(self.path(snapshot))
         except OSError as error:
-            self._disk.remove(snapshot)
+            self._files.submit(self._disk.remove, snapshot)
             if snapshot in self.snapshots:
                 log.warning("A snapshot could not be written to disk: %s", error)
                 snapshot.used = time.time()

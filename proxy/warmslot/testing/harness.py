@@ -1,34 +1,21 @@
-"""Taking one plugin through whole requests."""
+"""Taking plugins through whole requests, on the real pipeline."""
 
 import asyncio
 import copy
-import time
 import weakref
 from collections.abc import Coroutine, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, cast
 
-from warmslot.pipeline.accumulator import DeltaAccumulator
-from warmslot.plugin import (
-    JSON,
-    Delta,
-    Launch,
-    Message,
-    ModelCard,
-    Plugin,
-    Prompt,
-    Record,
-    Reply,
-    Request,
-    RequestError,
-    SlotOption,
-    Turn,
-)
+from warmslot.pipeline import run as pipeline
+from warmslot.pipeline.context import RequestContext
+from warmslot.plugin import JSON, Delta, Launch, Message, ModelCard, Plugin, Prompt, Record, Reply, Request, SlotOption
 from warmslot.plugin_manager.database import Database, PluginStorage
 from warmslot.plugin_manager.discovery import check_plugin, settings_class
 from warmslot.plugin_manager.hook_runner import HookRunner, PluginError
-from warmslot.scheduler.prefix import common_length
-from warmslot.testing.model import StandIn, tokens_of
+from warmslot.testing.backend import Script, StandInBackend, tokens_of
+from warmslot.validation.options import take_options
 
 P = TypeVar("P", bound=Plugin)
 T = TypeVar("T")
@@ -39,45 +26,54 @@ STORAGE_BYTES = 64 * 1024**2
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     request: Request
-    """As the plugin left it. `request.model` is the model that it chose."""
+    """As the plugins left it. `request.model` is the model that they chose."""
 
     prompt: Prompt
     reply: Reply
     record: Record
 
     prefill: str | None
-    """What the plugin asked to have evaluated in the pause."""
+    """What a plugin asked to have evaluated before the next turn."""
 
 
 class Harness(Generic[P]):
-    """Calls a plugin's hooks as Warmslot would, on a stand-in model that says what the test tells it to.
+    """Runs requests as Warmslot would, on a stand-in model that says what the test tells it to.
 
-    Use it from plain `def` tests. Whatever the plugin raises, `RequestError` included, reaches the test.
+    Whatever a plugin raises, `RequestError` included, reaches the test. The hooks run on an event loop of the
+    harness's own, so its methods are plain calls, in an `async def` test too.
     """
 
     def __init__(
         self,
-        plugin: type[P],
+        plugin: type[P] | Sequence[type[Plugin] | tuple[type[Plugin], Mapping[str, Any]]],
         settings: Mapping[str, Any] | None = None,
         *,
         context: int = 4096,
         models: Sequence[str | ModelCard] = ("chat",),
     ) -> None:
-        """The plugin belongs to the first of the `models`, and may choose among them all."""
-        check_plugin(plugin)
+        """`plugin` may be a list, of classes or of classes with their settings, in the order in which they run.
+
+        They belong to the first of the `models`, and may choose among them all.
+        """
         cards = [ModelCard(name=one, context=context) if isinstance(one, str) else one for one in models]
         self._cards, name = {card.name: card for card in cards}, cards[0].name
         self._loop, database = asyncio.new_event_loop(), Database(None, STORAGE_BYTES)
         weakref.finalize(self, self._loop.close)
-        storage = PluginStorage(database, name, plugin.__name__, plugin)
-        self.plugin = plugin(settings_class(plugin).model_validate(dict(settings or {})), storage)
-        self._hooks = HookRunner({plugin.__name__: self.plugin})
-        self._model = StandIn(name, context, self._hooks)
-        self._held: dict[str, str] = {}
-        self.launch = Launch(model=name, template=self._model.template)
+        instances: dict[str, Plugin] = {}
+        for entry in plugin if isinstance(plugin, Sequence) else [plugin]:
+            kind, own = entry if isinstance(entry, tuple) else (entry, None if instances else settings)
+            check_plugin(kind)
+            label = kind.__name__ if kind.__name__ not in instances else f"{kind.__name__}{len(instances)}"
+            storage = PluginStorage(database, name, label, kind)
+            instances[label] = kind(settings_class(kind).model_validate(dict(own or {})), storage)
+        self.plugins = list(instances.values())
+        self.plugin = cast("P", self.plugins[0])
+        self._hooks = HookRunner(instances, strict=True)
+        self._backend = StandInBackend(name, context, self._hooks)
+        self.launch = Launch(model=name, template=self._backend.model.template)
         """As `configure_launch` left it."""
         self._run(self._hooks.run("configure_launch", launch=self.launch))
-        self._run(self._hooks.run("model_started", model=self._model))
+        self._run(self._hooks.run("model_started", model=self._backend.model))
 
     def chat(
         self,
@@ -112,61 +108,48 @@ class Harness(Generic[P]):
         except PluginError as error:
             raise error.cause from None
 
+    def close(self) -> None:
+        """Call `model_stopped` and `teardown`."""
+        self._run(self._hooks.run("model_stopped", model=self._backend.model))
+        self._run(self._hooks.run("teardown"))
+
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
-            return self._loop.run_until_complete(work)
+            if not _has_running_loop():
+                return self._loop.run_until_complete(work)
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self._loop.run_until_complete, work).result()
         except PluginError as error:
             raise error.cause from None
 
     def _ask(self, request: Request, reply: str | Sequence[Delta]) -> Outcome:
-        body = request.body = copy.deepcopy(request.body)
-        request.model, request.max_tokens = self._model.name, body.pop("max_tokens", None)
-        request.requested_model = body.pop("model", request.model)
+        request.body, request.model = copy.deepcopy(request.body), self._backend.model.name
+        request.requested_model = request.body.pop("model", request.model)
+        take_options(request)
         deltas = [Delta(token) for token in tokens_of(reply)] if isinstance(reply, str) else reply
-        record = Record(id=request.id, model=request.model, scope=request.scope, started=time.time())
-        record.notes = request.notes
-        try:
-            return self._run(self._turn(request, deltas, record))
-        except RequestError as error:
-            record.status, record.error = error.status, error.code or "invalid_request"
-            raise
-        finally:
-            self._run(self._hooks.run("request_ended", record=record))
+        return self._run(self._answer(request, Script(deltas)))
 
-    async def _turn(self, request: Request, deltas: Sequence[Delta], record: Record) -> Outcome:
-        hooks, model = self._hooks, self._model
-        chosen = await hooks.first_text("choose_model", request=request, models=self._cards) or request.model
-        if chosen not in self._cards:
-            raise LookupError(f"The plugin chose {chosen!r}, which is not one of the harness's `models`.")
-        request.model = record.model = chosen
-        await hooks.run("rewrite_request", request=request, model=model)
-        prompt = await model.prompt(request)
-        reply = await self._generate(request, prompt, deltas)
+    async def _answer(self, request: Request, script: Script) -> Outcome:
+        ctx = RequestContext(request, self._hooks)
+        self._backend.scripts = {ctx: script}
+        late: list[Exception] = []
+        async with pipeline.recorded(ctx, lambda record: None):
+            try:
+                await pipeline.choose_model(ctx, self._cards)
+                await pipeline.run(ctx, self._backend)
+            except Exception as error:
+                late.append(error)  # It may come after the reply, when no client would be told.
+                raise
+        reply = await ctx.outcome
+        if late:
+            raise late[0]
+        return Outcome(
+            request=request, prompt=script.turn.prompt, reply=reply, record=ctx.record, prefill=script.prefill
+        )
 
-        shared = common_length(self._held.get(request.scope, ""), prompt.text)
-        self._held[request.scope] = prompt.text + (reply.raw or "")
-        record.prompt_tokens = reply.prompt_tokens = len(tokens_of(prompt.text))
-        record.cached_tokens = reply.cached_tokens = len(tokens_of(prompt.text[:shared]))
-        record.generated_tokens, record.finish_reason = reply.generated_tokens, reply.finish_reason
-        turn = Turn(request, prompt, reply)
-        await hooks.run("turn_ended", turn=turn, model=model)
-        prefill = await hooks.first_text("plan_prefill", turn=turn, model=model)
-        return Outcome(request=request, prompt=prompt, reply=reply, record=record, prefill=prefill)
 
-    async def _generate(self, request: Request, prompt: Prompt, deltas: Sequence[Delta]) -> Reply:
-        watchers = await self._hooks.watchers(request, prompt, self._model)
-        accumulator, allowed = DeltaAccumulator(chat=True), deltas[: request.max_tokens]
-        reply, is_cut, stopped = accumulator.reply, len(allowed) < len(deltas), None
-        for given in allowed:
-            reply.generated_tokens += 1
-            delta = replace(given, generated=reply.generated_tokens)
-            stops = [stop for watcher in watchers if (stop := watcher(delta))]
-            accumulator.add(delta)
-            if stopped := stops[0].reason if stops else None:
-                break
-        accumulator.close()
-        if reason := stopped or (request.limit_reason if is_cut else None):
-            request.notes["stopped"] = reason
-        reply.finish_reason = "length" if stopped or is_cut else "tool_calls" if reply.tool_calls else "stop"
-        reply.raw = None if stopped else "".join(delta.reasoning + delta.content for delta in allowed)
-        return reply
+def _has_running_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False

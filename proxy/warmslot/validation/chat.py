@@ -1,9 +1,9 @@
-"""The shape that everything after the edge may count on."""
+"""The shape that the pipeline may count on."""
 
 from typing import Any
 
 from warmslot.llamacpp import wrapper
-from warmslot.plugin import JSON, Request
+from warmslot.plugin import JSON
 from warmslot.validation.fields import MAX_DEPTH, expect, holds_deep_json, invalid, objects, optional
 
 MAX_MESSAGES = 10_000
@@ -16,7 +16,7 @@ _VIDEO_TYPES = ("input_video", "video_url")
 _PART_TYPES = ("text", "image_url", "input_audio", *_VIDEO_TYPES)
 
 
-def check_chat(body: JSON, origin: Request) -> None:
+def check_chat(body: JSON) -> None:
     if not (messages := objects(body.get("messages"), "messages", MAX_MESSAGES)):
         raise invalid("messages", "is empty")
     for name, message in messages:
@@ -29,7 +29,6 @@ def check_chat(body: JSON, origin: Request) -> None:
         # Newer builds fill these in themselves, and 7423 refuses a tool without them.
         function["description"] = optional(function, "description", str, "", within=f"{name}.function")
         function["parameters"] = optional(function, "parameters", dict, {}, within=f"{name}.function")
-    _check_tool_choice(body, origin)
     for variable in (wrapper.HISTORY, wrapper.OPENING):
         if variable in optional(body, "chat_template_kwargs", dict, {}):
             raise invalid(f"chat_template_kwargs.{variable}", "is reserved")
@@ -50,28 +49,24 @@ def check_prompt(prompt: Any, param: str) -> None:
         expect(prompt, str, param)
 
 
+def check_infill(body: JSON) -> None:
+    for field in ("input_prefix", "input_suffix", "prompt"):
+        body[field] = optional(body, field, str, "")
+    texts = [body["input_prefix"], body["input_suffix"], body["prompt"]]
+    body["input_extra"] = optional(body, "input_extra", list, [])
+    for name, chunk in objects(body["input_extra"], "input_extra", MAX_PARTS):
+        texts += (
+            expect(chunk.get("text"), str, f"{name}.text"),
+            expect(chunk.get("filename", ""), str, f"{name}.filename"),
+        )
+    check_size(texts, "input_prefix + input_suffix + input_extra")
+
+
 def check_size(value: Any, param: str, limit: int = MAX_TEXT) -> None:
     """For a text, or an array of texts and token ids."""
     parts = value if isinstance(value, list) else [value]
     if (size := sum(len(part) if isinstance(part, str) else 1 for part in parts)) > limit:
         raise invalid(param, f"has {size} characters or tokens, and the limit is {limit}")
-
-
-def _check_tool_choice(body: JSON, origin: Request) -> None:
-    """The server takes an object for "auto"."""
-    choice = body.get("tool_choice")
-    if isinstance(choice, dict):
-        allowed = optional(choice, "allowed_tools", dict, {"tools": [choice]}, within="tool_choice")
-        offered = [tool["function"]["name"] for tool in body.get("tools") or ()]
-        origin.allowed_tools = []
-        for _, tool in objects(allowed.get("tools"), "tool_choice.allowed_tools.tools", MAX_TOOLS):
-            name = expect(tool.get("function"), dict, "tool_choice.function").get("name")
-            if name not in offered:
-                raise invalid("tool_choice", "names a function that is not in `tools`")
-            origin.allowed_tools.append(str(name))
-        choice = body["tool_choice"] = allowed.get("mode", "required")
-    if choice not in (None, "auto", "none", "required"):
-        raise invalid("tool_choice", 'must be "auto", "none", "required", or name a function')
 
 
 def _check_message(message: JSON, name: str) -> None:

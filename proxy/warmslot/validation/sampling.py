@@ -7,8 +7,7 @@ from warmslot.validation.schemas import compilable
 
 MAX_STOPS = 256
 MAX_LOGPROBS = 100
-WHOLE_CONTEXT = 2**20
-"""A penalty window for -1, which newer builds refuse. The server allocates up to 8 bytes a token of it."""
+MAX_STOP_CHARS = 256
 
 _NUMBERS = frozenset(
     {"temperature", "top_p", "min_p", "typical_p", "presence_penalty", "frequency_penalty", "repeat_penalty", "top_k"}
@@ -30,9 +29,6 @@ def check_sampling(body: JSON, origin: Request) -> None:
         most = MAX_LOGPROBS if field.endswith("probs") else 2**24
         if not -1 <= body[field] <= most:
             raise invalid(field, f"must be from -1 to {most}")
-    for field in ("repeat_last_n", "dry_penalty_last_n"):
-        if body.get(field) == -1:
-            body[field] = WHOLE_CONTEXT
     _check_stops(body)
     if not _CONSTRAINTS.isdisjoint(body):
         _check_constraints(body, origin)

@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.support.dialects import parsed
 from warmslot.api.body import parse_json
 from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.errors import RequestError
-from warmslot.plugin import Request
 from warmslot.validation.fields import MAX_DEPTH
 
 
@@ -21,7 +21,7 @@ def test_a_body_may_be_as_deep_as_the_limit_and_no_deeper(opening, closing):
 
 def test_each_choice_of_each_prompt_has_its_own_body_seed_and_id():
     body = {"prompt": [[1, 2], "b"], "n": 2, "seed": 7, "logit_bias": [[3, 1]]}
-    first, *others = requests = TextCompletion(body, Request(body={}, id="r")).requests
+    first, *others = requests = parsed(TextCompletion(), body, id="r").requests
     assert [(one.id, one.body["prompt"], one.body["seed"]) for one in requests] == [
         ("r", [1, 2], 7),
         ("r.1", [1, 2], 8),
@@ -36,7 +36,7 @@ def test_each_choice_of_each_prompt_has_its_own_body_seed_and_id():
 def test_many_choices_of_a_very_long_chat_are_refused():
     def choices(n):
         messages = [{"role": "user", "content": "a"} for _ in range(10_000)]
-        return Chat({"messages": messages, "n": n}, Request(body={})).requests
+        return parsed(Chat(), {"messages": messages, "n": n}).requests
 
     assert len(choices(4)) == 4
     with pytest.raises(RequestError, match="`n` is too high"):

@@ -1,20 +1,16 @@
 """Entries of `api_keys`, their limits, reloads, and the warnings."""
 
-from types import SimpleNamespace
-
 import pydantic
 import pytest
-from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.api.auth import SCOPE, Caller, Keys
-from warmslot.api.dialects.base import openai_error
+from warmslot.api.auth import Keys
 from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
-from warmslot.api.middleware import Gate
 from warmslot.api.rate_limit import RateLimiter
 from warmslot.config.schema import Config
 from warmslot.errors import RequestError
+from warmslot.plugin import Caller
 
 
 def config(**settings):
@@ -50,32 +46,27 @@ def test_a_scope_named_like_a_key_is_not_that_keys():
 
 @given(st.integers(1, 30), st.lists(st.floats(0, 10), max_size=80))
 def test_a_rate_holds_and_retry_after_is_long_enough(rate, pauses):
-    quotas, caller, now = RateLimiter(), Caller("a", "", False, None, rate), 1000.0
+    limiter, caller, now = RateLimiter(), Caller(id="a", requests_per_minute=rate), 1000.0
     for admitted, pause in enumerate(pauses):
         now += pause
         try:
-            quotas.admit(caller, now)
+            limiter.admit(caller, now).__enter__()
         except RequestError as refusal:
             assert admitted >= rate
             now += refusal.retry_after
-            quotas.admit(caller, now)
+            limiter.admit(caller, now).__enter__()
         assert admitted + 1 <= rate + (now - 1000) * rate / 60 + 1e-6
 
 
-async def test_a_reload_changes_the_keys_and_keeps_the_counts(aiohttp_client):
-    async def scope(http):
-        return web.Response(text=http[SCOPE])
-
+async def test_a_reload_changes_the_keys_and_keeps_the_counts(serve):
     async def statuses():
-        return [(await client.post("/", headers={"x-api-key": key})).status for key in ("slow", "old", "new")]
+        keys = ("slow", "old", "new")
+        return [(await proxy.post("/tokenize", {"content": "a"}, {"x-api-key": key}))[0] for key in keys]
 
     slow = {"key": "slow", "requests_per_minute": 1}
-    fleet = SimpleNamespace(setup=SimpleNamespace(config=config(api_keys=[slow, "old"])))
-    app = web.Application(middlewares=[Gate(fleet, (), lambda _: openai_error).guard])
-    app.router.add_post("/", scope)
-    client = await aiohttp_client(app)
+    proxy = await serve(api_keys=[slow, "old"])
     assert await statuses() == [200, 200, 401]
-    fleet.setup = SimpleNamespace(config=config(api_keys=[slow, "new"]))
+    await proxy.reload(api_keys=[slow, "new"])
     assert await statuses() == [429, 401, 200]
 
 

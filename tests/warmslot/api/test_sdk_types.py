@@ -18,6 +18,7 @@ from openai.types.responses import Response
 from openai.types.responses import response_create_params as responses_params
 from typing_extensions import is_typeddict
 
+from tests.support.dialects import parsed
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.dialects.responses import Responses
@@ -83,12 +84,12 @@ def changes(kind, path="", given=None):
         yield from ((place, [before], [after]) for place, before, after in changes(arguments[0], path))
 
 
-def responses(body, origin):
-    return Responses(body, origin, ResponseStore(Database(None, 2**20), "", 2**20, 2**20))
+def responses():
+    return Responses(lambda _: ResponseStore(Database(None, 2**20), "", 2**20, 2**20))
 
 
 def effect(dialect, body):
-    call = dialect(copy.deepcopy(body), Request(body={}))
+    call = parsed(dialect(), copy.deepcopy(body))
     request = call.requests[0]
     read = {key: value for key, value in request.body.items() if key in SERVER_READS or value != body.get(key)}
     kept = call.whole([Reply()])["store"] if dialect is responses else None

@@ -1,5 +1,6 @@
 """The translated dialects and the stop finder, with no server."""
 
+import asyncio
 import contextlib
 import copy
 import itertools
@@ -9,15 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.dialects import parsed
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.openai import Chat
 from warmslot.api.dialects.responses import Responses
 from warmslot.api.dialects.responses.store import ResponseStore
-from warmslot.api.stops import StopFinder
-from warmslot.engine.errands import SLICE_BYTES, SLICE_INPUTS, slices
 from warmslot.errors import RequestError
 from warmslot.pipeline.accumulator import DeltaAccumulator
-from warmslot.plugin import Delta, Reply, Request
+from warmslot.pipeline.pooling import BATCH_BYTES, BATCH_INPUTS, batches
+from warmslot.pipeline.stops import StopFinder
+from warmslot.plugin import Delta, Reply
 from warmslot.plugin_manager.database import Database
 
 words = st.text("ab \n", min_size=1, max_size=4)
@@ -28,11 +30,11 @@ def store(limit=2**20):
 
 
 def responses(body, kept=None):
-    return Responses(body, Request(body={}), kept or store())
+    return parsed(Responses(lambda _: kept or store()), body)
 
 
 def chat(body):
-    return Chat(body, Request(body={}))
+    return parsed(Chat(), body)
 
 
 def legacy_chat(body):
@@ -40,7 +42,7 @@ def legacy_chat(body):
 
 
 def messages(body):
-    return Messages(body, Request(body={}))
+    return parsed(Messages(), body)
 
 
 @st.composite
@@ -173,10 +175,10 @@ def test_a_response_too_large_to_store_says_so_and_a_broken_chain_is_refused():
     large, first = respond(input="x" * 3000), respond(input="a")
     assert (large["store"], list(large["warmslot"]), first["store"]) == (False, ["not_stored"], True)
     second = respond(input="b", previous_response_id=first["id"])
-    assert [message["content"] for message in kept.history(second["id"])] == ["a", "OK", "b", "OK"]
+    assert [message["content"] for message in asyncio.run(kept.history(second["id"]))] == ["a", "OK", "b", "OK"]
     kept.delete(first["id"])
     with pytest.raises(RequestError, match="forgotten"):
-        kept.history(second["id"])
+        asyncio.run(kept.history(second["id"]))
 
 
 @given(st.lists(words, min_size=1, max_size=3), st.lists(words, max_size=8))
@@ -190,10 +192,10 @@ def test_the_first_stop_to_end_is_found_however_the_text_is_split(stops, pieces)
 
 
 @given(st.lists(st.integers(0, 9000).map(lambda length: "a" * length) | st.just("a"), min_size=1, max_size=150))
-def test_slices_cover_the_inputs_within_their_bounds(inputs):
-    parts = [inputs[part] for part in slices(inputs)]
+def test_batches_cover_the_inputs_within_their_bounds(inputs):
+    parts = list(batches(inputs))
     assert [item for part in parts for item in part] == inputs
-    assert all(1 <= len(part) <= SLICE_INPUTS and sum(map(len, part)) <= SLICE_BYTES for part in parts)
+    assert all(1 <= len(part) <= BATCH_INPUTS and sum(map(len, part)) <= BATCH_BYTES for part in parts)
 
 
 def test_sound_in_a_data_url_becomes_bare_base64():

@@ -23,13 +23,13 @@ from warmslot.llamacpp.layout import Layout
 def test_keys_and_flags_mean_what_they_say(keys, expected):
     config = ModelConfig(model="hf:a/b", **keys)
     flags = UserFlags.parse(config.args)
-    assert (Layout.of(config, flags), flags.passed) == (expected, [])
+    assert (config.layout, flags.passed) == (expected, [])
 
 
 @pytest.mark.parametrize(("args", "capacity"), [("", 4096), ("-np 2 -kvu", 2048), ("-c 3000", 3000)])
 def test_a_cap_for_each_slot_sizes_the_kv_cache_unless_the_context_does(args, capacity):
     config = ModelConfig(model="hf:a/b", args=f"--kv-unified-per-slot 1024 {args}")
-    assert Layout.of(config, UserFlags.parse(config.args)).capacity == capacity
+    assert config.layout.capacity == capacity
 
 
 @pytest.mark.parametrize("args", [["--cache-ram", "1"], ["--api-key=x"], ["-c"], ["-np", "two"]])

@@ -4,15 +4,16 @@ from hypothesis import strategies as st
 from warmslot.llamacpp.capabilities import Capabilities, Feature
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.media import MAX_COSTS, TAG, WEIGHT, MediaCosts, Tokens, tag
+from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
-from warmslot.scheduler.queue import Scheduler
+from warmslot.scheduler.server_managed import ServerManagedScheduler
 from warmslot.scheduler.state import Job, Phase, Snapshot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
 SIZES = st.sampled_from([(64, 64), (640, 480), (480, 640), (8192, 1)])
 
 
-def picture(number, size=(64, 64)):
+def image(number, size=(64, 64)):
     return tag(f"{number:032x}", size)
 
 
@@ -24,36 +25,36 @@ def price(size):
 def test_what_is_called_measured_is_exact_and_a_prompt_once_counted_sums_right(prompts):
     costs = MediaCosts(500)
     for sizes in prompts:
-        tags, real = [picture(*pair) for pair in enumerate(sizes)], sum(map(price, sizes))
+        tags, real = [image(*pair) for pair in enumerate(sizes)], sum(map(price, sizes))
         assert all(map(TAG.fullmatch, tags))
         costs.learn("", tags, real)
         assert abs(costs.of("", tags).total - real) <= len(tags)
-        assert all(costs.of("other", [picture(99, size)]).measured in (0, price(size)) for size in sizes)
+        assert all(costs.of("other", [image(99, size)]).measured in (0, price(size)) for size in sizes)
 
 
 def test_a_new_size_is_guessed_from_the_nearest():
     costs = MediaCosts(500)
-    assert costs.of("", [picture(1)]) == Tokens(guessed=500)
-    costs.learn("", [picture(1)], 10)
-    costs.learn("", [picture(2, (900, 900)), picture(3)], 310)
-    assert costs.of("", [picture(4), picture(5, (800, 800))]) == Tokens(measured=10, guessed=300)
+    assert costs.of("", [image(1)]) == Tokens(guessed=500)
+    costs.learn("", [image(1)], 10)
+    costs.learn("", [image(2, (900, 900)), image(3)], 310)
+    assert costs.of("", [image(4), image(5, (800, 800))]) == Tokens(measured=10, guessed=300)
 
 
 def test_media_of_unknown_size_stay_in_their_scope_and_are_bounded():
     costs = MediaCosts(500)
     for number in range(MAX_COSTS + 1):
-        costs.learn("a", [picture(number, None)], 10)
-    known = [costs.are_measured(scope, [picture(number, None)]) for scope, number in (("a", 0), ("a", 1), ("b", 1))]
+        costs.learn("a", [image(number, None)], 10)
+    known = [costs.are_measured(scope, [image(number, None)]) for scope, number in (("a", 0), ("a", 1), ("b", 1))]
     assert known == [False, True, False]
 
 
 def content(number, question="?", lead=""):
-    """A token a character, and 50 for the picture."""
-    text = (lead + picture(number)).encode() + WEIGHT + question.encode()
+    """A token a character, and 50 for the image."""
+    text = (lead + image(number)).encode() + WEIGHT + question.encode()
     return CachedPrefix("", text, len(text) - len(WEIGHT) + 50, str(number), media_tokens=50)
 
 
-def test_a_prefix_counts_a_picture_whole_or_not_at_all():
+def test_a_prefix_counts_an_image_whole_or_not_at_all():
     held = content(1, lead="s" * 100)
     assert held.tokens_in(held.shared_with(content(2, lead="s" * 100))) == 100 + len("<__media:") + 31
     assert held.tokens_in(held.shared_with(content(1, "!", lead="s" * 100))) == held.tokens - 1
@@ -64,9 +65,8 @@ class Bench:
 
     def __init__(self, replicas=1, snapshots=False):
         self.saved = PrefixIndex()
-        self.scheduler = Scheduler(
-            CostModel(Capabilities(lost={} if snapshots else {Feature.SNAPSHOTS: ""}, token_bytes=10**7)), self.saved
-        )
+        costs = CostModel(Capabilities(lost={} if snapshots else {Feature.SNAPSHOTS: ""}, token_bytes=10**7))
+        self.scheduler = PinnedScheduler(costs, self.saved) if snapshots else ServerManagedScheduler(costs)
         self.scheduler.rates.encode.observe(10, 1)
         self.now = 0.0
         for _ in range(replicas):
@@ -90,30 +90,30 @@ class Bench:
         return self.end(self.start(wanted))
 
 
-def test_where_warmslot_places_a_question_goes_to_its_pictures_slot_or_snapshot():
+def test_where_warmslot_places_a_question_goes_to_its_images_slot_or_snapshot():
     bench = Bench(snapshots=True)
     first = bench.run(content(1))
     bench.run(content(2))
     again = bench.run(content(1, "!"))
-    assert (again.slot, again.pinned, again.pictures) == (first.slot, True, 0)
-    # Restoring this takes longer than its tokens would, but not longer than its picture.
+    assert (again.slot, again.pinned, again.images) == (first.slot, True, 0)
+    # Restoring this takes longer than its tokens would, but not longer than its image.
     bench.saved.put(snapshot := Snapshot(content(3)), snapshot.content)
     assert bench.run(content(3, "!")).source is snapshot
 
 
-def test_a_long_conversation_about_a_picture_is_not_overwritten_to_save_less():
+def test_a_long_conversation_about_an_image_is_not_overwritten_to_save_less():
     bench = Bench()
     first = bench.run(content(1, "a" * 20_000))
     assert bench.run(content(1, "b")).slot is not first.slot
 
 
-def test_a_picture_is_never_pinned_over_another_which_the_server_would_then_not_keep():
+def test_an_image_is_never_pinned_over_another_which_the_server_would_then_not_keep():
     bench = Bench()
     plans = [bench.run(content(number, lead="s" * 5000)) for number in range(4)]
     assert not any(plan.pinned for plan in plans)
 
 
-def test_a_question_waits_for_its_picture_to_be_encoded_however_long_that_takes():
+def test_a_question_waits_for_its_image_to_be_encoded_however_long_that_takes():
     bench = Bench(replicas=2)
     first = bench.start(content(1))
     assert bench.start(content(1, "!")) is None
@@ -124,7 +124,7 @@ def test_a_question_waits_for_its_picture_to_be_encoded_however_long_that_takes(
     assert bench.next().slot is first.slot
 
 
-def test_an_evicted_picture_is_looked_for_on_the_server_that_put_it_away():
+def test_an_evicted_image_is_looked_for_on_the_server_that_put_it_away():
     bench = Bench(replicas=2)
     homes = {number: bench.run(content(number)).slot.replica for number in range(9)}
     assert all(bench.run(content(number, "!")).slot.replica is homes[number] for number in (1, 3, 0, 2, 4))

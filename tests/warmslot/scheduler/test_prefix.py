@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex, common_length, shiftable_length
+from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex, shiftable_length
+from warmslot.text import common_length
 
 texts = st.text("ab", max_size=12).map(str.encode)
 contents = st.builds(CachedPrefix, st.sampled_from(["", "key"]), texts, st.just(1))

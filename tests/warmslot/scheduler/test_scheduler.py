@@ -3,8 +3,9 @@ from hypothesis import strategies as st
 
 from warmslot.llamacpp.capabilities import Capabilities, Feature
 from warmslot.scheduler.cost_model import CostModel
+from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
-from warmslot.scheduler.queue import Scheduler
+from warmslot.scheduler.server_managed import ServerManagedScheduler
 from warmslot.scheduler.state import Job, Phase, Slot, Snapshot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
@@ -21,16 +22,15 @@ class Bench:
     def __init__(self, slots=2, replicas=1, pool=None, token_bytes=1000, snapshots=True, rewinds=True):
         lost = {} if snapshots else {Feature.SNAPSHOTS: ""}
         self.snapshots = PrefixIndex()
-        self.scheduler = Scheduler(
-            CostModel(Capabilities(token_bytes=token_bytes, lost=lost, rewinds=rewinds)), self.snapshots
-        )
+        costs = CostModel(Capabilities(token_bytes=token_bytes, lost=lost, rewinds=rewinds))
+        self.scheduler = PinnedScheduler(costs, self.snapshots) if snapshots else ServerManagedScheduler(costs)
         self.now = 0.0
         for _ in range(replicas):
             self.scheduler.set_up(self.scheduler.add_replica(slots, pool), True)
 
     def submit(self, text, scope="", **fields):
         score = Affinity(AffinitySettings(), None).score_slot
-        fields = {"max_tokens": 10_000, "room": len(text)} | fields
+        fields = {"max_tokens": 10_000, "reserved_tokens": len(text)} | fields
         self.scheduler.submit(job := Job(content=content(text, scope), arrived=self.now, score=score, **fields))
         return job
 
@@ -65,18 +65,35 @@ def test_a_conversation_returns_to_its_slot_with_nothing_saved():
     assert (again.slot, again.reused, again.save, again.source) == (first.slot, 100, False, None)
 
 
-def test_a_turn_that_only_adds_is_priced_once_unless_a_plugin_charges_for_its_slot():
+def test_a_turn_stays_in_its_slot_unless_a_plugin_charges_for_that():
     for charge, stays in ((0, True), (100, False)):
-        bench, priced = Bench(), []
+        bench = Bench()
         home = bench.run("a" * 100).slot
+        bench.submit("a" * 150).score = lambda option, home=home, charge=charge: charge * (option.slot == home.id)
+        assert (bench.scheduler.next(bench.now).outcome.slot is home) == stays
 
-        def score(option, home=home, charge=charge, priced=priced):
-            priced.append(option)
-            return charge * (option.slot == home.id)
 
-        bench.submit("a" * 150).score = score
-        plan = bench.scheduler.next(bench.now).outcome
-        assert (plan.slot is home, len(priced) == 1) == (stays, stays)
+def test_jobs_choose_by_priority_and_then_by_arrival():
+    bench = Bench(slots=4)
+    jobs = [
+        bench.submit(text, priority=lambda rank=rank: rank) for text, rank in zip("abcd", (1, 0, 1, -1), strict=True)
+    ]
+    assert [jobs.index(bench.scheduler.next(0).job) for _ in jobs] == [3, 1, 0, 2]
+
+
+def test_pooling_jobs_share_a_replica_only_with_each_other_and_let_a_chat_have_its_turn():
+    bench = Bench(slots=3)
+    idle = [bench.run(text * 100).slot for text in "abc"]
+    first = bench.start("", pooling=True)
+    assert {first.slot, *(slot for slot, _ in first.cleared)} == set(idle)
+    for slot, _ in first.cleared:
+        bench.scheduler.release(slot, slot.job, None, 0)
+    first.cleared = []
+    second, chat = bench.start("", pooling=True), bench.submit("d")
+    assert bench.start("", pooling=True) is None
+    for plan in (first, second):
+        bench.end(plan)
+    assert bench.scheduler.next(bench.now).job is chat
 
 
 def test_a_snapshot_that_holds_more_beats_a_slot_that_could_be_added_to():
@@ -205,7 +222,7 @@ def test_every_job_is_served_and_no_slot_or_pool_is_overbooked(steps, pool, snap
             running.append(grant.outcome)
             assert len({plan.slot for plan in running}) == len(running)
             for replica in bench.scheduler.replicas if pool else ():
-                assert sum(plan.slot.job.room for plan in running if plan.slot.replica is replica) <= pool
+                assert sum(plan.slot.job.reserved_tokens for plan in running if plan.slot.replica is replica) <= pool
 
     for step in steps:
         if isinstance(step, tuple):

@@ -60,3 +60,38 @@ def test_deltas_make_reasoning_and_calls():
         "save",
         "tool_calls",
     )
+
+
+def appending(letter, **options):
+    class Appender(Plugin):
+        @hook(**options)
+        async def rewrite_request(self, request):
+            request.messages[0]["content"] += letter
+
+    return Appender
+
+
+async def test_several_plugins_run_in_order_as_pluggys_options_amend_it_in_an_async_test_too():
+    plugins = [appending("d", trylast=True), appending("b"), appending("c"), appending("a", tryfirst=True)]
+    harness = Harness([*plugins, (BUILT_IN["parameters"], {"set": {"max_tokens": 1}})])
+    outcome = harness.chat("", "One two")
+    assert (outcome.request.messages[0]["content"], outcome.reply.content, len(harness.plugins)) == ("abcd", "One", 5)
+
+
+def test_an_optional_hook_of_a_later_release_is_passed_over():
+    class Early(Plugin):
+        @hook(optionalhook=True)
+        def not_invented_yet(self, anything): ...
+
+    assert Harness(Early).chat("Hello").reply.content == "OK"
+
+
+@pytest.mark.parametrize("option", ["wrapper", "hookwrapper"])
+def test_a_wrapper_is_refused(option):
+    class Wrapper(Plugin):
+        @hook(**{option: True})
+        def rewrite_request(self):
+            yield
+
+    with pytest.raises(TypeError, match="is a wrapper"):
+        Harness(Wrapper)

@@ -7,8 +7,8 @@ from typing import Literal
 
 import orjson
 
-from warmslot.api.dialects.base import Dialect
-from warmslot.plugin import JSON, Delta, Reply, Request
+from warmslot.api.dialects.base import BuiltInDialect
+from warmslot.plugin import JSON, Delta, Reply
 
 
 def named_event(data: JSON) -> bytes:
@@ -30,14 +30,13 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockDialect(Dialect):
-    def __init__(self, body: JSON, origin: Request) -> None:
+class BlockDialect(BuiltInDialect):
+    def __init__(self) -> None:
         self.blocks: list[Block] = []
         self._current: Block | None = None
         self._announced = False
         self._calls: dict[int, Block] = {}
         self._held: list[Delta] = []
-        super().__init__(body, origin)
 
     @abc.abstractmethod
     def opening(self, block: Block) -> bytes: ...

@@ -1,35 +1,20 @@
 """llama-server's own `/completion` and `/infill`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from warmslot.api.dialects.base import MAX_CHOICES, Dialect, event, fan_out
+from warmslot.api.dialects.base import BuiltInDialect, event
 from warmslot.plugin import JSON, Delta, Reply, Request
-from warmslot.validation.chat import MAX_PARTS, check_prompt, check_size
-from warmslot.validation.fields import expect, invalid, objects, optional
+from warmslot.validation.fields import expect, optional
 
 
-def split_prompts(body: JSON) -> list[JSON]:
-    """Take the prompts out of a body. An array with a token id in it is one prompt; any other is several."""
-    prompt = body.pop("prompt", None)
-    if not isinstance(prompt, list) or any(isinstance(part, int) for part in prompt):
-        check_prompt(prompt, "prompt")
-        return [{"prompt": prompt}]
-    if not 1 <= len(prompt) <= MAX_CHOICES:
-        raise invalid("prompt", f"must hold from 1 to {MAX_CHOICES} prompts")
-    for index, one in enumerate(prompt):
-        check_prompt(one, f"prompt[{index}]")
-    return [{"prompt": one} for one in prompt]
-
-
-class Native(Dialect):
-    def parse(self, body: JSON, origin: Request) -> list[Request]:
+class Native(BuiltInDialect):
+    def translate(self, body: JSON, origin: Request) -> JSON:
         # Applied here, because the proxy needs fields that the client may not.
         self._fields = [expect(path, str, "response_fields[]") for path in optional(body, "response_fields", list, [])]
         body.pop("response_fields", None)
-        prompts = split_prompts(body)
-        return fan_out(body, replace(origin, kind="completion"), prompts)
+        origin.kind = "completion"
+        return body
 
     def whole(self, replies: Sequence[Reply]) -> JSON | list[JSON]:
         results = []
@@ -62,16 +47,7 @@ class Native(Dialect):
 
 
 class Infill(Native):
-    def parse(self, body: JSON, origin: Request) -> list[Request]:
-        for field in ("input_prefix", "input_suffix", "prompt"):
-            body[field] = optional(body, field, str, "")
-        texts = [body["input_prefix"], body["input_suffix"], body["prompt"]]
-        body["input_extra"] = optional(body, "input_extra", list, [])
-        for name, chunk in objects(body["input_extra"], "input_extra", MAX_PARTS):
-            texts.append(expect(chunk.get("text"), str, f"{name}.text"))
-            texts.append(expect(chunk.get("filename", ""), str, f"{name}.filename"))
-        check_size(texts, "input_prefix + input_suffix + input_extra")
-        return super().parse(body, origin)
+    infill = True
 
 
 def _look_up(value: Any, path: str) -> list[Any]:

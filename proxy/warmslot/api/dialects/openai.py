@@ -3,22 +3,20 @@
 import abc
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import ClassVar
 
 from warmslot.api.dialects import chat_forms, unserved
-from warmslot.api.dialects.base import Dialect, event, fan_out
+from warmslot.api.dialects.base import BuiltInDialect, event
 from warmslot.api.dialects.custom_tools import custom_input
 from warmslot.api.dialects.ignored import report_ignored
-from warmslot.api.dialects.native import split_prompts
 from warmslot.plugin import JSON, Delta, Reply, Request
-from warmslot.validation.chat import check_chat
+from warmslot.validation.choices import prompts_in
 from warmslot.validation.fields import expect, invalid, optional
 
 _PASSED_FROM_NATIVE = ("timings", "prompt_progress")
 
 
-class _OpenAI(Dialect):
+class _OpenAI(BuiltInDialect):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -110,12 +108,11 @@ class Chat(_OpenAI):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
     unserved = unserved.CHAT
 
-    def parse(self, body: JSON, origin: Request) -> list[Request]:
+    def translate(self, body: JSON, origin: Request) -> JSON:
         self._custom = chat_forms.rewrite_custom_tools(body, origin)
         self._is_legacy = chat_forms.rewrite_functions(body, origin)
         chat_forms.rewrite_history(body)
-        check_chat(body, origin)
-        return fan_out(body, origin)
+        return body
 
     def start(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": None}}
@@ -167,7 +164,7 @@ class Chat(_OpenAI):
 class TextCompletion(_OpenAI):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def parse(self, body: JSON, origin: Request) -> list[Request]:
+    def translate(self, body: JSON, origin: Request) -> JSON:
         for field in ("echo", "suffix"):
             if body.pop(field, None):
                 raise invalid(field, "is not supported by llama-server")
@@ -179,12 +176,12 @@ class TextCompletion(_OpenAI):
             self._alternatives = 1 if wanted is True else max(expect(wanted, int, "logprobs"), 0)
             body.setdefault("n_probs", max(self._alternatives, 1))
         body.pop("response_fields", None)
-        prompts = split_prompts(body)
+        origin.kind, prompts = "completion", prompts_in(body.get("prompt"))
         self.prompts = len(prompts)
-        requests = fan_out(body, replace(origin, kind="completion"), prompts)
         # OpenAI counts `text_offset` from the start of the prompt.
-        self._offsets = [len(prompt) if isinstance(prompt := one.body["prompt"], str) else 0 for one in requests]
-        return requests
+        self._starts = [len(prompt) if isinstance(prompt, str) else 0 for prompt in prompts]
+        self._offsets: dict[int, int] = {}
+        return body
 
     def whole_choice(self, reply: Reply) -> JSON:
         return {"text": reply.content}
@@ -200,7 +197,8 @@ class TextCompletion(_OpenAI):
         if "logprob" not in entries[0]:  # `post_sampling_probs` gives plain probabilities.
             return {"content": entries}
         tokens = [entry["token"] for entry in entries]
-        *offsets, self._offsets[index] = itertools.accumulate(map(len, tokens), initial=self._offsets[index])
+        start = self._offsets.get(index, self._starts[index * self.prompts // len(self.requests)])
+        *offsets, self._offsets[index] = itertools.accumulate(map(len, tokens), initial=start)
         return {
             "tokens": tokens,
             "token_logprobs": [entry["logprob"] for entry in entries],

@@ -9,11 +9,11 @@ import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from warmslot.api.dialects.base import Dialect, event
+from warmslot.api.dialects.base import BuiltInDialect, event
 from warmslot.api.dialects.ignored import report_ignored
-from warmslot.api.dialects.translation import one_chat, text_part
+from warmslot.api.dialects.translation import ONE_CHOICE, text_part
 from warmslot.errors import RequestError
-from warmslot.plugin import JSON, Delta, Reply, Request
+from warmslot.plugin import JSON, Call, Delta, Reply, Request
 from warmslot.validation.fields import invalid, optional
 
 INSTRUCTION = "Transcribe audio to text"
@@ -23,8 +23,14 @@ _TEXT_FIELDS = ("model", "prompt", "language", "response_format")
 _FILE_PART = "messages[0].content[1].input_audio"
 
 
-class Transcription(Dialect):
-    def parse(self, body: JSON, origin: Request) -> list[Request]:
+class Transcription(BuiltInDialect):
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+
+    async def read(self, call: Call) -> JSON:
+        return await read_form(call.http, self._max_bytes)
+
+    def translate(self, body: JSON, origin: Request) -> JSON:
         if not isinstance(file := body.pop("file", None), bytes) or not file:
             raise invalid("file", "must be an uploaded audio file")
         self.format = optional(body, "response_format", str) or "json"
@@ -44,10 +50,19 @@ class Transcription(Dialect):
                 chat[name] = value
         # The server reads the format from the bytes, but older builds want one named.
         audio = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"}}
-        return one_chat(chat | {"messages": [{"role": "user", "content": [text_part(words), audio]}]}, origin)
+        return chat | ONE_CHOICE | {"messages": [{"role": "user", "content": [text_part(words), audio]}]}
 
-    def whole(self, replies: Sequence[Reply]) -> JSON:
-        reply = replies[0]
+    def whole(self, replies: Sequence[Reply]) -> JSON | str:
+        return replies[0].content if self.format == "text" else self._done(replies[0])
+
+    def error_body(self, error: RequestError) -> JSON:
+        """A plugin that refuses the audio names its part in the chat, which the client never saw."""
+        if error.param == _FILE_PART:
+            message = error.message.replace(_FILE_PART, "file")
+            error = RequestError(message, status=error.status, code=error.code, param="file")
+        return super().error_body(error)
+
+    def _done(self, reply: Reply) -> JSON:
         usage = {
             "type": "tokens",
             "input_tokens": reply.prompt_tokens,
@@ -64,14 +79,7 @@ class Transcription(Dialect):
         return _piece(delta.content) if delta.content else b""
 
     def end_choice(self, index: int, reply: Reply) -> bytes:
-        return event(self.whole([reply])) + b"data: [DONE]\n\n"
-
-
-def naming_the_file(error: RequestError) -> RequestError:
-    """A plugin that refuses the audio names its part in the chat, which the client never saw."""
-    if error.param != _FILE_PART:
-        return error
-    return RequestError(error.message.replace(_FILE_PART, "file"), status=error.status, code=error.code, param="file")
+        return event(self._done(reply)) + b"data: [DONE]\n\n"
 
 
 async def read_form(http: web.Request, limit: int) -> JSON:

@@ -2,17 +2,11 @@
 
 from collections.abc import Iterable
 
-from warmslot.api.dialects.base import fan_out
-from warmslot.plugin import JSON, Request
-from warmslot.validation.chat import check_chat
+from warmslot.plugin import JSON
 from warmslot.validation.fields import optional
 
-
-def one_chat(body: JSON, origin: Request) -> list[Request]:
-    """The request for a body that has been translated to chat. These APIs have no choices, and echo no prefill."""
-    body |= {"n": 1, "echo": False}
-    check_chat(body, origin)
-    return fan_out(body, origin)
+ONE_CHOICE = {"n": 1, "echo": False}
+"""These APIs have no choices, and echo no assistant prefill."""
 
 
 def set_thinking(body: JSON, *, enabled: bool) -> None:

@@ -1,42 +1,42 @@
-"""The embedding and rerank routes."""
+"""The routes of pooling requests: embeddings, reranking and decisions."""
 
 from typing import Any
 
-from warmslot.engine import errands
-from warmslot.engine.core import Engine
-from warmslot.plugin import JSON, Request
+import orjson
+
+from warmslot.api.call import HttpCall
+from warmslot.pipeline.context import Endpoint
+from warmslot.plugin import JSON, Route
 from warmslot.validation.chat import check_prompt, check_size
 from warmslot.validation.fields import expect, invalid, optional
 
 MAX_INPUTS = 2048
 MAX_INPUT = 1024**2
+MAX_QUESTIONS = 256
 
 
-async def embeddings(engine: Engine, body: JSON, origin: Request) -> Any:
+async def _embeddings(call: HttpCall) -> JSON:
     """OpenAI's form."""
-    origin.model, dimensions = optional(body, "model", str, ""), optional(body, "dimensions", int)
+    body = await call.json()
+    dimensions = optional(body, "dimensions", int)
     form = optional(body, "encoding_format", str, "float")
     if form not in ("float", "base64"):
         raise invalid("encoding_format", 'must be "float" or "base64"')
-    checked = _embedding_body(body) | {"encoding_format": form}
-    async with engine.running(origin) as (backend, trace):
-        answer = await errands.embed(backend, origin.scope, "/v1/embeddings", checked)
-        trace.record.prompt_tokens = answer["usage"]["prompt_tokens"]
-        if dimensions is not None and dimensions != (actual := _dimensions(answer["data"][0]["embedding"])):
-            raise invalid("dimensions", f"can't be chosen: this model gives {actual}")
-    return {"model": origin.model, **answer}
+    head, results = await _pool(call, Endpoint.EMBEDDINGS, body, _embedding_body(body) | {"encoding_format": form})
+    if dimensions is not None and dimensions != (actual := _dimensions(results[0]["embedding"])):
+        raise invalid("dimensions", f"can't be chosen: this model gives {actual}")
+    return head | {"data": results}
 
 
-async def native_embeddings(engine: Engine, body: JSON, origin: Request) -> Any:
-    origin.model = optional(body, "model", str, "")
-    checked = _embedding_body(body)
-    async with engine.running(origin) as (backend, _):
-        return await errands.embed(backend, origin.scope, "/embeddings", checked)
+async def _native_embeddings(call: HttpCall) -> list[JSON]:
+    body = await call.json()
+    return (await _pool(call, Endpoint.NATIVE_EMBEDDINGS, body, _embedding_body(body)))[1]
 
 
-async def rerank(engine: Engine, body: JSON, origin: Request) -> Any:
+async def _rerank(call: HttpCall) -> Any:
     """Jina's and Cohere's form, or with `texts` that of Text Embeddings Inference."""
-    origin.model, query = optional(body, "model", str, ""), expect(body.get("query"), str, "query")
+    body = await call.json()
+    query = expect(body.get("query"), str, "query")
     check_size(query, "query", MAX_INPUT)
     field = "texts" if "texts" in body and "documents" not in body else "documents"
     documents = []
@@ -47,17 +47,35 @@ async def rerank(engine: Engine, body: JSON, origin: Request) -> Any:
     if (best := optional(body, "top_n", int, len(documents))) < 1:
         raise invalid("top_n", "must be 1 or more")
     with_text = optional(body, "return_text" if field == "texts" else "return_documents", bool)
-    async with engine.running(origin) as (backend, trace):
-        answer = await errands.rerank(backend, origin.scope, query, documents)
-        trace.record.prompt_tokens = answer["usage"]["prompt_tokens"]
-    results = answer["results"][:best]
+    head, results = await _pool(call, Endpoint.RERANK, body, {"query": query, "documents": documents})
+    results = sorted(results, key=lambda result: -(result["relevance_score"] or 0))[:best]
     for result in results:
         shown = {"text": documents[result["index"]]}
         if field == "texts":
             result |= {"score": result.pop("relevance_score"), **(shown if with_text else {})}
         elif with_text:
             result["document"] = shown
-    return results if field == "texts" else {"model": origin.model, **answer, "results": results}
+    return results if field == "texts" else head | {"results": results}
+
+
+async def _decide(call: HttpCall) -> JSON:
+    body = await call.json()
+    if body.get("state") is None:
+        raise invalid("state", "is required")
+    if not 1 <= len(expect(body.get("questions"), dict, "questions")) <= MAX_QUESTIONS:
+        raise invalid("questions", f"must hold from 1 to {MAX_QUESTIONS} questions")
+    for name in ("state", "questions"):
+        check_size(orjson.dumps(body[name]).decode(), name)
+    request = call.request(body, optional(body, "model", str, ""))
+    return (await call.engine.answer(request, Endpoint.DECISION)).extra | {"model": request.model}
+
+
+async def _pool(call: HttpCall, endpoint: Endpoint, given: JSON, checked: JSON) -> tuple[JSON, list[JSON]]:
+    """The fields that a list of results has in OpenAI's form, and the results."""
+    request = call.request(checked, optional(given, "model", str, ""))
+    reply = await call.engine.answer(request, endpoint)
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.prompt_tokens)
+    return {"model": request.model, "object": "list", "usage": usage}, reply.extra["results"]
 
 
 def _embedding_body(body: JSON) -> JSON:
@@ -83,3 +101,11 @@ def _counted(inputs: Any, param: str) -> list[Any]:
 
 def _dimensions(vector: str | list[float]) -> int:
     return len(vector) if isinstance(vector, list) else len(vector.rstrip("=")) * 3 // 4 // 4
+
+
+ROUTES = [
+    Route("POST", "/v1/embeddings", _embeddings),
+    *(Route("POST", path, _native_embeddings) for path in ("/embeddings", "/embedding")),
+    *(Route("POST", path, _rerank) for path in ("/v1/rerank", "/rerank", "/v1/reranking", "/reranking")),
+    Route("POST", "/v1/systemone", _decide),
+]

@@ -1,14 +1,8 @@
-"""What clients may see of a server itself: its properties and its chat page."""
+"""What clients may see of a server itself."""
 
-import contextlib
-from collections.abc import AsyncIterator
-
-import aiohttp
-
+from warmslot.api.call import HttpCall
 from warmslot.backends.local.backend import LocalBackend
-from warmslot.engine.registry import Backend
-from warmslot.llamacpp.errors import ServerLostError
-from warmslot.plugin import JSON
+from warmslot.plugin import JSON, Route
 from warmslot.prompts.media import PUBLIC_MARKER
 
 # Listed one by one, so that a field which a later build adds can't leak a path.
@@ -19,9 +13,9 @@ _SHOWN = (
 _OFF = ("endpoint_slots", "endpoint_props", "endpoint_metrics", "is_sleeping", "cors_proxy_enabled")
 
 
-def props(backend: Backend) -> JSON:
-    model = backend.model
-    servers = backend.launched.servers if isinstance(backend, LocalBackend) else []
+async def _props(call: HttpCall) -> JSON:
+    async with call.engine.using(call.http.query.get("model")) as backend:
+        model, servers = backend.model, backend.launched.servers if isinstance(backend, LocalBackend) else []
     own = servers[0].props if servers else {}
     return {
         "default_generation_settings": own.get("default_generation_settings", {"params": {}})
@@ -36,15 +30,4 @@ def props(backend: Backend) -> JSON:
     }
 
 
-@contextlib.asynccontextmanager
-async def page_file(runner: LocalBackend, path: str, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Asked for without the server's key, so that only what it serves to anyone can come back."""
-    server = await runner.pool.live_server()
-    connector = aiohttp.UnixConnector(str(server.socket), force_close=True)
-    async with aiohttp.ClientSession(connector=connector, auto_decompress=False) as session:
-        try:
-            response = await session.get(f"http://localhost{path}", headers=headers, allow_redirects=False)
-        except (aiohttp.ClientError, OSError) as error:
-            raise ServerLostError(type(error).__name__) from error
-        async with response:
-            yield response
+ROUTES = [Route("GET", "/props", _props)]

@@ -4,16 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from warmslot.backends.local.slot_manager import SlotManager
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
 from warmslot.plugin import JSON
 from warmslot.scheduler.prefix import CachedPrefix
 from warmslot.scheduler.state import Slot
-
-if TYPE_CHECKING:
-    from warmslot.backends.local.slot_manager import SlotManager
 
 DELAY_SECONDS = 0.02
 """A client that sends its next turn at once should find the server doing nothing else."""
@@ -28,58 +25,64 @@ class Slice:
 
 
 class IdlePrefill:
+    """It starts at once, and works on the slot for as long as nobody else wants it."""
+
     def __init__(
-        self, follows: CachedPrefix, plan: Callable[[], Awaitable[Iterator[Slice]]], done: Callable[[int], None]
+        self,
+        slots: SlotManager,
+        slot: Slot,
+        plan: Callable[[], Awaitable[Iterator[Slice]]],
+        done: Callable[[int], None],
     ) -> None:
-        self.follows = follows
+        self._slots = slots
+        self._slot = slot
         self._plan = plan
         self._done = done
-        self._task: asyncio.Task[None] | None = None
-        self._evaluating = False
-        self._cancelled = False
-
-    def start(self, pool: "SlotManager", slot: Slot) -> None:
-        self._task = pool.tasks.spawn(self._run(pool, slot))
+        self._is_evaluating = self._is_cancelled = False
+        self._task = slots.tasks.spawn(self._run())
+        slots.idle_work[slot] = self
 
     def cancel(self) -> None:
         """A slice that the server has started is left to end."""
-        self._cancelled = True
-        if self._task and not self._evaluating:
+        self._is_cancelled = True
+        if not self._is_evaluating:
             self._task.cancel()
 
-    async def finish(self, client: Client, slot: int) -> CachedPrefix | None:
-        """Do all that is left in one go, on a slot that the caller holds."""
+    async def finish(self, client: Client) -> CachedPrefix | None:
+        """Do all that is left in one go. The caller holds the slot."""
         slices = list(await self._plan())
-        return await _evaluate(client, slot, slices[-1]) if slices else None
+        return await _evaluate(client, self._slot.id, slices[-1]) if slices else None
 
-    async def _run(self, pool: "SlotManager", slot: Slot) -> None:
-        await asyncio.sleep(DELAY_SECONDS)
-        with contextlib.suppress(RequestError):
-            content = None
-            for piece in await self._plan():
-                if not (content := await self._step(pool, slot, piece)):
-                    return
-            if content:
-                self._done(content.tokens)
-        if pool.prefills.get(slot) is self:
-            del pool.prefills[slot]
-
-    async def _step(self, pool: "SlotManager", slot: Slot, piece: Slice) -> CachedPrefix | None:
-        scheduler = pool.scheduler
-        while not self._cancelled and (slot.job or scheduler.waiting or slot.replica.prefilling):
-            await pool.changed()
-        if self._cancelled or not scheduler.has_room(slot, piece.content) or not (job := scheduler.borrow(slot)):
-            return None
-        job.room = piece.content.tokens
-        scheduler.hold(slot, piece.content)
-        content, self._evaluating = None, True
+    async def _run(self) -> None:
         try:
-            content = await _evaluate(pool.servers[slot.replica.number].client, slot.id, piece)
-            pool.events["idle_slice"] += 1
+            await asyncio.sleep(DELAY_SECONDS)
+            with contextlib.suppress(RequestError):
+                content = None
+                for piece in await self._plan():
+                    if not (content := await self._step(piece)):
+                        return
+                if content:
+                    self._done(content.tokens)
+        finally:
+            if self._slots.idle_work.get(self._slot) is self:
+                del self._slots.idle_work[self._slot]
+
+    async def _step(self, piece: Slice) -> CachedPrefix | None:
+        slots, slot, scheduler = self._slots, self._slot, self._slots.scheduler
+        while not self._is_cancelled and (slot.job or scheduler.waiting or slot.replica.prefilling):
+            await slots.changed()
+        if self._is_cancelled or not scheduler.has_room(slot, piece.content) or not (job := scheduler.borrow(slot)):
+            return None
+        job.reserved_tokens = piece.content.tokens
+        scheduler.hold(slot, piece.content)
+        content, self._is_evaluating = None, True
+        try:
+            content = await _evaluate(slots.client_of(slot), slot.id, piece)
+            slots.events["idle_slice"] += 1
         finally:
             # Releasing may grant the slot, which cancels this work: that must not interrupt this very task.
-            pool.release(slot, job, content)
-            self._evaluating = False
+            slots.release(slot, job, content)
+            self._is_evaluating = False
         return content
 
 

@@ -1,5 +1,6 @@
 """Starting a model's servers with the flags that suit what they turn out to be able to do."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -85,6 +86,9 @@ class RunningServers:
         """Whether a server that was started again turned out to be another build."""
         return any(server.build != self.capabilities.build for server in self.servers)
 
+    async def stop(self) -> None:
+        await asyncio.gather(*(server.stop() for server in self.servers))
+
 
 def environment(extra: Mapping[str, str]) -> dict[str, str]:
     """llama-server reads flags from `LLAMA_ARG_*` too, where we would not see them."""
@@ -99,7 +103,7 @@ class Launcher:
         self._binary = binary
         self._site = site
         self._flags = UserFlags.parse(config.args)
-        self._layout = Layout.of(config, self._flags)
+        self._layout = config.layout
         self._marker = f"<__media_{secrets.token_hex(12)}__>"
         self._launch = Launch(model=name)
         self._metadata = weights.metadata
@@ -211,7 +215,9 @@ class Launcher:
         argv += self._placements[number]
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
         log_file = self._site.folder / self._flags.log_file if self._flags.log_file else None
-        server = Server(name, Command(argv, env, self._site.folder, log_file), self._site.runtime)
+        server = Server(
+            name, Command(argv, env, self._site.folder, log_file), self._site.runtime, self._config.hang_seconds
+        )
         on_failure.push_async_callback(server.stop)
         await server.start()
         return server
@@ -226,7 +232,7 @@ class Launcher:
             *(["--ctx-size", str(layout.total)] if layout.total else []),
         ]
         # To some builds, one slot alone means four.
-        if layout.shared or layout.slots == 1:
+        if layout.unified or layout.slots == 1:
             args.append("--kv-unified")
         return [*args, *self._kv_args, *self._launch.args]
 

@@ -1,254 +1,171 @@
-"""One job's hold on a slot, from making it ready to giving it back."""
+"""One job's hold on a slot, from its grant to its release."""
 
+import abc
 import asyncio
 import contextlib
-import logging
-import math
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Coroutine
+from typing import Any, Self, TypeAlias
 
+from warmslot.backends.local.read_back import ReadBack
+from warmslot.backends.local.slot_manager import SlotManager
 from warmslot.errors import RequestError
-from warmslot.llamacpp.capabilities import Feature
-from warmslot.llamacpp.views import Progress, SlotView
+from warmslot.llamacpp.client import Listener
+from warmslot.llamacpp.errors import ServerLostError, UpstreamError
+from warmslot.llamacpp.views import Progress
+from warmslot.pipeline.accumulator import held_text
+from warmslot.pipeline.context import RequestContext
+from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON
+from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.planner import FEW_TOKENS
 from warmslot.scheduler.prefix import CachedPrefix
 from warmslot.scheduler.state import Job, Phase, Plan, Slot
-from warmslot.snapshots.disk import StoredSnapshot
+from warmslot.tasks import Tasks
 
-if TYPE_CHECKING:
-    from warmslot.backends.local.slot_manager import SlotManager
-
-log = logging.getLogger(__name__)
+Evicted: TypeAlias = list[tuple[Slot, CachedPrefix]]
+Eviction: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 GROWTH_TOKENS = 256
-"""How much more of a shared pool a reply takes when it outgrows its room."""
-DRAIN_POLL_SECONDS = 0.02
+"""How much more of a unified KV cache a reply takes when it outgrows its share."""
+UNKNOWN_SCOPE = "\0unknown"
 
 
-class Lease:
-    """Whoever is given a lease must await `prepare`, and in the end call `release`."""
+class SlotLease(Lease, abc.ABC):
+    """It is bound to one server process. Wherever its block ends, it gives back all that it took at its grant."""
 
-    def __init__(self, pool: "SlotManager", job: Job, plan: Plan) -> None:
+    def __init__(self, slots: SlotManager, ctx: RequestContext, model: ServedModel, job: Job, plan: Plan) -> None:
         self.job = job
         self.plan = plan
-        self.slot = slot = plan.slot
-        self.server = pool.servers[slot.replica.number]
+        self.slot = plan.slot
+        self.server = slots.servers[plan.slot.replica.number]
+        self.client = self.server.client
+        self.generation = ctx.generation
         self.restored = False
-        self._pool = pool
-        self._snapshots = snapshots = pool.snapshots
         self.held = plan.displaced
-        """What the slot really holds, while the scheduler's picture shows what it is going to hold."""
-
-        self._arrival: asyncio.Lock | None = None
+        """What the slot really holds, while the scheduler's view shows what it is going to hold."""
+        self.read_back = ctx.generation and ReadBack(slots, plan, self.client, ctx.generation)
+        self._slots = slots
+        self._model = model
+        self._resources = contextlib.ExitStack()
+        self._background = Tasks()
+        self._is_accepted = self._is_counted = self._is_lost = False
         self._encoding_since: float | None = None
-        self._is_counted = False
+        self._unfinished_work = slots.stop_idle_work(self.slot)
 
-        # Snapshots are announced now, before the scheduler's next decision.
-        self._unfinished_prefill = pool.prefills.pop(slot, None)
-        if self._unfinished_prefill:
-            self._unfinished_prefill.cancel()
-        self._source = self._claim_source()
-        self._eviction = snapshots.expect(plan.displaced) if plan.save and plan.displaced else None
-        self._clearing = self._announce(plan.cleared)
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        with self._resources:
+            try:
+                if isinstance(error, ServerLostError):
+                    await self.server.confirm()  # Or a retry could be given a slot of the dead process.
+                if not isinstance(error, asyncio.CancelledError):
+                    await self._background.wait()
+            finally:
+                await self._background.cancel()
+                self._release()
 
     @property
-    def fields(self) -> JSON:
-        """What the request must carry."""
-        clean = self.job.no_cache or self.slot.scope not in (None, self.job.content.scope)
-        pin = self.slot.id if self.plan.pinned else None
-        return {"cache_prompt": not clean, **self._snapshots.costs.capabilities.fields_for(pin)}
+    def is_interruptible(self) -> bool:
+        """A request that is closed before it has a slot still reaches one later, after the slot was seen idle."""
+        return self._is_accepted
 
-    @property
-    def should_share(self) -> bool:
-        return self.job.awaited and self.job.max_tokens > FEW_TOKENS and self.slot.job is self.job
+    async def post(self, path: str, body: JSON) -> Any:
+        self._is_lost |= self.job.pooling
+        return await self.client.post(path, body)
 
-    async def prepare(self) -> None:
-        """Save what is displaced, and restore what is needed."""
-        client = self.server.client
-        async with self._pool.evicting[self.slot.replica.number]:
-            if self._eviction:
-                await self._finish_prefill(self._eviction)
-                await self._snapshots.save(client, self.slot.id, self._eviction)
-            await self._clear(self._clearing)
-        if self._source:
-            self.held = None
-            self.restored = await self._snapshots.restore(client, self.slot.id, self._source)
-            if self.restored:
-                self.held, self.slot.scope = self._source.content, self._source.content.scope
-            self._pool.events["restore" if self.restored else "failed_restore"] += 1
-        await self._keep_order()
+    async def stream(self, path: str, body: JSON, listener: Listener) -> None:
+        def follow(event: JSON) -> bool:
+            if not self._is_accepted:
+                self._accepted()
+            if progress := Progress.of(event.get("prompt_progress")) or Progress.of_timings(event.get("timings")):
+                self._prefilling(progress)
+            return listener(event)
 
-    def accepted(self) -> None:
-        """The server has put the request in the slot."""
-        self._arrived()
+        # Another scope's tokens would show in `cached_tokens`, and in the time to the first token.
+        may_reuse = not self.job.no_cache and self.slot.scope in (None, self.job.content.scope)
+        fields = self._slots.costs.capabilities.fields_for(self.slot.id if self.plan.pinned else None)
+        self._is_accepted, self._is_lost = False, True
+        try:
+            await self.client.stream(path, {**body, **fields, "cache_prompt": may_reuse}, follow)
+        except UpstreamError:
+            self._is_lost = self._is_accepted  # A refusal leaves the slot as it was.
+            raise
+
+    def generating(self, tokens: int) -> None:
+        job, replica = self.job, self.slot.replica
+        job.generated, most = tokens, job.content.tokens + job.max_tokens
+        if job.phase is Phase.PREFILL:
+            job.phase = Phase.DECODE
+            self._slots.dispatch()
+        is_tight = job.content.tokens + tokens > job.reserved_tokens - GROWTH_TOKENS // 4
+        if replica.kv_capacity and is_tight and job.reserved_tokens < most and self.slot.job is job:
+            job.reserved_tokens = min(job.reserved_tokens + GROWTH_TOKENS, most)
+            if cleared := self._slots.scheduler.make_room(replica):
+                self._background.spawn(self._eviction_of(cleared)())
+
+    async def raw_reply(self) -> tuple[str, int] | None:
+        return await self.read_back.raw_reply() if self.read_back else None
+
+    async def settle(self) -> None:
+        assert self.read_back
+        self.job.phase = Phase.RELEASING
+        with contextlib.suppress(RequestError):
+            self._is_lost = not await self.read_back.run(self.server.context)
+
+    @abc.abstractmethod
+    def _eviction_of(self, cleared: Evicted) -> Eviction:
+        """Reserve at once what it takes to empty these borrowed slots. The result empties them, and releases them."""
+
+    def _borrow(self, slot: Slot, content: CachedPrefix | None) -> Job:
+        """For a slot that the scheduler has set aside. It goes back unchanged, unless it is released before."""
+        assert slot.job
+        self._resources.callback(self._slots.release, slot, slot.job, content, slot.last_used)
+        return slot.job
+
+    def _accepted(self) -> None:
+        self._is_accepted = True
         self.held, self.slot.scope = self.job.content, self.job.content.scope
 
-    def prefilling(self, progress: Progress) -> None:
+    def _prefilling(self, progress: Progress) -> None:
         job, total, cached = self.job, progress.total, progress.cached
         if not self._is_counted:
             self._is_counted = True
-            job.room += total - job.content.tokens
+            job.reserved_tokens += total - job.content.tokens
             self.held = job.content = job.content.counted(total)
             self._check_prediction(cached)
-            if job.content.media_tokens:
-                self._pool.on_counted(job.content)
-                is_as_planned = self.plan.pictures and cached < self.plan.reused + job.content.media_tokens / 2
+            if job.content.media_tokens and self.generation:
+                turn, model = self.generation.turn, self._model
+                self._background.spawn(model.counts.learn(turn.request, turn.prompt.text, total, model.context))
+                is_as_planned = self.plan.images and cached < self.plan.reused + job.content.media_tokens / 2
                 self._encoding_since = time.monotonic() if is_as_planned and not progress.is_done else None
         job.unevaluated = total - max(cached, progress.processed)
         if not job.unevaluated:
             self._encoded(total - cached)
 
-    def generating(self, generated: int) -> None:
-        job = self.job
-        job.generated = generated
-        if job.phase is Phase.PREFILL:
-            job.phase = Phase.DECODE
-            self._pool.dispatch()
-        if self.slot.replica.pool and job.content.tokens + generated > job.room - GROWTH_TOKENS // 4:
-            self._grow()
-
-    async def share(self) -> None:
-        """Save the prompt for those who wait for it. The request has been closed, and is to be sent again."""
-        await self.drain()
-        if snapshot := self._snapshots.expect(self.job.content):
-            await self._snapshots.save(self.server.client, self.slot.id, snapshot)
-        self.job.awaited = self.job.no_cache = False
-        self._pool.events["shared_prefill"] += 1
-        self.generating(0)
-
-    async def drain(self, is_ours: Callable[[SlotView], bool] = lambda view: False) -> SlotView | None:
-        """Wait until the server shows the slot idle, and return what it shows of it.
-
-        `is_ours` tells the slot from others when the server chose it.
-        """
-        while self._snapshots.costs.capabilities.has(Feature.SLOT_STATES):
-            views = await self.server.client.slots()
-            if self.plan.pinned:
-                if not views[self.slot.id].is_busy:
-                    return views[self.slot.id]
-            elif sum(view.is_busy for view in views) < len(self.slot.replica.jobs) or not self.slot.job:
-                return self._find(views, is_ours)
-            await asyncio.sleep(DRAIN_POLL_SECONDS)
-        return None
-
-    def ending(self) -> None:
-        self.job.phase = Phase.RELEASING
-
-    def release(self, reply_text: bytes = b"", reply_tokens: int = 0, *, lost: bool = False) -> CachedPrefix | None:
-        """Give the slot back with the reply added. `lost` says that its content can't be told."""
-        self._arrived()
-        content = None if lost else self.held
-        if content is self.job.content:
-            # The last token was sampled, but never evaluated.
-            content = content.extended(reply_text, max(reply_tokens - 1, 0))
-        if lost and self.slot.scope != self.job.content.scope:
-            self.slot.scope = "\0unknown"
-        self._pool.release(self.slot, self.job, content)
-        return content
-
-    async def _keep_order(self) -> None:
-        """The server deals out slots in order of arrival, and a request with pictures is easily overtaken."""
-        lock = self._pool.arriving[self.slot.replica.number]
-        is_placed_by_server = not self._snapshots.costs.capabilities.snapshots
-        if is_placed_by_server and any(job.content.media_tokens for job in self.slot.replica.jobs):
-            await lock.acquire()
-            self._arrival = lock
-
-    def _arrived(self) -> None:
-        if self._arrival:
-            self._arrival.release()
-        self._arrival = None
+    def _check_prediction(self, cached: int) -> bool:
+        """Returns whether the server reused about as much as was planned."""
+        is_right = cached >= 0.75 * min(self.plan.reused, self.job.content.tokens - 1) - 2 * FEW_TOKENS
+        if not is_right:
+            self._slots.events["misprediction"] += 1
+        return is_right
 
     def _encoded(self, evaluated: int) -> None:
-        costs, content = self._snapshots.costs, self.job.content
+        costs, content = self._slots.costs, self.job.content
         if self._encoding_since is not None:
-            words = min(evaluated, content.tokens - content.media_tokens) * costs.prefill.value
-            costs.encode.observe(max(time.monotonic() - self._encoding_since - words, 0), self.plan.pictures)
+            text_seconds = min(evaluated, content.tokens - content.media_tokens) * costs.prefill.value
+            costs.encode.observe(max(time.monotonic() - self._encoding_since - text_seconds, 0), self.plan.images)
         self._encoding_since, self.job.unencoded = None, 0
 
-    def _find(self, views: list[SlotView], is_ours: Callable[[SlotView], bool]) -> SlotView | None:
-        ours = [view for view in views if not view.is_busy and is_ours(view)]
-        view = next((view for view in ours if view.id == self.slot.id), ours[0] if ours else None)
-        if view:
-            self._pool.scheduler.relabel(self.slot, view.id, self.plan.displaced)
-        return view
-
-    def _claim_source(self) -> StoredSnapshot | None:
-        source = self.plan.source
-        if isinstance(source, Slot):
-            holder, source = source, self._snapshots.expect(source.content) if source.content else None
-            self._pool.tasks.spawn(self._copy(holder, source))
-        if not isinstance(source, StoredSnapshot):
-            return None
-        self._snapshots.store.claim(source)
-        return source
-
-    async def _copy(self, slot: Slot, snapshot: StoredSnapshot | None) -> None:
-        job = slot.job
-        try:
-            if snapshot:
-                await self._snapshots.save(self._pool.servers[slot.replica.number].client, slot.id, snapshot)
-        finally:
-            if job:
-                self._pool.release(slot, job, slot.content, slot.last_used)
-
-    async def _finish_prefill(self, snapshot: StoredSnapshot) -> None:
-        """A snapshot that can't rewind is of use only if it is a prefix of the next turn."""
-        if self._unfinished_prefill and not self._snapshots.costs.capabilities.rewinds:
-            with contextlib.suppress(RequestError):
-                finished = await self._unfinished_prefill.finish(self.server.client, self.slot.id)
-                self.held = snapshot.content = finished or snapshot.content
-
-    def _announce(self, cleared: list[tuple[Slot, CachedPrefix]]) -> list[tuple[Slot, StoredSnapshot | None]]:
-        for slot, _ in cleared:
-            if prefill := self._pool.prefills.pop(slot, None):
-                prefill.cancel()
-        return [(slot, self._snapshots.expect(content)) for slot, content in cleared]
-
-    async def _clear(self, clearing: list[tuple[Slot, StoredSnapshot | None]]) -> None:
-        client = self.server.client
-        if not self._snapshots.costs.capabilities.snapshots:
-            await self._hand_to_server([slot for slot, _ in clearing])
-            return
-        for slot, snapshot in clearing:
-            job = slot.job
-            with contextlib.suppress(RequestError):
-                if snapshot:
-                    await self._snapshots.save(client, slot.id, snapshot)
-                await self._snapshots.erase(client, slot.id)
-                slot.scope = None
-            if job:
-                self._pool.release(slot, job, None, -math.inf)
-
-    async def _hand_to_server(self, slots: list[Slot]) -> None:
-        """The server keeps whatever an unpinned request displaces, and gives such requests its slots in turn."""
-        if not slots:
-            return
-        jobs = [slot.job for slot in slots]
-        if self.held is not self.job.content:
-            self.plan.pinned, self.held = False, None
-        with contextlib.suppress(RequestError):
-            for _ in self.slot.replica.slots:
-                await self.server.client.overwrite(None)
-        for slot, job in zip(slots, jobs, strict=True):
-            if job:
-                self._pool.release(slot, job, None)
-
-    def _grow(self) -> None:
-        job = self.job
-        if job.room < job.content.tokens + job.max_tokens and self.slot.job is job:
-            job.room = min(job.room + GROWTH_TOKENS, job.content.tokens + job.max_tokens)
-            self._pool.tasks.spawn(self._clear(self._announce(self._pool.scheduler.make_room(self.slot.replica))))
-
-    def _check_prediction(self, cached: int) -> None:
-        predicted = min(self.plan.reused, self.job.content.tokens - 1)
-        is_mispredicted = cached < 0.75 * predicted - 2 * FEW_TOKENS
-        if self.restored:
-            self._snapshots.checks.observe(Feature.SNAPSHOTS, works=not is_mispredicted)
-        if is_mispredicted:
-            self._pool.events["misprediction"] += 1
-            log.debug("%s: expected to reuse %d tokens, and reused %d", self.server.name, predicted, cached)
-            if self._source and self.restored and cached < predicted / 4:
-                self._snapshots.store.discard(self._source)
+    def _release(self) -> None:
+        if self._is_lost:
+            self.held = None
+            if self.generation and self.slot.scope != self.job.content.scope:
+                self.slot.scope = UNKNOWN_SCOPE
+        elif self.held is self.job.content and self.generation:
+            # The last token was sampled, but never evaluated.
+            reply = self.generation.turn.reply
+            self.held = self.job.content.extended(held_text(reply).encode(), max(reply.generated_tokens - 1, 0))
+        self._slots.release(self.slot, self.job, self.held)

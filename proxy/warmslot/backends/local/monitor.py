@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Iterator
 
+from warmslot.backends.local.lease import SlotLease
+from warmslot.backends.local.read_back import ReadBack
 from warmslot.backends.local.slot_manager import SlotManager
-from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError
-from warmslot.llamacpp.supervisor import Server
+from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.watchdog import Watchdog
-from warmslot.pipeline.attempt import Attempt
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.state import Job, Phase, Replica
 from warmslot.tasks import Tasks
@@ -23,19 +23,25 @@ IMAGE_SECONDS = 600
 
 
 class Monitor:
-    def __init__(
-        self, pool: SlotManager, attempts: Collection[Attempt], config: ModelConfig, batch_tokens: int
-    ) -> None:
-        self._pool = pool
-        self._attempts = attempts
+    def __init__(self, slots: SlotManager, max_memory: int | None, batch_tokens: int) -> None:
+        self._slots = slots
         self._batch_tokens = batch_tokens
+        self._leases: set[SlotLease] = set()
+        self._polling: set[Client] = set()
         self._tasks = Tasks()
-        self._polling: set[Server] = set()
         self._tasks.spawn(self._pulse())
-        for server, replica in zip(pool.servers, pool.scheduler.replicas, strict=True):
-            allowance = functools.partial(self._allowance, replica)
-            watchdog = Watchdog(server, allowance, hang_seconds=config.hang_seconds, max_memory=config.max_memory)
-            self._tasks.spawn(watchdog.run())
+        for server, replica in zip(slots.servers, slots.scheduler.replicas, strict=True):
+            self._tasks.spawn(
+                Watchdog(server, functools.partial(self._allowance, replica), max_memory=max_memory).run()
+            )
+
+    @contextlib.contextmanager
+    def watching(self, lease: SlotLease) -> Iterator[None]:
+        self._leases.add(lease)
+        try:
+            yield
+        finally:
+            self._leases.remove(lease)
 
     async def stop(self) -> None:
         await self._tasks.cancel()
@@ -43,24 +49,23 @@ class Monitor:
     async def _pulse(self) -> None:
         """A token that shows nothing sends no event, so the server is asked how far it has got."""
         while True:
-            await (asyncio.sleep(PULSE_SECONDS) if self._attempts else self._pool.changed())
-            silent = [attempt for attempt in self._attempts if attempt.generation.pulse()]
-            for server in {attempt.lease.server for attempt in silent if attempt.lease} - self._polling:
-                self._polling.add(server)
-                self._tasks.spawn(self._poll(server, silent))
+            is_busy = any(replica.jobs for replica in self._slots.scheduler.replicas)
+            await (asyncio.sleep(PULSE_SECONDS) if is_busy else self._slots.changed())
+            silent = [one for lease in self._leases if (one := lease.read_back) and one.generation.pulse()]
+            for client in {one.client for one in silent} - self._polling:
+                self._polling.add(client)
+                self._tasks.spawn(self._poll(client, [one for one in silent if one.client is client]))
 
-    async def _poll(self, server: Server, silent: list[Attempt]) -> None:
+    async def _poll(self, client: Client, silent: list[ReadBack]) -> None:
         try:
             with contextlib.suppress(RequestError):
-                views = await server.client.slots()
-                for attempt in silent:
-                    if attempt.lease and attempt.lease.server is server and attempt.catch_up(views):
-                        server.client.progress += 1
+                views = await client.slots()
+                client.progress += sum(one.catch_up(views) for one in silent)
         finally:
-            self._polling.remove(server)
+            self._polling.remove(client)
 
     def _allowance(self, replica: Replica) -> float:
-        costs = self._pool.snapshots.costs
+        costs = self._slots.costs
         held = sum(slot.content.tokens for slot in replica.slots if slot.content)
         prefill = sum(self._batch_seconds(job, costs) for job in replica.jobs)
         return prefill + SLACK * (len(replica.jobs) * costs.decode.value + costs.save_seconds(held))

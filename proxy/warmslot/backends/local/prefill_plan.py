@@ -1,18 +1,18 @@
-"""What to evaluate in the pause after a turn, and in what slices."""
+"""What to evaluate in the idle time after a turn, and in what slices."""
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from warmslot.backends.local.idle_prefill import Slice
 from warmslot.pipeline.accumulator import held_text
-from warmslot.plugin import Turn
-from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.pipeline.generation import Generation
 from warmslot.prompts.media import Media
-from warmslot.prompts.model import LoadedModel
+from warmslot.prompts.model import ServedModel
+from warmslot.prompts.renderer import boundary_in
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.media import TAG
-from warmslot.scheduler.prefix import common_length
+from warmslot.text import common_length
 
 SLICE_SECONDS = 0.25
 MIN_SLICE_TOKENS = 64
@@ -22,17 +22,16 @@ MAX_SLICE_TOKENS = 512
 _WORD_END = re.compile(r"(?<=\S) (?=\S)")
 
 
-async def plan_slices(
-    turn: Turn, pieces: Sequence[str], model: LoadedModel, hooks: HookRunner, costs: CostModel
-) -> Iterator[Slice]:
+async def plan_slices(generation: Generation, model: ServedModel, costs: CostModel) -> Iterator[Slice]:
     """Nothing, if the slot holds the next turn's prefix as the tokenizer would split it."""
+    turn = generation.turn
     request, reply = turn.request, turn.reply
-    target = await hooks.first_text("plan_prefill", turn=turn, model=model)
+    target = await model.hooks.first("plan_prefill", str, turn=turn, model=model)
     if not target:
         return iter(())
     held = turn.prompt.text + held_text(reply)
     start = common_length(held, target)
-    if start > len(turn.prompt.text) and (resplit := await _resplit_at(turn, pieces, model)) is not None:
+    if start > len(turn.prompt.text) and (resplit := await _resplit_at(generation, model)) is not None:
         start = min(start, resplit)
     elif start >= min(len(held), len(target)):
         return iter(())
@@ -40,10 +39,10 @@ async def plan_slices(
     media = Media.of(request.body)
     tokens = min(max(SLICE_SECONDS / costs.prefill.value, MIN_SLICE_TOKENS), MAX_SLICE_TOKENS)
     ends = set(slice_ends(target, start, round(tokens / costs.tokens_per_byte.value)))
-    # A slice can't be interrupted, and a picture takes far longer than its tag's length suggests.
+    # A slice can't be interrupted, and an image takes far longer than its tag's length suggests.
     ends |= {tag.start() for tag in itertools.islice(TAG.finditer(target, max(start - 64, 0)), 1, None)}
     return (
-        Slice(media.native_prompt(target[:end], model.renderer.marker), model.content(request, target[:end]))
+        Slice(media.native_prompt(target[:end], model.renderer.marker), model.counts.content(request, target[:end]))
         for end in sorted(ends)
         if end > start or end == len(target)
     )
@@ -60,13 +59,14 @@ def slice_ends(text: str, start: int, length: int) -> Iterator[int]:
     yield len(text)
 
 
-async def _resplit_at(turn: Turn, pieces: Sequence[str], model: LoadedModel) -> int | None:
+async def _resplit_at(generation: Generation, model: ServedModel) -> int | None:
     """Where in the slot's text the model's own tokens part from the tokenizer's, if they do."""
+    turn, pieces = generation.turn, generation.accumulator.pieces
     reply, prompt = turn.reply, turn.prompt.text
     if not reply.raw:
         return None
     lead = prompt[-32:]
-    sent = await model.tokenize(lead + model.renderer.fence_of(turn.request))
+    sent = await model.tokenize(lead + boundary_in(generation.body, turn.prompt))
     before, tokens = len(sent), await model.tokenize(lead + reply.raw)
     if tokens[:before] != sent:
         return len(prompt)

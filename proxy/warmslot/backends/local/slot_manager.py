@@ -1,81 +1,96 @@
 """One model's slots, live: runs the scheduler whenever something changes."""
 
 import asyncio
+import contextlib
 import functools
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
-from warmslot.backends.local.idle_prefill import IdlePrefill
-from warmslot.backends.local.lease import Lease
-from warmslot.backends.local.snapshot_manager import SnapshotManager
 from warmslot.errors import RequestError
+from warmslot.llamacpp.client import Client
+from warmslot.llamacpp.errors import ServerLostError
+from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.llamacpp.supervisor import Server
-from warmslot.scheduler.media import MediaCosts
+from warmslot.plugin import JSON
 from warmslot.scheduler.prefix import CachedPrefix
 from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Job, Plan, Replica, Slot
 from warmslot.tasks import Tasks
 
-Granted: TypeAlias = Callable[[Lease | Exception], None]
+L = TypeVar("L", bound=contextlib.AbstractAsyncContextManager[Any])
 
 RECONSIDER_SECONDS = 0.1
-FIRST_PICTURE_TOKENS = 512
-"""The guess until one has been measured."""
+
+
+class IdleWork(Protocol):
+    def cancel(self) -> None: ...
+    async def finish(self, client: Client) -> CachedPrefix | None: ...
 
 
 class SlotManager:
-    def __init__(self, servers: Sequence[Server], snapshots: SnapshotManager, *, shared_tokens: int | None) -> None:
+    def __init__(
+        self, servers: Sequence[Server], scheduler: Scheduler, checks: FeatureChecks, kv_capacity: int | None
+    ) -> None:
         self.servers = servers
-        self.snapshots = snapshots
-        self.scheduler = Scheduler(snapshots.costs, snapshots.index)
+        self.scheduler = scheduler
+        self.costs = scheduler.costs
+        self.checks = checks
+        self.events = checks.events
         self.tasks = Tasks()
-        self.events: Counter[str] = Counter()
-        self.prefills: dict[Slot, IdlePrefill] = {}
+        self.idle_work: dict[Slot, IdleWork] = {}
         self.evicting = [asyncio.Lock() for _ in servers]
-        """In a shared pool, the room that one job makes may be what the next was admitted on."""
-        self.arriving = [asyncio.Lock() for _ in servers]
-        """Held from sending a request until its server has put it in a slot, where the order matters."""
-        self.media_costs = MediaCosts(min(FIRST_PICTURE_TOKENS, servers[0].context // 8))
-        self.on_counted: Callable[[CachedPrefix], None] = lambda content: None
-        """Told of each prompt with pictures, once the server has counted its tokens."""
-        self._granted: dict[Job, Granted] = {}
+        """With a unified KV cache, job B may be admitted on space that job A's evictions have not freed yet."""
+        self._waiting: dict[Job, Callable[[Plan | Exception], None]] = {}
         self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         for server in servers:
-            replica = self.scheduler.add_replica(server.props["total_slots"], shared_tokens)
+            replica = scheduler.add_replica(server.props["total_slots"], kv_capacity)
             server.on_change = functools.partial(self._server_changed, replica)
             server.on_change()
 
-    def submit(self, job: Job, granted: Granted) -> None:
-        """`granted` is called once, maybe at once, unless the job is withdrawn first."""
-        self._granted[job] = granted
-        self.scheduler.submit(job)
-        self.dispatch()
+    @contextlib.asynccontextmanager
+    async def lease(self, job: Job, make: Callable[[Plan], L]) -> AsyncIterator[L]:
+        """Wait for a slot. `make` is called at the grant, so that the next decision sees the lease's reservations."""
+        outcomes: asyncio.Queue[L | Exception] = asyncio.Queue()
 
-    def withdraw(self, job: Job) -> None:
-        if self._granted.pop(job, None):
-            self.scheduler.withdraw(job)
+        def grant(plan: Plan | Exception) -> None:
+            outcomes.put_nowait(plan if isinstance(plan, Exception) else stack.push_async_exit(make(plan)))
+
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._withdraw, job)
+            self._waiting[job] = grant
+            self.scheduler.submit(job)
             self.dispatch()
+            if isinstance(outcome := await outcomes.get(), Exception):
+                raise outcome
+            yield outcome
 
     def dispatch(self) -> None:
         if self._timer:
             self._timer.cancel()
         while grant := self.scheduler.next(time.monotonic()):
-            outcome = grant.outcome
-            self._granted.pop(grant.job)(Lease(self, grant.job, outcome) if isinstance(outcome, Plan) else outcome)
-        if self.scheduler.waiting and (outage := self._outage()):
-            for job in list(self.scheduler.waiting):
-                self.scheduler.withdraw(job)
-                self._granted.pop(job)(outage)
-        if self.scheduler.waiting and self.scheduler.has_idle_slots:
+            self._waiting.pop(grant.job)(grant.outcome)
+        for job in list(self._waiting) if self._outage() else ():
+            self.scheduler.withdraw(job)
+            self._waiting.pop(job)(unavailable(self.servers[0]))
+        if self._waiting and self.scheduler.has_idle_slots:
             self._timer = asyncio.get_running_loop().call_later(RECONSIDER_SECONDS, self.dispatch)
         self._changed.set()
 
     def release(self, slot: Slot, job: Job, content: CachedPrefix | None, used: float | None = None) -> None:
+        """Does nothing if the job has released the slot before, or its server has been replaced."""
         self.scheduler.release(slot, job, content, time.monotonic() if used is None else used)
         self.dispatch()
+
+    def client_of(self, slot: Slot) -> Client:
+        """Ask while the slot is held, and keep the answer: it belongs to the server's present process."""
+        return self.servers[slot.replica.number].client
+
+    def stop_idle_work(self, slot: Slot) -> IdleWork | None:
+        if work := self.idle_work.pop(slot, None):
+            work.cancel()
+        return work
 
     async def changed(self) -> None:
         self._changed.clear()
@@ -84,57 +99,34 @@ class SlotManager:
     async def live_server(self) -> Server:
         """Any server that is up, after waiting out a restart."""
         while not (server := next((server for server in self.servers if server.up), None)):
-            if outage := self._outage():
-                raise outage
+            if self._outage():
+                raise unavailable(self.servers[0])
             await self.changed()
         return server
 
-    def prefill(self, slot: Slot, prefill: IdlePrefill) -> None:
-        """Work on a slot for as long as nobody else wants it."""
-        if slot in slot.replica.slots and not slot.job and slot.content is prefill.follows:
-            self.prefills[slot] = prefill
-            prefill.start(self, slot)
-
-    async def erase(self, replica: int, slot_id: int) -> None:
-        """Empty a slot, once it is free, and forget its conversation's snapshots."""
-        server = self.servers[replica]
-        while True:
-            slot = next(slot for slot in self.scheduler.replicas[replica].slots if slot.id == slot_id)
-            if job := self.scheduler.borrow(slot):
-                break
-            if server.failure:
-                raise _unavailable(server)
-            await self.changed()
-        if prefill := self.prefills.pop(slot, None):
-            prefill.cancel()
-        if slot.content:
-            self.snapshots.forget(slot.content)
+    async def post(self, path: str, body: JSON) -> Any:
+        """A call that touches no slot, so that any server may take it, and it can be made again."""
+        server = await self.live_server()
         try:
-            await self.snapshots.erase(server.client, slot.id)
-            slot.scope = None
-        finally:
-            self.release(slot, job, None)
+            return await server.client.post(path, body)
+        except ServerLostError:
+            await server.confirm()
+            return await (await self.live_server()).client.post(path, body)
 
-    async def save_all(self) -> None:
-        """Stop idle work, and snapshot every idle slot."""
-        for prefill in self.prefills.values():
-            prefill.cancel()
-        await self.tasks.wait()
-        for server, replica in zip(self.servers, self.scheduler.replicas, strict=True):
-            for slot in sorted(replica.slots, key=lambda slot: slot.last_used):
-                if slot.content and not slot.job and (snapshot := self.snapshots.expect(slot.content)):
-                    await self.snapshots.save(server.client, slot.id, snapshot)
+    def _withdraw(self, job: Job) -> None:
+        if self._waiting.pop(job, None):
+            self.scheduler.withdraw(job)
+            self.dispatch()
 
     def _server_changed(self, replica: Replica) -> None:
         for slot in replica.slots:
-            if prefill := self.prefills.pop(slot, None):
-                prefill.cancel()
+            self.stop_idle_work(slot)
         self.scheduler.set_up(replica, self.servers[replica.number].up)
         self.dispatch()
 
-    def _outage(self) -> RequestError | None:
-        return _unavailable(self.servers[0]) if all(server.failure for server in self.servers) else None
+    def _outage(self) -> bool:
+        return all(server.failure for server in self.servers)
 
 
-def _unavailable(server: Server) -> RequestError:
+def unavailable(server: Server) -> RequestError:
     return RequestError(str(server.failure), status=503, code="model_unavailable", retry_after=5)

@@ -1,173 +1,166 @@
-"""A request's way to a server that runs elsewhere.
+"""A model whose servers run elsewhere.
 
 No slot is ever pinned there: nothing shows whether others use that server too, or how it was started.
 """
 
 import asyncio
 import contextlib
+import copy
 from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlencode
 
 from warmslot.backends.remote import routing
-from warmslot.backends.remote.model import RemoteModel
 from warmslot.backends.remote.router import Router
-from warmslot.backends.remote.routing import SessionKey
 from warmslot.backends.remote.worker import Worker
 from warmslot.errors import RequestError
-from warmslot.llamacpp.views import Progress
-from warmslot.observability.request_log import Trace
-from warmslot.pipeline.generation import Emit, Generation, explained
-from warmslot.plugin import JSON, Prompt, Reply, Request, Turn
+from warmslot.llamacpp.client import Listener
+from warmslot.pipeline.backend import Backend
+from warmslot.pipeline.context import RequestContext
+from warmslot.pipeline.conversations import SessionKey
+from warmslot.pipeline.lease import Lease
+from warmslot.plugin import JSON, Request, Turn
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prompts.media import PUBLIC_MARKER, Media
-from warmslot.prompts.renderer import allowed_tools
+from warmslot.prompts.model import ServedModel
+from warmslot.prompts.renderer import Renderer
+from warmslot.prompts.token_counts import TokenCounts
 from warmslot.scheduler.media import TAG
-from warmslot.tasks import Tasks
 
 SCOPE_HEADER = "X-Warmslot-Scope"
+UNKNOWN_CONTEXT = 2**20
+"""A worker that has not loaded its model may not know its context yet. It will enforce it."""
 _ELSEWHERE = ("server_lost", "queue_full", "loading", "shutting_down", "model_unavailable", "unavailable_error")
-"""Errors after which another node may do better."""
+"""Errors after which another worker may do better."""
 _PROMPT_HOOKS = ("rewrite_prompt", "watch_reply", "turn_ended", "plan_prefill")
 
 
-@dataclass
-class _Plugins:
-    hooks: HookRunner
-    model: RemoteModel
-    started: bool = False
-
-
-@dataclass(frozen=True)
-class _Seat:
-    """What a generation needs of a slot, where the slot is somebody else's business."""
-
-    server: Worker
-    fields: JSON
-    should_share = False
-
-    async def share(self) -> None: ...
-    def accepted(self) -> None: ...
-    def prefilling(self, progress: Progress) -> None: ...
-    def generating(self, generated: int) -> None: ...
-    def ending(self) -> None: ...
-
-
-class RemoteBackend:
-    def __init__(
-        self,
-        name: str,
-        router: Router,
-        chains: tuple[HookRunner, HookRunner],
-        context: int | None,
-        events: Counter[str],
-    ) -> None:
-        """Of the `chains`, the first is run for bare servers, and the second for Warmslots, which have their own."""
+class RemoteBackend(Backend):
+    def __init__(self, name: str, router: Router, hooks: HookRunner, named: HookRunner, events: Counter[str]) -> None:
+        """A worker that is a Warmslot runs the built-in plugins itself, so for it only the `named` ones run here."""
         self.router = router
-        self._plugins = [_Plugins(hooks, RemoteModel(name, router, hooks, context, self.post)) for hooks in chains]
-        self.model = self._plugins[0].model
+        self._for_bare, self._for_warmslot = self._model(name, hooks), self._model(name, named)
+        super().__init__(self._for_bare)
         self._events = events
+        self._started: list[ServedModel] = []
         self._starting = asyncio.Lock()
-        self._settling: dict[str, asyncio.Task[None]] = {}
-        self.tasks = Tasks()
-        self.users = 0
+        self._workers: list[Worker] = []
+        """After `route`: those that the request may still try, best first."""
+        self._headers: dict[str, str] = {}
+
+    def refresh(self) -> None:
+        """Take what the workers now say of the model."""
+        for model in (self._for_bare, self._for_warmslot):
+            model.context, model.template = self.router.context or UNKNOWN_CONTEXT, self.router.template
+
+    async def route(self, ctx: RequestContext) -> Self:
+        routed, request = copy.copy(self), ctx.request
+        routed._headers = {SCOPE_HEADER: request.scope} if request.scope else {}
+        has_images = bool(request.body.get("image_data") or Media.of(request.body).tags)
+        if ctx.endpoint.has_prompt:
+            routed._headers[routing.HEADER] = (session := SessionKey.of(request)).keys
+            routed._workers = await self.router.order(session, routed._headers, has_images=has_images)
+        else:
+            routed._workers = await self.router.any_order(has_images=has_images)
+        self.refresh()
+        routed.model = model = self._for_warmslot if routed._workers[0].is_warmslot else self._for_bare
+        async with self._starting:
+            if ctx.endpoint.generates and model not in self._started:
+                await model.hooks.run("model_started", model=model)
+                self._started.append(model)
+        return routed
+
+    @contextlib.asynccontextmanager
+    async def acquire(self, ctx: RequestContext) -> AsyncIterator[Lease]:
+        worker = self._workers[0]
+        yield _WorkerLease(worker, ctx.request, self._headers)
+        turn = ctx.generation.turn if ctx.generation and ctx.endpoint.has_prompt else None
+        is_idle = not (worker.is_warmslot or worker.in_flight)
+        if is_idle and turn and turn.reply.finish_reason and "stopped" not in turn.request.notes:
+            with contextlib.suppress(RequestError):
+                await self._prefill(turn, worker)
+
+    async def may_retry(self, ctx: RequestContext, error: RequestError) -> bool:
+        if not ctx.lease or (ctx.generation and ctx.generation.sent_something):
+            return False
+        return self._fail_over(error, self._workers)
 
     async def get(self, path: str) -> Any:
         worker = (await self.router.any_order())[0]
-        async with worker.engaged():
+        async with worker.in_use():
             return await worker.client.get(f"{path}?{urlencode({'model': worker.model})}")
 
-    async def post(self, path: str, body: JSON, scope: str = "") -> Any:
-        """A call that any node may take."""
-        for worker in (workers := await self.router.any_order(has_images=bool(Media.of(body).tags))):
+    async def close(self) -> None:
+        for model in self._started:
+            await model.hooks.notify("model_stopped", model=model)
+        await self.router.close()
+
+    def _model(self, name: str, hooks: HookRunner) -> ServedModel:
+        return ServedModel(
+            name=name,
+            context=UNKNOWN_CONTEXT,
+            template=None,
+            exact_prompts=False,
+            hooks=hooks,
+            renderer=Renderer(self._post, PUBLIC_MARKER),
+            counts=TokenCounts(self._post),
+            post=self._post,
+            needs_prompt=hooks.implements(*_PROMPT_HOOKS),
+        )
+
+    async def _post(self, path: str, body: JSON) -> Any:
+        workers = await self.router.any_order(has_images=bool(Media.of(body).tags))
+        while True:
             try:
-                async with worker.engaged():
-                    return await worker.client.post(path, {**body, "model": worker.model}, _headers(scope))
+                return await workers[0].post(path, body)
             except RequestError as error:
-                self._fail_over(error, may_retry=worker is not workers[-1])
-        raise AssertionError("the last node's failure is raised")
+                if not self._fail_over(error, workers):
+                    raise
 
-    async def answer(self, request: Request, emit: Emit | None, trace: Trace) -> Reply:
-        session = SessionKey.of(request)
-        if settling := self._settling.get(session.previous) or self._settling.get(session.current):
-            await asyncio.wait([settling])
-        headers = _headers(request.scope) | {routing.HEADER: session.keys}
-        has_images = bool(request.body.get("image_data") or Media.of(request.body).tags)
-        workers = await self.router.order(session, headers, has_images=has_images)
-        plugins = self._plugins[workers[0].is_warmslot]
-        prompt = await self._prepare(request, plugins)
-        for worker in workers:
-            watchers = await plugins.hooks.watchers(request, prompt, plugins.model)
-            generation = trace.generation = Generation(request, _body(request, worker), watchers, emit)
-            try:
-                async with worker.engaged():
-                    reply = await generation.run(
-                        _Seat(worker, {"model": worker.model, "return_progress": True}), headers
-                    )
-                break
-            except RequestError as error:
-                self._fail_over(error, may_retry=worker is not workers[-1] and not generation.sent_something)
-        for name, note in reply.extra.pop("warmslot", {}).items():
-            ours = request.notes.get(name)
-            request.notes[name] = [*ours, *note] if isinstance(ours, list) and isinstance(note, list) else note
-        trace.note(generation)
-        turn = Turn(request, prompt, reply)
-        self._settling[session.current] = self.tasks.spawn(self._settle(turn, worker, plugins, session))
-        return reply
+    def _fail_over(self, error: RequestError, workers: list[Worker]) -> bool:
+        if is_worth_it := error.code in _ELSEWHERE and len(workers) > 1:
+            del workers[0]
+            self._events["failover"] += 1
+        return is_worth_it
 
-    async def _prepare(self, request: Request, plugins: _Plugins) -> Prompt:
-        async with self._starting:
-            if not plugins.started:
-                await plugins.hooks.run("model_started", model=plugins.model)
-                plugins.started = True
-        await plugins.hooks.run("rewrite_request", request=request, model=plugins.model)
-        if not plugins.hooks.implements(*_PROMPT_HOOKS):
-            return Prompt("")
-        prompt = await plugins.model.prompt(request)
-        if request.kind == "completion" and isinstance(request.body["prompt"], str):
-            request.body["prompt"] = prompt.text
-        return prompt
-
-    async def _settle(self, turn: Turn, worker: Worker, plugins: _Plugins, session: SessionKey) -> None:
+    async def _prefill(self, turn: Turn, worker: Worker) -> None:
         """The conversation's next turn waits for this, or the server would give it another slot."""
-        try:
-            await plugins.hooks.notify("turn_ended", turn=turn, model=plugins.model)
-            if not (worker.is_warmslot or worker.in_flight or "stopped" in turn.request.notes):
-                with contextlib.suppress(RequestError):
-                    await self._prefill(turn, worker, plugins)
-        finally:
-            if self._settling.get(session.current) is asyncio.current_task():
-                del self._settling[session.current]
-
-    async def _prefill(self, turn: Turn, worker: Worker, plugins: _Plugins) -> None:
-        target = await plugins.hooks.first_text("plan_prefill", turn=turn, model=plugins.model)
+        target = await self.model.hooks.first("plan_prefill", str, turn=turn, model=self.model)
         is_plain = not (turn.reply.reasoning or turn.reply.tool_calls)
         if not target or TAG.search(target) or (is_plain and target.startswith(turn.prompt.text + turn.reply.content)):
             return
-        async with worker.engaged():
-            await worker.client.post("/completion", {"model": worker.model, "prompt": target, "n_predict": 0})
+        await worker.post("/completion", {"prompt": target, "n_predict": 0})
         self._events["idle_slice"] += 1
 
-    def _fail_over(self, error: RequestError, *, may_retry: bool) -> None:
-        """Returns if the next node can make the failure good."""
-        if not may_retry or error.code not in _ELSEWHERE:
-            raise explained(error) from None
-        self._events["failover"] += 1
 
+@dataclass
+class _WorkerLease(Lease):
+    worker: Worker
+    request: Request
+    headers: dict[str, str]
 
-def _headers(scope: str) -> dict[str, str]:
-    return {SCOPE_HEADER: scope} if scope else {}
+    async def post(self, path: str, body: JSON) -> Any:
+        return await self.worker.post(path, body, self.headers)
 
+    async def stream(self, path: str, body: JSON, listener: Listener) -> None:
+        def take_notes(event: JSON) -> bool:
+            for name, note in event.pop("warmslot", {}).items():
+                ours = self.request.notes.get(name)
+                self.request.notes[name] = [*ours, *note] if isinstance(ours, list) and isinstance(note, list) else note
+            return listener(event)
 
-def _body(request: Request, worker: Worker) -> JSON:
-    if isinstance(prompt := request.body.get("prompt"), dict) and (marker := worker.facts.get("marker")):
-        text = prompt["prompt_string"].replace(PUBLIC_MARKER, marker)
-        return {**request.body, "prompt": {**prompt, "prompt_string": text}}
-    if request.allowed_tools is None:
-        return request.body
-    tools = allowed_tools(request)
-    if not worker.is_warmslot:
-        return {**request.body, "tools": tools}
-    allowed = {"mode": request.body["tool_choice"], "tools": tools}
-    return {**request.body, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+        await self.worker.stream(path, self._for_worker(body), take_notes, self.headers)
+
+    def _for_worker(self, body: JSON) -> JSON:
+        if isinstance(prompt := body.get("prompt"), dict) and (marker := self.worker.facts.get("marker")):
+            return {
+                **body,
+                "prompt": {**prompt, "prompt_string": prompt["prompt_string"].replace(PUBLIC_MARKER, marker)},
+            }
+        if self.request.allowed_tools is None or not self.worker.is_warmslot:
+            return body
+        # A Warmslot can show all the tools and allow only some, which keeps the prefix.
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": body["tool_choice"], "tools": body["tools"]}}
+        return {**body, "tools": self.request.body["tools"], "tool_choice": choice}

@@ -25,7 +25,7 @@ async def check() -> None:
 
 
 async def follow(service: KubernetesService, update: Callable[[dict[str, str]], None]) -> None:
-    """Call `update` with the nodes whenever they change. While the API is away, the last ones stand."""
+    """Call `update` with the workers whenever they change. While the API is away, the last ones stand."""
     failure = None
     while True:
         try:

@@ -3,27 +3,40 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
 from urllib.parse import urlencode
 
+import orjson
+
 from warmslot.backends.remote.routing import WorkerLoad
+from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError
-from warmslot.llamacpp.client import Client
+from warmslot.llamacpp.client import Client, Headers, Listener
 from warmslot.llamacpp.errors import ServerLostError, UpstreamError
+from warmslot.llamacpp.views import Progress
 from warmslot.plugin import JSON
+from warmslot.prompts.media import Media
+from warmslot.tasks import Interrupter
 
 log = logging.getLogger(__name__)
 
 PEER_ROUTE = "/warmslot/v1/peer"
 CHECK_SECONDS = 2
 ANSWER_SECONDS = 5
-OFFER_SECONDS = 0.5
+LOAD_SECONDS = 0.5
 SILENT_CHECKS = 2
 """After so many checks with no answer and no token, the requests that it holds are given up."""
+BATCH_BYTES = 8192
+BYTE_SECONDS = 0.06
+IMAGE_SECONDS = 600
+"""A prefill is silent for a batch at a time. Another machine's speed is unknown, so a slow CPU's is allowed for."""
 
 
 class Worker:
-    def __init__(self, url: str, name: str, model: str, key: str | None, on_change: Callable[[], None]) -> None:
+    def __init__(self, url: str, name: str, model: str, config: ModelConfig, on_change: Callable[[], None]) -> None:
         self.url = url
         self.name = name
         self.model = model
@@ -32,8 +45,14 @@ class Worker:
         self.is_warmslot = False
         self.facts: JSON = {}
         """Its `context`, `vision`, `template` and media `marker`, as far as it tells them."""
-        self._engagements: set[asyncio.Timeout] = set()
-        self.client = Client(url, key)
+        self.client = Client(url, config.api_key)
+        self._calls = Interrupter()
+        self._allowances: dict[object, float] = {}
+        """For each call: the seconds that it may now take with no event."""
+        self._hang_seconds = config.hang_seconds
+        self._moved_at = 0.0
+        self._hung_at = -math.inf
+        self._slots: object = None
         self._on_change = on_change
 
     @property
@@ -42,41 +61,71 @@ class Worker:
 
     @property
     def in_flight(self) -> int:
-        return len(self._engagements)
+        return len(self._calls)
 
     @contextlib.asynccontextmanager
-    async def engaged(self) -> AsyncIterator[None]:
-        """For the length of a call. The node is marked down if the call breaks off."""
-        self._engagements.add(engagement := asyncio.timeout(None))
+    async def in_use(self) -> AsyncIterator[None]:
+        """For the length of a call. The worker is marked down if the call breaks off."""
+        self._moved_at = self._moved_at if self._calls else time.monotonic()
         try:
-            async with engagement:
+            async with self._calls.scope():
                 yield
-        except TimeoutError:
-            raise ServerLostError("it has gone silent") from None
         except ServerLostError:
-            self._become("down: it broke off a request")
+            self._become(self.failure or "down: it broke off a request")
             raise
         finally:
-            self._engagements.remove(engagement)
+            self._allowances.pop(asyncio.current_task(), None)
+
+    async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
+        async with self.in_use():
+            self._allowances[asyncio.current_task()] = _prefill_seconds(body)
+            return await self.client.post(path, {**body, "model": self.model}, headers)
+
+    async def stream(self, path: str, body: JSON, listener: Listener, headers: Headers) -> None:
+        def follow(event: JSON) -> bool:
+            if not (progress := Progress.of(event.get("prompt_progress"))) or progress.is_done:
+                self._allowances.pop(task, None)
+            return listener(event)
+
+        async with self.in_use():
+            self._allowances[task := asyncio.current_task()] = _prefill_seconds(body)
+            await self.client.stream(path, {**body, "model": self.model, "return_progress": True}, follow, headers)
 
     async def watch(self) -> None:
         silent, progress = 0, 0
         while True:
             answered = await self._check()
-            silent = 0 if answered or self.client.progress != progress else silent + 1
-            for engagement in self._engagements if silent >= SILENT_CHECKS else ():
-                engagement.reschedule(0)
-            progress = self.client.progress
-            await asyncio.sleep(CHECK_SECONDS if self.up else CHECK_SECONDS / 4)
+            if has_moved := self.client.progress != progress:
+                self._moved_at, progress = time.monotonic(), self.client.progress
+            silent = 0 if answered or has_moved else silent + 1
+            if silent >= SILENT_CHECKS:
+                self._calls.interrupt(lambda: ServerLostError("it has gone silent"))
+            elif await self._is_hung():
+                self._hung_at = time.monotonic()
+                self._become("down: it answers, but makes no progress")
+                self._calls.interrupt(lambda: ServerLostError("it makes no progress"))
+            await asyncio.sleep(min(CHECK_SECONDS if self.up else CHECK_SECONDS / 4, self._hang_seconds / 2))
 
-    async def offer(self, keys: str, headers: Mapping[str, str]) -> WorkerLoad | None:
+    async def load(self, keys: str, headers: Mapping[str, str]) -> WorkerLoad | None:
         """None if it does not answer at once."""
         try:
-            async with asyncio.timeout(OFFER_SECONDS):
+            async with asyncio.timeout(LOAD_SECONDS):
                 answer = await self.client.get(self._peer_path(conversation=keys), headers)
             return WorkerLoad(int(answer["familiarity"]), int(answer["busy"]), int(answer["conversations"]))
         except (TimeoutError, RequestError, LookupError, TypeError, ValueError):
             return None
+
+    async def _is_hung(self) -> bool:
+        """A hung llama-server still answers `/props`. A Warmslot has a watchdog of its own."""
+        if self.is_warmslot or not self._calls or time.monotonic() - self._moved_at < self._hang_seconds / 2:
+            return False
+        # Our requests may be queued behind other clients', whose progress shows only in its slots.
+        with contextlib.suppress(TimeoutError, RequestError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                slots = await self.client.get(f"/slots?{urlencode({'model': self.model})}")
+            if slots != self._slots:
+                self._moved_at, self._slots = time.monotonic(), slots
+        return time.monotonic() - self._moved_at > self._hang_seconds + max(self._allowances.values(), default=0)
 
     def _become(self, failure: str | None) -> None:
         if self.up != (failure is None) or (failure and not self.failure):
@@ -93,12 +142,14 @@ class Worker:
             self._become(f"down: it answers {error.status}, {error.message[:200]!r}")
             return True
         except (TimeoutError, RequestError):
+            self._hung_at = -math.inf  # Whoever restarts it has mended the hang.
             self._become("down: it does not answer")
             return False
         except (LookupError, TypeError, AttributeError):
             self._become("down: it answers as neither llama-server nor Warmslot")
             return True
-        self._become(None)
+        if time.monotonic() - self._hung_at > self._hang_seconds:
+            self._become(None)
         return True
 
     async def _ask(self) -> tuple[bool, JSON]:
@@ -116,3 +167,7 @@ class Worker:
 
     def _peer_path(self, **query: str) -> str:
         return f"{PEER_ROUTE}?{urlencode({'model': self.model, **query})}"
+
+
+def _prefill_seconds(body: JSON) -> float:
+    return BYTE_SECONDS * min(len(orjson.dumps(body)), BATCH_BYTES) + IMAGE_SECONDS * len(Media.of(body).tags)

@@ -65,7 +65,7 @@ async def started(setup: ResolvedConfig, model: str | None, max_tokens: int) -> 
 
     async def ask(question: Message) -> JSON:
         request = Request(body={"messages": [question], "temperature": 0}, model=name, max_tokens=max_tokens)
-        reply = await engine.answer(request, None)
+        reply = await engine.answer(request)
         return _result(request.model, reply.content, reply.finish_reason, reply.prompt_tokens, reply.generated_tokens)
 
     async with open_resources(setup) as resources:

@@ -140,7 +140,7 @@ async def _proxy(model: Path, llama_server: Path) -> AsyncIterator[Client]:
         try:
             yield client
         finally:
-            client.close()
+            await client.close()
     finally:
         ready.cancel()
         service.stop()

@@ -12,7 +12,7 @@ from warmslot.cli.template_check.spelling import spellings
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.plugin import JSON, Message, reasoning_of, text_of
-from warmslot.scheduler.prefix import common_length
+from warmslot.text import common_length
 
 _CUE_HERE = "Qz8cue8zQ"
 _SYSTEM = {"role": "system", "content": "You plan trips."}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from warmslot.cli.template_check.scenarios import Line
-from warmslot.scheduler.prefix import common_length
+from warmslot.text import common_length
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")
 _PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)

@@ -10,7 +10,7 @@ from warmslot.provision import store
 from warmslot.provision.convert import idefics3, llama, tensors, vocabulary
 from warmslot.provision.convert.source import Source, UnconvertibleError
 from warmslot.provision.files import staged
-from warmslot.provision.jobs.hub import Repository
+from warmslot.provision.hub import Repository
 
 log = logging.getLogger(__name__)
 

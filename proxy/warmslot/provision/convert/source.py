@@ -15,7 +15,7 @@ from transformers import AutoConfig, PreTrainedConfig, TokenizersBackend
 
 from warmslot.errors import SetupError
 from warmslot.provision.convert.tensors import Floats, Tensor
-from warmslot.provision.jobs.hub import Repository
+from warmslot.provision.hub import Repository
 
 _WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_FILES = (

@@ -8,7 +8,7 @@ from warmslot.errors import SetupError
 from warmslot.provision import gguf_files, store
 from warmslot.provision.child import serve_job
 from warmslot.provision.files import exclusive
-from warmslot.provision.jobs.hub import Repository
+from warmslot.provision.hub import Repository
 from warmslot.provision.store import Receipt, Role
 
 log = logging.getLogger(__spec__.name)

@@ -1,7 +1,7 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import orjson
 
@@ -10,7 +10,7 @@ from warmslot.api.dialects.blocks import Block, BlockDialect, named_event
 from warmslot.api.dialects.messages.history import translate_history
 from warmslot.api.dialects.messages.options import translate_options
 from warmslot.api.dialects.messages.request import MessagesRequest
-from warmslot.api.dialects.translation import one_chat
+from warmslot.api.dialects.translation import ONE_CHOICE
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Delta, Reply, Request
 
@@ -33,22 +33,24 @@ def anthropic_error(error: RequestError) -> JSON:
 
 
 class Messages(BlockDialect):
-    error_body: ClassVar = staticmethod(anthropic_error)
     unserved = unserved.MESSAGES
 
-    def parse(self, body: JSON, origin: Request) -> list[Request]:
+    def translate(self, body: JSON, origin: Request) -> JSON:
         self._started = False
         request = MessagesRequest.read(body)
         self.stops = [stop for stop in request.stop_sequences if stop]
         body = {"messages": translate_history(request, origin), **translate_options(request, origin)}
         # The prompt's length comes with its progress, in time for the first event.
         body["return_progress"] = True
-        return one_chat(body, origin)
+        return body | ONE_CHOICE
 
     def whole(self, replies: Sequence[Reply]) -> JSON:
         self.take_whole(reply := self.within_limit(0, replies[0]))
         content = [_content(block, block.text) for block in self.blocks]
         return self._message(content, _usage(reply)) | self._ending(reply) | self.notes(0)
+
+    def error_body(self, error: RequestError) -> JSON:
+        return anthropic_error(error)
 
     def keep_alive(self) -> bytes:
         return self._start_once(None) + named_event({"type": "ping"})

@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field, model_validator
 
 from warmslot.api.dialects.typed import ByType, SchemaFormat, Typed, Unknown, Whole, at_most, or_string
-from warmslot.api.stops import MAX_STOP_CHARS
 from warmslot.plugin import JSON
 from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
-from warmslot.validation.sampling import MAX_STOPS
+from warmslot.validation.sampling import MAX_STOP_CHARS, MAX_STOPS
 
 Blocks: TypeAlias = Annotated[
     list["Block"], at_most(MAX_PARTS), or_string(lambda text: [{"type": "text", "text": text}])

@@ -1,12 +1,11 @@
 """OpenAI's Responses API."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import orjson
 
 from warmslot.api.dialects import unserved
-from warmslot.api.dialects.base import openai_error
 from warmslot.api.dialects.blocks import Block, BlockDialect, named_event, reasoning_tokens
 from warmslot.api.dialects.custom_tools import custom_input
 from warmslot.api.dialects.responses.items import History
@@ -14,9 +13,9 @@ from warmslot.api.dialects.responses.options import echo_of, translate_options
 from warmslot.api.dialects.responses.request import ResponsesRequest
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.api.dialects.responses.tools import Toolbox
-from warmslot.api.dialects.translation import one_chat
-from warmslot.errors import RequestError
-from warmslot.plugin import JSON, Reply, Request
+from warmslot.api.dialects.translation import ONE_CHOICE
+from warmslot.errors import RequestError, openai_error
+from warmslot.plugin import JSON, Call, Message, Reply, Request
 from warmslot.validation.fields import invalid
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -26,33 +25,39 @@ _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functi
 class Responses(BlockDialect):
     unserved = unserved.RESPONSES
 
-    def __init__(self, body: JSON, origin: Request, store: ResponseStore) -> None:
-        self._store = store
-        self._toolbox = Toolbox(origin)
+    def __init__(self, store_of: Callable[[Call], ResponseStore]) -> None:
+        super().__init__()
+        self._store_of = store_of
+        self._earlier: list[Message] = []
         self._sequence = -1
         self._cut: Block | None = None
-        super().__init__(body, origin)
 
-    def parse(self, body: JSON, origin: Request) -> list[Request]:
+    async def read(self, call: Call) -> JSON:
+        body, self._store = await call.json(), self._store_of(call)
+        if isinstance(previous := body.get("previous_response_id"), str):
+            self._earlier = await self._store.history(previous)
+        return body
+
+    def translate(self, body: JSON, origin: Request) -> JSON:
         request, echo = ResponsesRequest.read(body), echo_of(body)
         # Encoded now, since checks and plugins change tools and messages in place.
         self._echo = echo | {field: orjson.Fragment(orjson.dumps(echo[field])) for field in ("tools", "text")}
+        self._toolbox = Toolbox(origin)
         self._toolbox.add(request.tools, "tools")
         history = History(self._toolbox, self._store, origin)
         history.add_all(request.input)
         self._question = orjson.dumps(history.messages) if request.store else b""
         instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
-        earlier = self._store.history(request.previous_response_id) if request.previous_response_id else []
-        if body.get("input") is None and not earlier:
+        if body.get("input") is None and not self._earlier:
             raise invalid("input", "is required")
-        if not (messages := [*instructions, *earlier, *history.messages]):
+        if not (messages := [*instructions, *self._earlier, *history.messages]):
             raise invalid("input", "is empty")
 
         body = translate_options(request)
         body |= {"messages": messages, "tool_choice": self._toolbox.choice(request.tool_choice)}
         if self._toolbox.functions:
             body |= {"tools": self._toolbox.functions, "parallel_tool_calls": request.parallel_tool_calls}
-        return one_chat(body, origin)
+        return body | ONE_CHOICE
 
     def whole(self, replies: Sequence[Reply]) -> JSON:
         self.take_whole(reply := self.within_limit(0, replies[0]))

@@ -1,5 +1,6 @@
 """The responses that `previous_response_id` can name."""
 
+import asyncio
 import re
 from dataclasses import dataclass
 
@@ -52,7 +53,7 @@ class ResponseStore:
             return item
         raise RequestError(f"There is no stored item {identity[:100]!r}.", code="item_not_found", param=param)
 
-    def history(self, last: str) -> list[Message]:
+    async def history(self, last: str) -> list[Message]:
         """The conversation up to and including a response, without any `instructions`."""
         turns: list[list[Message]] = []
         identity, size = last, 0
@@ -65,6 +66,7 @@ class ResponseStore:
             if size > self.history_limit or len(turns) > MAX_MESSAGES:
                 raise _forgotten(last, "ends a conversation that is longer than a request may be")
             identity = entry["response"]["previous_response_id"]
+            await asyncio.sleep(0)  # There may be thousands, and other streams must go on.
         return [message for turn in reversed(turns) for message in turn]
 
     @property

@@ -7,7 +7,8 @@ import openai
 import pytest
 from aiohttp import web
 
-from warmslot.api import answering
+from warmslot.api import streaming
+from warmslot.api.call import parse
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.openai import Chat
 from warmslot.api.dialects.responses import Responses
@@ -20,12 +21,13 @@ PIECE = "x" * 65536
 
 @pytest.fixture
 def serve(aiohttp_server, monkeypatch):
-    monkeypatch.setattr(answering, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
 
     async def start(dialect, answerer):
         async def handle(http):
             try:
-                return await answering.answer(http, dialect(await http.json(), Request(body={})), answerer)
+                parse(call := dialect(), await http.json(), Request(body={}))
+                return await streaming.Stream(call, answerer).send(http)
             finally:
                 ended.set()
 
@@ -50,7 +52,7 @@ async def test_too_much_unread_output_ends_the_generation(serve):
 
     async def flood(request, emit):
         nonlocal sent
-        while sent < 10 * answering.MAX_UNREAD_BYTES:
+        while sent < 10 * streaming.MAX_UNREAD_BYTES:
             emit(Delta(PIECE))
             sent += len(PIECE)
             await asyncio.sleep(0)
@@ -58,12 +60,12 @@ async def test_too_much_unread_output_ends_the_generation(serve):
 
     await read_nothing(*await serve(Chat, flood))
     # The system's own buffers take some megabytes too.
-    assert answering.MAX_UNREAD_BYTES < sent < 4 * answering.MAX_UNREAD_BYTES
+    assert streaming.MAX_UNREAD_BYTES < sent < 4 * streaming.MAX_UNREAD_BYTES
 
 
 async def test_a_finished_reply_is_not_kept_for_ever_for_a_stalled_reader(serve, monkeypatch):
-    monkeypatch.setattr(answering, "MAX_UNREAD_SECONDS", 0.05)
-    monkeypatch.setattr(answering, "MAX_UNREAD_BYTES", 2**30)
+    monkeypatch.setattr(streaming, "MAX_UNREAD_SECONDS", 0.05)
+    monkeypatch.setattr(streaming, "MAX_UNREAD_BYTES", 2**30)
 
     async def burst(request, emit):
         emit(Delta(PIECE * 400))
@@ -81,9 +83,15 @@ async def overflow_late(request, emit):
     raise RequestError.context_overflow(9, 8)
 
 
+def storeless():
+    dialect = Responses(None)
+    dialect._store = None
+    return dialect
+
+
 async def test_a_late_error_is_raised_by_each_sdk(serve):
     chat, _ = await serve(Chat, overflow_late)
-    responses, _ = await serve(lambda body, origin: Responses(body, origin, None), overflow_late)
+    responses, _ = await serve(storeless, overflow_late)
     messages, _ = await serve(Messages, overflow_late)
     calls = [
         (openai.AsyncOpenAI, chat, lambda sdk: sdk.chat.completions.create(model="a", messages=HELLO, stream=True)),

@@ -1,0 +1,70 @@
+"""Warmslot's own routes and dialects, registered as a plugin's are."""
+
+import functools
+from collections.abc import Callable
+
+from warmslot.api.call import HttpCall
+from warmslot.api.dialects.messages import Messages
+from warmslot.api.dialects.native import Infill, Native
+from warmslot.api.dialects.openai import Chat, TextCompletion
+from warmslot.api.dialects.responses import Responses
+from warmslot.api.dialects.responses.store import ResponseStore
+from warmslot.api.dialects.transcriptions import Transcription
+from warmslot.api.routes import admin, control, embeddings, models, peer, props, tokenize, webui
+from warmslot.engine.core import Engine
+from warmslot.plugin import JSON, Call, Dialect, Plugin, Rights, Route, hook
+
+
+class BuiltInRoutes(Plugin):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._responses = functools.partial(Responses, self._store)
+
+    @hook
+    def register_dialects(self) -> dict[str, Callable[[], Dialect]]:
+        dialects: dict[tuple[str, ...], Callable[[], Dialect]] = {
+            ("/v1/chat/completions", "/chat/completions"): Chat,
+            ("/v1/completions",): TextCompletion,
+            ("/completion", "/completions"): Native,
+            ("/infill",): Infill,
+            ("/v1/responses", "/responses"): self._responses,
+            ("/v1/messages",): Messages,
+            ("/v1/audio/transcriptions", "/audio/transcriptions"): lambda: Transcription(
+                self._engine.setup.config.limits.body
+            ),
+        }
+        return {path: make for paths, make in dialects.items() for path in paths}
+
+    @hook
+    def register_routes(self) -> list[Route]:
+        counted: dict[str, Callable[[], Dialect]] = {"/chat/completions": Chat, "/responses": self._responses}
+        return [
+            *(Route("GET", path, self._health, Rights.NONE) for path in ("/health", "/v1/health")),
+            Route("GET", "/v1/responses/{id}", self._stored_response),
+            Route("DELETE", "/v1/responses/{id}", self._delete_response),
+            *(
+                Route("POST", f"{version}{path}/input_tokens", functools.partial(tokenize.input_tokens, make))
+                for path, make in counted.items()
+                for version in ("/v1", "")
+            ),
+            *(
+                route
+                for part in (admin, control, embeddings, models, peer, props, tokenize, webui)
+                for route in part.ROUTES
+            ),
+        ]
+
+    async def _health(self, _call: HttpCall) -> JSON:
+        self._engine.find(None)
+        return {"status": "ok"}
+
+    async def _stored_response(self, call: HttpCall) -> JSON:
+        return self._store(call).get(call.params["id"])
+
+    async def _delete_response(self, call: HttpCall) -> JSON:
+        self._store(call).delete(call.params["id"])
+        return {"id": call.params["id"], "object": "response", "deleted": True}
+
+    def _store(self, call: Call) -> ResponseStore:
+        config = self._engine.setup.config
+        return ResponseStore(self._engine.resources.database, call.scope, config.cache.plugins, config.limits.body)

@@ -1,0 +1,56 @@
+"""One HTTP call, as its route's handler gets it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from warmslot.api.auth import scope_of
+from warmslot.api.body import read_json
+from warmslot.engine.core import Engine
+from warmslot.plugin import JSON, Caller, Dialect, ModelCard, Request
+from warmslot.validation.chat import check_infill
+from warmslot.validation.choices import fan_out
+from warmslot.validation.fields import optional
+
+
+@dataclass
+class HttpCall:
+    """It implements `warmslot.plugin.Call`."""
+
+    engine: Engine
+    http: web.Request
+    params: Mapping[str, str]
+    id: str
+    caller: Caller = field(default_factory=Caller)
+
+    @property
+    def scope(self) -> str:
+        return scope_of(self.caller, self.http.headers)
+
+    @property
+    def models(self) -> Mapping[str, ModelCard]:
+        return self.engine.cards
+
+    async def json(self) -> JSON:
+        return await read_json(self.http, self.engine.setup.config.limits.body)
+
+    def request(self, body: JSON, model: str = "") -> Request:
+        return Request(
+            body=body, model=model, scope=self.scope, caller=self.caller, id=self.id, headers=self.http.headers
+        )
+
+    async def requests_in(self, dialect: Dialect) -> list[Request]:
+        return parse(dialect, await dialect.read(self), self.request({}))
+
+
+def parse(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
+    body = dialect.parse(body, origin)
+    origin.model = optional(body, "model", str, origin.model)
+    dialect.streaming = optional(body, "stream", bool, dialect.streaming)
+    for name in ("model", "stream", "stream_options"):
+        body.pop(name, None)
+    if dialect.infill:
+        check_infill(body)
+    dialect.requests = requests = fan_out(body, origin)
+    return requests

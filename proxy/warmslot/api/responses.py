@@ -1,0 +1,36 @@
+"""HTTP responses that are sent whole."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON
+
+log = logging.getLogger(__name__)
+
+
+def as_response(result: Any, status: int = 200) -> web.StreamResponse:
+    """From what a route's handler returned."""
+    if isinstance(result, web.StreamResponse):
+        return result
+    if isinstance(result, str):
+        return web.Response(text=result, status=status)
+    return web.Response(body=orjson.dumps(result), status=status, content_type="application/json")
+
+
+def error_response(error: RequestError, form: Callable[[RequestError], JSON]) -> web.StreamResponse:
+    response = as_response(form(error), error.status)
+    if error.retry_after:
+        response.headers["Retry-After"] = str(error.retry_after)
+    return response
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("A request failed unexpectedly", exc_info=error)
+    return RequestError("Warmslot failed unexpectedly. The log has the details.", status=500, code="internal_error")

@@ -1,0 +1,113 @@
+"""All that belongs to one request."""
+
+import asyncio
+import enum
+import time
+from collections.abc import Sequence
+
+from warmslot.errors import RequestError
+from warmslot.pipeline.generation import Emit, Generation
+from warmslot.pipeline.lease import Lease
+from warmslot.plugin import JSON, Record, Reply, Request, Turn
+from warmslot.plugin_manager.hook_runner import HookRunner
+
+
+class Endpoint(enum.StrEnum):
+    """llama-server's routes that take a slot."""
+
+    CHAT = "/v1/chat/completions"
+    COMPLETION = "/completion"
+    INFILL = "/infill"
+    EMBEDDINGS = "/v1/embeddings"
+    NATIVE_EMBEDDINGS = "/embeddings"
+    RERANK = "/rerank"
+    DECISION = "/v1/systemone"
+
+    @property
+    def has_prompt(self) -> bool:
+        """Whether the text that the model reads is known before the request is sent."""
+        return self in (Endpoint.CHAT, Endpoint.COMPLETION)
+
+    @property
+    def generates(self) -> bool:
+        """The others are pooling requests: each input gives a vector or a score."""
+        return self.has_prompt or self is Endpoint.INFILL
+
+
+class RequestContext:
+    def __init__(
+        self,
+        request: Request,
+        hooks: HookRunner,
+        endpoint: Endpoint | None = None,
+        emit: Emit | None = None,
+        stops: Sequence[str] = (),
+    ) -> None:
+        self.request = request
+        self.hooks = hooks
+        """Those of the model that answers."""
+        self.endpoint = endpoint or Endpoint[request.kind.upper()]
+        self.emit = emit
+        self.stops = stops
+        self.arrived = time.monotonic()
+        self.record = Record(
+            id=request.id,
+            model=request.model,
+            scope=request.scope,
+            caller=request.caller.name,
+            started=time.time(),
+            notes=request.notes,
+        )
+        self.may_quote = False
+        """Whether the record may quote the prompt."""
+        self.outcome: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        """What the client waits for."""
+
+        self.generation: Generation | None = None
+        self.lease: Lease | None = None
+        """Both are those of the present attempt."""
+        self.is_retry = False
+        self.reasoning: Turn | None = None
+        """The first part of a reply, while `request` asks for its forced answer."""
+        self.results: list[JSON] = []
+        """Of a pooling request's inputs so far."""
+
+    def answer(self, reply: Reply) -> None:
+        if self._end(200, None):
+            self.outcome.set_result(reply)
+
+    def fail(self, error: Exception) -> bool:
+        """Returns whether anyone was still waiting."""
+        if is_awaited := self._end(*_summary(error)):
+            self.outcome.set_exception(error)
+        return is_awaited
+
+    def abandon(self, error: Exception | None = None) -> bool:
+        """The client has left, or has been given `error`. Returns whether it had no outcome yet."""
+        if is_early := self._end(*(_summary(error) if error else (499, "client_left"))):
+            self.outcome.cancel()
+            if self.generation:
+                self.generation.abandon()
+        return is_early
+
+    def count(self, generation: Generation) -> None:
+        """A reply may come in several parts, of which the first has the client's prompt."""
+        record, reply = self.record, generation.turn.reply
+        record.generated_tokens += reply.generated_tokens
+        record.finish_reason = reply.finish_reason
+        if record.first_token_seconds is None:
+            record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
+            record.first_token_seconds = generation.first_token_at and generation.first_token_at - self.arrived
+
+    def _end(self, status: int, error: str | None) -> bool:
+        if self.outcome.done():
+            return False
+        self.record.status, self.record.error = status, error
+        self.record.total_seconds = time.monotonic() - self.arrived
+        return True
+
+
+def _summary(error: Exception) -> tuple[int, str]:
+    return (
+        (error.status, error.code or "invalid_request") if isinstance(error, RequestError) else (500, "internal_error")
+    )

@@ -1,0 +1,46 @@
+"""Embeddings, reranking and decisions, which generate nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import orjson
+
+from warmslot.llamacpp.errors import UpstreamError
+from warmslot.pipeline.context import Endpoint, RequestContext
+from warmslot.pipeline.lease import Lease
+from warmslot.plugin import JSON, Reply
+
+BATCH_INPUTS = 64
+BATCH_BYTES = 16 * 1024
+"""A long list goes in batches. Between them chats get their turn, and the watchdog sees progress."""
+
+INPUTS = {Endpoint.EMBEDDINGS: "input", Endpoint.NATIVE_EMBEDDINGS: "input", Endpoint.RERANK: "documents"}
+"""A decision's questions go whole, as some models weigh them together."""
+
+
+async def send_batch(ctx: RequestContext, lease: Lease) -> None:
+    """After the last, the reply's `extra` is the server's answer, with every batch's results in `results`."""
+    body, field, done = ctx.request.body, INPUTS.get(ctx.endpoint), len(ctx.results)
+    inputs = body[field] if field else []
+    batch = {field: next(batches(inputs[done:], len(body.get("query", ""))))} if field else {}
+    answer = await lease.post(ctx.endpoint, body | batch)
+    whole: JSON = {"data": answer} if isinstance(answer, list) else answer
+    usage = whole.get("usage", {})
+    ctx.record.prompt_tokens += usage.get("prompt_tokens") or usage.get("input_tokens", 0)
+    results = (whole.get("data") or whole.get("results") or []) if field else []
+    if field and len(results) != len(batch[field]):
+        raise UpstreamError("llama-server's answer does not have one result for each input.", status=502)
+    ctx.results += [result | {"index": done + result["index"]} for result in results]
+    if len(ctx.results) >= len(inputs):
+        ctx.answer(Reply(prompt_tokens=ctx.record.prompt_tokens, extra={"results": ctx.results} if field else whole))
+
+
+def batches(inputs: Sequence[Any], extra_bytes: int = 0) -> Iterator[Sequence[Any]]:
+    start = size = 0
+    for index, item in enumerate(inputs):
+        length = len(orjson.dumps(item)) + extra_bytes
+        if index > start and (index - start == BATCH_INPUTS or size + length > BATCH_BYTES):
+            yield inputs[start:index]
+            start, size = index, 0
+        size += length
+    yield inputs[start:]

@@ -1,0 +1,110 @@
+"""A request's steps, from top to bottom."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+
+from warmslot.errors import RequestError, ShuttingDownError
+from warmslot.pipeline import forced_answer, pooling
+from warmslot.pipeline.backend import Backend
+from warmslot.pipeline.context import Endpoint, RequestContext
+from warmslot.pipeline.generation import Generation
+from warmslot.pipeline.lease import Lease
+from warmslot.pipeline.refusals import explained
+from warmslot.plugin import ModelCard, Prompt, Record
+from warmslot.prompts.model import ServedModel, infill_text
+from warmslot.validation.options import take_options
+
+
+async def run(ctx: RequestContext, backend: Backend) -> None:
+    """The client is answered in `generate`, and may leave at any time, so this runs in a task of its own.
+
+    The loop goes round again for a retry, for a forced answer, and for each further batch of a pooling request.
+    """
+    async with backend.conversations.in_order(ctx):
+        backend = await backend.route(ctx)
+        await rewrite_request(ctx, backend.model)
+        while not ctx.outcome.done():
+            try:
+                await build_prompt(ctx, backend.model)
+                async with backend.acquire(ctx) as ctx.lease:
+                    await ctx.lease.prepare()
+                    try:
+                        await generate(ctx, ctx.lease)
+                    finally:
+                        await settle(ctx, ctx.lease, backend.model)
+            except RequestError as error:
+                if not (await backend.may_retry(ctx, error) or forced_answer.do_without(ctx, error)):
+                    raise explained(error, ctx.endpoint) from None
+
+
+@contextlib.asynccontextmanager
+async def recorded(ctx: RequestContext, log: Callable[[Record], None]) -> AsyncIterator[None]:
+    """Around everything else. A failure goes to the client and into the record."""
+    try:
+        await ctx.hooks.run("request_started", request=ctx.request)
+        yield
+    except Exception as error:
+        if not ctx.fail(error) and not isinstance(error, RequestError):
+            raise
+    finally:
+        ctx.fail(ShuttingDownError())  # If it has no outcome yet, it was cancelled.
+        log(ctx.record)
+        await ctx.hooks.notify("request_ended", record=ctx.record)
+
+
+async def choose_model(ctx: RequestContext, cards: Mapping[str, ModelCard]) -> str:
+    """Before a backend is known, and so before `run`."""
+    request = ctx.request
+    if ctx.endpoint.has_prompt:
+        chosen = await ctx.hooks.first("choose_model", str, request=request, models=cards)
+        if chosen is not None and chosen not in cards:
+            raise UnknownChoiceError(chosen)
+        request.model = ctx.record.model = chosen or request.model
+    return request.model
+
+
+async def rewrite_request(ctx: RequestContext, model: ServedModel) -> None:
+    if ctx.endpoint.generates:
+        await model.hooks.run("rewrite_request", request=ctx.request, model=model, after_each=take_options)
+
+
+async def build_prompt(ctx: RequestContext, model: ServedModel) -> None:
+    request, ctx.lease, ctx.generation = ctx.request, None, None
+    if not ctx.endpoint.generates:
+        return
+    if ctx.endpoint is Endpoint.INFILL:
+        request.limit(model.context, "context")
+        own = prompt = Prompt(infill_text(request.body))
+        body = request.body
+    else:
+        own, prompt, body = await model.build(request)
+    watchers = await model.hooks.watchers(request, prompt, model)
+    ctx.generation = Generation(request, own, prompt, body, watchers, ctx.stops, ctx.emit)
+
+
+async def generate(ctx: RequestContext, lease: Lease) -> None:
+    if ctx.outcome.done():
+        return  # The client left while the slot was being prepared.
+    if not (generation := ctx.generation):
+        await pooling.send_batch(ctx, lease)
+        return
+    try:
+        await generation.run(lease, ctx.endpoint)
+    finally:
+        ctx.count(generation)
+    if not forced_answer.ask(ctx, generation):
+        ctx.answer(forced_answer.whole_reply(ctx, generation.turn))
+
+
+async def settle(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
+    """The slot stays ours until its server has stopped working on it, and the turn is remembered."""
+    generation, task = ctx.generation, asyncio.current_task()
+    if generation and generation.is_turn and task and not task.cancelling():
+        await lease.settle()
+        await model.hooks.notify("turn_ended", turn=generation.turn, model=model)
+
+
+class UnknownChoiceError(RequestError, LookupError):
+    def __init__(self, model: str) -> None:
+        super().__init__(f"A plugin chose the unknown model {model!r}.", status=500, code="plugin_error")

@@ -1,0 +1,28 @@
+"""Finding stop strings in a stream. llama-server can too, but its chat stream does not say which one it met."""
+
+from collections.abc import Sequence
+
+
+class StopFinder:
+    """Passes text on, but for an end that may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found: str | None = None
+        self.held = ""
+        self._stops = stops
+        self._initials = {stop[0] for stop in stops}
+        self._longest = max(map(len, stops), default=0)
+
+    def feed(self, piece: str, *, is_last: bool = False) -> str:
+        text, self.held = self.held + piece, ""
+        if self._initials.isdisjoint(text):
+            return text
+        # The stop that ends first wins, so that the split into pieces makes no difference.
+        if matches := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            _, at, self.found = min(matches)
+            return text[:at]
+        for at in () if is_last else range(max(len(text) - self._longest + 1, 0), len(text)):
+            if text[at] in self._initials and any(stop.startswith(text[at:]) for stop in self._stops):
+                text, self.held = text[:at], text[at:]
+                break
+        return text

@@ -1,0 +1,65 @@
+"""HTTP routes."""
+
+import enum
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from warmslot.errors import RequestError, openai_error
+from warmslot.plugin.caller import Caller
+from warmslot.plugin.messages import JSON
+from warmslot.plugin.model import ModelCard
+
+if TYPE_CHECKING:
+    from aiohttp import web
+
+
+class Rights(enum.Enum):
+    """Who may call a route. Where no keys are set, everyone is an admin."""
+
+    NONE = enum.auto()
+    """Anyone, from anywhere, as for a health check."""
+
+    PAGE = enum.auto()
+    """Anyone who uses an allowed host name. For files with no data in them: a browser can't send a key for those."""
+
+    KEY = enum.auto()
+    ADMIN = enum.auto()
+
+
+class Call(Protocol):
+    """One HTTP call."""
+
+    @property
+    def http(self) -> "web.Request": ...
+
+    @property
+    def params(self) -> Mapping[str, str]:
+        """The values of the `{names}` in the route's path."""
+
+    @property
+    def caller(self) -> Caller: ...
+
+    @property
+    def scope(self) -> str:
+        """As `Request.scope`."""
+
+    @property
+    def models(self) -> Mapping[str, ModelCard]: ...
+
+    async def json(self) -> JSON:
+        """The body, within `limits.body`. Raises `RequestError` unless it is a JSON object."""
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+
+    path: str
+    """In aiohttp's syntax, such as `/notes/{id}`."""
+
+    handler: Callable[[Any], Awaitable[Any]]
+    """Takes a `Call`. It returns a JSON value, a text, or an aiohttp response, or raises `RequestError`."""
+
+    rights: Rights = Rights.KEY
+    error_body: Callable[[RequestError], JSON] = openai_error
