@@ -35,13 +35,12 @@ class HttpCall:
     async def json(self) -> JSON:
         return await read_json(self.http, self.engine.setup.config.limits.body)
 
-    def request(self, body: JSON, model: str = "") -> Request:
-        return Request(
-            body=body, model=model, scope=self.scope, caller=self.caller, id=self.id, headers=self.http.headers
-        )
+    def origin(self) -> Request:
+        """A request that says who is asking, and nothing else yet."""
+        return Request(body={}, scope=self.scope, caller=self.caller, id=self.id, headers=self.http.headers)
 
     async def requests_in(self, dialect: Dialect) -> list[Request]:
-        return parse(dialect, await dialect.read(self), self.request({}))
+        return parse(dialect, await dialect.read(self), self.origin())
 
 
 def parse(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:

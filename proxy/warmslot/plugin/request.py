@@ -19,7 +19,9 @@ class Request:
     body: JSON
     """OpenAI chat fields, or for a completion llama-server's native ones. Unknown fields travel along."""
 
-    kind: Literal["chat", "completion"] = "chat"
+    kind: Literal["chat", "completion", "pooling"] = "chat"
+    """Pooling is embedding or reranking. Only `request_started` and `prioritize` are given such a request."""
+
     model: str = ""
 
     requested_model: str = ""

@@ -24,7 +24,7 @@ from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.dialects.responses import Responses
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.errors import RequestError
-from warmslot.plugin import Reply, Request
+from warmslot.plugin import Reply
 from warmslot.plugin_manager.database import Database
 
 # Labels, the vendor's notes on earlier replies, hints on caching, and what is always so here.
@@ -134,7 +134,7 @@ def test_a_response_is_valid_whatever_it_repeats_of_its_request():
     for path, _, body in changes(responses_params.ResponseCreateParamsBase, given=RESPONSES):
         if not path.startswith(".input"):
             try:
-                call = responses(copy.deepcopy(body), Request(body={}, model="a"))
+                call = parsed(responses(), copy.deepcopy(body), model="a")
             except RequestError:
                 continue
             valid += bool(Response.model_validate_json(orjson.dumps(call.whole([Reply(content="OK")]))))

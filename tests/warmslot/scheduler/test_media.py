@@ -67,7 +67,7 @@ class Bench:
         self.saved = PrefixIndex()
         costs = CostModel(Capabilities(lost={} if snapshots else {Feature.SNAPSHOTS: ""}, token_bytes=10**7))
         self.scheduler = PinnedScheduler(costs, self.saved) if snapshots else ServerManagedScheduler(costs)
-        self.scheduler.rates.encode.observe(10, 1)
+        self.scheduler.costs.encode.observe(10, 1)
         self.now = 0.0
         for _ in range(replicas):
             self.scheduler.set_up(self.scheduler.add_replica(2), True)

@@ -1,12 +1,13 @@
 """The routes of pooling requests: embeddings, reranking and decisions."""
 
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
 from warmslot.api.call import HttpCall
 from warmslot.pipeline.context import Endpoint
-from warmslot.plugin import JSON, Route
+from warmslot.plugin import JSON, Request, Route
 from warmslot.validation.chat import check_prompt, check_size
 from warmslot.validation.fields import expect, invalid, optional
 
@@ -66,16 +67,20 @@ async def _decide(call: HttpCall) -> JSON:
         raise invalid("questions", f"must hold from 1 to {MAX_QUESTIONS} questions")
     for name in ("state", "questions"):
         check_size(orjson.dumps(body[name]).decode(), name)
-    request = call.request(body, optional(body, "model", str, ""))
+    request = _request(call, body, body)
     return (await call.engine.answer(request, Endpoint.DECISION)).extra | {"model": request.model}
 
 
 async def _pool(call: HttpCall, endpoint: Endpoint, given: JSON, checked: JSON) -> tuple[JSON, list[JSON]]:
     """The fields that a list of results has in OpenAI's form, and the results."""
-    request = call.request(checked, optional(given, "model", str, ""))
+    request = _request(call, given, checked)
     reply = await call.engine.answer(request, endpoint)
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.prompt_tokens)
     return {"model": request.model, "object": "list", "usage": usage}, reply.extra["results"]
+
+
+def _request(call: HttpCall, given: JSON, checked: JSON) -> Request:
+    return replace(call.origin(), body=checked, kind="pooling", model=optional(given, "model", str, ""))
 
 
 def _embedding_body(body: JSON) -> JSON:
