@@ -120,7 +120,7 @@ class Saboteur:
     def __init__(self, warmslot: serving.Warmslot, seed: int) -> None:
         self._warmslot = warmslot
         self._random = random.Random(seed)
-        words = warmslot.llamacpp()[0].cmdline()
+        words = warmslot.servers()[0].cmdline()
         self._snapshots = Path(words[words.index("--slot-save-path") + 1])
         self.faults: dict[str, Callable[[], bool]] = {
             "server killed": lambda: self._signal(psutil.Process.kill),

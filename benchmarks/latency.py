@@ -69,7 +69,7 @@ def recovery_seconds() -> float:
         tempfile.TemporaryDirectory(prefix="benchmark-") as scratch,
         serving.Warmslot(Path(scratch), {"model": models.full_model()}) as warmslot,
     ):
-        warmslot.llamacpp()[0].suspend()
+        warmslot.servers()[0].suspend()
         started = time.perf_counter()
         warmslot.chat([talk.user("Hello")])
         return time.perf_counter() - started

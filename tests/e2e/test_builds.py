@@ -74,7 +74,7 @@ def test_build_9222_gets_a_quantized_kv_cache_unless_the_flags_or_the_model_rule
         quantized = []
         for name in configured:
             assert "padding_n" not in warmslot.chat(HELLO, model=name)["timings"]
-            quantized += [name] * ("q8_0" in warmslot.llamacpp()[0].cmdline())
+            quantized += [name] * ("q8_0" in warmslot.servers()[0].cmdline())
         assert quantized == ["default"]
         assert warmslot.log.count("using a q8_0 KV cache") == 1
 

@@ -142,12 +142,12 @@ def test_a_refused_url_is_fetched_by_nobody(warmslot):
 def test_pictures_under_the_same_words_are_not_confused_and_leak_nothing(warmslot):
     asked = [[showing("What is it?", A, "Say.")], [showing("What is it?", B, "Say.")], [user("What is it?Say.")]]
     cold = [dict(seen(warmslot, messages, model="see")) for messages in asked]
-    servers = warmslot.llamacpp()
+    servers = warmslot.servers()
     for index in (0, 1, 2, 0, 0, 1):
         warm = dict(seen(warmslot, asked[index], model="see", cache_prompt=True))
         gaps = [sum(abs(score - one.get(token, -99)) for token, score in warm.items()) for one in cold]
         assert gaps[index] < 0.1 * sorted(gaps)[1]
-    assert warmslot.llamacpp() == servers
+    assert warmslot.servers() == servers
 
 
 def test_streams_flow_while_a_large_photograph_is_prepared_and_a_later_turn_does_not_decode_it(warmslot):

@@ -60,7 +60,7 @@ def test_a_model_has_its_own_binary_and_environment_and_replicas_split_the_threa
     model = {"llama_server": binary, "env": {"COLOUR": "blue"}, "devices": "cpu", "replicas": 2, "context": 512}
     with Warmslot(tmp_path, model) as warmslot:
         assert warmslot.chat([user("Hello")])["choices"]
-        assert len(warmslot.llamacpp()) == 2
-        for server in warmslot.llamacpp():
+        assert len(warmslot.servers()) == 2
+        for server in warmslot.servers():
             assert (server.environ()["WRAPPED"], server.environ()["COLOUR"]) == ("yes", "blue")
             assert "--device none --threads" in " ".join(server.cmdline())

@@ -21,7 +21,7 @@ def test_models_load_when_asked_for_and_end_when_idle(tmp_path):
         assert warmslot.loaded() == ["a", "c"]
         conversation = Conversation("idle")
         assert conversation.ask(warmslot, model="b")["model"] == "b"
-        wait_for(lambda: len(warmslot.llamacpp()) == 2, "the idle server's end")
+        wait_for(lambda: len(warmslot.servers()) == 2, "the idle server's end")
         wait_for(lambda: list(warmslot.state.glob("snapshots/v1/*.json")), "its snapshot to reach the disk")
         assert conversation.is_warm(warmslot, model="b")
 
@@ -38,7 +38,7 @@ def test_conversations_are_warm_after_every_swap_and_a_pinned_model_stays(tmp_pa
             conversation.ask(warmslot, model=name)
         for name in "abab":
             assert conversations[name].is_warm(warmslot, model=name)
-            assert (warmslot.loaded(), len(warmslot.llamacpp())) == ([name, "pin"], 2)
+            assert (warmslot.loaded(), len(warmslot.servers())) == ([name, "pin"], 2)
         assert warmslot.status("pin")["events"]["load"] == 1
 
 

@@ -93,7 +93,7 @@ def test_the_page_is_live_and_its_buttons_work(visit, warmslot):
     expect(card.locator(".slot rect")).to_have_count(0)
     card.get_by_role("button", name="Unload").click()
     expect(card).to_contain_text("unloaded")
-    assert len(warmslot.llamacpp()) == 1
+    assert len(warmslot.servers()) == 1
 
 
 def test_it_suits_a_phone_in_light_and_dark(visit):

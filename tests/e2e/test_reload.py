@@ -49,7 +49,7 @@ def traffic(warmslot):
 
 
 def test_plugins_keys_and_aliases_change_with_no_restart(warmslot, tmp_path):
-    servers, conversation = warmslot.llamacpp(), Conversation("steady")
+    servers, conversation = warmslot.servers(), Conversation("steady")
     conversation.ask(warmslot)
     with traffic(warmslot):
         warmslot.config["plugins"]["loop_guard"] = {"max_tokens": 3}
@@ -63,11 +63,11 @@ def test_plugins_keys_and_aliases_change_with_no_restart(warmslot, tmp_path):
     warmslot.config["api_keys"] = ["new"]
     assert warmslot.reload()
     assert warmslot.call("/v1/models")[0] == 401
-    assert warmslot.llamacpp() == servers
+    assert warmslot.servers() == servers
 
 
 def test_only_the_changed_model_restarts_and_no_request_is_dropped(warmslot):
-    _, other = warmslot.llamacpp()
+    _, other = warmslot.servers()
     with traffic(warmslot):
         warmslot.config["models"]["chat"]["context"] = 1024
         assert warmslot.reload()
@@ -75,9 +75,9 @@ def test_only_the_changed_model_restarts_and_no_request_is_dropped(warmslot):
         warmslot.config["models"]["chat"]["plugins"] = {"loop_guard": {"max_context_shifts": 1}}
         assert warmslot.reload()
         wait_for(
-            lambda: any("--context-shift" in server.cmdline() for server in warmslot.llamacpp()), "the plugin's flag"
+            lambda: any("--context-shift" in server.cmdline() for server in warmslot.servers()), "the plugin's flag"
         )
-    assert other in warmslot.llamacpp()
+    assert other in warmslot.servers()
 
 
 def test_models_come_and_go(warmslot):
@@ -88,11 +88,11 @@ def test_models_come_and_go(warmslot):
     assert list(stream)[-1]["tokens_predicted"] == 700
     assert warmslot.call("/v1/chat/completions", {"model": "other", "messages": HELLO})[0] == 404
     assert warmslot.chat(HELLO, model="third")["model"] == "third"
-    wait_for(lambda: len(warmslot.llamacpp()) == 2, "the old server's end")
+    wait_for(lambda: len(warmslot.servers()) == 2, "the old server's end")
 
 
 def test_a_broken_edit_is_reported_and_ignored(warmslot, tmp_path):
-    servers = warmslot.llamacpp()
+    servers = warmslot.servers()
     with traffic(warmslot):
         for broken in ("models: [", "", "modles: {}"):
             assert not warmslot.reload(lambda text=broken: warmslot.config_path.write_text(text))
@@ -100,7 +100,7 @@ def test_a_broken_edit_is_reported_and_ignored(warmslot, tmp_path):
         assert warmslot.reload()
         assert not warmslot.reload(lambda: (tmp_path / "noter.py").write_text("class"))
         assert not warmslot.reload(lambda: warmslot.process.send_signal(signal.SIGHUP))
-        assert warmslot.llamacpp() == servers
+        assert warmslot.servers() == servers
 
         assert warmslot.reload(lambda: (tmp_path / "noter.py").write_text(NOTER))
         warmslot.config["models"]["chat"]["args"] = ["--no-such-flag"]

@@ -111,7 +111,7 @@ def test_the_verdict_is_kept_until_the_build_behind_the_script_changes(tmp_path)
 def test_a_build_that_changes_under_a_running_warmslot_is_tested_too(tmp_path):
     with faked(tmp_path) as warmslot:
         (tmp_path / "quirks").write_text("upgraded window")
-        warmslot.llamacpp()[0].kill()
+        warmslot.servers()[0].kill()
         wait_for(lambda: warmslot.status()["restarts"] and warmslot.status()["servers"][0]["up"], "the restart")
         assert warmslot.chat([user("Hello")])["choices"]
         assert (warmslot.status()["build"], list(warmslot.status()["lost"])) == ("b2-fake", ["snapshots"])

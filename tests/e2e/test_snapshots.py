@@ -101,7 +101,7 @@ def test_a_full_disk_costs_only_the_snapshot(tmp_path, missing_bytes):
         warmslot.chat(first)
         expected = scores(warmslot.chat(second, **SCORED))
         (size,) = (path.stat().st_size for path in wait_for(lambda: snapshot_files(tmp_path), "a snapshot").values())
-        warmslot.llamacpp()[0].rlimit(resource.RLIMIT_FSIZE, (size - missing_bytes, resource.RLIM_INFINITY))
+        warmslot.servers()[0].rlimit(resource.RLIMIT_FSIZE, (size - missing_bytes, resource.RLIM_INFINITY))
         warmslot.chat(third)
         answer = warmslot.chat(second, **SCORED)
         assert reused(answer) < 100
@@ -117,8 +117,8 @@ def test_a_save_cut_short_by_sigkill_leaves_nothing(tmp_path):
         kept.ask(warmslot)
         lost.ask(warmslot)
         (whole,) = wait_for(lambda: snapshot_files(tmp_path), "a snapshot").values()
-        warmslot.llamacpp()[0].rlimit(resource.RLIMIT_CORE, (0, 0))
-        warmslot.llamacpp()[0].rlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        warmslot.servers()[0].rlimit(resource.RLIMIT_CORE, (0, 0))
+        warmslot.servers()[0].rlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
         assert kept.is_warm(warmslot)
         warmslot.process.kill()
     # What SIGKILL leaves when it comes before Warmslot has seen the save fail.

@@ -26,7 +26,7 @@ def failure_of(warmslot):
 
 def test_a_server_listens_privately_and_wants_a_key(tmp_path):
     with Warmslot(tmp_path, QUICK) as warmslot:
-        (server,) = warmslot.llamacpp()
+        (server,) = warmslot.servers()
         path = Path(flag(server, "--host"))
         assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
         assert not server.net_connections("inet")
@@ -53,7 +53,7 @@ def test_health_is_503_until_the_model_is_ready(tmp_path):
 def test_a_crashed_server_is_restarted_with_backoff(tmp_path):
     with Warmslot(tmp_path, QUICK) as warmslot:
         for _ in range(2):
-            (server,) = warmslot.llamacpp()
+            (server,) = warmslot.servers()
             server.kill()
             assert warmslot.chat([user("Still there?")])["usage"]["completion_tokens"] == 1
         assert warmslot.status()["servers"][0]["restarts"] == 2
@@ -65,7 +65,7 @@ def test_a_stream_whose_server_dies_ends_with_an_error(tmp_path):
     with Warmslot(tmp_path, QUICK) as warmslot:
         events = warmslot.events("/v1/chat/completions", {"messages": [user("Go on.")], **ENDLESS})
         next(event for event in events if event["choices"][0]["delta"].get("content"))
-        warmslot.llamacpp()[0].kill()
+        warmslot.servers()[0].kill()
         assert list(events)[-1]["error"]["code"] == "server_lost"
 
 
@@ -74,7 +74,7 @@ def test_a_restart_that_fails_is_a_503_with_its_cause(tmp_path):
     model.symlink_to(models.one_layer_model())
     with Warmslot(tmp_path, QUICK | {"model": model}) as warmslot:
         model.unlink()
-        warmslot.llamacpp()[0].kill()
+        warmslot.servers()[0].kill()
         status, answer = warmslot.call("/v1/chat/completions", {"messages": [user("Hi")]})
         assert status == 503
         assert "model.gguf" in answer["error"]["message"]
@@ -105,10 +105,10 @@ def test_a_taken_port_is_reported(tmp_path):
 def test_nothing_outlives_a_killed_warmslot(tmp_path):
     with Warmslot(tmp_path, QUICK | {"replicas": 2}) as warmslot:
         family = psutil.Process(warmslot.process.pid).children(recursive=True)
-        runtime = Path(flag(warmslot.llamacpp()[0], "--host")).parent
+        runtime = Path(flag(warmslot.servers()[0], "--host")).parent
         with hanging_request(warmslot, {"messages": [user("Go on.")], **ENDLESS}):
             wait_for(lambda: "decode" in slot_states(warmslot), "generation")
-            warmslot.llamacpp()[1].suspend()
+            warmslot.servers()[1].suspend()
             warmslot.process.kill()
             wait_for(lambda: not any(map(is_alive, family)), "every child to end")
     assert not runtime.exists()
@@ -117,7 +117,7 @@ def test_nothing_outlives_a_killed_warmslot(tmp_path):
 def test_ctrl_c_lets_a_reply_end_and_refuses_new_ones(tmp_path):
     with Warmslot(tmp_path, QUICK) as warmslot:
         family = psutil.Process(warmslot.process.pid).children(recursive=True)
-        (server,) = warmslot.llamacpp()
+        (server,) = warmslot.servers()
         events = warmslot.events("/completion", {"prompt": "Go", **ENDLESS, "max_tokens": 150})
         next(events)
         server.suspend()

@@ -107,7 +107,7 @@ def test_embeddings_on_a_chat_model_cost_its_conversations_nothing(warmslot, mod
 def test_an_embedding_outlives_its_servers_death(warmslot):
     body = {"model": "embed", "input": "river"}
     before = warmslot.ok("/v1/embeddings", body)
-    (server,) = (one for one in warmslot.llamacpp() if "--embeddings" in one.cmdline() and "mean" not in one.cmdline())
+    (server,) = (one for one in warmslot.servers() if "--embeddings" in one.cmdline() and "mean" not in one.cmdline())
     server.suspend()
     with ThreadPoolExecutor() as pool:
         try:

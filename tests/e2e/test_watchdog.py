@@ -20,7 +20,7 @@ def test_a_frozen_server_is_replaced_and_its_requests_are_retried_unseen(tmp_pat
         stream = warmslot.events("/completion", {"prompt": "On", **ENDLESS})
         next(stream)
         wait_for(lambda: slot_states(warmslot) == ["decode"] * 2, "generation")
-        warmslot.llamacpp()[0].suspend()
+        warmslot.servers()[0].suspend()
         assert warmslot.chat([user("Anyone there?")])["choices"]
         assert whole.result()["tokens_predicted"] == 200
         assert list(stream)[-1]["error"]["code"] == "server_lost"
@@ -42,7 +42,7 @@ class Hanger(Plugin):
     (tmp_path / "hanger.py").write_text(hanger)
     with Warmslot(tmp_path, IMPATIENT, plugins={"hanger": {"path": "hanger.py"}}) as warmslot:
         Conversation("before").ask(warmslot)
-        (server,) = warmslot.llamacpp()
+        (server,) = warmslot.servers()
         words = server.cmdline()
         os.mkfifo(pipe := f"{words[words.index('--slot-save-path') + 1]}/pipe")
         with ThreadPoolExecutor() as pool:
@@ -50,7 +50,7 @@ class Hanger(Plugin):
             wait_for(lambda: "has made no progress" in warmslot.log, "the watchdog")
             os.remove(pipe)  # noqa: PTH107
         assert warmslot.chat([user("Anyone there?")])["choices"]
-        assert warmslot.llamacpp() != [server]
+        assert warmslot.servers() != [server]
 
 
 def test_a_slow_prefill_is_left_alone(tmp_path):
