@@ -28,13 +28,47 @@ def llama(source, path):
     _finish(writer)
 
 
-def gemma3(source, path):
+def gemma3(source, path, window=64):
     layers = 6  # Five sliding layers, then one that sees everything.
     writer, layer = _attention_model(source, path, "gemma3", layers)
-    writer.add_sliding_window(64)
+    writer.add_sliding_window(window)
     layer |= {f"{norm}.weight": (WIDTH,) for norm in ("post_attention_norm", "post_ffw_norm")}
     layer |= {f"attn_{part}_norm.weight": (HEAD,) for part in "qk"}
     _add_random(writer, _language_shapes(layer, layers))
+    _finish(writer)
+
+
+def wide_llama(source, path):
+    """Its KV cache takes 32 KB a token, as a real model's does."""
+    writer, layer = _attention_model(source, path, "llama", 8, heads=(8, 8), head=128)
+    writer.add_rope_dimension_count(128)
+    _add_random(writer, _language_shapes(layer, 8))
+    _finish(writer)
+
+
+def qwen35(source, path, state=32, value_heads=4):
+    """Three recurrent layers, then one of attention. Each of the three keeps `value_heads * state**2` floats."""
+    kernel, key_heads, inner = 4, 2, state * value_heads
+    convolved = 2 * key_heads * state + inner
+    writer, attention = _attention_model(source, path, "qwen35", 4)
+    writer.add_rope_dimension_count(HEAD // 2)
+    writer.add_rope_dimension_sections([3, 3, 2, 0])
+    writer.add_uint32("qwen35.full_attention_interval", 4)
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(value_heads)
+    writer.add_ssm_group_count(key_heads)
+    attention["post_attention_norm.weight"] = attention.pop("ffn_norm.weight")
+    recurrent = {name: shape for name, shape in attention.items() if "norm" in name or name.startswith("ffn")}
+    shapes = {"attn_qkv": (convolved, WIDTH), "attn_gate": (inner, WIDTH), "ssm_conv1d": (convolved, kernel)}
+    shapes |= {"ssm_norm": (state,), "ssm_out": (WIDTH, inner)}
+    shapes |= dict.fromkeys(("ssm_alpha", "ssm_beta"), (value_heads, WIDTH))
+    recurrent |= {f"{name}.weight": shape for name, shape in shapes.items()} | {"ssm_dt.bias": (value_heads,)}
+    attention |= {f"attn_{part}_norm.weight": (HEAD,) for part in "qk"} | {"attn_q.weight": (2 * WIDTH, WIDTH)}
+    _add_random(writer, _language_shapes(recurrent, 3) | {f"blk.3.{name}": shape for name, shape in attention.items()})
+    for index in range(3):  # The state fades slowly, so that a wrong one still shows many tokens later.
+        writer.add_tensor(f"blk.{index}.ssm_a", np.full(value_heads, -0.01, np.float32))
     _finish(writer)
 
 
@@ -64,7 +98,7 @@ def mamba(source, path):
     _finish(writer)
 
 
-def projector(path, longest_edge=64):
+def projector(path, longest_edge=64, width=SMOLLM2_WIDTH):
     image, patch, scale, inner = 64, 16, 2, 128  # Four tokens a tile.
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)
@@ -73,7 +107,7 @@ def projector(path, longest_edge=64):
     writer.add_vision_preproc_image_size(longest_edge)
     writer.add_vision_patch_size(patch)
     writer.add_vision_projector_scale_factor(scale)
-    writer.add_vision_projection_dim(SMOLLM2_WIDTH)
+    writer.add_vision_projection_dim(width)
     writer.add_vision_embedding_length(WIDTH)
     writer.add_vision_feed_forward_length(inner)
     writer.add_vision_block_count(1)
@@ -92,7 +126,7 @@ def projector(path, longest_edge=64):
     }
     shapes = {
         "v.position_embd.weight": ((image // patch) ** 2, WIDTH),
-        "mm.model.fc.weight": (SMOLLM2_WIDTH, WIDTH * scale**2),
+        "mm.model.fc.weight": (width, WIDTH * scale**2),
     }
     for name, shape in biased.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
@@ -124,17 +158,18 @@ def _language_model(source, path, architecture, layers):
     return writer
 
 
-def _attention_model(source, path, architecture, layers):
+def _attention_model(source, path, architecture, layers, heads=(WIDTH // HEAD, 1), head=HEAD):
     """Also returns the shapes of a plain layer."""
     writer = _language_model(source, path, architecture, layers)
     writer.add_feed_forward_length(INNER)
-    writer.add_head_count(WIDTH // HEAD)
-    writer.add_head_count_kv(1)
-    writer.add_key_length(HEAD)
-    writer.add_value_length(HEAD)
+    writer.add_head_count(heads[0])
+    writer.add_head_count_kv(heads[1])
+    writer.add_key_length(head)
+    writer.add_value_length(head)
     writer.add_rope_freq_base(1e6)
-    shapes = {"attn_norm": (WIDTH,), "attn_q": (WIDTH, WIDTH), "attn_k": (HEAD, WIDTH), "attn_v": (HEAD, WIDTH)}
-    shapes |= {"attn_output": (WIDTH, WIDTH), "ffn_norm": (WIDTH,), "ffn_gate": (INNER, WIDTH)}
+    queries, keys = (count * head for count in heads)
+    shapes = {"attn_norm": (WIDTH,), "attn_q": (queries, WIDTH), "attn_k": (keys, WIDTH), "attn_v": (keys, WIDTH)}
+    shapes |= {"attn_output": (WIDTH, queries), "ffn_norm": (WIDTH,), "ffn_gate": (INNER, WIDTH)}
     shapes |= {"ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER)}
     return writer, {f"{name}.weight": shape for name, shape in shapes.items()}
 

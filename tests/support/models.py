@@ -57,6 +57,24 @@ def sliding_window_model():
     return _built("sliding-window.gguf", lambda path: model_builders.gemma3(full_model(), path))
 
 
+def hybrid_model():
+    """A random-weight Qwen3.5, with SmolLM2's vocabulary and template, and the markers that a projector needs."""
+    return _built("hybrid.gguf", lambda path: model_builders.qwen35(one_layer_model(), path))
+
+
+def hybrid_projector():
+    return _built("hybrid-projector.gguf", lambda path: model_builders.projector(path, width=model_builders.WIDTH))
+
+
+def large_state_model():
+    """A hybrid whose recurrent state takes 100 MB, whatever the length of the prompt."""
+    return _built("large-state.gguf", lambda path: model_builders.qwen35(full_model(), path, 128, 512))
+
+
+def large_kv_model():
+    return _built("large-kv.gguf", lambda path: model_builders.wide_llama(full_model(), path))
+
+
 def recurrent_model():
     """A random-weight Mamba, with SmolLM2's vocabulary and template."""
     return _built("recurrent.gguf", lambda path: model_builders.mamba(full_model(), path))

@@ -52,9 +52,9 @@ class Simulation:
 
 
 @given(st.integers(1, 3), st.lists(st.tuples(st.integers(0, 4), st.integers(1, 20)), min_size=1, max_size=8))
-def test_nobody_starves_and_the_room_is_never_exceeded(models, clients):
+def test_nobody_starves_and_the_budget_is_never_exceeded(most, clients):
     models = [ModelState(size=1 + number % 2) for number in range(5)]
-    simulation = Simulation(models, Budget(models, 4), [(models[which], length) for which, length in clients]).run(600)
+    simulation = Simulation(models, Budget(most, 4), [(models[which], length) for which, length in clients]).run(600)
     assert max(simulation.waits) <= 4 * (5 * LOAD_TICKS + 20 + 2)
 
 
