@@ -10,13 +10,13 @@ from typing import Annotated
 import orjson
 import typer
 
-from benchmarks import album, faults, footprint, latency, overhead, plot, simulation, tables, thinker
-from benchmarks.contenders import CONTENDERS, PEERS
+from benchmarks import album, eviction, faults, footprint, latency, overhead, plot, simulation, tables, thinker
+from benchmarks.contenders import CONTENDERS, PEERS, tunings
 from benchmarks.isolation import isolate
 from benchmarks.packages import installed
 from benchmarks.replay import Result, replay
 from benchmarks.rig import MODELS, Rig
-from benchmarks.workloads import catalogue
+from benchmarks.workloads import catalogue, replays
 from tests.support import models
 
 TIMED = {
@@ -25,7 +25,9 @@ TIMED = {
 # Where a setting makes the bare server wait for fewer tokens than its default, the best one is timed too.
 for name, similarity in {"team": 0.9, "crowd": 0.9, "rush": 0.9, "agents": 0}.items():
     TIMED[name].append(f"tuned -sps {similarity}")
-OTHER_MODELS = ("sliding-window", "recurrent", "projector")
+KINDS = ("plain", "hybrid", "sliding-window")
+ON_EVERY_KIND = ("sessions", "second_thoughts", "agents", "crowd", "rush", "restart", "thinking")
+TRACES = ("claude-code", "tau-bench")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Run:
     workloads: list[str] | None
     contenders: list[str] | None
     templates: Path | None
+    traces: Path | None
     threads: int
     seed: int
     out: Path
@@ -41,7 +44,8 @@ class Run:
         return self.templates / f"{name}.jinja" if self.templates else thinker.TEMPLATE
 
     def replay(self, model: str, plan: Mapping[str, Iterable[str]], threads: int = 1) -> tables.Results:
-        known = catalogue(Rig(model=MODELS[model], threads=threads), self.template("qwen3"))
+        known = catalogue(rig := Rig(model=MODELS[model], threads=threads), self.template("qwen3"))
+        known |= replays(rig, self.template("qwen3_5_think"), self.traces) if self.traces else {}
         results: dict[str, list[Result]] = {name: [] for name in plan if name in (self.workloads or plan)}
         for name, runs in results.items():
             for run in replay(
@@ -58,7 +62,8 @@ class Run:
 
 
 def _tokens(run: Run) -> str:
-    plan = {name: list(CONTENDERS) for name in catalogue(Rig())} | {
+    everyone = ["warmslot", "bare", *tunings("plain"), *PEERS]
+    plan = dict.fromkeys(catalogue(Rig()), everyone) | {
         name: ["warmslot"] for name in ("overflow-pause", "sampled-pause")
     }
     results = run.replay("one-layer", plan)
@@ -66,15 +71,22 @@ def _tokens(run: Run) -> str:
     return f"{tables.comparison(results)}\n\n{tables.loads(results)}"
 
 
-def _models(run: Run) -> str:
-    plan = dict.fromkeys(("team", "agents", "strangers"), ("warmslot", "bare", "tuned"))
-    results = {f"{model}, {name}": runs for model in OTHER_MODELS for name, runs in run.replay(model, plan).items()}
-    return tables.comparison(results, [tables.WAITED])
+def _on_every_kind(run: Run, workloads: Iterable[str]) -> str:
+    plans = {model: dict.fromkeys(workloads, ("warmslot", "bare", *tunings(model))) for model in KINDS}
+    results = {f"{name}, {model}": runs for model in KINDS for name, runs in run.replay(model, plans[model]).items()}
+    return tables.comparison(dict(sorted(results.items())))
+
+
+def _traces(run: Run) -> str:
+    if not run.traces:
+        return "Not run: it needs `--traces`."
+    return f"{_on_every_kind(run, TRACES)}\n\n{eviction.report(run.traces)}"
 
 
 SECTIONS: dict[str, Callable[[Run], str]] = {
+    "traces": _traces,
+    "models": lambda run: _on_every_kind(run, ON_EVERY_KIND),
     "tokens": _tokens,
-    "models": _models,
     "time": lambda run: tables.comparison(run.replay("full", TIMED, run.threads), [tables.TIME]),
     "album": lambda run: album.report(run.threads),
     "latency": lambda run: latency.report(run.template("qwen3_5_think")),
@@ -101,6 +113,9 @@ def main(
         Path | None,
         typer.Option(exists=True, file_okay=False, help="Holds qwen3.jinja and qwen3_5_think.jinja, to use for ours."),
     ] = None,
+    traces: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="Holds claude-code/, tau-bench/ and mooncake/.")
+    ] = None,
     threads: Annotated[int, typer.Option(min=1, help="For each server of the full model.")] = 1,
     seed: Annotated[int, typer.Option(help="Chooses the prose and the order of turns.")] = 1,
     out: Annotated[Path, typer.Option(file_okay=False, help="For the tables and the plot.")] = Path(
@@ -109,7 +124,7 @@ def main(
 ) -> None:
     """Measure Warmslot beside bare llama-server and its peers."""
     _check(sections, SECTIONS, "SECTIONS")
-    _check(workload, catalogue(Rig()), "--workload")
+    _check(workload, [*catalogue(Rig()), *TRACES], "--workload")
     _check(contender, CONTENDERS, "--contender")
     chosen = sections or list(SECTIONS)
     wanted = {*(PEERS if "tokens" in chosen else ()), *(["smg"] if "cpu" in chosen else ())}
@@ -121,7 +136,7 @@ def main(
             models.vision_model()
         isolate()
     out.mkdir(parents=True, exist_ok=True)
-    run = Run(workload, contender, templates and templates.resolve(), threads, seed, out)
+    run = Run(workload, contender, templates and templates.resolve(), traces and traces.resolve(), threads, seed, out)
     if failed := [name for name in chosen if not _run_section(name, run)]:
         sys.exit(f"These sections failed: {', '.join(failed)}")
 

@@ -68,11 +68,15 @@ def _count(workload: Workload, entrant: Entrant, ruler: Ruler, seed: int) -> Cou
             workload.script(scene := Scene(contender, ruler, seed))
         exchanges = scene.exchanges
         work = contender.work(sum(exchange.waited for exchange in exchanges))
+    distinct = ruler.distinct(turn.body for turn in exchanges)
+    # A trace has no turns of its own making. All its requests count, against an unbounded cache.
+    turns = [turn for turn in exchanges if turn.follows] or exchanges
+    floor = sum(ruler.floor(turn.new, after_cut=turn.follows.was_cut) for turn in turns if turn.follows)
     return Counts(
-        waited=sum(turn.waited for turn in exchanges if turn.follows),
-        floor=sum(ruler.floor(turn.new, after_cut=turn.follows.was_cut) for turn in exchanges if turn.follows),
-        distinct=ruler.distinct(turn.body for turn in exchanges),
+        waited=sum(turn.waited for turn in turns),
+        floor=floor or distinct,
+        distinct=distinct,
         work_by_server=work,
         refused_turns=scene.refused,
-        seconds=statistics.mean(turn.seconds for turn in exchanges if turn.follows),
+        seconds=statistics.mean(turn.seconds for turn in turns),
     )

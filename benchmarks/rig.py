@@ -19,6 +19,8 @@ class Model:
 MODELS = {
     "one-layer": Model(models.one_layer_model),
     "sliding-window": Model(models.sliding_window_model),
+    "hybrid": Model(models.hybrid_model),
+    "plain": Model(models.tiny_model),
     "recurrent": Model(models.recurrent_model),
     "projector": Model(models.one_layer_model, models.tiny_projector),
     "full": Model(models.full_model),

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from benchmarks.contenders import Contender
@@ -41,6 +42,17 @@ class Scene:
     def conversation(self, system: str, model: str | None = None) -> "Conversation":
         return Conversation(self, system, model or self.contender.rig.names[0])
 
+    def ask(
+        self, body: JSON, session: str, new: Sequence[Message] = (), follows: Exchange | None = None
+    ) -> Exchange | None:
+        """None if the prompt is refused as too long."""
+        body, started = {"temperature": 0, "model": self.contender.rig.names[0]} | body, time.perf_counter()
+        if not (answer := self.contender.chat(body, session)):
+            self.refused += 1
+            return None
+        self.exchanges.append(Exchange(body, answer, time.perf_counter() - started, tuple(new), follows))
+        return self.exchanges[-1]
+
     def user(self, tokens: int) -> Message:
         return {"role": "user", "content": self.prose.passage(tokens)}
 
@@ -53,19 +65,16 @@ class Conversation:
     system: str
     model: str
     history: list[Message] = field(default_factory=list)
-    _last: Exchange | None = None
+    last: Exchange | None = None
 
     def send(self, new: Message, fields: JSON) -> Message:
         """Return the reply as the server gave it. The client's own form of it is `history[-1]`."""
         self.history.append(new)
-        body = {"messages": [{"role": "system", "content": self.system}, *self.history], "temperature": 0} | fields
-        started = time.perf_counter()
-        if not (answer := self.scene.contender.chat(body | {"model": self.model}, session=f"session-{id(self)}")):
-            self.scene.refused += 1
+        body = {"messages": [{"role": "system", "content": self.system}, *self.history], "model": self.model} | fields
+        if not (exchange := self.scene.ask(body, f"session-{id(self)}", [new], self.last)):
             self.history.append({"role": "assistant", "content": "Yes"})
             return self.history[-1]
-        self._last = Exchange(body, answer, time.perf_counter() - started, (new,), self._last)
-        self.scene.exchanges.append(self._last)
-        reply: Message = self._last.answer["choices"][0]["message"]
+        self.last = exchange
+        reply: Message = exchange.answer["choices"][0]["message"]
         self.history.append({"role": "assistant", "content": (reply.get("content") or "").strip()})
         return reply

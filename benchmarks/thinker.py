@@ -1,4 +1,4 @@
-"""The one-layer model with a token for each reasoning and tool-call marker, as real thinking models have."""
+"""A model with a token for each reasoning and tool-call marker, as real thinking models have."""
 
 from pathlib import Path
 
@@ -18,12 +18,12 @@ MARKERS = {
 }
 
 
-def model() -> Path:
-    path: Path = models.CACHE / "thinker.gguf"
+def model(source: Path) -> Path:
+    path: Path = models.CACHE / f"thinking-{source.name}"
     with exclusive(path):
         if not path.exists():
             with staged(path) as scratch:
-                _add_markers(models.one_layer_model(), scratch)
+                _add_markers(source, scratch)
     return path
 
 
@@ -37,4 +37,6 @@ def _add_markers(source: Path, path: Path) -> None:
         keys.LIST: MetadataDetails(gguf.GGUFValueType.ARRAY, tokens),
         keys.TOKEN_TYPE: MetadataDetails(gguf.GGUFValueType.ARRAY, kinds),
     }
-    copy_with_new_metadata(reader, gguf.GGUFWriter(path, "llama"), changed, remove_metadata=())
+    copy_with_new_metadata(
+        reader, gguf.GGUFWriter(path, reader.fields["general.architecture"].contents()), changed, remove_metadata=()
+    )

@@ -12,17 +12,28 @@ from benchmarks.contenders.proxy import Warmslot
 from benchmarks.contenders.python_server import PythonServer
 from benchmarks.rig import Rig
 
-__all__ = ["CONTENDERS", "PEERS", "Contender", "Entrant", "UnableError"]
+__all__ = ["CONTENDERS", "PEERS", "Contender", "Entrant", "UnableError", "tunings"]
 
 Entrant: TypeAlias = Callable[[Rig, Path], Contender]
 
 GATEWAYS = ("sglang-router", "smg", "litellm")
 PEERS = (*GATEWAYS, "llama-cpp-python")
 
+SIMILARITIES = [f"-sps {value}" for value in ("0", "0.9", "0.99")]
+CHECKPOINTING = ["--checkpoint-min-step 0", "--checkpoint-min-step 0 -sps 0.9", "--checkpoint-min-step 0 -sps 0"]
+FULL_WINDOWS = ["--swa-full", "--swa-full -sps 0.9"]
+
+
+def tunings(model: str) -> list[str]:
+    """The settings that can make a difference to that kind of model."""
+    flags = {"hybrid": CHECKPOINTING, "sliding-window": CHECKPOINTING + FULL_WINDOWS}.get(model, [])
+    return [f"tuned {one}" for one in (*SIMILARITIES, *flags)]
+
+
 CONTENDERS: dict[str, dict[str, Entrant]] = {
     "warmslot": {"": Warmslot},
     "bare": {"": Bare},
-    "tuned": {f"-sps {value}": partial(Bare, tuning=["-sps", value]) for value in ("0", "0.9", "0.99")},
+    "tuned": {flags: partial(Bare, tuning=flags.split()) for flags in (*SIMILARITIES, *CHECKPOINTING, *FULL_WINDOWS)},
     **{name: {"": partial(Gateway, name=name)} for name in GATEWAYS},
     "llama-cpp-python": {"": PythonServer},
 }

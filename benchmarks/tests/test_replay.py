@@ -6,6 +6,7 @@ from benchmarks import thinker
 from benchmarks.replay import replay
 from benchmarks.rig import Model, Rig
 from benchmarks.workloads import Workload, groups, tools
+from tests.support import models
 
 
 def counts(workload):
@@ -27,6 +28,10 @@ def test_strangers_who_outnumber_the_slots_wait_no_longer_than_on_the_bare_serve
 
 def test_generated_tool_calls_are_not_evaluated_again(monkeypatch):
     monkeypatch.setattr(tools, "TURNS", 1)
-    warmslot, bare = counts(Workload(tools.tools, Rig(model=Model(thinker.model), template=thinker.TEMPLATE)))
+    warmslot, bare = counts(
+        Workload(
+            tools.tools, Rig(model=Model(lambda: thinker.model(models.one_layer_model())), template=thinker.TEMPLATE)
+        )
+    )
     assert warmslot.waited_ratio <= 1.05
     assert bare.waited_ratio > 1.1

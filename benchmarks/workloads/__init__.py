@@ -6,15 +6,15 @@ from pathlib import Path
 
 from benchmarks import thinker
 from benchmarks.rig import MODELS, Model, Rig
-from benchmarks.workloads import groups, solo, tools
+from benchmarks.workloads import branches, groups, solo, tools, traces
 from benchmarks.workloads.base import Workload
 
-__all__ = ["Workload", "catalogue"]
+__all__ = ["Workload", "catalogue", "replays"]
 
 
 def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str, Workload]:
     """Each runs on `rig`, changed only where the workload calls for it."""
-    thinking = replace(rig, model=Model(thinker.model), template=thinking_template)
+    thinking = replace(rig, model=Model(lambda: thinker.model(rig.model.weights())), template=thinking_template)
     trimming = replace(rig, plugins={"overflow": {"policy": "trim"}})
     return {
         "team": Workload(groups.TEAM, rig),
@@ -22,6 +22,8 @@ def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str,
         "crowd": Workload(groups.CROWD, rig),
         "rush": Workload(groups.RUSH, rig),
         "strangers": Workload(groups.STRANGERS, rig),
+        "sessions": Workload(branches.sessions, replace(rig, slots=1)),
+        "second_thoughts": Workload(branches.second_thoughts, rig),
         "side": Workload(solo.side, replace(rig, slots=1)),
         "replicas": Workload(groups.TEAM, replace(rig, replicas=2)),
         "replicas-rush": Workload(groups.RUSH, replace(rig, replicas=2)),
@@ -36,4 +38,15 @@ def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str,
         "thinking": Workload(solo.thinking, thinking),
         "tools": Workload(tools.tools, thinking),
         "clock": Workload(solo.clock, replace(rig, plugins={"volatile_text": {"clocks": True}})),
+    }
+
+
+def replays(rig: Rig, template: Path, folder: Path) -> dict[str, Workload]:
+    """`folder` holds the traces."""
+    rig = replace(
+        rig, model=Model(partial(thinker.model, rig.model.weights())), slots=2, context=8192, template=template
+    )
+    return {
+        "claude-code": Workload(partial(traces.claude_code, folder=folder), rig),
+        "tau-bench": Workload(partial(traces.tau_bench, folder=folder), rig),
     }

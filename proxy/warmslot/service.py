@@ -113,7 +113,7 @@ class Service:
         warn_about_shared_cache(self._setup.config, backend.model.name, server_places=server_places)
 
     def _watched(self) -> Stamps:
-        return stamps_of([self._source.path, *self._setup.plugin_files] if self._source.path else [])
+        return stamps_of([self._source.path, *self._setup.named_files] if self._source.path else [])
 
     async def _follow_configuration(self) -> None:
         while True:

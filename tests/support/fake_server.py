@@ -59,6 +59,11 @@ def _text(message):
     return content if isinstance(content, str) else "".join(part.get("text", "<__media__>") for part in content)
 
 
+def _spelled(token):
+    """A token's id is its bytes. Small numbers stand for themselves."""
+    return f"{token:04}" if token < 10_000 else token.to_bytes(8).lstrip(b"\0").decode(errors="replace")
+
+
 def shared_length(a, b):
     low, high = 0, min(len(a), len(b))
     while low < high:
@@ -120,8 +125,9 @@ class Fake:
         text = body["content"] if isinstance(body["content"], str) else "".join(body["content"])
         pieces = [text] if text.startswith("<|") and text.count("|") == 2 and text.endswith("|>") else None
         pieces = pieces or [text[at : at + 4] for at in range(0, len(text), 4)]
-        ids = [zlib.crc32(piece.encode()) % 10_000 for piece in pieces]
-        return answer({"tokens": [{"piece": piece} for piece in pieces] if body.get("with_pieces") else ids})
+        ids = [int.from_bytes(piece.encode()) if len(piece.encode()) <= 8 else 1 for piece in pieces]
+        pairs = [{"id": number, "piece": piece} for number, piece in zip(ids, pieces, strict=True)]
+        return answer({"tokens": pairs if body.get("with_pieces") else ids})
 
     async def act(self, request):
         slot, action = self.slots[int(request.match_info["slot"])], request.query["action"]
@@ -162,7 +168,7 @@ class Fake:
             return refusal(400, "invalid field")
         prompt = render(body, is_wrapped=not has("unwrapped_chat")) if "messages" in body else body["prompt"]
         if isinstance(prompt, list):
-            prompt = "".join(part if isinstance(part, str) else f"{part:04}" for part in prompt)
+            prompt = "".join(part if isinstance(part, str) else _spelled(part) for part in prompt)
         if has("shifted_pins") and "id_slot" in body:
             body["id_slot"] = (body["id_slot"] + 1) % len(self.slots)
         if (pin := body.get("id_slot", -1)) < 0 or has("no_pins") or (has("no_chat_pins") and "messages" in body):

@@ -35,7 +35,7 @@ def list_snapshots(context: typer.Context, config: ConfigOption = None, model: N
     table = Table("Snapshot", "Model", "Scope", "Tokens", "Size", "Last used", box=None)
     for snapshot in snapshots:
         scope = snapshot.content.owner[:8] or "-"
-        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(snapshot.used))
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(time.time() - (time.monotonic() - snapshot.used)))
         table.add_row(
             snapshot.name[:8], snapshot.model, scope, str(snapshot.content.tokens), decimal(snapshot.size), used
         )

@@ -58,6 +58,8 @@ class ModelConfig(StrictModel):
     """Tokens in one KV cache for all slots."""
     replicas: Annotated[Count, Field(le=64)] = 1
     """Servers to run."""
+    shared_prompts: list[ConfigPath] = Field(default_factory=list)
+    """Files with system prompts, or with chat requests in JSON, that are kept ready for every key."""
     pad_batches: bool = True
     """Accepted, and has no effect."""
     hang_seconds: Annotated[float, Field(gt=0)] = 30

@@ -18,7 +18,7 @@ from warmslot.plugin_manager.instances import PluginInstances, PluginSet
 
 Commit: TypeAlias = Callable[[], None]
 
-_LIVE_KEYS = {"aliases", "preload", "pinned", "unload_after", "memory", "plugins", "llama_server"}
+_LIVE_KEYS = {"aliases", "preload", "pinned", "unload_after", "memory", "plugins", "llama_server", "shared_prompts"}
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,13 @@ class ModelSpec:
     config: ModelConfig
     llama_server: Path | None
     plugins: PluginSet
+    shared_prompts: list[JSON]
 
     @classmethod
     def of(cls, name: str, setup: ResolvedConfig, instances: PluginInstances) -> Self:
         config = setup.config.models[name]
-        return cls(config, config.llama_server or setup.config.llama_server, instances.get(name, setup.plugins[name]))
+        program = config.llama_server or setup.config.llama_server
+        return cls(config, program, instances.get(name, setup.plugins[name]), setup.shared_prompts[name])
 
     @property
     def hooks(self) -> HookRunner:

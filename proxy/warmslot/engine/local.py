@@ -109,6 +109,7 @@ class LocalDeployment(Deployment):
         def commit() -> None:
             if successor and self.local is backend:
                 self.local, self._proven = successor, spec
+                successor.share(spec.shared_prompts)
             self._adopt(spec, weights)
 
         return commit
@@ -142,6 +143,7 @@ class LocalDeployment(Deployment):
             on_failure.pop_all()
         is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))
         self.local = backend
+        backend.share(spec.shared_prompts)
         self._launcher, self._proven, self._announced = launcher, spec, launched.capabilities
         self.events["load"] += 1
         if spec is self.spec:

@@ -9,12 +9,15 @@ from warmslot.backends.remote.worker import Worker
 from warmslot.engine.core import Engine
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.remote import RemoteDeployment
+from warmslot.llamacpp.capabilities import Resume
 from warmslot.llamacpp.supervisor import Server
 from warmslot.observability.stats import Stats
 from warmslot.plugin import JSON
 from warmslot.scheduler.state import Phase, Replica, Slot
+from warmslot.snapshots.retention import Tier
 
 _STATES = {Phase.PREFILL: "prefill", Phase.DECODE: "decode", Phase.RELEASING: "brief"}
+_SNAPSHOTS = {Resume.ANYWHERE: "full", Resume.CHECKPOINTS: "checkpoints", Resume.END: "extend-only"}
 
 
 def status(engine: Engine) -> JSON:
@@ -27,8 +30,14 @@ def status(engine: Engine) -> JSON:
         "models": {name: _model(deployment, engine) for name, deployment in engine.deployments.items()},
         "snapshots": {
             "count": len(store.snapshots),
-            "memory": {"bytes": store.sizes[False], "limit": store.limits[False]},
-            "disk": {"bytes": store.sizes[True], "limit": store.limits[True]},
+            **{
+                tier.name.lower(): {
+                    "bytes": store.sizes[tier],
+                    "limit": store.limits[tier],
+                    "written": store.written[tier],
+                }
+                for tier in Tier
+            },
         },
     }
 
@@ -59,7 +68,7 @@ def _running(backend: LocalBackend) -> JSON:
     slots, capabilities = backend.slots, backend.launched.capabilities
     return {
         "context": backend.model.context,
-        "snapshots": "none" if not capabilities.snapshots else "full" if capabilities.rewinds else "extend-only",
+        "snapshots": _SNAPSHOTS[capabilities.saved] if capabilities.snapshots else "none",
         "exact_prompts": backend.model.exact_prompts,
         "build": capabilities.build,
         "lost": {str(feature): loss for feature, loss in slots.checks.lost.items()},

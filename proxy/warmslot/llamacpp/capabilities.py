@@ -36,6 +36,15 @@ CONSEQUENCES = {
 }
 
 
+class Resume(enum.StrEnum):
+    """From where a state can go on."""
+
+    ANYWHERE = "anywhere"
+    CHECKPOINTS = "checkpoints"
+    """From its end, and from the checkpoints that the server made on the way."""
+    END = "end"
+
+
 def describe_loss(feature: Feature, cause: str) -> str:
     return f"`{feature}`: {cause}. {CONSEQUENCES[feature]}"
 
@@ -51,11 +60,22 @@ class Capabilities:
     lost: Mapping[Feature, str] = field(default_factory=dict)
     """The features that failed the self-test, each with how."""
 
-    rewinds: bool = True
-    """Whether a restored slot also serves a prompt that shares only its start."""
+    live: Resume = Resume.ANYWHERE
+    saved: Resume = Resume.ANYWHERE
+    """For a slot, and for one that has been restored."""
 
-    fixed_bytes: int = 0
     token_bytes: float = 128 * 1024
+    state_bytes: int = 0
+    """What a snapshot takes for each token, and for its end and each checkpoint."""
+
+    max_checkpoints: int = 32
+    micro_batch: int = 512
+    efficient_batch: int = 512
+    """These three follow from the flags. A smaller batch than the last costs more for each token."""
+
+    @property
+    def rewinds(self) -> bool:
+        return self.saved is Resume.ANYWHERE
 
     def has(self, feature: Feature) -> bool:
         return self.generates and feature not in self.lost
@@ -69,13 +89,11 @@ class Capabilities:
         pin = {"id_slot": slot} if slot is not None and self.has(Feature.PINS) else {}
         return {"return_progress": self.has(Feature.PROGRESS), **pin}
 
-    def snapshot_size(self, tokens: int) -> int:
-        return round(self.fixed_bytes + tokens * self.token_bytes)
-
     def __str__(self) -> str:
         if not self.snapshots:
             return "no snapshots"
-        return "snapshots" if self.rewinds else "extend-only snapshots"
+        kinds = {Resume.CHECKPOINTS: "snapshots with checkpoints", Resume.END: "extend-only snapshots"}
+        return kinds.get(self.saved, "snapshots")
 
 
 class CapabilitiesFile:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from warmslot.llamacpp import wrapper
-from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
 from warmslot.llamacpp.supervisor import Server
@@ -24,6 +24,9 @@ from warmslot.text import common_length
 PROOF_SECONDS = 900
 """A window of thousands of tokens can take minutes on a CPU."""
 SHORT = 24
+REPLY_TOKENS = 8
+CHECKPOINT_TOKENS = 8
+"""The server makes a checkpoint within this many tokens of a prompt's end."""
 TOLERANCE = 0.02
 """How far a log probability may move. The batches are the same in both runs, so only noise is allowed for."""
 _TEXT = "The harbour froze early that year, and 17 ships lay waiting for the thaw. Nobody kept count. "
@@ -99,9 +102,11 @@ class SelfTest:
         for feature, proof in proofs.items():
             if cause := await self._failure(proof):
                 self._found = replace(self._found, lost={**self._found.lost, feature: cause})
+        if self._found.has(Feature.PINS) and not self._found.snapshots:
+            await self._failure(self._try_resuming)
         return self._found
 
-    async def _failure(self, proof: Callable[[], Awaitable[None]]) -> str | None:
+    async def _failure(self, proof: Callable[[], Awaitable[object]]) -> str | None:
         try:
             async with asyncio.timeout(PROOF_SECONDS):
                 await until(lambda: self._server.up or bool(self._server.failure))
@@ -176,29 +181,46 @@ class SelfTest:
         await self._client.overwrite(0)
 
     async def _try_snapshots(self) -> None:
-        length = self._length
-        words: list[int] = (await self._client.post("/tokenize", {"content": _TEXT}))["tokens"]
-        extended = [words[(index + index // len(words)) % len(words)] for index in range(length + 4)]
-        rewound = extended[:SHORT] + words[:4]
-
-        await self._client.overwrite(0)
-        await self._score(extended[:SHORT])
-        short_size = await self._save()
-        live_rewound = await self._score(rewound)
-        await self._score(extended[:length])
+        prompt, longer, *branches = await self._prompts()
+        # No checkpoint is made during a reply, so its tokens are all that these two differ in.
+        generated = (await self._score(prompt, cold=True, n_predict=1 + REPLY_TOKENS, ignore_eos=True)).generated
+        longer_size = await self._save()
+        cold = await self._score(prompt, cold=True)
         size = await self._save()
-        live, restored = await self._score(extended), await self._score(extended, restore=True)
-        _require(min(live.counts.cached, restored.counts.cached) >= length, "a restored slot is not reused")
+        live, restored = await self._score(longer), await self._score(longer, restore=True)
+        _require(min(live.counts.cached, restored.counts.cached) >= len(prompt), "a restored slot is not reused")
         _require(restored.scores_as(live), "a restored slot gives other log probabilities than a live one")
 
-        restored = await self._score(rewound, restore=True)
-        token_bytes = max(size - short_size, 0) / (length - SHORT)
-        self._found = replace(
-            self._found,
-            rewinds=restored.counts.cached >= SHORT and restored.scores_as(live_rewound),
-            token_bytes=token_bytes,
-            fixed_bytes=max(round(short_size - SHORT * token_bytes), 0),
-        )
+        lives = await self._try_resuming()
+        outcomes = [await self._score(branch, restore=True) for branch in branches]
+        sound = [one if one.scores_as(live) else None for one, live in zip(outcomes, lives, strict=True)]
+        saved = self._resume(*sound) if self._found.live is not Resume.END else Resume.END
+        token_bytes = max(longer_size - size, 0) / max(generated - 1, 1)
+        checkpoints = {one.processed for one in cold.progress if 0 < one.processed < len(prompt)}
+        states = 1 + min(len(checkpoints), 2) * (saved is Resume.CHECKPOINTS)
+        state_bytes = max(round(size - len(prompt) * token_bytes), 0) // states
+        self._found = replace(self._found, saved=saved, token_bytes=token_bytes, state_bytes=state_bytes)
+
+    async def _try_resuming(self) -> list[_Outcome]:
+        """On a live slot. The prompt is evaluated in one call, or a checkpoint would lie at each call's end."""
+        prompt, _, near_end, near_start = await self._prompts()
+        await self._score(prompt, cold=True)
+        outcomes = [await self._score(near_end), await self._score(near_start)]
+        self._found = replace(self._found, live=self._resume(*outcomes))
+        return outcomes
+
+    async def _prompts(self) -> list[list[int]]:
+        """A prompt, one that goes on from it, and two that part from it: near its end, and near its start."""
+        words: list[int] = (await self._client.post("/tokenize", {"content": _TEXT}))["tokens"]
+        longer = [words[(index + index // len(words)) % len(words)] for index in range(self._length + 4)]
+        partings = [[*longer[:at], *[next(word for word in words if word != longer[at])] * 4] for at in (-6, SHORT)]
+        return [longer[:-4], longer, *partings]
+
+    def _resume(self, near_end: _Outcome | None, near_start: _Outcome | None) -> Resume:
+        if near_end and near_start and near_start.counts.cached >= SHORT:
+            return Resume.ANYWHERE
+        is_reused = near_end and near_end.counts.cached >= self._length - CHECKPOINT_TOKENS
+        return Resume.CHECKPOINTS if is_reused else Resume.END
 
     async def _save(self) -> int:
         size = int((await self._client.post("/slots/0?action=save", {"filename": self._file.name}))["n_written"])
@@ -206,11 +228,14 @@ class SelfTest:
             raise OSError(f"{self._file.parent} has no room for a snapshot")
         return size
 
-    async def _score(self, prompt: list[int], *, restore: bool = False) -> _Outcome:
-        if restore:
+    async def _score(
+        self, prompt: list[int], *, restore: bool = False, cold: bool = False, **fields: object
+    ) -> _Outcome:
+        if restore or cold:
             await self._client.overwrite(0)
+        if restore:
             await self._client.post("/slots/0?action=restore", {"filename": self._file.name})
-        return await self._ask(0, prompt=prompt, n_probs=4)
+        return await self._ask(0, prompt=prompt, n_probs=4, **fields)
 
     async def _ask(self, slot: int | None, **fields: object) -> _Outcome:
         outcome, body = _Outcome(), {"n_predict": 1, "temperature": 0, "stream": True, **self._found.fields_for(slot)}

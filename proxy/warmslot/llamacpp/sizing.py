@@ -3,11 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from warmslot.llamacpp.flags import value_of
+from warmslot.llamacpp.flags import number_of, value_of
 from warmslot.llamacpp.layout import Layout
 
 BUFFERS = 0.1
 """Compute buffers, as a share of the weights."""
+CHECKPOINT_FLAGS = ("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints")
+CHECKPOINT_BYTES = 1024**3
+FEWEST_CHECKPOINTS, MOST_CHECKPOINTS = 6, 16
+"""A turn makes up to three. Six serve a regeneration and an edit of the last message, and each three more a turn."""
 _CACHE_TYPE_BYTES = {"f32": 4.0, "q8_0": 1.07, "q5_1": 0.75, "q5_0": 0.69, "q4_1": 0.63, "q4_0": 0.57, "iq4_nl": 0.57}
 
 
@@ -21,11 +25,30 @@ def conversation_tokens(layout: Layout, metadata: Mapping[str, Any]) -> int | No
     return min(total if layout.unified else total // layout.slots, layout.slot_context or total) or None
 
 
+def checkpoints(metadata: Mapping[str, Any], args: Sequence[str]) -> int:
+    """How many a slot keeps: the user's number, or as many as their size allows."""
+    ours = min(max(CHECKPOINT_BYTES // max(state_bytes(metadata, args), 1), FEWEST_CHECKPOINTS), MOST_CHECKPOINTS)
+    return number_of(args, *CHECKPOINT_FLAGS, default=ours)
+
+
+def state_bytes(metadata: Mapping[str, Any], args: Sequence[str]) -> int:
+    """One checkpoint: the recurrent layers' state, or the windows' keys and values. Too high if other layers hide."""
+    layers, interval = _number(metadata, "block_count"), _number(metadata, "full_attention_interval")
+    width = _number(metadata, "ssm.state_size") + _number(metadata, "ssm.conv_kernel")
+    recurrent = 4 * width * _number(metadata, "ssm.inner_size") * (layers - (layers // interval if interval else 0))
+    return recurrent + round(_number(metadata, "attention.sliding_window") * _token_bytes(metadata, args))
+
+
 def server_bytes(weights: int, layout: Layout, metadata: Mapping[str, Any], args: Sequence[str]) -> int:
-    """Counts full attention in every layer, so it is too high for sliding-window and hybrid models."""
+    """Counts full attention in every layer that may have it, so it is too high for sliding-window models."""
+    cache = _token_bytes(metadata, args) * (layout.capacity or _number(metadata, "context_length"))
+    states = layout.slots * (1 + checkpoints(metadata, args)) * state_bytes(metadata, args)
+    return round(weights * (1 + BUFFERS) + cache / max(_number(metadata, "full_attention_interval"), 1) + states)
+
+
+def _token_bytes(metadata: Mapping[str, Any], args: Sequence[str]) -> float:
     heads = _number(metadata, "attention.head_count")
     width = _number(metadata, "attention.key_length") or _number(metadata, "embedding_length") // max(heads, 1)
     values = _number(metadata, "block_count") * (_number(metadata, "attention.head_count_kv") or heads) * width
     types = value_of(args, "-ctk", "--cache-type-k"), value_of(args, "-ctv", "--cache-type-v")
-    token_bytes = values * sum(_CACHE_TYPE_BYTES.get(name or "", 2.0) for name in types)
-    return round(weights * (1 + BUFFERS) + token_bytes * (layout.capacity or _number(metadata, "context_length")))
+    return values * sum(_CACHE_TYPE_BYTES.get(name or "", 2.0) for name in types)

@@ -35,6 +35,9 @@ class Progress:
     def is_done(self) -> bool:
         return self.processed >= self.total
 
+    def fields(self) -> JSON:
+        return {"total": self.total, "cache": self.cached, "processed": self.processed, "time_ms": self.milliseconds}
+
     def timings(self) -> JSON:
         """The prefill's part of a reply's `timings`."""
         return {"cache_n": self.cached, **timing("prompt", self.total - self.cached, self.milliseconds)}

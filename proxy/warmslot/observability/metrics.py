@@ -85,7 +85,9 @@ class _Scrape(Collector):
             for name in _SLOT_STATES:
                 slots.add_metric([model, name], states.count(name))
         yield slots
-        snapshots = GaugeMetricFamily("warmslot_snapshot_bytes", "Snapshots held", labels=["tier"])
+        held = GaugeMetricFamily("warmslot_snapshot_bytes", "Snapshots held", labels=["tier"])
+        written = CounterMetricFamily("warmslot_snapshot_written_bytes", "Snapshots written", labels=["tier"])
         for tier in ("memory", "disk"):
-            snapshots.add_metric([tier], self._status["snapshots"][tier]["bytes"])
-        yield snapshots
+            held.add_metric([tier], self._status["snapshots"][tier]["bytes"])
+            written.add_metric([tier], self._status["snapshots"][tier]["written"])
+        yield from (held, written)

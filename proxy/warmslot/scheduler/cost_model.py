@@ -1,13 +1,17 @@
 """What things cost on this model and this machine, as last measured."""
 
+import time
+from collections import deque
 from dataclasses import dataclass, field
 
-from warmslot.llamacpp.capabilities import Capabilities
+from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.plugin import Reply
 from warmslot.scheduler.prefix import CachedPrefix
 
 DECAY = 0.9
 CALL_SECONDS = 0.001
+TRANSFER_SAMPLES = 4
+TRANSFER_MEMORY_SECONDS = 600
 SAMPLE_TOKENS = 16
 GOOD_SAMPLE_TOKENS = 64
 """Shorter runs say more about a call's overhead than about a rate."""
@@ -34,6 +38,26 @@ class Ewma:
 
 
 @dataclass(slots=True)
+class Transfer:
+    """Seconds a byte, for saves or for restores.
+
+    One that looks too slow is not made, and so would never be measured again. So the best of the latest samples
+    counts, and in time the first guess returns.
+    """
+
+    guess: float = 1e-9
+    _samples: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=TRANSFER_SAMPLES))
+
+    @property
+    def value(self) -> float:
+        recent = [rate for rate, at in self._samples if time.monotonic() - at < TRANSFER_MEMORY_SECONDS]
+        return min(recent if len(recent) == TRANSFER_SAMPLES else [*recent, self.guess])
+
+    def observe(self, seconds: float, size: int) -> None:
+        self._samples.append((seconds / max(size, 1), time.monotonic()))
+
+
+@dataclass(slots=True)
 class CostModel:
     """Each starts from a guess so light that the first measurement replaces it."""
 
@@ -44,19 +68,32 @@ class CostModel:
     """Seconds a generated token."""
     encode: Ewma = field(default_factory=lambda: Ewma(0.01, 0.01))
     """Seconds an image, which its few tokens say little about."""
-    save: Ewma = field(default_factory=lambda: Ewma(0.004, 4e6))
-    """Seconds a byte."""
-    restore: Ewma = field(default_factory=lambda: Ewma(0.004, 4e6))
+    save: Transfer = field(default_factory=Transfer)
+    restore: Transfer = field(default_factory=Transfer)
+    size_error: Ewma = field(default_factory=lambda: Ewma(1, 1))
+    """The size of real snapshots, over what the self-test's figures foretell."""
     tokens_per_byte: Ewma = field(default_factory=lambda: Ewma(25, 100))
     """Tokens a byte of text."""
     reply: Ewma = field(default_factory=lambda: Ewma(100, 0.5))
     """Tokens a reply."""
 
-    def save_seconds(self, tokens: int) -> float:
-        return CALL_SECONDS + self.save.value * self.capabilities.snapshot_size(tokens)
+    def snapshot_bytes(self, content: CachedPrefix) -> int:
+        return round(self._foretold_bytes(content) * self.size_error.value)
 
-    def restore_seconds(self, tokens: int) -> float:
-        return CALL_SECONDS + self.restore.value * self.capabilities.snapshot_size(tokens)
+    def save_seconds(self, content: CachedPrefix) -> float:
+        return CALL_SECONDS + self.save.value * self.snapshot_bytes(content)
+
+    def restore_seconds(self, content: CachedPrefix) -> float:
+        return CALL_SECONDS + self.restore.value * self.snapshot_bytes(content)
+
+    def observe_save(self, content: CachedPrefix, size: int, seconds: float) -> None:
+        self.save.observe(seconds, size)
+        self.size_error.observe(size, self._foretold_bytes(content))
+
+    def _foretold_bytes(self, content: CachedPrefix) -> float:
+        capabilities = self.capabilities
+        states = 1 + len(content.checkpoints) * (capabilities.saved is Resume.CHECKPOINTS)
+        return content.tokens * capabilities.token_bytes + states * capabilities.state_bytes
 
     def observe(self, reply: Reply, prompt: CachedPrefix) -> None:
         timings = reply.extra.get("timings", {})

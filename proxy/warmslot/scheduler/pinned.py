@@ -1,5 +1,6 @@
 """Placement where snapshots work: Warmslot chooses each slot, saves what it evicts, and restores what it needs."""
 
+import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,11 @@ from warmslot.scheduler.planner import FEW_TOKENS, NEIGHBOURS, Planner
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
 from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
+
+BRANCH_TOKENS = 48
+"""A resume point must be this far beyond the one before it."""
+BRANCH_RETURN = 2
+"""Its first use must save this many times what making it costs."""
 
 
 class PinnedScheduler(Scheduler):
@@ -20,10 +26,20 @@ class PinnedScheduler(Scheduler):
         saved = [(shared, snapshot.content) for shared, snapshot in self._snapshots.nearest(content, 1)]
         return [*super().nearest(content), *saved]
 
+    def saved_tokens(self, content: CachedPrefix) -> int:
+        planner = PinnedPlanner(Job(content=content), 0, self.costs, self._snapshots)
+        return max((reused for reused, _ in planner.sources(())), default=0)
+
     def _plan(self, job: Job, now: float, targets: list[Slot], holders: list[Slot]) -> Plan | None:
         planner = PinnedPlanner(job, now, self.costs, self._snapshots)
         plan = planner.best(targets, [slot for slot in holders if not slot.job])
-        return None if planner.prefers_waiting(plan, holders) else plan
+        if planner.awaits_branch(plan, holders) or planner.prefers_waiting(plan, holders):
+            return None
+        if job.can_cut and not self.costs.capabilities.rewinds:
+            shared, known = max(self.nearest(job.content), key=lambda pair: pair[0], default=(0, job.content))
+            plan.is_own_branch = known.conversation_key == job.content.conversation_key
+            job.branches = sorted({*job.branches, *planner.branches(plan, shared)})
+        return plan
 
 
 @dataclass
@@ -32,19 +48,53 @@ class PinnedPlanner(Planner):
 
     def best(self, targets: Iterable[Slot], holders: Iterable[Slot]) -> Plan:
         """The cheapest plan on one of the idle `targets`. Idle `holders` may be copied."""
-        sources = list(self._sources(holders))
-        return min((plan for slot in targets for plan in self._plans(slot, sources)), key=_merit)
+        sources = list(self.sources(holders))
+        plans = (plan for slot in targets for plan in self._plans(slot, sources))
+        # With the `affinity` plugin off, reuse has no price, and only settles ties.
+        return min(plans, key=lambda plan: (plan.cost, -plan.reused))
+
+    def sources(self, holders: Iterable[Slot]) -> Iterator[tuple[int, Snapshot | Slot]]:
+        """The best snapshot, and the best of the `holders` to copy, each with the tokens that it would give."""
+        groups: tuple[Iterable[Snapshot | Slot], ...] = self.snapshots.relatives(self.job.content, NEIGHBOURS), holders
+        for group in groups:
+            if found := [(self._reusable(one.content, self.costs.capabilities.saved), one) for one in group]:
+                yield max(found, key=lambda pair: pair[0])
+
+    def branches(self, plan: Plan, shared: int) -> Iterator[int]:
+        """Where to make resume points: where prompts are likely to part, and where this one does from a known one."""
+        content, last = self.job.content, plan.reused
+        for length in sorted({self.job.preamble, self.job.rewritten_from, min(shared, content.history_length)}):
+            if self._is_worth_a_branch(content, last, length):
+                last = content.tokens_in(length)
+                yield length
+
+    def awaits_branch(self, plan: Plan, holders: Iterable[Slot]) -> bool:
+        """Whether a running prefill will leave a resume point for this job. It is asked for one, if there is time."""
+        content = self.job.content
+        for holder in () if self.job.no_cache else (slot.job for slot in holders if slot.job):
+            shared = min(holder.content.shared_with(content), content.history_length, holder.content.history_length)
+            coming = max(
+                (holder.content.tokens_in(length) for length in holder.branches if length <= shared), default=0
+            )
+            can_stop = holder.can_cut and holder.phase is Phase.PREFILL and shared > holder.sent
+            if can_stop and self._is_worth_a_branch(holder.content, max(coming, plan.reused), shared):
+                bisect.insort(holder.branches, shared)
+            elif coming < plan.reused + BRANCH_TOKENS:
+                continue
+            self.job.patient_since = self.now
+            return True
+        return False
 
     def can_share(self, holder: Job) -> bool:
         capabilities = self.costs.capabilities
         return capabilities.rewinds and capabilities.has(Feature.PROGRESS) and holder.phase is Phase.PREFILL
 
-    def _sources(self, holders: Iterable[Slot]) -> Iterator[tuple[int, Snapshot | Slot]]:
-        saved = [snapshot for _, snapshot in self.snapshots.nearest(self.job.content, NEIGHBOURS)]
-        groups: tuple[Iterable[Snapshot | Slot], ...] = (saved, holders)
-        for group in groups:
-            if found := [(self._reusable(source.content, live=False), source) for source in group]:
-                yield max(found, key=lambda pair: pair[0])
+    def _is_worth_a_branch(self, content: CachedPrefix, reached: int, length: int) -> bool:
+        tokens, costs = content.tokens_in(length), self.costs
+        images = content.images_from(0) - content.images_from(length) if tokens - reached > FEW_TOKENS else 0
+        gain = (tokens - reached) * costs.prefill.value + (images * costs.encode.value if not reached else 0)
+        is_far = tokens - reached >= BRANCH_TOKENS
+        return is_far and gain > BRANCH_RETURN * costs.save_seconds(CachedPrefix("", b"", tokens))
 
     def _plans(self, slot: Slot, sources: list[tuple[int, Snapshot | Slot]]) -> Iterator[Plan]:
         yield (in_place := self.in_place(slot))
@@ -57,18 +107,18 @@ class PinnedPlanner(Planner):
         costs, held, source = self.costs, plan.displaced, plan.source
         stalled = 1 + plan.slot.replica.running
         if source and source.content:
-            plan.cost += costs.restore_seconds(source.content.tokens) * stalled
+            plan.cost += costs.restore_seconds(source.content) * stalled
             if isinstance(source, Slot):
-                plan.cost += costs.save_seconds(source.content.tokens) * (1 + source.replica.running)
+                plan.cost += costs.save_seconds(source.content) * (1 + source.replica.running)
         if not held or evicted < min(FEW_TOKENS, held.tokens):
             return recovery
-        saving = costs.save_seconds(held.tokens) * stalled
-        is_saved = self.snapshots.covers(held, exactly=not costs.capabilities.rewinds)
-        plan.save = not is_saved and (2 * evicted >= held.tokens or saving < recovery)
-        plan.cost += saving if plan.save else 0.0
-        return min(recovery, costs.restore_seconds(held.tokens)) if plan.save or is_saved else recovery
-
-
-def _merit(plan: Plan) -> tuple[float, int]:
-    """With the `affinity` plugin off, reuse has no price, and only settles ties."""
-    return plan.cost, -plan.reused
+        if not self.snapshots.covering(held, exactly=not costs.capabilities.rewinds):
+            if self.job.content.goes_on_from(held) and not source:
+                return 0.0  # Only its last reply is lost, which this very request rewrites.
+            saving = costs.save_seconds(held) * stalled
+            plan.save = 2 * evicted >= held.tokens or saving < recovery
+            if not plan.save:
+                plan.skips_save = True
+                return recovery
+            plan.cost += saving
+        return min(recovery, costs.restore_seconds(held))

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from warmslot.llamacpp.capabilities import Resume
 from warmslot.plugin import SlotOption
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.prefix import CachedPrefix, shiftable_length
+from warmslot.scheduler.resume import resume_point
 from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot
 
 NEIGHBOURS = 3
@@ -17,6 +19,8 @@ SLOWDOWN = 0.5
 PATIENCE = 2.0
 """A job stops waiting for a busy slot after this many times what its best other plan would cost."""
 MAX_AGE = 1e6
+STEP_SECONDS = 0.5
+"""A long prefill stops this often, to let other requests in."""
 SHIFT_LENIENCY = 0.75
 """The server measures runs in tokens and we in bytes, and a run that we miss costs more than one that it does."""
 QUESTION_TOKENS = 256
@@ -36,7 +40,8 @@ class Planner:
 
     def in_place(self, slot: Slot) -> Plan:
         """The plan that starts from what the slot holds. If it is busy, from what it will hold."""
-        return self._priced(Plan(slot=slot, reused=self._reusable(slot.content, live=True), displaced=slot.content))
+        reused = self._reusable(slot.content, self.costs.capabilities.live)
+        return self._priced(Plan(slot=slot, reused=reused, displaced=slot.content))
 
     def can_share(self, holder: Job) -> bool:
         """Whether a running job could stop after its prefill, so that its prompt is saved for others."""
@@ -74,16 +79,13 @@ class Planner:
             return False
         return job.content.images_from(holder.content.shared_with(job.content)) < plan.images
 
-    def _reusable(self, held: CachedPrefix | None, *, live: bool) -> int:
+    def _reusable(self, held: CachedPrefix | None, resume: Resume) -> int:
         if held is None or self.job.no_cache:
             return 0
-        shared = held.shared_with(self.job.content)
         if self.job.shift_tokens and held.scope == self.job.content.scope:
             chunk = math.ceil(SHIFT_LENIENCY * self.job.shift_tokens * len(held.text) / max(held.tokens, 1))
-            shared = shiftable_length(held.text, self.job.content.text, max(chunk, 1))
-        # A live slot has checkpoints to rewind to, which a snapshot lacks. They are in its own conversation.
-        is_own = live and held.conversation_key == self.job.content.conversation_key
-        return held.tokens_in(shared) if self.costs.capabilities.rewinds or is_own or shared == len(held.text) else 0
+            return held.tokens_in(shiftable_length(held.text, self.job.content.text, max(chunk, 1)))
+        return resume_point(held, self.job.content, resume).tokens
 
     def _priced(self, plan: Plan) -> Plan:
         job, slot, held = self.job, plan.slot, plan.displaced
@@ -118,7 +120,8 @@ class Planner:
         """Add the encoding that the plan needs. Returns how many images it evicts."""
         held = plan.displaced
         basis = plan.source.content if plan.source else held
-        shared = basis.shared_with(self.job.content) if basis and plan.reused else 0
+        resume = self.costs.capabilities.saved if plan.source else self.costs.capabilities.live
+        shared = resume_point(basis, self.job.content, resume).length if plan.reused else 0
         plan.images = self._images_to_encode(plan.slot.replica, shared)
         plan.cost += plan.images * self.costs.encode.value
         return held.images_from(0 if plan.source else shared) if held else 0
@@ -129,7 +132,8 @@ class Planner:
     def _contention(self, slot: Slot) -> float:
         """What it costs to run beside the jobs of the server's other slots."""
         others = [job for job in slot.replica.jobs if job is not slot.job and job.phase is not Phase.RELEASING]
-        backlog = sum(self._prefill_left(job) for job in others if job.phase is Phase.PREFILL)
+        prefills = [(self._prefill_left(job), job.yields) for job in others if job.phase is Phase.PREFILL]
+        backlog = sum(min(left, STEP_SECONDS) if yields else left for left, yields in prefills)
         return backlog + SLOWDOWN * len(others) * self._decode_left(self.job)
 
     def _prefill_left(self, job: Job) -> float:

@@ -3,8 +3,8 @@
 import bisect
 import itertools
 import operator
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
 
 import orjson
 
@@ -12,6 +12,17 @@ from warmslot.scheduler.media import WEIGHT
 from warmslot.text import common_length
 
 T = TypeVar("T")
+
+MAX_DEPTH = 16
+SHARED_SCOPE = "shared"
+"""Of the prompts that the operator has declared, which every scope may reuse. No caller's scope is spelled so."""
+
+
+class Point(NamedTuple):
+    """A position in a text."""
+
+    length: int
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +38,21 @@ class CachedPrefix:
 
     media_tokens: int = 0
     """The part of `tokens` that images and sounds take."""
+
+    tail: int = 0
+    """The bytes after the history: the generation prompt and the reply, which the next turn may rewrite."""
+
+    checkpoints: tuple[Point, ...] = ()
+    """Those that the server is thought to keep. See `resume`."""
+
+    @property
+    def history_length(self) -> int:
+        return len(self.text) - self.tail
+
+    @property
+    def scopes(self) -> list[str]:
+        """Whose states it may start from. Declared prompts are evaluated without adapters."""
+        return [self.scope] if "\0" in self.scope or self.scope == SHARED_SCOPE else [self.scope, SHARED_SCOPE]
 
     @property
     def owner(self) -> str:
@@ -53,15 +79,19 @@ class CachedPrefix:
     def counted(self, tokens: int) -> "CachedPrefix":
         """With the server's own count. Images are what an estimate most likely got wrong."""
         media = min(max(self.media_tokens + tokens - self.tokens, 1), tokens) if self.media_tokens else 0
-        return CachedPrefix(self.scope, self.text, tokens, self.conversation_key, media)
+        return replace(self, tokens=tokens, media_tokens=media)
 
     def extended(self, text: bytes, tokens: int) -> "CachedPrefix":
-        return CachedPrefix(
-            self.scope, self.text + text, self.tokens + tokens, self.conversation_key, self.media_tokens
-        )
+        return replace(self, text=self.text + text, tokens=self.tokens + tokens, tail=self.tail + len(text))
+
+    def goes_on_from(self, earlier: "CachedPrefix") -> bool:
+        """Whether it is a later turn of the same conversation. The last reply may have been rewritten meanwhile."""
+        is_later = self.history_length > earlier.history_length or self.text.startswith(earlier.text)
+        return is_later and self.scope == earlier.scope and earlier.shared_with(self) >= earlier.history_length
 
     def shared_with(self, other: "CachedPrefix") -> int:
-        return common_length(self.text, other.text) if self.scope == other.scope else 0
+        """How many of its bytes `other` may reuse."""
+        return common_length(self.text, other.text) if self.scope in other.scopes else 0
 
 
 def shiftable_length(held: bytes, wanted: bytes, chunk: int) -> int:
@@ -96,19 +126,38 @@ class PrefixIndex(Generic[T]):
             bisect.insort(self._sorted, entry)
 
     def nearest(self, content: CachedPrefix, count: int) -> list[tuple[int, T]]:
-        """Up to `count` items of the same scope with the bytes that they share, most first."""
-        at = bisect.bisect_left(self._sorted, (content.scope, content.text))
+        """Up to `count` items that `content` may start from, with the bytes that they share, most first."""
         matches = [
             (shared, item)
-            for scope, text, _, item in self._sorted[max(at - count, 0) : at + count]
-            if scope == content.scope and (shared := common_length(text, content.text))
+            for scope in content.scopes
+            for text, item in self._around(scope, content.text, count, count)
+            if (shared := common_length(text, content.text))
         ]
         return sorted(matches, key=operator.itemgetter(0), reverse=True)[:count]
 
-    def covers(self, content: CachedPrefix, *, exactly: bool) -> bool:
-        """Whether some item's text is `content`'s, or, unless `exactly`, starts with it."""
-        at = bisect.bisect_left(self._sorted, (content.scope, content.text))
-        return any(
-            scope == content.scope and (text == content.text if exactly else text.startswith(content.text))
-            for scope, text, *_ in self._sorted[at : at + 1]
-        )
+    def relatives(self, content: CachedPrefix, count: int) -> list[T]:
+        """The `nearest`, and at each earlier point where texts part from `content`, the one that sorts last before it.
+
+        So they include the items whose whole text `content` starts with, which need not be its neighbours.
+        """
+        found = [item for _, item in self.nearest(content, count)]
+        for scope in content.scopes:
+            start = content.text
+            for _ in range(MAX_DEPTH):
+                if not start or not (before := self._around(scope, start + b"\0", 1, 0)):
+                    break
+                found.append(before[0][1])
+                shared = common_length(start, before[0][0])
+                start = start[: shared - (shared == len(before[0][0]))]
+        return list(dict.fromkeys(found))
+
+    def covering(self, content: CachedPrefix, *, exactly: bool) -> T | None:
+        """An item whose text is `content`'s, or, unless `exactly`, starts with it."""
+        for text, item in self._around(content.scope, content.text, 0, 1):
+            if text == content.text if exactly else text.startswith(content.text):
+                return item
+        return None
+
+    def _around(self, scope: str, text: bytes, before: int, after: int) -> list[tuple[bytes, T]]:
+        at = bisect.bisect_left(self._sorted, (scope, text))
+        return [(text, item) for its, text, _, item in self._sorted[max(at - before, 0) : at + after] if its == scope]

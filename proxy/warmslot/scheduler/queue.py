@@ -36,6 +36,8 @@ class Scheduler(abc.ABC):
         self.costs = costs
         self.replicas: list[Replica] = []
         self.waiting: dict[Job, None] = {}
+        self.rewrites_turns = False
+        """Whether the template has been seen to rewrite turns before the last, as some do when a tool loop ends."""
         self._holders: PrefixIndex[Slot] = PrefixIndex()
         self._idle: SortedKeyList[Slot, tuple[float, int, int]] = SortedKeyList(key=disuse)
         self._by_load: SortedKeyList[Replica, tuple[int, int]] = SortedKeyList(key=_load)
@@ -67,6 +69,10 @@ class Scheduler(abc.ABC):
     def nearest(self, content: CachedPrefix) -> list[tuple[int, CachedPrefix]]:
         """The cached prefixes that start most like `content`, with the bytes shared."""
         return [(shared, slot.content) for shared, slot in self._holders.nearest(content, 1) if slot.content]
+
+    def saved_tokens(self, content: CachedPrefix) -> int:
+        """How much of it a snapshot would give."""
+        return 0
 
     def submit(self, job: Job) -> None:
         self.waiting[job] = None

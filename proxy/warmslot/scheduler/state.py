@@ -44,6 +44,25 @@ class Job:
     pooling: bool = False
     """Embeddings and their kin. The server spreads their inputs over any slots, so only they share its replica."""
 
+    can_cut: bool = False
+    """Whether its prompt is known, so that its start can be evaluated by itself."""
+
+    preamble: int = 0
+    """The length of its system prompt and tools, after which conversations part."""
+
+    rewritten_from: int = 0
+    """Where the template is likely to start rewriting, some turns from now."""
+
+    branches: list[int] = field(default_factory=list)
+    """The lengths at which its prefill has still to stop, for a snapshot."""
+
+    sent: int = 0
+    """How much of its text the server has been given."""
+
+    yields: bool = False
+    """Whether its prefill goes in steps if it is long."""
+
+    is_stepping: bool = False
     phase: Phase = Phase.PREFILL
     unevaluated: int = 0
     unencoded: int = 0
@@ -116,6 +135,12 @@ class Plan:
 
     save: bool = False
     """Whether what the slot holds is worth a snapshot."""
+
+    skips_save: bool = False
+    """It would be, but for what the save costs."""
+
+    is_own_branch: bool = False
+    """Whether the prompt parts from an earlier one of its own conversation."""
 
     displaced: CachedPrefix | None = None
 

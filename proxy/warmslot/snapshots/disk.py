@@ -1,35 +1,31 @@
-"""Snapshots on disk: format 1.
+"""Snapshots on disk.
 
-`NAME.kv` is the server's own file. `NAME.json`, its manifest, says what it holds, what it is valid for, and its
-size and checksum. That file is written last and removed first, so a snapshot is whole or absent.
+`NAME.kv` is the server's own file. `NAME.json`, its manifest, says what it holds, what it is valid for, and its size
+and checksum. The manifest is written last and removed first, so a snapshot is whole or absent.
+
+Format 2 adds resume points, what eviction weighs, and a checksum of the manifest itself. Format 1 is still read.
 """
 
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import orjson
 import xxhash
 
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.plugin import JSON
+from warmslot.scheduler.prefix import CachedPrefix, Point
 from warmslot.scheduler.state import Snapshot
+from warmslot.snapshots.retention import StoredSnapshot, Tier
 
-FORMAT = 1
-FOLDER = f"snapshots/v{FORMAT}"
+FORMAT = 2
+FOLDER = "snapshots/v1"
+MAX_AGE_SECONDS = 30 * 86400
+GUESSED_TOKEN_SECONDS = 0.002
 _CHUNK = 4 * 1024**2
-
-
-@dataclass(slots=True, eq=False, kw_only=True)
-class StoredSnapshot(Snapshot):
-    model: str
-    fingerprint: str
-    size: int
-    used: float
-    checksum: str = ""
-    on_disk: bool = False
 
 
 def checksum(path: Path) -> str:
@@ -51,19 +47,22 @@ class DiskTier:
 
     def read(self) -> list[StoredSnapshot]:
         """The whole snapshots, least recently used first."""
-        snapshots = [snapshot for manifest in self.folder.glob("*.json") for snapshot in self._parse(manifest)]
+        snapshots = [snapshot for manifest in self.folder.glob("*.json") for snapshot in _parse(manifest)]
         return sorted(snapshots, key=lambda snapshot: snapshot.used)
 
     def open(self) -> list[StoredSnapshot]:
         """As `read`, and removes what a crash left. The caller holds the state folder's lock."""
-        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self.make_folder()
         snapshots = self.read()
         whole = {snapshot.name for snapshot in snapshots}
         for path in self.folder.iterdir():
             if path.is_file() and (path.stem not in whole or path.suffix == ".part"):
                 path.unlink()
         return snapshots
+
+    def make_folder(self) -> None:
+        for folder in (self.folder.parents[1], self.folder.parent, self.folder):
+            folder.mkdir(mode=0o700, exist_ok=True)
 
     def reserve(self, snapshot: Snapshot) -> Path:
         """Make the file that the server, or `copy_in`, is to fill."""
@@ -75,53 +74,63 @@ class DiskTier:
         self.write_manifest(snapshot)
 
     def write_manifest(self, snapshot: StoredSnapshot) -> None:
-        # No fsync: after a power cut the checksum finds what was lost.
+        # No fsync: after a power cut the checksums find what was lost.
         content = snapshot.content
-        fields = {
-            "format": FORMAT,
-            "model": snapshot.model,
-            "fingerprint": snapshot.fingerprint,
-            "size": snapshot.size,
-            "checksum": snapshot.checksum,
-            "scope": content.scope,
-            "topic": content.conversation_key,
-            "tokens": content.tokens,
-            "media_tokens": content.media_tokens,
-            "text": content.text.decode(errors="ignore"),
-        }
+        fields = {name: getattr(snapshot, name) for name in ("model", "fingerprint", "size", "checksum")}
+        fields |= {name: getattr(snapshot, name) for name in ("seconds", "returns", "is_branch")}
+        fields |= {name: getattr(content, name) for name in ("scope", "tokens", "media_tokens", "tail")}
+        fields |= {"topic": content.conversation_key, "text": content.text.decode(errors="ignore")}
+        fields |= {"format": FORMAT, "checkpoints": list(map(list, content.checkpoints))}
         scratch = self.data(snapshot).with_suffix(".part")
         scratch.touch(0o600)
-        scratch.write_bytes(orjson.dumps(fields))
+        scratch.write_bytes(orjson.dumps(fields | {"digest": _digest(fields)}))
         scratch.replace(scratch.with_suffix(".json"))
         self.touch(snapshot)
 
     def touch(self, snapshot: StoredSnapshot) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self.data(snapshot).with_suffix(".json"), (snapshot.used, snapshot.used))
+        used = time.time() - (time.monotonic() - snapshot.used)
+        with contextlib.suppress(OSError, OverflowError):
+            os.utime(self.data(snapshot).with_suffix(".json"), (used, used))
 
     def remove(self, snapshot: Snapshot) -> None:
         for suffix in (".json", ".kv", ".part"):
             with contextlib.suppress(OSError):
                 self.data(snapshot).with_suffix(suffix).unlink()
 
-    def _parse(self, manifest: Path) -> Iterator[StoredSnapshot]:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            fields = orjson.loads(manifest.read_bytes())
-            if fields["format"] == FORMAT and manifest.with_suffix(".kv").stat().st_size == fields["size"]:
-                text = fields["text"].encode()
-                yield StoredSnapshot(
-                    CachedPrefix(
-                        str(fields["scope"]),
-                        text,
-                        int(fields["tokens"]),
-                        str(fields["topic"]),
-                        int(fields.get("media_tokens", 0)),
-                    ),
-                    manifest.stem,
-                    model=str(fields["model"]),
-                    fingerprint=str(fields["fingerprint"]),
-                    size=fields["size"],
-                    checksum=fields["checksum"],
-                    used=manifest.stat().st_mtime,
-                    on_disk=True,
-                )
+
+def _parse(manifest: Path) -> Iterator[StoredSnapshot]:
+    """Nothing, if it is damaged. One that merely can't be read now raises OSError, so that it is not removed."""
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+        fields = orjson.loads(manifest.read_bytes())
+        digest = fields.pop("digest", None)
+        is_sound = digest == _digest(fields) if digest else fields["format"] == 1
+        if not is_sound or fields["format"] > FORMAT or manifest.with_suffix(".kv").stat().st_size != fields["size"]:
+            return
+        content = CachedPrefix(
+            str(fields["scope"]),
+            fields["text"].encode(),
+            int(fields["tokens"]),
+            str(fields["topic"]),
+            int(fields.get("media_tokens", 0)),
+            fields.get("tail", 0),
+            tuple(Point(*point) for point in fields.get("checkpoints", ())),
+        )
+        # The wall clock may have been set since, in either direction.
+        age = min(max(time.time() - manifest.stat().st_mtime, 0), MAX_AGE_SECONDS)
+        yield StoredSnapshot(
+            content,
+            manifest.stem,
+            model=str(fields["model"]),
+            fingerprint=str(fields["fingerprint"]),
+            size=fields["size"],
+            checksum=fields["checksum"],
+            seconds=fields.get("seconds", content.tokens * GUESSED_TOKEN_SECONDS),
+            returns=fields.get("returns", 0),
+            is_branch=fields.get("is_branch", False),
+            used=time.monotonic() - age,
+            tier=Tier.DISK,
+        )
+
+
+def _digest(fields: JSON) -> str:
+    return xxhash.xxh3_64_hexdigest(orjson.dumps(fields))

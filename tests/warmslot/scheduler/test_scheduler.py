@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
@@ -22,7 +22,9 @@ class Bench:
     def __init__(self, slots=2, replicas=1, pool=None, token_bytes=1000, snapshots=True, rewinds=True):
         lost = {} if snapshots else {Feature.SNAPSHOTS: ""}
         self.snapshots = PrefixIndex()
-        costs = CostModel(Capabilities(token_bytes=token_bytes, lost=lost, rewinds=rewinds))
+        costs = CostModel(
+            Capabilities(token_bytes=token_bytes, lost=lost, saved=Resume.ANYWHERE if rewinds else Resume.END)
+        )
         self.scheduler = PinnedScheduler(costs, self.snapshots) if snapshots else ServerManagedScheduler(costs)
         self.now = 0.0
         for _ in range(replicas):

@@ -4,12 +4,14 @@ import abc
 import contextlib
 import copy
 import functools
+import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 from warmslot.backends.local.crashes import CrashTracker
+from warmslot.backends.local.cuts import preamble_length
 from warmslot.backends.local.endpoints import check_served
 from warmslot.backends.local.idle_prefill import IdlePrefill
 from warmslot.backends.local.launcher import RunningServers
@@ -26,8 +28,9 @@ from warmslot.observability.misses import MissAnalyzer
 from warmslot.pipeline.backend import Backend
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Generation
-from warmslot.plugin import Turn
+from warmslot.plugin import JSON, Turn
 from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.prompts.media import Media
 from warmslot.prompts.model import ServedModel
 from warmslot.prompts.renderer import Renderer
 from warmslot.prompts.token_counts import TokenCounts
@@ -37,6 +40,9 @@ from warmslot.scheduler.prefix import CachedPrefix
 from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Job, Plan, Slot
 from warmslot.snapshots.store import SnapshotStore
+from warmslot.tasks import Tasks
+
+log = logging.getLogger(__name__)
 
 REPLY_TOKENS = 512
 """How much of a unified KV cache is reserved for a reply at first. It takes more as it grows."""
@@ -84,6 +90,8 @@ class LocalBackend(Backend):
         # Progress is reported for each batch. Without it, a whole prompt passes in silence.
         silent_tokens = launched.batch_tokens if launched.capabilities.has(Feature.PROGRESS) else self.model.context
         self._monitor = Monitor(slots, config.max_memory, silent_tokens)
+        self._housekeeping = Tasks()
+        self._housekeeping.spawn(self._housekeep())
 
     def __str__(self) -> str:
         layout, replicas = self.launched.layout, len(self.launched.servers)
@@ -109,6 +117,8 @@ class LocalBackend(Backend):
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[SlotLease]:
         job = await self._job(ctx.generation.turn) if ctx.generation else self._pooling_job()
+        if ctx.generation and ctx.endpoint.has_prompt:
+            self._allow_cuts(job, ctx.generation.turn)
         job.exclusive, job.priority = ctx.is_retry, functools.partial(self.model.hooks.prioritize, ctx.request)
         # A retry keeps its place in the queue. A further batch does not, so that chats get their turn.
         queued = time.monotonic()
@@ -143,6 +153,11 @@ class LocalBackend(Backend):
         self.slots.events["retry"] += 1
         return True
 
+    def share(self, prompts: Sequence[JSON]) -> None:
+        """Take the model's `shared_prompts`, in place of any earlier ones."""
+        if prompts:
+            log.warning("%s: `shared_prompts` needs snapshots, which do not work here.", self.model.name)
+
     async def get(self, path: str) -> Any:
         return await (await self.slots.live_server()).client.get(path)
 
@@ -165,12 +180,14 @@ class LocalBackend(Backend):
 
     async def save_all(self) -> None:
         """Before the servers end."""
+        await self._housekeeping.cancel()
         for slot in list(self.slots.idle_work):
             self.slots.stop_idle_work(slot)
         await self.slots.tasks.wait()
 
     async def close(self) -> None:
         await self._monitor.stop()
+        await self._housekeeping.cancel()
         await self.slots.tasks.cancel()
         await self.launched.stop()
 
@@ -183,9 +200,15 @@ class LocalBackend(Backend):
     @abc.abstractmethod
     async def _erase(self, slot: Slot) -> None: ...
 
+    async def _housekeep(self) -> None:
+        """Runs for as long as the model is loaded."""
+        return
+
     async def _job(self, turn: Turn) -> Job:
         model, launched, request, prompt = self.model, self.launched, turn.request, turn.prompt
-        content = model.counts.content(request, prompt.text)
+        content = replace(
+            model.counts.content(request, prompt.text), tail=len(Media.of(request.body).weighted(prompt.opening))
+        )
         max_tokens = model.context if request.max_tokens is None else request.max_tokens
         # The server knows nothing of a cap on one conversation's share of a unified KV cache.
         if model.context < launched.servers[0].context and not await model.fits(request, prompt, max_tokens):
@@ -205,6 +228,20 @@ class LocalBackend(Backend):
             hint=request.slot_hint,
         )
 
+    def _allow_cuts(self, job: Job, turn: Turn) -> None:
+        """Token ids have no text to cut, and a cut prompt would lose the runs that `--cache-reuse` moves."""
+        request, capabilities = turn.request, self.launched.capabilities
+        given = request.body.get("prompt") if request.kind == "completion" else ""
+        is_text = isinstance(given, str | dict)
+        job.can_cut = is_text and capabilities.snapshots and not (job.no_cache or job.shift_tokens)
+        job.yields = job.can_cut and self.launched.layout.slots > 1
+        if job.can_cut and not capabilities.rewinds:
+            job.preamble = preamble_length(request, turn.prompt)
+            starts_loop = request.body.get("tools") and request.messages and request.messages[-1]["role"] == "user"
+            job.rewritten_from = (
+                job.content.history_length if starts_loop and self.slots.scheduler.rewrites_turns else 0
+            )
+
     def _pooling_job(self) -> Job:
         """The watchdog allows a job the time that its tokens could take."""
         tokens = min(self.launched.batch_tokens, self.model.context)
@@ -221,7 +258,16 @@ class LocalBackend(Backend):
             turn, lease.job, lease.plan, self.model, restored=lease.restored, quotes=ctx.may_quote
         )
         is_ours = lease.held and not lease.slot.job and lease.slot.content is lease.held
-        if is_ours and turn.reply.finish_reason and not generation.stop and costs.capabilities.has(Feature.PINS):
+        if (
+            is_ours
+            and lease.slot.content
+            and turn.reply.finish_reason
+            and not generation.stop
+            and costs.capabilities.has(Feature.PINS)
+        ):
             IdlePrefill(
-                self.slots, lease.slot, functools.partial(plan_slices, generation, self.model, costs), prefilled
+                self.slots,
+                lease.slot,
+                functools.partial(plan_slices, generation, lease.slot.content, self.model, self.slots.scheduler),
+                prefilled,
             )

@@ -3,25 +3,16 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
 
+from warmslot.backends.local.prefill import Prefiller, Slice
 from warmslot.backends.local.slot_manager import SlotManager
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
-from warmslot.plugin import JSON
 from warmslot.scheduler.prefix import CachedPrefix
 from warmslot.scheduler.state import Slot
 
 DELAY_SECONDS = 0.02
 """A client that sends its next turn at once should find the server doing nothing else."""
-
-
-@dataclass(frozen=True, slots=True)
-class Slice:
-    """A prompt that reaches one batch further than the one before."""
-
-    prompt: str | JSON
-    content: CachedPrefix
 
 
 class IdlePrefill:
@@ -48,10 +39,10 @@ class IdlePrefill:
         if not self._is_evaluating:
             self._task.cancel()
 
-    async def finish(self, client: Client) -> CachedPrefix | None:
+    async def finish(self, client: Client, held: CachedPrefix) -> CachedPrefix | None:
         """Do all that is left in one go. The caller holds the slot."""
         slices = list(await self._plan())
-        return await _evaluate(client, self._slot.id, slices[-1]) if slices else None
+        return await self._evaluate(client, slices[-1], held) if slices else None
 
     async def _run(self) -> None:
         try:
@@ -74,10 +65,10 @@ class IdlePrefill:
         if self._is_cancelled or not scheduler.has_room(slot, piece.content) or not (job := scheduler.borrow(slot)):
             return None
         job.reserved_tokens = piece.content.tokens
+        content, held, self._is_evaluating = None, job.content, True
         scheduler.hold(slot, piece.content)
-        content, self._is_evaluating = None, True
         try:
-            content = await _evaluate(slots.client_of(slot), slot.id, piece)
+            content = await self._evaluate(slots.client_of(slot), piece, held)
             slots.events["idle_slice"] += 1
         finally:
             # Releasing may grant the slot, which cancels this work: that must not interrupt this very task.
@@ -85,9 +76,5 @@ class IdlePrefill:
             self._is_evaluating = False
         return content
 
-
-async def _evaluate(client: Client, slot: int, piece: Slice) -> CachedPrefix:
-    body: JSON = {"prompt": piece.prompt, "n_predict": 0, "id_slot": slot, "cache_prompt": True}
-    body |= {"lora": adapters} if (adapters := piece.content.adapters) else {}
-    answer = await client.post("/completion", body | {"response_fields": ["tokens_evaluated"]})
-    return piece.content.counted(answer["tokens_evaluated"])
+    async def _evaluate(self, client: Client, piece: Slice, held: CachedPrefix) -> CachedPrefix:
+        return (await Prefiller(client, self._slot.id, self._slots.costs.capabilities).evaluate(piece, held))[0]

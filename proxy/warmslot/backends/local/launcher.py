@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import orjson
@@ -15,7 +15,7 @@ import xxhash
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError, SetupError
 from warmslot.file_watch import stamps_of
-from warmslot.llamacpp import wrapper
+from warmslot.llamacpp import sizing, wrapper
 from warmslot.llamacpp.advice import Machine, advice
 from warmslot.llamacpp.binary import Binary, command_of
 from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
@@ -32,6 +32,7 @@ from warmslot.provision.weights import Weights
 log = logging.getLogger(__name__)
 
 PROBE_TOKENS = 48
+CPU_BATCH = 128
 WINDOW_SLACK = 320
 """A sliding-window cache keeps a micro-batch more than its window, rounded up to 256."""
 _THREAD_FLAGS = ("-t", "--threads", "-tb", "--threads-batch")
@@ -158,7 +159,7 @@ class Launcher:
         self._launched_as = files
         return RunningServers(
             servers=[first, *others],
-            capabilities=capabilities,
+            capabilities=self._with_flags(capabilities),
             capabilities_file=stored,
             fingerprint=_digest(files, first.build),
             former_fingerprint=files,
@@ -171,6 +172,16 @@ class Launcher:
             can_shift=capabilities.rewinds and not self.weights.mmproj,
             placements=self._placements,
             advice=self._advice,
+        )
+
+    def _with_flags(self, capabilities: Capabilities) -> Capabilities:
+        args = self._launch.args
+        chosen = number_of(args, "-ub", "--ubatch-size")
+        return replace(
+            capabilities,
+            max_checkpoints=sizing.checkpoints(self._metadata, args),
+            micro_batch=chosen or 512,
+            efficient_batch=chosen or (512 if self._binary.gpus else CPU_BATCH),
         )
 
     @property
@@ -255,6 +266,10 @@ class Launcher:
         if not capabilities.snapshots and Feature.PINS not in capabilities.lost:
             # Similarity would put a newcomer in another's slot without keeping what was there.
             args += ["--slot-prompt-similarity", "0"]
+        if sizing.CHECKPOINT_FLAGS[0] in self._binary.flags and not value_of(
+            self._launch.args, *sizing.CHECKPOINT_FLAGS
+        ):
+            args += [sizing.CHECKPOINT_FLAGS[0], str(sizing.checkpoints(self._metadata, self._launch.args))]
         if self._flags.prompts_folder and self._site.log_prompts:
             args += ["--log-prompts-dir", self._flags.prompts_folder]
         elif self._flags.prompts_folder:
@@ -309,7 +324,7 @@ class Launcher:
         if isinstance(window, int) and 0 < window < server.context:
             length = window + number_of(self._launch.args, "-ub", "--ubatch-size", default=512) + WINDOW_SLACK
             log.info("%s: trying whether snapshots work. This is done once.", self._name)
-        length = max(min(length, server.context - 8), SHORT + 1)
+        length = max(min(length, server.context - 16), SHORT + 8)
         is_wrapped = "--chat-template-file" in self._template_args and self._uses_jinja
         test = SelfTest(server, self._site.snapshots, length, is_wrapped=is_wrapped)
         capabilities = await test.run()

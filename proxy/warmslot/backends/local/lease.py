@@ -20,6 +20,7 @@ from warmslot.plugin import JSON
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.planner import FEW_TOKENS
 from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.resume import after_prefill
 from warmslot.scheduler.state import Job, Phase, Plan, Slot
 from warmslot.tasks import Tasks
 
@@ -49,7 +50,10 @@ class SlotLease(Lease, abc.ABC):
         self._model = model
         self._resources = contextlib.ExitStack()
         self._background = Tasks()
-        self._is_accepted = self._is_counted = self._is_lost = False
+        self._is_accepted = self._is_checked = self._is_lost = False
+        self._reserved_for = job.content.tokens
+        self._before: CachedPrefix | None = None
+        self._reports: list[Progress] = []
         self._encoding_since: float | None = None
         self._unfinished_work = slots.stop_idle_work(self.slot)
 
@@ -72,6 +76,11 @@ class SlotLease(Lease, abc.ABC):
         """A request that is closed before it has a slot still reaches one later, after the slot was seen idle."""
         return self._is_accepted
 
+    @property
+    def _may_reuse(self) -> bool:
+        """Another scope's tokens would show in `cached_tokens`, and in the TTFT."""
+        return not self.job.no_cache and self.slot.scope in (None, *self.job.content.scopes)
+
     async def post(self, path: str, body: JSON) -> Any:
         self._is_lost |= self.job.pooling
         return await self.client.post(path, body)
@@ -84,12 +93,10 @@ class SlotLease(Lease, abc.ABC):
                 self._prefilling(progress)
             return listener(event)
 
-        # Another scope's tokens would show in `cached_tokens`, and in the time to the first token.
-        may_reuse = not self.job.no_cache and self.slot.scope in (None, self.job.content.scope)
         fields = self._slots.costs.capabilities.fields_for(self.slot.id if self.plan.pinned else None)
-        self._is_accepted, self._is_lost = False, True
+        self._is_accepted, self._is_lost, self._before, self._reports = False, True, self.held, []
         try:
-            await self.client.stream(path, {**body, **fields, "cache_prompt": may_reuse}, follow)
+            await self.client.stream(path, {**body, **fields, "cache_prompt": self._may_reuse}, follow)
         except UpstreamError:
             self._is_lost = self._is_accepted  # A refusal leaves the slot as it was.
             raise
@@ -131,11 +138,16 @@ class SlotLease(Lease, abc.ABC):
 
     def _prefilling(self, progress: Progress) -> None:
         job, total, cached = self.job, progress.total, progress.cached
-        if not self._is_counted:
-            self._is_counted = True
-            job.reserved_tokens += total - job.content.tokens
-            self.held = job.content = job.content.counted(total)
-            self._check_prediction(cached)
+        if self._reports and self._reports[-1].is_done:
+            return
+        self._reports.append(progress)
+        self.held = job.content = after_prefill(
+            self._before, job.content, self._reports, self._slots.costs.capabilities
+        )
+        if len(self._reports) == 1:
+            job.reserved_tokens += total - self._reserved_for
+            self._reserved_for = total
+            self._check_prediction(cached, total)
             if job.content.media_tokens and self.generation:
                 turn, model = self.generation.turn, self._model
                 self._background.spawn(model.counts.learn(turn.request, turn.prompt.text, total, model.context))
@@ -145,12 +157,16 @@ class SlotLease(Lease, abc.ABC):
         if not job.unevaluated:
             self._encoded(total - cached)
 
-    def _check_prediction(self, cached: int) -> bool:
-        """Returns whether the server reused about as much as was planned."""
-        is_right = cached >= 0.75 * min(self.plan.reused, self.job.content.tokens - 1) - 2 * FEW_TOKENS
-        if not is_right:
-            self._slots.events["misprediction"] += 1
-        return is_right
+    def _check_prediction(self, cached: int, total: int) -> None:
+        if not self._is_checked:
+            self._is_checked = True
+            is_right = cached >= 0.75 * min(self.plan.reused, total - 1) - 2 * FEW_TOKENS
+            self._slots.events.update([] if is_right else ["misprediction"])
+            self._note_reuse(cached, is_right=is_right)
+
+    def _note_reuse(self, cached: int, *, is_right: bool) -> None:
+        """The server has told how much it reused: about as much as was planned, or far less."""
+        return
 
     def _encoded(self, evaluated: int) -> None:
         costs, content = self._slots.costs, self.job.content
@@ -166,6 +182,7 @@ class SlotLease(Lease, abc.ABC):
                 self.slot.scope = UNKNOWN_SCOPE
         elif self.held is self.job.content and self.generation:
             # The last token was sampled, but never evaluated.
-            reply = self.generation.turn.reply
-            self.held = self.job.content.extended(held_text(reply).encode(), max(reply.generated_tokens - 1, 0))
+            reply, pieces = self.generation.turn.reply, self.generation.accumulator.pieces
+            text = held_text(reply).removesuffix(pieces[-1] if pieces and reply.finish_reason == "length" else "")
+            self.held = self.job.content.extended(text.encode(), max(reply.generated_tokens - 1, 0))
         self._slots.release(self.slot, self.job, self.held)

@@ -66,9 +66,9 @@ class Monitor:
 
     def _allowance(self, replica: Replica) -> float:
         costs = self._slots.costs
-        held = sum(slot.content.tokens for slot in replica.slots if slot.content)
+        saving = sum(costs.save_seconds(slot.content) for slot in replica.slots if slot.content)
         prefill = sum(self._batch_seconds(job, costs) for job in replica.jobs)
-        return prefill + SLACK * (len(replica.jobs) * costs.decode.value + costs.save_seconds(held))
+        return prefill + SLACK * (len(replica.jobs) * costs.decode.value + saving)
 
     def _batch_seconds(self, job: Job, costs: CostModel) -> float:
         if job.phase is Phase.DECODE:

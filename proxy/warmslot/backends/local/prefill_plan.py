@@ -4,25 +4,32 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from warmslot.backends.local.idle_prefill import Slice
+from warmslot.backends.local.prefill import Slice
+from warmslot.llamacpp.capabilities import Resume
 from warmslot.pipeline.accumulator import held_text
 from warmslot.pipeline.generation import Generation
 from warmslot.prompts.media import Media
 from warmslot.prompts.model import ServedModel
 from warmslot.prompts.renderer import boundary_in
-from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.media import TAG
+from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.queue import Scheduler
+from warmslot.scheduler.resume import resume_point
 from warmslot.text import common_length
 
 SLICE_SECONDS = 0.25
 MIN_SLICE_TOKENS = 64
 """Smaller batches cost up to eight times more for each token."""
 MAX_SLICE_TOKENS = 512
+CHECKPOINTED_SLICE_TOKENS = 2048
+"""Where each slice adds checkpoints, many would push out the one from which a regeneration resumes."""
 
 _WORD_END = re.compile(r"(?<=\S) (?=\S)")
 
 
-async def plan_slices(generation: Generation, model: ServedModel, costs: CostModel) -> Iterator[Slice]:
+async def plan_slices(
+    generation: Generation, slot: CachedPrefix, model: ServedModel, scheduler: Scheduler
+) -> Iterator[Slice]:
     """Nothing, if the slot holds the next turn's prefix as the tokenizer would split it."""
     turn = generation.turn
     request, reply = turn.request, turn.reply
@@ -36,8 +43,15 @@ async def plan_slices(generation: Generation, model: ServedModel, costs: CostMod
     elif start >= min(len(held), len(target)):
         return iter(())
 
-    media = Media.of(request.body)
+    costs, media = scheduler.costs, Media.of(request.body)
     tokens = min(max(SLICE_SECONDS / costs.prefill.value, MIN_SLICE_TOKENS), MAX_SLICE_TOKENS)
+    if (resume := costs.capabilities.live) is not Resume.ANYWHERE:
+        wanted = model.counts.content(request, target)
+        point, tokens = resume_point(slot, wanted, resume), CHECKPOINTED_SLICE_TOKENS
+        scheduler.rewrites_turns |= point.length < start < len(turn.prompt.history)
+        if scheduler.saved_tokens(wanted) > point.tokens:
+            return iter(())  # The next turn does better to restore a snapshot.
+        start = min(start, point.length)
     ends = set(slice_ends(target, start, round(tokens / costs.tokens_per_byte.value)))
     # A slice can't be interrupted, and an image takes far longer than its tag's length suggests.
     ends |= {tag.start() for tag in itertools.islice(TAG.finditer(target, max(start - 64, 0)), 1, None)}

@@ -3,17 +3,19 @@
 import contextlib
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from warmslot.errors import RequestError
-from warmslot.llamacpp.capabilities import Feature
+from warmslot.llamacpp.capabilities import Feature, Resume
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
+from warmslot.observability.units import size
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
 from warmslot.scheduler.state import Snapshot
-from warmslot.snapshots.disk import StoredSnapshot
+from warmslot.snapshots.retention import StoredSnapshot, Tier
 from warmslot.snapshots.store import SnapshotStore
 
 log = logging.getLogger(__name__)
@@ -22,7 +24,6 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class SnapshotManager:
     store: SnapshotStore
-    model: str
     fingerprint: str
     costs: CostModel
     checks: FeatureChecks
@@ -31,28 +32,58 @@ class SnapshotManager:
     def index(self) -> PrefixIndex[Snapshot]:
         return self.store.index(self.fingerprint)
 
-    def reserve(self, content: CachedPrefix | None) -> contextlib.AbstractContextManager[StoredSnapshot | None]:
+    @contextlib.contextmanager
+    def reserve(
+        self, content: CachedPrefix | None, *, is_branch: bool = False, tier: Tier = Tier.MEMORY
+    ) -> Iterator[StoredSnapshot | None]:
         """For a `save` within the block. None if no snapshot is needed, or none fits."""
-        capabilities = self.costs.capabilities
-        if not content or not content.text or self.index.covers(content, exactly=not capabilities.rewinds):
-            return contextlib.nullcontext()
-        return self.store.reserve(self.model, self.fingerprint, content, capabilities.snapshot_size(content.tokens))
+        costs = self.costs
+        covering = content and self.index.covering(content, exactly=is_branch or not costs.capabilities.rewinds)
+        if isinstance(covering, StoredSnapshot):
+            covering.is_stale = False
+        if not content or not content.text or covering:
+            yield None
+            return
+        if costs.capabilities.saved is not Resume.CHECKPOINTS:
+            content = replace(content, checkpoints=())
+        snapshot = StoredSnapshot(
+            content,
+            model=self.checks.model,
+            fingerprint=self.fingerprint,
+            size=costs.snapshot_bytes(content),
+            seconds=content.tokens * costs.prefill.value,
+            used=time.monotonic(),
+            is_branch=is_branch,
+            tier=tier,
+        )
+        with self.store.reserve(snapshot) as reserved:
+            if not reserved:
+                cause = f"it needs {size(snapshot.size)}. Raise `cache.memory` or `cache.disk`, or free some space"
+                self._not_saved("save_no_room", cause)
+            yield reserved
 
     async def save(self, client: Client, slot: int, snapshot: StoredSnapshot | None) -> None:
         """A failed save costs a cache miss later, and nothing now."""
         if not snapshot:
             return
-        written, content = 0, snapshot.content
-        with contextlib.suppress(RequestError, KeyError):
+        await self.store.files.settled()
+        try:
             answer = await client.post(f"/slots/{slot}?action=save", self._file(snapshot))
-            content = _corrected(content, answer["n_saved"])
-            written = answer["n_written"] if content.tokens else 0
-            self.costs.save.observe(answer["timings"]["save_ms"] / 1000, written)
-        if not written:
+            tokens, written, seconds = answer["n_saved"], answer["n_written"], answer["timings"]["save_ms"] / 1000
+        except (RequestError, KeyError) as error:
             self.checks.observe(Feature.SNAPSHOTS, works=False)
-        self.store.commit(snapshot, written, content, rewinds=self.costs.capabilities.rewinds)
+            self._not_saved("save_failed", str(error))
+        else:
+            if content := self._corrected(snapshot.content, tokens):
+                snapshot.content = content
+                if self.store.commit(snapshot, written):
+                    self.checks.events["save"] += 1
+                    self.costs.observe_save(content, written, seconds)
+                    return
+                self._not_saved("save_failed", "the server did not write all of it. Its file system may be full")
+        self.store.abort(snapshot)
 
-    async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot) -> bool:
+    async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot, wanted: CachedPrefix) -> bool:
         """Load a pinned snapshot. After False, the slot's content is unknown."""
         started = time.perf_counter()
         if not (is_unchanged := await self.store.check(snapshot)):
@@ -61,12 +92,12 @@ class SnapshotManager:
         if adapters := snapshot.content.adapters:
             # A slot forgets what it holds when its adapters change, so they are changed before the restore.
             await client.overwrite(slot, lora=adapters)
-        elif not self.costs.capabilities.rewinds:
-            await client.overwrite(slot)  # The last occupant's checkpoints would outlive the restore.
+        elif self.costs.capabilities.live is Resume.CHECKPOINTS and self.costs.capabilities.saved is Resume.END:
+            await client.overwrite(slot)  # On such a build, the last occupant's checkpoints would outlive the restore.
         try:
             answer = await client.post(f"/slots/{slot}?action=restore", self._file(snapshot))
         except UpstreamError as error:
-            log.warning("%s: snapshot %s was refused: %s", self.model, snapshot.name, error)
+            log.warning("%s: snapshot %s was refused: %s", self.checks.model, snapshot.name, error)
             self.checks.observe(Feature.SNAPSHOTS, works=False)
             self.store.discard(snapshot)
             return False
@@ -76,28 +107,42 @@ class SnapshotManager:
         restoring = answer["timings"]["restore_ms"] / 1000
         # The check's time may include a wait for the save, which is no part of the rate.
         self.costs.restore.observe(restoring + min(checking, restoring), snapshot.size)
+        snapshot.returns += 1
+        snapshot.is_stale = is_left_behind(snapshot, wanted)
         return True
 
     async def erase(self, client: Client, slot: int) -> None:
-        if self.costs.capabilities.rewinds:
+        if self.costs.capabilities.live is Resume.ANYWHERE:
             await client.post(f"/slots/{slot}?action=erase", {})
         else:
             await client.overwrite(slot)
 
     def forget(self, content: CachedPrefix) -> None:
-        """Discard the snapshots of the conversation that `content` belongs to."""
-        for snapshot in list(self.store.snapshots):
+        """Discard the snapshots of the conversation that `content` belongs to, and those that it starts with."""
+        for snapshot in [one for one in self.store.snapshots if one.fingerprint == self.fingerprint]:
             held = snapshot.content
-            is_same = (held.scope, held.conversation_key) == (content.scope, content.conversation_key)
-            if is_same and snapshot.fingerprint == self.fingerprint:
+            is_its = held.conversation_key == content.conversation_key or content.text.startswith(held.text)
+            if is_its and held.scope == content.scope:
                 self.store.discard(snapshot)
 
+    def _corrected(self, content: CachedPrefix, tokens: int) -> CachedPrefix | None:
+        """A slot holds less than we thought when its prefill was cancelled, or the server dropped it."""
+        if not tokens or tokens >= content.tokens - 2:
+            return replace(content, tokens=tokens) if tokens else None
+        text = content.text[: len(content.text) * tokens // content.tokens]
+        checkpoints = tuple(point for point in content.checkpoints if point.tokens < tokens)
+        return replace(content, text=text, tokens=tokens, tail=0, checkpoints=checkpoints)
+
+    def _not_saved(self, event: str, cause: str) -> None:
+        self.checks.events[event] += 1
+        # The 1st, 2nd, 4th, 8th and so on, so that a lasting fault neither floods the log nor leaves it.
+        if (count := self.checks.events[event]).bit_count() == 1:
+            log.warning("%s: a snapshot was not saved: %s. (%d so far)", self.checks.model, cause.rstrip("."), count)
+
     def _file(self, snapshot: Snapshot) -> dict[str, str]:
-        return {"filename": self.store.path(snapshot).name}
+        return {"filename": self.store.files.path(snapshot).name}
 
 
-def _corrected(content: CachedPrefix, tokens: int) -> CachedPrefix:
-    """A slot holds less than we thought when its prefill was cancelled, or the server dropped it."""
-    if tokens >= content.tokens - 2:
-        return replace(content, tokens=tokens)
-    return replace(content, text=content.text[: len(content.text) * tokens // content.tokens], tokens=tokens)
+def is_left_behind(snapshot: StoredSnapshot, wanted: CachedPrefix) -> bool:
+    """Whether its own conversation goes on from it, so that the slot will hold all that it does."""
+    return not snapshot.is_branch and wanted.goes_on_from(snapshot.content)

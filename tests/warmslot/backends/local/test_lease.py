@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.in_process import eventually, slot_states
 from warmslot.backends.local.snapshot_manager import SnapshotManager
-from warmslot.snapshots import store
+from warmslot.snapshots import files
 
 ANN, BOB = "ann " * 200, "bob " * 200
 SLOW = {"max_tokens": 1000, "fake_pause": 0.01}
@@ -39,7 +39,7 @@ async def test_a_lease_that_outlives_its_server_never_reaches_the_next_one(serve
     for text in (ANN, BOB):
         await proxy.chat(text)
     await eventually(lambda: all(snapshot.checksum for snapshot in proxy.engine.resources.store.snapshots))
-    reached, go, checksum = threading.Event(), threading.Event(), store.checksum
+    reached, go, checksum = threading.Event(), threading.Event(), files.checksum
 
     def slow(path):
         if b"ann" in path.read_bytes() and not reached.is_set():
@@ -47,7 +47,7 @@ async def test_a_lease_that_outlives_its_server_never_reaches_the_next_one(serve
             go.wait(20)
         return checksum(path)
 
-    monkeypatch.setattr(store, "checksum", slow)
+    monkeypatch.setattr(files, "checksum", slow)
     returning = proxy.send(ANN, "Yes", "More")
     await eventually(reached.is_set)
     (server,) = proxy.deployment.servers

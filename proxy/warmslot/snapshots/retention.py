@@ -1,0 +1,53 @@
+"""Which snapshots are worth their bytes. No I/O, and time is an argument."""
+
+import enum
+from dataclasses import dataclass
+
+from warmslot.scheduler.state import Snapshot
+
+TYPICAL_PAUSE_SECONDS = 120
+
+
+class Tier(enum.IntEnum):
+    MEMORY = 0
+    DISK = 1
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class StoredSnapshot(Snapshot):
+    model: str
+    fingerprint: str
+    size: int
+
+    seconds: float
+    """What evaluating its tokens would take."""
+
+    used: float
+    """On the monotonic clock."""
+
+    returns: int = 0
+    """How often it, or an earlier snapshot of its conversation, has been restored."""
+
+    is_branch: bool = False
+    """It ends where prompts part, and so is of use to more than the conversation that it was taken from."""
+
+    is_stale: bool = False
+    """Its conversation has gone on in a slot, so it is of use only if that slot is lost."""
+
+    tier: Tier = Tier.MEMORY
+    checksum: str = ""
+
+    def value(self, now: float) -> float:
+        """The seconds that each of its bytes is expected to save, up to a factor.
+
+        The chance of a return grows with earlier returns, and falls with the length of the silence.
+        """
+        chance = (1 + self.returns) / (3 + self.returns) / (TYPICAL_PAUSE_SECONDS + now - self.used)
+        return 0.0 if self.is_stale else chance * self.seconds / max(self.size, 1)
+
+    def is_superseded_by(self, later: "StoredSnapshot") -> bool:
+        if self.is_branch != later.is_branch or not later.content.goes_on_from(self.content):
+            return False
+        # A branch point that several conversations share has no key.
+        key = self.content.conversation_key
+        return not self.is_branch or (bool(key) and key == later.content.conversation_key)

@@ -1,0 +1,75 @@
+import asyncio
+import json
+
+import pytest
+
+from warmslot.backends.local import steps
+from warmslot.backends.local.cuts import _past
+from warmslot.backends.local.prefill import Prefiller
+from warmslot.config.shared_prompts import read_shared_prompt
+
+LONG = "".join(f"{number:04}" for number in range(1500))
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Each step waits for a ticket."""
+    tickets, evaluate = asyncio.Semaphore(0), Prefiller.evaluate
+
+    async def gated(*arguments):
+        await tickets.acquire()
+        return await evaluate(*arguments)
+
+    monkeypatch.setattr(Prefiller, "evaluate", gated)
+    monkeypatch.setattr(steps, "STEP_SECONDS", 0.01)
+    return tickets
+
+
+async def test_a_long_prompt_shows_its_progress_lets_a_chat_pass_and_is_counted_whole(serve, gate):
+    proxy = await serve()
+    body = {"prompt": LONG, "n_predict": 1, "stream": True, "return_progress": True}
+    gate.release()
+    async with proxy.session.post("/completion", json=body) as response:
+        assert (await proxy.chat("Hello"))[0] == 200
+        for _ in range(20):
+            gate.release()
+        events = [json.loads(line[6:]) async for line in response.content if line.strip()]
+    shown = [event["prompt_progress"] for event in events if "prompt_progress" in event]
+    processed = [one["processed"] for one in shown]
+    assert (processed, len(set(processed)) > 5, {one["total"] for one in shown}) == (sorted(processed), True, {1500})
+    assert (events[-1]["timings"]["prompt_n"], events[-1]["timings"]["cache_n"]) == (1500, 0)
+
+
+async def test_a_client_that_leaves_during_a_long_prompt_finds_its_steps_kept(serve, gate):
+    proxy = await serve()
+    leaving = asyncio.create_task(proxy.post("/completion", {"prompt": LONG, "n_predict": 1}))
+    await proxy.until(lambda status: "prefill" in str(status["servers"]))
+    leaving.cancel()
+    await proxy.until(lambda status: not status["in_flight"])
+    gate.release()
+    assert (await proxy.record(1)).status == 499
+    for _ in range(20):
+        gate.release()
+    assert 0 < (await proxy.post("/completion", {"prompt": LONG, "n_predict": 1}))[1]["timings"]["cache_n"] < 500
+
+
+def test_tokens_are_found_in_the_text_whatever_the_tokenizer_adds_or_drops():
+    text, at, ends = b"<|a|>Hi\x01 you", 0, []
+    for piece in (b"<s>", b"<|a|>", b" Hi", b" you"):
+        ends.append(at := _past(text, at, piece))
+    assert ends == [0, 5, 7, 12]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.txt", "Hi".encode("utf-16"), "not UTF-8"),
+        ("a.txt", b" \n", "no message"),
+        ("a.json", b'{"messages": [{}]}', "messages: 0: role"),
+        ("a.json", b"{,", "Invalid JSON"),
+    ],
+)
+def test_a_bad_shared_prompt_is_named_with_its_cause(tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        read_shared_prompt(tmp_path / name)
