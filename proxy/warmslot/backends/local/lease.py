@@ -45,7 +45,7 @@ class SlotLease(Lease, abc.ABC):
         self.restored = False
         self.held = plan.displaced
         """What the slot really holds, while the scheduler's view shows what it is going to hold."""
-        self.read_back = ctx.generation and ReadBack(slots, plan, self.client, ctx.generation)
+        self.read_back = ReadBack(slots, plan, self.client, ctx.generation) if ctx.generation else None
         self._slots = slots
         self._model = model
         self._resources = contextlib.ExitStack()

@@ -76,7 +76,7 @@ class SharedPrompt:
                     await self._wait(CHECK_SECONDS)
 
     def _cuts(self, turn: Turn, content: CachedPrefix) -> list[int]:
-        """A caller may add to the system prompt. A state that can't be cut must then end before the template's markup."""
+        """A caller may add to the system prompt. A state that can't be cut must end before that."""
         if (end := content.text.rfind(QUESTION.encode())) < 0:
             raise RequestError("the template leaves out the message that follows it.")
         system = system_length(turn.request, turn.prompt)
