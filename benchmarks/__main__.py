@@ -10,7 +10,20 @@ from typing import Annotated
 import orjson
 import typer
 
-from benchmarks import album, eviction, faults, footprint, latency, overhead, plot, simulation, tables, thinker
+from benchmarks import (
+    album,
+    eviction,
+    faults,
+    footprint,
+    latency,
+    long_prompt,
+    overhead,
+    plot,
+    saves,
+    simulation,
+    tables,
+    thinker,
+)
 from benchmarks.contenders import CONTENDERS, PEERS, tunings
 from benchmarks.isolation import isolate
 from benchmarks.packages import installed
@@ -88,6 +101,8 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "models": lambda run: _on_every_kind(run, ON_EVERY_KIND),
     "tokens": _tokens,
     "time": lambda run: tables.comparison(run.replay("full", TIMED, run.threads), [tables.TIME]),
+    "long-prompt": lambda run: long_prompt.report(run.threads),
+    "saves": lambda run: saves.report(),
     "album": lambda run: album.report(run.threads),
     "latency": lambda run: latency.report(run.template("qwen3_5_think")),
     "cpu": lambda run: overhead.cpu_report(),

@@ -23,6 +23,7 @@ class Contender(abc.ABC):
         self.folder = folder
         self.logs = ServerLogs(folder)
         self.running = contextlib.ExitStack()
+        self.keeps_users_apart = False
         self._in_turn: Iterator[serving.Endpoint] = iter(())
 
     @abc.abstractmethod
@@ -43,9 +44,14 @@ class Contender(abc.ABC):
         self.__exit__()
         self.__enter__()
 
+    def declare(self, system: str) -> None:
+        """Keep users' caches apart from now on but for this system prompt, if it can."""
+        return
+
     def chat(self, body: JSON, session: str) -> JSON | None:
         """None if the prompt is refused as too long."""
-        status, answer = next(self._in_turn).call("/v1/chat/completions", body, {"x-session-id": session})
+        headers = {"x-session-id": session} | ({"X-Warmslot-Scope": session} if self.keeps_users_apart else {})
+        status, answer = next(self._in_turn).call("/v1/chat/completions", body, headers)
         if status == 400 and "context" in str(answer):
             return None
         if status != 200:

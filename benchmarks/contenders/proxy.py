@@ -18,4 +18,11 @@ class Warmslot(Contender):
             "args": rig.args,
         }
         settings = {"models": dict.fromkeys(rig.names, model), "max_loaded_models": 1, "plugins": rig.plugins}
-        yield serving.Warmslot(self.folder, llama_server=self.logs.binary, **settings)
+        self._proxy = serving.Warmslot(self.folder, llama_server=self.logs.binary, **settings)
+        yield self._proxy
+
+    def declare(self, system: str) -> None:
+        (self.folder / "system.txt").write_text(system)
+        self._proxy.config["models"]["chat"]["shared_prompts"] = ["system.txt"]
+        self.keeps_users_apart = self._proxy.reload()
+        serving.wait_for(lambda: "a shared prompt of" in self._proxy.log, "the shared prompt", 600)

@@ -18,6 +18,7 @@ def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str,
     trimming = replace(rig, plugins={"overflow": {"policy": "trim"}})
     return {
         "team": Workload(groups.TEAM, rig),
+        "team-keys": Workload(groups.TEAM_WITH_KEYS, rig),
         "agents": Workload(groups.AGENTS, rig),
         "crowd": Workload(groups.CROWD, rig),
         "rush": Workload(groups.RUSH, rig),

@@ -18,6 +18,9 @@ class Group:
     at_once: bool = False
     restarts: bool = False
 
+    declares: bool = False
+    """Each user has a scope, as with a key each, and the operator declares the system prompt. First turns count."""
+
     def __call__(self, scene: Scene) -> None:
         systems = [scene.prose.passage(self.system_tokens) for _ in range(1 if self.shares_system else self.users)]
         names = scene.contender.rig.names
@@ -25,6 +28,12 @@ class Group:
             scene.conversation(systems[user % len(systems)], names[user % len(names)]) for user in range(self.users)
         ]
         reply = replies.one_word(scene.ruler)
+        if self.declares:
+            scene.contender.declare(systems[0])
+            first = scene.conversation(systems[0])
+            first.send(scene.user(TURN_TOKENS), reply)
+            for conversation in conversations:
+                conversation.last = first.last
         with ThreadPoolExecutor(self.users if self.at_once else 1) as clients:
             for turn, tokens in enumerate([self.opening_tokens, *[TURN_TOKENS] * self.turns]):
                 if turn and self.restarts:
@@ -36,6 +45,7 @@ class Group:
 
 
 TEAM = Group(users=4, system_tokens=1500, opening_tokens=400)
+TEAM_WITH_KEYS = replace(TEAM, declares=True)
 AGENTS = replace(TEAM, system_tokens=3000, opening_tokens=120)
 CROWD = replace(TEAM, users=12)
 RUSH = replace(TEAM, users=8, at_once=True)

@@ -30,19 +30,19 @@ def proxy(request, tmp_path_factory):
 
 def evict(proxy, model):
     for number in range(2):
-        proxy.chat([user(prose(f"{random.random()} {number}", 30))], model=model, **YES)
+        proxy.chat([user(prose(f"stranger {number}", 30))], model=model, **YES)
 
 
 @pytest.mark.parametrize("model", KINDS)
 def test_a_new_session_starts_after_the_system_prompt_and_old_turns_leave_one_snapshot(proxy, model):
-    preamble, history = system(prose(model, 900)), []
-    for turn in range(3):
+    preamble, history, counts = system(prose(model, 900)), [], []
+    for turn in range(4):
         answer = proxy.chat([preamble, *history, asked := user(prose(turn, 40))], model=model, **YES)
         assert not turn or evaluated(answer) <= 40 + TURN_MARKUP
         history += [asked, answer["choices"][0]["message"]]
-        before = proxy.ok("/admin/status")["snapshots"]["count"]
         evict(proxy, model)
-    assert proxy.ok("/admin/status")["snapshots"]["count"] - before <= 1  # One of the evicting chats.
+        counts.append(proxy.ok("/admin/status")["snapshots"]["count"])
+    wait_for(lambda: proxy.ok("/admin/status")["snapshots"]["count"] <= counts[1], "the old turns to be superseded")
     assert evaluated(proxy.chat([preamble, user(prose("new", 40))], model=model, **YES)) <= 40 + TURN_MARKUP
 
 

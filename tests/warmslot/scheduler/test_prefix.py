@@ -32,8 +32,8 @@ def test_the_index_finds_what_a_scan_would(changes, wanted):
     assert [length for length, _ in found] == sorted(filter(None, shared.values()), reverse=True)[:3]
     assert all(shared[item] == length for length, item in found)
     longer = [content.text for content in dict(changes).values() if content and content.scope == wanted.scope]
-    assert index.covers(wanted, exactly=False) == any(text.startswith(wanted.text) for text in longer)
-    assert index.covers(wanted, exactly=True) == (wanted.text in longer)
+    assert (index.covering(wanted, exactly=False) is not None) == any(text.startswith(wanted.text) for text in longer)
+    assert (index.covering(wanted, exactly=True) is not None) == (wanted.text in longer)
 
 
 def test_shifting_closes_gaps_in_what_is_held_but_not_in_what_is_wanted():
