@@ -1,14 +1,16 @@
 """One HTTP call, as its route's handler gets it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from aiohttp import web
 
 from warmslot.api.auth import scope_of
 from warmslot.api.body import read_json
 from warmslot.engine.core import Engine
-from warmslot.plugin import JSON, Caller, Dialect, ModelCard, Request
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Caller, Dialect, ModelCard, Request, Rights, Route
 from warmslot.validation.chat import check_infill
 from warmslot.validation.choices import fan_out
 from warmslot.validation.fields import optional
@@ -24,6 +26,12 @@ class HttpCall:
     id: str
     caller: Caller = field(default_factory=Caller)
 
+    posts: Mapping[str, Route] = field(default_factory=dict)
+    """The routes that take a POST, by path."""
+
+    body: JSON | None = None
+    """Once it has been read."""
+
     @property
     def scope(self) -> str:
         return scope_of(self.caller, self.http.headers)
@@ -32,8 +40,27 @@ class HttpCall:
     def models(self) -> Mapping[str, ModelCard]:
         return self.engine.cards
 
+    @property
+    def loaded(self) -> Collection[str]:
+        return [name for name, deployment in self.engine.deployments.items() if deployment.local]
+
+    def model(self, name: str) -> ModelCard:
+        return self.engine.find(name).card
+
+    async def load(self, name: str) -> None:
+        async with self.engine.using(name):
+            pass
+
+    async def post(self, path: str, body: JSON) -> Any:
+        route = self.posts[path]
+        if route.rights is Rights.ADMIN and not self.caller.admin:
+            raise RequestError("This needs a key with `admin: true`.", status=403, code="admin_required")
+        return await route.handler(replace(self, params={}, body=body))
+
     async def json(self) -> JSON:
-        return await read_json(self.http, self.engine.setup.config.limits.body)
+        if self.body is None:
+            self.body = await read_json(self.http, self.engine.setup.config.limits.body)
+        return self.body
 
     def origin(self) -> Request:
         """A request that says who is asking, and nothing else yet."""

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 from aiohttp import web
 
@@ -17,6 +19,7 @@ class RouteTable:
         self._dispatcher = web.UrlDispatcher()
         self._routes: dict[web.AbstractRoute, Route] = {}
         self._owners: dict[tuple[str, str], str] = {}
+        self._posts: dict[str, Route] = {}
         try:
             registered = [*hooks.results("register_routes", list), *hooks.results("register_dialects", _dialect_routes)]
         except RequestError as error:
@@ -34,13 +37,20 @@ class RouteTable:
         # To one that has no key, a route that does not exist looks like any other.
         return self._routes.get(match.route) or Route(http.method, "", lambda _: match.handler(http)), match
 
+    async def _handle(self, route: Route, call: HttpCall) -> Any:
+        call.posts = self._posts
+        return await route.handler(call)
+
     def _add(self, plugin: str, route: Route) -> None:
         method = route.method.upper()
         if owner := self._owners.get((method, route.path)):
             raise ValueError(f"{method} {route.path} is also a route of `{owner}`")
         self._owners[method, route.path] = plugin
+        if method == "POST":
+            self._posts[route.path] = route
+        served = replace(route, handler=functools.partial(self._handle, route))
         for one in ("GET", "HEAD") if method == "GET" else (method,):
-            self._routes[self._dispatcher.add_route(one, route.path, _never_called)] = route
+            self._routes[self._dispatcher.add_route(one, route.path, _never_called)] = served
 
 
 def _dialect_routes(dialects: Mapping[str, Callable[[], Dialect]]) -> list[Route]:

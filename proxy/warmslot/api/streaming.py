@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from aiohttp import web
 
-from warmslot.api.call import HttpCall
+from warmslot.api.call import HttpCall, parse
 from warmslot.api.responses import as_request_error
 from warmslot.pipeline.context import Endpoint
 from warmslot.pipeline.generation import Emit
@@ -26,7 +26,10 @@ async def generate(call: HttpCall, dialect: Dialect) -> Any:
     async def answer(request: Request, emit: Emit | None) -> Reply:
         return await call.engine.answer(request, Endpoint.INFILL if dialect.infill else None, emit, dialect.stops)
 
-    requests = await call.requests_in(dialect)
+    body = await dialect.read(call)
+    if (direct := await dialect.answer_directly(body, call)) is not None:
+        return direct
+    requests = parse(dialect, body, call.origin())
     if dialect.streaming:
         return await Stream(dialect, answer).send(call.http)
     return dialect.whole(await _all(answer(request, None) for request in requests))

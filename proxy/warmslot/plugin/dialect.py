@@ -36,6 +36,10 @@ class Dialect(abc.ABC):
     async def read(self, call: Call) -> JSON:
         return await call.json()
 
+    async def answer_directly(self, body: JSON, call: Call) -> Any:
+        """The answer to a body that asks for no reply, as from a route's handler. None goes on to `parse`."""
+        return None
+
     @abc.abstractmethod
     def parse(self, body: JSON, origin: Request) -> JSON:
         """Return the body as OpenAI chat, or set `origin.kind` and return a completion in llama-server's form.

@@ -1,6 +1,7 @@
 """What plugins can see of a model, its servers and its slots."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from warmslot.plugin.messages import JSON
@@ -29,6 +30,12 @@ class ModelCard:
 
     context: int | None = None
     """Tokens for one conversation. None until it can be told."""
+
+    files: tuple[Path, ...] = ()
+    """The weights, then any projector. A remote model has none, and nor has one whose files have yet to be read."""
+
+    metadata: JSON = field(default_factory=dict, hash=False, repr=False)
+    """The keys of the weights' GGUF header, but for arrays. It is empty while `files` is."""
 
 
 class Model(Protocol):

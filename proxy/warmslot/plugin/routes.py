@@ -1,7 +1,7 @@
 """HTTP routes."""
 
 import enum
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -46,6 +46,19 @@ class Call(Protocol):
 
     @property
     def models(self) -> Mapping[str, ModelCard]: ...
+
+    @property
+    def loaded(self) -> Collection[str]:
+        """The names of the models whose servers run on this machine."""
+
+    def model(self, name: str) -> ModelCard:
+        """The model that would answer a request with this name. Raises `RequestError` if there is none."""
+
+    async def load(self, name: str) -> None:
+        """Load a model, as a request for it would."""
+
+    async def post(self, path: str, body: JSON) -> Any:
+        """What another route's handler returns for `body`, such as `/v1/embeddings`. The caller needs its rights."""
 
     async def json(self) -> JSON:
         """The body, within `limits.body`. Raises `RequestError` unless it is a JSON object."""
