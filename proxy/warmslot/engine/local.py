@@ -129,6 +129,8 @@ class LocalDeployment(Deployment):
             aliases=tuple(config.aliases),
             vision=bool(weights.sees if weights else config.mmproj or has_projector(config.model or "")),
             context=self.local.model.context if self.local and not self.is_outdated else context,
+            files=tuple(weights.parts) if weights else (),
+            metadata=weights.metadata if weights else {},
         )
 
     async def _load(self, spec: ModelSpec) -> None:
