@@ -5,6 +5,7 @@ from warmslot_plugins.affinity import Affinity
 from warmslot_plugins.canonicalize import Canonicalize
 from warmslot_plugins.images import Images
 from warmslot_plugins.loop_guard import LoopGuard
+from warmslot_plugins.ollama import Ollama
 from warmslot_plugins.overflow import Overflow
 from warmslot_plugins.parameters import Parameters
 from warmslot_plugins.volatile_text import VolatileText
@@ -18,4 +19,5 @@ BUILT_IN: dict[str, type[Plugin]] = {
     "overflow": Overflow,
     "loop_guard": LoopGuard,
     "affinity": Affinity,
+    "ollama": Ollama,
 }

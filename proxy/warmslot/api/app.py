@@ -72,7 +72,8 @@ class Api:
         if http.method == "OPTIONS" and "Access-Control-Request-Method" in headers:
             return web.Response(status=204, headers=self._cors.preflight_headers(headers))
         self._cors.check_origin(headers)
-        if not self._hooks and self._engine.setup.server_plugins:
+        # A plugin may be about to add this route. One that the operator named may also authenticate.
+        if not self._hooks and any(one.is_named or not route.path for one in self._engine.setup.server_plugins):
             raise RequestError("The plugins are starting.", status=503, code="loading", retry_after=2)
         hooks = self._hooks or HookRunner({})
         if route.rights is Rights.PAGE:
