@@ -10,11 +10,14 @@ from warmslot.plugin import Record
 log = logging.getLogger("warmslot.requests")
 
 MAX_RECORDS = 500
+MAX_REFUSALS = 100
 
 
 class RequestLog:
     def __init__(self) -> None:
         self.recent: deque[Record] = deque(maxlen=MAX_RECORDS)
+        self.refused: deque[Record] = deque(maxlen=MAX_REFUSALS)
+        """Calls that reached no model. They count for none, and push no other record out."""
         self.stats: defaultdict[str, Stats] = defaultdict(Stats)
         """For each model."""
         self.history = History(time.time())
@@ -25,6 +28,11 @@ class RequestLog:
         self.history.add(record, time.time())
         level = logging.WARNING if record.status >= 500 else logging.INFO
         log.log(level, "%s", describe(record), extra={"request": record})
+
+    def add_refusal(self, record: Record) -> None:
+        if not any(one.id == record.id for one in self.recent):
+            self.refused.append(record)
+            log.info("%s", describe(record), extra={"request": record})
 
 
 def describe(record: Record) -> str:
