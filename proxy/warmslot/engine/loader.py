@@ -54,7 +54,10 @@ class ModelLoader:
         self._review()
 
     def state(self, deployment: LocalDeployment) -> State:
-        return self._entries[deployment].state if deployment in self._entries else State.UNLOADED
+        """A model that only waits for its requests to end counts as unloading."""
+        if not (entry := self._entries.get(deployment)):
+            return State.UNLOADED
+        return State.UNLOADING if entry.state is State.LOADED and entry.dismissed else entry.state
 
     def has_room(self, deployment: LocalDeployment) -> bool:
         present = {other for other in self._entries if self.state(other) is not State.UNLOADED} | {deployment}

@@ -66,8 +66,13 @@ class LocalDeployment(Deployment):
         while not self._weights:
             async with self._preparing:
                 spec = self.spec
-                weights = self._weights or await _fetch(spec)
+                try:
+                    weights = self._weights or await _fetch(spec)
+                except SetupError as error:
+                    self.failure = str(error)
+                    raise
                 if spec is self.spec:
+                    self.failure = None
                     self._adopt(spec, weights)
 
     async def load(self) -> None:
