@@ -1,5 +1,6 @@
 """One HTTP call, as its route's handler gets it."""
 
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +11,7 @@ from warmslot.api.auth import scope_of
 from warmslot.api.body import read_json
 from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
-from warmslot.plugin import JSON, Caller, Dialect, ModelCard, Request, Rights, Route
+from warmslot.plugin import JSON, Caller, Dialect, ModelCard, Record, Request, Rights, Route
 from warmslot.validation.chat import check_infill
 from warmslot.validation.choices import fan_out
 from warmslot.validation.fields import optional
@@ -31,6 +32,9 @@ class HttpCall:
 
     body: JSON | None = None
     """Once it has been read."""
+
+    named: object = None
+    """The body's `model`, which a dialect may take out of it."""
 
     @property
     def scope(self) -> str:
@@ -60,11 +64,24 @@ class HttpCall:
     async def json(self) -> JSON:
         if self.body is None:
             self.body = await read_json(self.http, self.engine.setup.config.limits.body)
+            self.named = self.body.get("model")
         return self.body
 
     def origin(self) -> Request:
         """A request that says who is asking, and nothing else yet."""
         return Request(body={}, scope=self.scope, caller=self.caller, id=self.id, headers=self.http.headers)
+
+    def record_of(self, refusal: RequestError) -> Record:
+        return Record(
+            id=self.id,
+            model=self.named[:100] if isinstance(self.named, str) else "",
+            scope=self.scope,
+            caller=self.caller.name,
+            started=time.time(),
+            status=refusal.status,
+            error=refusal.code or "invalid_request",
+            notes={"route": self.http.path[:100]},
+        )
 
     async def requests_in(self, dialect: Dialect) -> list[Request]:
         return parse(dialect, await dialect.read(self), self.origin())

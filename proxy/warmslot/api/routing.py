@@ -10,7 +10,7 @@ from aiohttp import web
 from warmslot.api.call import HttpCall
 from warmslot.api.streaming import generate
 from warmslot.errors import RequestError, SetupError
-from warmslot.plugin import Dialect, Route
+from warmslot.plugin import Dialect, Rights, Route
 from warmslot.plugin_manager.hook_runner import HookRunner
 
 
@@ -39,7 +39,12 @@ class RouteTable:
 
     async def _handle(self, route: Route, call: HttpCall) -> Any:
         call.posts = self._posts
-        return await route.handler(call)
+        try:
+            return await route.handler(call)
+        except RequestError as error:
+            if route.rights is Rights.KEY and call.http.method == "POST":
+                call.engine.request_log.add_refusal(call.record_of(error))
+            raise
 
     def _add(self, plugin: str, route: Route) -> None:
         method = route.method.upper()

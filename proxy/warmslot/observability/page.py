@@ -16,10 +16,19 @@ REQUESTS = 30
 LOG_LINES = 60
 
 
-def render(status: JSON, history: History, records: Sequence[Record], logs: Mapping[str, list[str]]) -> str:
+def render(
+    status: JSON, history: History, records: Sequence[Record], logs: Mapping[str, list[str]], **first_steps: str
+) -> str:
+    """`first_steps` are the `url` and the `example` that a page with no requests shows."""
     step, points = history.points(now := time.time())
     tails = {name: lines[-LOG_LINES:] for name, lines in logs.items()}
-    return _template().render(**status, step=step, points=points, records=records, logs=tails, now=now)
+    view = _environment().get_template("view.html")
+    return view.render(**status, **first_steps, step=step, points=points, records=records, logs=tails, now=now)
+
+
+def render_home(reason: str) -> str:
+    """What `/` shows in place of llama-server's chat page."""
+    return _environment().get_template("home.html").render(reason=reason)
 
 
 def _with_code(text: str) -> Markup:
@@ -28,7 +37,7 @@ def _with_code(text: str) -> Markup:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "ui"),
         autoescape=True,
@@ -37,5 +46,10 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"number": units.count, "duration": units.duration, "size": units.size}
-    environment.filters |= {"share": units.share, "with_code": _with_code}
-    return environment.get_template("view.html")
+    environment.filters |= {
+        "counted": units.counted,
+        "share": units.share,
+        "prefilled": units.prefilled,
+        "with_code": _with_code,
+    }
+    return environment

@@ -1,11 +1,17 @@
 """Numbers as people read them."""
 
+from collections.abc import Mapping
+
 
 def count(number: float) -> str:
     for size, suffix in ((10**9, "B"), (10**6, "M")):
         if number >= size:
             return f"{number / size:.1f}{suffix}"
     return f"{number / 1000:.0f}k" if number >= 100_000 else f"{number:,.0f}"
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{count(number)} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -17,6 +23,11 @@ def duration(seconds: float) -> str:
 
 def size(number: float) -> str:
     return f"{round(number / 1024**3, 1):g} GB" if number >= 1024**3 else f"{number / 1024**2:.0f} MB"
+
+
+def prefilled(slot: Mapping[str, int]) -> str:
+    """How far a slot of the status has got with its prompt. It says 100% only at the end."""
+    return f"{100 * max(slot['tokens'] - slot['unevaluated'], 0) // max(slot['tokens'], 1)}%"
 
 
 def share(part: float, whole: float) -> str:

@@ -1,5 +1,6 @@
 """The operator's routes: `/admin`, `/metrics` and `/ui`."""
 
+import heapq
 import itertools
 import time
 from dataclasses import replace
@@ -13,12 +14,14 @@ from warmslot.engine.core import Engine
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.status import status
 from warmslot.errors import RequestError
+from warmslot.observability.example import example_request
 from warmslot.observability.request_log import MAX_RECORDS
 from warmslot.plugin import JSON, Record, Rights, Route
 from warmslot.validation.fields import invalid, optional
 
-_FILES = {"index.html": "text/html", "style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
-_PAGE_HEADERS = {
+_FILES = {"index.html": "text/html", "style.css": "text/css", "icon.svg": "image/svg+xml"}
+_FILES |= dict.fromkeys(("live.js", "patch.js"), "text/javascript")
+PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
@@ -45,9 +48,14 @@ async def _logs(call: HttpCall) -> dict[str, list[str]]:
 async def _view(call: HttpCall) -> web.Response:
     from warmslot.observability import page  # jinja2 is imported only if somebody looks.
 
-    engine = call.engine
-    text = page.render(status(engine), engine.request_log.history, _records(engine, page.REQUESTS), await _logs(call))
-    return web.Response(text=text, content_type="text/html", headers=_PAGE_HEADERS)
+    engine, config = call.engine, call.engine.setup.config
+    # Behind a reverse proxy, only the browser knows Warmslot's address.
+    url = call.http.query.get("url", f"http://{call.http.host}").rstrip("/")
+    model = config.default_model or next(iter(engine.deployments), "")
+    example = example_request(url, model, needs_key=bool(call.caller.id))
+    records, history = _records(engine, page.REQUESTS), engine.request_log.history
+    text = page.render(status(engine), history, records, await _logs(call), url=url, example=example)
+    return web.Response(text=text, content_type="text/html", headers=PAGE_HEADERS)
 
 
 async def _metrics(call: HttpCall) -> web.Response:
@@ -90,7 +98,7 @@ async def _file(call: HttpCall) -> web.Response:
     if (name := call.params.get("name", "index.html")) not in _FILES:
         raise web.HTTPNotFound
     text = resources.files("warmslot.observability").joinpath("ui", name).read_text("utf-8")
-    return web.Response(text=text, content_type=_FILES[name], headers=_PAGE_HEADERS)
+    return web.Response(text=text, content_type=_FILES[name], headers=PAGE_HEADERS)
 
 
 async def _to_page(_call: HttpCall) -> web.Response:
@@ -104,7 +112,9 @@ def _local(engine: Engine, body: JSON) -> Deployment:
 
 
 def _records(engine: Engine, count: int) -> list[Record]:
-    records = list(itertools.islice(reversed(engine.request_log.recent), count))
+    both = map(reversed, (engine.request_log.recent, engine.request_log.refused))
+    newest_first = heapq.merge(*both, key=lambda record: record.started + record.total_seconds, reverse=True)
+    records = list(itertools.islice(newest_first, count))
     if engine.setup.config.log_prompts:
         return records
     # The setting may have been on when they were made.

@@ -8,6 +8,7 @@ import aiohttp
 from aiohttp import web
 
 from warmslot.api.call import HttpCall
+from warmslot.api.routes.admin import PAGE_HEADERS
 from warmslot.api.streaming import MAX_UNREAD_SECONDS
 from warmslot.backends.local.backend import LocalBackend
 from warmslot.errors import RequestError
@@ -19,6 +20,21 @@ _FILE = rf"(?:_app/(?:{_NAME}/)*)?{_NAME}\.(?:html|js|css|json|webmanifest|ico|p
 _SENT = ("Accept-Encoding", "If-None-Match")
 _RETURNED = ("Content-Type", "Content-Encoding", "ETag", "Cross-Origin-Embedder-Policy", "Cross-Origin-Opener-Policy")
 CHUNK_BYTES = 64 * 1024
+
+
+async def _home(call: HttpCall) -> web.StreamResponse:
+    """Where there is no chat page, a page says why. Ollama's clients send a HEAD to see that we are up."""
+    from warmslot.observability import page
+
+    reason = ""
+    if call.http.method == "GET":
+        try:
+            return await _file(call)
+        except RequestError as error:
+            if "json" in call.http.headers.get("Accept", ""):
+                raise
+            reason = "This build of llama-server has no chat page." if error.status == 404 else error.message
+    return web.Response(text=page.render_home(reason), content_type="text/html", headers=PAGE_HEADERS)
 
 
 async def _file(call: HttpCall) -> web.StreamResponse:
@@ -71,4 +87,4 @@ async def _fetched(backend: LocalBackend, path: str, headers: dict[str, str]) ->
             yield response
 
 
-ROUTES = [Route("GET", path, _file, Rights.PAGE) for path in ("/", f"/{{page_file:{_FILE}}}")]
+ROUTES = [Route("GET", "/", _home, Rights.PAGE), Route("GET", f"/{{page_file:{_FILE}}}", _file, Rights.PAGE)]

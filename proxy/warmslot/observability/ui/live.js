@@ -1,10 +1,14 @@
 // Fetches the view that the server renders, and sends the buttons' actions.
+import { patch } from "./patch.js";
+
 const REFRESH_MS = 1500;
-const [view, link, trouble, signIn, key] = ["view", "link", "trouble", "sign-in", "key"].map((id) =>
-  document.getElementById(id),
+const REFUSALS = { 401: "Warmslot does not know that key.", 403: "That key has no admin rights." };
+const [view, link, trouble, signIn, signOut, key] = ["view", "link", "trouble", "sign-in", "sign-out", "key"].map(
+  (id) => document.getElementById(id),
 );
 let timer;
-let pressing = false;
+let latest = 0;
+let isOver = () => true;
 
 function call(path, options = {}) {
   const saved = sessionStorage.getItem("key");
@@ -17,69 +21,82 @@ function setLink(text, tone) {
   link.className = `pill ${tone}`;
 }
 
-function report(message) {
-  trouble.textContent = message;
+// The message stays until it is dismissed, or a refresh finds `until` true. Warmslot puts settings in backticks.
+function report(message, until = () => true) {
+  const asCode = (text) => Object.assign(document.createElement("code"), { textContent: text });
+  trouble.querySelector("p").replaceChildren(...message.split("`").map((text, at) => (at % 2 ? asCode(text) : text)));
   trouble.hidden = !message;
+  isOver = until;
+}
+
+function lock(status) {
+  if (sessionStorage.getItem("key")) report(REFUSALS[status]);
+  sessionStorage.removeItem("key");
+  view.replaceChildren();
+  setLink("locked", "");
+  signOut.hidden = true;
+  if (signIn.hidden) {
+    signIn.hidden = false;
+    key.focus();
+  }
 }
 
 function show(html) {
-  // A view that is swapped under the user's hands would lose the click, or the selection.
-  if (pressing || !getSelection().isCollapsed) return;
-  const open = [...view.querySelectorAll("details[open]")].map((one) => [one.id, one.querySelector("pre")?.scrollTop]);
-  const focused = document.activeElement.id;
-  view.innerHTML = html; // The server has escaped all text, and the page's policy allows no inline script.
-  for (const [id, scrollTop] of open) {
-    const details = document.getElementById(id);
-    details?.setAttribute("open", "");
-    details?.querySelector("pre")?.scrollTo(0, scrollTop);
-  }
-  document.getElementById(focused)?.focus({ preventScroll: true });
+  const wanted = document.createElement("template");
+  wanted.innerHTML = html; // The server has escaped all text, and the page's policy allows no inline script.
+  patch(view, wanted.content);
+  setLink("live", "good");
+  signIn.hidden = true;
+  signOut.hidden = !sessionStorage.getItem("key");
+  if (isOver()) report("");
 }
 
 async function refresh() {
   clearTimeout(timer);
-  try {
-    const response = await call("view", { signal: AbortSignal.timeout(10_000) });
-    signIn.hidden = ![401, 403].includes(response.status);
-    if (!signIn.hidden) {
-      if (sessionStorage.getItem("key")) report((await response.json()).error.message);
-      view.replaceChildren();
-      return setLink("locked", "");
-    }
-    if (!response.ok) throw new Error(response.statusText);
-    show(await response.text());
-    setLink("live", "good");
-  } catch {
-    setLink("offline", "bad");
-  }
-  clearTimeout(timer);
+  const mine = ++latest;
+  const query = new URLSearchParams({ url: new URL(".", location) });
+  const { status, html } = await call(`view?${query}`, { signal: AbortSignal.timeout(10_000) })
+    .then(async (response) => ({ status: response.status, html: await response.text() }))
+    .catch(() => ({}));
+  if (mine !== latest) return;
+  if (status in REFUSALS) return lock(status);
+  if (status === 200) show(html);
+  else setLink(status === 503 ? "starting" : "offline", "bad");
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
 
 view.addEventListener("click", async ({ target }) => {
   const { action, body, confirm: question } = target.dataset;
   if (!action || (question && !confirm(question))) return;
+  const card = target.closest(".model");
   target.disabled = true;
-  const answered = call(action, { method: "POST", body });
+  report("");
   setTimeout(refresh, 100);
   try {
-    const response = await answered;
-    report(response.ok ? "" : (await response.json()).error.message);
-  } catch (error) {
-    report(error.message);
+    const response = await call(action, { method: "POST", body });
+    await refresh();
+    if (response.ok) return;
+    const { state } = card.dataset;
+    report((await response.json()).error.message, () => !card.isConnected || card.dataset.state !== state);
+  } catch {
+    report("Warmslot did not answer.");
   }
-  refresh();
 });
 
 signIn.addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", key.value.trim());
   key.value = "";
+  key.focus();
+  refresh();
+});
+
+signOut.addEventListener("click", () => {
+  sessionStorage.removeItem("key");
   report("");
   refresh();
 });
 
-addEventListener("pointerdown", () => (pressing = true));
-for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => setTimeout(() => (pressing = false)));
+trouble.querySelector("button").addEventListener("click", () => report(""));
 document.addEventListener("visibilitychange", refresh);
 refresh();
