@@ -5,13 +5,11 @@ import contextlib
 import gc
 import logging
 import os
-import shlex
 import signal
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import replace
 from typing import Any
 
-import orjson
 from aiohttp import web
 
 from warmslot.api.app import Api
@@ -24,6 +22,7 @@ from warmslot.engine.core import Engine
 from warmslot.engine.resources import open_resources
 from warmslot.errors import SetupError
 from warmslot.file_watch import Stamps, stamps_of, until_saved
+from warmslot.observability.example import example_request
 from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.provision import fetch_default_model
 from warmslot.tasks import in_daemon_thread
@@ -134,13 +133,8 @@ class Service:
 
     def _example(self) -> str:
         config = self._setup.config
-        body = {
-            "model": config.default_model or next(iter(config.models)),
-            "messages": [{"role": "user", "content": "Hello!"}],
-        }
-        key = ' -H "Authorization: Bearer $KEY"' if config.api_keys else ""
-        data = shlex.quote(orjson.dumps(body).decode())
-        return f"curl {self.url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {data}"
+        model = config.default_model or next(iter(config.models))
+        return example_request(self.url, model, needs_key=bool(config.api_keys))
 
 
 def _as_far_as_live(new: ResolvedConfig, old: ResolvedConfig) -> ResolvedConfig:
