@@ -1,61 +1,30 @@
 """`warmslot status`."""
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
+from warmslot.cli import client
 from warmslot.cli.common import ConfigOption
-from warmslot.errors import SetupError
 from warmslot.observability.units import count, duration, share, size
 
-KEY_VARIABLE = "WARMSLOT_API_KEY"
 BAR_WIDTH = 24
 
 
 def status(
     config: ConfigOption = None,
-    url: Annotated[str | None, typer.Option(help="Where Warmslot listens, if not as configured.")] = None,
+    url: client.UrlOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print what /admin/status answers.")] = False,
 ) -> None:
     """Show what a running Warmslot is doing. The key is WARMSLOT_API_KEY, or an admin key of --config."""
     import json
 
-    from warmslot.config.access import KeyEntry
     from warmslot.config_loader import ConfigSource
 
-    settings = ConfigSource(config).load().config
-    admins = [entry.key for entry in settings.api_keys if isinstance(entry, KeyEntry) and entry.admin]
-    plain = [entry for entry in settings.api_keys if isinstance(entry, str)]
-    key = os.environ.get(KEY_VARIABLE) or next(iter(admins + plain), None)
-    url = url or settings.listen.url
-    state = _fetch((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"), key)
+    state = client.get(ConfigSource(config).load().config, url, "/admin/status")
     typer.echo(json.dumps(state, indent=2) if as_json else "\n".join(_lines(state)))
-
-
-def _fetch(url: str, key: str | None) -> Any:
-    import asyncio
-
-    from warmslot.errors import RequestError
-    from warmslot.llamacpp.client import Client
-    from warmslot.llamacpp.errors import UpstreamError
-
-    async def ask() -> Any:
-        client = Client(url, key)
-        try:
-            return await asyncio.wait_for(client.get("/admin/status"), 10)
-        finally:
-            await client.close()
-
-    try:
-        return asyncio.run(ask())
-    except UpstreamError as error:
-        hint = f" Set {KEY_VARIABLE}, or pass --config." if error.status in (401, 403) else ""
-        raise SetupError(f"{url} answered {error.status}: {error.message}{hint}") from None
-    except (RequestError, TimeoutError):
-        raise SetupError(f"No Warmslot answers at {url}. Name another with --url or --config.") from None
 
 
 def _lines(state: dict[str, Any]) -> Iterator[str]:
