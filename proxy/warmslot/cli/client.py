@@ -1,6 +1,8 @@
 """Asking a running Warmslot."""
 
+import contextlib
 import os
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,6 +11,7 @@ from warmslot.errors import SetupError
 
 if TYPE_CHECKING:
     from warmslot.config.schema import Config
+    from warmslot.llamacpp.client import Client
 
 KEY_VARIABLE = "WARMSLOT_API_KEY"
 
@@ -20,9 +23,18 @@ class NotRunningError(SetupError):
 
 
 def get(settings: "Config", url: str | None, path: str) -> Any:
-    """The key is that of the environment, or else an admin's from `settings`."""
     import asyncio
 
+    async def ask() -> Any:
+        async with connected(settings, url) as client, asyncio.timeout(10):
+            return await client.get(path)
+
+    return asyncio.run(ask())
+
+
+@contextlib.asynccontextmanager
+async def connected(settings: "Config", url: str | None) -> AsyncIterator["Client"]:
+    """The key is that of the environment, or else an admin's from `settings`."""
     from warmslot.config.access import KeyEntry
     from warmslot.errors import RequestError
     from warmslot.llamacpp.client import Client
@@ -33,18 +45,13 @@ def get(settings: "Config", url: str | None, path: str) -> Any:
     key = os.environ.get(KEY_VARIABLE) or next(iter(admins + plain), None)
     given = url or settings.listen.url
     base = (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
-
-    async def ask() -> Any:
-        client = Client(base, key)
-        try:
-            return await asyncio.wait_for(client.get(path), 10)
-        finally:
-            await client.close()
-
+    client = Client(base, key)
     try:
-        return asyncio.run(ask())
+        yield client
     except UpstreamError as error:
         hint = f" Set {KEY_VARIABLE}, or pass --config." if error.status in (401, 403) else ""
         raise SetupError(f"{base} answered {error.status}: {error.message}{hint}") from None
     except (RequestError, TimeoutError):
         raise NotRunningError(f"No Warmslot answers at {base}. Name another with --url or --config.") from None
+    finally:
+        await client.close()
