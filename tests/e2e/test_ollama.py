@@ -167,7 +167,7 @@ def test_any_key_may_load_and_only_an_admin_unload(client, warmslot):
     ("path", "body", "status", "named"),
     [
         ("chat", {"model": "absent", "messages": [user("a")]}, 404, "puppet, seeing, embed"),
-        ("show", {"name": "absent"}, 404, "absent"),
+        ("show", {"model": "", "name": "absent"}, 404, "absent"),
         ("chat", {"messages": [{"content": "a"}]}, 400, "`messages.0.role`"),
         ("chat", {"messages": ["a"]}, 400, "`messages.0`: Input should be an object"),
         ("chat", {"messages": [user("a")], "think": "hard"}, 400, "`think`"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from warmslot.plugin import JSON, RequestError
 
@@ -43,7 +43,12 @@ class Body(BaseModel):
 
 
 class Named(Body):
-    model: str = Field("", validation_alias=AliasChoices("model", "name"))
+    model: str = ""
+
+
+class ShowBody(Named):
+    name: str = ""
+    """The older field. The CLI fills this one, and leaves `model` empty."""
 
 
 class Function(Body):

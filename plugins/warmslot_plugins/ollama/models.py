@@ -6,7 +6,7 @@ import hashlib
 import re
 
 from warmslot.plugin import JSON, Call, ModelCard
-from warmslot_plugins.ollama.bodies import Named
+from warmslot_plugins.ollama.bodies import ShowBody
 
 TAG = ":latest"
 _TEMPLATE = "tokenizer.chat_template"
@@ -27,7 +27,7 @@ def own_name(name: str, call: Call) -> str:
     """Warmslot's name or alias for one of Ollama's, in which case does not matter and `:latest` may be left out."""
     known = [one for card in call.models.values() for one in (card.name, *card.aliases)]
     alike = (one for one in known if _tagged(one).lower() == _tagged(name).lower())
-    return name if name in known or not name else next(alike, name)
+    return name if name in known or not name else next(alike, name.removesuffix(TAG))
 
 
 async def tags(call: Call) -> JSON:
@@ -43,7 +43,8 @@ async def ps(call: Call) -> JSON:
 
 
 async def show(call: Call) -> JSON:
-    card = call.model(own_name(Named.read(await call.json()).model, call))
+    sent = ShowBody.read(await call.json())
+    card = call.model(own_name(sent.model or sent.name, call))
     entry, family = _entry(card.name, card), _family(card)
     info = {key: value for key, value in card.metadata.items() if not key.startswith(_TEMPLATE)}
     info["general.architecture"] = family
