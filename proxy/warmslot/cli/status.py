@@ -8,7 +8,7 @@ import typer
 
 from warmslot.cli import client
 from warmslot.cli.common import ConfigOption
-from warmslot.observability.units import count, duration, share, size
+from warmslot.observability.units import count, counted, duration, prefilled, share, size
 
 BAR_WIDTH = 24
 
@@ -31,13 +31,14 @@ def _lines(state: dict[str, Any]) -> Iterator[str]:
     totals, store = state["totals"], state["snapshots"]
     reused = totals["reused_tokens"]
     yield (
-        f"Up {duration(state['uptime_seconds'])}: {count(totals['requests'])} requests, {count(reused)} tokens reused "
+        f"Up {duration(state['uptime_seconds'])}: {counted(totals['requests'], 'request')}, "
+        f"{counted(reused, 'token')} reused "
         f"({share(reused, reused + totals['evaluated_tokens'])}), {duration(totals['saved_seconds'])} of waiting saved"
     )
     memory, disk = (size(store[tier]["bytes"]) for tier in ("memory", "disk"))
     yield f"Snapshots: {store['count']}, {memory} in memory, {disk} on disk"
     for name, model in state["models"].items():
-        yield f"\n{name}: {model['state']}, {model['waiting']} queued, {model['restarts']} restarts"
+        yield f"\n{name}: {model['state']}, {model['waiting']} queued, {counted(model['restarts'], 'restart')}"
         for title in ("misses", "stopped"):
             if model[title]:
                 yield f"  {title}: {', '.join(f'{word} {times}' for word, times in model[title].items())}"
@@ -51,4 +52,5 @@ def _lines(state: dict[str, Any]) -> Iterator[str]:
             for slot in server["slots"]:
                 bar = "#" * min(math.ceil(BAR_WIDTH * slot["tokens"] / model["context"]), BAR_WIDTH)
                 doing = slot["state"] if server["up"] else "down"
+                doing += f" {prefilled(slot)}" if doing == "prefill" else ""
                 yield f"  slot {number}.{slot['id']} [{bar:<{BAR_WIDTH}}] {count(slot['tokens']):>7} {doing}"

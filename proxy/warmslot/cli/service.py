@@ -1,0 +1,100 @@
+"""`warmslot service`."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import platformdirs
+import typer
+
+from warmslot.cli.common import ConfigOption, ModelOption, reporting
+from warmslot.cli.service_files import MARK, NAME, Launchd, Systemd
+from warmslot.errors import SetupError
+
+app = typer.Typer(help="Run Warmslot whenever you are logged in, with systemd or launchd.", no_args_is_help=True)
+
+PLATFORM = sys.platform
+_KEPT = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|XDG_(DATA|CACHE)_HOME|\w+_VISIBLE_DEVICES|(WARMSLOT|HF|GGML)_\w+")
+"""A service does not get the shell's environment, and without these it would find other programs, models or GPUs."""
+
+
+@app.command()
+@reporting
+def install(
+    config: ConfigOption = None,
+    model: ModelOption = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="127.0.0.1:8080 unless configured.")] = None,
+) -> None:
+    """Start `warmslot serve` with these options, now and at every login."""
+    from warmslot.config_loader import ConfigSource
+
+    manager, address = _manager(), ConfigSource(config, model, listen).load().config.listen
+    options = {
+        "--config": config and config.absolute(),
+        "--model": model and (model if model.startswith("hf:") else Path(model).expanduser().absolute()),
+        "--listen": listen,
+    }
+    arguments = [str(word) for flag, value in options.items() if value for word in (flag, value)]
+    used = re.findall(rb"\$\{(\w+)", config.read_bytes().replace(b"\0", b"")) if config else []  # UTF-16 has NULs.
+    env = {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name) or name.encode() in used}
+    text = manager.text([sys.executable, "-m", "warmslot", "serve", *arguments], env)
+    if _is_installed(manager.path):
+        with contextlib.suppress(SetupError):  # It may not be running.
+            _run(manager.stop)
+    try:
+        manager.path.parent.mkdir(parents=True, exist_ok=True)
+        manager.path.touch(mode=0o600)  # The environment may hold keys.
+        manager.path.write_text(text, "utf-8", "surrogateescape")
+    except OSError as error:
+        raise SetupError(f"Can't write {manager.path}: {error.strerror}.") from None
+    typer.echo(f"Wrote {manager.path}, with the present values of {', '.join(sorted(env))}.")
+    for command in (*manager.reread, manager.start):
+        _run(command)
+    typer.echo(f"Warmslot is starting. The status page is {address.url}/ui\n{manager.hint}")
+
+
+@app.command()
+@reporting
+def remove() -> None:
+    """Stop the service and remove it. Models, snapshots and the configuration stay."""
+    manager = _manager()
+    if not _is_installed(manager.path):
+        typer.echo("No service is installed.")
+        return
+    try:
+        _run(manager.stop)
+    except SetupError as error:
+        typer.echo(f"It may not have been running. {error}", err=True)
+    manager.path.unlink()
+    with contextlib.suppress(SetupError):
+        for command in manager.reread:
+            _run(command)
+    typer.echo(f"Removed {manager.path}.")
+
+
+def _manager() -> Systemd | Launchd:
+    if PLATFORM == "darwin":
+        library = Path.home() / "Library"
+        return Launchd(library / "LaunchAgents" / f"{NAME}.plist", library / "Logs" / f"{NAME}.log")
+    return Systemd(platformdirs.user_config_path("systemd") / "user" / f"{NAME}.service")
+
+
+def _is_installed(path: Path) -> bool:
+    if path.exists() and MARK.encode() not in path.read_bytes():
+        raise SetupError(f"{path} was not written by this command, and is left alone. Move it away first.")
+    return path.exists()
+
+
+def _run(command: Sequence[str]) -> None:
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        raise SetupError(f"There is no `{command[0]}` here to run the service. Run `warmslot serve` instead.") from None
+    except subprocess.CalledProcessError as error:
+        raise SetupError(f"`{shlex.join(command)}` failed: {error.stderr.strip()}") from None

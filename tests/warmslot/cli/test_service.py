@@ -1,0 +1,85 @@
+"""In a temporary home, with programs that only note how they were called."""
+
+import plistlib
+import stat
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from warmslot.cli import app, service
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    for name in ("systemctl", "launchctl"):
+        (tmp_path / name).write_text('#!/bin/sh\necho "$@" >> "$HOME/calls"\necho "$FAULT" >&2\n[ -z "$FAULT" ]\n')
+        (tmp_path / name).chmod(0o700)
+    variables = {"HOME": tmp_path, "PATH": tmp_path, "XDG_CONFIG_HOME": tmp_path / ".config", "OTHER": "unused"}
+    for name, value in (variables | {"ANN_KEY": 'a"b\\c 5%'}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.chdir(tmp_path)
+    Path("my $5 100%.yaml").write_text('models: {chat: {model: "hf:a/b"}}\napi_keys: ["${ANN_KEY}"]\n')
+    return tmp_path
+
+
+@pytest.fixture
+def unit(home, monkeypatch):
+    monkeypatch.setattr(service, "PLATFORM", "linux")
+    return home / ".config/systemd/user/warmslot.service"
+
+
+def calls(home):
+    return (home / "calls").read_text().replace("--user ", "").splitlines()
+
+
+def test_a_unit_is_installed_replaced_and_removed(home, unit):
+    assert run("service", "install", "--listen", "127.0.0.1:9").exit_code == 0
+    assert "http://127.0.0.1:8080/ui" in run("service", "install", "-c", "my $5 100%.yaml").output
+    lines = unit.read_text().splitlines()
+    assert f'ExecStart=":{sys.executable}" "-m" "warmslot" "serve" "--config" "{home}/my $5 100%%.yaml"' in lines
+    assert r'Environment="ANN_KEY=a\"b\\c 5%%"' in lines
+    assert ("OTHER" in unit.read_text(), stat.S_IMODE(unit.stat().st_mode)) == (False, 0o600)
+    assert (run("service", "remove").exit_code, unit.exists()) == (0, False)
+    start, stop = ["daemon-reload", "enable --now warmslot"], "disable --now warmslot"
+    assert calls(home) == [*start, stop, *start, stop, "daemon-reload"]
+    assert "No service" in run("service", "remove").output
+
+
+def test_an_agent_is_installed_and_removed(home, monkeypatch):
+    monkeypatch.setattr(service, "PLATFORM", "darwin")
+    run("service", "install", "-c", "my $5 100%.yaml")
+    agent = plistlib.loads((path := home / "Library/LaunchAgents/warmslot.plist").read_bytes())
+    assert agent["ProgramArguments"][-2:] == ["--config", f"{home}/my $5 100%.yaml"]
+    assert agent["EnvironmentVariables"]["ANN_KEY"] == 'a"b\\c 5%'
+    run("service", "remove")
+    assert ([call.split()[0] for call in calls(home)], path.exists()) == (["bootstrap", "bootout"], False)
+
+
+def test_a_bad_configuration_or_a_unit_of_the_users_own_changes_nothing(home, unit):
+    assert (run("service", "install", "-c", "absent.yaml").exit_code, unit.exists()) == (1, False)
+    unit.parent.mkdir(parents=True)
+    unit.write_text("[Unit]")
+    for action in ("install", "remove"):
+        assert "left alone" in run("service", action).output
+    assert (unit.read_text(), (home / "calls").exists()) == ("[Unit]", False)
+
+
+def test_a_manager_that_fails_or_is_missing_is_named(home, unit, monkeypatch):
+    monkeypatch.setenv("FAULT", "Failed to connect to bus")
+    failed = run("service", "install")
+    assert (failed.exit_code, "Failed to connect to bus" in failed.output) == (1, True)
+    (home / "systemctl").unlink()
+    assert "no `systemctl`" in run("service", "install").output
+    assert (run("service", "remove").exit_code, unit.exists()) == (0, False)
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert run("--version").output == f"warmslot {project['version']}\n"
