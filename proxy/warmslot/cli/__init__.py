@@ -1,10 +1,11 @@
 """The `warmslot` command. Each subcommand imports what it needs when it runs, so that all start quickly."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
-from warmslot.cli import cache, describe, machine, plugins, server, serving, status, template
+from warmslot.cli import cache, chat, describe, machine, plugins, server, service, serving, status, template
 from warmslot.cli.common import reporting
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
 COMMANDS: list[Callable[..., None]] = [
     serving.serve,
     serving.check,
+    chat.chat,
     status.status,
     machine.doctor,
     machine.tune,
@@ -30,3 +32,19 @@ for command in COMMANDS:
     app.command()(reporting(command))
 app.add_typer(cache.app, name="cache")
 app.add_typer(server.app, name="server")
+app.add_typer(service.app, name="service")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"warmslot {version('warmslot')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
