@@ -19,6 +19,7 @@ from warmslot.plugin.reply import Delta, Reply, Stop, Turn, Watcher
 from warmslot.plugin.request import Prompt, Request, rewrite_text
 from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
+from warmslot.plugin.typed import Typed
 from warmslot.strict import ConfigPath
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Storage",
     "Thread",
     "Turn",
+    "Typed",
     "Watcher",
     "hook",
     "reasoning_of",

@@ -1,52 +1,16 @@
-"""Checking a translated API's body with pydantic, and wording its errors as the edge's own."""
+"""Types that the translated APIs share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NoReturn, Self, get_args
+from typing import Annotated, Any, Literal, NoReturn, get_args
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, ValidationError
-from pydantic_core import CoreSchema, ErrorDetails, core_schema
+from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
 
-from warmslot.plugin import JSON
-from warmslot.validation.fields import invalid
-
-_PROBLEMS = {
-    "missing": "is required",
-    "string_type": "must be a string",
-    "int_type": "must be a whole number",
-    "bool_type": "must be true or false",
-    "list_type": "must be an array",
-    "dict_type": "must be an object",
-    "model_type": "must be an object",
-    "literal_error": "must be {expected}",
-    "too_short": "is empty",
-    "too_long": "has more than the limit of {max_length} items",
-    "string_too_long": "has more than the limit of {max_length} characters",
-    "value_error": "{error}",
-}
+from warmslot.plugin import JSON, Typed
 
 Whole = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and value % 1 == 0 else value)]
-
-
-class Typed(BaseModel):
-    """A JSON object, in which null means absent."""
-
-    model_config = ConfigDict(extra="allow", strict=True, defer_build=True)
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-    @classmethod
-    def read(cls, body: JSON) -> Self:
-        try:
-            return cls.model_validate(body)
-        except ValidationError as failure:
-            error = failure.errors()[0]
-            problem = _PROBLEMS.get(error["type"], "is not valid").format_map(error.get("ctx", {}))
-            raise invalid(_param(error), problem) from None
 
 
 class Unknown(Typed):
@@ -110,9 +74,3 @@ def refused_if_set(problem: str) -> BeforeValidator:
 
 def _refuse(problem: str) -> NoReturn:
     raise ValueError(problem)
-
-
-def _param(error: ErrorDetails) -> str:
-    """The place as the client would write it, without the tags of `ByType`."""
-    steps = (step for step in error["loc"] if not str(step).startswith("<"))
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
-from warmslot.api.dialects.typed import ByType, SchemaFormat, Typed, Unknown, Whole, at_most, or_string
-from warmslot.plugin import JSON
+from warmslot.api.dialects.typed import ByType, SchemaFormat, Unknown, Whole, at_most, or_string
+from warmslot.plugin import JSON, Typed
 from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from warmslot.validation.sampling import MAX_STOP_CHARS, MAX_STOPS
 

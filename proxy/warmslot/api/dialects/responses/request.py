@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from warmslot.api.dialects.typed import ByType, SchemaFormat, Typed, Unknown, Whole, at_most, or_string, refused_if_set
-from warmslot.plugin import JSON
+from warmslot.api.dialects.typed import ByType, SchemaFormat, Unknown, Whole, at_most, or_string, refused_if_set
+from warmslot.plugin import JSON, Typed
 from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 
 MAX_ITEMS = 3 * MAX_MESSAGES
