@@ -1,10 +1,10 @@
 """The bodies of Ollama's requests and errors."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field
 
-from warmslot.plugin import JSON, RequestError
+from warmslot.plugin import JSON, RequestError, Typed
 
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
@@ -21,28 +21,7 @@ def _as_list(texts: Any) -> Any:
     return [texts] if texts and isinstance(texts, str) else texts or []
 
 
-class Body(BaseModel):
-    """As in Go, in which Ollama is written, null means absent and unknown fields are dropped."""
-
-    model_config = ConfigDict(defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {key: data[key] for key in data if data[key] is not None} if isinstance(data, dict) else data
-
-    @classmethod
-    def read(cls, body: JSON) -> Self:
-        try:
-            return cls.model_validate(body)
-        except ValidationError as failure:
-            error = failure.errors()[0]
-            param = ".".join(map(str, error["loc"]))
-            problem = "Input should be an object" if error["type"] == "model_type" else error["msg"]
-            raise RequestError(f"`{param}`: {problem}.", code="invalid_value", param=param) from None
-
-
-class Named(Body):
+class Named(Typed):
     model: str = ""
 
 
@@ -51,17 +30,17 @@ class ShowBody(Named):
     """The older field. The CLI fills this one, and leaves `model` empty."""
 
 
-class Function(Body):
+class Function(Typed):
     name: str
     arguments: JSON = Field(default_factory=dict)
 
 
-class ToolCall(Body):
+class ToolCall(Typed):
     id: str = ""
     function: Function
 
 
-class ChatMessage(Body):
+class ChatMessage(Typed):
     role: str
     content: str = ""
     thinking: str = ""
@@ -71,10 +50,10 @@ class ChatMessage(Body):
     tool_call_id: str = ""
 
 
-class Options(Body):
-    """The other options are kept, to be passed on or reported."""
+class Options(Typed):
+    """The other options are in `model_extra`. Sliders send whole numbers as floats, so this is not strict."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(strict=False)
 
     num_predict: int = -1
 
