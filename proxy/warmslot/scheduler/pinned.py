@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import FEW_TOKENS, NEIGHBOURS, Planner
-from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
+from warmslot.scheduler.prefix import CachedPrefix, Point, PrefixIndex
 from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
 
@@ -26,9 +26,9 @@ class PinnedScheduler(Scheduler):
         saved = [(shared, snapshot.content) for shared, snapshot in self._snapshots.nearest(content, 1)]
         return [*super().nearest(content), *saved]
 
-    def saved_tokens(self, content: CachedPrefix) -> int:
+    def saved_length(self, content: CachedPrefix) -> int:
         planner = PinnedPlanner(Job(content=content), 0, self.costs, self._snapshots)
-        return max((reused for reused, _ in planner.sources(())), default=0)
+        return max((start.length for start, _ in planner.sources(())), default=0)
 
     def _plan(self, job: Job, now: float, targets: list[Slot], holders: list[Slot]) -> Plan | None:
         planner = PinnedPlanner(job, now, self.costs, self._snapshots)
@@ -53,12 +53,12 @@ class PinnedPlanner(Planner):
         # With the `affinity` plugin off, reuse has no price, and only settles ties.
         return min(plans, key=lambda plan: (plan.cost, -plan.reused))
 
-    def sources(self, holders: Iterable[Slot]) -> Iterator[tuple[int, Snapshot | Slot]]:
-        """The best snapshot, and the best of the `holders` to copy, each with the tokens that it would give."""
+    def sources(self, holders: Iterable[Slot]) -> Iterator[tuple[Point, Snapshot | Slot]]:
+        """The best snapshot, and the best of the `holders` to copy, each with the point that it resumes from."""
         groups: tuple[Iterable[Snapshot | Slot], ...] = self.snapshots.relatives(self.job.content, NEIGHBOURS), holders
         for group in groups:
-            if found := [(self._reusable(one.content, self.costs.capabilities.saved), one) for one in group]:
-                yield max(found, key=lambda pair: pair[0])
+            if found := [(self._start_from(one.content, self.costs.capabilities.saved), one) for one in group]:
+                yield max(found, key=lambda pair: pair[0].length)
 
     def branches(self, plan: Plan, shared: int) -> Iterator[int]:
         """Where to make resume points: where prompts are likely to part, and where this one does from a known one."""
@@ -77,7 +77,7 @@ class PinnedPlanner(Planner):
                 (holder.content.tokens_in(length) for length in holder.branches if length <= shared), default=0
             )
             can_stop = holder.can_cut and holder.phase is Phase.PREFILL and shared > holder.sent
-            if can_stop and self._is_worth_a_branch(holder.content, max(coming, plan.reused), shared):
+            if can_stop and self._is_worth_a_branch(content, max(coming, plan.reused), shared):
                 bisect.insort(holder.branches, shared)
             elif coming < plan.reused + BRANCH_TOKENS:
                 continue
@@ -96,11 +96,11 @@ class PinnedPlanner(Planner):
         is_far = tokens - reached >= BRANCH_TOKENS
         return is_far and gain > BRANCH_RETURN * costs.save_seconds(CachedPrefix("", b"", tokens))
 
-    def _plans(self, slot: Slot, sources: list[tuple[int, Snapshot | Slot]]) -> Iterator[Plan]:
+    def _plans(self, slot: Slot, sources: list[tuple[Point, Snapshot | Slot]]) -> Iterator[Plan]:
         yield (in_place := self.in_place(slot))
-        for reused, source in sources:
-            if source is not slot and reused >= in_place.reused + FEW_TOKENS:
-                yield self._priced(Plan(slot=slot, reused=reused, source=source, displaced=slot.content))
+        for start, source in sources:
+            if source is not slot and self.job.content.tokens_in(start.length) >= in_place.reused + FEW_TOKENS:
+                yield self._priced(slot, start, source)
 
     def _price_snapshots(self, plan: Plan, evicted: int, recovery: float) -> float:
         # A save or a restore stalls every running request of its server.

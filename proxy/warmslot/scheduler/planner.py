@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.plugin import SlotOption
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.prefix import CachedPrefix, shiftable_length
-from warmslot.scheduler.resume import resume_point
-from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot
+from warmslot.scheduler.prefix import CachedPrefix, Point, shiftable_length
+from warmslot.scheduler.resume import START, resume_point
+from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot, Snapshot
 
 NEIGHBOURS = 3
 FEW_TOKENS = 8
@@ -40,8 +40,7 @@ class Planner:
 
     def in_place(self, slot: Slot) -> Plan:
         """The plan that starts from what the slot holds. If it is busy, from what it will hold."""
-        reused = self._reusable(slot.content, self.costs.capabilities.live)
-        return self._priced(Plan(slot=slot, reused=reused, displaced=slot.content))
+        return self._priced(slot, self._start_from(slot.content, self.costs.capabilities.live), None)
 
     def can_share(self, holder: Job) -> bool:
         """Whether a running job could stop after its prefill, so that its prompt is saved for others."""
@@ -79,17 +78,21 @@ class Planner:
             return False
         return job.content.images_from(holder.content.shared_with(job.content)) < plan.images
 
-    def _reusable(self, held: CachedPrefix | None, resume: Resume) -> int:
+    def _start_from(self, held: CachedPrefix | None, resume: Resume) -> Point:
         if held is None or self.job.no_cache:
-            return 0
+            return START
         if self.job.shift_tokens and held.scope == self.job.content.scope:
             chunk = math.ceil(SHIFT_LENIENCY * self.job.shift_tokens * len(held.text) / max(held.tokens, 1))
-            return held.tokens_in(shiftable_length(held.text, self.job.content.text, max(chunk, 1)))
-        return resume_point(held, self.job.content, resume).tokens
+            length = shiftable_length(held.text, self.job.content.text, max(chunk, 1))
+            return Point(length, held.tokens_in(length))
+        return resume_point(held, self.job.content, resume)
 
-    def _priced(self, plan: Plan) -> Plan:
-        job, slot, held = self.job, plan.slot, plan.displaced
-        evicted = held.tokens - (0 if plan.source else plan.reused) if held else 0
+    def _priced(self, slot: Slot, start: Point, source: Snapshot | Slot | None) -> Plan:
+        job, held = self.job, slot.content
+        # Plans are compared on the prompt's own scale. By its holder's, a prefix that is followed by text of many
+        # tokens a byte, such as JSON, would seem longer than a prefix that really is.
+        plan = Plan(slot=slot, start=start, reused=job.content.tokens_in(start.length), source=source, displaced=held)
+        evicted = held.tokens - (0 if source else start.tokens) if held else 0
         recovery = evicted * self.costs.prefill.value
         if job.content.media_tokens or (held and held.media_tokens):
             lost = self._price_images(plan)
@@ -118,10 +121,7 @@ class Planner:
 
     def _price_images(self, plan: Plan) -> int:
         """Add the encoding that the plan needs. Returns how many images it evicts."""
-        held = plan.displaced
-        basis = plan.source.content if plan.source else held
-        resume = self.costs.capabilities.saved if plan.source else self.costs.capabilities.live
-        shared = resume_point(basis, self.job.content, resume).length if plan.reused else 0
+        held, shared = plan.displaced, plan.start.length
         plan.images = self._images_to_encode(plan.slot.replica, shared)
         plan.cost += plan.images * self.costs.encode.value
         return held.images_from(0 if plan.source else shared) if held else 0

@@ -70,7 +70,7 @@ class Scheduler(abc.ABC):
         """The cached prefixes that start most like `content`, with the bytes shared."""
         return [(shared, slot.content) for shared, slot in self._holders.nearest(content, 1) if slot.content]
 
-    def saved_tokens(self, content: CachedPrefix) -> int:
+    def saved_length(self, content: CachedPrefix) -> int:
         """How much of it a snapshot would give."""
         return 0
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmslot.plugin import SlotOption
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.prefix import CachedPrefix, Point
 
 
 class Phase(enum.Enum):
@@ -121,6 +121,10 @@ class Plan:
     """How a job gets its slot."""
 
     slot: Slot
+
+    start: Point
+    """Where the prompt resumes, with the tokens as its holder counts them."""
+
     reused: int
     cost: float = 0.0
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -103,6 +105,14 @@ def test_a_snapshot_that_holds_more_beats_a_slot_that_could_be_added_to():
     bench.run("a" * 100)
     snapshot = bench.save("a" * 1000)
     assert bench.run("a" * 1050).source is snapshot
+
+
+def test_a_conversations_own_snapshot_beats_a_stranger_whose_text_has_more_tokens_a_byte():
+    bench = Bench(slots=1)
+    stranger = bench.run(SYSTEM + "z" * 1000).slot
+    bench.scheduler.hold(stranger, replace(stranger.content, tokens=6000))
+    snapshot = bench.save(SYSTEM + "a" * 500)
+    assert bench.run(SYSTEM + "a" * 550).source is snapshot
 
 
 def test_a_slow_first_prompt_is_not_given_up_on_just_as_it_ends():

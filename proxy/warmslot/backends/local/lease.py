@@ -160,7 +160,7 @@ class SlotLease(Lease, abc.ABC):
     def _check_prediction(self, cached: int, total: int) -> None:
         if not self._is_checked:
             self._is_checked = True
-            is_right = cached >= 0.75 * min(self.plan.reused, total - 1) - 2 * FEW_TOKENS
+            is_right = cached >= 0.75 * min(self.plan.reused, self.plan.start.tokens, total - 1) - 2 * FEW_TOKENS
             self._slots.events.update([] if is_right else ["misprediction"])
             self._note_reuse(cached, is_right=is_right)
 

@@ -206,7 +206,7 @@ class PinnedLease(SlotLease):
         if not (self._source and self.restored):
             return
         content = self._source.content
-        real = tuple(point for point in content.checkpoints if not cached < point.tokens <= self.plan.reused)
+        real = tuple(point for point in content.checkpoints if not cached < point.tokens <= self.plan.start.tokens)
         if is_right or real == content.checkpoints:
             self._slots.checks.observe(Feature.SNAPSHOTS, works=is_right)
         else:

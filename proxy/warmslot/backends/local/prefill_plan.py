@@ -49,7 +49,7 @@ async def plan_slices(
         wanted = model.counts.content(request, target)
         point, tokens = resume_point(slot, wanted, resume), CHECKPOINTED_SLICE_TOKENS
         scheduler.rewrites_turns |= point.length < start < len(turn.prompt.history)
-        if scheduler.saved_tokens(wanted) > point.tokens:
+        if scheduler.saved_length(wanted) > point.length:
             return iter(())  # The next turn does better to restore a snapshot.
         start = min(start, point.length)
     ends = set(slice_ends(target, start, round(tokens / costs.tokens_per_byte.value)))
