@@ -9,6 +9,7 @@ from tests.support import models, templates
 from warmslot.provision.files import exclusive, staged
 
 TEMPLATE: Path = templates.path_of("thinker")
+CONTEXT = 16384
 # Each takes the place of a token that chat never uses.
 MARKERS = {
     "<repo_name>": "<think>",
@@ -33,10 +34,10 @@ def _add_markers(source: Path, path: Path) -> None:
     for unused, marker in MARKERS.items():
         place = tokens.index(unused)
         tokens[place], kinds[place] = marker, gguf.TokenType.USER_DEFINED
+    architecture = reader.fields["general.architecture"].contents()
     changed = {
+        f"{architecture}.context_length": MetadataDetails(gguf.GGUFValueType.UINT32, CONTEXT),
         keys.LIST: MetadataDetails(gguf.GGUFValueType.ARRAY, tokens),
         keys.TOKEN_TYPE: MetadataDetails(gguf.GGUFValueType.ARRAY, kinds),
     }
-    copy_with_new_metadata(
-        reader, gguf.GGUFWriter(path, reader.fields["general.architecture"].contents()), changed, remove_metadata=()
-    )
+    copy_with_new_metadata(reader, gguf.GGUFWriter(path, architecture), changed, remove_metadata=())

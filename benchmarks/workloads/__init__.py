@@ -45,7 +45,11 @@ def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str,
 def replays(rig: Rig, template: Path, folder: Path) -> dict[str, Workload]:
     """`folder` holds the traces."""
     rig = replace(
-        rig, model=Model(partial(thinker.model, rig.model.weights())), slots=2, context=8192, template=template
+        rig,
+        model=Model(partial(thinker.model, rig.model.weights())),
+        slots=2,
+        context=thinker.CONTEXT,
+        template=template,
     )
     return {
         "claude-code": Workload(partial(traces.claude_code, folder=folder), rig),

@@ -14,8 +14,6 @@ from warmslot.plugin import JSON, Message
 AT_ONCE = 6
 CONVERSATIONS = 12
 SCALE = 16
-MAX_TOKENS = 110_000
-"""Of a Claude Code prompt before it is scaled down, so that it fits the stand-in models."""
 
 
 def tau_bench(scene: Scene, folder: Path) -> None:
@@ -30,8 +28,7 @@ def tau_bench(scene: Scene, folder: Path) -> None:
 
 def claude_code(scene: Scene, folder: Path) -> None:
     sessions = (orjson.loads(path.read_bytes()) for path in sorted((folder / "claude-code").glob("*.json")))
-    fitting = (one for one in sessions if all(request["in"] <= MAX_TOKENS for request in one["requests"]))
-    _interleave(scene, map(_chats_of, fitting))
+    _interleave(scene, map(_chats_of, sessions))
 
 
 def _chats_of(session: JSON) -> Iterator[list[Message]]:

@@ -63,7 +63,7 @@ class PinnedPlanner(Planner):
     def branches(self, plan: Plan, shared: int) -> Iterator[int]:
         """Where to make resume points: where prompts are likely to part, and where this one does from a known one."""
         content, last = self.job.content, plan.reused
-        for length in sorted({self.job.preamble, self.job.rewritten_from, min(shared, content.history_length)}):
+        for length in sorted({*self.job.preamble, self.job.rewritten_from, min(shared, content.history_length)}):
             if self._is_worth_a_branch(content, last, length):
                 last = content.tokens_in(length)
                 yield length
@@ -73,9 +73,7 @@ class PinnedPlanner(Planner):
         content = self.job.content
         for holder in () if self.job.no_cache else (slot.job for slot in holders if slot.job):
             shared = min(holder.content.shared_with(content), content.history_length, holder.content.history_length)
-            coming = max(
-                (holder.content.tokens_in(length) for length in holder.branches if length <= shared), default=0
-            )
+            coming = max((content.tokens_in(length) for length in holder.branches if length <= shared), default=0)
             can_stop = holder.can_cut and holder.phase is Phase.PREFILL and shared > holder.sent
             if can_stop and self._is_worth_a_branch(content, max(coming, plan.reused), shared):
                 bisect.insort(holder.branches, shared)

@@ -47,8 +47,8 @@ class Job:
     can_cut: bool = False
     """Whether its prompt is known, so that its start can be evaluated by itself."""
 
-    preamble: int = 0
-    """The length of its system prompt and tools, after which conversations part."""
+    preamble: tuple[int, ...] = ()
+    """Where its tools end, and its system prompt. After those, conversations part."""
 
     rewritten_from: int = 0
     """Where the template is likely to start rewriting, some turns from now."""

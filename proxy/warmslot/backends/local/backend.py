@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from warmslot.backends.local.crashes import CrashTracker
-from warmslot.backends.local.cuts import preamble_length
+from warmslot.backends.local.cuts import preamble_ends
 from warmslot.backends.local.endpoints import check_served
 from warmslot.backends.local.idle_prefill import IdlePrefill
 from warmslot.backends.local.launcher import RunningServers
@@ -236,7 +236,7 @@ class LocalBackend(Backend):
         job.can_cut = is_text and capabilities.snapshots and not (job.no_cache or job.shift_tokens)
         job.yields = job.can_cut and self.launched.layout.slots > 1
         if job.can_cut and not capabilities.rewinds:
-            job.preamble = preamble_length(request, turn.prompt)
+            job.preamble = preamble_ends(request, turn.prompt)
             starts_loop = request.body.get("tools") and request.messages and request.messages[-1]["role"] == "user"
             job.rewritten_from = (
                 job.content.history_length if starts_loop and self.slots.scheduler.rewrites_turns else 0

@@ -91,19 +91,20 @@ def system_length(request: Request, prompt: Prompt) -> int:
     return len((before + found).encode()) if found else 0
 
 
-def preamble_length(request: Request, prompt: Prompt) -> int:
-    """The bytes before the first message that is no system prompt. Tools stand among them. 0 if that can't be told."""
+def preamble_ends(request: Request, prompt: Prompt) -> tuple[int, ...]:
+    """In bytes: the start of the first message that is no system prompt, and of a system prompt that follows tools."""
     system = _system_messages(request)
     first = next(iter(request.messages[len(system) :]), None)
     if not first or not (system or request.body.get("tools")):
-        return 0
+        return ()
     # A short message, such as "Hi", may also stand in the system prompt or the tools, so the search starts after them.
     text, start = prompt.history.encode(), system_length(request, prompt)
-    for tool in request.body.get("tools") or ():
-        start = max(start, text.find(tool["function"]["name"].encode()))
+    tools = max((text.find(tool["function"]["name"].encode()) for tool in request.body.get("tools") or ()), default=0)
+    opening = text.find(text_of(system[0]).strip()[:SOUGHT_CHARS].encode()) if system else 0
     said = text_of(first).strip()[:SOUGHT_CHARS].encode()
-    places = [text.find(said, start) if said else -1, text.find(b"<__media:")]
-    return min((place for place in places if place >= 0), default=start)
+    places = [text.find(said, max(start, tools)) if said else -1, text.find(b"<__media:")]
+    end = min((place for place in places if place >= 0), default=start)
+    return (opening, end) if 0 < tools < opening else (end,)
 
 
 def _system_messages(request: Request) -> list[Message]:

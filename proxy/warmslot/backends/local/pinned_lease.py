@@ -149,7 +149,7 @@ class PinnedLease(SlotLease):
     async def _save_branch(self) -> None:
         if self.held:
             # Within the system prompt and tools, or where strangers part, it belongs to no one conversation.
-            is_own = self.plan.is_own_branch and self.job.sent > self.job.preamble
+            is_own = self.plan.is_own_branch and self.job.sent > max(self.job.preamble, default=0)
             content = self.held if is_own else replace(self.held, conversation_key="")
             snapshot = self._resources.enter_context(self._snapshots.reserve(content, is_branch=True))
             await self._snapshots.save(self.client, self.slot.id, snapshot)

@@ -4,9 +4,10 @@ import json
 import pytest
 
 from warmslot.backends.local import steps
-from warmslot.backends.local.cuts import _past
+from warmslot.backends.local.cuts import _past, preamble_ends
 from warmslot.backends.local.prefill import Prefiller
 from warmslot.config.shared_prompts import read_shared_prompt
+from warmslot.plugin import Prompt, Request
 
 LONG = "".join(f"{number:04}" for number in range(1500))
 
@@ -73,3 +74,12 @@ def test_a_bad_shared_prompt_is_named_with_its_cause(tmp_path, name, data, cause
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ValueError, match=f"{name}.*{cause}"):
         read_shared_prompt(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("template", "ends"), [("{tools}|{system}|{user}", (9, 16)), ("{system}|{tools}|{user}", (16,))]
+)
+def test_the_preamble_ends_before_the_first_question_and_between_tools_and_a_system_prompt(template, ends):
+    messages = [{"role": "system", "content": "Say Hi"}, {"role": "user", "content": "Hi"}]
+    request = Request(body={"messages": messages, "tools": [{"function": {"name": "greet"}}]})
+    assert preamble_ends(request, Prompt(template.format(tools="Hi greet", system="Say Hi", user="Hi"))) == ends
