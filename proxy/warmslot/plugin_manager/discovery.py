@@ -1,5 +1,6 @@
 """Which plugins each model gets, in what order, with what settings."""
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -59,7 +60,9 @@ def choose_plugins(config: Config, document: Document) -> dict[str, list[ChosenP
     for index, name in enumerate(config.plugin_order):
         if name not in named:
             raise document.mistake(("plugin_order", index), f"unknown plugin. {suggest(name, named)}")
-    return {model: _choose(model, config, document) for model in config.models}
+    plain = [name for name, model in config.models.items() if not model.plugins]  # A folder may hold hundreds.
+    usual = dict.fromkeys(plain, _choose(plain[0], config, document)) if plain else {}
+    return {model: usual[model] if model in usual else _choose(model, config, document) for model in config.models}
 
 
 def choose_server_plugins(config: Config, document: Document) -> list[ChosenPlugin]:
@@ -149,6 +152,7 @@ def check_plugin(found: object) -> None:
             raise TypeError(f"`{name}` must be a plain `def`")
 
 
+@functools.lru_cache(256)
 def hooks_of(plugin_class: type[Plugin]) -> dict[str, pluggy.HookImpl]:
     manager = plugin_manager()
     try:

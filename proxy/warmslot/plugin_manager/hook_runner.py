@@ -5,6 +5,7 @@ to be awaited, and a failure must name its plugin.
 """
 
 import contextlib
+import functools
 import inspect
 import logging
 import time
@@ -40,17 +41,22 @@ class PluginError(RequestError):
 class HookRunner:
     def __init__(self, plugins: Mapping[str, Plugin], *, strict: bool = False) -> None:
         """If `strict`, `notify` raises what a plugin raises."""
+        self._plugins = dict(plugins)
+        self._is_strict = strict
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+
+    @functools.cached_property
+    def _hooks(self) -> dict[str, list[pluggy.HookImpl]]:
+        """Registering takes milliseconds, and most of a folder's models are never asked for."""
         manager = plugin_manager()
-        for name, plugin in plugins.items():
+        for name, plugin in self._plugins.items():
             manager.register(plugin, name)
-        order = list(plugins)
+        order = list(self._plugins)
 
         def place(impl: pluggy.HookImpl) -> tuple[int, int]:
             return impl.trylast - impl.tryfirst, order.index(impl.plugin_name)
 
-        self._hooks = {name: sorted(caller.get_hookimpls(), key=place) for name, caller in vars(manager.hook).items()}
-        self._is_strict = strict
-        self.seconds: defaultdict[str, float] = defaultdict(float)
+        return {name: sorted(caller.get_hookimpls(), key=place) for name, caller in vars(manager.hook).items()}
 
     def implements(self, *hooks: str) -> bool:
         return any(map(self._hooks.get, hooks))
