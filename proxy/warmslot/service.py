@@ -17,7 +17,7 @@ from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
 from warmslot.backends.local.backend import LocalBackend
 from warmslot.backends.local.server_managed import ServerManagedBackend
 from warmslot.config.values import Address
-from warmslot.config_loader import ConfigSource, ResolvedConfig
+from warmslot.config_loader import ConfigSource, ResolvedConfig, follow_folders
 from warmslot.engine.core import Engine
 from warmslot.engine.resources import open_resources
 from warmslot.errors import SetupError
@@ -62,7 +62,7 @@ class Service:
             try:
                 async with self._listening():
                     await _until(self._stopping, self._start())
-                    await _until(self._stopping, self._follow_configuration())
+                    await _until(self._stopping, self._follow())
                     await _until(self._hurry, self.engine.drain())
             finally:
                 await self.engine.stop()
@@ -86,7 +86,7 @@ class Service:
             await runner.cleanup()
 
     async def _start(self) -> None:
-        if not self._setup.config.models:
+        if not (self._setup.config.models or self._setup.config.models_dir):
             name, files = await in_daemon_thread(fetch_default_model)
             self._source = replace(self._source, model=str(files.model), model_name=name)
             self._setup = self._source.load()
@@ -114,6 +114,9 @@ class Service:
     def _watched(self) -> Stamps:
         return stamps_of([self._source.path, *self._setup.named_files] if self._source.path else [])
 
+    async def _follow(self) -> None:
+        await asyncio.gather(self._follow_configuration(), follow_folders(lambda: self._setup, self._hangup.set))
+
     async def _follow_configuration(self) -> None:
         while True:
             await _until(self._hangup, until_saved(self._stamps))
@@ -133,7 +136,7 @@ class Service:
 
     def _example(self) -> str:
         config = self._setup.config
-        model = config.default_model or next(iter(config.models))
+        model = config.default_model or next(iter(config.models), "NAME")
         return example_request(self.url, model, needs_key=bool(config.api_keys))
 
 

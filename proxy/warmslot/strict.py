@@ -17,9 +17,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}." if names else "There is nothing to set here."
 
 
-def mistake_at(key: str, message: str) -> PydanticCustomError:
+def mistake_at(key: str | tuple[str, ...], message: str) -> PydanticCustomError:
     """An error for a whole-model validator to raise, which the report places at one of its keys."""
-    return PydanticCustomError("mistake_at", "{message}", {"key": key, "message": message})
+    return PydanticCustomError(
+        "mistake_at", "{message}", {"keys": key if isinstance(key, tuple) else (key,), "message": message}
+    )
 
 
 def from_folder(path: Path, info: ValidationInfo) -> Path:

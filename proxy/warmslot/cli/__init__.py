@@ -5,7 +5,20 @@ from typing import Annotated
 
 import typer
 
-from warmslot.cli import cache, chat, describe, machine, plugins, server, service, serving, status, template
+from warmslot.cli import (
+    cache,
+    chat,
+    describe,
+    importing,
+    machine,
+    models,
+    plugins,
+    server,
+    service,
+    serving,
+    status,
+    template,
+)
 from warmslot.cli.common import reporting
 
 app = typer.Typer(
@@ -30,6 +43,8 @@ COMMANDS: list[Callable[..., None]] = [
 
 for command in COMMANDS:
     app.command()(reporting(command))
+app.command("import")(reporting(importing.import_file))
+app.add_typer(models.app, name="models")
 app.add_typer(cache.app, name="cache")
 app.add_typer(server.app, name="server")
 app.add_typer(service.app, name="service")

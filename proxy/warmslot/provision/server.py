@@ -33,6 +33,11 @@ def find_llama_server(configured: Path | None) -> Path:
     return _installed(found)
 
 
+def present_llama_server(configured: Path | None) -> Path | None:
+    """The same, but nothing is installed."""
+    return _checked(found) if (found := configured or _search()) else None
+
+
 def install_llama_server(build: str | None = None, backend: str = "auto") -> Path:
     """Install one of upstream's releases, to be used from now on. If that fails, nothing changes."""
     run_job(

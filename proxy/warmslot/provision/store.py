@@ -1,6 +1,7 @@
 """The record of what has been fetched, which lets a reference resolve with no network."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -49,6 +50,17 @@ class Receipt:
         """The files, first part first; None if they were never fetched or are no longer whole."""
         files = _whole_files(self.path)
         return None if files and self._is_doubtful(files) and not self._confirmation.exists() else files
+
+    @property
+    def files(self) -> list[Path]:
+        """Whole or not."""
+        with suppress(OSError, ValueError, TypeError):
+            return list(map(Path, json.loads(self.path.read_bytes())))
+        return []
+
+    def remove(self) -> None:
+        self.path.unlink()
+        self._confirmation.unlink(missing_ok=True)
 
     @property
     def _confirmation(self) -> Path:

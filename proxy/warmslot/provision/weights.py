@@ -25,6 +25,8 @@ class Weights:
         files = fetch_model(model, mmproj)
         weights = [files.model.with_name(name) for name in gguf_files.parts(files.model.name)]
         parts = [path for path in (*weights, files.mmproj) if path and path.exists()]
+        for path in parts:
+            gguf_files.check(path, is_thorough=True)
         size = sum(path.stat().st_size for path in parts)
         sees = bool(files.mmproj and read_metadata(files.mmproj).get("clip.has_vision_encoder"))
         return cls(files.model, files.mmproj, parts, size, read_metadata(files.model), sees)
