@@ -1,15 +1,30 @@
 """From a file and command-line options to a checked configuration."""
 
-from dataclasses import dataclass
+import asyncio
+import copy
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from warmslot.config.document import Document
-from warmslot.config.schema import Config
+from warmslot.config.document import Document, read_text
+from warmslot.config.flag_keys import move_flags
+from warmslot.config.importing import is_llama_swap, is_presets
+from warmslot.config.mistakes import ANY_MODEL, ConfigError, remove
+from warmslot.config.schema import Config, ModelConfig
 from warmslot.config.shared_prompts import read_shared_prompt
-from warmslot.config.values import parse_address
+from warmslot.config.values import flattened, parse_address
 from warmslot.errors import SetupError
 from warmslot.plugin_manager.discovery import ChosenPlugin, choose_plugins, choose_server_plugins
+from warmslot.provision import folders
+from warmslot.provision.folder_entries import add_entries
+
+MAX_ROUNDS = 100
+SCAN_SECONDS = 1.0
+SCAN_SHARE = 0.05
+"""Of the time, that looking for new files may take."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,11 @@ class ResolvedConfig:
     plugins: dict[str, list[ChosenPlugin]]
     server_plugins: list[ChosenPlugin]
     shared_prompts: dict[str, list[dict[str, Any]]]
+    scan: folders.Scan = field(default_factory=folders.Scan)
+    notes: list[str] = field(default_factory=list)
+    """What the operator should be told."""
+    unlisted: dict[str, str] = field(default_factory=dict)
+    """More names that reach the models of `models_dir`."""
 
     @property
     def named_files(self) -> set[Path]:
@@ -38,42 +58,112 @@ class ConfigSource:
     model: str | None = None
     listen: str | None = None
     model_name: str | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    """A configuration that is in no file. It names a folder's models as llama-server's router does."""
 
     def load(self) -> ResolvedConfig:
         """With no file and no model, the result has no models."""
-        document = Document.read(self.path) if self.path else Document()
-        if self.model:
-            self._add_model(document, self.model)
-        config = document.validate(Config, document.data) if document.data or self.path else _no_models()
+        setup, document = self.salvage()
+        if document.mistakes or not setup:
+            raise ConfigError(document.mistakes)
+        return setup
+
+    def salvage(self) -> tuple[ResolvedConfig | None, Document]:
+        """What is left when every mistake is taken out, and the document that lists them."""
+        document = self._read()
+        data = document.data
+        if isinstance(data, dict):
+            for name, entry in _models(data).items():
+                move_flags(document, ("models", name), entry)
+            move_flags(document, ("folder_defaults",), data.get("folder_defaults"))
+        for _ in range(MAX_ROUNDS):
+            try:
+                return self._resolve(document), document
+            except ConfigError as error:
+                earlier = list(document.mistakes)
+                document.mistakes += [
+                    one for one in error.mistakes if not any(one.follows_from(other, data) for other in earlier)
+                ]
+                if not remove(data, error.mistakes):
+                    break
+        return None, document
+
+    def _read(self) -> Document:
+        document = _read_ours(self.path) if self.path else Document(data=copy.deepcopy(self.data))
+        # A file of the wrong shape is left for validation to report.
+        if self.model and isinstance(data := document.data, dict) and isinstance(data.get("models") or {}, dict):
+            is_path = not self.model.startswith("hf:")
+            reference = str(Path(os.path.expanduser(self.model)).absolute()) if is_path else self.model  # noqa: PTH111
+            if is_path and Path(reference).is_dir():
+                data["models_dir"] = [*flattened(data.get("models_dir") or []), reference]
+            else:
+                data["models"] = _models(data) | {self.model_name or _name_of(reference): {"model": reference}}
+        return document
+
+    def _resolve(self, document: Document) -> ResolvedConfig:
+        data, scan, unlisted = document.data, folders.Scan(), {}
+        if isinstance(data, dict) and data.get("models_dir") and isinstance(data.get("models") or {}, dict):
+            own = document.validate(Config, {key: data.get(key) for key in ("models_dir", "folder_defaults")})
+            document.validate(ModelConfig, own.folder_defaults | {"model": ANY_MODEL}, ("folder_defaults",))
+            data, scan = data | {"models": dict(_models(data))}, folders.scan(own.models_dir)
+            unlisted = add_entries(data, scan, document.folder, as_router=bool(self.data))
+        config = document.validate(Config, data) if data or self.path else Config.model_construct()
         if self.listen:
             try:
                 config = config.model_copy(update={"listen": parse_address(self.listen)})
             except ValueError as error:
                 raise SetupError(f"--listen: {error}") from None
+        notes = [*map(str, document.notes), *(f"Skipped: {why}" for why in dict.fromkeys(scan.skipped.values()))]
+        if not config.models:
+            notes += [f"{folder} has no model yet. One that is put there is served." for folder in config.models_dir]
         plugins = choose_plugins(config, document), choose_server_plugins(config, document)
-        return ResolvedConfig(config, document.folder, *plugins, _shared_prompts(config, document))
+        return ResolvedConfig(config, document.folder, *plugins, _shared_prompts(config, document), scan, notes, unlisted)
 
-    def _add_model(self, document: Document, reference: str) -> None:
-        if reference.startswith("hf:"):
-            name = reference.split(":")[1].rpartition("/")[2].removesuffix("-GGUF")
-        else:
-            name = Path(reference).stem
-            reference = reference if reference.startswith("~") else str(Path(reference).absolute())
-        # A file of the wrong shape is left for validation to report.
-        if isinstance(document.data, dict) and isinstance(models := document.data.get("models") or {}, dict):
-            document.data["models"] = {**models, self.model_name or name: {"model": reference}}
+
+async def follow_folders(in_force: Callable[[], ResolvedConfig], on_change: Callable[[], None]) -> None:
+    """Call `on_change` whenever `models_dir` has come to hold other files."""
+    seen, pause = in_force().scan, SCAN_SECONDS
+    while True:
+        await asyncio.sleep(pause)
+        if roots := in_force().config.models_dir:
+            started = time.monotonic()
+            scan = await asyncio.to_thread(folders.scan, roots)
+            pause = max(SCAN_SECONDS, (time.monotonic() - started) / SCAN_SHARE)
+            if scan not in (seen, in_force().scan):
+                on_change()
+            seen = scan
 
 
 def _shared_prompts(config: Config, document: Document) -> dict[str, list[dict[str, Any]]]:
     bodies: dict[str, list[dict[str, Any]]] = {name: [] for name in config.models}
+    mistakes = []
     for name, model in config.models.items():
         for index, path in enumerate(model.shared_prompts):
             try:
                 bodies[name].append(read_shared_prompt(path))
             except ValueError as error:
-                raise document.mistake(("models", name, "shared_prompts", index), str(error)) from None
+                mistakes.append(document.place(("models", name, "shared_prompts", index), str(error)))
+    if mistakes:
+        raise ConfigError(mistakes)
     return bodies
 
 
-def _no_models() -> Config:
-    return Config.model_construct(models={})
+def _name_of(reference: str) -> str:
+    if reference.startswith("hf:"):
+        return reference.split(":")[1].rpartition("/")[2].removesuffix("-GGUF")
+    return Path(reference).stem
+
+
+def _read_ours(path: Path) -> Document:
+    if path.is_dir():
+        raise SetupError(f"{path} is a folder, not a configuration. To serve its models: warmslot serve --model {path}")
+    text, advice = read_text(path), f"`warmslot import {path} > warmslot.yaml` turns it into one of Warmslot's."
+    if is_presets(text):
+        raise SetupError(f"{path} holds the presets of llama-server's router. {advice}")
+    if is_llama_swap((document := Document.parse(path, text)).data):
+        raise SetupError(f"{path} is a configuration of llama-swap. {advice}")
+    return document
+
+
+def _models(data: dict[str, Any]) -> dict[str, Any]:
+    return models if isinstance(models := data.get("models"), dict) else {}

@@ -1,4 +1,4 @@
-"""The installed command works away from the checkout."""
+"""The installed commands work away from the checkout."""
 
 import subprocess
 import sys
@@ -30,10 +30,14 @@ def test_a_wheel_serves_a_model(tmp_path):
     where = subprocess.check_output([python, "-I", "-c", "import warmslot_plugins as p; print(p.__file__)"], text=True)
     assert where.startswith(str(site))
 
-    port = free_port()
-    command = [home / "bin" / "warmslot", "serve", "--model", models.one_layer_model(), "--listen", f"127.0.0.1:{port}"]
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "llama-server").symlink_to(models.llama_server())
-    env = {"WARMSLOT_HOME": str(tmp_path / "home"), "PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin"}
-    with Endpoint(command, port, tmp_path / "log", env) as warmslot:
-        assert warmslot.chat([user("Hello")])["model"] == "one-layer"
+    env = {"WARMSLOT_HOME": str(tmp_path / "home"), "PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin", "PYTHONPATH": ""}
+    port, model = free_port(), models.one_layer_model()
+    commands = {
+        "one-layer": [home / "bin" / "warmslot", "serve", "--model", model, "--listen", f"127.0.0.1:{port}"],
+        "chat": [home / "bin" / "warmslot-server", "-m", model, "-a", "chat", "-t", "1", "--port", str(port)],
+    }
+    for name, command in commands.items():
+        with Endpoint(command, port, tmp_path / "log", env) as warmslot:
+            assert warmslot.chat([user("Hello")])["model"] == name

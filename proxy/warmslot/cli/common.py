@@ -14,7 +14,8 @@ P = ParamSpec("P")
 
 ConfigOption = Annotated[Path | None, typer.Option("--config", "-c", metavar="FILE", help="A YAML configuration.")]
 ModelOption = Annotated[
-    str | None, typer.Option("--model", "-m", metavar="REF", help="A GGUF file, or hf:ORG/REPO[:QUANT].")
+    str | None,
+    typer.Option("--model", "-m", metavar="REF", help="A GGUF file, a folder of them, or hf:ORG/REPO[:QUANT]."),
 ]
 
 

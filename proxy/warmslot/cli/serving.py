@@ -31,12 +31,15 @@ def check(
     file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="The same as --config.")] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Check a configuration and its plugins, and start nothing."""
+    """Check a configuration, its plugins, its models' files and its flags. No model is loaded."""
+    from warmslot.cli.checking import checked
     from warmslot.config_loader import ConfigSource
 
     if not (path := file or config):
         raise SetupError("Name the file to check: warmslot check FILE")
-    setup = ConfigSource(path).load()
+    setup = checked(ConfigSource(path))
+    for note in setup.notes:
+        typer.echo(note, err=True)
     typer.echo(f"The configuration is valid. It listens on {setup.config.listen}.")
     for name, model in setup.config.models.items():
         plugins = ", ".join(plugin.name for plugin in setup.plugins[name]) or "none"

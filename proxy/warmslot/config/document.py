@@ -7,15 +7,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from warmslot.config.mistakes import ConfigError, KeyPath, Mistake
+from warmslot.config.schema import REQUIRED
+from warmslot.config.values import without_comments
 from warmslot.errors import SetupError
 
-KeyPath: TypeAlias = tuple[str | int, ...]
+__all__ = ["Document", "KeyPath", "read_text"]
+
 M = TypeVar("M", bound=BaseModel)
 
 MAX_VALUES = 100_000
@@ -30,18 +34,21 @@ class Document:
     path: Path | None = None
     data: Any = field(default_factory=dict)
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    mistakes: list[Mistake] = field(default_factory=list)
+    """Those that did not stop the reading."""
+    notes: list[Mistake] = field(default_factory=list)
+    """What the operator should know, though it stops nothing."""
+    args: dict[KeyPath, list[str]] = field(default_factory=dict)
+    """The flags that each entry gives its servers."""
+    is_ours: bool = True
+    """In another program's file, `${NAME}` is not ours to expand."""
 
     @classmethod
-    def read(cls, path: Path) -> "Document":
-        document = cls(path)
+    def parse(cls, path: Path, text: str, *, is_ours: bool = True) -> "Document":
+        document = cls(path, is_ours=is_ours)
         try:
-            root = yaml.compose(_decode(path.read_bytes()), yaml.SafeLoader)
+            root = yaml.compose(text, yaml.SafeLoader)
             document.data = (document._convert(root, ()) if root else None) or {}
-        except OSError as error:
-            raise SetupError(f"{path}: {error.strerror}") from None
-        except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
-            raise SetupError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
         except yaml.YAMLError as error:
             raise SetupError(_describe_syntax(path, error)) from None
         except RecursionError:
@@ -52,32 +59,32 @@ class Document:
     def folder(self) -> Path:
         return self.path.absolute().parent if self.path else Path.cwd()
 
-    def mistake(self, at: Sequence[str | int], message: str) -> SetupError:
+    def place(self, at: Sequence[str | int], message: str) -> Mistake:
         keys = tuple(at)
         known = (keys[:length] for length in range(len(keys), 0, -1) if keys[:length] in self.lines)
-        place = f"{self.path}:{self.lines.get(next(known, ()), 1)}: " if self.path else ""
-        name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
-        return SetupError(f"{place}{name}: {message}" if name else f"{place}{message}")
+        return Mistake(keys, message, str(self.path or ""), self.lines.get(next(known, ()), 1))
+
+    def mistake(self, at: Sequence[str | int], message: str) -> ConfigError:
+        return ConfigError([self.place(at, message)])
 
     def validate(self, schema: type[M], data: Any, *places: KeyPath) -> M:
         """Check data that was merged from `places`. A mistake is reported at the first place that has it."""
         try:
             return schema.model_validate(data, context={"folder": self.folder})
         except ValidationError as error:
-            reports = [str(self._report(details, places or ((),))) for details in error.errors()]
-            raise SetupError("\n".join(dict.fromkeys(reports))) from None
+            raise ConfigError(self._report(details, places or ((),)) for details in error.errors()) from None
 
-    def _report(self, details: ErrorDetails, places: Sequence[KeyPath]) -> SetupError:
+    def _report(self, details: ErrorDetails, places: Sequence[KeyPath]) -> Mistake:
         keys = details["loc"]
         message = details["msg"].removeprefix("Value error, ")
         if details["type"] == "mistake_at":
-            keys += (details["ctx"]["key"],)
+            keys += details["ctx"]["keys"]
         elif details["type"] == "missing":
-            message = "this key is required"
+            message = REQUIRED
         elif details["type"] in ("model_type", "dict_type"):
-            message = "expected lines of `key: value` here"
+            message = "expected lines of `key: value` here" + ". A folder goes in `models_dir`." * (keys == ("models",))
         place = next((place for place in places if (*place, *keys[:1]) in self.lines), places[-1])
-        return self.mistake((*place, *keys), message)
+        return self.place((*place, *keys), message)
 
     def _convert(self, node: yaml.Node, at: KeyPath) -> Any:
         self.lines.setdefault(at, node.start_mark.line + 1)
@@ -92,7 +99,11 @@ class Document:
         # Fewer spellings than YAML 1.1 are typed, so that `on`, `no` and `007` reach a flag as they are.
         if not node.tag.endswith(":str") and _TYPED.fullmatch(node.value):
             return json.loads(node.value.lower())
-        return _VARIABLE.sub(lambda match: self._variable(match, at), node.value)
+        text = _command_text(node) if self._is_command(at) else node.value
+        return _VARIABLE.sub(lambda match: self._variable(match, at), text) if self.is_ours else text
+
+    def _is_command(self, at: KeyPath) -> bool:
+        return at[-1:] == ("args",) and "plugins" not in at if self.is_ours else at[-1:] == ("cmd",)
 
     def _convert_mapping(self, node: yaml.MappingNode, at: KeyPath) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -106,9 +117,11 @@ class Document:
                         raise self.mistake(at, "`<<` takes an alias of a mapping")
                     merged = source | merged
                 continue
+            if key.startswith("x-") and (not at or (len(at) == 2 and at[0] == "models")):
+                continue  # It is there to hold anchors.
             self.lines[(*at, key)] = key_node.start_mark.line + 1
             if key in own:
-                raise self.mistake((*at, key), "this key is given twice")
+                self.mistakes.append(self.place((*at, key), "this key is given twice"))
             own[key] = self._convert(value_node, (*at, key))
         return merged | own
 
@@ -118,13 +131,27 @@ class Document:
             return match[0][1:]
         value = os.environ.get(name) if fallback is None else os.environ.get(name) or fallback
         if value is None:
-            raise self.mistake(at, f"the environment variable {name} is not set")
-        return value
+            self.mistakes.append(self.place(at, f"the environment variable {name} is not set"))
+        return "0" if value is None else value
 
 
-def _decode(raw: bytes) -> str:
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+def _command_text(node: yaml.Node) -> str:
+    """Without its comments. After `>`, YAML would join a comment's line to the flags that follow it."""
+    start, end = node.start_mark, node.end_mark
+    if isinstance(node, yaml.ScalarNode) and node.style == ">" and start.buffer and "#" in node.value:
+        return without_comments(start.buffer[start.pointer : end.pointer].partition("\n")[2])
+    return without_comments(node.value)
+
+
+def read_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
     # Text pasted from a web page has no-break spaces, which YAML would take as part of a key or a value.
     return _STRUCTURAL_SPACE.sub(lambda match: match[0].replace("\xa0", " "), text)
 

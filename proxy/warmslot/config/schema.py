@@ -2,16 +2,31 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from warmslot.config.access import ApiKey
-from warmslot.config.values import Address, Count, Listen, Program, Reference, Seconds, Size, Url, Words
+from warmslot.config.values import (
+    DEFAULT_ADDRESS,
+    Count,
+    Flat,
+    Folders,
+    Listen,
+    Program,
+    Projector,
+    Reference,
+    Seconds,
+    Size,
+    Url,
+    Words,
+)
 from warmslot.llamacpp.flags import DEVICE_FLAGS, UserFlags, value_of
 from warmslot.llamacpp.layout import Layout, layout_of
 from warmslot.strict import ConfigPath, StrictModel, mistake_at, suggest
 
 MB = 1024**2
 GB = 1024**3
+REQUIRED = "this key is required"
+_WITH_X_KEYS = ConfigDict(json_schema_extra={"patternProperties": {"^x-": {}}})
 
 
 def _plugin_entry(value: Any) -> Any:
@@ -39,16 +54,18 @@ class KubernetesService(StrictModel):
 
 
 _PLACES = ("model", "urls", "kubernetes")
-_REMOTE_KEYS = frozenset({"urls", "kubernetes", "api_key", "remote_model"})
+REMOTE_KEYS = frozenset({"urls", "kubernetes", "api_key", "remote_model"})
 _KEYS_OF_ANY_MODEL = frozenset({"aliases", "context", "hang_seconds", "plugins"})
 
 
 class ModelConfig(StrictModel):
+    model_config = _WITH_X_KEYS
+
     model: Reference | None = None
     """A GGUF file, or hf:ORG/REPO[:QUANT]."""
-    mmproj: Reference | None = None
-    """A vision projector."""
-    aliases: list[str] = Field(default_factory=list)
+    mmproj: Projector | None = None
+    """A vision projector, or `none`."""
+    aliases: Annotated[list[str], Flat] = Field(default_factory=list)
     """Other names that reach this model."""
     slots: Annotated[Count, Field(le=256)] | None = None
     """Requests that one server runs at once."""
@@ -58,7 +75,7 @@ class ModelConfig(StrictModel):
     """Tokens in one KV cache for all slots."""
     replicas: Annotated[Count, Field(le=64)] = 1
     """Servers to run."""
-    shared_prompts: list[ConfigPath] = Field(default_factory=list)
+    shared_prompts: Annotated[list[ConfigPath], Flat] = Field(default_factory=list)
     """Files with system prompts, or with chat requests in JSON, that are kept ready for every key."""
     pad_batches: bool = True
     """Accepted, and has no effect."""
@@ -83,7 +100,7 @@ class ModelConfig(StrictModel):
     memory: Size | None = None
     """What its servers take of `memory_budget`, in place of an estimate."""
 
-    urls: list[Url] = Field(default_factory=list)
+    urls: Annotated[list[Url], Flat] = Field(default_factory=list)
     """llama-servers or Warmslots that run elsewhere."""
     kubernetes: KubernetesService | None = None
     api_key: Annotated[str, Field(pattern=r"^[ -~]+$")] | None = None
@@ -105,11 +122,11 @@ class ModelConfig(StrictModel):
     def _runs_in_one_place(self) -> Self:
         places = [key for key in _PLACES if getattr(self, key)]
         if not places:
-            raise mistake_at("model", "this key is required, unless `urls` or `kubernetes` names servers elsewhere")
+            raise mistake_at("model", f"{REQUIRED}, unless `urls` or `kubernetes` names servers elsewhere")
         if len(places) > 1:
             raise mistake_at(places[1], f"a model has `{places[0]}` or `{places[1]}`, not both")
         for key in sorted(self.model_fields_set - _KEYS_OF_ANY_MODEL - set(_PLACES)):
-            if (key in _REMOTE_KEYS) != self.is_remote:
+            if (key in REMOTE_KEYS) != self.is_remote:
                 raise mistake_at(key, f"this key does not go with `{places[0]}`")
         if self.pinned and self.unload_after:
             raise mistake_at("unload_after", "a pinned model is never unloaded")
@@ -154,16 +171,18 @@ class Limits(StrictModel):
 
 
 class Config(StrictModel):
-    listen: Listen = Address("127.0.0.1", 8080)
+    model_config = _WITH_X_KEYS
+
+    listen: Listen = DEFAULT_ADDRESS
     """HOST:PORT."""
     llama_server: Program | None = None
     state_dir: ConfigPath | None = None
     """Where snapshots and remembered replies are kept."""
-    api_keys: list[ApiKey] = Field(default_factory=list)
+    api_keys: Annotated[list[ApiKey], Flat] = Field(default_factory=list)
     """Keys that clients must send."""
-    cors_origins: list[str] = Field(default_factory=list)
+    cors_origins: Annotated[list[str], Flat] = Field(default_factory=list)
     """Web origins that may call Warmslot."""
-    allowed_hosts: list[str] = Field(default_factory=list)
+    allowed_hosts: Annotated[list[str], Flat] = Field(default_factory=list)
     """Host names by which a Warmslot with no keys may be reached."""
     default_model: str | None = None
     """The model for requests that name none."""
@@ -176,13 +195,19 @@ class Config(StrictModel):
     """Quote the text around a miss, in the log and on the status page."""
     cache: CacheConfig = Field(default_factory=CacheConfig)
     limits: Limits = Field(default_factory=Limits)
-    models: Annotated[dict[str, ModelConfig], Field(min_length=1)]
+    models: dict[str, ModelConfig] = Field(default_factory=dict)
+    models_dir: Folders = Field(default_factory=list)
+    """Folders whose models are all served."""
+    folder_defaults: dict[str, Any] = Field(default_factory=dict)
+    """Keys for each model in those folders."""
     plugins: dict[str, PluginEntry] = Field(default_factory=dict)
     plugin_order: list[str] = Field(default_factory=list)
     """Plugins to run first, in this order."""
 
     @model_validator(mode="after")
     def _every_model_can_load(self) -> Self:
+        if not (self.models or self.models_dir):
+            raise mistake_at("models", f"{REQUIRED}, unless `models_dir` names a folder of them")
         local = [model for model in self.models.values() if not model.is_remote]
         needed = min(sum(model.pinned for model in local) + 1, len(local))
         if self.max_loaded_models and self.max_loaded_models < needed:
@@ -192,9 +217,10 @@ class Config(StrictModel):
     @model_validator(mode="after")
     def _names_are_clear(self) -> Self:
         names = list(self.models)
-        for alias in (alias for model in self.models.values() for alias in model.aliases):
+        for name, alias in ((name, alias) for name, model in self.models.items() for alias in model.aliases):
             if alias in names:
-                raise mistake_at("models", f"`{alias}` names two models. Each alias needs a name of its own.")
+                message = f"`{alias}` names two models. Each alias needs a name of its own."
+                raise mistake_at(("models", name, "aliases"), message)
             names.append(alias)
         if self.default_model and self.default_model not in names:
             raise mistake_at("default_model", f"no such model. {suggest(self.default_model, names)}")

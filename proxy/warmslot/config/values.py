@@ -9,10 +9,17 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from warmslot.config.reference import check_reference
+from warmslot.llamacpp.flags import is_flag
 from warmslot.strict import ConfigPath, from_folder
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]?)(?:I?B)?", re.IGNORECASE)
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([smh]?)")
+# Quoted text, to be kept; then comments, and what sh, cmd and PowerShell end a line with to go on in the next.
+_NOT_WORDS = re.compile(
+    r"""('[^']*'|"(?:\\.|[^"\\])*"|\\\S)|^[ \t]*#.*|(?<!\S)#[ \t].*|\\[ \t\r]*$|(?<!\S)[\\^`](?!\S)|\xa0""",
+    re.MULTILINE,
+)
+NO_PROJECTOR = "none"
 
 
 class Address(NamedTuple):
@@ -28,6 +35,9 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+DEFAULT_ADDRESS = Address("127.0.0.1", 8080)
+
+
 def parse_address(value: Any) -> Address:
     if isinstance(value, Address):
         return value
@@ -40,6 +50,12 @@ def parse_address(value: Any) -> Address:
 def _existing(path: Path) -> Path:
     if not path.is_file():
         raise ValueError(f"no such file: {path}")
+    return path
+
+
+def _folder(path: Path) -> Path:
+    if not path.is_dir():
+        raise ValueError(f"no such folder: {path}")
     return path
 
 
@@ -66,17 +82,54 @@ def _reference(value: str, info: ValidationInfo) -> str:
         check_reference(value)
         return value
     path = from_folder(Path(value), info)
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a GGUF file in it, or serve all of them with `models_dir`.")
     if not path.is_file():
         raise ValueError(f"no such file: {path}. Name a GGUF file, or hf:ORG/REPO[:QUANT].")
     return str(path)
 
 
-def _words(value: Any) -> Any:
+def _projector(value: str, info: ValidationInfo) -> str:
+    return value if value == NO_PROJECTOR else _reference(value, info)
+
+
+def flattened(value: Any) -> list[Any]:
+    """An alias of a list, written as an item of another, stands for its items. A lone value is a list of one."""
+    return [item for part in value for item in flattened(part)] if isinstance(value, list) else [value]
+
+
+def without_comments(command: str) -> str:
+    return _NOT_WORDS.sub(lambda match: match[1] or " ", command)
+
+
+def split_command(text: str) -> list[str]:
+    """The words of a command as people paste it. Backslashes are escapes, unless it has a path of Windows."""
+    lexer = shlex.shlex(without_comments(text), posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = "" if re.search(r"(?<!\S)\"?(?:[A-Za-z]:|\.\.?)\\\w", text) else "\\"
+    try:
+        return list(lexer)
+    except ValueError:
+        raise ValueError("a quotation mark is not closed") from None
+
+
+def is_llama_server(program: str) -> bool:
+    return bool(re.search(r"(?:llama|warmslot)-server[^/\\]*$", program)) and not program.startswith("-")
+
+
+def words(value: Any) -> Any:
     if isinstance(value, str):
-        return shlex.split(value.replace("\\\n", " "))
-    if isinstance(value, list):
-        return [str(word).lower() if isinstance(word, bool) else word for word in value]
-    return value
+        found = split_command(value)
+        return found[1:] if found and is_llama_server(found[0]) else found
+    return [word for item in flattened(value) for word in _item_words(item)] if isinstance(value, list) else value
+
+
+def _item_words(item: Any) -> list[Any]:
+    """An item with several flags in it is a command line, as an alias of a string gives."""
+    if isinstance(item, str):
+        parts = item.split()
+        return split_command(item) if parts and is_flag(parts[0]) and any(map(is_flag, parts[1:])) else [item]
+    return [str(item).lower() if isinstance(item, int | float) else item]
 
 
 def _byte_count(value: Any) -> Any:
@@ -98,6 +151,12 @@ Program = Annotated[ConfigPath, AfterValidator(_existing)]
 Url = Annotated[str, AfterValidator(_server_url)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=str | float)]
 Reference = Annotated[str, AfterValidator(_reference)]
-Words = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=list[str | float] | str)]
+Projector = Annotated[str, AfterValidator(_projector)]
+Words = Annotated[list[str], BeforeValidator(words, json_schema_input_type=list[str | float | list[str | float]] | str)]
+Flat = BeforeValidator(flattened)
+Folders = Annotated[
+    list[Annotated[ConfigPath, AfterValidator(_folder)]],
+    BeforeValidator(flattened, json_schema_input_type=list[str] | str),
+]
 Size = Annotated[int, Field(ge=0), BeforeValidator(_byte_count, json_schema_input_type=str | int)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]

@@ -13,13 +13,16 @@ from warmslot.config.schema import Config
 from warmslot.engine.local import LocalDeployment
 from warmslot.engine.swap_policy import Budget, ModelState, State, decide
 from warmslot.errors import SetupError
+from warmslot.file_watch import Stamps, stamps_of
 from warmslot.snapshots.store import SnapshotStore
 from warmslot.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 FAILURE_SECONDS = 5
-"""A model that failed to load is not tried again for this long, since each try may unload another."""
+"""A model that failed to load is not tried again for this long."""
+COSTLY_FAILURE_SECONDS = 600
+"""Nor for this long, if another would have to make way and its files have not changed."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,6 +31,7 @@ class _Entry(ModelState):
     waiters: dict[asyncio.Future[None], float] = field(default_factory=dict)
     unloaded: asyncio.Event = field(default_factory=asyncio.Event)
     failed_at: float = -math.inf
+    failed_files: Stamps = field(default_factory=dict)
 
 
 class ModelLoader:
@@ -36,6 +40,8 @@ class ModelLoader:
         self._budget = Budget()
         self._entries: dict[LocalDeployment, _Entry] = {}
         self._loads, self._unloads = Tasks(), Tasks()
+        self._displaced: list[_Entry] = []
+        """Those that have made way for the next load."""
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
         self._is_settled = False
@@ -67,6 +73,8 @@ class ModelLoader:
     async def using(self, deployment: LocalDeployment) -> AsyncIterator[LocalBackend]:
         """Raises `SetupError` if the model does not load."""
         await deployment.prepare()  # Its size is known only then.
+        if self.state(deployment) is State.UNLOADED:
+            await self._vet(deployment)
         if not (entry := self._entries.get(deployment)):
             entry = self._entries[deployment] = _Entry(deployment=deployment)
         entry.ask(time.monotonic())
@@ -92,9 +100,19 @@ class ModelLoader:
         await self._loads.cancel()
         await asyncio.gather(self._unloads.wait(), *(deployment.unload() for deployment in self._entries))
 
+    async def _vet(self, deployment: LocalDeployment) -> None:
+        if entry := self._entries.get(deployment):
+            is_costly = not self.has_room(deployment) and stamps_of(entry.failed_files) == entry.failed_files
+            if time.monotonic() < entry.failed_at + (COSTLY_FAILURE_SECONDS if is_costly else FAILURE_SECONDS):
+                raise SetupError(deployment.failure)
+        try:
+            await deployment.vet()
+        except SetupError as error:
+            deployment.failure = str(error)
+            raise
+        await deployment.prepare()
+
     async def _wait(self, entry: _Entry) -> None:
-        if time.monotonic() < entry.failed_at + FAILURE_SECONDS:
-            raise SetupError(entry.deployment.failure)
         waiter = asyncio.get_running_loop().create_future()
         entry.waiters[waiter] = time.monotonic()
         self._review()
@@ -133,8 +151,7 @@ class ModelLoader:
                 entry.state, entry.dismissed = State.LOADING, False
                 self._loads.spawn(self._load(entry))
             elif entry.closed and not entry.users:
-                entry.state = State.UNLOADING
-                self._unloads.spawn(self._unload(entry))
+                self._begin_unload(entry, now)
             elif entry.state is State.LOADED and not entry.closed:
                 _admit(entry)
         is_awaited = any(entry.waiters or entry.unload_after for entry in self._entries.values())
@@ -142,17 +159,25 @@ class ModelLoader:
         if decision.review_at < math.inf:
             self._timer = asyncio.get_running_loop().call_later(max(decision.review_at - now, 0.01), self._review)
 
+    def _begin_unload(self, entry: _Entry, now: float) -> None:
+        entry.state = State.UNLOADING
+        if not entry.dismissed and entry.expires > now and entry not in self._displaced:
+            self._displaced.append(entry)
+        self._unloads.spawn(self._unload(entry))
+
     async def _load(self, entry: _Entry) -> None:
-        started = time.monotonic()
+        started, displaced, self._displaced = time.monotonic(), self._displaced, []
         try:
             await entry.deployment.load()
         except Exception as error:
             if not isinstance(error, SetupError):
                 log.exception("%s could not be loaded", entry.deployment.name)
             entry.deployment.failure, entry.failed_at = str(error), time.monotonic()
+            entry.failed_files = stamps_of(entry.deployment.files)
             for waiter in _take_waiters(entry):
                 waiter.set_exception(SetupError(str(error)))
             _vacate(entry)
+            self._loads.spawn(self._bring_back([other.deployment for other in displaced]))
         else:
             entry.state, entry.deployment.failure = State.LOADED, None
             entry.loaded_at = entry.last_used = time.monotonic()
@@ -161,6 +186,14 @@ class ModelLoader:
             if entry.deployment.local and entry.deployment.events["load"] == 1:
                 self.on_first_load(entry.deployment.local)
         self._review()
+
+    async def _bring_back(self, deployments: list[LocalDeployment]) -> None:
+        for deployment in deployments:
+            is_room_wanted = any(entry.waiters for entry in self._entries.values())
+            if self.has_room(deployment) and not (is_room_wanted or deployment.is_retired):
+                with contextlib.suppress(SetupError):
+                    async with self.using(deployment):
+                        log.info("%s is back in the place that it gave up", deployment.name)
 
     async def _unload(self, entry: _Entry) -> None:
         try:

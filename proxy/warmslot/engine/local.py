@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from pathlib import Path
 
 from warmslot.backends.local.backend import LocalBackend
 from warmslot.backends.local.launcher import Launcher, RunningServers, environment
@@ -10,6 +11,7 @@ from warmslot.backends.local.pinned import PinnedBackend
 from warmslot.backends.local.server_managed import ServerManagedBackend
 from warmslot.engine.deployment import Commit, Deployment, ModelSpec
 from warmslot.engine.resources import Resources
+from warmslot.engine.vetting import faults
 from warmslot.errors import RequestError, SetupError
 from warmslot.llamacpp import sizing
 from warmslot.llamacpp.binary import Binary
@@ -37,6 +39,7 @@ class LocalDeployment(Deployment):
         self._launcher: Launcher | None = None
         self._proven: ModelSpec | None = None
         """The spec that last loaded."""
+        self._vetted: ModelSpec | None = None
         self._announced: Capabilities | None = None
         self._costs: dict[str, CostModel] = {}
         self._preparing = asyncio.Lock()
@@ -62,6 +65,10 @@ class LocalDeployment(Deployment):
     def is_prepared(self) -> bool:
         return self._weights is not None
 
+    @property
+    def files(self) -> list[Path]:
+        return self._weights.parts if self._weights else []
+
     async def prepare(self) -> None:
         while not self._weights:
             async with self._preparing:
@@ -75,14 +82,33 @@ class LocalDeployment(Deployment):
                     self.failure = None
                     self._adopt(spec, weights)
 
+    async def vet(self) -> None:
+        """Raise what can be known to stop a load, before any other model makes way for it."""
+        async with self._preparing:  # Requests that come together ask the binary once, and keep their order.
+            try:
+                await self._vet(self.spec)
+            except SetupError as error:
+                self._fall_back(error)
+            await _fetch(self.spec)  # Its files may have gone since it was prepared.
+
+    async def _vet(self, spec: ModelSpec) -> None:
+        if spec is not self._vetted and spec is not self._proven:
+            path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
+            if found := [fault async for _, fault in faults(spec.config, path, self.resources.site.folder)]:
+                raise SetupError("\n  ".join([f"Model `{self.name}` can't start:", *found]))
+            self._vetted = spec
+
+    def _fall_back(self, error: SetupError) -> None:
+        if not self._proven or self._proven is self.spec:
+            raise error
+        log.error("%s\n  Its earlier settings stay in force.", error)
+        self._adopt(self._proven, None)
+
     async def load(self) -> None:
         try:
             await self._load(self.spec)
         except SetupError as error:
-            if not self._proven or self._proven is self.spec:
-                raise
-            log.error("%s\n  Its earlier settings stay in force.", error)
-            self._adopt(self._proven, None)
+            self._fall_back(error)
             await self._load(self.spec)
 
     async def unload(self) -> None:
@@ -105,6 +131,12 @@ class LocalDeployment(Deployment):
         if not (backend and running and self._launcher):
             return lambda: self._adopt(spec, None)
         weights = await _fetch(spec)  # The old servers go on serving during a download.
+        try:
+            if not spec.has_servers_of(running):
+                await self._vet(spec)
+        except SetupError as error:
+            log.error("%s\n  Its earlier settings stay in force.", error)
+            return lambda: None
         successor = None
         if spec.has_servers_of(running) and spec.hooks is running.hooks:
             successor = backend
@@ -132,7 +164,7 @@ class LocalDeployment(Deployment):
         self._card = ModelCard(
             name=self.name,
             aliases=tuple(config.aliases),
-            vision=bool(weights.sees if weights else config.mmproj or has_projector(config.model or "")),
+            vision=bool(weights.sees if weights else has_projector(config.model or "", config.mmproj)),
             context=self.local.model.context if self.local and not self.is_outdated else context,
             files=tuple(weights.parts) if weights else (),
             metadata=weights.metadata if weights else {},

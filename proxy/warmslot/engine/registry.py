@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import difflib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
@@ -22,6 +23,7 @@ from warmslot.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
+MAX_NAMES_SHOWN = 20
 AnyBackend: TypeAlias = LocalBackend | RemoteBackend
 
 
@@ -37,6 +39,8 @@ class ModelRegistry:
         self._resources = resources
         self._preloaded: list[LocalDeployment] = []
         self._chores = Tasks()
+        self._unlisted: dict[str, str] = {}
+        self._notes: set[str] = set()
 
     async def start(self, setup: ResolvedConfig) -> None:
         for deployment in await self._configure(setup):
@@ -57,9 +61,14 @@ class ModelRegistry:
         for deployment in self.deployments.values():
             if name == deployment.name or name in deployment.config.aliases:
                 return deployment
-        if not name or len(self.deployments) == 1:
+        if found := self.deployments.get(self._unlisted.get(name or "", "")):
+            return found
+        if self.deployments and (not name or len(self.deployments) == 1):
             return next(iter(self.deployments.values()))
-        message = f"There is no model {name[:100]!r}. The models are: {', '.join(self.deployments)}."
+        names = list(self.deployments) or ["none yet"]
+        if len(names) > MAX_NAMES_SHOWN:
+            names = [*difflib.get_close_matches((name or "")[:100], names, 5, 0), "and more, at /v1/models"]
+        message = f"There is no model {(name or '')[:100]!r}. The models are: {', '.join(names)}."
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
     def using(self, deployment: Deployment) -> contextlib.AbstractAsyncContextManager[AnyBackend]:
@@ -85,6 +94,9 @@ class ModelRegistry:
         """Returns the models that should now be loaded."""
         with self.plugins.changing():
             await self._change(setup)
+        for note in (note for note in setup.notes if note not in self._notes):
+            log.warning("%s", note)
+        self._unlisted, self._notes = setup.unlisted, set(setup.notes)
         self.loader.configure(setup.config)
         earlier, self._preloaded = self._preloaded, self._to_preload(setup.config)
         outdated = [deployment for deployment in self._local() if deployment.is_outdated]
@@ -117,7 +129,7 @@ class ModelRegistry:
         return [deployment for deployment in self.deployments.values() if isinstance(deployment, LocalDeployment)]
 
     def _to_preload(self, config: Config) -> list[LocalDeployment]:
-        default = self.named(config.default_model)
+        default = self.named(config.default_model) if self.deployments else None
         wanted = [
             deployment
             for deployment in self._local()

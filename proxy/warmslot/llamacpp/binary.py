@@ -62,12 +62,12 @@ def cpu_features_in(log: str) -> list[str] | None:
     return re.findall(r"(\w+) = 1\b", line[1]) if line else None
 
 
-async def ask(path: Path, args: Sequence[str], env: Mapping[str, str] | None) -> str:
+async def ask(path: Path, args: Sequence[str], env: Mapping[str, str] | None, cwd: Path | None = None) -> str:
     """All that a program prints."""
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
-            *command_of(path), *args, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env
+            *command_of(path), *args, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env, cwd=cwd
         )
     except OSError as error:
         raise SetupError(f"Can't run {path}: {error.strerror}") from None

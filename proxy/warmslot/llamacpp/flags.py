@@ -6,24 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-_REFUSED = {
-    ("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "-hff", "--hf-file", "-dr", "--docker-repo"): (
-        "name the model with the `model` key"
-    ),
-    ("-mm", "--mmproj", "-mmu", "--mmproj-url"): "name the projector with the `mmproj` key",
-    ("--host", "--port", "--reuse-port", "--api-prefix"): "servers listen privately; use `listen`",
-    ("--ssl-key-file", "--ssl-cert-file"): "servers listen privately; put a TLS proxy in front of Warmslot",
-    ("--api-key", "--api-key-file"): "servers get a random key; use `api_keys`",
-    ("-a", "--alias"): "a model's name is its key under `models`",
-    ("--models-dir", "--models-preset", "--models-max"): "list the models under `models`",
-    ("--slot-save-path",): "Warmslot keeps the snapshots; use `state_dir`",
-    ("-cram", "--cache-ram"): "Warmslot keeps evicted conversations; use `cache.memory`",
-    ("-sps", "--slot-prompt-similarity", "--cache-idle-slots", "--no-slots"): "Warmslot manages the slots",
-    ("--no-cache-prompt",): "send `cache_prompt: false` with the requests that need it",
-    ("--context-shift",): "set `max_context_shifts` of the `loop_guard` plugin",
-    ("--sleep-idle-seconds",): "a sleeping server forgets its slots; use `unload_after`",
-    ("--log-disable",): "Warmslot reads the log to explain failures",
-}
+_FLAG = r"--?[a-zA-Z][\w.-]*"
 DEVICE_FLAGS = ("-dev", "--device")
 THREAD_FLAGS = ("-t", "--threads")
 ENCODER_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
@@ -33,7 +16,6 @@ _TEXTS = {
     "--log-file": "log_file",
     "--log-prompts-dir": "prompts_folder",
 }
-_REASONS = {flag: reason for flags, reason in _REFUSED.items() for flag in flags}
 
 
 @dataclass
@@ -54,7 +36,7 @@ class UserFlags:
     @classmethod
     def parse(cls, args: Sequence[str]) -> Self:
         flags = cls()
-        words = _words(args)
+        words = normalized(args)
         for word in words:
             match word:
                 case "-np" | "--parallel":
@@ -66,9 +48,7 @@ class UserFlags:
                 case "-kvu" | "--kv-unified" | "-no-kvu" | "--no-kv-unified":
                     flags.unified = "no-" not in word
                 case _ if word in _TEXTS:
-                    setattr(flags, _TEXTS[word], _value(word, words))
-                case _ if word in _REASONS:
-                    raise ValueError(f"{word} can't be passed to llama-server: {_REASONS[word]}")
+                    setattr(flags, _TEXTS[word], next_value(word, words))
                 case _:
                     flags.passed.append(word)
         return flags
@@ -91,10 +71,14 @@ def number_of(args: Sequence[str], *names: str, default: int = 0) -> int:
     return int(value) if value.isdecimal() else default
 
 
-def _words(args: Sequence[str]) -> Iterator[str]:
+def is_flag(word: str) -> bool:
+    return bool(re.fullmatch(_FLAG, word))
+
+
+def normalized(args: Sequence[str]) -> Iterator[str]:
     """The arguments as llama-server wants them: `--a_b=c` and `"--a-b c"` both become `--a-b`, `c`."""
     for arg in args:
-        if match := re.fullmatch(r"(--?[a-z][\w-]*)(?:(?:=| +)(.*))?", arg, re.DOTALL):
+        if match := re.fullmatch(rf"({_FLAG})(?:(?:=| +)(.*))?", arg, re.DOTALL):
             yield match[1].replace("_", "-")
             if match[2] is not None:
                 yield match[2]
@@ -102,15 +86,19 @@ def _words(args: Sequence[str]) -> Iterator[str]:
             yield arg
 
 
-def _value(flag: str, words: Iterator[str]) -> str:
+def next_value(flag: str, words: Iterator[str]) -> str:
     if (value := next(words, None)) is None:
         raise ValueError(f"{flag} needs a value")
     return value
 
 
-def _positive(flag: str, words: Iterator[str]) -> int | None:
-    """llama-server reads 0 and -1 as "choose for me"."""
-    value = _value(flag, words)
+def next_number(flag: str, words: Iterator[str]) -> int:
+    value = next_value(flag, words)
     if not re.fullmatch(r"-?[0-9]{1,10}", value):
         raise ValueError(f"{flag} needs a whole number, not `{value}`")
-    return int(value) if int(value) > 0 else None
+    return int(value)
+
+
+def _positive(flag: str, words: Iterator[str]) -> int | None:
+    """llama-server reads 0 and -1 as "choose for me"."""
+    return max(next_number(flag, words), 0) or None

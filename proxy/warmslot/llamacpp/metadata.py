@@ -1,36 +1,86 @@
-"""A GGUF file's scalar metadata.
+"""A GGUF file's header.
 
 The `gguf` package would import numpy and parse the whole vocabulary, which costs seconds at every start.
 """
 
+import math
 import mmap
 import struct
+import threading
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import cachetools
 
 from warmslot.errors import SetupError
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = {kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
 _U32, _U64 = _SCALARS[4], _SCALARS[10]
-_COUNT_OFFSET = 16
+_COUNTS_OFFSET = 8
+_MAX_DIMENSIONS = 4
+_FLOAT_BYTES = {0: 4, 1: 2, 30: 2}
+"""By tensor type. The others are quantized, and take more than a bit for each value."""
+
+_headers: cachetools.LRUCache[tuple[int, ...], "Header"] = cachetools.LRUCache(4096)
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    """Every key but those that hold arrays."""
+
+    least_size: int | None
+    """Of a file that has all its tensors. None if the reading stopped at the vocabulary."""
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Every key but those that hold arrays."""
+    return dict(read_header(path).metadata)
+
+
+def read_header(path: Path, *, is_thorough: bool = True) -> Header:
+    """The keys that describe a model come before its vocabulary, and are quick to read."""
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            reader = _Reader(data)
-            pairs = [(reader.text(), reader.value()) for _ in range(reader.scalar(_U64))]
+        status = path.stat()
+        key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        with _lock:
+            header = _headers.get(key)
+        if not header or (is_thorough and header.least_size is None):
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                header = _Reader(data).header(is_thorough=is_thorough)
+            with _lock:
+                _headers[key] = header
     except (OSError, ValueError, KeyError, OverflowError, struct.error):
         raise SetupError(f"{path} is damaged: its GGUF header can't be read. Download it again.") from None
-    return {key: value for key, value in pairs if value is not None}
+    if status.st_size < (header.least_size or 0):
+        raise SetupError(f"{path} is cut short. If its download has ended, download it again.")
+    return header
 
 
 class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
-        self._offset = _COUNT_OFFSET
+        self._offset = _COUNTS_OFFSET
+
+    def header(self, *, is_thorough: bool) -> Header:
+        tensors, metadata = self.scalar(_U64), dict[str, Any]()
+        for _ in range(self.scalar(_U64)):
+            if (key := self.text()) == "tokenizer.ggml.tokens" and not is_thorough:
+                return Header(metadata, None)
+            if (value := self.value()) is not None:
+                metadata[key] = value
+        ends = [self.tensor_end() for _ in range(tensors)]
+        return Header(metadata, self._offset + max(ends, default=0))
+
+    def tensor_end(self) -> int:
+        self.text()
+        if (dimensions := self.scalar(_U32)) > _MAX_DIMENSIONS:
+            raise ValueError("not a tensor")
+        values = math.prod(self.scalar(_U64) for _ in range(dimensions))
+        width, start = _FLOAT_BYTES.get(self.scalar(_U32)), self.scalar(_U64)
+        return int(start + (values * width if width else values // 8))
 
     def scalar(self, form: struct.Struct) -> Any:
         (value,) = form.unpack_from(self._data, self._offset)

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from warmslot.config.reference import HubReference
 from warmslot.errors import SetupError
+from warmslot.llamacpp.metadata import read_header
 from warmslot.provision import drafts
 from warmslot.provision.store import Role
 
@@ -21,6 +22,31 @@ def parts(name: str) -> list[str]:
     if not (match := _PART.fullmatch(name)) or not (count := int(match["count"])):
         return [name]
     return [f"{match['stem']}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
+def stem(name: str) -> str:
+    return match["stem"] if (match := _PART.fullmatch(name)) else PurePosixPath(name).stem
+
+
+def pair(models: list[Path], projectors: list[Path], *, is_one_models: bool) -> dict[Path, Path]:
+    """Each model's projector, among the files of one folder: one with the model's name, or else one with no name.
+
+    In a folder that is made for one model, its quantizations share a projector of any name.
+    """
+    preferred, pairs = _PREFERRED[Role.PROJECTOR], {}
+    ranked = sorted(projectors, key=lambda file: (*preferred, quant(file.name)).index(quant(file.name)))
+    is_alone = len({_base(model) for model in models}) == 1
+    for model in models:
+        named = [one for one in ranked if _base(one) and _base(model).startswith(_base(one))]
+        others = [one for one in ranked if is_alone and (is_one_models or not _base(one))]
+        if offered := sorted(named, key=lambda one: -len(_base(one))) + others:
+            pairs[model] = offered[0]
+    return pairs
+
+
+def _base(file: Path) -> str:
+    """What a model's files have in common: `mmproj-Gemma-3-f16.gguf` gives `GEMMA3`."""
+    return re.sub(r"MMPROJ|MODEL|GGML|[\W_]", "", _QUANT.sub("", stem(file.name).upper()))
 
 
 def candidates(names: list[str], role: Role, wanted: str | None = None) -> list[str]:
@@ -49,16 +75,21 @@ def choose(offered: list[str], reference: HubReference, role: Role) -> str:
     if not reference.quant and len(offered) == 1:
         return offered[0]
     problem = f"has no {reference.quant} {role}" if reference.quant else f"has more than one {role}"
-    labels = sorted({_quant(name) or PurePosixPath(name).name for name in offered})
+    labels = sorted({quant(name) or PurePosixPath(name).name for name in offered})
     raise SetupError(f"{reference.repo} {problem}. Write hf:{reference.repo}:QUANT with one of: {', '.join(labels)}")
 
 
-def check(path: Path) -> Path:
-    """Check that `path` and its fellow parts are GGUF files, and give the one that llama-server opens."""
+def check(path: Path, *, is_thorough: bool = False) -> Path:
+    """Check that `path` and its fellow parts are GGUF files, and give the one that llama-server opens.
+
+    To be thorough is to see that they hold all their tensors.
+    """
     files = [path.parent / name for name in parts(path.name)]
     for file in files:
         if _magic(file) != b"GGUF":
             raise SetupError(f"{file} is not a GGUF file. It may be another format, or a download that went wrong.")
+        if is_thorough:
+            read_header(file)
     return files[0]
 
 
@@ -81,17 +112,17 @@ def _role(name: str) -> Role | None:
     if "mmproj" in base:
         return Role.PROJECTOR
     # Calibration data is kept in GGUF files too.
-    if "imatrix" in base and not _quant(base):
+    if "imatrix" in base and not quant(base):
         return None
     return Role.MODEL
 
 
 def _answers_to(name: str, wanted: str) -> bool:
-    label = _quant(name)
+    label = quant(name)
     spellings = [label, label.removeprefix("UD-"), label.replace("F", "FP")] if label else []
     return wanted in (*spellings, PurePosixPath(name).name.upper())
 
 
-def _quant(name: str) -> str | None:
+def quant(name: str) -> str | None:
     labels: list[str] = _QUANT.findall(name.upper())
     return labels[-1].replace("FP16", "F16").replace("FP32", "F32") if labels else None

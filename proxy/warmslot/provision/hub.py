@@ -1,25 +1,45 @@
 """One commit of a Hugging Face repository, with failures that say what to do."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
 from warmslot.errors import SetupError
+from warmslot.provision import downloads
+
+log = logging.getLogger(__name__)
 
 _LISTING_TIMEOUT_SECONDS = 30
+# A blob that several repositories share could not be removed as ours.
+vars(constants)["HF_HUB_DISABLE_SHARED_BLOBS"] = True
 
 
 class Repository:
     def __init__(self, name: str) -> None:
         self.name = name
-        with self._explained():
-            info = HfApi().model_info(name, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS)
-        self._commit = info.sha
-        self._sizes = {file.rfilename: file.size for file in info.siblings or []}
+        self._cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+        try:
+            with self._explained():
+                info = HfApi().model_info(name, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS)
+            self._commit, self._sizes = info.sha, {file.rfilename: file.size for file in info.siblings or []}
+        except SetupError as error:
+            if not self._read_cache():
+                raise
+            log.warning("%s\n  Looking among the files in %s instead.", error, self._cache)
         self.files = list(self._sizes)
+
+    def _read_cache(self) -> bool:
+        """What llama.cpp or another tool has fetched can be served with no network."""
+        with suppress(OSError, ValueError):
+            self._commit = (self._cache / "refs" / "main").read_text().strip()
+            snapshot = self._cache / "snapshots" / self._commit
+            self._sizes = {str(file.relative_to(snapshot)): None for file in snapshot.rglob("*.gguf")}
+            return bool(self._sizes)
+        return False
 
     def download(self, file: str) -> Path:
         """Fetch a file into the Hub's cache, where the files of one commit share a folder."""
@@ -27,11 +47,14 @@ class Repository:
             raise SetupError(f"{self.name} is incomplete: it has no {file}.")
         with self._explained():
             fetch = partial(hf_hub_download, self.name, file, revision=self._commit)
+            earlier = {path.resolve() for path in self._cache.rglob("*") if path.is_file()}
             path = Path(fetch())
             # The client trusts its cache, even where a file has since been cut short.
             if self._sizes[file] not in (None, path.stat().st_size):
                 path = Path(fetch(force_download=True))
-            return path.absolute()
+        if path.resolve() not in earlier:
+            downloads.record(self.name, path.absolute())
+        return path.absolute()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

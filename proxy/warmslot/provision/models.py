@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmslot.config.reference import PREFIX, HubReference
+from warmslot.config.values import NO_PROJECTOR
 from warmslot.errors import SetupError
 from warmslot.provision import gguf_files, store
 from warmslot.provision.child import run_job
@@ -30,6 +31,8 @@ def fetch_model(model: str, mmproj: str | None = None) -> ModelFiles:
 
     With no `mmproj`, a model from the Hub brings its repository's projector if there is one.
     """
+    if mmproj == NO_PROJECTOR:
+        return ModelFiles(_resolve(model, Role.MODEL), None)
     # The projector first: it is the smaller, so a mistake in its name shows before the long download.
     projector = _resolve(mmproj, Role.PROJECTOR) if mmproj else None
     weights = _resolve(model, Role.MODEL)
@@ -44,7 +47,7 @@ def has_projector(model: str, mmproj: str | None = None) -> bool | None:
     It reads one small file at most, and never the network.
     """
     if mmproj or not model.startswith(PREFIX):
-        return bool(mmproj)
+        return mmproj not in (None, NO_PROJECTOR)
     files = Receipt(HubReference(_parse(model).repo), Role.PROJECTOR).read()
     return None if files is None else bool(files)
 

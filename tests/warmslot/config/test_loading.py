@@ -77,7 +77,13 @@ def test_sizes(load):
         (GOOD.replace(":9000", ""), "1: listen: expected HOST:PORT"),
         (GOOD.replace("    slots", "\tslots"), "5: not valid YAML"),
         (GOOD + "    slots: 3", "6: models.chat.slots: this key is given twice"),
-        (GOOD + "    args: [--port, 1]", "6: models.chat.args: --port can't be passed"),
+        (GOOD + "    args: [--ssl-key-file, k]", "6: models.chat.args: --ssl-key-file can't be honoured"),
+        (GOOD + "    args: -m other.gguf", "6: models.chat.args: the flags name other.gguf, which contradicts `model`"),
+        (GOOD + "    args: --api-key-file gone", "6: models.chat.args: "),
+        (GOOD + "    args: --temp '1", "6: models.chat.args: a quotation mark is not closed"),
+        (GOOD + "models_dir: gone", "6: models_dir[0]: no such folder"),
+        (GOOD + "models_dir: .\nfolder_defaults: {slot: 1}", "7: folder_defaults.slot: unknown key"),
+        (GOOD.replace("./chat.gguf", "."), "4: models.chat.model: "),
         (GOOD + "    args: -np 3", "6: models.chat.args: -np 3 contradicts `slots: 2`"),
         (GOOD + "api_keys:\n  - ${NOT_SET}", "7: api_keys[0]: the environment variable NOT_SET is not set"),
         (
@@ -101,6 +107,46 @@ def test_a_mistake_gives_file_line_key_and_cause(load, tmp_path, text, expected)
     with pytest.raises(SetupError) as mistake:
         load(text)
     assert str(mistake.value).startswith(f"{tmp_path / 'w.yaml'}:{expected}")
+    assert "\n" not in str(mistake.value)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "|\n      -fa on\n      # don't use ${UNSET} --top-k 7\n      -t 8  # fewer is faster",
+        ">\n      -fa on\n      # --top-k 7\n      -t 8",
+        ">\n      ./build/bin/llama-server -fa on \\\n      -t 8",
+        "|\n      -fa on ^\n      -t 8",
+        "[*listed, -t, 8]",
+        "[*line]",
+    ],
+)
+def test_pasted_flags_and_anchors(load, args):
+    text = f"x-listed: &listed [-fa, on]\nx-line: &line -fa on -t 8\n{GOOD}    x-note: ${{UNSET}}\n    args: {args}\n"
+    assert load(text).config.models["chat"].args == ["-fa", "on", "-t", "8"]
+
+
+def test_a_hash_in_a_value_is_no_comment(load):
+    args = load(f"{GOOD}    args: |\n      -r ### --chat-template 'a\n      # b'\n").config.models["chat"].args
+    assert args == ["-r", "###", "--chat-template", "a\n# b"]
+
+
+def test_flags_that_warmslot_controls_become_keys(load, tmp_path):
+    (tmp_path / "keys").write_bytes(b"# Ann's\r\nc\r\n")
+    flags = "-m chat.gguf -a chat,gpt --host 0.0.0.0 --port=81 --api-key a,b --api-key-file keys -cram 64 -sps 0.5"
+    setup = load(f"models: {{chat: {{args: '{flags} --context-shift --sleep-idle-seconds 9 --no-mmproj -t 1'}}}}")
+    config, chat = setup.config, setup.config.models["chat"]
+    assert (str(config.listen), config.api_keys, config.cache.memory) == ("0.0.0.0:81", ["a", "b", "c"], 2**26)
+    assert (chat.model, chat.aliases, chat.unload_after) == (str(tmp_path / "chat.gguf"), ["gpt"], 9)
+    assert (chat.mmproj, chat.args) == ("none", ["-t", "1"])
+    assert chat.plugins["loop_guard"]["max_context_shifts"] > 0
+    assert ["-sps has no effect" in note for note in setup.notes] == [True]
+
+
+def test_a_key_prevails_over_a_flag_and_says_so(load):
+    setup = load(GOOD + "    args: --port 1")
+    assert setup.config.listen.port == 9000
+    assert "127.0.0.1:9000 is set and prevails" in setup.notes[0]
 
 
 def test_a_value_that_contains_itself_is_refused(load):

@@ -32,7 +32,7 @@ def test_a_cap_for_each_slot_sizes_the_kv_cache_unless_the_context_does(args, ca
     assert config.layout.capacity == capacity
 
 
-@pytest.mark.parametrize("args", [["--cache-ram", "1"], ["--api-key=x"], ["-c"], ["-np", "two"]])
+@pytest.mark.parametrize("args", [["-c"], ["-np", "two"], ["-n=x"]])
 def test_a_flag_that_cannot_be_honoured_is_named(args):
     with pytest.raises(ValueError, match=f"^{args[0].split('=')[0]} "):
         UserFlags.parse(args)

@@ -1,0 +1,68 @@
+"""Mistakes in a configuration, and finding those that hide behind others."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from warmslot.config.schema import REMOTE_KEYS, REQUIRED
+from warmslot.errors import SetupError
+
+KeyPath: TypeAlias = tuple[str | int, ...]
+
+ANY_MODEL = "hf:any/model"
+"""Stands in for a `model`, so that the keys beside it can be checked."""
+
+
+@dataclass(frozen=True)
+class Mistake:
+    at: KeyPath
+    message: str
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.at).removeprefix(".")
+        return ": ".join(filter(None, [self.file and f"{self.file}:{self.line}", name, self.message]))
+
+    def follows_from(self, earlier: "Mistake", data: Any) -> bool:
+        """Whether it may be there only because `earlier` was removed from `data`."""
+        is_missing = self.message.startswith(REQUIRED) and earlier.at[: len(self.at) - 1] == self.at[:-1]
+        holder, key = _deepest(data, self.at)
+        names_it = self.at[:1] == ("plugin_order",) and holder[key][self.at[1]] in earlier.at
+        return is_missing or names_it or earlier.at[: len(self.at)] == self.at
+
+
+class ConfigError(SetupError):
+    def __init__(self, mistakes: Iterable[Mistake]) -> None:
+        self.mistakes = sorted(dict.fromkeys(mistakes), key=lambda mistake: mistake.line)
+        super().__init__("\n".join(map(str, self.mistakes)))
+
+
+def remove(data: Any, mistakes: Iterable[Mistake]) -> bool:
+    """Take out the keys that are wrong, since validation stops short at some. False if there is none to take."""
+    if not isinstance(data, dict):
+        return False
+    before, models = repr(data), data.get("models", {})
+    for mistake, (holder, key) in [(mistake, _deepest(data, mistake.at)) for mistake in mistakes]:
+        if mistake.at == ("models",):
+            data["models"] = {"any": {"model": ANY_MODEL}}
+        elif holder is data and key == "models":
+            continue  # It is in a model that `models_dir` found.
+        elif holder is models and key is not None:
+            entry = holder[key] if isinstance(holder[key], dict) else {}
+            holder[key] = {name: value for name, value in entry.items() if name not in REMOTE_KEYS} | {
+                "model": ANY_MODEL
+            }
+        elif key is not None:
+            holder.pop(key, None)
+    return repr(data) != before
+
+
+def _deepest(data: Any, at: KeyPath) -> tuple[Any, str | int | None]:
+    """The last mapping on the way to `at`, and its key."""
+    holder, found = None, None
+    for key in at:
+        if not (isinstance(data, dict) and key in data):
+            break
+        holder, found, data = data, key, data[key]
+    return holder, found

@@ -1,0 +1,50 @@
+"""The entries under `models` that `models_dir` stands for."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from warmslot.config.values import flattened, words
+from warmslot.llamacpp.flags import ENCODER_FLAGS
+from warmslot.provision.folders import Found, Scan
+
+MEMORY_SHARE = 0.75
+"""With no limit, a client that tries each model of a folder in turn would fill the machine."""
+
+
+def add_entries(data: dict[str, Any], scan: Scan, folder: Path, *, as_router: bool) -> dict[str, str]:
+    """An entry that says nothing of where it runs takes the file that has its name. Returns the unlisted names."""
+    models, named = data["models"], scan.by_name(as_router=as_router)
+    known = {name: found for found in reversed(scan.found) for name in _other_names(found)} | named
+    served: dict[Path, str] = {}
+    for name, entry in models.items():
+        if not isinstance(entry := entry or {}, dict):
+            continue
+        if name in known and not any(map(entry.get, ("model", "urls", "kubernetes"))):
+            models[name] = _entry(known[name], data.get("folder_defaults"), entry)
+        if model := (models[name] or {}).get("model"):
+            served.setdefault((folder / Path(str(model)).expanduser()).absolute(), name)
+    aliases = (flattened(entry.get("aliases") or []) for entry in models.values() if isinstance(entry, dict))
+    taken = {*models, *(str(alias) for names in aliases for alias in names)}
+    for name, found in named.items():
+        if found.model not in served:
+            name = next(one for one in (name, *found.names) if one not in taken)
+            is_default = name == data.get("default_model")
+            models[name] = {"preload": is_default} | _entry(found, data.get("folder_defaults"), {})
+            served[found.model] = name
+    if not (data.get("memory_budget") or data.get("max_loaded_models")):
+        data["memory_budget"] = int(psutil.virtual_memory().total * MEMORY_SHARE)
+    return {name: served[found.model] for name, found in known.items() if found.model in served}
+
+
+def _other_names(found: Found) -> tuple[str, ...]:
+    return (found.router_name, *found.names[:2], found.model.name)
+
+
+def _entry(found: Found, defaults: dict[str, Any] | None, own: dict[str, Any]) -> dict[str, Any]:
+    entry = {"mmproj": found.mmproj and str(found.mmproj)} | copy.deepcopy(defaults or {}) | own
+    if isinstance(args := entry.get("args") or [], list) and not any(flag in words(args) for flag in ENCODER_FLAGS):
+        entry["args"] = [*found.args, *args]
+    return entry | {"model": str(found.model)}
