@@ -162,6 +162,8 @@ def _describe_syntax(path: Path, error: yaml.YAMLError) -> str:
     problem = error.problem or ""
     if "'\\t'" in problem:
         problem += ". Indent with spaces, not tabs."
+    elif "'`'" in problem:
+        problem += ". Remove the lines of ``` around the text."
     elif error.context and error.context_mark and error.context_mark.line != error.problem_mark.line:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     return f"{path}:{error.problem_mark.line + 1}: not valid YAML: {problem}"

@@ -73,7 +73,7 @@ def test_presets(imported):
 
 
 def test_presets_for_a_folder(imported):
-    config, _ = imported("[*]\nt = 1\n[chat]\nngl = 0", "--models-dir", "models")
+    config, _ = imported("[*]\nThreads = '1'\nc =\n[chat]\nngl = 0", "--models-dir", "models")
     args = {name: " ".join(model.args) for name, model in config.models.items()}
     assert args == {"chat": "--threads 1 --gpu-layers 0", "my coder": "--threads 1"}
 

@@ -39,12 +39,14 @@ def _settings(path: Path, section: _Section, options: Options, draft: Draft) -> 
     settings: dict[Option | str, list[str]] = {}
     for key, (line, value) in section.items():
         try:
-            if key == "load-on-startup":
+            if not value:
+                raise ValueError(f"`{key}` has no value")
+            if key.lower() == "load-on-startup":
                 settings["preload"] = Option((key,), (), "", None, "").words(value)
-            elif key == "stop-timeout":
+            elif key.lower() == "stop-timeout":
                 raise ValueError("stop-timeout: Warmslot ends a server once its slots are saved")
             else:
-                option, settings[option] = options.setting(key, value)
+                option, settings[option] = options.setting(key if key in options else key.lower(), value)
         except ValueError as error:
             draft.left_out.append(f"{path}:{line}: {error}")
     return settings
@@ -58,8 +60,10 @@ def _sections(path: Path, text: str) -> dict[str, _Section]:
         if header := re.fullmatch(r"\[\s*(.+?)\s*\]", line):
             sections[name := header[1]] = {}
         elif setting := re.fullmatch(r"([\w.-]+)\s*=\s*(.*)", line):
-            if setting[1] != "version":
-                sections.setdefault(name, {})[setting[1].lstrip("-")] = number, setting[2]
+            # The router would keep quotation marks around a value, which nobody who writes them means.
+            value = re.sub(r"""^"([^"]*)"$|^'([^']*)'$""", r"\1\2", setting[2])
+            if setting[1].lower() != "version":
+                sections.setdefault(name, {})[setting[1].lstrip("-")] = number, value
         elif line:
             mistakes.append(Mistake((), f"expected `[name]` or `key = value`, not `{line[:80]}`", str(path), number))
     if mistakes:
