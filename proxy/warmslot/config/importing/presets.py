@@ -41,6 +41,8 @@ def _settings(path: Path, section: _Section, options: Options, draft: Draft) -> 
         try:
             if not value:
                 raise ValueError(f"`{key}` has no value")
+            if value.count('"') % 2:
+                raise ValueError(f"`{key}` has an open quotation. `;` and `#` start a comment even inside one.")
             if key.lower() == "load-on-startup":
                 settings["preload"] = Option((key,), (), "", None, "").words(value)
             elif key.lower() == "stop-timeout":
