@@ -1,14 +1,15 @@
 """Which plugins each model gets, in what order, with what settings."""
 
-import functools
 import importlib.util
 import inspect
 import sys
+import threading
 import typing
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import cachetools
 import pluggy
 import xxhash
 
@@ -152,7 +153,7 @@ def check_plugin(found: object) -> None:
             raise TypeError(f"`{name}` must be a plain `def`")
 
 
-@functools.lru_cache(256)
+@cachetools.cached(cachetools.LRUCache(256), lock=threading.Lock())
 def hooks_of(plugin_class: type[Plugin]) -> dict[str, pluggy.HookImpl]:
     manager = plugin_manager()
     try:
