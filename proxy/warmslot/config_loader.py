@@ -117,7 +117,9 @@ class ConfigSource:
         if not config.models:
             notes += [f"{folder} has no model yet. One that is put there is served." for folder in config.models_dir]
         plugins = choose_plugins(config, document), choose_server_plugins(config, document)
-        return ResolvedConfig(config, document.folder, *plugins, _shared_prompts(config, document), scan, notes, unlisted)
+        return ResolvedConfig(
+            config, document.folder, *plugins, _shared_prompts(config, document), scan, notes, unlisted
+        )
 
 
 async def follow_folders(in_force: Callable[[], ResolvedConfig], on_change: Callable[[], None]) -> None:
