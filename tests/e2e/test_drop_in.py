@@ -34,8 +34,10 @@ def test_two_run_at_once_and_each_keeps_its_conversations(tmp_path):
         for server in servers:
             assert conversations[server.port].ask(server)["model"] == "chat"
             assert server.call("/v1/models", headers={"Authorization": "Bearer wrong"})[0] == 401
-    with running(reversed(conversations)) as servers:
-        assert [conversations[server.port].is_warm(server) for server in servers] == [True, True]
+    # The one that did not get the first folder must still find its own when it starts alone.
+    (mark,) = tmp_path.glob("servers/*/1/address")
+    with running([int(mark.read_text().rpartition(":")[2])]) as (server,):
+        assert conversations[server.port].is_warm(server)
 
 
 def test_it_does_not_run_itself_as_llama_server(tmp_path):

@@ -17,20 +17,17 @@ import uvloop
 import xxhash
 
 from warmslot import paths
-from warmslot.cli.checking import checked
 from warmslot.config.document import read_text
 from warmslot.config.flag_keys import FlagKeys
 from warmslot.config.importing import presets
 from warmslot.config.mistakes import ConfigError
 from warmslot.config.values import DEFAULT_ADDRESS, Address
-from warmslot.config_loader import ConfigSource
 from warmslot.errors import SetupError
 from warmslot.llamacpp.binary import command_of
 from warmslot.llamacpp.flags import normalized, value_of
 from warmslot.llamacpp.options import Options
 from warmslot.observability import logs
 from warmslot.provision import find_llama_server
-from warmslot.service import Service
 
 log = logging.getLogger("warmslot.server")
 
@@ -62,7 +59,16 @@ def _run(argv: list[str]) -> None:
     options = asyncio.run(Options.of(binary))
     args = command_line(argv, os.environ, options)
     os.environ.update(_hub_variables(args))
-    source = ConfigSource(data=configuration(args, options) | ({"llama_server": str(binary)} if chosen else {}))
+    _serve(configuration(args, options) | ({"llama_server": str(binary)} if chosen else {}))
+
+
+def _serve(data: dict[str, Any]) -> None:
+    # These take a second to import, for which `--version` and a mistake need not wait.
+    from warmslot.cli.checking import checked
+    from warmslot.config_loader import ConfigSource
+    from warmslot.service import Service
+
+    source = ConfigSource(data=data)
     setup = checked(source)
     models = {name: model.model for name, model in setup.config.models.items()}
     what = str(setup.config.models_dir or models)
