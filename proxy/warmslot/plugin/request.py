@@ -49,6 +49,9 @@ class Request:
     notes: JSON = field(default_factory=dict)
     """What the client should be told. It appears in the response's `warmslot` field."""
 
+    pinned: list[str] = field(default_factory=list)
+    """Texts that a plugin has put at the start or end of old messages. A trim that drops the message keeps them."""
+
     state: dict[object, Any] = field(default_factory=dict)
     """Where a plugin keeps things from one hook to the next, under its own instance as the key."""
 
