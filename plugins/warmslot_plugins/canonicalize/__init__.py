@@ -21,6 +21,7 @@ from warmslot.plugin import (
     Turn,
     hook,
     reasoning_of,
+    text_of,
 )
 from warmslot_plugins.canonicalize import forms, roles
 from warmslot_plugins.canonicalize.probe import PLACEHOLDER, TemplateProbe
@@ -48,6 +49,9 @@ class _Progress:
 
     unseen: list[Message]
     """The messages after the last recognised reply."""
+
+    newest: str
+    """The last message's text."""
 
     replies: dict[int, JSON] = field(default_factory=dict)
     """What is remembered of each recognised reply, by the `id` of its message: other plugins may drop some."""
@@ -81,13 +85,15 @@ class Canonicalize(Plugin):
         if self.settings.repair_roles:
             request.messages[:] = await roles.repaired(request.messages, self._probe)
         history = _without_prefill(request.messages)
-        thread = self._memory.recall(request.scope, history)
+        thread = await self._memory.recall_for(request, history)
         start = thread.turns[-1].index + 1 if thread.turns else 0
-        progress = request.state[self] = _Progress(thread, history[start:])
+        progress = request.state[self] = _Progress(thread, history[start:], text_of(request.messages[-1]))
         for turn in thread.turns:
             first = turn.index + 1 - len(turn.data["forms"])
             for index, form in enumerate(turn.data["forms"], first):
-                forms.restore(history, index, form)
+                forms.restore(history, index, form, with_ids=turn.is_proved or index == turn.index)
+            if turn.data["reasoning"] and not (turn.is_proved or reasoning_of(history[turn.index])):
+                continue  # The reasoning, and the raw reply that holds it, may be those of a look-alike.
             progress.add(history[turn.index], turn.data)
             if turn.data["reasoning"]:
                 await self._give_reasoning(history[turn.index], turn.data, progress)
@@ -145,8 +151,15 @@ class Canonicalize(Plugin):
             return None
         remembered, data = request.state[self, "reply"]
         message = {key: value for key, value in remembered.items() if key != "reasoning_content"}
-        request.state[self].add(message, data)
-        await self._give_reasoning(message, data, request.state[self])
+        progress: _Progress = request.state[self]
+        if text_of(request.messages[-1]) == progress.newest:
+            progress.add(message, data)
+            await self._give_reasoning(message, data, progress)
+        else:
+            # An earlier plugin foresees a change before the reply, which will then stay as the client spells it.
+            message["content"] = message["content"].strip()
+            if any(map(reasoning_of, request.messages)):
+                await self._give_reasoning(message, data, progress)
         results = [
             {"role": "tool", "tool_call_id": call["id"], "content": PLACEHOLDER} for call in turn.reply.tool_calls
         ]

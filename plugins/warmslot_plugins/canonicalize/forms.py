@@ -17,8 +17,7 @@ def of(message: Message) -> JSON:
     form: JSON = {}
     if _has_media(message):
         return form
-    may_be_json = message["role"] == "tool" and text_of(message).lstrip().startswith(("{", "["))
-    if message["role"] == "assistant" or may_be_json or not isinstance(content, str):
+    if message["role"] == "assistant" or not isinstance(content, str):
         form["content"] = content
     if calls := message.get("tool_calls"):
         form["arguments"] = [call["function"]["arguments"] for call in calls]
@@ -26,7 +25,8 @@ def of(message: Message) -> JSON:
     return form
 
 
-def restore(history: list[Message], index: int, form: JSON) -> None:
+def restore(history: list[Message], index: int, form: JSON, *, with_ids: bool) -> None:
+    """`with_ids` is for ids that the server made up, or that are known to be this conversation's."""
     message = history[index]
     if not _has_media(message):
         message["content"] = form["content"] if "content" in form else text_of(message)
@@ -35,7 +35,7 @@ def restore(history: list[Message], index: int, form: JSON) -> None:
         call["function"]["arguments"] = arguments
     # Some templates show ids. The results must follow their calls.
     first_ids = dict(zip((call.get("id") for call in calls), form.get("ids", ()), strict=False))
-    if calls and len(first_ids) == len(calls) and all(first_ids.values()):
+    if with_ids and calls and len(first_ids) == len(calls) and all(first_ids.values()):
         for call in calls:
             call["id"] = first_ids[call.get("id")]
         for result in itertools.takewhile(lambda later: later["role"] == "tool", history[index + 1 :]):

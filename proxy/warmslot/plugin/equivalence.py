@@ -10,6 +10,10 @@ import orjson
 from warmslot.plugin.messages import JSON, Message, text_of
 from warmslot.plugin.picture import Picture
 
+# Parsing can't be interrupted, and its cost goes by the number of values. Larger arguments are compared as text.
+MAX_PARSED_CHARS = 1024**2
+MAX_PARSED_VALUES = 20_000
+
 
 def digest(value: Any) -> str:
     """A key for a JSON value that ignores the order of object keys."""
@@ -19,6 +23,7 @@ def digest(value: Any) -> str:
 def meaning(message: Message, call_numbers: dict[str, int]) -> list[Any]:
     """What a message says, less its reasoning and whatever clients respell.
 
+    A tool result is text that the model reads, JSON or not, so `3.10` is not `3.1` there.
     Call ids count only for which result they tie to which call: `call_numbers` carries that along a history.
     """
     role = message["role"]
@@ -28,8 +33,6 @@ def meaning(message: Message, call_numbers: dict[str, int]) -> list[Any]:
         said = {"parts": [[part.get("type"), _value_of(part)] for part in content]}
     elif role == "assistant":
         said = said.strip()
-    elif role == "tool":
-        said = _parsed(said)
 
     calls: list[Any] = []
     for call in message.get("tool_calls") or ():
@@ -49,7 +52,7 @@ def _value_of(part: JSON) -> Any:
 
 def _parsed(text: str) -> Any:
     """A JSON object or array in one spelling. Any other text stays as it is."""
-    if not text.lstrip().startswith(("{", "[")):
+    if len(text) > MAX_PARSED_CHARS or text.count(",") > MAX_PARSED_VALUES or not text.lstrip().startswith(("{", "[")):
         return text
     try:
         # As floats, long numbers would be equal that are not.
