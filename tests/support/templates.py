@@ -81,32 +81,42 @@ class JinjaModel:
     async def fits(self, request, prompt, room=1):
         return len(prompt.text) + room <= self.context
 
+    async def count_tokens(self, request, prompt):
+        return len(prompt.text)
+
+    async def prompt(self, request):
+        text = await self.render(request.body)
+        history = await self.render(request.body | {"add_generation_prompt": False})
+        return await self.hooks.rewrite_prompt(request, Prompt(history, text[len(history) :]), self)
+
 
 class Stage:
-    """One plugin, taken through whole turns."""
+    """Plugins, taken through whole turns. The settings are the first's, and `then` has later plugins with theirs."""
 
-    def __init__(self, template, plugin_class, **settings):
+    def __init__(self, template, plugin_class, then=(), **settings):
         self.model = JinjaModel(template)
-        plugin = plugin_class(plugin_class.__annotations__["settings"](**settings), storage(plugin_class))
-        self._chain = HookRunner({"plugin": plugin})
+        self.plugins = {
+            kind.__name__: kind(kind.__annotations__["settings"](**own), storage(kind))
+            for kind, own in [(plugin_class, settings), *then]
+        }
+        self._chain = self.model.hooks = HookRunner(self.plugins)
         asyncio.run(self._chain.run("model_started", model=self.model))
 
     def prompt(self, messages, reply=None, raw=None, scope="", **fields):
         """The prompt for these messages. With `reply`, the turn is then ended, and remembered."""
-        request = Request(body=copy.deepcopy({"messages": messages, **fields}), scope=scope)
-        return asyncio.run(self._turn(request, reply, raw))
+        self.request = Request(body=copy.deepcopy({"messages": messages, **fields}), scope=scope)
+        return asyncio.run(self._turn(self.request, reply, raw))
 
     async def _turn(self, request, message, raw):
         await self._chain.run("rewrite_request", request=request, model=self.model)
-        text = await self.model.render(request.body)
-        history = await self.model.render(request.body | {"add_generation_prompt": False})
-        prompt = await self._chain.rewrite_prompt(request, Prompt(history, text[len(history) :]), self.model)
+        prompt = await self.model.prompt(request)
         if message:
             reply = Reply(
                 content=message["content"],
                 reasoning=message.get("reasoning_content", ""),
                 tool_calls=copy.deepcopy(message.get("tool_calls", [])),
                 finish_reason="stop",
+                prompt_tokens=len(prompt.text),
                 raw=message["content"] if raw is None else raw,
             )
             await self._chain.run("turn_ended", turn=Turn(request, prompt, reply), model=self.model)

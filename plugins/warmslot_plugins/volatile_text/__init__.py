@@ -1,35 +1,29 @@
-"""Keeps text that changes on every turn from changing the prompt's prefix.
+"""Keeps text that varies, between turns or between conversations, out of the prompt's prefix.
 
-The text stays as it was first seen, and its new value is stated in the newest turn. That statement is then
-part of the history too, and is put back on each later turn.
+A stand-in takes the text's place, and a note states it further on. Each turn remembers where its notes stood, so that
+the next can leave them there. Only places and digests are stored: all text in a prompt comes from its own request.
 """
 
+import asyncio
 import re
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
 
-from warmslot.plugin import (
-    JSON,
-    ConversationMemory,
-    Message,
-    Plugin,
-    Request,
-    Settings,
-    Thread,
-    Turn,
-    hook,
-    text_of,
-)
-from warmslot_plugins.volatile_text.scanner import INSTRUCTING, Reading, Scanner, media_of, with_text
-
-_NONCE = re.compile(r"(x-anthropic-billing-header:[^\n]{0,200}?\bcch=)\w+")
+from warmslot.plugin import Model, Plugin, Request, Settings, Turn, hook, text_of
+from warmslot_plugins.volatile_text import billing, moves
+from warmslot_plugins.volatile_text.history import History, Placement
+from warmslot_plugins.volatile_text.layouts import Layouts
+from warmslot_plugins.volatile_text.notes import Notes
+from warmslot_plugins.volatile_text.scanner import Scanner
 
 
 class VolatileTextSettings(Settings):
     nonces: bool = True
-    """Give billing nonces in system messages a fixed value. They mean nothing to a model."""
+    """Take the billing line out of system messages. It means nothing to a model."""
+
+    learn: bool = False
+    """Find the lines that vary between near-identical system prompts, and the messages that a client moves."""
 
     clocks: bool = False
     """Treat dates and times in system messages as changing text."""
@@ -41,113 +35,50 @@ class VolatileTextSettings(Settings):
     """Names of tags whose blocks change, or move from one user message to the next."""
 
 
-@dataclass(frozen=True)
-class _Progress:
-    thread: Thread
-    data: JSON
-
-
 class VolatileText(Plugin):
     settings: VolatileTextSettings
+    storage_version = 2  # Version 1 held the texts themselves, and reads as absent.
 
     def setup(self) -> None:
         settings = self.settings
         self._scanner = Scanner(clocks=settings.clocks, patterns=settings.patterns, tags=settings.tags)
-        self._memory = ConversationMemory(self.storage)
+        self._layouts = Layouts(self.storage)
 
     @hook
-    def rewrite_request(self, request: Request) -> None:
-        messages = request.messages
-        if self.settings.nonces:
-            for message in messages:
-                if message["role"] in INSTRUCTING:
-                    _neutralise(message)
-        if messages and not self._scanner.is_idle:
-            end = len(messages) - (messages[-1]["role"] == "assistant")
-            history = messages[:end]
-            request.state[self] = self._steady(request.scope, history)
-            messages[:end] = history
+    async def rewrite_request(self, request: Request, model: Model) -> None:
+        settings, messages = self.settings, request.messages
+        changes = {"billing_lines": billing.remove(messages) if settings.nonces else 0}
+        if messages and (settings.learn or settings.clocks or settings.patterns or settings.tags):
+            changes |= await self._stabilise(request, model)
+        if changes := {name: count for name, count in changes.items() if count}:
+            request.notes["volatile_text"] = changes
 
     @hook
-    def turn_ended(self, turn: Turn) -> None:
-        if progress := turn.request.state.get(self):
-            self._memory.remember(progress.thread, self._memory.reply_of(turn), progress.data, private=progress.data)
+    def plan_prefill(self, turn: Turn) -> None:
+        """The later plugins foresee the next prompt from this request, so it must lose what that will lack."""
+        if notes := turn.request.state.get(self):
+            notes.drop_fleeting()
 
-    def _steady(self, scope: str, messages: list[Message]) -> _Progress:
-        readings = [self._scanner.read(message) for message in messages]
-        masked = [
-            message if message["role"] == "assistant" else with_text(message, reading.steady)
-            for message, reading in zip(messages, readings, strict=True)
-        ]
-        thread = self._memory.recall(scope, masked)
-        seen = thread.turns[-1].index + 1 if thread.turns else 0
-        # Each turn stores only what it added, by message number.
-        forms = {int(index): form for turn in thread.turns for index, form in turn.data["forms"].items()}
-        told = {int(index): known for turn in thread.turns for index, known in turn.data["told"].items()}
-
-        data: JSON = {"forms": {}, "told": {}}
-        news: list[str] = []
-        for index, (message, reading) in enumerate(zip(messages, readings, strict=True)):
-            known = [reading.values, reading.blocks]
-            if index < seen:
-                changes = _changes(told.get(index, [[], []]), reading, instructing=message["role"] in INSTRUCTING)
-                news += changes
-                messages[index] = _in_form(message, forms[index]) if index in forms else _plain(message, masked[index])
-                if changes:
-                    data["told"][str(index)] = known
-            elif any(known):
-                data["told"][str(index)] = known
-        if news:
-            messages[-1] = _with_note(messages[-1], f"[Now: {'; '.join(dict.fromkeys(news))}]")
-        for index in range(seen, len(messages)):
-            if text_of(messages[index]) != readings[index].steady:
-                data["forms"][str(index)] = _form(messages[index])
-        return _Progress(thread, data)
-
-
-def _neutralise(message: Message) -> None:
-    content = message["content"]
-    if isinstance(content, str):
-        message["content"] = _NONCE.sub(r"\g<1>00000", content)
-    for part in content if isinstance(content, list) else ():
-        if part["type"] == "text":
-            part["text"] = _NONCE.sub(r"\g<1>00000", part["text"])
-
-
-def _changes(told: list[list[str]], now: Reading, *, instructing: bool) -> list[str]:
-    """What the model must be told. A block that has left a user's message is a reminder that has moved on."""
-    values, blocks = told
-    changes = [new for old, new in zip(values, now.values, strict=False) if old != new]
-    if now.blocks != blocks:
-        changes += now.blocks
-        still_there = {_tag(block) for block in now.blocks}
-        gone = (tag for tag in map(_tag, blocks) if tag not in still_there) if instructing else ()
-        changes += [f"<{tag}> no longer applies" for tag in gone]
-    return changes
-
-
-def _tag(block: str) -> str:
-    return block.rpartition("</")[2].removesuffix(">")
-
-
-def _form(message: Message) -> str | list[JSON | None] | None:
-    """The content, with a gap for each image: the client sends those again."""
-    content = message["content"]
-    return [part if part["type"] == "text" else None for part in content] if isinstance(content, list) else content
-
-
-def _in_form(message: Message, form: str | list[JSON | None]) -> Message:
-    media = iter(media_of(message))
-    return message | {"content": [part or next(media) for part in form] if isinstance(form, list) else form}
-
-
-def _plain(message: Message, masked: Message) -> Message:
-    """A message that was first seen with nothing changing in it."""
-    return message if text_of(message) == text_of(masked) else masked
-
-
-def _with_note(message: Message, note: str) -> Message:
-    content = message["content"]
-    if isinstance(content, list):
-        return message | {"content": [*content, {"type": "text", "text": note}]}
-    return message | {"content": f"{content or ''}\n\n{note}"}
+    async def _stabilise(self, request: Request, model: Model) -> dict[str, int]:
+        end = len(request.messages) - (request.messages[-1]["role"] == "assistant")  # A prefill stays as it is.
+        if not end:
+            return {}
+        history = await asyncio.to_thread(History.of, request.messages[:end], self._scanner, model.context)
+        before, now = history.last_placement(self.storage, request.scope), Placement(history.signature)
+        moved = moves.put_messages_back(history, before, now) if self.settings.learn else []
+        reminders = moves.put_reminders_back(history, before, now, room=model.context)
+        notes = request.state[self] = Notes(history, before, now)
+        notes.take_values()
+        request.pinned += (text_of(entry.message) for entry in moved)
+        if self.settings.learn:
+            now.layout, lines = await self._layouts.split(request.scope, history, before.layout if before else None)
+            notes.take_lines(lines)
+        request.pinned += notes.write()
+        history.remember(self.storage, request.scope, now)
+        request.messages[:end] = [entry.message for entry in history.entries]
+        return {
+            "notes": len(notes),
+            "moved_messages": len(moved),
+            "kept_reminders": reminders,
+            "unscanned_messages": sum(entry.is_unscanned for entry in history.entries),
+        }

@@ -20,3 +20,11 @@ _TIME = rf"\d{{1,2}}:\d{{2}}(?::\d{{2}}(?:\.\d{{1,9}})?)?(?:\s?[AaPp][Mm]\b)?(?:
 CLOCK = re.compile(
     rf"\b(?:(?:{_WEEKDAY},? )?(?:{_DATE})(?:(?:T|,? (?:at )?){_TIME}(?: \d{{4}}\b)?)?|{_TIME}|{_FULL_WEEKDAY}\b)"
 )
+
+_OF_THE_PRESENT = re.compile(r"\b(?:today|now|current\w*|date\w*|time\w*|clock|it is|it's)\b", re.IGNORECASE)
+_SECONDS = re.compile(r":\d\d:\d\d")
+
+
+def is_reading(label: str, value: str) -> bool:
+    """Whether it seems to tell the time, going by the words before it. A deadline or a birthday does not."""
+    return not label or bool(_OF_THE_PRESENT.search(label) or _SECONDS.search(value))

@@ -1,70 +1,76 @@
-"""Telling a message's changing text from its steady text."""
+"""Finding the values that the settings describe."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
-from warmslot.plugin import JSON, Message, text_of
+import regex
+from cachetools import LRUCache
+from xxhash import xxh3_128_digest
+
 from warmslot_plugins.volatile_text.clocks import CLOCK
 
-INSTRUCTING = ("system", "developer")
-BLANK = "\ufffc"
-_LABEL_CHARS = 32
+MAX_VALUES = 64
+"""A text with more is data, such as a log, and is left as it is."""
+TEXT_SECONDS = 0.25
+"""A pattern can take time without limit. One that needs more than this for a text leaves it as it is."""
+MAX_CACHED_SPANS = 100_000
+
+Kind: TypeAlias = Literal["block", "pattern", "clock"]
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
-    steady: str
-    """The text with its tagged blocks taken out, and a blank for each other changing value."""
-
-    values: list[str]
-    """Each blank's value, with the few words before it that say what it is."""
-
-    blocks: list[str]
+class Span(NamedTuple):
+    start: int
+    end: int
+    kind: Kind
 
 
 class Scanner:
+    """Call it from a thread: unlike `re`, `regex` has a timeout, and lets the event loop run while it searches."""
+
     def __init__(self, *, clocks: bool, patterns: Sequence[re.Pattern[str]], tags: Sequence[str]) -> None:
-        self._patterns = list(patterns)
-        # A date that a user typed is the user's to edit.
-        self._instruction_patterns = [*patterns, CLOCK] if clocks else self._patterns
         # A block can't hold its own opening tag, so that unclosed tags cost one pass and not one each.
-        blocks = [rf"<{tag}(?: [^<>]*)?>(?:(?!<{tag}[ >]).)*?</{tag}>" for tag in map(re.escape, tags)]
-        self._block = re.compile(f"({'|'.join(blocks)})", re.DOTALL) if blocks else None
+        blocks = [rf"(?s)<{tag}(?: [^<>]*)?>(?:[^<]++|<(?!{tag}[ >]))*?</{tag}>" for tag in map(re.escape, tags)]
+        sources: dict[Kind, list[str]] = {
+            "block": blocks,
+            "pattern": [pattern.pattern for pattern in patterns],
+            "clock": [CLOCK.pattern] if clocks else [],
+        }
+        self._patterns = [(kind, regex.compile(source)) for kind, some in sources.items() for source in some]
+        # Each turn brings the whole history again, and a text that timed out once must not match by luck later.
+        self._found = LRUCache[tuple[bytes, bool], list[Span] | None](MAX_CACHED_SPANS, lambda one: 1 + len(one or ()))
+        self._lock = threading.Lock()
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self._instruction_patterns or self._block)
-
-    def read(self, message: Message) -> Reading:
-        text = text_of(message)
-        if message["role"] == "assistant":
-            return Reading(text, [], [])
-        pieces = self._block.split(text) if self._block else [text]
-        steady = "".join(piece.rstrip() for piece in pieces[::2]).strip()
-        values: list[str] = []
-
-        def blank(match: re.Match[str]) -> str:
-            before = match.string[max(match.start() - _LABEL_CHARS, 0) : match.start()]
-            values.append(_label(before.rpartition("\n")[2]) + match[0])
-            return BLANK if match[0] else ""
-
-        for pattern in self._instruction_patterns if message["role"] in INSTRUCTING else self._patterns:
-            steady = pattern.sub(blank, steady)
-        return Reading(steady, values, pieces[1::2])
-
-
-def _label(line: str) -> str:
-    clause = re.split(f"[.!?] |{BLANK}", line)[-1]
-    words = clause.split()[-3:]
-    return " ".join(words) + " " * (bool(words) and clause.endswith(" "))
-
-
-def media_of(message: Message) -> list[JSON]:
-    content = message.get("content")
-    return [part for part in content if part["type"] != "text"] if isinstance(content, list) else []
+    def scan(self, text: str, *, clocks: bool, deadline: float) -> list[Span] | None:
+        """In order. Of two that overlap, the one whose pattern comes first. None if the text is beyond a limit."""
+        patterns = [(kind, pattern) for kind, pattern in self._patterns if clocks or kind != "clock"]
+        if not patterns:
+            return []
+        key = xxh3_128_digest(text.encode()), clocks
+        with self._lock:
+            if key in self._found or time.monotonic() > deadline:
+                return self._found.get(key)
+        found = _apart(
+            Span(*match.span(), kind)
+            for kind, pattern in patterns
+            for match in pattern.finditer(text, concurrent=True, timeout=TEXT_SECONDS)
+            if match.end() > match.start()
+        )
+        with self._lock:
+            self._found[key] = found
+        return found
 
 
-def with_text(message: Message, text: str) -> Message:
-    media = media_of(message)
-    return message | {"content": [{"type": "text", "text": text}, *media] if media else text}
+def _apart(spans: Iterator[Span]) -> list[Span] | None:
+    kept: list[Span] = []
+    try:
+        for span in spans:
+            if all(span.end <= other.start or other.end <= span.start for other in kept):
+                kept.append(span)
+            if len(kept) > MAX_VALUES:
+                return None
+    except TimeoutError:
+        return None
+    return sorted(kept)

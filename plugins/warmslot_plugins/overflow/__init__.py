@@ -7,26 +7,16 @@ from typing import Annotated, Literal
 import orjson
 from pydantic import Field
 
-from warmslot.plugin import (
-    ConversationMemory,
-    Message,
-    Model,
-    Plugin,
-    Prompt,
-    Request,
-    RequestError,
-    Settings,
-    Thread,
-    Turn,
-    hook,
-    text_of,
-)
+from warmslot.plugin import Message, Model, Plugin, Prompt, Request, RequestError, Settings, Turn, hook, text_of
+from warmslot_plugins.overflow.window import Window
 
 HOPELESS_CHARS_A_TOKEN = 32
 MARKUP_CHARS = 24
 USUAL_CHARS_A_TOKEN = 4
 REPLY_SHARE = 1 / 8
 """The most of the context that trimming keeps free for a reply."""
+MIN_SLIDING_CHARS = 2000
+"""A client's window that is smaller than this costs too little to be worth cutting."""
 
 
 class OverflowSettings(Settings):
@@ -40,25 +30,20 @@ class OverflowSettings(Settings):
 class _Cut:
     """Where a conversation's kept turns start, as a place in the whole history."""
 
-    thread: Thread
+    window: Window
     history: list[Message]
-    start: int
+    start: int = 0
     applied: int = 0
 
 
 class Overflow(Plugin):
     settings: OverflowSettings
-
-    def setup(self) -> None:
-        self._memory = ConversationMemory(self.storage)
+    storage_version = 2  # Version 1 tied each cut to a reply, and reads as absent.
 
     @hook
     async def rewrite_request(self, request: Request, model: Model) -> None:
         if self.settings.policy == "trim" and request.kind == "chat":
-            thread = self._memory.recall(request.scope, request.messages)
-            cut = request.state[self] = _Cut(
-                thread, list(request.messages), thread.turns[-1].data if thread.turns else 0
-            )
+            cut = request.state[self] = self._last_cut(request)
             if _is_hopeless(cut.history[cut.start :], model):
                 self._advance(
                     cut, request, sum(map(_size, cut.history[cut.start :])) // USUAL_CHARS_A_TOKEN, model.context
@@ -93,21 +78,42 @@ class Overflow(Plugin):
         expected = 1.5 * max(asked, default=0) * reply.prompt_tokens / _total_size(request, picture)
         if tokens + min(expected, model.context / 4) + _reply_room(request, model) > model.context:
             self._advance(cut, request, tokens, model.context)
-        if cut.start:
-            self._memory.remember(cut.thread, reply.message, cut.start)
+        cut.window.remember(self.storage, cut.start)
+
+    def _last_cut(self, request: Request) -> _Cut:
+        """The last turn's cut. A client that drops a turn for each new one is cut deeper, once it has passed that."""
+        history = list(request.messages)
+        cut = _Cut(Window(request, _preamble(history)), history)
+        start, has_slid = cut.window.recall(self.storage)
+        if start is not None:
+            cut.start = start
+        elif has_slid and (size := sum(map(_size, history[_preamble(history) :]))) >= MIN_SLIDING_CHARS:
+            _move(cut, self.settings.keep * size, _sizes_from(history))
+        # Now as well, since the next turn may come before this one has ended, or in place of its reply.
+        cut.window.remember(self.storage, cut.start)
+        return cut
 
     def _advance(self, cut: _Cut, request: Request, tokens: int, context: int) -> None:
         """One large step, so that many turns follow before the prefix changes again."""
         history = cut.history
         picture = _picture_size(request, tokens)
         tokens_a_char = tokens / _total_size(request, picture)
-        sizes_from = list(itertools.accumulate(_size(message, picture) for message in reversed(history)))[::-1]
+        sizes_from = _sizes_from(history, picture)
         fixed = tokens - tokens_a_char * sizes_from[max(cut.start, _preamble(history))]
-        for start in range(max(cut.start, _preamble(history)) + 1, len(history)):
-            if _starts_turn(history, start):
-                cut.start = start
-                if tokens_a_char * sizes_from[start] <= self.settings.keep * (context - fixed):
-                    return
+        _move(cut, self.settings.keep * (context - fixed) / tokens_a_char, sizes_from)
+
+
+def _move(cut: _Cut, size: float, sizes_from: list[int]) -> None:
+    """To the first turn from which the rest has at most this size, or else to the last."""
+    for start in range(max(cut.start, _preamble(cut.history)) + 1, len(cut.history)):
+        if _starts_turn(cut.history, start):
+            cut.start = start
+            if sizes_from[start] <= size:
+                return
+
+
+def _sizes_from(history: list[Message], picture: int = 0) -> list[int]:
+    return list(itertools.accumulate(_size(message, picture) for message in reversed(history)))[::-1]
 
 
 def _apply(cut: _Cut, request: Request) -> None:
@@ -120,7 +126,18 @@ def _apply(cut: _Cut, request: Request) -> None:
         gone = set(map(id, dropped))
         request.messages[:] = [message for message in request.messages if id(message) not in gone]
         request.notes["trimmed_messages"] = len(dropped)
+        _keep_pinned(request)
     cut.applied = cut.start
+
+
+def _keep_pinned(request: Request) -> None:
+    """What another plugin put in a message that is gone now opens the first user's message that is left."""
+    texts = list(map(text_of, request.messages))
+    lost = [pinned for pinned in request.pinned if not any(pinned in text for text in texts)]
+    if lost and (first := next((message for message in request.messages if message["role"] == "user"), None)):
+        content, text = first["content"], "\n\n".join(lost)
+        is_parts = isinstance(content, list)
+        first["content"] = [{"type": "text", "text": text}, *content] if is_parts else f"{text}\n\n{content}"
 
 
 def _preamble(history: list[Message]) -> int:

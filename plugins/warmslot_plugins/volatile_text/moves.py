@@ -1,0 +1,83 @@
+"""Keeping text that a client moves along with the conversation where the slot already holds it."""
+
+from collections import Counter
+
+from warmslot_plugins.volatile_text.history import Entry, History, Placement, digest
+from warmslot_plugins.volatile_text.texts import INSTRUCTING, has_media, surround, texts_of
+
+MAX_MESSAGES = 16
+"""Only the newest that could move are followed."""
+_NEW = ("none", 0, "")
+
+
+def put_messages_back(history: History, before: Placement | None, now: Placement) -> list[Entry]:
+    """A message that now follows a later reply than on the last turn goes back. Returns those that did."""
+    entries, moved = history.entries, []
+    replies = {"": -1} | {entry.place: number for number, entry in enumerate(entries) if entry.role == "assistant"}
+    present = {(entry.after, entry.steady) for entry in entries}
+    for entry in _movable(history)[-MAX_MESSAGES:]:
+        after, offset, place = before.messages.get(entry.steady, _NEW) if before else _NEW
+        # If it is still in its old place as well, the client has said it twice.
+        if after in replies and replies[after] < replies[entry.after] and (after, entry.steady) not in present:
+            entries.remove(entry)
+            neighbours = sum(other.after == after and other.role != "assistant" for other in entries)
+            entries.insert(_start(entries, after) + min(offset, neighbours), entry)
+            entry.after, entry.place = after, place
+            present.add((after, entry.steady))
+            moved.append(entry)
+        now.messages[entry.steady] = entry.after, entries.index(entry) - _start(entries, entry.after), entry.place
+    return moved
+
+
+def _movable(history: History) -> list[Entry]:
+    """Instructions, and users' messages that come with another: a lone one is what the next reply answers."""
+    users = Counter(entry.after for entry in history.entries if entry.role == "user")
+    return [
+        entry
+        for entry in history.entries
+        if not has_media(entry.message)
+        and (
+            entry.role in INSTRUCTING
+            or (entry.role == "user" and users[entry.after] > 1 and entry is not history.asked[-1])
+        )
+    ]
+
+
+def _start(entries: list[Entry], reply: str) -> int:
+    return next((number + 1 for number, entry in enumerate(entries) if entry.place == reply), 0)
+
+
+def put_reminders_back(history: History, before: Placement | None, now: Placement, *, room: int) -> int:
+    """Blocks that have left the ends of a user's message return, if the request still holds them elsewhere.
+
+    The client counts its context without these copies, so they get at most `room` characters. Returns how many
+    messages got some.
+    """
+    blocks = {digest(one.text): one.text for entry in history.entries for one in entry.values if one.kind == "block"}
+    users, restored = [entry for entry in history.asked if entry.role == "user"], 0
+    for entry in users if before else ():
+        ends = before and before.reminders.get(entry.place)
+        if ends and not entry.values and all(name in blocks for end in ends for name in end[1::2]):
+            head, tail = ("".join(blocks.get(piece, piece) for piece in end) for end in ends)
+            if (room := room - len(head) - len(tail)) >= 0:
+                surround(entry.message, head, tail)
+                now.reminders[entry.place], restored = ends, restored + 1
+    if users and (ends := _ends(users[-1])):
+        now.reminders[users[-1].place] = ends
+    return restored
+
+
+def _ends(entry: Entry) -> list[list[str]] | None:
+    """What stands before and after the message's own text: whitespace, a block's digest, whitespace, and so on."""
+    blocks = [value.text for value in entry.values if value.kind == "block"]
+    pieces, rest = [], "\n".join(texts_of(entry.message))
+    for block in blocks:
+        text, _, rest = rest.partition(block)
+        pieces += [text, digest(block)]
+    pieces.append(rest)
+    own = [number for number in range(0, len(pieces), 2) if pieces[number].strip()]
+    if not blocks or len(own) != 1:
+        return None
+    text = pieces[at := own[0]]
+    head, tail = [*pieces[:at], text[: len(text) - len(text.lstrip())]], [text[len(text.rstrip()) :], *pieces[at + 1 :]]
+    return [end if len(end) > 1 else [] for end in (head, tail)]
