@@ -77,7 +77,7 @@ class Run:
 def _tokens(run: Run) -> str:
     everyone = ["warmslot", "bare", *tunings("plain"), *PEERS]
     plan = dict.fromkeys(catalogue(Rig()), everyone) | {
-        name: ["warmslot"] for name in ("overflow-pause", "sampled-pause")
+        name: ["warmslot"] for name in ("overflow-pause", "sampled-pause", "clock-pause")
     }
     results = run.replay("one-layer", plan)
     plot.draw(results, run.out / "waited.svg")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import thinker
 from benchmarks.rig import MODELS, Model, Rig
-from benchmarks.workloads import branches, groups, solo, tools, traces
+from benchmarks.workloads import branches, groups, roleplay, solo, tools, traces
 from benchmarks.workloads.base import Workload
 
 __all__ = ["Workload", "catalogue", "replays"]
@@ -16,6 +16,7 @@ def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str,
     """Each runs on `rig`, changed only where the workload calls for it."""
     thinking = replace(rig, model=Model(lambda: thinker.model(rig.model.weights())), template=thinking_template)
     trimming = replace(rig, plugins={"overflow": {"policy": "trim"}})
+    clocks = replace(rig, plugins={"volatile_text": {"clocks": True}})
     return {
         "team": Workload(groups.TEAM, rig),
         "team-keys": Workload(groups.TEAM_WITH_KEYS, rig),
@@ -38,7 +39,10 @@ def catalogue(rig: Rig, thinking_template: Path = thinker.TEMPLATE) -> dict[str,
         "sampled-pause": Workload(partial(solo.sampled, pause=5), replace(rig, model=MODELS["full"])),
         "thinking": Workload(solo.thinking, thinking),
         "tools": Workload(tools.tools, thinking),
-        "clock": Workload(solo.clock, replace(rig, plugins={"volatile_text": {"clocks": True}})),
+        "clock": Workload(solo.clock, clocks),
+        "clock-pause": Workload(partial(solo.clock, pause=solo.PAUSE_SECONDS), clocks),
+        "authors-note": Workload(roleplay.authors_note, replace(rig, plugins={"volatile_text": {"learn": True}})),
+        "sliding": Workload(roleplay.sliding, trimming),
     }
 
 

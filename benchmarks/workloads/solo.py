@@ -29,13 +29,14 @@ def thinking(scene: Scene) -> None:
             raise UnableError("no reasoning comes back")
 
 
-def clock(scene: Scene) -> None:
+def clock(scene: Scene, pause: float = 0) -> None:
     instructions, now = scene.prose.passage(1200), datetime(2026, 3, 2, 9)
     conversation = scene.conversation(instructions)
     for _ in range(1 + TURNS):
         now += timedelta(seconds=scene.random.randrange(20, 200))
         conversation.system = f"The time is {now}.\n\n{instructions}"
         conversation.send(scene.user(TURN_TOKENS), replies.one_word(scene.ruler))
+        time.sleep(pause)
 
 
 def side(scene: Scene) -> None:
