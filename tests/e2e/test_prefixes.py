@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.forcing import saying, scripted, scripted_file, talk, witness
 from tests.support.serving import Bare, Warmslot
-from tests.support.templates import assistant, call, result, system, user
+from tests.support.templates import LONG, assistant, call, result, system, user
 from warmslot.cli.template_check import scripted_model
 from warmslot.cli.template_check.scenarios import TOOLS
 from warmslot.llamacpp import wrapper
@@ -14,7 +14,7 @@ from warmslot.llamacpp import wrapper
 NO_PAUSE = {"prefill": False}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 OTHER_KEY = {"Authorization": "Bearer other"}
-REASONED = "<think>A secret thought.</think>Seven."
+REASONED = f"<think>A secret thought.</think>{LONG}"
 COMPACT_CALL = '<call>{"name": "forecast", "arguments": {"days":3,"city":"Zürich"}}</call>'
 
 
@@ -25,13 +25,13 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def proxy(folder):
-    volatile = {"clocks": True, "tags": ["notes", "reminder"]}
+    volatile = {"learn": True, "clocks": True, "tags": ["notes", "reminder"]}
     models = {
         "steady": scripted(folder, "steady", canonicalize=NO_PAUSE, volatile_text=volatile),
         "forgetful": scripted(folder, "forgetful", canonicalize=NO_PAUSE),
-        "keeping": scripted(folder, "forgetful", 512, canonicalize=NO_PAUSE | {"keep_reasoning": True}),
+        "keeping": scripted(folder, "forgetful", 768, canonicalize=NO_PAUSE | {"keep_reasoning": True}),
         "off": scripted(folder, "forgetful", canonicalize=False),
-        "strict": scripted(folder, "strict", canonicalize=NO_PAUSE),
+        "strict": scripted(folder, "strict", canonicalize=NO_PAUSE, volatile_text={"learn": True}),
     }
     with Warmslot(folder, models=models, plugins=witness(folder), api_keys=["one", "other"], key="one") as server:
         yield server
@@ -76,25 +76,30 @@ def test_with_canonicalize_off_the_model_gets_the_templates_own_bytes(proxy, bar
 def test_dropped_or_renamed_reasoning_is_put_back(proxy, question, sent_back):
     first = talk(proxy, "steady", [question], REASONED)
     assert first.message["reasoning_content"] == "A secret thought."
-    assert talk(proxy, "steady", [question, assistant("Seven.", **sent_back), user("Why?")]).reused == first.held
+    assert talk(proxy, "steady", [question, assistant(LONG, **sent_back), user("Why?")]).reused == first.held
+
+
+def test_a_short_reply_proves_nothing_so_its_reasoning_stays_out(proxy, question):
+    talk(proxy, "steady", [question], "<think>A secret thought.</think>Hello.")
+    assert "secret" not in talk(proxy, "steady", [question, assistant("Hello."), user("Why?")]).prompt
 
 
 def test_reasoning_that_the_template_drops_stays_only_with_keep_reasoning(proxy, question):
-    later = [question, assistant("Seven."), user("Why?")]
+    later = [question, assistant(LONG), user("Why?")]
     talk(proxy, "forgetful", [question], REASONED)
     assert "secret" not in talk(proxy, "forgetful", later).prompt
     first = talk(proxy, "keeping", [question], REASONED)
     assert talk(proxy, "keeping", later).reused == first.held
 
 
-@pytest.mark.parametrize(("model", "context"), [("keeping", 512), ("steady", 4096)])
+@pytest.mark.parametrize(("model", "context"), [("keeping", 768), ("steady", 4096)])
 def test_reasoning_that_would_not_fit_is_left_out(proxy, question, model, context):
-    talk(proxy, model, [question], f"<think>{'Secret. ' * 25}</think>Seven.")
-    assert "Secret" in talk(proxy, model, [question, assistant("Seven."), user("Why?")]).prompt
-    long = "y" * (context - 250)
-    crowded = talk(proxy, model, [question, assistant("Seven."), user(long)])
+    talk(proxy, model, [question], f"<think>{'Secret. ' * 25}</think>{LONG}")
+    assert "Secret" in talk(proxy, model, [question, assistant(LONG), user("Why?")]).prompt
+    long = "y" * (context - 250 - len(LONG))
+    crowded = talk(proxy, model, [question, assistant(LONG), user(long)])
     assert "Secret" not in crowded.prompt
-    assert f"Seven.<|end|>\n<|user|>\n{long}" in crowded.prompt
+    assert f"{LONG}<|end|>\n<|user|>\n{long}" in crowded.prompt
 
 
 def test_a_call_comes_back_as_it_was_generated(proxy):
@@ -107,7 +112,7 @@ def test_a_call_comes_back_as_it_was_generated(proxy):
     assert second.reused == first.held
 
     respelled["tool_calls"][0]["id"] = "newer"
-    history = [asked, respelled, result('{"wind":2,"rain":0}', "newer"), second.message, user("Thanks.")]
+    history = [asked, respelled, result('{"rain": 0, "wind": 2}', "newer"), second.message, user("Thanks.")]
     assert talk(proxy, "steady", history, None, tools=TOOLS).reused == second.held
 
 
@@ -159,13 +164,14 @@ def test_regenerating_branching_and_editing(proxy, question):
     def prompt_after(*history):
         return talk(proxy, "steady", [*history, user("Go on.")]).prompt
 
-    first = talk(proxy, "steady", [question], "<think>Idea one.</think>Go north.")
-    again = talk(proxy, "steady", [question], "<think>Idea two.</think>Go south.")
+    north, south = f"Go north. {LONG}", f"Go south. {LONG}"
+    first = talk(proxy, "steady", [question], f"<think>Idea one.</think>{north}")
+    again = talk(proxy, "steady", [question], f"<think>Idea two.</think>{south}")
     assert again.prompt == first.prompt
-    assert prompt_after(question, assistant("Go north.")).startswith(f"{first.prompt}<think>Idea one.")
-    assert prompt_after(question, assistant("Go south.")).startswith(f"{first.prompt}<think>Idea two.")
+    assert prompt_after(question, assistant(north)).startswith(f"{first.prompt}<think>Idea one.")
+    assert prompt_after(question, assistant(south)).startswith(f"{first.prompt}<think>Idea two.")
     assert prompt_after(question, assistant("Go west.")).startswith(f"{first.prompt}Go west.")
-    edited = prompt_after(user("Another question?"), assistant("Go north."))
+    edited = prompt_after(user("Another question?"), assistant(north))
     assert edited.startswith("<|user|>\nAnother question?<|end|>\n<|assistant|>\nGo north.")
 
 
@@ -190,7 +196,7 @@ def test_a_prefilled_turn_is_not_taken_for_anothers(proxy, question):
 
 def test_nothing_is_remembered_across_keys(proxy, question):
     talk(proxy, "steady", [question], REASONED)
-    later = [question, assistant("Seven."), user("Why?")]
+    later = [question, assistant(LONG), user("Why?")]
     stranger = talk(proxy, "steady", later, headers=OTHER_KEY)
     assert ("secret" in stranger.prompt, stranger.reused) == (False, 0)
     assert "secret" in talk(proxy, "steady", later).prompt
@@ -222,13 +228,13 @@ def test_a_history_that_the_template_refuses_is_repaired_in_place_and_stays_warm
     assert second.prompt.index("Yy") < second.prompt.index("Zz")
 
 
-def test_a_billing_nonce_changes_nothing(proxy, question):
-    first, second = (
-        talk(proxy, "forgetful", [system(f"x-anthropic-billing-header: cc_version=1; cch={nonce};Be brief."), question])
-        for nonce in ("0a0a0", "7b7b7")
-    )
-    assert second.prompt == first.prompt
-    assert "Be brief." in second.prompt
+def test_a_billing_line_costs_nothing(proxy, question):
+    lines = [
+        "",
+        *(f"x-anthropic-billing-header: cc_version=2.1.{n}; cc_prompt_id={n};\n" for n in ("358.0a", "358.7b")),
+    ]
+    plain, *billed = (talk(proxy, "forgetful", [system(f"{line}Be brief."), question]) for line in lines)
+    assert [said.prompt for said in billed] == [plain.prompt] * 2
 
 
 def test_a_clock_and_a_moving_reminder_stay_warm_and_never_stale(proxy):
@@ -236,8 +242,26 @@ def test_a_clock_and_a_moving_reminder_stay_warm_and_never_stale(proxy):
     for time in ("2031-04-02 23:59:50", "2031-04-03 00:00:20", "2031-04-03 00:07:00"):
         said = talk(proxy, "steady", [system(f"Clock: {time}."), *history, user("Tidy.<reminder>Be brief.</reminder>")])
         assert time in said.prompt.rpartition("OK<|end|>")[2]
-        assert last is None or said.reused == last.held
+        assert said.prompt.count("2031") == 1
+        assert last is None or said.reused == 1 + last.prompt.index("\n\n[Now: ")
         history, last = [*history, user("Tidy."), said.message], said
+
+
+def test_a_session_in_a_third_folder_reuses_the_system_prompt_and_the_tools(proxy):
+    for folder in ("apple", "birch", "cedar"):
+        rules = "Read each change twice before you make it, and say what you did.\n" * 4
+        said = talk(proxy, "steady", [system(f"{rules}You are in /{folder}.\n{rules}"), cued("OK")], None, tools=TOOLS)
+    assert said.reused > said.prompt.index("<|user|>") > said.prompt.index("forecast")
+    assert ["apple" in said.prompt, "birch" in said.prompt, "cedar" in said.prompt] == [False, False, True]
+
+
+def test_an_authors_note_stays_warm_on_a_template_that_refuses_it(proxy, question):
+    history, last = [], None
+    for number in range(5):
+        chat = [*history, user(f"Then {number}.")]
+        said = talk(proxy, "strict", [system(question["content"]), *chat[:-2], system("Be merry."), *chat[-2:]])
+        assert last is None or said.reused == last.held
+        history, last = [*chat, said.message], said
 
 
 def test_replies_are_remembered_across_a_restart(tmp_path, question):
@@ -245,5 +269,5 @@ def test_replies_are_remembered_across_a_restart(tmp_path, question):
     with Warmslot(tmp_path, **settings) as server:
         first = talk(server, "chat", [question], REASONED)
     with Warmslot(tmp_path, **settings) as server:
-        second = talk(server, "chat", [question, assistant("Seven."), user("Why?")])
+        second = talk(server, "chat", [question, assistant(LONG), user("Why?")])
     assert second.prompt.startswith(first.prompt + REASONED)

@@ -13,6 +13,8 @@ from warmslot.plugin_manager.database import Database, PluginStorage
 from warmslot.plugin_manager.hook_runner import HookRunner
 
 FOLDER = Path(__file__).with_name("chat_templates")
+LONG = " ".join(["It is seven."] * 14)
+"""A reply that is long enough to tell its conversation from others."""
 
 
 def path_of(name):

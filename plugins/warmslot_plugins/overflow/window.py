@@ -49,7 +49,7 @@ class Window:
             if not dropped and turn["head"] == head:
                 return self._place(turn["cut"]), False
             if dropped > 0 and self._has_slid(turn["head"]):
-                return self._place(turn["cut"] - dropped) if turn["cut"] >= dropped else None, True
+                return self._place(turn["cut"] - dropped) if turn["cut"] > dropped else None, True
         return None, False
 
     def _place(self, index: int) -> int:

@@ -69,7 +69,7 @@ class VolatileText(Plugin):
         reminders = moves.put_reminders_back(history, before, now, room=model.context)
         notes = request.state[self] = Notes(history, before, now)
         notes.take_values()
-        request.pinned += (text_of(entry.message) for entry in moved)
+        request.pinned += (text_of(entry.message) for entry in moved if entry not in history.preamble)
         if self.settings.learn:
             now.layout, lines = await self._layouts.split(request.scope, history, before.layout if before else None)
             notes.take_lines(lines)

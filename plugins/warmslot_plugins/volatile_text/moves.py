@@ -1,31 +1,42 @@
 """Keeping text that a client moves along with the conversation where the slot already holds it."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from warmslot_plugins.volatile_text.history import Entry, History, Placement, digest
 from warmslot_plugins.volatile_text.texts import INSTRUCTING, has_media, surround, texts_of
 
 MAX_MESSAGES = 16
 """Only the newest that could move are followed."""
-_NEW = ("none", 0, "")
+
+
+class _Spot(NamedTuple):
+    after: str
+
+    offset: int
+    """How many messages stand between that reply and it, instructions aside."""
+
+    place: str
 
 
 def put_messages_back(history: History, before: Placement | None, now: Placement) -> list[Entry]:
-    """A message that now follows a later reply than on the last turn goes back. Returns those that did."""
+    """A message that now stands further on than on the last turn goes back. Returns those that did."""
     entries, moved = history.entries, []
     replies = {"": -1} | {entry.place: number for number, entry in enumerate(entries) if entry.role == "assistant"}
-    present = {(entry.after, entry.steady) for entry in entries}
-    for entry in _movable(history)[-MAX_MESSAGES:]:
-        after, offset, place = before.messages.get(entry.steady, _NEW) if before else _NEW
-        # If it is still in its old place as well, the client has said it twice.
-        if after in replies and replies[after] < replies[entry.after] and (after, entry.steady) not in present:
+    copies = Counter(entry.steady for entry in entries)
+    # One that is there twice has been said again, not moved.
+    for entry in [one for one in _movable(history) if copies[one.steady] == 1][-MAX_MESSAGES:]:
+        offset = sum(
+            other.role not in INSTRUCTING for other in entries[_start(entries, entry.after) : entries.index(entry)]
+        )
+        spot = _Spot(entry.after, offset, entry.place)
+        was = _Spot(*before.messages.get(entry.steady, spot)) if before else spot
+        if was.after in replies and (replies[was.after], was.offset) < (replies[spot.after], spot.offset):
             entries.remove(entry)
-            neighbours = sum(other.after == after and other.role != "assistant" for other in entries)
-            entries.insert(_start(entries, after) + min(offset, neighbours), entry)
-            entry.after, entry.place = after, place
-            present.add((after, entry.steady))
+            entries.insert(_index(entries, was), entry)
+            entry.after, _, entry.place = spot = was
             moved.append(entry)
-        now.messages[entry.steady] = entry.after, entries.index(entry) - _start(entries, entry.after), entry.place
+        now.messages[entry.steady] = list(spot)
     return moved
 
 
@@ -45,6 +56,15 @@ def _movable(history: History) -> list[Entry]:
 
 def _start(entries: list[Entry], reply: str) -> int:
     return next((number + 1 for number, entry in enumerate(entries) if entry.place == reply), 0)
+
+
+def _index(entries: list[Entry], spot: _Spot) -> int:
+    left = spot.offset
+    for index in range(_start(entries, spot.after), len(entries)):
+        left -= entries[index].role not in INSTRUCTING
+        if left < 0 or entries[index].role == "assistant":
+            return index
+    return len(entries)
 
 
 def put_reminders_back(history: History, before: Placement | None, now: Placement, *, room: int) -> int:

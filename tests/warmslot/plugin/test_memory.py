@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.templates import assistant, call, result, storage, user
-from warmslot.plugin import ConversationMemory, Plugin
+from tests.support.templates import LONG, assistant, call, result, storage, user
+from warmslot.plugin import ConversationMemory, Plugin, Request
 from warmslot.plugin.equivalence import meaning
 from warmslot.plugin.memory import MAX_RIVALS
 
@@ -75,6 +75,57 @@ def test_a_crowd_never_leaves_a_survivor_that_passes_for_the_only_one(memory):
     for number in range(3 * MAX_RIVALS):
         remember(memory, [HI], HELLO, number, private=number)
         assert recalled(memory, [HI, HELLO, NEXT]) == ([] if number else [0])
+
+
+def calls(identity):
+    return assistant("", tool_calls=[call("{}", identity)])
+
+
+async def proofs(memory, said, sent_back, first=None, later=None):
+    """Whether each of the replies that were `said` is proved, once they are `sent_back`."""
+
+    def request(replies, fields):
+        messages = [HI, *(message for reply in replies for message in (reply, NEXT))]
+        return Request(body={"messages": messages, **(fields or {})})
+
+    for number, reply in enumerate(said):
+        memory.remember(await memory.recall_for(request(said[:number], first)), reply, None)
+    return [turn.is_proved for turn in (await memory.recall_for(request(sent_back, later))).turns]
+
+
+@pytest.mark.parametrize(
+    ("said", "sent_back", "proved"),
+    [
+        ([HELLO, assistant(LONG), HELLO], None, [False, True, True]),
+        ([calls("a" * 32), HELLO], None, [True, True]),
+        ([calls("a" * 32)], [calls("b" * 32)], [False]),
+        ([calls("functions.look_up_the_weather:0")], None, [False]),
+        ([assistant("Hello.", reasoning="Ann."), assistant(LONG)], [HELLO, assistant(LONG)], [False, False]),
+    ],
+)
+async def test_turns_are_proved_from_the_first_reply_that_no_other_could_hold(memory, said, sent_back, proved):
+    assert await proofs(memory, said, sent_back or said) == proved
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "proved"),
+    [
+        ({"tools": ["a", "b"]}, {"tools": ["b", "a"]}, True),
+        ({"tools": ["ann"]}, {"tools": ["bob"]}, False),
+        ({"user": "ann"}, {"user": "bob"}, False),
+        ({"chat_template_kwargs": {"name": "Ann"}}, {}, False),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, {}, True),
+    ],
+)
+async def test_a_proof_needs_the_same_setting(memory, first, later, proved):
+    assert await proofs(memory, [assistant(LONG)], [assistant(LONG)], first, later) == [proved]
+
+
+async def test_ids_find_their_own_reasoning_in_a_crowd(memory):
+    replies = [calls(str(number) * 32) | {"reasoning_content": "Hm."} for number in range(MAX_RIVALS + 1)]
+    for reply in replies:
+        await proofs(memory, [reply], [])
+    assert await proofs(memory, [], replies[-2:-1]) == [True]
 
 
 def test_memory_is_bounded_and_forgets_the_oldest():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.templates import Stage, assistant, call, result, system, user
+from tests.support.templates import LONG, Stage, assistant, call, result, system, user
 from warmslot_plugins.canonicalize import Canonicalize
 
 SPACE = st.sampled_from(["", " ", "\n\n"])
@@ -45,6 +45,8 @@ def conversations(draw, words=WORDS):
 def play(stage, rounds):
     """The whole history, and what the slot held after the last reply."""
     history = [system("Help."), user("Start.")]
+    stage.prompt(history, assistant(LONG))  # From here on, the conversation is known to be this one.
+    history += [assistant(LONG), user("Go on.")]
     for one in rounds:
         held = stage.prompt(history, one.reply, one.raw) + one.raw
         history += [one.reply, one.answer]
