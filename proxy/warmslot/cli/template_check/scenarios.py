@@ -101,7 +101,12 @@ class Scenario:
 
 
 _CHAT = (
-    Line("They want a plan for the day.", "Walk along the river.\n\nThen see the old town."),
+    # Dropped reasoning is put back only once a reply is long enough to tell the conversation from others.
+    Line(
+        "They want a plan for the day.",
+        "Walk along the river as far as the mill, and take the ferry across to the market while it is still quiet."
+        "\n\nThen climb the tower, have lunch on the square, and see the old town.",
+    ),
     Line("The evening is still free.", "There is a concert at eight."),
     Line("Nothing is left to plan.", "Enjoy the trip."),
 )
