@@ -81,7 +81,7 @@ def play(seed):
     then = [(Canonicalize, {"keep_reasoning": draw.random() < 0.5}), (Overflow, {"policy": "trim"})]
     models = [Stage(draw.choice(["steady", "forgetful"]), VolatileText, then, **volatile) for _ in range(2)]
     models[0].model.context = draw.choice([2200, 10**6])
-    places = set(draw.sample(PLACES, draw.randint(1, 2)))
+    places = {"thought"} if draw.random() < 0.2 else set(draw.sample(PLACES, draw.randint(1, 2)))
     client = draw.choice(["keeps reasoning", "drops reasoning", "drops reasoning", "makes ids"])
     people, restored = [Person(name, places, client) for name in NAMES], 0
     for kind in draw.choices(["greeting", "long", "call"], k=4):
@@ -89,7 +89,7 @@ def play(seed):
             person.version += draw.random() < 0.2
             body, stage = person.request(), models[draw.random() < 0.2]
             reply, raw = person.reply(kind, draw)
-            prompt = stage.prompt(reply=reply if draw.random() < 0.8 else None, raw=raw, **body)
+            prompt = stage.prompt(reply=reply if draw.random() < 0.7 else None, raw=raw, **body)
             assert set(PRIVATE.findall(prompt)) <= person.words, f"seed {seed}"
             restored += client != "keeps reasoning" and "This is" in prompt
             if draw.random() < 0.1:

@@ -12,6 +12,7 @@ HEAD_MESSAGES = 64
 """A client that drops more than this in one step has made a deep cut of its own."""
 KEY_MESSAGES = 4
 LOOK_BACK = 256
+NAMING_CHARS = 64 * 1024
 FILLER_CHARS = 64
 """A message that a repair or a client puts ahead of a window is shorter than this, and a summary is longer."""
 
@@ -74,4 +75,4 @@ class Window:
         text = text_of(self._messages[index])
         for pinned in self._pinned:
             text = text.replace(pinned, "")
-        return text.strip()
+        return text.strip()[:NAMING_CHARS]
