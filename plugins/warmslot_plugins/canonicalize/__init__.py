@@ -149,6 +149,8 @@ class Canonicalize(Plugin):
             return turn.prompt.text + turn.reply.content if isinstance(request.body["prompt"], str) else None
         if (self, "reply") not in request.state:
             return None
+        if turn.reply.finish_reason == "length" and request.messages[-1]["role"] == "tool":
+            return None  # The loop may well go on, and some templates rewrite all of one that has ended.
         remembered, data = request.state[self, "reply"]
         message = {key: value for key, value in remembered.items() if key != "reasoning_content"}
         progress: _Progress = request.state[self]
