@@ -20,8 +20,8 @@ class Keys:
             entry = KeyEntry(key=given, admin=plain_is_admin) if isinstance(given, str) else given
             digest = _digest(entry.key)
             scope = _named_scope(entry.scope) if entry.scope else digest[:16]
-            limits = entry.model_dump(include={"admin", "max_concurrent", "requests_per_minute"})
-            self.callers.setdefault(digest, Caller(id=digest, scope=scope, **limits))
+            limits = entry.model_dump(exclude={"key", "name", "scope"})
+            self.callers.setdefault(digest, Caller(id=digest, name=entry.name or _label(digest), scope=scope, **limits))
 
     def find(self, headers: Mapping[str, str]) -> Caller | None:
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
@@ -32,7 +32,8 @@ class Keys:
 async def identify(headers: Mapping[str, str], keys: Keys, hooks: HookRunner) -> Caller:
     if caller := await hooks.first("authenticate", Caller, headers=headers):
         identity = f"\0{caller.id or caller.name}"  # No key can be spelled like this.
-        return replace(caller, id=identity, scope=_named_scope(caller.scope or identity))
+        name = caller.name.encode(errors="replace").decode() or _label(_digest(identity))
+        return replace(caller, id=identity, name=name, scope=_named_scope(caller.scope or identity))
     if caller := keys.find(headers):
         return caller
     if not (keys.callers or hooks.implements("authenticate")):
@@ -45,6 +46,11 @@ def scope_of(caller: Caller, headers: Mapping[str, str]) -> str:
     """A narrowed scope is longer than any caller's, and is made from its caller's, so it meets no other."""
     text = headers.get(SCOPE_HEADER)
     return _digest(f"{caller.scope}\0{text}")[:32] if text else caller.scope
+
+
+def _label(digest: str) -> str:
+    """For a caller with no name. Unlike its place in the list, this stays the same when others come and go."""
+    return f"unnamed-{digest[:8]}"
 
 
 def _named_scope(name: str) -> str:

@@ -37,6 +37,8 @@ class RequestLog:
 
 def describe(record: Record) -> str:
     parts = [f"{record.id} {record.model} {record.status}"]
+    if record.caller:
+        parts.append(f"by {record.caller}")
     if record.slot is not None:
         parts.append(f"slot {record.replica}.{record.slot}" + " (restored)" * record.restored)
     if record.prompt_tokens:
