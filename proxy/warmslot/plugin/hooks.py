@@ -73,6 +73,13 @@ class Hooks:
         """
 
     @_spec
+    async def slot_granted(self, record: Record, tokens: int) -> None:
+        """When a request gets a slot on this machine, in which it should have to evaluate about `tokens`.
+
+        It comes again for a retry, a forced answer, and each batch of embeddings. `record` has the counts so far.
+        """
+
+    @_spec
     async def watch_reply(self, request: Request, prompt: Prompt, model: Model) -> Watcher | None:
         """Before generation. Return a function that sees each delta, may change it, and may end the reply."""
 

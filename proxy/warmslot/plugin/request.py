@@ -11,6 +11,8 @@ import orjson
 from warmslot.plugin.caller import Caller
 from warmslot.plugin.messages import JSON, REASONING_FIELDS, Message
 
+MAX_USER_CHARS = 256
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Request:
@@ -59,6 +61,11 @@ class Request:
     def messages(self) -> list[Message]:
         """The chat messages, to be changed in place. A completion has none."""
         return self.body["messages"] if self.kind == "chat" else []
+
+    @property
+    def user(self) -> str:
+        """Tells apart those who share a caller: by the scope header, or else by the body's `user`. It may be empty."""
+        return self.scope if self.scope != self.caller.scope else str(self.body.get("user") or "")[:MAX_USER_CHARS]
 
     def limit(self, tokens: int, reason: str) -> None:
         """Lower `max_tokens`. A reply that runs into this limit has `reason` in `warmslot.stopped`."""

@@ -125,6 +125,7 @@ class LocalBackend(Backend):
         job.arrived, job.patient_since = ctx.arrived if ctx.is_retry else queued, queued
         async with self.slots.lease(job, functools.partial(self._lease, ctx, job)) as lease:
             ctx.record.queued_seconds += time.monotonic() - queued
+            await self.model.hooks.run("slot_granted", record=ctx.record, tokens=job.unevaluated)
             with self._monitor.watching(lease):
                 try:
                     yield lease
