@@ -1,0 +1,1 @@
+"""Requests and tokens by caller, model and day."""
