@@ -3,6 +3,7 @@
 from warmslot.plugin import Plugin
 from warmslot_plugins.affinity import Affinity
 from warmslot_plugins.canonicalize import Canonicalize
+from warmslot_plugins.fair_share import FairShare
 from warmslot_plugins.images import Images
 from warmslot_plugins.loop_guard import LoopGuard
 from warmslot_plugins.ollama import Ollama
@@ -19,5 +20,6 @@ BUILT_IN: dict[str, type[Plugin]] = {
     "overflow": Overflow,
     "loop_guard": LoopGuard,
     "affinity": Affinity,
+    "fair_share": FairShare,
     "ollama": Ollama,
 }

@@ -10,7 +10,7 @@ from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.dialects.responses import Responses
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.api.dialects.transcriptions import Transcription
-from warmslot.api.routes import admin, control, embeddings, models, peer, props, tokenize, webui
+from warmslot.api.routes import admin, control, embeddings, models, peer, props, tokenize, usage, webui
 from warmslot.engine.core import Engine
 from warmslot.plugin import JSON, Call, Dialect, Plugin, Rights, Route, hook
 
@@ -49,7 +49,7 @@ class BuiltInRoutes(Plugin):
             ),
             *(
                 route
-                for part in (admin, control, embeddings, models, peer, props, tokenize, webui)
+                for part in (admin, control, embeddings, models, peer, props, tokenize, usage, webui)
                 for route in part.ROUTES
             ),
         ]

@@ -18,6 +18,7 @@ from warmslot.cli import (
     serving,
     status,
     template,
+    usage,
 )
 from warmslot.cli.common import reporting
 
@@ -33,6 +34,7 @@ COMMANDS: list[Callable[..., None]] = [
     serving.check,
     chat.chat,
     status.status,
+    usage.usage,
     machine.doctor,
     machine.tune,
     template.template,

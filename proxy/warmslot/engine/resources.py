@@ -1,4 +1,4 @@
-"""Opening and closing what all models share: the state folder, the snapshots and the plugins' database."""
+"""Opening and closing what all models share: the state folder, the snapshots, the plugins' database, usage."""
 
 import contextlib
 import logging
@@ -17,6 +17,8 @@ from warmslot.errors import SetupError
 from warmslot.llamacpp.orphan_guard import runtime_folder
 from warmslot.plugin_manager.database import Database
 from warmslot.snapshots.store import SnapshotStore
+from warmslot.usage.store import kept_usage
+from warmslot.usage.totals import Usage
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class Resources:
     site: RuntimePaths
     store: SnapshotStore
     database: Database
+    usage: Usage
 
 
 class StateInUseError(SetupError):
@@ -75,6 +78,5 @@ async def open_resources(setup: ResolvedConfig) -> AsyncIterator[Resources]:
         store = SnapshotStore(runtime, state, memory=memory, disk=config.cache.disk)
         await store.open()
         stack.push_async_callback(store.close)
-        yield Resources(
-            RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts), store, database
-        )
+        site = RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts)
+        yield Resources(site, store, database, await stack.enter_async_context(kept_usage(state)))
