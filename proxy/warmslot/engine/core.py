@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from warmslot.backends.remote.routing import SessionTable
 from warmslot.config_loader import ResolvedConfig
+from warmslot.engine.admission import displaced_by, is_waiting
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.registry import AnyBackend, ModelRegistry
 from warmslot.engine.resources import Resources
@@ -18,6 +19,7 @@ from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Emit, Generation
 from warmslot.plugin import ModelCard, Reply, Request
 from warmslot.tasks import Interrupter, Tasks, until
+from warmslot.usage.quota import quota_refusal
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class Engine:
     def __init__(self, setup: ResolvedConfig, resources: Resources) -> None:
         self.setup = setup
         self.resources = resources
-        self._running: set[RequestContext] = set()
+        self._running: dict[RequestContext, asyncio.Task[None]] = {}
         self.registry = ModelRegistry(resources, lambda: [ctx.hooks for ctx in self._running])
         self.request_log = RequestLog()
         self.sessions = SessionTable()
@@ -106,7 +108,10 @@ class Engine:
         request.requested_model, request.model = request.model, deployment.name
         ctx = RequestContext(request, deployment.hooks, endpoint, emit, stops)
         ctx.may_quote = self.setup.config.log_prompts
-        task = self._tasks.spawn(self._run(ctx, deployment))
+        # A whole reply is counted before its client has it, so that the client's next call finds it in the totals.
+        ctx.outcome.add_done_callback(lambda _: self._count(ctx) if ctx.record.status == 200 else None)
+        task = self._running[ctx] = self._tasks.spawn(self._run(ctx, deployment))
+        task.add_done_callback(lambda _: self._ended(ctx))
         try:
             async with self._clients.scope():
                 return await asyncio.shield(ctx.outcome)
@@ -117,32 +122,45 @@ class Engine:
             raise
 
     async def _run(self, ctx: RequestContext, named: Deployment) -> None:
-        self._running.add(ctx)
-        try:
-            async with pipeline.recorded(ctx, self.request_log.add):
-                if not named.is_prepared:
-                    with self._admitted(named, ctx.outcome):
-                        await named.prepare()
-                deployments = self.deployments | {named.name: named}
-                chosen = deployments[await pipeline.choose_model(ctx, self.cards | {named.name: named.card})]
-                if chosen.adapters and ctx.endpoint.generates and not ctx.request.body.get("lora"):
-                    ctx.request.body["lora"] = chosen.adapters
-                self.sessions.note(ctx.request)
-                with self._admitted(chosen, ctx.outcome):
-                    ctx.outcome.add_done_callback(chosen.admitted.discard)
-                    ctx.hooks = chosen.hooks
-                    async with self.registry.using(chosen) as backend:
-                        ctx.hooks = backend.model.hooks
-                        await pipeline.run(ctx, backend)
-        finally:
-            self._running.remove(ctx)
-            self.registry.plugins.collect()
+        async with pipeline.recorded(ctx, self.request_log.add):
+            if refusal := quota_refusal(self.resources.usage, ctx.request.caller, time.time()):
+                raise refusal
+            if not named.is_prepared:
+                with self._admitted(named, ctx):
+                    await named.prepare()
+            deployments = self.deployments | {named.name: named}
+            chosen = deployments[await pipeline.choose_model(ctx, self.cards | {named.name: named.card})]
+            if chosen.adapters and ctx.endpoint.generates and not ctx.request.body.get("lora"):
+                ctx.request.body["lora"] = chosen.adapters
+            self.sessions.note(ctx.request)
+            with self._admitted(chosen, ctx):
+                ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
+                ctx.hooks = chosen.hooks
+                async with self.registry.using(chosen) as backend:
+                    ctx.hooks = backend.model.hooks
+                    await pipeline.run(ctx, backend)
+
+    def _ended(self, ctx: RequestContext) -> None:
+        del self._running[ctx]
+        if ctx.record.status != 200:
+            self._count(ctx)
+        self.registry.plugins.collect()
+
+    def _count(self, ctx: RequestContext) -> None:
+        """A caller that has spent its day's tokens loses what it has queued, or a burst would go far beyond them."""
+        usage, now = self.resources.usage, time.time()
+        if not (usage.add(ctx.record, now) and ctx.request.caller.tokens_per_day):
+            return
+        for deployment in self.deployments.values():
+            for other in self._requests_of(deployment):
+                is_affected = other.record.caller == ctx.record.caller and is_waiting(other, deployment)
+                if is_affected and (refusal := quota_refusal(usage, other.request.caller, now)):
+                    self._turn_away(other, refusal, deployment)
 
     @contextlib.contextmanager
     def _admitted(self, deployment: Deployment, ticket: object) -> Iterator[None]:
-        if len(deployment.admitted) >= deployment.slots + self.setup.config.limits.queue:
-            message = f"The queue of model `{deployment.name}` is full."
-            raise RequestError(message, status=429, code="queue_full", retry_after=1)
+        if len(deployment.admitted) >= (limit := deployment.slots + self.setup.config.limits.queue):
+            self._make_room(deployment, ticket, limit)
         deployment.admitted.add(ticket)
         try:
             yield
@@ -151,3 +169,29 @@ class Engine:
             raise RequestError(str(error), status=503, code="model_unavailable", retry_after=5) from None
         finally:
             deployment.admitted.discard(ticket)
+
+    def _make_room(self, deployment: Deployment, ticket: object, limit: int) -> None:
+        """Calls that take no slot are counted by themselves, so that a full queue does not stop them."""
+        requests = self._requests_of(deployment)
+        is_request = isinstance(ticket, RequestContext)
+        if (len(requests) if is_request else len(deployment.admitted) - len(requests)) < limit:
+            return
+        displaced = displaced_by(ticket.request, requests, deployment) if isinstance(ticket, RequestContext) else None
+        cause = ", and this request gave way to someone who has fewer in it" if displaced else ""
+        message = f"The queue of model `{deployment.name}` is full{cause}."
+        refusal = RequestError(message, status=429, code="queue_full", retry_after=1)
+        if not displaced:
+            raise refusal
+        self._turn_away(displaced, refusal, deployment)
+
+    def _requests_of(self, deployment: Deployment) -> list[RequestContext]:
+        """In order of arrival."""
+        return [ctx for ctx in self._running if ctx in deployment.admitted]
+
+    def _turn_away(self, ctx: RequestContext, refusal: RequestError, deployment: Deployment) -> None:
+        ctx.fail(refusal)
+        deployment.admitted.discard(ctx)
+        if ctx.lease and ctx.generation:
+            ctx.generation.abandon()
+        else:
+            self._running[ctx].cancel()

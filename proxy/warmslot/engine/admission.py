@@ -1,0 +1,32 @@
+"""Who gives way when a model's queue is full."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from warmslot.engine.deployment import Deployment
+from warmslot.pipeline.context import RequestContext
+from warmslot.plugin import Request
+
+_HOLDERS: tuple[Callable[[Request], str], ...] = (lambda request: request.caller.id, lambda request: request.user)
+
+
+def displaced_by(request: Request, admitted: Sequence[RequestContext], deployment: Deployment) -> RequestContext | None:
+    """The newest waiting request of the caller that holds most places, or else of such a user of `request`'s caller.
+
+    None unless that one would be left with as many places as the newcomer. `admitted` is in order of arrival.
+    """
+    for holder in _HOLDERS:
+        held, own = Counter(holder(ctx.request) for ctx in admitted), holder(request)
+        waiting = [ctx for ctx in reversed(admitted) if is_waiting(ctx, deployment)]
+        newest = max(waiting, key=lambda ctx: held[holder(ctx.request)], default=None)
+        if newest and held[holder(newest.request)] > held[own] + 1:
+            return newest
+        admitted = [ctx for ctx in admitted if holder(ctx.request) == own]
+    return None
+
+
+def is_waiting(ctx: RequestContext, deployment: Deployment) -> bool:
+    """Whether no work would be lost with it. A remote model's requests wait at its workers, and so have a lease."""
+    if ctx.outcome.done() or ctx.results or ctx.reasoning:
+        return False
+    return not ctx.lease or (deployment.config.is_remote and ctx.generation is not None and not ctx.generation.accepted)
