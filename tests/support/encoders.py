@@ -8,27 +8,39 @@ import numpy as np
 WIDTH = 32
 CONTEXT = 512
 _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+_ROLES = {"pad": "[PAD]", "unk": "[UNK]", "bos": "[CLS]", "sep": "[SEP]", "eos": "[SEP]", "mask": "[MASK]"}
 
 
-def write_bert(path):
+def write_bert(path, *, pooling=gguf.PoolingType.MEAN, classifier=True, context=CONTEXT):
     letters = string.ascii_lowercase + string.digits
-    tokens = [*_SPECIAL, *(f"\u2581{one}" for one in letters + string.punctuation), *letters]
-    writer = gguf.GGUFWriter(path, "bert")
-    writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(WIDTH)
-    writer.add_block_count(1)
-    writer.add_head_count(1)
+    tokens = [*_SPECIAL, *letters, *string.punctuation, *(f"##{one}" for one in letters)]
+    weights = {name: one for name, one in _weights(len(tokens), context).items() if classifier or name[:3] != "cls"}
+    return write(path, tokens, weights, layers=1, heads=1, pooling=pooling)
+
+
+def write(path, tokens, tensors, *, layers, heads, pooling):
+    """`tokens` are spelled as in WordPiece, where `##` goes on with a word."""
+    writer, (context, width) = gguf.GGUFWriter(path, "bert"), tensors["position_embd.weight"].shape
+    writer.add_context_length(context)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(len(tensors["blk.0.ffn_up.bias"]))
+    writer.add_block_count(layers)
+    writer.add_head_count(heads)
     writer.add_layer_norm_eps(1e-12)
     writer.add_causal_attention(False)
-    writer.add_pooling_type(gguf.PoolingType.MEAN)
+    if pooling:
+        writer.add_pooling_type(pooling)
     writer.add_tokenizer_model("bert")
-    writer.add_token_list(tokens)
+    writer.add_token_list([one if one in _SPECIAL else f"\u2581{one}".removeprefix("\u2581##") for one in tokens])
     writer.add_token_types([gguf.TokenType.CONTROL if one in _SPECIAL else gguf.TokenType.NORMAL for one in tokens])
     writer.add_token_type_count(2)
-    for name, number in {"pad": 0, "unk": 1, "bos": 2, "sep": 3, "eos": 3, "mask": 4}.items():
-        getattr(writer, f"add_{name}_token_id")(number)
-    for name, weights in _weights(len(tokens)).items():
+    for role, token in _ROLES.items():
+        getattr(writer, f"add_{role}_token_id")(tokens.index(token))
+    # A pair is then [CLS] query [SEP] document [SEP].
+    writer.add_add_bos_token(True)
+    writer.add_add_eos_token(True)
+    writer.add_add_sep_token(False)
+    for name, weights in tensors.items():
         writer.add_tensor(name, weights.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -37,9 +49,9 @@ def write_bert(path):
     return path
 
 
-def _weights(vocabulary):
+def _weights(vocabulary, context):
     random = np.random.default_rng(1)
-    tables = {"token_embd": vocabulary, "token_types": 2, "position_embd": CONTEXT}
+    tables = {"token_embd": vocabulary, "token_types": 2, "position_embd": context}
     layers = {f"blk.0.{name}": WIDTH for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")}
     layers |= {"cls": WIDTH, "cls.output": 1}
     weights = {f"{name}.weight": random.normal(0, 0.2, (rows, WIDTH)) for name, rows in (tables | layers).items()}

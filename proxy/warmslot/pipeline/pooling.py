@@ -5,10 +5,12 @@ from typing import Any
 
 import orjson
 
-from warmslot.llamacpp.errors import UpstreamError
+from warmslot.llamacpp.errors import UpstreamError, longest_input
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.lease import Lease
+from warmslot.pipeline.long_inputs import LongInputs
 from warmslot.plugin import JSON, Reply
+from warmslot.prompts.model import ServedModel
 
 BATCH_INPUTS = 64
 BATCH_BYTES = 16 * 1024
@@ -18,12 +20,19 @@ INPUTS = {Endpoint.EMBEDDINGS: "input", Endpoint.NATIVE_EMBEDDINGS: "input", End
 """A decision's questions go whole, as some models weigh them together."""
 
 
-async def send_batch(ctx: RequestContext, lease: Lease) -> None:
+async def send_batch(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
     """After the last, the reply's `extra` is the server's answer, with every batch's results in `results`."""
     body, field, done = ctx.request.body, INPUTS.get(ctx.endpoint), len(ctx.results)
     inputs = body[field] if field else []
     batch = {field: next(batches(inputs[done:], len(body.get("query", ""))))} if field else {}
-    answer = await lease.post(ctx.endpoint, body | batch)
+    try:
+        # A worker that is a Warmslot would truncate too, and we could not say which inputs it had cut.
+        answer = await lease.post(ctx.endpoint, body | batch | ({"truncate": False} if "truncate" in body else {}))
+    except UpstreamError as error:
+        limit = min(longest_input(error) or 0, model.context)
+        if field and limit and await LongInputs(ctx, model, limit).fit(field, lease):
+            return
+        raise
     whole: JSON = {"data": answer} if isinstance(answer, list) else answer
     usage = whole.get("usage", {})
     ctx.record.prompt_tokens += usage.get("prompt_tokens") or usage.get("input_tokens", 0)

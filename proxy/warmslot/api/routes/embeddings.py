@@ -1,5 +1,9 @@
 """The routes of pooling requests: embeddings, reranking and decisions."""
 
+import array
+import asyncio
+import base64
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,18 +18,21 @@ from warmslot.validation.fields import expect, invalid, optional
 MAX_INPUTS = 2048
 MAX_INPUT = 1024**2
 MAX_QUESTIONS = 256
+EUCLIDEAN = 2
+"""The default of llama-server's `embd_normalize`."""
 
 
 async def _embeddings(call: HttpCall) -> JSON:
     """OpenAI's form."""
     body = await call.json()
-    dimensions = optional(body, "dimensions", int)
+    if (dimensions := optional(body, "dimensions", int)) is not None and dimensions < 1:
+        raise invalid("dimensions", "must be 1 or more")
     form = optional(body, "encoding_format", str, "float")
     if form not in ("float", "base64"):
         raise invalid("encoding_format", 'must be "float" or "base64"')
     head, results = await _pool(call, Endpoint.EMBEDDINGS, body, _embedding_body(body) | {"encoding_format": form})
-    if dimensions is not None and dimensions != (actual := _dimensions(results[0]["embedding"])):
-        raise invalid("dimensions", f"can't be chosen: this model gives {actual}")
+    if dimensions:
+        await asyncio.to_thread(_shorten, results, dimensions, is_unit=body.get("embd_normalize") in (None, EUCLIDEAN))
     return head | {"data": results}
 
 
@@ -48,7 +55,7 @@ async def _rerank(call: HttpCall) -> Any:
     if (best := optional(body, "top_n", int, len(documents))) < 1:
         raise invalid("top_n", "must be 1 or more")
     with_text = optional(body, "return_text" if field == "texts" else "return_documents", bool)
-    head, results = await _pool(call, Endpoint.RERANK, body, {"query": query, "documents": documents})
+    head, results = await _pool(call, Endpoint.RERANK, body, {"query": query, "documents": list(documents)})
     results = sorted(results, key=lambda result: -(result["relevance_score"] or 0))[:best]
     for result in results:
         shown = {"text": documents[result["index"]]}
@@ -74,9 +81,14 @@ async def _decide(call: HttpCall) -> JSON:
 async def _pool(call: HttpCall, endpoint: Endpoint, given: JSON, checked: JSON) -> tuple[JSON, list[JSON]]:
     """The fields that a list of results has in OpenAI's form, and the results."""
     request = _request(call, given, checked)
+    if optional(given, "truncate", bool, call.engine.find(request.model).config.truncate):
+        request.body["truncate"] = True
+    if "user" in given:
+        request.body["user"] = given["user"]
     reply = await call.engine.answer(request, endpoint)
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.prompt_tokens)
-    return {"model": request.model, "object": "list", "usage": usage}, reply.extra["results"]
+    notes = {"warmslot": request.notes} if request.notes else {}
+    return {"model": request.model, "object": "list", "usage": usage, **notes}, reply.extra["results"]
 
 
 def _request(call: HttpCall, given: JSON, checked: JSON) -> Request:
@@ -104,8 +116,17 @@ def _counted(inputs: Any, param: str) -> list[Any]:
     return list(inputs)
 
 
-def _dimensions(vector: str | list[float]) -> int:
-    return len(vector) if isinstance(vector, list) else len(vector.rstrip("=")) * 3 // 4 // 4
+def _shorten(results: list[JSON], dimensions: int, *, is_unit: bool) -> None:
+    """Keep the first values of each vector, in either encoding. One of unit length is made so again."""
+    for result in results:
+        is_packed = isinstance(vector := result["embedding"], str)
+        values = array.array("f", base64.b64decode(vector)) if is_packed else vector
+        if dimensions > len(values):
+            raise invalid("dimensions", f"is too high: this model gives {len(values)}")
+        if dimensions < len(values):
+            length = (is_unit and math.hypot(*values[:dimensions])) or 1
+            kept = [value / length for value in values[:dimensions]]
+            result["embedding"] = base64.b64encode(array.array("f", kept)).decode() if is_packed else kept
 
 
 ROUTES = [
