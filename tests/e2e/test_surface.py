@@ -104,10 +104,10 @@ def test_embeddings_on_a_chat_model_cost_its_conversations_nothing(warmslot, mod
     assert are_warm()
 
 
-def test_an_embedding_outlives_its_servers_death(warmslot):
+def test_an_embedding_outlives_its_servers_death(warmslot, bert):
     body = {"model": "embed", "input": "river"}
     before = warmslot.ok("/v1/embeddings", body)
-    (server,) = (one for one in warmslot.servers() if "--embeddings" in one.cmdline() and "mean" not in one.cmdline())
+    (server,) = (one for one in warmslot.servers() if {"--embeddings", str(bert)} <= set(one.cmdline()))
     server.suspend()
     with ThreadPoolExecutor() as pool:
         try:
@@ -196,9 +196,9 @@ def test_parameters_follow_the_alias_in_every_dialect(warmslot):
         ("/infill", {"input_extra": [{"text": 1}]}, 400, "input_extra[0].text"),
         ("/v1/embeddings", {"model": "embed", "input": []}, 400, "`input`"),
         ("/v1/embeddings", {"model": "embed", "input": ["a", ""]}, 400, "input[1]"),
-        ("/v1/embeddings", {"model": "embed", "input": "a " * 600}, 400, "too large"),
+        ("/v1/embeddings", {"model": "embed", "input": "a " * 600}, 400, "at most 512"),
         ("/v1/embeddings", {"model": "embed", "input": [10**6]}, 400, "token"),
-        ("/v1/embeddings", {"model": "embed", "input": "a", "dimensions": 8}, 400, "gives 32"),
+        ("/v1/embeddings", {"model": "embed", "input": "a", "dimensions": 64}, 400, "gives 32"),
         ("/rerank", {"model": "rank", "query": "a", "documents": [1]}, 400, "documents[0]"),
         ("/detokenize", {"tokens": [10**6]}, 400, "vocabulary"),
         ("/tokenize", {"content": "a" * 5_000_000}, 400, "limit"),

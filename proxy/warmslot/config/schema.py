@@ -55,7 +55,7 @@ class KubernetesService(StrictModel):
 
 _PLACES = ("model", "urls", "kubernetes")
 REMOTE_KEYS = frozenset({"urls", "kubernetes", "api_key", "remote_model"})
-_KEYS_OF_ANY_MODEL = frozenset({"aliases", "context", "hang_seconds", "plugins"})
+_KEYS_OF_ANY_MODEL = frozenset({"aliases", "context", "hang_seconds", "plugins", "truncate"})
 
 
 class ModelConfig(StrictModel):
@@ -73,6 +73,8 @@ class ModelConfig(StrictModel):
     """Tokens for one conversation."""
     shared_context: Count | None = None
     """Tokens in one KV cache for all slots."""
+    truncate: bool = False
+    """Cut an input that is too long to embed or rerank, unless its request says otherwise."""
     replicas: Annotated[Count, Field(le=64)] = 1
     """Servers to run."""
     shared_prompts: Annotated[list[ConfigPath], Flat] = Field(default_factory=list)

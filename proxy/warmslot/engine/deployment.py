@@ -18,7 +18,17 @@ from warmslot.plugin_manager.instances import PluginInstances, PluginSet
 
 Commit: TypeAlias = Callable[[], None]
 
-_LIVE_KEYS = {"aliases", "preload", "pinned", "unload_after", "memory", "plugins", "llama_server", "shared_prompts"}
+_LIVE_KEYS = {
+    "aliases",
+    "preload",
+    "pinned",
+    "unload_after",
+    "memory",
+    "plugins",
+    "llama_server",
+    "shared_prompts",
+    "truncate",
+}
 
 
 @dataclass(frozen=True)

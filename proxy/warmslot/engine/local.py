@@ -16,6 +16,7 @@ from warmslot.errors import RequestError, SetupError
 from warmslot.llamacpp import sizing
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities
+from warmslot.llamacpp.encoders import outputs_of
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.llamacpp.flags import UserFlags
 from warmslot.plugin import ModelCard
@@ -165,6 +166,7 @@ class LocalDeployment(Deployment):
             name=self.name,
             aliases=tuple(config.aliases),
             vision=bool(weights.sees if weights else has_projector(config.model or "", config.mmproj)),
+            outputs=outputs_of(weights.encoder if weights else None, flags.passed),
             context=self.local.model.context if self.local and not self.is_outdated else context,
             files=tuple(weights.parts) if weights else (),
             metadata=weights.metadata if weights else {},

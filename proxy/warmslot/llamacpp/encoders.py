@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from warmslot.llamacpp.flags import ENCODER_FLAGS, number_of, value_of
-from warmslot.llamacpp.metadata import read_tensor_names
+from warmslot.llamacpp.metadata import read_header
 
 DEFAULT_INPUT_TOKENS = 2048
 """An input is evaluated in one micro-batch, whose buffers can grow with the square of its length."""
 
 _POOLING = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
-_CLASSIFIER = frozenset({"cls.weight", "cls.output.weight"})
 _UBATCH, _BATCH = ("-ub", "--ubatch-size"), ("-b", "--batch-size")
 
 
@@ -34,7 +33,7 @@ class Encoder:
         if "decision.type" in own or not (pooling or own.get("attention.causal") is False):
             return None
         return cls(
-            pooling or ("mean" if _CLASSIFIER.isdisjoint(read_tensor_names(path)) else "rank"),
+            pooling or ("rank" if read_header(path).has_classifier else "mean"),
             own.get("context_length"),
             has_token_types=metadata.get("tokenizer.ggml.token_type_count", 0) > 1,
         )

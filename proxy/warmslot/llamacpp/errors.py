@@ -70,3 +70,13 @@ class UnknownTokenError(UpstreamError):
     """The server lets the C++ library's own error through: libstdc++'s, or libc++'s."""
 
     wording = "^vector(::_M_range_check|$)"
+
+
+def longest_input(error: UpstreamError) -> int | None:
+    """The limit in tokens, if an input to embed or rerank was refused for its length."""
+    if found := re.search(r"current batch size: ([0-9]+)", error.message):
+        return int(found[1])
+    if error.code == "exceed_context_size_error" and (context := error.details.get("n_ctx")):
+        # A model with a KV cache keeps one token of its context free.
+        return int(context) - ("is larger than the max context" not in error.message)
+    return error.details.get("max_input_tokens")  # From a worker that is a Warmslot.

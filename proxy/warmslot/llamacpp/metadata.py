@@ -20,6 +20,7 @@ _SCALARS = {kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif
 _U32, _U64 = _SCALARS[4], _SCALARS[10]
 _COUNTS_OFFSET = 8
 _MAX_DIMENSIONS = 4
+_CLASSIFIER = frozenset({"cls.weight", "cls.output.weight"})
 _FLOAT_BYTES = {0: 4, 1: 2, 30: 2}
 """By tensor type. The others are quantized, and take more than a bit for each value."""
 
@@ -34,6 +35,8 @@ class Header:
 
     least_size: int | None
     """Of a file that has all its tensors. None if the reading stopped at the vocabulary."""
+
+    has_classifier: bool = False
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
@@ -71,11 +74,10 @@ class _Reader:
                 return Header(metadata, None)
             if (value := self.value()) is not None:
                 metadata[key] = value
-        ends = [self.tensor_end() for _ in range(tensors)]
-        return Header(metadata, self._offset + max(ends, default=0))
+        ends = {self.text(): self.tensor_end() for _ in range(tensors)}
+        return Header(metadata, self._offset + max(ends.values(), default=0), not _CLASSIFIER.isdisjoint(ends))
 
     def tensor_end(self) -> int:
-        self.text()
         if (dimensions := self.scalar(_U32)) > _MAX_DIMENSIONS:
             raise ValueError("not a tensor")
         values = math.prod(self.scalar(_U64) for _ in range(dimensions))

@@ -30,7 +30,7 @@ async def run(ctx: RequestContext, backend: Backend) -> None:
                 async with backend.acquire(ctx) as ctx.lease:
                     await ctx.lease.prepare()
                     try:
-                        await generate(ctx, ctx.lease)
+                        await generate(ctx, ctx.lease, backend.model)
                     finally:
                         await settle(ctx, ctx.lease, backend.model)
             except RequestError as error:
@@ -83,11 +83,11 @@ async def build_prompt(ctx: RequestContext, model: ServedModel) -> None:
     ctx.generation = Generation(request, own, prompt, body, watchers, ctx.stops, ctx.emit)
 
 
-async def generate(ctx: RequestContext, lease: Lease) -> None:
+async def generate(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
     if ctx.outcome.done():
         return  # The client left while the slot was being prepared.
     if not (generation := ctx.generation):
-        await pooling.send_batch(ctx, lease)
+        await pooling.send_batch(ctx, lease, model)
         return
     try:
         await generation.run(lease, ctx.endpoint)

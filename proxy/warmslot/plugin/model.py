@@ -28,6 +28,9 @@ class ModelCard:
     aliases: tuple[str, ...] = ()
     vision: bool = False
 
+    outputs: tuple[str, ...] = ("text",)
+    """Of `text`, `embeddings` and `rerank`."""
+
     context: int | None = None
     """Tokens for one conversation. None until it can be told."""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from warmslot.llamacpp.encoders import Encoder
 from warmslot.llamacpp.metadata import read_metadata
 from warmslot.provision import fetch_model, gguf_files
 
@@ -19,6 +20,8 @@ class Weights:
     sees: bool
     """A projector may be for audio alone."""
 
+    encoder: Encoder | None
+
     @classmethod
     def fetch(cls, model: str, mmproj: str | None) -> Self:
         """Blocks, for as long as a download takes."""
@@ -29,4 +32,5 @@ class Weights:
             gguf_files.check(path, is_thorough=True)
         size = sum(path.stat().st_size for path in parts)
         sees = bool(files.mmproj and read_metadata(files.mmproj).get("clip.has_vision_encoder"))
-        return cls(files.model, files.mmproj, parts, size, read_metadata(files.model), sees)
+        metadata = read_metadata(files.model)
+        return cls(files.model, files.mmproj, parts, size, metadata, sees, Encoder.of(files.model, metadata))

@@ -40,7 +40,7 @@ def _describe(name: str, deployment: Deployment) -> JSON:
         **(lengths if context else {}),
         "architecture": {
             "input_modalities": _input_modalities(deployment),
-            "output_modalities": ["text"],
+            "output_modalities": card.outputs,
         },
         # Anthropic's names.
         "type": "model",

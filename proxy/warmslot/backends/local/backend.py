@@ -86,7 +86,7 @@ class LocalBackend(Backend):
         )
         self._misses = MissAnalyzer()
         self._crashes = CrashTracker()
-        self._served = {Endpoint.CHAT, Endpoint.COMPLETION}
+        self._served = {Endpoint.CHAT, Endpoint.COMPLETION} if launched.capabilities.generates else set()
         # Progress is reported for each batch. Without it, a whole prompt passes in silence.
         silent_tokens = launched.batch_tokens if launched.capabilities.has(Feature.PROGRESS) else self.model.context
         self._monitor = Monitor(slots, config.max_memory, silent_tokens)
@@ -108,7 +108,7 @@ class LocalBackend(Backend):
     async def route(self, ctx: RequestContext) -> Self:
         self._crashes.check(ctx)
         if ctx.endpoint not in self._served:
-            await check_served(self.model, ctx.endpoint)
+            await check_served(self.model, ctx.endpoint, generates=self.launched.capabilities.generates)
             self._served.add(ctx.endpoint)
         if ctx.request.max_tokens is None:
             ctx.request.max_tokens = self.launched.default_max_tokens

@@ -149,6 +149,7 @@ class Launcher:
             if not self._launched_as:
                 lines, machine = list(first.log.lines), await Machine.inspect()
                 self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._uses_gpu))
+                self._advice += self.weights.encoder.advice(self._launch.args) if self.weights.encoder else ()
             if capabilities == Capabilities() or capabilities.build != first.build:
                 if not capabilities.snapshots:
                     first = await self._restart(first, Capabilities(), on_failure)
@@ -198,6 +199,8 @@ class Launcher:
 
     async def _configured(self, hooks: HookRunner) -> Launch:
         args, env = list(self._flags.passed), dict(self._config.env)
+        if encoder := self.weights.encoder:
+            args += encoder.flags(self._flags.passed, self._config.context)
         launch = Launch(model=self._name, args=args, env=env, template=self._find_template())
         try:
             await hooks.run("configure_launch", launch=launch)
