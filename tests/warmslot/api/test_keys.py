@@ -31,7 +31,15 @@ def test_plain_keys_are_admins_until_one_is_named(entries, admins):
 
 @pytest.mark.parametrize(
     ("entry", "place"),
-    [(" ", ()), (None, ()), ({"admin": True}, ("key",)), ({"key": "a", "max_concurrent": 0}, ("max_concurrent",))],
+    [
+        (" ", ()),
+        (None, ()),
+        ({"admin": True}, ("key",)),
+        ({"key": "a", "max_concurrent": 0}, ("max_concurrent",)),
+        ({"key": "a", "weight": 0}, ("weight",)),
+        ({"key": "a", "weight": "nan"}, ("weight",)),
+        ({"key": "a", "name": "a\nb"}, ("name",)),
+    ],
 )
 def test_a_bad_entry_is_reported_once_at_its_place(entry, place):
     with pytest.raises(pydantic.ValidationError) as mistake:
