@@ -34,6 +34,7 @@ def warmslot(tmp_path_factory, embedder, reranker):
     folder = tmp_path_factory.mktemp("embeddings")
     files = {"embed": embedder.gguf(), "rank": reranker.gguf()}
     files["long"] = encoders.write_bert(folder / "long.gguf", pooling=None, classifier=False, context=4096)
+    files["tiny-rank"] = encoders.write_bert(folder / "rank.gguf", pooling=None, context=64)
     models = {name: {"model": path, "args": "--threads 1"} for name, path in files.items()}
     models["long"]["truncate"] = True
     with Warmslot(folder, models=models) as endpoint:
@@ -106,9 +107,9 @@ def test_a_model_may_truncate_by_default_and_a_batch_limit_names_its_remedy(warm
 
 
 def test_a_long_document_or_query_is_named_and_a_document_may_be_cut(warmslot):
-    body = {"model": "rank", "query": QUERY, "documents": ["a", "🙂 river " * 300], "return_documents": True}
+    body = {"model": "tiny-rank", "query": "why", "documents": ["a", "🙂 b " * 40], "return_documents": True}
     error = refusal(warmslot, "/v1/rerank", body)
-    assert (error["param"], "610 tokens with the query" in error["message"]) == ("documents[1]", True)
+    assert (error["param"], "86 tokens with the query" in error["message"]) == ("documents[1]", True)
     answer = warmslot.ok("/v1/rerank", body | {"truncate": True})
     assert answer["warmslot"] == {"truncated": [1]}
     assert {result["document"]["text"] for result in answer["results"]} == set(body["documents"])
@@ -124,4 +125,13 @@ def test_a_chat_is_pointed_to_the_right_route(warmslot, model, route):
 
 def test_the_list_of_models_says_what_each_gives(warmslot):
     outputs = {one["id"]: one["architecture"]["output_modalities"] for one in warmslot.ok("/v1/models")["data"]}
-    assert outputs == {"embed": ["embeddings"], "rank": ["rerank"], "long": ["embeddings"]}
+    assert outputs == {"embed": ["embeddings"], "rank": ["rerank"], "long": ["embeddings"], "tiny-rank": ["rerank"]}
+
+
+def test_the_servers_own_form_is_counted_like_openais(warmslot):
+    def evaluated(path):
+        before = warmslot.ok("/admin/usage")["totals"]["evaluated_tokens"]
+        warmslot.ok(path, {"input": [*TEXTS[:2], [101, 1037, 102]]})
+        return warmslot.ok("/admin/usage")["totals"]["evaluated_tokens"] - before
+
+    assert evaluated("/embeddings") == evaluated("/v1/embeddings") > 0

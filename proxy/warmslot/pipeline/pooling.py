@@ -33,7 +33,9 @@ async def send_batch(ctx: RequestContext, lease: Lease, model: ServedModel) -> N
         if field and limit and await LongInputs(ctx, model, limit).fit(field, lease):
             return
         raise
-    whole: JSON = {"data": answer} if isinstance(answer, list) else answer
+    whole: JSON = answer
+    if isinstance(answer, list):
+        whole = {"data": answer, "usage": {"prompt_tokens": await _count(batch["input"], model)}}
     usage = whole.get("usage", {})
     ctx.record.prompt_tokens += usage.get("prompt_tokens") or usage.get("input_tokens", 0)
     results = (whole.get("data") or whole.get("results") or []) if field else []
@@ -42,6 +44,15 @@ async def send_batch(ctx: RequestContext, lease: Lease, model: ServedModel) -> N
     ctx.results += [result | {"index": done + result["index"]} for result in results]
     if len(ctx.results) >= len(inputs):
         ctx.answer(Reply(prompt_tokens=ctx.record.prompt_tokens, extra={"results": ctx.results} if field else whole))
+
+
+async def _count(inputs: Sequence[Any], model: ServedModel) -> int:
+    """llama-server's own form reports no usage, and would be a way round shares and quotas. Images are left out."""
+    texts = [one["prompt_string"] if isinstance(one, dict) else one for one in inputs]
+    parts = [part for one in texts for part in (one if isinstance(one, list) else [one])]
+    own = await model.post("/tokenize", {"content": parts})
+    added = await model.post("/tokenize", {"content": "", "add_special": True})
+    return len(own["tokens"]) + len(added["tokens"]) * sum(isinstance(one, str) for one in texts)
 
 
 def batches(inputs: Sequence[Any], extra_bytes: int = 0) -> Iterator[Sequence[Any]]:
