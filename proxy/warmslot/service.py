@@ -108,7 +108,7 @@ class Service:
         warn_about_exposure(self._setup.config, authenticates=authenticates)
 
     def _check_scopes(self, backend: LocalBackend) -> None:
-        server_places = isinstance(backend, ServerManagedBackend)
+        server_places = isinstance(backend, ServerManagedBackend) and backend.launched.capabilities.generates
         warn_about_shared_cache(self._setup.config, backend.model.name, server_places=server_places)
 
     def _watched(self) -> Stamps:
@@ -137,7 +137,8 @@ class Service:
     def _example(self) -> str:
         config = self._setup.config
         model = config.default_model or next(iter(config.models), "NAME")
-        return example_request(self.url, model, needs_key=bool(config.api_keys))
+        output = self.engine.find(model).card.outputs[0] if config.models else "text"
+        return example_request(self.url, model, needs_key=bool(config.api_keys), output=output)
 
 
 def _as_far_as_live(new: ResolvedConfig, old: ResolvedConfig) -> ResolvedConfig:
