@@ -13,6 +13,7 @@ import typer
 from benchmarks import (
     album,
     eviction,
+    fairness,
     faults,
     footprint,
     latency,
@@ -104,6 +105,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "long-prompt": lambda run: long_prompt.report(run.threads),
     "saves": lambda run: saves.report(),
     "album": lambda run: album.report(run.threads),
+    "fairness": lambda run: fairness.report(run.threads),
     "latency": lambda run: latency.report(run.template("qwen3_5_think")),
     "cpu": lambda run: overhead.cpu_report(),
     "watching": lambda run: overhead.watching_report(),
