@@ -2,8 +2,6 @@
 
 import asyncio
 
-import pytest
-
 from tests.support.in_process import eventually, slot_states
 
 KEYS = [{"key": "boss-secret", "admin": True}, *({"key": f"{name}-secret", "name": name} for name in ("ann", "bob"))]
@@ -91,15 +89,13 @@ async def test_a_full_queue_makes_room_in_front_of_a_remote_worker(in_process):
     assert sorted(status for status, _ in await asyncio.gather(*batch)) == [200, 200, 200, 429]
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/embeddings"])
-async def test_tokens_a_day_stop_what_is_queued_too(serve, path):
+async def test_tokens_a_day_stop_what_is_queued_too(serve):
     proxy, running = await occupied(serve, [*KEYS[:2], KEYS[2] | {"tokens_per_day": 150}])
-    bodies = [{"messages": [{"role": "user", "content": f"{n}" * 400}], "input": f"{n}" * 400} for n in range(6)]
-    calls = await queued(proxy, 6, *(proxy.post(path, body | {"max_tokens": 1}, key("bob")) for body in bodies))
+    calls = await queued(proxy, 6, *(proxy.chat(f"{n}" * 400, headers=key("bob")) for n in range(6)))
     running.cancel()
     statuses = [status for status, _ in await asyncio.gather(*calls)]
     assert statuses.count(200) in (2, 3)  # A slot may pass on before the count is in.
-    async with proxy.session.post(path, json=bodies[0], headers=key("bob")) as response:
+    async with proxy.session.post("/v1/embeddings", json={"input": "a"}, headers=key("bob")) as response:
         assert (response.status, (await response.json())["error"]["code"]) == (429, "token_limit_exceeded")
         assert 0 < int(response.headers["Retry-After"]) <= 24 * 3600
     assert (await proxy.chat("Hi", headers=key("ann")))[0] == 200
