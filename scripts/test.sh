@@ -25,4 +25,6 @@ mypy
 lint-imports
 shellcheck scripts/*.sh .ci/run
 # Each file's tests share servers, so a file stays in one worker.
-exec pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+export OPENBLAS_NUM_THREADS=1
+# Many tests wait more than they compute, so there are more workers than two cores would suggest.
+exec pytest --numprocesses 3 --dist loadfile "$@"

@@ -8,6 +8,7 @@ quirks, which may change while the server runs.
 import argparse
 import asyncio
 import os
+import shlex
 import sys
 import time
 import zlib
@@ -18,6 +19,11 @@ import uvloop
 from aiohttp import web
 
 FLAGS = "--ctx-size --cache-ram --slot-save-path --kv-unified --chat-template-file --no-cache-idle-slots --slots"
+ANSWERS = {
+    "--help": FLAGS,
+    "--version": "version: 0.5.0-dev (build 1, commit 0c1e570)",
+    "--list-devices": "Available devices:\n  (none)",
+}
 OPENING = "<|im_start|>assistant\n"
 
 
@@ -33,7 +39,8 @@ def count(text):
 def program(folder):
     """A file that can be run in place of llama-server."""
     path = folder / "fake-server"
-    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{__file__}" "$@"\n')
+    cases = "".join(f"{flag}) echo {shlex.quote(text)}; exit;;\n" for flag, text in ANSWERS.items())
+    path.write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\nexec "{sys.executable}" "{__file__}" "$@"\n')
     path.chmod(0o700)
     return path
 
@@ -272,11 +279,7 @@ class Reply:
 
 
 def main():
-    for flag, text in {
-        "--help": FLAGS,
-        "--version": "version: 0.5.0-dev (build 1, commit 0c1e570)",
-        "--list-devices": "Available devices:\n  (none)",
-    }.items():
+    for flag, text in ANSWERS.items():
         if flag in sys.argv:
             return print(text)
     parser = argparse.ArgumentParser(allow_abbrev=False)

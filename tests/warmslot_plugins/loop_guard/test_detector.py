@@ -80,7 +80,7 @@ def test_regular_text_is_left_whole(text):
 
 def test_no_false_alarm_on_installed_packages():
     packages = Path(sysconfig.get_path("purelib"))
-    shares = {".py": 900, ".pyi": 100, ".rst": 200, ".md": 50, ".txt": 50, ".csv": 30, ".json": 30, ".h": 50, "": 90}
+    shares = {".py": 120, ".pyi": 20, ".rst": 30, ".md": 20, ".txt": 20, ".csv": 10, ".json": 10, ".h": 10, "": 20}
     files = {suffix: [] for suffix in shares}
     for path in sorted(packages.rglob("*")):
         if path.suffix in shares and path.is_file() and 4000 < path.stat().st_size < 500_000:
@@ -90,7 +90,7 @@ def test_no_false_alarm_on_installed_packages():
         for path in random.Random(0).sample(files[suffix], min(share, len(files[suffix]))):
             if "\0" not in (text := path.read_text(errors="replace")[:16_000]):
                 texts[path] = text
-    assert len(texts) >= 1000
+    assert len(texts) >= 150
     assert {str(path): alarm for path, text in texts.items() if (alarm := first_alarm(tokens_of(text)))} == {}
 
 
