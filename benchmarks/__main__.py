@@ -25,7 +25,8 @@ from benchmarks import (
     tables,
     thinker,
 )
-from benchmarks.contenders import CONTENDERS, PEERS, tunings
+from benchmarks.contenders import CONTENDERS, GATEWAYS, PEERS, tunings
+from benchmarks.contenders.ollama import ollama_program
 from benchmarks.isolation import isolate
 from benchmarks.packages import installed
 from benchmarks.replay import Result, replay
@@ -34,11 +35,16 @@ from benchmarks.workloads import catalogue, replays
 from tests.support import models
 
 TIMED = {
-    name: ["warmslot", "bare"] for name in ("team", "crowd", "rush", "agents", "restart", "swap", "strangers", "chat")
+    ("full", "team"): "tuned -sps 0.9",
+    ("full", "agents"): "tuned -sps 0",
+    ("hybrid", "agents"): "tuned -sps 0",
+    ("full", "new_session"): "tuned -sps 0",
+    ("full", "restart"): "bare",
+    ("full", "strangers"): "bare",
+    ("full", "chat"): "bare",
 }
-# Where a setting makes the bare server wait for fewer tokens than its default, the best one is timed too.
-for name, similarity in {"team": 0.9, "crowd": 0.9, "rush": 0.9, "agents": 0}.items():
-    TIMED[name].append(f"tuned -sps {similarity}")
+"""Each with the setting in which the bare server waits for the fewest tokens."""
+TIMED_RUNS = 3
 KINDS = ("plain", "hybrid", "sliding-window")
 ON_EVERY_KIND = ("sessions", "second_thoughts", "agents", "crowd", "rush", "restart", "thinking")
 TRACES = ("claude-code", "tau-bench")
@@ -71,15 +77,17 @@ class Run:
                     counts and f"waited {counts.waited_ratio:.2f}, work {counts.work_ratio:.2f}, {counts.seconds:.3f} s"
                 )
                 typer.echo(f"{model}, {name}, {run.label}: {figures or run.reason}", err=True)
-        (self.out / f"{model}.json").write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2))
+        with (self.out / "runs.jsonl").open("ab") as file:
+            file.write(orjson.dumps({model: results}, option=orjson.OPT_APPEND_NEWLINE))
         return results
 
 
 def _tokens(run: Run) -> str:
-    everyone = ["warmslot", "bare", *tunings("plain"), *PEERS]
+    everyone = ["warmslot", "bare", *tunings("plain"), "ollama", "llama-cpp-python"]
     plan = dict.fromkeys(catalogue(Rig()), everyone) | {
         name: ["warmslot"] for name in ("overflow-pause", "sampled-pause", "clock-pause")
     }
+    plan["team"] = [*everyone, *GATEWAYS]
     results = run.replay("one-layer", plan)
     plot.draw(results, run.out / "waited.svg")
     return f"{tables.comparison(results)}\n\n{tables.loads(results)}"
@@ -89,6 +97,14 @@ def _on_every_kind(run: Run, workloads: Iterable[str]) -> str:
     plans = {model: dict.fromkeys(workloads, ("warmslot", "bare", *tunings(model))) for model in KINDS}
     results = {f"{name}, {model}": runs for model in KINDS for name, runs in run.replay(model, plans[model]).items()}
     return tables.comparison(dict(sorted(results.items())))
+
+
+def _time(run: Run) -> str:
+    results: dict[str, list[Result]] = {}
+    for (model, name), best in TIMED.items():
+        for runs in run.replay(model, {name: ["warmslot", best] * TIMED_RUNS}, run.threads).values():
+            results[f"{name}, {model}"] = runs
+    return tables.times(results)
 
 
 def _traces(run: Run) -> str:
@@ -101,7 +117,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "traces": _traces,
     "models": lambda run: _on_every_kind(run, ON_EVERY_KIND),
     "tokens": _tokens,
-    "time": lambda run: tables.comparison(run.replay("full", TIMED, run.threads), [tables.TIME]),
+    "time": _time,
     "long-prompt": lambda run: long_prompt.report(run.threads),
     "saves": lambda run: saves.report(),
     "album": lambda run: album.report(run.threads),
@@ -144,10 +160,9 @@ def main(
     _check(workload, [*catalogue(Rig()), *TRACES], "--workload")
     _check(contender, CONTENDERS, "--contender")
     chosen = sections or list(SECTIONS)
-    wanted = {*(PEERS if "tokens" in chosen else ()), *(["smg"] if "cpu" in chosen else ())}
-    if peers := wanted.intersection(contender or PEERS):
+    if peers := set(PEERS if "tokens" in chosen else ()).intersection(contender or PEERS):
         for peer in peers:
-            installed(peer)
+            ollama_program() if peer == "ollama" else installed(peer)
         models.llama_server(), models.one_layer_model()
         if "album" in chosen:
             models.vision_model()

@@ -12,8 +12,9 @@ from typing import Any
 
 import typer
 
+from benchmarks.contenders.ollama import ollama_program
 from benchmarks.isolation import isolate
-from tests.support import models, programs
+from tests.support import models
 from tests.support.serving import Warmslot
 from tests.support.talk import prose, user
 from warmslot_plugins.ollama import VERSION
@@ -36,7 +37,7 @@ _COMMANDS = [
 
 def main() -> None:
     """Run each command of the CLI, then the same two conversations through each API."""
-    cli = programs.installed(f"ollama-{VERSION}", f"ollama =={VERSION} cpu*") / "ollama"
+    cli = ollama_program()
     chat = {"model": models.full_model(), "slots": 1, "context": 2048, "args": ["--threads", "1"]}
     chat["plugins"] = {"parameters": {"set": {"temperature": 0, "max_tokens": REPLY_TOKENS}}}
     models.llama_server()

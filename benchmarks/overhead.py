@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,8 +16,6 @@ import aiohttp
 import orjson
 import psutil
 
-from benchmarks import relay
-from benchmarks.contenders.gateways import start_gateway
 from benchmarks.prose import paragraphs
 from benchmarks.tables import markdown
 from tests.support import fake_server, serving
@@ -29,7 +26,7 @@ CHAT = "/v1/chat/completions"
 CONTEXT = 2**21
 ROUNDS = 5
 CHUNKS, CHUNK_PAUSE = 300, 0.003
-SIZES = {"1 KB": (1_000, 300), "100 KB": (100_000, 100), "1 MB": (1_000_000, 20)}
+SIZES = {"10 KB": (10_000, 100), "300 KB": (300_000, 30)}
 """Bytes, and requests to a round."""
 _PROSE = " ".join(paragraphs())
 
@@ -107,26 +104,15 @@ class Meter:
 
 
 @contextlib.contextmanager
-def metered(name: str, cache: JSON | None = None, **model: int) -> Iterator[Meter]:
+def metered(cache: JSON | None = None, **model: int) -> Iterator[Meter]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-")))
-        binary = fake_server.program(folder)
-        if name == "warmslot":
-            endpoint = serving.Warmslot(
-                folder, {"slots": 4, "context": CONTEXT} | model, llama_server=binary, cache=cache
-            )
-        else:
-            fake = stack.enter_context(serving.Bare(folder, "chat", "--parallel", 16, binary=binary))
-            endpoint = _start_relay(fake.url, folder) if name == "aiohttp" else start_gateway(name, [fake.url], folder)
+        keys = {"slots": 4, "context": CONTEXT} | model
+        endpoint = serving.Warmslot(folder, keys, llama_server=fake_server.program(folder), cache=cache)
         runner = stack.enter_context(asyncio.Runner())
         meter = Meter(stack.enter_context(endpoint), runner)
         stack.callback(lambda: runner.run(meter.session.close()))
         yield meter
-
-
-def _start_relay(upstream: str, folder: Path) -> serving.Endpoint:
-    port = serving.free_port()
-    return serving.Endpoint([sys.executable, "-m", relay.__name__, str(port), upstream], port, folder / "relay.log")
 
 
 def _by_turns(*measures: Callable[[], float]) -> list[float]:
@@ -136,25 +122,20 @@ def _by_turns(*measures: Callable[[], float]) -> list[float]:
 
 
 def cpu_report() -> str:
-    with metered("warmslot") as ours, metered("smg") as smg, metered("aiohttp") as plain:
-        meters = ours, smg, plain
-        figures = {"A streamed chunk": _by_turns(*(meter.chunk_seconds for meter in meters))}
-        for label, (size, count) in SIZES.items():
-            measures = (partial(meter.request_seconds, meter.history(size), count) for meter in meters)
-            figures[f"A request of {label}"] = _by_turns(*measures)
+    with metered() as meter:
+        turns = {f"A warm turn of {label}": (meter.history(size), count) for label, (size, count) in SIZES.items()}
+        measures = {label: partial(meter.request_seconds, *turn) for label, turn in turns.items()}
+        figures = _by_turns(*measures.values(), meter.chunk_seconds)
     rows = [
-        [name, *(f"{1000 * one:.3f}" for one in seconds), f"{seconds[0] / seconds[1]:.2f}"]
-        for name, seconds in figures.items()
+        [name, f"{1000 * seconds:.2f}"] for name, seconds in zip([*measures, "A streamed chunk"], figures, strict=True)
     ]
-    growth = figures["A request of 1 MB"][0] / figures["A request of 100 KB"][0]
-    table = markdown(["Proxy CPU, ms", "Warmslot", "smg", "Plain aiohttp", "Warmslot over smg"], rows)
-    return f"{table}\n\nTo Warmslot, 1 MB costs {growth:.1f} times as much as 100 KB."
+    return markdown(["Proxy CPU", "ms"], rows)
 
 
 def watching_report() -> str:
     """A request's CPU time with the status page open and the metrics scraped each second, and with neither."""
     # Playwright keeps this thread's event loop to itself.
-    with metered("warmslot") as meter, chromium() as browser, ThreadPoolExecutor(1) as aside:
+    with metered() as meter, chromium() as browser, ThreadPoolExecutor(1) as aside:
         history, page = aside.submit(meter.history, 1000).result(), browser.new_page()
 
         def watched() -> float:
@@ -175,10 +156,10 @@ def watching_report() -> str:
 def memory_report(streams: int = 1000, requests: int = 100_000) -> str:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
-    with metered("warmslot", slots=streams // 4, replicas=4, context=4096) as meter:
+    with metered(slots=streams // 4, replicas=4, context=4096) as meter:
         rows = [[f"With {streams:,} open streams", f"{meter.runner.run(_with_streams(meter, streams)):.0f}"]]
     # Each snapshot has an entry in memory. A small store is full early, so that only a leak would still grow.
-    with metered("warmslot", cache={"memory": "256KB", "disk": "256KB"}) as meter:
+    with metered(cache={"memory": "256KB", "disk": "256KB"}) as meter:
         history = meter.history(1000)
         for fifth in range(1, 6):
             meter.request_seconds(history, requests // 5)

@@ -1,5 +1,6 @@
 """Results as Markdown."""
 
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -10,11 +11,9 @@ Measure: TypeAlias = Callable[[Counts], float]
 
 WAITED = "Waited tokens, as a multiple of the floor"
 WORK = "All work, as a multiple of the distinct tokens"
-TIME = "Milliseconds to the first token of a follow-up turn"
 MEASURES: dict[str, tuple[Measure, str]] = {
     WAITED: (lambda counts: counts.waited_ratio, ".2f"),
     WORK: (lambda counts: counts.work_ratio, ".2f"),
-    TIME: (lambda counts: 1000 * counts.seconds, ",.0f"),
 }
 
 
@@ -34,6 +33,18 @@ def comparison(results: Results, titles: Sequence[str] = (WAITED, WORK)) -> str:
         f"- {name}, {run.label}: {run.reason}" for name, runs in results.items() for run in runs if not run.counts
     ]
     return "\n\n".join(filter(None, [*sections, "\n".join(unable)]))
+
+
+def times(results: Results) -> str:
+    rows = []
+    for name, runs in results.items():
+        groups = [[run for run in runs if (run.contender == "warmslot") is is_ours] for is_ours in (True, False)]
+        ours, theirs = ([1000 * run.counts.seconds for run in group if run.counts] for group in groups)
+        if ours and theirs:
+            cells = [f"{statistics.median(one):,.0f} ({min(one):,.0f} to {max(one):,.0f})" for one in (ours, theirs)]
+            sooner = statistics.median(theirs) / statistics.median(ours)
+            rows.append([name, *cells, groups[1][0].setting or "default", f"{sooner:.2f}"])
+    return markdown(["TTFT, ms: median (range)", "Warmslot", "Bare server", "Its best setting", "Times sooner"], rows)
 
 
 def loads(results: Results) -> str:

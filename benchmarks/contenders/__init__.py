@@ -8,19 +8,20 @@ from typing import TypeAlias
 from benchmarks.contenders.bare import Bare
 from benchmarks.contenders.base import Contender, UnableError
 from benchmarks.contenders.gateways import Gateway
+from benchmarks.contenders.ollama import Ollama
 from benchmarks.contenders.proxy import Warmslot
 from benchmarks.contenders.python_server import PythonServer
 from benchmarks.rig import Rig
 
-__all__ = ["CONTENDERS", "PEERS", "Contender", "Entrant", "UnableError", "tunings"]
+__all__ = ["CONTENDERS", "GATEWAYS", "PEERS", "Contender", "Entrant", "UnableError", "tunings"]
 
 Entrant: TypeAlias = Callable[[Rig, Path], Contender]
 
 GATEWAYS = ("sglang-router", "smg", "litellm")
-PEERS = (*GATEWAYS, "llama-cpp-python")
+PEERS = ("ollama", "llama-cpp-python", *GATEWAYS)
 
-SIMILARITIES = [f"-sps {value}" for value in ("0", "0.9", "0.99")]
-CHECKPOINTING = ["--checkpoint-min-step 0", "--checkpoint-min-step 0 -sps 0.9", "--checkpoint-min-step 0 -sps 0"]
+SIMILARITIES = [f"-sps {value}" for value in ("0", "0.9")]
+CHECKPOINTING = ["--checkpoint-min-step 0", "--checkpoint-min-step 0 -sps 0.9"]
 FULL_WINDOWS = ["--swa-full", "--swa-full -sps 0.9"]
 
 
@@ -35,5 +36,6 @@ CONTENDERS: dict[str, dict[str, Entrant]] = {
     "bare": {"": Bare},
     "tuned": {flags: partial(Bare, tuning=flags.split()) for flags in (*SIMILARITIES, *CHECKPOINTING, *FULL_WINDOWS)},
     **{name: {"": partial(Gateway, name=name)} for name in GATEWAYS},
+    "ollama": {"": Ollama, "OLLAMA_MULTIUSER_CACHE=1": partial(Ollama, multiuser=True)},
     "llama-cpp-python": {"": PythonServer},
 }

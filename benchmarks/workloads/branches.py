@@ -20,6 +20,17 @@ def sessions(scene: Scene) -> None:
             scene.contender.restart()
 
 
+def new_session(scene: Scene) -> None:
+    """One agent's sessions, with other work between them. Only a later session's first turn counts."""
+    system, reply, last = scene.prose.passage(3000), replies.one_word(scene.ruler), None
+    for _ in range(3):
+        session = scene.conversation(system)
+        session.last = last
+        session.send(scene.user(MESSAGE_TOKENS), reply)
+        last = session.last
+        scene.conversation(scene.prose.passage(200)).send(scene.user(MESSAGE_TOKENS), reply)
+
+
 def second_thoughts(scene: Scene) -> None:
     """Six users take four turns. Then each rewrites the last message, and then the one before it."""
     users, reply = [scene.conversation(scene.prose.passage(600)) for _ in range(6)], replies.one_word(scene.ruler)
