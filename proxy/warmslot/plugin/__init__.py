@@ -15,7 +15,7 @@ from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
 from warmslot.plugin.picture import Picture
 from warmslot.plugin.record import Miss, Record
-from warmslot.plugin.reply import Delta, Reply, Stop, Turn, Watcher
+from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Watcher
 from warmslot.plugin.request import Prompt, Request, rewrite_text
 from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
@@ -24,6 +24,7 @@ from warmslot.strict import ConfigPath
 
 __all__ = [
     "JSON",
+    "BufferingWatcher",
     "Call",
     "Caller",
     "ConfigPath",

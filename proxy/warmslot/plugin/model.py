@@ -65,8 +65,8 @@ class Model(Protocol):
     async def prompt(self, request: Request) -> Prompt:
         """The prompt that a request would get: its rendering, after every `rewrite_prompt`."""
 
-    async def tokenize(self, text: str) -> list[bytes]:
-        """The text, split into the model's tokens."""
+    async def tokenize(self, text: str, *, special: bool = True) -> list[bytes]:
+        """The text, split into the model's tokens. Unless `special`, control tokens are read as plain text."""
 
     async def count_tokens(self, request: Request, prompt: Prompt) -> int:
         """The prompt's length. This costs a call to the server: ask `fits` first."""

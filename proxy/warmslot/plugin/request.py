@@ -38,6 +38,9 @@ class Request:
     allowed_tools: list[str] | None = None
     """The only tools that may be called, from an object `tool_choice`. The prompt still shows them all."""
 
+    raw_stops: tuple[str, ...] = ()
+    """Stop strings for all that the model writes in a chat. Those in `body` apply to its answer alone."""
+
     slot_hint: int | None = None
     """The client's `id_slot`. Warmslot chooses the slot, and prefers the one that this number last got."""
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import pluggy
 
 from warmslot.errors import RequestError
-from warmslot.plugin import Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
+from warmslot.plugin import BufferingWatcher, Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +121,8 @@ class HookRunner:
 
     def _guarded(self, impl: pluggy.HookImpl, watcher: Watcher) -> Watcher:
         def watch(delta: Delta) -> Stop | None:
+            if delta.finish_reason and delta.is_empty and not isinstance(watcher, BufferingWatcher):
+                return None
             with self._blaming(impl, "watch_reply"):
                 return watcher(delta)
 

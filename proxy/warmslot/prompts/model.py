@@ -32,8 +32,8 @@ class ServedModel:
     async def prompt(self, request: Request) -> Prompt:
         return await self.hooks.rewrite_prompt(request, await self.renderer.own_prompt(request), self)
 
-    async def tokenize(self, text: str) -> list[bytes]:
-        answer = await self.post("/tokenize", {"content": text, "with_pieces": True})
+    async def tokenize(self, text: str, *, special: bool = True) -> list[bytes]:
+        answer = await self.post("/tokenize", {"content": text, "with_pieces": True, "parse_special": special})
         pieces = (token["piece"] for token in answer["tokens"])
         return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
 

@@ -24,7 +24,8 @@ from warmslot.prompts.token_counts import TokenCounts
 from warmslot.text import common_length
 
 OPENING = "<|im_start|>assistant\n"
-_TOKEN = re.compile(r"<\|\w+\|>| ?\w+|.", re.DOTALL)
+_PLAIN_TOKEN = re.compile(r" ?\w+|.", re.DOTALL)
+_TOKEN = re.compile(rf"<\|\w+\|>|{_PLAIN_TOKEN.pattern}", re.DOTALL)
 
 
 def tokens_of(text: str) -> list[str]:
@@ -90,7 +91,8 @@ class _ScriptedLease(Lease):
 async def _post(path: str, body: JSON) -> JSON:
     if path == "/tokenize":
         texts = [body["content"]] if isinstance(body["content"], str) else body["content"]
-        return {"tokens": [{"piece": token} for text in texts for token in tokens_of(text)]}
+        split = tokens_of if body.get("parse_special", True) else _PLAIN_TOKEN.findall
+        return {"tokens": [{"piece": token} for text in texts for token in split(text)]}
     messages, exact = body["messages"], body.get("chat_template_kwargs") or {}
     tools = [{"role": "tools", "content": orjson.dumps(body["tools"]).decode()}] if body.get("tools") else []
     if wrapper.HISTORY in exact:

@@ -159,6 +159,8 @@ class _WorkerLease(Lease):
                 **body,
                 "prompt": {**prompt, "prompt_string": prompt["prompt_string"].replace(PUBLIC_MARKER, marker)},
             }
+        if self.worker.is_warmslot and self.request.kind == "chat":
+            body = {**body, "stop": self.request.body.get("stop", [])}  # It applies them to the answer, as we would.
         if self.request.allowed_tools is None or not self.worker.is_warmslot:
             return body
         # A Warmslot can show all the tools and allow only some, which keeps the prefix.
