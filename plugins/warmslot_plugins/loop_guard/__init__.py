@@ -3,7 +3,6 @@
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from warmslot.plugin import (
-    Delta,
     Launch,
     Model,
     Plugin,
@@ -11,7 +10,6 @@ from warmslot.plugin import (
     Request,
     RequestError,
     Settings,
-    Stop,
     Watcher,
     hook,
     text_of,
@@ -65,8 +63,7 @@ class LoopGuard(Plugin):
         if settings.turn_markers and request.kind == "chat":
             # Someone who writes about a marker may be answered with one.
             said = "\0".join(map(text_of, request.messages))
-            markers = [marker for marker in self._markers if marker not in said]
-            body["stop"] = [*body.get("stop", ()), *markers]
+            request.raw_stops += tuple(marker for marker in self._markers if marker not in said)
 
     @hook
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> None:
@@ -76,14 +73,7 @@ class LoopGuard(Plugin):
     @hook
     def watch_reply(self, request: Request) -> Watcher:
         limits = LimitWatcher(request.max_tokens or 0, self.settings.max_seconds)
-        if not self.settings.detect_loops:
-            return limits
-        loops = LoopWatcher(has_tools=bool(request.body.get("tools")))
-
-        def watch(delta: Delta) -> Stop | None:
-            return limits(delta) or loops(delta)
-
-        return watch
+        return LoopWatcher(limits, has_tools=bool(request.body.get("tools"))) if self.settings.detect_loops else limits
 
     def _cap_shifts(self, request: Request, prompt_tokens: int, context: int) -> None:
         """The server does not count its shifts, but each makes room for a known number of tokens."""

@@ -2,7 +2,8 @@
 
 import time
 
-from warmslot.plugin import Delta, Stop
+from warmslot.plugin import BufferingWatcher, Delta, Stop, Watcher
+from warmslot_plugins.loop_guard.calls import RepeatedCalls
 from warmslot_plugins.loop_guard.detector import LoopDetector
 
 EMPTY_TOKENS = 160
@@ -10,14 +11,31 @@ EMPTY_TOKENS_WITH_TOOLS = 4000
 """Some tool parsers hold a whole argument back until it is complete."""
 
 
-class LoopWatcher:
-    def __init__(self, *, has_tools: bool) -> None:
+class LoopWatcher(BufferingWatcher):
+    def __init__(self, limits: Watcher, *, has_tools: bool) -> None:
+        self._limits = limits
+        self._repeats = RepeatedCalls()
         self._content, self._reasoning, self._calls = LoopDetector(), LoopDetector(), LoopDetector()
         self._empty_limit = EMPTY_TOKENS_WITH_TOOLS if has_tools else EMPTY_TOKENS
         self._empty_since: int | None = None
 
     def __call__(self, delta: Delta) -> Stop | None:
-        if not (delta.content or delta.reasoning or delta.tool_calls):
+        repeats = self._repeats
+        if delta.finish_reason:
+            if repeats.is_cut:
+                delta.finish_reason = "tool_calls"  # Agents run no call of a reply that ended in `length`.
+            else:
+                delta.tool_calls = [*repeats.release(), *delta.tool_calls]
+            return None
+        limit, loop = self._limits(delta), self._find_loop(delta)
+        if delta.tool_calls:
+            delta.tool_calls = repeats.feed(delta.tool_calls)
+        # Copies of a long call show as a loop in the text before the last of them is whole.
+        repeats.is_cut |= bool(loop and repeats.is_holding)
+        return Stop("repetition") if repeats.is_cut else limit or loop
+
+    def _find_loop(self, delta: Delta) -> Stop | None:
+        if delta.is_empty:
             if self._empty_since is None:
                 self._empty_since = delta.generated
             return Stop("empty_tokens") if delta.generated - self._empty_since > self._empty_limit else None
@@ -29,7 +47,7 @@ class LoopWatcher:
         return self._watch_calls(delta) if delta.tool_calls else None
 
     def _watch_calls(self, delta: Delta) -> Stop | None:
-        # Calls are one run of text, so that making the same call again and again is a loop too.
+        # Calls are one run of text, so that calls which differ only by a counter are a loop too.
         functions = (call.get("function", {}) for call in delta.tool_calls)
         called = "".join(function.get("name", "") + function.get("arguments", "") for function in functions)
         return Stop(loop) if called and (loop := self._calls.feed(called)) else None

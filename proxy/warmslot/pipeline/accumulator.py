@@ -16,7 +16,8 @@ def held_text(reply: Reply) -> str:
 class DeltaAccumulator:
     """Collects one reply. Events are taken apart in place, and what is left of them is passed on."""
 
-    def __init__(self, *, chat: bool) -> None:
+    def __init__(self, *, chat: bool, timings: bool = False) -> None:
+        """`timings` is whether the client wants them with each token of a chat."""
         self.reply = Reply()
         self.finished = False
         self.pieces: list[str] = []
@@ -24,14 +25,20 @@ class DeltaAccumulator:
         self.read = self._read_chat if chat else self._read_completion
         self._content: list[str] = []
         self._reasoning: list[str] = []
+        self._shows_timings = timings
+        self._counted: int | None = None
         self._echo: JSON | None = None
         self._calls: dict[int, JSON] = {}
 
-    def hold_echo(self, event: JSON) -> None:
-        """An echoed assistant prefill comes with a progress event. It goes out with the first token."""
+    def hold_echo(self, event: JSON) -> int:
+        """An echoed assistant prefill comes with a progress event, and goes out with the first token.
+
+        Returns the length of its content.
+        """
         change = event["choices"][0]["delta"] if event.get("choices") else {}
         if change.get("content") or change.get("reasoning_content"):
             self._echo = change
+        return len(change.get("content") or "")
 
     def add(self, delta: Delta) -> None:
         if delta.reasoning:
@@ -94,9 +101,18 @@ class DeltaAccumulator:
         if not (content or reasoning or calls or logprobs):
             return None
         if not self.finished:
-            reply.generated_tokens += 1
+            self._count(event.get("timings") if self._shows_timings else event.pop("timings", None))
+            if fingerprint := event.get("system_fingerprint"):
+                reply.extra["system_fingerprint"] = fingerprint
         scores = logprobs["content"] if logprobs else ()
         return Delta(content or "", reasoning or "", calls or (), scores, reply.generated_tokens, event)
+
+    def _count(self, timings: JSON | None) -> None:
+        """A token that shows nothing has no event. One that shows much has several, of which the last has timings."""
+        if timings and "predicted_n" in timings:
+            self.reply.generated_tokens = self._counted = timings["predicted_n"]
+        else:
+            self.reply.generated_tokens = 1 + (self._counted or self.reply.generated_tokens)
 
     def _read_completion(self, event: JSON) -> Delta | None:
         reply = self.reply

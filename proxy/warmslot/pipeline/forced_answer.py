@@ -1,4 +1,4 @@
-"""Getting an answer from a model whose reasoning was cut short."""
+"""Getting an answer from a model whose reasoning was cut short, or that ended its turn with nothing but reasoning."""
 
 from dataclasses import replace
 
@@ -6,24 +6,28 @@ from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.pipeline.context import RequestContext
 from warmslot.pipeline.generation import Generation
-from warmslot.plugin import Reply, Turn
+from warmslot.plugin import Reply, Request, Turn, text_of
 
 _PREFILL = {"continue_final_message": "content", "add_generation_prompt": False, "echo": False}
 
 
 def ask(ctx: RequestContext, generation: Generation) -> bool:
-    """Make the next attempt go on from the reasoning, with its block closed. False if no answer is to be forced."""
+    """Make the next attempt go on from the reasoning, with its block closed. False if no answer is to be forced.
+
+    A reply that ended by itself with nothing to act on is noted, whether or not it can be asked again.
+    """
     request, reply = ctx.request, generation.turn.reply
+    if request.kind != "chat" or reply.content.strip() or reply.tool_calls:
+        return False
+    if reply.finish_reason == "stop" and not generation.met_stop_string and not _has_prefilled_answer(request):
+        request.notes["stopped"] = "no_answer"
+    elif not (generation.stop and generation.stop.then_answer):
+        return False
     remaining = None if request.max_tokens is None else request.max_tokens - reply.generated_tokens
-    if not (generation.stop and generation.stop.then_answer) or reply.content or reply.tool_calls:
+    is_spent = remaining is not None and remaining < 1
+    if is_spent or not reply.reasoning.strip() or request.messages[-1]["role"] == "assistant":
         return False
-    if (
-        request.kind != "chat"
-        or request.messages[-1]["role"] == "assistant"
-        or (remaining is not None and remaining < 1)
-    ):
-        return False
-    body = {**request.body, **_PREFILL, "messages": [*request.messages, reply.message]}
+    body = {**request.body, **_PREFILL, "messages": [*request.messages, reply.message | {"content": ""}]}
     ctx.reasoning, ctx.request = generation.turn, replace(request, body=body, max_tokens=remaining, notes={})
     return True
 
@@ -47,6 +51,7 @@ def whole_reply(ctx: RequestContext, last: Turn) -> Reply:
     sums = {name: first.get(name, 0) + second.get(name, 0) for name in ("predicted_n", "predicted_ms")}
     return replace(
         answer,
+        content=reasoning.content + answer.content,
         reasoning=reasoning.reasoning + answer.reasoning,
         logprobs=reasoning.logprobs + answer.logprobs,
         prompt_tokens=reasoning.prompt_tokens,
@@ -54,3 +59,8 @@ def whole_reply(ctx: RequestContext, last: Turn) -> Reply:
         generated_tokens=reasoning.generated_tokens + answer.generated_tokens,
         extra={**answer.extra, "timings": first | sums},
     )
+
+
+def _has_prefilled_answer(request: Request) -> bool:
+    last = request.messages[-1]
+    return last["role"] == "assistant" and bool(text_of(last).strip())

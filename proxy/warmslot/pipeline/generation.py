@@ -38,7 +38,7 @@ class Generation:
         emit: Emit | None,
     ) -> None:
         """`body` makes the server evaluate `prompt`, in place of the template's `own`."""
-        self.accumulator = DeltaAccumulator(chat=request.kind == "chat")
+        self.accumulator = DeltaAccumulator(chat=request.kind == "chat", timings=bool(body.get("timings_per_token")))
         self.turn = Turn(request, prompt, self.accumulator.reply)
         self.own = own
         self.body = body
@@ -51,7 +51,9 @@ class Generation:
         self.progress: Progress | None = None
         self.stop: Stop | None = None
         self._watchers = watchers
-        self._finder = StopFinder(stops)
+        self._named_stops = stops
+        # The server would look for a chat's stop strings in its reasoning and its calls too.
+        self._finder = StopFinder([*stops, *(body.get("stop") or ())] if request.kind == "chat" else stops)
         self._emit = emit
         self._upstream_id: str | None = None
         self._stream = Interrupter()
@@ -65,9 +67,11 @@ class Generation:
                 await lease.stream(path, self._upstream_body(), self._read)
             if not (self.accumulator.finished or self._is_cut):
                 raise ServerLostError("its reply broke off")
+            self._finish()
         except UnparsableReplyError:
-            self.stop = Stop("unparsable")
             await self._recover_unparsed()
+            self.stop = Stop("unparsable")
+            self._finish()
         except (ServerLostError, UpstreamError):
             self.is_turn = False
             raise
@@ -81,9 +85,12 @@ class Generation:
         self.turn.reply.generated_tokens = delta.generated
         self.first_token_at = self.first_token_at or time.monotonic()
         self._lease.generating(delta.generated)
-        self._watch(delta)
         content = self._finder.feed(delta.content, is_last=bool(delta.tool_calls))
-        self._pass_on(replace(delta, content=content, tool_calls=() if self._finder.found else delta.tool_calls))
+        delta = replace(delta, content=content, tool_calls=() if self._finder.found else delta.tool_calls)
+        self._watch(delta)
+        if self.stop:
+            self._finder.held = ""  # It comes after the place where a watcher ended the reply.
+        self._pass_on(delta)
         return self._is_cut
 
     def abandon(self) -> None:
@@ -118,6 +125,10 @@ class Generation:
         return await self._lease.post(CONTROL, body) if self.accepted and self._stream else None
 
     @property
+    def met_stop_string(self) -> bool:
+        return bool(self._finder.found)
+
+    @property
     def _is_cut(self) -> bool:
         return bool(self._abandoned or self.stop or self._finder.found)
 
@@ -126,7 +137,9 @@ class Generation:
         if request.max_tokens is not None:
             body["n_predict"] = request.max_tokens
         if request.kind == "chat":
-            body["stream_options"] = {"include_usage": True}
+            # A stream that is cut lacks its last event, so each event must have the count.
+            body |= {"stream_options": {"include_usage": True}, "timings_per_token": True}
+            body["stop"] = request.raw_stops
             # The server refuses `logprobs` in a stream with tools, but not its own name for them.
             if body.pop("logprobs", None):
                 wanted = body.pop("top_logprobs", None)
@@ -142,7 +155,7 @@ class Generation:
             self._emit(Delta())
         self.accepted = self.is_turn = True
         if shown := event.pop("prompt_progress", None):
-            self.accumulator.hold_echo(event)
+            self._finder.exempt += self.accumulator.hold_echo(event)
             self.progress = Progress.of(shown)
             if self._emit and self.progress and shows_progress:
                 self._emit(Delta(extra={"prompt_progress": shown}))
@@ -194,19 +207,30 @@ class Generation:
                 if self.body.get("return_tokens"):
                     verbose |= await self._lease.post("/tokenize", {"content": found[0]})
 
-    def _close(self) -> None:
-        request, reply = self.turn.request, self.turn.reply
-        if held := self._finder.feed("", is_last=True):
-            self._pass_on(Delta(held))
-        if self._finder.found:
-            reply.finish_reason, reply.extra["stopping_word"], self.stop = "stop", self._finder.found, None
+    def _finish(self) -> None:
+        """Decide why the reply ended, and send its last delta."""
+        request, reply, found = self.turn.request, self.turn.reply, self._finder.found
+        if found:
+            reply.finish_reason, self.stop = "stop", None
         elif self.stop:
             reply.finish_reason, request.notes["stopped"] = "length", self.stop.reason
         elif request.limit_reason and reply.finish_reason == "length":
             at_limit = reply.generated_tokens >= (request.max_tokens or 0)
             request.notes.setdefault("stopped", request.limit_reason if at_limit else "context")
+        if not reply.finish_reason:
+            return  # The client has left.
+        last = Delta(self._finder.held, generated=reply.generated_tokens, finish_reason=reply.finish_reason)
+        self._watch(last)
+        reply.finish_reason = last.finish_reason
+        if found in self._named_stops and reply.finish_reason == "stop":
+            reply.extra["stopping_word"] = found
+        if not last.is_empty:
+            self._pass_on(last)
         if reply.finish_reason == "length" and (mark := self.accumulator.mark_of_cut_call()):
             self._pass_on(mark)
+
+    def _close(self) -> None:
+        reply = self.turn.reply
         self.accumulator.close()
         if (progress := self.progress) and not self.accumulator.finished:
             # A stream that is cut lacks its last event, which has the counts.

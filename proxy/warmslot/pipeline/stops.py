@@ -1,4 +1,4 @@
-"""Finding stop strings in a stream. llama-server can too, but its chat stream does not say which one it met."""
+"""Finding stop strings in an answer. llama-server would look in the reasoning too, and not say which one it met."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,16 @@ class StopFinder:
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
         self.held = ""
-        self._stops = stops
-        self._initials = {stop[0] for stop in stops}
+        self.exempt = 0
+        """Characters to pass on unread: an echoed assistant prefill is not the model's text."""
+        self._stops = list(filter(None, stops))
+        self._initials = {stop[0] for stop in self._stops}
         self._longest = max(map(len, stops), default=0)
 
     def feed(self, piece: str, *, is_last: bool = False) -> str:
+        if self.exempt and piece:
+            echo, piece, self.exempt = piece[: self.exempt], piece[self.exempt :], 0
+            return echo + self.feed(piece, is_last=is_last)
         text, self.held = self.held + piece, ""
         if self._initials.isdisjoint(text):
             return text

@@ -1,5 +1,6 @@
 """A reply, piece by piece and whole."""
 
+import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -28,6 +29,13 @@ class Delta:
     extra: JSON = field(default_factory=dict)
     """The other fields of the server's chunk, which are passed to the client."""
 
+    finish_reason: FinishReason | None = None
+    """Set on the reply's last delta, which comes after its last token. A watcher may change it."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content or self.reasoning or self.tool_calls)
+
 
 @dataclass(frozen=True, slots=True)
 class Stop:
@@ -41,6 +49,13 @@ class Stop:
 
 
 Watcher: TypeAlias = Callable[[Delta], Stop | None]
+
+
+class BufferingWatcher(abc.ABC):
+    """A watcher that holds text or calls back. It gets the last delta even if that is empty, to release them in."""
+
+    @abc.abstractmethod
+    def __call__(self, delta: Delta) -> Stop | None: ...
 
 
 @dataclass(slots=True, kw_only=True)
