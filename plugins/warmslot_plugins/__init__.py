@@ -3,12 +3,14 @@
 from warmslot.plugin import Plugin
 from warmslot_plugins.affinity import Affinity
 from warmslot_plugins.canonicalize import Canonicalize
+from warmslot_plugins.control_tokens import ControlTokens
 from warmslot_plugins.fair_share import FairShare
 from warmslot_plugins.images import Images
 from warmslot_plugins.loop_guard import LoopGuard
 from warmslot_plugins.ollama import Ollama
 from warmslot_plugins.overflow import Overflow
 from warmslot_plugins.parameters import Parameters
+from warmslot_plugins.tool_calls import ToolCalls
 from warmslot_plugins.volatile_text import VolatileText
 
 # Hooks are called in this order. Each plugin counts on those above it having had their say.
@@ -19,6 +21,8 @@ BUILT_IN: dict[str, type[Plugin]] = {
     "canonicalize": Canonicalize,
     "overflow": Overflow,
     "loop_guard": LoopGuard,
+    "tool_calls": ToolCalls,
+    "control_tokens": ControlTokens,
     "affinity": Affinity,
     "fair_share": FairShare,
     "ollama": Ollama,
