@@ -22,19 +22,24 @@ class NotRunningError(SetupError):
     pass
 
 
-def get(settings: "Config", url: str | None, path: str) -> Any:
+def base_url(settings: "Config", url: str | None) -> str:
+    given = url or settings.listen.url
+    return (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
+
+
+def get(settings: "Config", url: str | None, path: str, key: str | None = None, seconds: float | None = 10) -> Any:
     import asyncio
 
     async def ask() -> Any:
-        async with connected(settings, url) as client, asyncio.timeout(10):
+        async with connected(settings, url, key) as client, asyncio.timeout(seconds):
             return await client.get(path)
 
     return asyncio.run(ask())
 
 
 @contextlib.asynccontextmanager
-async def connected(settings: "Config", url: str | None) -> AsyncIterator["Client"]:
-    """The key is that of the environment, or else an admin's from `settings`."""
+async def connected(settings: "Config", url: str | None, key: str | None = None) -> AsyncIterator["Client"]:
+    """By default the key is that of the environment, or else an admin's from `settings`."""
     from warmslot.config.access import KeyEntry
     from warmslot.errors import RequestError
     from warmslot.llamacpp.client import Client
@@ -42,9 +47,8 @@ async def connected(settings: "Config", url: str | None) -> AsyncIterator["Clien
 
     admins = [entry.key for entry in settings.api_keys if isinstance(entry, KeyEntry) and entry.admin]
     plain = [entry for entry in settings.api_keys if isinstance(entry, str)]
-    key = os.environ.get(KEY_VARIABLE) or next(iter(admins + plain), None)
-    given = url or settings.listen.url
-    base = (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
+    key = key or os.environ.get(KEY_VARIABLE) or next(iter(admins + plain), None)
+    base = base_url(settings, url)
     client = Client(base, key)
     try:
         yield client
