@@ -58,6 +58,8 @@ PACKAGES: dict[str, PyPI | Npm | Conda] = {
     "aider": PyPI("aider-chat", "0.86.2"),
     "opencode": Npm("opencode-ai", "1.19.5"),
     "codex": Npm("@openai/codex", "0.177.3"),
+    "claude": Npm("@anthropic-ai/claude-code", "2.1.358"),
+    "qwen": Npm("@qwen-code/qwen-code", "0.24.4"),
 }
 
 

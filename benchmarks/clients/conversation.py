@@ -72,7 +72,7 @@ def _drive(driver: Driver, programs: Path, url: str, home: Path) -> str | None:
     env = {"HOME": str(home), "PATH": f"{programs}:{os.environ['PATH']}", "LANG": "C.UTF-8", "DO_NOT_TRACK": "1"}
     shown = ""
     for command in driver.prepare(url, home):
-        status, output = _run(command, project, env | driver.env)
+        status, output = run(command, project, env | driver.env)
         if status:
             return f"ended with status {status}: {output[-2000:]}"
         shown += output
@@ -81,7 +81,7 @@ def _drive(driver: Driver, programs: Path, url: str, home: Path) -> str | None:
     return f"did not show answer {missing[0]}: {shown[-2000:]}" if missing else None
 
 
-def _run(command: list[str], folder: Path, env: dict[str, str]) -> tuple[int, str]:
+def run(command: list[str], folder: Path, env: dict[str, str]) -> tuple[int, str]:
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
             command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

@@ -75,6 +75,7 @@ def _codex(url: str, home: Path) -> Commands:
 
 
 _OPENCODE_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+OPENCODE_OFFLINE = {f"OPENCODE_DISABLE_{name}": "true" for name in _OPENCODE_OFF} | {"npm_config_offline": "true"}
 DRIVERS = {
     "langchain": Driver(_program("langchain"), _LOOK_UP, {"LANGSMITH_TRACING": "false"}),
     "pydantic-ai": Driver(_program("pydantic_ai"), _LOOK_UP),
@@ -83,7 +84,7 @@ DRIVERS = {
     "opencode": Driver(
         _opencode,
         {"name": "read", "arguments": {"filePath": "guide.txt"}},
-        {f"OPENCODE_DISABLE_{name}": "true" for name in _OPENCODE_OFF} | {"npm_config_offline": "true"},
+        OPENCODE_OFFLINE,
     ),
     "codex": Driver(_codex, {"name": "exec_command", "arguments": {"cmd": "echo The guide agrees."}}),
 }

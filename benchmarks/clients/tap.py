@@ -62,11 +62,14 @@ class _Relay(http.server.BaseHTTPRequestHandler):
 
 
 def counts(answer: bytes) -> tuple[int, int]:
-    """The prompt's tokens and those reused, from a chat or a response, whole or streamed."""
+    """The prompt's tokens and those reused, from a chat, a message or a response, whole or streamed."""
     events = [line[6:] for line in answer.split(b"\n") if line.startswith(b"data: {")] or [answer]
     for event in map(json.loads, reversed(events)):
         if timings := event.get("timings"):
             return timings["cache_n"] + timings["prompt_n"], timings["cache_n"]
-        if usage := event.get("response", event).get("usage"):
+        usage = (event.get("response") or event.get("message") or event).get("usage") or {}
+        if "input_tokens_details" in usage:
             return usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]
+        if "cache_read_input_tokens" in usage:
+            return usage["input_tokens"] + usage["cache_read_input_tokens"], usage["cache_read_input_tokens"]
     return 0, 0

@@ -1,0 +1,1 @@
+"""How much of its system prompt and tools a coding agent's new session reuses."""

@@ -1,0 +1,69 @@
+"""The sessions, and running one of them with a real agent, started by `warmslot launch`."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.clients.conversation import run
+from benchmarks.clients.drivers import OPENCODE_OFFLINE
+
+_CODEX_OFFLINE = ["analytics.enabled", "feedback.enabled", "features.plugins", "check_for_update_on_startup"]
+ARGUMENTS = {
+    "claude": ["--print"],
+    "codex": [*(f"--config={name}=false" for name in _CODEX_OFFLINE), "exec"],
+    "opencode": ["run"],
+    "qwen": ["--prompt"],
+}
+_OFFLINE = OPENCODE_OFFLINE | {"DO_NOT_TRACK": "1", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+_QWEN_OFFLINE = {"privacy": {"usageStatisticsEnabled": False}, "general": {"enableAutoUpdate": False}}
+
+
+@dataclass(frozen=True)
+class Session:
+    folder: str
+    question: str
+
+    column: str | None = None
+    """Its heading, if it is reported."""
+
+    restarts: bool = False
+    learn: bool = False
+
+
+SESSIONS = (
+    Session("heron-api", "Which bird flies furthest?"),
+    Session("heron-api", "Name a fish that can climb.", "Second session"),
+    Session("heron-api", "How long does a tortoise live?", "After a restart", restarts=True),
+    Session("heron-api", "Why do owls turn their heads?", restarts=True, learn=True),
+    Session("otter-site", "What does an otter eat?", learn=True),
+    Session("lynx-compiler", "Where do eels breed?", "Third folder", learn=True),
+    Session("marmot-notes", "Can a bee see red?", "Fourth folder", learn=True),
+    Session("gecko-firmware", "Do whales sleep?", "Fifth, after a restart", restarts=True, learn=True),
+)
+FOLDERS = {session.folder for session in SESSIONS}
+
+
+def hold(session: Session, agent: str, programs: list[Path], url: str, home: Path) -> str | None:
+    """Returns what the agent showed, if it failed."""
+    env = {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ} | _OFFLINE
+    env |= {"HOME": str(home), "PATH": os.pathsep.join([*map(str, programs), os.environ["PATH"]]), "LANG": "C.UTF-8"}
+    if not (settings := home / ".qwen/settings.json").exists():
+        settings.parent.mkdir(parents=True)
+        settings.write_text(json.dumps(_QWEN_OFFLINE))
+    if not (project := home / session.folder).exists():
+        _make_repository(project, env)
+    launch = [sys.executable, "-m", "warmslot", "launch", "--url", url, agent]
+    status, shown = run([*launch, *ARGUMENTS[agent], session.question], project, env)
+    return shown[-2000:] if status else None
+
+
+def _make_repository(project: Path, env: dict[str, str]) -> None:
+    """Each has a branch, a file and a commit of its own, since agents describe those too."""
+    project.mkdir()
+    (project / f"{project.name}.md").write_text("Notes.\n")
+    git = ["git", "-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.org"]
+    for step in (["init", "-b", f"work/{project.name}"], ["add", "."], ["commit", "-m", f"Start {project.name}"]):
+        subprocess.run([*git, *step], cwd=project, env=env, check=True, capture_output=True)
