@@ -34,7 +34,7 @@ def launch(
     if not (program := shutil.which(agent)):
         raise SetupError(f"`{agent}` is not on the PATH. Install it with `npm install -g {AGENTS[agent].package}`.")
     settings = ConfigSource(config).load().config
-    target = _target(client.base_url(settings, url), os.environ.get(client.KEY_VARIABLE) or _key(settings), model)
+    target = _target(settings, client.base_url(settings, url), model)
     options, env = AGENTS[agent].configure(target)
     given = args[1:] if args and args[0] == "--" else args or []
     try:
@@ -49,14 +49,15 @@ def _key(settings: "Config") -> str:
     return min(keys, key=lambda pair: pair[0])[1] if keys else "none"
 
 
-def _target(base: str, key: str, name: str | None) -> Target:
-    cards = {card["id"]: card for card in client.fetch(base, key, "/v1/models")["data"]}
+def _target(settings: "Config", base: str, name: str | None) -> Target:
+    key = os.environ.get(client.KEY_VARIABLE) or _key(settings)
+    cards = {card["id"]: card for card in client.get(settings, base, "/v1/models", key)["data"]}
     name = name or next(iter(cards), "")
     if name not in cards:
         raise SetupError(f"{base} has no model `{name}`. It has: {', '.join(cards) or 'none'}.")
     if not (context := cards[name].get("context_length")):
         typer.echo(f"Loading {name} to learn its context size.", err=True)
-        props = client.fetch(base, key, f"/props?{urlencode({'model': name})}", seconds=None)
+        props = client.get(settings, base, f"/props?{urlencode({'model': name})}", key, seconds=None)
         context = props["default_generation_settings"]["n_ctx"]
     modalities = cards[name].get("architecture", {}).get("input_modalities", ())
     return Target(url=base, key=key, model=name, context=context, vision="image" in modalities)
