@@ -7,8 +7,8 @@ models:
     args: --flash-attn on --cache-type-k q8_0 --cache-type-v q8_0
 
 plugins:
-  # Agents put the date in their system prompt, and move reminders from turn to turn.
-  volatile_text: {clocks: true, tags: [system-reminder]}
+  # Agents put the date and their folder in their system prompt, and move reminders from turn to turn.
+  volatile_text: {learn: true, clocks: true, tags: [system-reminder]}
   # A tool loop has no pauses in which to prefill a history without its reasoning.
   canonicalize: {keep_reasoning: true}
   # Agents compact their history when they are refused.
