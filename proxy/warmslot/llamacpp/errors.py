@@ -50,6 +50,18 @@ class KVCacheFullError(UpstreamError):
     wording = "^Context size has been exceeded"
 
 
+class GrammarError(UpstreamError):
+    """The grammar that the server made of a request's tools and constraints does not compile."""
+
+    wording = "[Ff]ailed to parse grammar"
+
+
+class PrefillError(UpstreamError):
+    """The grammar does not allow the text with which the client has begun the reply."""
+
+    wording = "^Failed to initialize samplers: (std::exception|Unexpected empty grammar stack)"
+
+
 class BatchTooSmallError(UpstreamError):
     """An input that can't be split, as for an embedding, is longer than a micro-batch."""
 

@@ -13,6 +13,7 @@ from warmslot.plugin.hooks import Hooks
 from warmslot.plugin.memory import ConversationMemory, RememberedTurn, Thread
 from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
+from warmslot.plugin.parts import Attachment, attachments
 from warmslot.plugin.picture import Picture
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Watcher
@@ -24,6 +25,7 @@ from warmslot.strict import ConfigPath
 
 __all__ = [
     "JSON",
+    "Attachment",
     "BufferingWatcher",
     "Call",
     "Caller",
@@ -55,6 +57,7 @@ __all__ = [
     "Turn",
     "Typed",
     "Watcher",
+    "attachments",
     "hook",
     "reasoning_of",
     "rewrite_text",

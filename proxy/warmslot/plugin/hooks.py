@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import pluggy
 
+from warmslot.errors import RequestError
 from warmslot.plugin.caller import Caller
 from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
@@ -59,6 +60,13 @@ class Hooks:
         """After the template is applied. Return another prompt, or None to keep this one.
 
         It also runs for turns that are only foreseen (see `Model.prompt`), so it should record nothing.
+        """
+
+    @_spec
+    async def repair_request(self, request: Request, error: RequestError, model: Model) -> bool | None:
+        """After a chat was refused with the code `invalid_prompt`, `invalid_grammar` or `invalid_prefill`.
+
+        Change the request in place and return True to have it tried again. Return None to leave it to later plugins.
         """
 
     @_spec

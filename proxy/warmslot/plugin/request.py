@@ -11,6 +11,7 @@ import orjson
 from warmslot.plugin.caller import Caller
 from warmslot.plugin.messages import JSON, REASONING_FIELDS, Message
 
+MAX_PLACES = 16
 MAX_USER_CHARS = 256
 
 
@@ -74,6 +75,12 @@ class Request:
         """Lower `max_tokens`. A reply that runs into this limit has `reason` in `warmslot.stopped`."""
         if self.max_tokens is None or tokens < self.max_tokens:
             self.max_tokens, self.limit_reason = tokens, reason
+
+    def report_repair(self, repair: str, place: str) -> None:
+        """Tell the client, in `warmslot.repaired`, what was changed and where. Only the first places are listed."""
+        places = self.notes.setdefault("repaired", {}).setdefault(repair, [])
+        if len(places) < MAX_PLACES and place[:100] not in places:
+            places.append(place[:100])
 
 
 def rewrite_text(request: Request, rewrite: Callable[[str], str]) -> None:

@@ -36,7 +36,12 @@ class Media:
     def of(cls, body: JSON) -> Self:
         if "messages" in body:
             return cls(
-                [_payload(part) for parts in _part_lists(body["messages"]) for part in parts if part["type"] != "text"]
+                [
+                    _payload(part)
+                    for parts in _part_lists(body["messages"])
+                    for part in parts
+                    if part["type"] in _STAND_INS
+                ]
             )
         prompt = body.get("prompt")
         return cls(prompt.get("multimodal_data") or [] if isinstance(prompt, dict) else [])

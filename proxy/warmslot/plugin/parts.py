@@ -1,0 +1,48 @@
+"""The parts of a chat that are not text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from warmslot.plugin.messages import JSON, Message
+from warmslot.plugin.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    part: JSON
+
+    place: str
+    """As in `messages[2].content[0]`."""
+
+    is_new: bool
+    """Whether the user has just attached it. Only then does a refusal help: the rest comes again on every turn."""
+
+    def replace(self, text: str) -> None:
+        self.part.clear()
+        self.part.update(type="text", text=text)
+
+    def leave_out(self, request: Request, what: str, why: str) -> None:
+        """Put a note such as `[An image was left out: this model can't see.]` in its place, and report that."""
+        self.replace(f"[{what} was left out: {why}.]")
+        request.report_repair("left_out", self.place)
+
+
+def attachments(messages: Sequence[Message]) -> Iterator[Attachment]:
+    newest = _newest_from_user(messages)
+    for index, message in enumerate(messages):
+        if isinstance(content := message.get("content"), list):
+            for number, part in enumerate(content):
+                if part.get("type") != "text":
+                    yield Attachment(part, f"messages[{index}].content[{number}]", index == newest)
+
+
+def _newest_from_user(messages: Sequence[Message]) -> int | None:
+    """The last message, apart from a prefill and instructions, if the user wrote it."""
+    for index in reversed(range(len(messages))):
+        role = messages[index].get("role")
+        if role in ("system", "developer") or (role == "assistant" and index == len(messages) - 1):
+            continue
+        # Chat has no images in tool results, so agents put those in a user message straight after.
+        is_for_tool = index > 0 and messages[index - 1].get("role") == "tool"
+        return index if role == "user" and not is_for_tool else None
+    return None
