@@ -2,10 +2,17 @@
 
 from dataclasses import dataclass, replace
 
+from warmslot.errors import RequestError
+from warmslot.llamacpp.errors import GrammarError, PrefillError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.plugin_manager.hook_runner import HookRunner
-from warmslot.prompts.renderer import Renderer, allowed_tools
+from warmslot.prompts.renderer import Renderer, TemplateError, allowed_tools
 from warmslot.prompts.token_counts import Post, TokenCounts
+
+MAX_REPAIRS = 8
+"""Refusals of one request that the plugins are offered."""
+_REPAIRS = object()
+_REPAIRABLE = {TemplateError: "invalid_prompt", GrammarError: "invalid_grammar", PrefillError: "invalid_prefill"}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -31,6 +38,24 @@ class ServedModel:
 
     async def prompt(self, request: Request) -> Prompt:
         return await self.hooks.rewrite_prompt(request, await self.renderer.own_prompt(request), self)
+
+    async def repair(self, request: Request, error: RequestError) -> bool:
+        """Offer a refusal to the plugins. Returns whether one has changed the request, so that it may now pass."""
+        if request.kind != "chat" or not (code := _REPAIRABLE.get(type(error))):
+            return False
+        request.state[_REPAIRS] = attempts = request.state.get(_REPAIRS, 0) + 1
+        if attempts > MAX_REPAIRS:
+            return False
+        error = RequestError(error.message, code=code)
+        return bool(await self.hooks.first("repair_request", bool, request=request, error=error, model=self))
+
+    async def repaired_prompt(self, request: Request) -> Prompt:
+        while True:
+            try:
+                return await self.prompt(request)
+            except TemplateError as error:
+                if not await self.repair(request, error):
+                    raise
 
     async def tokenize(self, text: str, *, special: bool = True) -> list[bytes]:
         answer = await self.post("/tokenize", {"content": text, "with_pieces": True, "parse_special": special})

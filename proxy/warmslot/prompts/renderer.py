@@ -6,7 +6,7 @@ from cachetools import LRUCache
 from warmslot.errors import RequestError
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.errors import UnknownPartError, UpstreamError
-from warmslot.plugin import JSON, Prompt, Request
+from warmslot.plugin import JSON, Prompt, Request, attachments
 from warmslot.prompts.media import PUBLIC_MARKER, Media, with_stand_ins
 from warmslot.prompts.token_counts import Post
 from warmslot.text import common_length
@@ -17,6 +17,13 @@ _SCHEMA_FIELDS = ("json_schema", "response_format")
 _SHAPING_FIELDS = (
     "chat_template_kwargs", "add_generation_prompt", "reasoning_effort", "reasoning_format", "tool_choice"
 )  # fmt: skip
+
+
+class TemplateError(RequestError):
+    """The server can't make a prompt of a request."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, code="invalid_prompt", param=param)
 
 
 class Renderer:
@@ -37,10 +44,12 @@ class Renderer:
         try:
             answer = await self._post("/apply-template", {**body, "messages": messages, "stream": False})
         except UnknownPartError:
-            raise RequestError("This llama-server is too old for video.", code="invalid_prompt") from None
+            if any(one.part["type"] == "file" for one in attachments(messages)):
+                raise TemplateError("llama-server reads no PDF or file. The `files` plugin does.") from None
+            raise TemplateError("This llama-server is too old for video.") from None
         except UpstreamError as error:
             # The server blames itself for much that is the request's fault, such as a template's own refusal.
-            raise RequestError(error.message, code="invalid_prompt") from None
+            raise TemplateError(error.message) from None
         return media.tagged(answer["prompt"], self.marker)
 
     async def own_prompt(self, request: Request) -> Prompt:
@@ -52,7 +61,7 @@ class Renderer:
         is_marker_known = self.marker != PUBLIC_MARKER
         if (found := media.found_in(text)) != media.tags and (found or is_marker_known):
             message = "The model's chat template leaves out a message that holds an image. Move it to a user message."
-            raise RequestError(message, code="invalid_prompt", param="messages")
+            raise TemplateError(message, "messages")
         if body["messages"][-1]["role"] == "assistant":
             history = await self._before_prefill(body)
             return Prompt(history, text[len(history) :]) if text.startswith(history) else Prompt("", text)
