@@ -13,7 +13,7 @@ MAX_TEXT = 4 * 1024**2
 """Tokenizing takes 50 bytes of the server's memory a character."""
 _TEXT_FIELDS = frozenset({"name", "tool_call_id", "reasoning_content"})
 _VIDEO_TYPES = ("input_video", "video_url")
-_PART_TYPES = ("text", "image_url", "input_audio", *_VIDEO_TYPES)
+PART_TYPES = ("text", "image_url", "input_audio", *_VIDEO_TYPES, "file")
 
 
 def check_chat(body: JSON) -> None:
@@ -75,7 +75,7 @@ def _check_message(message: JSON, name: str) -> None:
     if isinstance(content, list):
         for part_name, part in objects(content, f"{name}.content", MAX_PARTS):
             _check_part(part, part_name)
-    elif "content" not in message and role != "assistant":
+    elif "content" not in message and role not in ("assistant", "tool"):
         raise invalid(f"{name}.content", "is required")
     elif content is not None and not isinstance(content, str):
         raise invalid(f"{name}.content", "must be a string or an array of parts")
@@ -88,29 +88,35 @@ def _check_message(message: JSON, name: str) -> None:
     if "tool_calls" in message:
         for call_name, call in objects(message["tool_calls"], f"{name}.tool_calls", MAX_TOOLS):
             _check_call(call, call_name)
-    if content is None and not message.get("tool_calls"):
+    if content is None and not (role == "assistant" and message.get("tool_calls")):
         message["content"] = ""
 
 
 def _check_call(call: JSON, name: str) -> None:
-    call.setdefault("type", "function")
+    call["type"] = call.get("type") or "function"
     if call["type"] != "function":
         raise invalid(f"{name}.type", 'must be "function" or "custom"')
-    optional(call, "id", str, within=name)
+    if optional(call, "id", str, within=name) is None:
+        call.pop("id", None)
     function = expect(call.get("function"), dict, f"{name}.function")
     expect(function.get("name"), str, f"{name}.function.name")
-    if not isinstance(function.setdefault("arguments", "{}"), str | dict):
+    if function.get("arguments") in (None, []):  # Some languages write an empty object as an empty array.
+        function["arguments"] = "{}"
+    if not isinstance(function["arguments"], str | dict):
         raise invalid(f"{name}.function.arguments", "must be a string")
     if isinstance(function["arguments"], str) and holds_deep_json(function["arguments"]):
         raise invalid(f"{name}.function.arguments", f"is nested more than {MAX_DEPTH} levels deep")
 
 
 def _check_part(part: JSON, name: str) -> None:
-    if (kind := part.get("type")) not in _PART_TYPES:
-        reason = ": llama-server reads no PDF or file" if kind == "file" else ""
-        raise invalid(f"{name}.type", f"must be one of {', '.join(_PART_TYPES)}{reason}")
+    if (kind := part.get("type")) not in PART_TYPES:
+        raise invalid(f"{name}.type", f"must be one of {', '.join(PART_TYPES)}")
     if kind == "text":
         expect(part.get("text"), str, f"{name}.text")
+    elif kind == "file":
+        file = expect(part.get("file"), dict, f"{name}.file")
+        expect(file.get("file_data"), str, f"{name}.file.file_data")
+        optional(file, "filename", str, within=f"{name}.file")
     elif kind in _VIDEO_TYPES and not isinstance(part.get(kind), str):
         video = expect(part.get(kind), dict, f"{name}.{kind}")
         field = "data" if "data" in video else "url"

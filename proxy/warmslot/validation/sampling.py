@@ -57,7 +57,7 @@ def _check_constraints(body: JSON, origin: Request) -> None:
     ]
     for holder, key, param in holders:
         if holder.get(key) is not None:
-            holder[key], relaxed = compilable(expect(holder[key], dict, param), param)
+            holder[key], relaxed = compilable(expect(holder[key], dict, param), param, is_tool=key == "parameters")
             if relaxed:
                 origin.notes.setdefault("not_enforced", []).extend(relaxed)
 

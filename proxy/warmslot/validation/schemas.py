@@ -9,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.validation import patterns
 from warmslot.validation.fields import invalid
@@ -17,29 +18,33 @@ MAX_CACHED_BYTES = 256 * 1024
 MAX_EXACT_NUMBER = 2**53
 
 _COUNTS = (("minItems", "maxItems"), ("minLength", "maxLength"))
+_BOUNDS = (*_COUNTS, ("minimum", "maximum"))
 _RANGES = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _CHOICES = ("anyOf", "oneOf", "allOf")
 _NAMED = ("properties", "$defs", "definitions")
 
 
-def compilable(schema: JSON, param: str) -> tuple[JSON, list[str]]:
-    """The schema less what can't be enforced, which is described instead, and where each such keyword stood."""
+def compilable(schema: JSON, param: str, *, is_tool: bool = False) -> tuple[JSON, list[str]]:
+    """The schema less what can't be enforced, which is described instead, and where each such keyword stood.
+
+    A tool's schema is seldom the user's to mend, so a malformed keyword of one is treated the same way.
+    """
     encoded = orjson.dumps(schema)
-    changed, relaxed = (_cached if len(encoded) <= MAX_CACHED_BYTES else _compilable)(encoded, param)
+    changed, relaxed = (_cached if len(encoded) <= MAX_CACHED_BYTES else _compilable)(encoded, param, is_tool)
     return orjson.loads(changed) if changed else schema, relaxed
 
 
-def _compilable(encoded: bytes, param: str) -> tuple[bytes | None, list[str]]:
+def _compilable(encoded: bytes, param: str, is_tool: bool) -> tuple[bytes | None, list[str]]:
     root = orjson.loads(encoded)
     relaxed = []
     proven: set[int] = set()
     for place, schema in _walk(root, param):
-        _refuse_impossible(schema, place)
-        _refuse_endless(schema, root, place, proven, ())
-        for keyword in _unenforceable(schema):
-            hint = f"({keyword}: {schema.pop(keyword)})"
-            schema["description"] = f"{schema.get('description') or ''} {hint}".lstrip()
-            relaxed.append(f"{place}.{keyword}")
+        for keyword, error in _malformed(schema, root, place, proven):
+            if not is_tool:
+                raise error
+            relaxed.append(_describe(schema, keyword, place))
+        _refuse_contradictions(schema, place)
+        relaxed += [_describe(schema, keyword, place) for keyword in _unenforceable(schema)]
     changed = orjson.dumps(root)
     return changed if changed != encoded else None, relaxed
 
@@ -65,17 +70,31 @@ def _walk(schema: JSON, place: str) -> Iterator[tuple[str, JSON]]:
             yield from _walk(holder[key], name)
 
 
-def _refuse_impossible(schema: JSON, place: str) -> None:
-    for least, most in (*_COUNTS, ("minimum", "maximum")):
-        for keyword in (least, most):
-            value = schema.get(keyword, 0)
-            if type(value) not in (int, float) or (value < 0 and least != "minimum"):
-                raise invalid(f"{place}.{keyword}", "must be a number" + ", 0 or more" * (least != "minimum"))
-        if least in schema and most in schema and schema[least] > schema[most]:
-            raise invalid(f"{place}.{least}", f"is above `{most}`, so nothing could match")
+def _describe(schema: JSON, keyword: str, place: str) -> str:
+    hint = f"({keyword}: {schema.pop(keyword)})"
+    schema["description"] = f"{schema.get('description') or ''} {hint}".lstrip()
+    return f"{place}.{keyword}"
+
+
+def _malformed(schema: JSON, root: JSON, place: str, proven: set[int]) -> Iterator[tuple[str, RequestError]]:
+    for keyword in (keyword for pair in _BOUNDS for keyword in pair):
+        value, is_count = schema.get(keyword, 0), keyword not in _RANGES
+        if type(value) not in (int, float) or (value < 0 and is_count):
+            yield keyword, invalid(f"{place}.{keyword}", "must be a number" + ", 0 or more" * is_count)
     for keyword in (*_CHOICES, "enum"):
         if schema.get(keyword) == []:
-            raise invalid(f"{place}.{keyword}", "is empty, so nothing could match")
+            yield keyword, invalid(f"{place}.{keyword}", "is empty, so nothing could match")
+    if "$ref" in schema:
+        try:
+            _refuse_endless(schema, root, place, proven, ())
+        except RequestError as error:
+            yield "$ref", error
+
+
+def _refuse_contradictions(schema: JSON, place: str) -> None:
+    for least, most in _BOUNDS:
+        if least in schema and most in schema and schema[least] > schema[most]:
+            raise invalid(f"{place}.{least}", f"is above `{most}`, so nothing could match")
 
 
 def _refuse_endless(schema: JSON, root: JSON, place: str, proven: set[int], session: tuple[int, ...]) -> None:

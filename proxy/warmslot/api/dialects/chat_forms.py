@@ -2,9 +2,17 @@
 
 from warmslot.api.dialects.custom_tools import custom_arguments, custom_parameters
 from warmslot.api.dialects.ignored import report_options
-from warmslot.api.dialects.translation import function_call, function_choice, function_tool, text_part
+from warmslot.api.dialects.translation import (
+    as_json,
+    function_call,
+    function_choice,
+    function_tool,
+    image_part,
+    text_part,
+)
+from warmslot.api.dialects.unreadable import replace_unreadable, unreadable_part
 from warmslot.plugin import JSON, Message, Request
-from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, PART_TYPES
 from warmslot.validation.fields import expect, invalid, objects, optional
 
 
@@ -58,7 +66,7 @@ def _as_function(tool: JSON, name: str, origin: Request) -> JSON:
     return function_tool(_text(custom, "name", name), optional(custom, "description", str, "", within=name), parameters)
 
 
-def rewrite_history(body: JSON) -> None:
+def rewrite_history(body: JSON, origin: Request) -> None:
     call_id = None
     for index, (name, message) in enumerate(objects(body.get("messages"), "messages", MAX_MESSAGES)):
         if (call := message.pop("function_call", None)) and not message.get("tool_calls"):
@@ -71,7 +79,9 @@ def rewrite_history(body: JSON) -> None:
             message |= {"role": "tool", "tool_call_id": call_id}
         elif message.get("tool_calls"):
             _rewrite_custom_calls(message, name)
-        _rewrite_refusals(message, name)
+        _rewrite_content(message, name, origin)
+        _rewrite_refusal(message, name)
+    replace_unreadable(body["messages"], origin)
 
 
 def _rewrite_custom_calls(message: Message, name: str) -> None:
@@ -83,12 +93,54 @@ def _rewrite_custom_calls(message: Message, name: str) -> None:
             call |= {"type": "function", "function": {"name": _text(custom, "name", place), "arguments": arguments}}
 
 
-def _rewrite_refusals(message: Message, name: str) -> None:
+def _rewrite_content(message: Message, name: str, origin: Request) -> None:
+    content = message.get("content")
+    if message.get("role") == "tool" and not _is_content(content):
+        message["content"] = as_json(content)
+        origin.report_repair("value_as_text", f"{name}.content")
+    elif isinstance(content, list):
+        parts = (_part(part, place, message) for place, part in objects(content, f"{name}.content", MAX_PARTS))
+        message["content"] = list(filter(None, parts)) or ""
+
+
+def _is_content(value: object) -> bool:
+    """As against a tool's own data, which the client has not put into a string."""
+    is_parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+    return is_parts or isinstance(value, str | None)
+
+
+def _part(part: JSON, place: str, message: Message) -> JSON | None:
+    """Clients that also speak other APIs leave those APIs' parts in a history."""
+    match part:
+        case {"type": "file", "file": {"file_data": str(data)}} if data:
+            return part
+        case {"type": "file"}:
+            return unreadable_part("A file", place, "needs `file_data`: Warmslot keeps no PDF or file")
+        case {"type": "refusal"}:
+            return text_part(_text(part, "refusal", place))
+        case {"type": "thinking" | "reasoning" | "redacted_thinking"} if message.get("role") == "assistant":
+            if thought := _thought(part.get("thinking") or part.get("text")):
+                message["reasoning_content"] = (optional(message, "reasoning_content", str) or "") + thought
+            return None
+        case {"type": str(kind), "text": str(text)} if kind not in PART_TYPES:
+            return text_part(text)
+        case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
+            return image_part(f"data:{kind};base64,{data}")
+        case {"type": "tool_use" | "tool_result"}:
+            return text_part(as_json(part))
+        case {"type": str(kind)} if kind not in PART_TYPES:
+            return unreadable_part("An attachment", f"{place}.type", f"must be one of {', '.join(PART_TYPES)}")
+    return part
+
+
+def _thought(value: object) -> str:
+    if isinstance(value, list):
+        return "".join(_thought(part.get("text")) for part in value if isinstance(part, dict))
+    return value if isinstance(value, str) else ""
+
+
+def _rewrite_refusal(message: Message, name: str) -> None:
     content = message.get("content") or []
-    for place, part in objects(content, f"{name}.content", MAX_PARTS) if isinstance(content, list) else ():
-        if part.get("type") == "refusal":
-            part |= text_part(_text(part, "refusal", place))
-            del part["refusal"]
     if refusal := optional(message, "refusal", str, within=name):
         del message["refusal"]
         if isinstance(content, str):

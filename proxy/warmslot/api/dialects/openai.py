@@ -111,7 +111,7 @@ class Chat(_OpenAI):
     def translate(self, body: JSON, origin: Request) -> JSON:
         self._custom = chat_forms.rewrite_custom_tools(body, origin)
         self._is_legacy = chat_forms.rewrite_functions(body, origin)
-        chat_forms.rewrite_history(body)
+        chat_forms.rewrite_history(body, origin)
         return body
 
     def start(self) -> bytes:

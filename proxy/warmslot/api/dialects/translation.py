@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import orjson
+
 from warmslot.plugin import JSON
 from warmslot.validation.fields import optional
 
@@ -33,6 +35,15 @@ def text_part(text: str) -> JSON:
 
 def image_part(url: str) -> JSON:
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+def file_part(data: str, name: str = "") -> JSON:
+    return {"type": "file", "file": {"file_data": data, "filename": name}}
+
+
+def as_json(value: object) -> str:
+    """For a value that a client should have sent as a string."""
+    return value if isinstance(value, str) else orjson.dumps(value).decode()
 
 
 def audio_part(url: str) -> JSON:

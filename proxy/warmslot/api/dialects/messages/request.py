@@ -32,7 +32,7 @@ class UrlSource(Typed):
 
 class Image(Typed):
     type: Literal["image"]
-    source: Annotated[Base64Source | UrlSource, ByType('must be "base64" or "url": Warmslot keeps no files')]
+    source: Annotated[Base64Source | UrlSource | Unknown, ByType()]
 
 
 class TextSource(Typed):
@@ -47,9 +47,7 @@ class ContentSource(Typed):
 
 class Document(Typed):
     type: Literal["document"]
-    source: Annotated[
-        TextSource | ContentSource, ByType('must be "text" or "content": llama-server reads no PDF or file')
-    ]
+    source: Annotated[TextSource | ContentSource | Base64Source | Unknown, ByType()]
     title: str = ""
     context: str = ""
 
@@ -75,7 +73,8 @@ class ToolUse(Typed):
     type: Literal["tool_use"]
     id: str
     name: str
-    input: JSON = Field({})
+    input: JSON | str | list[Any] = Field({})
+    """Some clients keep the text of arguments that they could not parse."""
 
 
 class ToolResult(Typed):

@@ -14,6 +14,7 @@ from warmslot.api.dialects.responses.request import ResponsesRequest
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.api.dialects.responses.tools import Toolbox
 from warmslot.api.dialects.translation import ONE_CHOICE
+from warmslot.api.dialects.unreadable import replace_unreadable
 from warmslot.errors import RequestError, openai_error
 from warmslot.plugin import JSON, Call, Message, Reply, Request
 from warmslot.validation.fields import invalid
@@ -46,6 +47,7 @@ class Responses(BlockDialect):
         self._toolbox.add(request.tools, "tools")
         history = History(self._toolbox, self._store, origin)
         history.add_all(request.input)
+        replace_unreadable(history.messages, origin)
         self._question = orjson.dumps(history.messages) if request.store else b""
         instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
         if body.get("input") is None and not self._earlier:

@@ -1,5 +1,7 @@
 """The Responses API's input items, as chat messages."""
 
+import base64
+import contextlib
 from collections.abc import Iterator
 
 from warmslot.api.dialects.custom_tools import custom_arguments
@@ -7,11 +9,17 @@ from warmslot.api.dialects.ignored import report_ignored
 from warmslot.api.dialects.responses import request as api
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.api.dialects.responses.tools import Toolbox, flat_name
-from warmslot.api.dialects.translation import as_content, audio_part, function_call, image_part, text_part
+from warmslot.api.dialects.translation import as_content, audio_part, file_part, function_call, image_part, text_part
+from warmslot.api.dialects.unreadable import unreadable_part
 from warmslot.plugin import JSON, Message, Request
 from warmslot.validation.fields import invalid
 
 MAX_REFERENCES = 1_000
+_SOURCES = {
+    "input_file": ("A file", "file_data"),
+    "input_image": ("An image", "image_url"),
+    "input_audio": ("A recording", "audio_url"),
+}
 
 
 class History:
@@ -32,7 +40,7 @@ class History:
     def _add(self, item: api.Item, name: str) -> None:
         match item:
             case api.Turn():
-                self._add_message(item.role, as_content(self._parts(item.content)))
+                self._add_message(item.role, as_content(self._parts(item.content, f"{name}.content")))
             case api.Reasoning():
                 self._add_reasoning(item)
             case api.FunctionCall():
@@ -40,7 +48,7 @@ class History:
             case api.CustomCall():
                 self._add_call(item, custom_arguments(item.input))
             case api.CallOutput():
-                content = as_content(self._parts(item.output))
+                content = as_content(self._parts(item.output, f"{name}.output"))
                 self.messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
             case api.AdditionalTools():
                 self._toolbox.add(item.tools, f"{name}.tools")
@@ -77,18 +85,31 @@ class History:
         self.messages.append({"role": "assistant", "content": ""})
         return self.messages[-1]
 
-    def _parts(self, parts: list[api.Part]) -> Iterator[JSON]:
-        for part in parts:
+    def _parts(self, parts: list[api.Part], name: str) -> Iterator[JSON]:
+        for index, part in enumerate(parts):
             match part:
-                case api.Text(text=text) | api.Refusal(refusal=text) | api.File(filename="", file_data=text):
+                case api.Text(text=text) | api.Refusal(refusal=text):
                     yield text_part(text)
-                case api.File():
-                    yield text_part(f"{part.filename}\n{part.file_data}")
-                case api.Image():
+                case api.File() if part.file_data:
+                    yield _file(part)
+                case api.Image() if part.image_url and not part.file_id:
                     yield image_part(part.image_url)
-                case api.Audio(input_audio=None):
-                    yield audio_part(part.audio_url)
-                case api.Audio():
+                case api.Audio() if part.input_audio is not None and not part.file_id:
                     yield {"type": "input_audio", "input_audio": part.input_audio}
+                case api.Audio() if part.audio_url and not part.file_id:
+                    yield audio_part(part.audio_url)
+                case api.File() | api.Image() | api.Audio():
+                    what, field = _SOURCES[part.type]
+                    problem = f"needs `{field}`, and no `file_id`: Warmslot keeps no files, and fetches no PDF"
+                    yield unreadable_part(what, f"{name}[{index}]", problem)
                 case _:
                     report_ignored(self._origin, f"part {part.type}")
+
+
+def _file(file: api.File) -> JSON:
+    """Plain UTF-8 text needs no plugin."""
+    header, _, data = file.file_data.partition(";base64,")
+    if header.startswith(("data:text/", "data:application/json")):
+        with contextlib.suppress(ValueError):
+            return text_part("\n".join(filter(None, [file.filename, base64.b64decode(data).decode("utf-8-sig")])))
+    return file_part(file.file_data, file.filename)

@@ -1,10 +1,10 @@
 """The body of a request to the Responses API."""
 
-import base64
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
+from warmslot.api.dialects.translation import as_json
 from warmslot.api.dialects.typed import ByType, SchemaFormat, Unknown, Whole, at_most, or_string, refused_if_set
 from warmslot.plugin import JSON, Typed
 from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
@@ -22,43 +22,23 @@ class Refusal(Typed):
     refusal: str
 
 
-class Media(Typed):
-    file_id: Annotated[str, refused_if_set("can't be used, as Warmslot keeps no files. Send a URL")] = ""
-
-
-class Image(Media):
+class Image(Typed):
     type: Literal["input_image"]
-    image_url: Annotated[str, BeforeValidator(lambda url: url.get("url") if isinstance(url, dict) else url)]
+    image_url: Annotated[str, BeforeValidator(lambda url: url.get("url") if isinstance(url, dict) else url)] = ""
+    file_id: str = ""
 
 
-class Audio(Media):
+class Audio(Typed):
     type: Literal["input_audio"]
     input_audio: JSON | None = None
     audio_url: str = ""
-
-    @model_validator(mode="after")
-    def _has_sound(self) -> Self:
-        if self.input_audio is None and not self.audio_url:
-            raise ValueError("needs `audio_url`")
-        return self
+    file_id: str = ""
 
 
 class File(Typed):
     type: Literal["input_file"]
     filename: str = ""
     file_data: str = ""
-    """Once validated, the file's text."""
-
-    @model_validator(mode="after")
-    def _decode(self) -> Self:
-        header, _, data = self.file_data.partition(";base64,")
-        if not header.startswith(("data:text/", "data:application/json")):
-            raise ValueError("must be a text file, sent as a data URL in `file_data`: llama-server reads no PDF")
-        try:
-            self.file_data = base64.b64decode(data).decode()
-        except ValueError:
-            raise ValueError("has `file_data` that is not UTF-8 text in base64") from None
-        return self
 
 
 Part: TypeAlias = Annotated[Text | Refusal | Image | Audio | File | Unknown, ByType()]
@@ -131,7 +111,7 @@ class Reasoning(Typed):
 class FunctionCall(Named):
     type: Literal["function_call"]
     call_id: str
-    arguments: str
+    arguments: Annotated[str, BeforeValidator(as_json)] = ""
 
 
 class CustomCall(Named):
@@ -143,7 +123,7 @@ class CustomCall(Named):
 class CallOutput(Typed):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: Parts
+    output: Annotated[Parts, BeforeValidator(lambda value: value if isinstance(value, list) else as_json(value))]
 
 
 class AdditionalTools(Typed):
