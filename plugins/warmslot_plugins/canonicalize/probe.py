@@ -38,7 +38,7 @@ def call(arguments: str = "{}", *, which: int = 0, content: str = "") -> Message
 
 
 def result(text: str, *, which: int = 0) -> Message:
-    return said("tool", text) | {"tool_call_id": _id(which)}
+    return said("tool", text) | {"tool_call_id": _id(which), "name": _NAMES[which]}
 
 
 def _id(which: int) -> str:
@@ -52,16 +52,6 @@ class TemplateProbe:
         self._model = model
         self._findings: dict[bytes, Any] = {}
 
-    async def keeps(self, messages: Sequence[Message]) -> bool:
-        """Whether the template takes these messages, and shows the text of each, in order."""
-
-        async def trial() -> bool:
-            text = await self._render(messages, {}) or ""
-            places = [text.find(shown) for message in messages if (shown := text_of(message))]
-            return bool(text) and -1 not in places and places == sorted(places)
-
-        return await self._once(["keeps", messages], trial)
-
     async def takes_reasoning(self, reply: Message) -> bool:
         """Some templates lose a reply's content, or refuse it, when it comes with reasoning."""
         content = "Qz1" if text_of(reply).strip() else ""
@@ -71,7 +61,7 @@ class TemplateProbe:
             plain = call(content=content) if has_calls else said("assistant", content)
             after = result("Qz2") if has_calls else said("user", "Qz2")
             without, reasoned = await asyncio.gather(
-                *(self._render([said("user", "Qz0"), one, after], {}) for one in (plain, plain | _REASONING))
+                *(self.render([said("user", "Qz0"), one, after], {}) for one in (plain, plain | _REASONING))
             )
             return reasoned is not None and (content in reasoned or content not in (without or ""))
 
@@ -85,7 +75,7 @@ class TemplateProbe:
             last = (
                 [call(), result(PLACEHOLDER)] if role == "tool" else [said("assistant", "Qz1"), said(role, PLACEHOLDER)]
             )
-            closing = (await self._render([said("user", "Qz0"), *last], options) or "").partition(PLACEHOLDER)[2]
+            closing = (await self.render([said("user", "Qz0"), *last], options) or "").partition(PLACEHOLDER)[2]
             return closing if len(closing) <= MAX_CLOSING else ""
 
         return await self._once(["closing", role, options], trial)
@@ -106,7 +96,7 @@ class TemplateProbe:
             if which:
                 before += [call(), result("Qz3")] if has_calls else [said("assistant", "Qz3"), said("user", "Qz4")]
                 after += [said("assistant", "Qz5"), said("user", "Qz6")]
-            texts = await asyncio.gather(*(self._render([*before, one, following, *after], options) for one in replies))
+            texts = await asyncio.gather(*(self.render([*before, one, following, *after], options) for one in replies))
             if not all(text and PLACEHOLDER in text for text in texts):
                 return ""
             return common_start(*[(text or "").partition(PLACEHOLDER)[0][::-1] for text in texts])[::-1]
@@ -116,7 +106,7 @@ class TemplateProbe:
 
         return await self._once(["seam", has_calls, next_role, options], trial)
 
-    async def _render(self, messages: Sequence[Message], options: JSON) -> str | None:
+    async def render(self, messages: Sequence[Message], options: JSON) -> str | None:
         """None if the template refuses."""
         has_tools = options.get("tools") or any("tool_calls" in message for message in messages)
         # The server builds its grammar even to render, and a refusal of that would pass for the template's.

@@ -1,144 +1,180 @@
 """Repairing histories that a template would refuse, reorder or lose part of.
 
-Every repair is made where the trouble is, and depends only on the messages up to there, so a history is
-repaired alike on each turn. Moving a late system message to the top would change the prefix every time.
+The history is read step by step. For each, the cheapest combination of `repairs` is chosen under which the template
+takes a made-up history of the same shape, shows all of it, and lets it go on. The choice depends only on the steps
+so far, so a history is repaired alike on each turn, and it is remembered, so later turns render nothing.
 """
 
-import enum
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import orjson
+from cachetools import LRUCache
 
-from warmslot.plugin import JSON, Message, reasoning_of, text_of
-from warmslot_plugins.canonicalize.probe import TemplateProbe, call, result, said
+from warmslot.plugin import Message, Request, Storage
+from warmslot_plugins.canonicalize import call_ids, repairs
+from warmslot_plugins.canonicalize.probe import TemplateProbe
+from warmslot_plugins.canonicalize.repairs import Repair, Site
+from warmslot_plugins.canonicalize.shapes import INSTRUCTING, Shape, calls_of, samples, shows_marks, steps
 
-INSTRUCTING = ("system", "developer")
-OPENER = "(The conversation begins.)"
-BRIDGE = "(Noted.)"
-NO_RESULT = "(This call did not run.)"
+MAX_CHOICES = 4096
+MAX_SEARCHES = 256
+"""For one request. Further steps of new shapes go as they are."""
 
-_ORDINARY = {(None, "system"), (None, "user"), ("system", "user"), ("user", "assistant"), ("assistant", "user")}
-_U0, _U1 = said("user", "Qz0"), said("user", "Qz1")
-_A0, _A1 = said("assistant", "Qz3"), said("assistant", "Qz4")
-_S0, _S1 = said("system", "Qz5"), said("system", "Qz6")
-
-
-class Shape(enum.Enum):
-    """Each is a history that shows whether the template copes."""
-
-    DEVELOPER = (said("developer", "Qz5"), _U0)
-    TWO_SYSTEMS = (_S0, _S1, _U0)
-    LATE_SYSTEM = (_S0, _U0, _A0, _U1, _S1)
-    TWO_USERS = (_U0, _U1)
-    TWO_ASSISTANTS = (_U0, _A0, _A1, _U1)
-    GREETING = (_S0, _A0, _U0)
-    EMPTY_PREFILL = (_U0, said("assistant", ""))
-    TOOL_RESULT = (_U0, call(), result("Qz7"))
-    USER_AFTER_RESULT = (_U0, call(), result("Qz7"), _U1)
-    UNANSWERED_CALL = (_U0, call(), _U1)
-    CUT_ARGUMENTS = (_U0, call('{"x": "'), _U1)
+_SYSTEM, _USER, _REPLY = Shape("system"), Shape("user"), Shape("assistant")
+_ROUND = Shape("assistant", text=False, calls=1, results=1)
+_PLAIN = {(None, _SYSTEM), (None, _USER), (_SYSTEM, _USER), (_USER, _REPLY), (_REPLY, _USER)}
+"""Every template takes these."""
+_THOUGHT = _REPLY._replace(reasoning=True)
+_AGENT = (_SYSTEM, _USER, _ROUND, _THOUGHT._replace(calls=2, results=2), _THOUGHT, _USER)
+"""An agent's usual history. If a template takes it, its steps need no trials of their own."""
 
 
-async def repaired(messages: list[Message], probe: TemplateProbe) -> list[Message]:
-    repair = _Repair(probe, messages[: _count_ordinary(messages)])
-    for message in messages[len(repair.history) :]:
-        await repair.add(message)
-    last = repair.history[-1]
-    is_empty = last["role"] == "assistant" and not (text_of(last) or reasoning_of(last) or last.get("tool_calls"))
-    if is_empty and len(repair.history) > 1 and await repair.refuses(Shape.EMPTY_PREFILL):
-        repair.history.pop()
-    return repair.history
+class _Place(NamedTuple):
+    """As much of the history before a step as its repair may depend on."""
+
+    previous: Shape | None = None
+    has_system: bool = False
+    has_user: bool = False
+
+    has_reply: bool = False
+    """Since the last user message. Templates that count turns pass over calls and results."""
+
+    def after(self, shape: Shape) -> "_Place":
+        if shape.role == "tool" and self.previous == _ROUND:
+            return self  # A template may take a stray result only because it follows calls.
+        outline, is_user = shape.outline, shape.role == "user"
+        has_system = self.has_system or (not self.previous and shape.role in INSTRUCTING)
+        has_reply = not is_user and (self.has_reply or outline == _REPLY)
+        return _Place(outline, has_system, self.has_user or is_user, has_reply)
+
+    def shapes(self) -> list[Shape]:
+        """The shortest history that leads here."""
+        if not self.previous:
+            return []
+        if self.previous.role in INSTRUCTING and not (self.has_user or self.has_reply):
+            return [self.previous]
+        earlier = [_SYSTEM] * self.has_system + [_USER] * self.has_user + [_REPLY] * self.has_reply
+        return earlier if earlier[-1:] == [self.previous] else [*earlier, self.previous]
 
 
-def _count_ordinary(messages: list[Message]) -> int:
-    """How far the history is one that every template takes: a system message, then plain turns in alternation."""
-    previous = None
-    for index, message in enumerate(messages):
-        if (previous, message["role"]) not in _ORDINARY or "tool_calls" in message:
-            return index
-        previous = message["role"]
-    return len(messages)
+class _Case(NamedTuple):
+    shape: Shape
+    place: _Place
+    has_tools: bool
+    ends: bool
+
+    @property
+    def is_plain(self) -> bool:
+        place = self.place
+        return (place.previous, self.shape) in _PLAIN and not (self.ends and self.shape == _SYSTEM)
+
+    @property
+    def is_usual(self) -> bool:
+        shape, place = self.shape, self.place
+        is_whole = not shape.cut and shape.results == shape.calls and bool(shape.text or shape.calls)
+        is_due = place.has_user and not place.has_reply and place.previous in (_USER, _ROUND)
+        return shape.role == "assistant" and is_whole and is_due
 
 
-class _Repair:
-    def __init__(self, probe: TemplateProbe, history: list[Message]) -> None:
-        self.history = history
+class HistoryRepair:
+    def __init__(self, probe: TemplateProbe, storage: Storage) -> None:
         self._probe = probe
-        self._begun = bool(history) and history[-1]["role"] not in INSTRUCTING
-        self._refusals: dict[Shape, bool] = {}
+        self._storage = storage
+        self._choices: LRUCache[_Case, Sequence[Repair]] = LRUCache(MAX_CHOICES)
+        self._takes_agents: dict[bool, bool] = {}
+        self._wants_short_ids: bool | None = None
 
-    async def refuses(self, shape: Shape) -> bool:
-        if shape not in self._refusals:
-            self._refusals[shape] = not await self._probe.keeps(shape.value)
-        return self._refusals[shape]
+    async def repair_steps(self, request: Request) -> None:
+        messages, has_tools = request.messages, bool(request.body.get("tools"))
+        history: list[Message] = []
+        places, searches = [_Place()], 0
+        for index, step in steps(messages):
+            shape, place = Shape.of(step), places[-1]
+            case = _Case(shape, place, has_tools, self._ends(request, range(index, index + len(step)), shape, place))
+            if (chosen := () if case.is_plain else self._choices.get(case)) is None and searches < MAX_SEARCHES:
+                searches += 1
+                chosen = self._choices[case] = await self._search(case)
+            if not chosen:
+                history += step
+                places.append(place.after(shape))
+                continue
+            site = repairs.applied(chosen, Site(history[-1:], step, place.has_user, case.ends))
+            if history and not site.before:
+                places.pop()  # The message before has been merged into this step.
+            history[-1:] = [*site.before, *site.step]
+            for _, made in steps(site.step):
+                places.append(places[-1].after(Shape.of(made)))
+            for repair in chosen:
+                request.report_repair(repair.__name__, f"messages[{index}]")
+            if case.ends:
+                self._storage.put(request.scope, _ending_key(messages[index]), True)
+        messages[:] = history
 
-    async def add(self, message: Message) -> None:
-        message = await self._in_a_known_role(message)
-        role = message["role"]
-        previous: Message = self.history[-1] if self.history else {"role": None}
-        if not self._begun and role == "assistant" and await self.refuses(Shape.GREETING):
-            self.history.append(said("user", OPENER))
-        self._begun = self._begun or role not in INSTRUCTING
+    async def fit_ids(self, request: Request) -> None:
+        """Some templates insist on ids of nine characters, and the server makes longer ones."""
+        if not any(map(calls_of, request.messages)):
+            return
+        if self._wants_short_ids is None:
+            short = _flat(samples(_USER, _ROUND))
+            takes_long = await self._takes_agent(bool(request.body.get("tools"))) or await self._keeps(_long_ids(short))
+            self._wants_short_ids = not takes_long and await self._keeps(short)
+        if self._wants_short_ids:
+            call_ids.shorten(request)
 
-        if previous.get("tool_calls") and role != "tool" and await self.refuses(Shape.UNANSWERED_CALL):
-            for unanswered in previous["tool_calls"]:
-                await self.add({"role": "tool", "tool_call_id": unanswered.get("id", ""), "content": NO_RESULT})
-            previous = self.history[-1]
-        if previous["role"] == "tool" and role == "user" and await self.refuses(Shape.USER_AFTER_RESULT):
-            self.history.append(said("assistant", BRIDGE))
-        elif (shape := _repeat(previous, message, begun=self._begun)) and await self.refuses(shape):
-            message = _merged(self.history.pop(), message)
-        self.history.append(message)
+    def _ends(self, request: Request, step: range, shape: Shape, place: _Place) -> bool:
+        """Whether a request ends with this step, or once did: what was added to it then has to stay."""
+        messages = request.messages
+        if step.stop == len(messages):
+            return (
+                not request.body.get("continue_final_message")
+                and request.body.get("add_generation_prompt") is not False
+            )
+        is_odd_end = shape.results < shape.calls or (shape.role in INSTRUCTING and not place.has_user)
+        if not is_odd_end or messages[step.stop]["role"] != "assistant":
+            return False
+        return bool(self._storage.get(request.scope, _ending_key(messages[step.start])))
 
-    async def _in_a_known_role(self, message: Message) -> Message:
-        role = message["role"]
-        if role in INSTRUCTING and self._begun and await self.refuses(Shape.LATE_SYSTEM):
-            return _as_user(message, "[System message]")
-        if role == "developer" and await self.refuses(Shape.DEVELOPER):
-            return message | {"role": "system"}
-        if role == "tool" and await self.refuses(Shape.TOOL_RESULT):
-            return _as_user(message, "[Tool result]")
-        if not (calls := message.get("tool_calls")):
-            return message
-        if await self.refuses(Shape.TOOL_RESULT):
-            spelled = [f"[Tool call] {one['function']['name']} {one['function']['arguments']}" for one in calls]
-            return said("assistant", "\n".join(filter(None, [text_of(message), *spelled])))
-        for function in (one["function"] for one in calls if not _is_whole(one["function"])):
-            if await self.refuses(Shape.CUT_ARGUMENTS):
-                cut = {"cut_off_arguments": function["arguments"]} if function["arguments"] else {}
-                function["arguments"] = orjson.dumps(cut).decode()
-        return message
+    async def _search(self, case: _Case) -> Sequence[Repair]:
+        if case.is_usual and await self._takes_agent(case.has_tools):
+            return ()
+        *earlier, step = samples(*case.place.shapes(), case.shape)
+        history = _flat(earlier)
+        for chosen, site in repairs.candidates(Site(history[-1:], step, case.place.has_user, case.ends)):
+            if await self._holds([*history[:-1], *site.before, *site.step], case):
+                return chosen
+        return ()
 
+    async def _holds(self, history: list[Message], case: _Case) -> bool:
+        """Whether the history can be a request where it may have to be one, and can go on."""
+        last = history[-1]
+        awaits_user = last["role"] == "assistant" or all(message["role"] in INSTRUCTING for message in history)
+        if (case.ends or not awaits_user) and not await self._keeps(history, has_tools=case.has_tools):
+            return False
+        if case.ends and last["role"] == "assistant" and not last["content"]:
+            return True  # The reply will fill this prefill.
+        later = samples(*([_USER] if awaits_user else [_REPLY, _USER]), start=100)
+        return await self._keeps([*history, *_flat(later)], has_tools=case.has_tools)
 
-def _repeat(previous: Message, message: Message, *, begun: bool) -> Shape | None:
-    if not begun:
-        return Shape.TWO_SYSTEMS if previous["role"] else None
-    if previous["role"] != message["role"] or previous.get("tool_calls"):
-        return None
-    return {"user": Shape.TWO_USERS, "assistant": Shape.TWO_ASSISTANTS}.get(message["role"])
+    async def _takes_agent(self, has_tools: bool) -> bool:
+        if has_tools not in self._takes_agents:
+            self._takes_agents[has_tools] = await self._keeps(_long_ids(_flat(samples(*_AGENT))), has_tools=has_tools)
+        return self._takes_agents[has_tools]
 
-
-def _is_whole(function: JSON) -> bool:
-    try:
-        return isinstance(function["arguments"], dict) or isinstance(orjson.loads(function["arguments"]), dict)
-    except orjson.JSONDecodeError:
-        return False
-
-
-def _as_user(message: Message, label: str) -> Message:
-    return {"role": "user", "content": _joined(said("user", label), message, "\n")}
+    async def _keeps(self, messages: list[Message], *, has_tools: bool = True) -> bool:
+        prompt = await self._probe.render(messages, {"tools": has_tools})
+        return prompt is not None and shows_marks(prompt, messages)
 
 
-def _merged(first: Message, second: Message) -> Message:
-    return first | second | {"role": first["role"], "content": _joined(first, second, "\n\n")}
+def _flat(many: Sequence[list[Message]]) -> list[Message]:
+    return list(itertools.chain.from_iterable(many))
 
 
-def _joined(first: Message, second: Message, separator: str) -> str | list[JSON]:
-    parts = [*_parts(first), *_parts(second)]
-    if any(part["type"] != "text" for part in parts):
-        return parts
-    return separator.join(filter(None, [text_of(first), text_of(second)]))
+def _long_ids(messages: list[Message]) -> list[Message]:
+    return [call_ids.renamed(message, lambda short: f"call_{short * 4}") for message in messages]
 
 
-def _parts(message: Message) -> list[JSON]:
-    content = message.get("content")
-    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+def _ending_key(message: Message) -> str:
+    return f"ending:{hashlib.sha256(orjson.dumps(message)).hexdigest()}"

@@ -2,13 +2,13 @@
 
 `forms` finds the images and puts them where their tags are. `preparing` has each one fetched (`fetching`) or
 read (`payload`), normalised (`pixels`), and kept for later turns (`cache`). Audio and video take the same way,
-but are only checked (`clips`).
+but are only checked (`clips`). What is old and can't be used becomes a note (`history`).
 """
 
 from collections.abc import Mapping
 
-from warmslot.plugin import ModelCard, Plugin, Request, RequestError, hook
-from warmslot_plugins.images import forms
+from warmslot.plugin import JSON, Model, ModelCard, Plugin, Request, RequestError, attachments, hook
+from warmslot_plugins.images import forms, history
 from warmslot_plugins.images.preparing import Preparer
 from warmslot_plugins.images.settings import ImagesSettings
 
@@ -18,16 +18,29 @@ class Images(Plugin):
 
     def setup(self) -> None:
         self._preparer = Preparer(self.settings)
+        self._model: Model | None = None
+
+    @hook
+    def model_started(self, model: Model) -> None:
+        self._model = model
+        self._kinds: dict[str, bool] = {}
 
     @hook
     def choose_model(self, request: Request, models: Mapping[str, ModelCard]) -> str | None:
-        if models[request.model].vision or not forms.has_images(request):
+        sees = models[request.model].vision
+        request.state[self] = {"image_url": True} if sees else dict.fromkeys(history.SEEN, False)
+        if sees:
+            return None
+        messages = request.messages if self.settings.stay_on_vision_model else history.this_turn(request.messages)
+        if not forms.has_images(request, messages):
             return None
         wanted = self.settings.vision_model
         card = next((card for card in models.values() if wanted == card.name or wanted in card.aliases), None)
         # Its card is not asked: that of a model which has yet to be downloaded shows no projector.
         if card and card.name != request.model:
             return card.name
+        if not forms.has_new_images(request):
+            return None
         seeing = [card.name for card in models.values() if card.vision]
         if wanted:
             remedy = f"Its `vision_model`, `{wanted}`, {'has no projector' if card else 'is not a model'}."
@@ -41,5 +54,31 @@ class Images(Plugin):
 
     @hook
     async def rewrite_request(self, request: Request) -> None:
-        if places := forms.gather(request, self.settings.max_images):
-            await self._preparer.prepare(request, places)
+        history.leave_out_unusable(request, self.settings.max_images)
+        places = forms.gather(request, self.settings.max_images)
+        for attachment in history.old_media(request):
+            if not await self._takes(attachment.part, request):
+                history.leave_out(attachment, request, "this model can't take it")
+        # A part that has become a note no longer holds its place.
+        held = {id(one.part.get(one.part["type"])): one for one in attachments(request.messages)} if places else {}
+        if places := [place for place in places if request.kind != "chat" or id(place.holder) in held]:
+            await self._preparer.prepare(request, places, {key: one for key, one in held.items() if not one.is_new})
+
+    async def _takes(self, part: JSON, request: Request) -> bool:
+        """A card tells whether a model sees. Only a trial tells whether it hears, or its server takes video."""
+        kind, known = part["type"], request.state.get(self, {})
+        if kind in known or not (model := self._model):
+            return bool(known.get(kind, True))
+        if kind not in self._kinds:
+            self._kinds[kind] = await _renders(part, model) or not await _renders({"type": "text", "text": "Hi"}, model)
+        return self._kinds[kind]
+
+
+async def _renders(part: JSON, model: Model) -> bool:
+    try:
+        await model.render({"messages": [{"role": "user", "content": [part]}]})
+    except RequestError as error:
+        if error.status >= 500:
+            raise
+        return False
+    return True

@@ -5,13 +5,14 @@ up as the `data` of `input_audio` and `input_video` parts.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warmslot.plugin import JSON, Message, Request, text_of
+from warmslot.plugin import JSON, Message, Request, attachments, text_of
 from warmslot_plugins.images import clips
 from warmslot_plugins.images.errors import ImageError, invalid
+from warmslot_plugins.images.history import KINDS, SEEN
 
 MARKER = "<__media__>"
 _FIELDS = ("image_data", "multimodal_data")
@@ -45,17 +46,23 @@ def is_url(data: str) -> bool:
     return bool(_URL.match(data))
 
 
-def has_images(request: Request) -> bool:
-    """A video counts, as the model sees its frames."""
+def has_images(request: Request, messages: Sequence[Message] | None = None) -> bool:
+    """Beside the text, or in these of its messages. A video counts, as the model sees its frames."""
     body = request.body
     if any(map(body.get, _FIELDS)):
         return True
     if request.kind == "completion":
         return isinstance(body["prompt"], dict) and bool(body["prompt"].get("multimodal_data"))
-    return any(
-        message.get("image_data") or any(part["type"] != "input_audio" for _, part in _media_parts([message]))
-        for message in _not_plain(request.messages)
-    )
+    messages = request.messages if messages is None else messages
+    has_own = any(message.get("image_data") for message in messages)
+    return has_own or any(one.part["type"] in SEEN for one in attachments(messages))
+
+
+def has_new_images(request: Request) -> bool:
+    """Whether the user has just attached one."""
+    last = request.messages[-1] if request.messages else {}
+    is_attached = any(one.is_new and one.part["type"] in SEEN for one in attachments(request.messages))
+    return is_attached or has_images(request, ()) or (last.get("role") == "user" and bool(last.get("image_data")))
 
 
 def gather(request: Request, limit: int) -> list[Place]:
@@ -178,7 +185,7 @@ def _gather_completion(body: JSON, sent: _Sent) -> list[Place]:
 
 def _gather_chat(request: Request, sent: _Sent) -> list[Place]:
     messages = request.messages
-    places = [_own_place(part, name, sent) for name, part in _media_parts(messages)]
+    places = [_own_place(one.part, one.place, sent) for one in attachments(messages) if one.part["type"] in KINDS]
     shared = sent.take_multimodal_data(request.body) + sent.take_image_data(request.body)
     # The first question, not the last: sent again on each turn, they then stay where the slot has them.
     first = next((message for message in messages if message["role"] == "user"), messages[0])
@@ -238,14 +245,6 @@ def _clip_place(part: JSON, name: str, sent: _Sent) -> Place:
 
 def _not_plain(messages: list[Message]) -> list[Message]:
     return [message for message in messages if type(message.get("content")) is list or "image_data" in message]
-
-
-def _media_parts(messages: list[Message]) -> Iterator[tuple[str, JSON]]:
-    for index, message in enumerate(messages):
-        if isinstance(content := message.get("content"), list):
-            for number, part in enumerate(content):
-                if part["type"] != "text":
-                    yield f"messages[{index}].content[{number}]", part
 
 
 def _source(part: str, data: Any) -> Source:

@@ -3,11 +3,13 @@
 import asyncio
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from warmslot.plugin import Picture, Request
-from warmslot_plugins.images import clips, payload
+from cachetools import TTLCache
+
+from warmslot.plugin import Attachment, Picture, Request
+from warmslot_plugins.images import clips, history, payload
 from warmslot_plugins.images.cache import PictureCache
 from warmslot_plugins.images.errors import ImageError, TooLargeError
 from warmslot_plugins.images.fetching import fetch
@@ -20,6 +22,7 @@ AT_ONCE = 4
 """Images of one request, so that a large album leaves room for others."""
 DOWNLOADS = 16
 """Files of one model that are being fetched, or are waiting for a decoder."""
+MAX_FAILURES = 1024
 
 _decoders = ThreadPoolExecutor(DECODERS, "images")
 
@@ -29,10 +32,14 @@ class Preparer:
         self._settings = settings
         self._cache = PictureCache(round(settings.cache_megabytes * MEGABYTE))
         self._downloads = asyncio.Semaphore(DOWNLOADS)
+        self._failures: TTLCache[tuple[str, int], str] = TTLCache(MAX_FAILURES, settings.urls.keep_seconds)
 
-    async def prepare(self, request: Request, places: list[Place]) -> None:
-        """Fill the places. The first image that is refused ends the work on the others."""
-        batch, waiting = _Batch(request, self._settings), iter(places)
+    async def prepare(self, request: Request, places: list[Place], old: Mapping[int, Attachment]) -> None:
+        """Fill the places. The first image that is refused ends the work on the others, unless it is `old`.
+
+        Those are listed by the `id` of their place's holder.
+        """
+        batch, waiting = _Batch(request, self._settings, old), iter(places)
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in places[:AT_ONCE]:
@@ -46,9 +53,25 @@ class Preparer:
             if batch.request.kind == "completion" and clips.is_clip(source.data):
                 continue
             try:
-                batch.add(place, await self._prepared(source, batch.request))
+                if attachment := batch.old.get(id(place.holder)):
+                    await self._prepare_old(place, attachment, batch)
+                else:
+                    batch.add(place, await self._prepared(source, batch.request))
             except ImageError as error:
                 raise error.at(source.part) from None
+
+    async def _prepare_old(self, place: Place, attachment: Attachment, batch: "_Batch") -> None:
+        """A failure is remembered, so that later turns neither wait for it again nor get another prompt."""
+        source, request = place.source, batch.request
+        if not (problem := self._failures and self._failures.get((request.scope, hash(source.data)))):
+            try:
+                data = await self._prepared(source, request)
+            except ImageError as error:
+                problem = self._failures[request.scope, hash(source.data)] = str(error)
+            else:
+                batch.add(place, data)
+                return
+        history.leave_out(attachment, request, f"it {problem}")
 
     async def _prepared(self, source: Source, request: Request) -> str:
         data, settings = source.data, self._settings
@@ -89,8 +112,9 @@ class Preparer:
 class _Batch:
     """A small file can make a large picture, and a tag can repeat it, so their sum has a bound of its own."""
 
-    def __init__(self, request: Request, settings: ImagesSettings) -> None:
+    def __init__(self, request: Request, settings: ImagesSettings, old: Mapping[int, Attachment]) -> None:
         self.request = request
+        self.old = old
         self._megabytes = settings.max_total_megabytes
         self._size = 0
 

@@ -29,6 +29,9 @@ class ImagesSettings(Settings):
     vision_model: str | None = None
     """The model that answers when a request has images and the named model can't see."""
 
+    stay_on_vision_model: bool = False
+    """Whether it also answers later turns, for as long as their history holds an image."""
+
     max_pixels: Annotated[int, Field(ge=64)] = 1024 * 1024
     """Larger images are scaled down to this many pixels."""
 

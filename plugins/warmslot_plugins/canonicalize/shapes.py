@@ -1,0 +1,110 @@
+"""A history's structure without its words, so that one trial rendering answers for every history of that shape."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import orjson
+
+from warmslot.plugin import JSON, Message, reasoning_of, text_of
+from warmslot_plugins.canonicalize.probe import call, result, said
+
+INSTRUCTING = ("system", "developer")
+_MARK = re.compile(r"Qz\d+z")
+
+
+class Shape(NamedTuple):
+    """Of a step: one message, or a message with calls together with their results."""
+
+    role: str
+    text: bool = True
+    reasoning: bool = False
+
+    calls: int = 0
+    """Two stand for any more."""
+
+    results: int = 0
+    cut: bool = False
+    """Whether a call's arguments are something other than a JSON object."""
+
+    @classmethod
+    def of(cls, step: Sequence[Message]) -> Self:
+        first, results = step[0], len(step) - 1
+        role, text, reasoning = first["role"][:32], bool(first.get("content")), bool(reasoning_of(first))
+        if not (calls := calls_of(first)):
+            return cls(role, text, reasoning)
+        kept, cut = min(len(calls), 2), not all(is_whole(one["function"]) for one in calls)
+        return cls(role, text, reasoning, kept, kept if results == len(calls) else min(results, 1), cut)
+
+    @property
+    def outline(self) -> "Shape":
+        """As much as matters to the step after it."""
+        return Shape(self.role, not self.calls, calls=min(self.calls, 1), results=min(self.results, 1))
+
+    def sample(self, marks: Iterator[str]) -> list[Message]:
+        """A made-up step with a mark in each text that a template should show.
+
+        Reasoning has none, nor has text beside calls: many templates leave those out by design.
+        """
+        reasoning = {"reasoning_content": "Thought."} if self.reasoning else {}
+        if not self.calls:
+            text = next(marks) if self.text else ""
+            return [result(text) if self.role == "tool" else said(self.role, text) | reasoning]
+        ending = "" if self.cut else '"}'
+        calls = [call(f'{{"x": "{next(marks)}{ending}', which=which)["tool_calls"][0] for which in range(self.calls)]
+        asking = said("assistant", "Aside." if self.text else "") | reasoning | {"tool_calls": calls}
+        return [asking, *(result(next(marks), which=which) for which in range(self.results))]
+
+
+def samples(*shapes: Shape, start: int = 0) -> list[list[Message]]:
+    marks = (f"Qz{number}z" for number in itertools.count(start))
+    return [shape.sample(marks) for shape in shapes]
+
+
+def shows_marks(prompt: str, messages: Sequence[Message]) -> bool:
+    """Whether the prompt has all the marks of made-up messages, in order."""
+    leading = list(itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages))
+    places = [prompt.find(mark) for mark in _marks(messages[len(leading) :])]
+    # A template may move the system text to the last message, and only if that is the user's.
+    has_system = messages[-1]["role"] != "user" or all(mark in prompt for mark in _marks(leading))
+    return has_system and -1 not in places and places == sorted(places)
+
+
+def steps(messages: Sequence[Message]) -> Iterator[tuple[int, list[Message]]]:
+    """Each with the index of its first message. A result beyond the number of calls is a step of its own."""
+    start = 0
+    while start < len(messages):
+        end, most = start + 1, min(start + 1 + len(calls_of(messages[start])), len(messages))
+        while end < most and messages[end]["role"] == "tool":
+            end += 1
+        yield start, list(messages[start:end])
+        start = end
+
+
+def calls_of(message: Message) -> list[JSON]:
+    return message.get("tool_calls") or [] if message["role"] == "assistant" else []
+
+
+def paired(step: Sequence[Message]) -> list[tuple[JSON, Message | None]]:
+    """Each call with its result: the one that has its id, or else the next that answers no other call."""
+    calls, spare = calls_of(step[0]), list(step[1:])
+
+    def take(identity: str | None) -> Message | None:
+        found = (index for index, one in enumerate(spare) if one.get("tool_call_id") == identity)
+        return None if (index := next(found, None)) is None else spare.pop(index)
+
+    named = [take(one.get("id")) for one in calls]
+    return [(one, answer or (spare.pop(0) if spare else None)) for one, answer in zip(calls, named, strict=True)]
+
+
+def is_whole(function: JSON) -> bool:
+    try:
+        return isinstance(function["arguments"], dict) or isinstance(orjson.loads(function["arguments"]), dict)
+    except orjson.JSONDecodeError:
+        return False
+
+
+def _marks(messages: Sequence[Message]) -> list[str]:
+    texts = (text_of(message) + str(calls_of(message)) for message in messages)
+    return _MARK.findall(" ".join(texts))
