@@ -5,20 +5,24 @@ from warmslot_plugins.affinity import Affinity
 from warmslot_plugins.canonicalize import Canonicalize
 from warmslot_plugins.control_tokens import ControlTokens
 from warmslot_plugins.fair_share import FairShare
+from warmslot_plugins.files import Files
 from warmslot_plugins.images import Images
 from warmslot_plugins.loop_guard import LoopGuard
 from warmslot_plugins.ollama import Ollama
 from warmslot_plugins.overflow import Overflow
 from warmslot_plugins.parameters import Parameters
+from warmslot_plugins.repair import Repair
 from warmslot_plugins.tool_calls import ToolCalls
 from warmslot_plugins.volatile_text import VolatileText
 
 # Hooks are called in this order. Each plugin counts on those above it having had their say.
 BUILT_IN: dict[str, type[Plugin]] = {
     "parameters": Parameters,
+    "files": Files,
     "images": Images,
     "volatile_text": VolatileText,
     "canonicalize": Canonicalize,
+    "repair": Repair,
     "overflow": Overflow,
     "loop_guard": LoopGuard,
     "tool_calls": ToolCalls,

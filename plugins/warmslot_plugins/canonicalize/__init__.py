@@ -16,6 +16,7 @@ from warmslot.plugin import (
     Plugin,
     Prompt,
     Request,
+    RequestError,
     Settings,
     Thread,
     Turn,
@@ -23,7 +24,7 @@ from warmslot.plugin import (
     reasoning_of,
     text_of,
 )
-from warmslot_plugins.canonicalize import forms, roles
+from warmslot_plugins.canonicalize import forms, last_resorts, roles
 from warmslot_plugins.canonicalize.probe import PLACEHOLDER, TemplateProbe
 from warmslot_plugins.canonicalize.splice import Gap, RawReply, keeps_messages, splice, squash
 
@@ -76,6 +77,7 @@ class Canonicalize(Plugin):
     @hook
     def model_started(self, model: Model) -> None:
         self._probe = TemplateProbe(model)
+        self._repair = roles.HistoryRepair(self._probe, self.storage)
 
     @hook
     async def rewrite_request(self, request: Request) -> None:
@@ -83,7 +85,7 @@ class Canonicalize(Plugin):
             return
         forms.restore_tools(request, self.storage)
         if self.settings.repair_roles:
-            request.messages[:] = await roles.repaired(request.messages, self._probe)
+            await self._repair.repair_steps(request)
         history = _without_prefill(request.messages)
         thread = await self._memory.recall_for(request, history)
         start = thread.turns[-1].index + 1 if thread.turns else 0
@@ -97,6 +99,13 @@ class Canonicalize(Plugin):
             progress.add(history[turn.index], turn.data)
             if turn.data["reasoning"]:
                 await self._give_reasoning(history[turn.index], turn.data, progress)
+        if self.settings.repair_roles:
+            await self._repair.fit_ids(request)  # Last, as `forms` puts back the ids that were first seen.
+
+    @hook
+    async def repair_request(self, request: Request, error: RequestError, model: Model) -> bool | None:
+        is_ours = self.settings.repair_roles and error.code == "invalid_prompt"
+        return (is_ours and await last_resorts.repair(request, model)) or None
 
     @hook
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> Prompt | None:
@@ -171,7 +180,10 @@ class Canonicalize(Plugin):
             *(results or [{"role": "user", "content": PLACEHOLDER}]),
         ]
         body = {key: value for key, value in request.body.items() if key not in _PREFILL_FIELDS}
-        prompt = await model.prompt(replace(request, body=body | {"messages": messages}, notes={}))
+        foreseen = replace(request, body=body | {"messages": messages}, notes={})
+        if self.settings.repair_roles:
+            await self._repair.fit_ids(foreseen)
+        prompt = await model.prompt(foreseen)
         known, found, _ = prompt.text.partition(PLACEHOLDER)
         # A space would become part of the next message's first token.
         return known.rstrip(" ") if found else None

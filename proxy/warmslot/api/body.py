@@ -6,13 +6,22 @@ from typing import Any
 import orjson
 from aiohttp import web
 
+from warmslot.api.surrogates import without_broken_characters
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.validation.fields import MAX_DEPTH, invalid, is_too_deep
 
 
-async def read_json(http: web.Request, limit: int) -> JSON:
-    return parse_json(await _read(http, limit))
+async def read_json(http: web.Request, limit: int, notes: JSON | None = None) -> JSON:
+    data = await _read(http, limit)
+    try:
+        return parse_json(data)
+    except RequestError as error:
+        if error.code != "invalid_json" or "surrogate" not in error.message:
+            raise
+    if notes is not None:
+        notes["repaired"] = {"characters_replaced": ["body"]}
+    return parse_json(without_broken_characters(bytes(data)))
 
 
 async def read_body(http: web.Request, limit: int) -> Any:

@@ -36,6 +36,9 @@ class HttpCall:
     named: object = None
     """The body's `model`, which a dialect may take out of it."""
 
+    notes: JSON = field(default_factory=dict)
+    """What the client should be told of how its body was read."""
+
     @property
     def scope(self) -> str:
         return scope_of(self.caller, self.http.headers)
@@ -63,13 +66,15 @@ class HttpCall:
 
     async def json(self) -> JSON:
         if self.body is None:
-            self.body = await read_json(self.http, self.engine.setup.config.limits.body)
+            self.body = await read_json(self.http, self.engine.setup.config.limits.body, self.notes)
             self.named = self.body.get("model")
         return self.body
 
     def origin(self) -> Request:
         """A request that says who is asking, and nothing else yet."""
-        return Request(body={}, scope=self.scope, caller=self.caller, id=self.id, headers=self.http.headers)
+        return Request(
+            body={}, scope=self.scope, caller=self.caller, id=self.id, headers=self.http.headers, notes=self.notes
+        )
 
     def record_of(self, refusal: RequestError) -> Record:
         return Record(

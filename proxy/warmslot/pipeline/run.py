@@ -19,7 +19,7 @@ from warmslot.validation.options import take_options
 async def run(ctx: RequestContext, backend: Backend) -> None:
     """The client is answered in `generate`, and may leave at any time, so this runs in a task of its own.
 
-    The loop goes round again for a retry, for a forced answer, and for each further batch of a pooling request.
+    The loop goes round again for a retry, a repair or a forced answer, and for each further batch of a pooling request.
     """
     async with backend.conversations.in_order(ctx):
         backend = await backend.route(ctx)
@@ -34,7 +34,9 @@ async def run(ctx: RequestContext, backend: Backend) -> None:
                     finally:
                         await settle(ctx, ctx.lease, backend.model)
             except RequestError as error:
-                if not (await backend.may_retry(ctx, error) or forced_answer.do_without(ctx, error)):
+                if await backend.may_retry(ctx, error) or forced_answer.do_without(ctx, error):
+                    continue
+                if not await backend.model.repair(ctx.request, error):
                     raise explained(error, ctx.endpoint) from None
 
 

@@ -64,7 +64,7 @@ async def _count_tokens(call: HttpCall, dialect: Dialect) -> int:
             if isinstance(backend, LocalBackend):
                 await model.hooks.run("rewrite_request", take_options, request=request, model=model)
                 correction = await _media_correction(backend.model, request)
-            return await model.count_tokens(request, await model.prompt(request)) + correction
+            return await model.count_tokens(request, await model.repaired_prompt(request)) + correction
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
