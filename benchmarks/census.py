@@ -14,7 +14,7 @@ from warmslot.cli.template_check.check import Finding, Mode, check_template
 from warmslot.cli.template_check.scenarios import SCENARIOS
 from warmslot.errors import SetupError
 
-LEGEND = f"Each cell: tokens waited for beyond the new turns' own, as {' / '.join(Mode)}. `!` is a wrong reply."
+LEGEND = f"Each cell: tokens waited for beyond the new turns' own, as {' / '.join(Mode)}. `!`: wrong or refused."
 
 
 def main() -> None:
@@ -50,13 +50,16 @@ def totals(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def exceptions(census: Mapping[str, Sequence[Finding]]) -> Iterator[str]:
-    """Every case that was not played, or that `keep_reasoning` or a pause does not mend."""
+    """Every case that was not played, was refused, or that `keep_reasoning` or a pause does not mend."""
     for name, findings in census.items():
         causes: dict[str, list[str]] = {}
         for finding in findings:
             if finding.skipped:
                 causes.setdefault(f"not played: {finding.skipped}", []).append(finding.scenario.key)
-            elif modes := [mode for mode in (Mode.KEEP, Mode.PAUSE) if finding.excess[mode] != 0]:
+                continue
+            for mode, refusal in finding.refusals.items():
+                causes.setdefault(f"refused ({mode}): {refusal}", []).append(finding.scenario.key)
+            if modes := [mode for mode in (Mode.KEEP, Mode.PAUSE) if finding.excess[mode] != 0]:
                 cause = f"waits with {' and '.join(modes)}: {', '.join(finding.drifts)}"
                 causes.setdefault(cause, []).append(finding.scenario.key)
         yield from (f"- {name} ({', '.join(keys)}): {cause}" for cause, keys in causes.items())

@@ -13,12 +13,21 @@ import yaml
 
 from warmslot.backends.local.launcher import environment
 from warmslot.cli.template_check import scripted_model
-from warmslot.cli.template_check.reply_search import Conversation, Step, UnplayableError, says, search_replies
+from warmslot.cli.template_check.reply_search import (
+    Conversation,
+    Step,
+    UnguessedError,
+    UnplayableError,
+    cause_of,
+    says,
+    search_replies,
+)
 from warmslot.cli.template_check.scenarios import SCENARIOS, Scenario
 from warmslot.config_loader import ConfigSource
 from warmslot.errors import SetupError
 from warmslot.llamacpp.binary import command_of
 from warmslot.llamacpp.client import Client
+from warmslot.llamacpp.errors import UpstreamError
 from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON
@@ -46,12 +55,18 @@ class Finding:
     scenario: Scenario
 
     skipped: str | None = None
-    """Why the scenario does not apply."""
+    """Why the scenario was not played."""
+
+    may_apply: bool = False
+    """Whether that is a limit of this check, rather than of the template."""
 
     drifts: list[str] = field(default_factory=list)
 
     excess: dict[Mode, int | None] = field(default_factory=dict)
     """Tokens waited for beyond each new turn's own. None if a reply did not come back as it was spoken."""
+
+    refusals: dict[Mode, str] = field(default_factory=dict)
+    """Why, where a request was refused. The excess is None there too."""
 
 
 async def check_template(template: str, llama_server: Path, scenarios: Sequence[Scenario] = SCENARIOS) -> list[Finding]:
@@ -65,10 +80,14 @@ async def _examine(scenario: Scenario, bare: Client, proxy: Client) -> Finding:
     try:
         steps = await search_replies(scenario, bare)
     except UnplayableError as reason:
-        return Finding(scenario, skipped=str(reason))
-    drifts = list(dict.fromkeys(step.drift for step in steps if step.drift))
-    excess = {mode: await _play(scenario, steps, mode, bare if mode is Mode.BARE else proxy) for mode in Mode}
-    return Finding(scenario, drifts=drifts, excess=excess)
+        return Finding(scenario, skipped=str(reason), may_apply=isinstance(reason, UnguessedError))
+    finding = Finding(scenario, drifts=list(dict.fromkeys(step.drift for step in steps if step.drift)))
+    for mode in Mode:
+        try:
+            finding.excess[mode] = await _play(scenario, steps, mode, bare if mode is Mode.BARE else proxy)
+        except UpstreamError as error:
+            finding.excess[mode], finding.refusals[mode] = None, cause_of(error)
+    return finding
 
 
 async def _play(scenario: Scenario, steps: Sequence[Step], mode: Mode, client: Client) -> int | None:

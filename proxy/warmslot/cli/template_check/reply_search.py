@@ -3,12 +3,14 @@
 The template suggests a few spellings. The one that counts is the first that the server parses back.
 """
 
+import contextlib
 import json
 from dataclasses import dataclass, replace
 
 from warmslot.cli.template_check import scripted_model
 from warmslot.cli.template_check.scenarios import Line, Scenario
 from warmslot.cli.template_check.spelling import spellings
+from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.plugin import JSON, Message, reasoning_of, text_of
@@ -20,6 +22,10 @@ _SYSTEM = {"role": "system", "content": "You plan trips."}
 
 class UnplayableError(Exception):
     """The scenario does not apply to the template. The message says why."""
+
+
+class UnguessedError(UnplayableError):
+    """The scenario may well apply, but how the model would spell a reply was not found."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +75,28 @@ def says(reply: Message, line: Line) -> bool:
 async def search_replies(scenario: Scenario, server: Client) -> list[Step]:
     """`server` must render a last assistant message as a whole turn, not as a prefill."""
     try:
-        if scenario.thinking:
-            try:
-                return await _Rehearsal(scenario, server).run(scenario.lines)
-            except UnplayableError:
-                if not scenario.has_calls:
-                    raise
-        return await _Rehearsal(scenario, server).run(tuple(replace(line, reasoning="") for line in scenario.lines))
+        return await _search(scenario, server)
     except UpstreamError as error:
-        raise UnplayableError(f"the server refuses it: {error.message.strip().splitlines()[-1][:120]}") from None
+        # Some templates refuse the ids that the server makes. Warmslot gives them short ones.
+        with contextlib.suppress(UpstreamError):
+            return await _search(scenario, server, short_ids=True)
+        raise UnplayableError(f"the server refuses it: {cause_of(error)}") from None
+
+
+def cause_of(error: RequestError) -> str:
+    """A template's refusal comes after a trace."""
+    return error.message.strip().splitlines()[-1].removeprefix("Error: ").removeprefix("Jinja Exception: ")[:120]
+
+
+async def _search(scenario: Scenario, server: Client, *, short_ids: bool = False) -> list[Step]:
+    if scenario.thinking:
+        try:
+            return await _Rehearsal(scenario, server, short_ids).run(scenario.lines)
+        except UnplayableError:
+            if not scenario.has_calls:
+                raise
+    lines = tuple(replace(line, reasoning="") for line in scenario.lines)
+    return await _Rehearsal(scenario, server, short_ids).run(lines)
 
 
 @dataclass(frozen=True)
@@ -89,8 +108,9 @@ class _Said:
 
 
 class _Rehearsal:
-    def __init__(self, scenario: Scenario, server: Client) -> None:
+    def __init__(self, scenario: Scenario, server: Client, short_ids: bool) -> None:
         self._key = scenario.key
+        self._short_ids = short_ids
         self._server = server
         self._conversation = Conversation(scenario)
         self._faithful = Conversation(replace(scenario, client=dict))
@@ -103,6 +123,8 @@ class _Rehearsal:
             prompt = await self._render(self._conversation.body(text))
             new_tokens = _tokens_after(last, await self._render(self._faithful.body(text))) if last else 0
             steps.append(Step(line, text, new_tokens, _drift(last, prompt) if last else None))
+            for index, call in enumerate(reply.get("tool_calls", ()) if self._short_ids else ()):
+                call["id"] = str(index) * 9
             self._conversation.add(text, reply)
             self._faithful.add(text, reply)
             last = _Said(line, text, prompt, raw)
@@ -126,7 +148,8 @@ class _Rehearsal:
         if any(city not in unreasoned for city in line.cities):
             raise UnplayableError("the template does not show these calls")
         what = "calls" if line.cities else "reasoning" if line.reasoning else "reply"
-        raise UnplayableError(f"the server parses no {what} for this template")
+        problem = f"the server parsed none of the guesses at how this model spells its {what}"
+        raise UnguessedError(problem if line.reasoning in whole else f"this reasoning is not shown, and {problem}")
 
     async def _after_cue(self, *reply: Message) -> str:
         body = self._conversation.body(_CUE_HERE, *reply) | {"add_generation_prompt": not reply}

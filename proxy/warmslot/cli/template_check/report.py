@@ -20,21 +20,30 @@ def report(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _verdict(finding: Finding) -> Iterator[str]:
-    excess = finding.excess
+    excess, refusals = finding.excess, finding.refusals
     if finding.skipped:
-        yield f"Does not apply: {finding.skipped}."
-    elif failed := [mode for mode in Mode if excess[mode] is None]:
-        yield f"A reply did not come back as it was spoken ({', '.join(failed)})."
-    elif not any(excess.values()):
+        yield f"{'Not checked' if finding.may_apply else 'Does not apply'}: {finding.skipped.rstrip('.!')}."
+        return
+    if not any(tokens != 0 for tokens in excess.values()):
         yield "Keeps its prefix."
-    else:
+        return
+    if refusal := refusals.get(Mode.BARE):
+        yield f"A bare server refuses a later turn: {refusal}"
+    elif excess[Mode.BARE]:
         causes = "; ".join(finding.drifts) or "text before the new turn changes"
         yield f"Breaks: {causes}. A bare server evaluates {excess[Mode.BARE]} bytes again."
-        yield f"Warmslot {_remedy(excess)}"
+    elif excess[Mode.BARE] == 0:
+        yield "Keeps its prefix on a bare server."
+    if wrong := [mode for mode in Mode if excess[mode] is None and mode not in refusals]:
+        yield f"A reply did not come back as it was spoken ({', '.join(wrong)})."
+    if ours := [cause for mode, cause in refusals.items() if mode is not Mode.BARE]:
+        yield f"Warmslot refuses a later turn: {ours[0]}"
+    elif not set(wrong) - {Mode.BARE}:
+        yield f"Warmslot {'repairs the history, and ' * bool(refusal)}{_remedy(excess)}"
 
 
 def _remedy(excess: dict[Mode, int | None]) -> str:
-    if not excess[Mode.NO_PAUSE]:
+    if not (excess[Mode.NO_PAUSE] or excess[Mode.PAUSE]):
         return "keeps the text that the slot holds. No pause is needed."
     keep = "" if excess[Mode.KEEP] else " `keep_reasoning: true` needs no pause."
     if not excess[Mode.PAUSE]:

@@ -35,5 +35,6 @@ def _unclosed(line: Line, turn: str) -> Iterator[str]:
         yield turn[:last].removesuffix(line.content.partition(line.last_words)[0]) + line.content
         return
     # Only the parser can tell a call's closing markup from the turn's.
-    ends = [marker.start() for marker in _MARKER.finditer(turn, last)]
-    yield from (turn[:end].rstrip() for end in [*reversed(ends), len(turn)])
+    markers = list(_MARKER.finditer(turn, last))[::-1]
+    ends = [*(marker.start() for marker in markers), len(turn), *(marker.end() for marker in markers)]
+    yield from (turn[:end].rstrip() for end in ends)
