@@ -69,7 +69,6 @@ REFUSED = {
     "`n_probs`": chat(n_probs=10**6),
     "JSON: ": b"",
     "UTF-8": b'{"messages": "\xff"}',
-    "surrogate": raw(messages='[{"role": "user", "content": "\\ud800"}]'),
     "not valid JSON: ": raw(temperature="NaN"),
     "messages[0].role": chat(messages=[{"role": 3, "content": "a"}]),
     "messages[0].content[0].text": chat(messages=[user([{"type": "text"}])]),

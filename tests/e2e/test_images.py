@@ -115,6 +115,8 @@ def test_the_response_names_the_model_that_answered(warmslot):
     assert warmslot.chat([user("Hi")], model="chat")["model"] == "chat"
     assert {event["model"] for event in warmslot.events(CHAT, SCORED | {"messages": [showing(A)]})} == {"see"}
     assert warmslot.ok("/completion", SCORED | {"prompt": "", "image_data": IMAGE_DATA})["model"] == "see"
+    later = warmslot.chat([showing(A), SAID, user("Thanks.")], model="chat", **SCORED)
+    assert (later["model"], later["warmslot"]) == ("chat", {"repaired": {"left_out": ["messages[0].content[0]"]}})
 
 
 @pytest.mark.parametrize(
@@ -177,7 +179,7 @@ def test_streams_flow_while_a_large_photograph_is_prepared_and_a_later_turn_does
     inline = [showing(part(uri(data)), "What is it?")]
     assert warmslot.chat(inline, grammar=SCORED["grammar"])["warmslot"] == {"images_decoded": 1}
     for opening in (messages, inline):
-        later = warmslot.chat([*opening, SAID, user("More?")], grammar=SCORED["grammar"])
+        later = warmslot.chat([*opening, SAID, user("More?")], model="see", grammar=SCORED["grammar"])
         assert "warmslot" not in later
         assert reused(later) >= first.result()["usage"]["prompt_tokens"]
 
