@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -100,7 +100,7 @@ def _on_every_kind(run: Run, workloads: Iterable[str]) -> str:
 
 
 def _time(run: Run) -> str:
-    results: dict[str, list[Result]] = {}
+    results: dict[str, Sequence[Result]] = {}
     for (model, name), best in TIMED.items():
         for runs in run.replay(model, {name: ["warmslot", best] * TIMED_RUNS}, run.threads).values():
             results[f"{name}, {model}"] = runs

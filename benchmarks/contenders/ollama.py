@@ -37,7 +37,7 @@ class Ollama(Contender):
         for threads, name in enumerate(rig.names, rig.threads):  # Equal models would share a runner, and never swap.
             lines = [f"FROM {rig.model.weights()}", f'TEMPLATE """{CHATML}"""', f"PARAMETER num_thread {threads}"]
             (self.folder / "Modelfile").write_text("\n".join(lines))
-            create = [ollama_program(), "create", name]
+            create = [str(ollama_program()), "create", name]
             subprocess.run(create, cwd=self.folder, env=self._env, check=True, capture_output=True)
 
     def chat(self, body: JSON, session: str) -> JSON | None:
