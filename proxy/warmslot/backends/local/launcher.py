@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import orjson
 import xxhash
 
+from warmslot.backends.local.fingerprint import Fingerprint, LaunchFiles
+from warmslot.checksums import digest
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError, SetupError
-from warmslot.file_watch import stamps_of
 from warmslot.llamacpp import sizing, wrapper
 from warmslot.llamacpp.advice import Machine, advice
 from warmslot.llamacpp.binary import Binary, command_of
@@ -23,6 +23,7 @@ from warmslot.llamacpp.devices import placements, usable_cores, uses_gpu
 from warmslot.llamacpp.flags import ENCODER_FLAGS, UserFlags, number_of, value_of
 from warmslot.llamacpp.layout import Layout
 from warmslot.llamacpp.process import Command
+from warmslot.llamacpp.runtime_folder import RuntimeFolder
 from warmslot.llamacpp.self_test import SHORT, SelfTest
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import Launch
@@ -35,7 +36,6 @@ PROBE_TOKENS = 48
 CPU_BATCH = 128
 WINDOW_SLACK = 320
 """A sliding-window cache keeps a micro-batch more than its window, rounded up to 256."""
-_THREAD_FLAGS = ("-t", "--threads", "-tb", "--threads-batch")
 _KV_TYPE_FLAGS = ("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
 QUANTIZED_KV = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"]
 
@@ -44,7 +44,7 @@ QUANTIZED_KV = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"]
 class RuntimePaths:
     """Where servers run."""
 
-    runtime: Path
+    runtime: RuntimeFolder
     snapshots: Path
     state: Path | None
     cache_memory: int
@@ -64,8 +64,7 @@ class RunningServers:
     fingerprint: str
     """Equal for servers whose snapshots mean the same."""
 
-    former_fingerprint: str
-    """What the first release filed those snapshots under."""
+    identity: Fingerprint
 
     layout: Layout
     template: str | None
@@ -83,12 +82,13 @@ class RunningServers:
     """How the servers leave the machine's speed unused."""
 
     @property
-    def has_changed_build(self) -> bool:
-        """Whether a server that was started again turned out to be another build."""
-        return any(server.build != self.capabilities.build for server in self.servers)
+    def has_changed(self) -> bool:
+        """Whether a server was started from other files, or turned out to be another build, than `fingerprint` says."""
+        return any(server.has_other_files or server.build != self.capabilities.build for server in self.servers)
 
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop() for server in self.servers))
+        await self.identity.close()
 
 
 def environment(extra: Mapping[str, str]) -> dict[str, str]:
@@ -113,10 +113,11 @@ class Launcher:
         self._kv_args: list[str] = []
         self._advice: list[str] = []
         self._launched_as: str | None = None
+        self._template_files: dict[Path, bytes] = {}
 
     def can_launch_again(self, binary: Path) -> bool:
         """Whether no file has changed since its last launch."""
-        return binary == self._binary.path and self._launched_as == self._fingerprint()
+        return binary == self._binary.path and self._launched_as == self._files().by_version
 
     async def suits(self, hooks: HookRunner) -> bool:
         """Whether other plugins would have had the servers started just as they were."""
@@ -126,7 +127,7 @@ class Launcher:
         config, gpus = self._config, self._binary.gpus
         self._launch = await self._configured(hooks)
         self._placements = placements(config.replicas, gpus, config.devices, self._launch.args, usable_cores())
-        self._template_args = self._write_template()
+        self._template_args = self._plan_template()
         if not self._launched_as and self._gains_by_quantized_kv:
             self._kv_args = QUANTIZED_KV
             with contextlib.suppress(SetupError):  # Not every model's heads divide into blocks of 32.
@@ -141,9 +142,11 @@ class Launcher:
         return await self._launch_servers()
 
     async def _launch_servers(self) -> RunningServers:
-        files = self._fingerprint()
-        stored = CapabilitiesFile(self._site.state, _digest(files, self._launch.template, bool(self._template_args)))
+        self._identity = identity = Fingerprint(files := self._files(), self._site.state)
+        key = digest(files.by_date, self._metadata, self._launch.template, bool(self._template_args))
+        stored = CapabilitiesFile(self._site.state, key)
         async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(identity.close)
             capabilities = stored.read() or Capabilities()
             first = await self._start(0, capabilities, on_failure)
             if not self._launched_as:
@@ -157,13 +160,13 @@ class Launcher:
                     first = await self._restart(first, capabilities, on_failure)
             others = [await self._start(n, capabilities, on_failure) for n in range(1, self._config.replicas)]
             on_failure.pop_all()
-        self._launched_as = files
+        self._launched_as = files.by_version
         return RunningServers(
             servers=[first, *others],
             capabilities=self._with_flags(capabilities),
             capabilities_file=stored,
-            fingerprint=_digest(files, first.build),
-            former_fingerprint=files,
+            fingerprint=identity.settle(first.build),
+            identity=identity,
             layout=self._layout,
             template=self._launch.template,
             marker=first.props.get("media_marker", "<__media__>"),
@@ -229,9 +232,8 @@ class Launcher:
         argv += self._placements[number]
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
         log_file = self._site.folder / self._flags.log_file if self._flags.log_file else None
-        server = Server(
-            name, Command(argv, env, self._site.folder, log_file), self._site.runtime, self._config.hang_seconds
-        )
+        command = Command(argv, env, self._site.folder, log_file, self._prepare, self._identity.files.have_changed)
+        server = Server(name, command, self._site.runtime.path, self._config.hang_seconds)
         on_failure.push_async_callback(server.stop)
         await server.start()
         return server
@@ -295,7 +297,7 @@ class Launcher:
             return flags.template if "{" in flags.template else None
         return self._metadata.get("tokenizer.chat_template")
 
-    def _write_template(self) -> list[str]:
+    def _plan_template(self) -> list[str]:
         template, flags = self._launch.template, self._flags
         if template is None:
             return ["--chat-template", flags.template] if flags.template else []
@@ -303,23 +305,21 @@ class Launcher:
         is_models_own = template == self._metadata.get("tokenizer.chat_template")
         if is_models_own and ("tokenizer.chat_template.tool_use" in self._metadata or "{" not in template):
             return []
-        path = self._site.runtime / f"{xxhash.xxh3_64_hexdigest(template.encode())}.jinja"
-        path.write_text(wrapper.wrap(template) if self._uses_jinja else template, "utf-8")
+        path = self._site.runtime.path / f"{xxhash.xxh3_64_hexdigest(template.encode())}.jinja"
+        self._template_files = {path: (wrapper.wrap(template) if self._uses_jinja else template).encode()}
         return ["--chat-template-file", str(path)]
 
-    def _fingerprint(self) -> str:
-        """Changes with the binary, its libraries, any file that the flags name, and any flag but threads."""
-        args = self._model_args()
-        pairs = zip(["", *args], args, strict=False)
-        words = [word for before, word in pairs if word not in _THREAD_FLAGS and before not in _THREAD_FLAGS]
-        binary = self._binary.path.resolve()
-        named = [self._site.folder / part.split(":")[0] for word in words for part in {word, *word.split(",")}]
-        libraries = [
-            path for folder in (binary.parent, binary.parent.parent / "lib") for path in folder.glob("libllama.*")
-        ]
-        files = stamps_of(filter(os.path.isfile, {binary, *self.weights.parts, *libraries, *named}))
-        stamps = sorted((str(path), stamp.size, stamp.modified) for path, stamp in files.items() if stamp)
-        return _digest(words, sorted(self._launch.env.items()), stamps)
+    def _prepare(self) -> None:
+        """Make what a server needs in the runtime folder, which may have been emptied since the last start."""
+        self._site.runtime.make()
+        self._site.snapshots.mkdir(mode=0o700, exist_ok=True)
+        for path, text in self._template_files.items():
+            if not path.exists() or path.read_bytes() != text:  # Another replica may be reading it.
+                path.write_bytes(text)
+
+    def _files(self) -> LaunchFiles:
+        env, parts = self._launch.env, self.weights.parts
+        return LaunchFiles(self._binary.path, self._model_args(), env, parts, self._site.folder)
 
     async def _self_test(self, server: Server, stored: CapabilitiesFile) -> Capabilities:
         window = self._metadata.get(f"{self._metadata.get('general.architecture')}.attention.sliding_window")
@@ -334,7 +334,3 @@ class Launcher:
         if test.is_conclusive:
             stored.write(capabilities)
         return capabilities
-
-
-def _digest(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts))
