@@ -1,5 +1,6 @@
 """`warmslot cache`."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 import typer
 
 from warmslot.cli.common import ConfigOption, reporting
+from warmslot.errors import SetupError
 
 app = typer.Typer(help="List or clear the snapshots and remembered replies on disk.", invoke_without_command=True)
 
@@ -48,22 +50,32 @@ def list_snapshots(context: typer.Context, config: ConfigOption = None, model: N
 @reporting
 def clear(context: typer.Context, config: ConfigOption = None, model: NameOption = None) -> None:
     """Remove the snapshots, and all that plugins have stored. Warmslot must not be running."""
+    import contextlib
     import shutil
+    import sqlite3
 
     from warmslot.engine.resources import locked
     from warmslot.llamacpp import capabilities
     from warmslot.plugin_manager.database import Database
+    from warmslot.provision import digests
     from warmslot.snapshots.disk import DiskTier
 
     with locked(_state(config or context.obj)) as state:
-        disk_tier = DiskTier(state)
-        snapshots = [snapshot for snapshot in disk_tier.open() if model in (None, snapshot.model)]
-        for snapshot in snapshots:
-            disk_tier.remove(snapshot)
-        database = Database(state, limit=0)
-        database.clear(model)
-        database.close()
-        shutil.rmtree(state / capabilities.FOLDER, ignore_errors=True)
+        try:
+            disk_tier = DiskTier(state)
+            snapshots = [snapshot for snapshot in disk_tier.open() if model in (None, snapshot.model)]
+            for snapshot in snapshots:
+                disk_tier.remove(snapshot)
+            if any(disk_tier.data(snapshot).exists() for snapshot in snapshots):
+                raise OSError("some snapshots can't be removed")
+            with contextlib.closing(Database(state, limit=sys.maxsize)) as database:
+                if not database.folder:
+                    raise OSError("the remembered replies can't be opened")
+                database.clear(model)
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(f"{state} was not cleared: {error}") from None
+        for folder in (capabilities.FOLDER, digests.FOLDER):
+            shutil.rmtree(state / folder, ignore_errors=True)
     typer.echo(f"Removed {len(snapshots)} snapshots, and the remembered replies.")
 
 

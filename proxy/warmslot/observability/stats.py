@@ -65,6 +65,8 @@ class Stats:
 
 
 class History:
+    """Times are monotonic: a wall clock that is set back would put the points out of order."""
+
     def __init__(self, now: float) -> None:
         self.started = now
         self.total = Sums()

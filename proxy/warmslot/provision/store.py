@@ -1,17 +1,19 @@
 """The record of what has been fetched, which lets a reference resolve with no network."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+import orjson
+
 from warmslot import paths
+from warmslot.checksums import verified, with_checksum
 from warmslot.config.reference import HubReference
 from warmslot.provision import drafts
 from warmslot.provision.files import staged
 
-# Raise this when receipts change shape, or when the converter's output changes in meaning.
+# Raise this when older receipts can no longer be read, or when the converter's output changes in meaning.
 FORMAT_VERSION = 1
 
 
@@ -42,7 +44,7 @@ class Receipt:
 
     def write(self, files: list[Path]) -> None:
         with staged(self.path) as scratch:
-            scratch.write_text(json.dumps({str(file): file.stat().st_size for file in files}))
+            scratch.write_bytes(with_checksum({str(file): file.stat().st_size for file in files}))
         if self._is_doubtful(files):
             self._confirmation.touch()
 
@@ -55,7 +57,7 @@ class Receipt:
     def files(self) -> list[Path]:
         """Whole or not."""
         with suppress(OSError, ValueError, TypeError):
-            return list(map(Path, json.loads(self.path.read_bytes())))
+            return list(_sizes_in(self.path))
         return []
 
     def remove(self) -> None:
@@ -77,10 +79,16 @@ def vouches_for(conversion: Path) -> bool:
     return any(_whole_files(receipt) == [conversion] for receipt in conversion.parent.glob("*.json"))
 
 
+def _sizes_in(receipt: Path) -> dict[Path, int]:
+    """Version 0.1.0 wrote no checksum. Damage to its receipts names a file that is not there, or a wrong size."""
+    fields = orjson.loads(data := receipt.read_bytes())
+    return {Path(name): size for name, size in dict(verified(data) if "value" in fields else fields).items()}
+
+
 def _whole_files(receipt: Path) -> list[Path] | None:
     try:
-        sizes = {Path(name): size for name, size in json.loads(receipt.read_bytes()).items()}
+        sizes = _sizes_in(receipt)
         whole = all(file.stat().st_size == size for file, size in sizes.items())
-    except (OSError, ValueError, AttributeError):
+    except (OSError, ValueError, AttributeError, TypeError):
         return None
     return list(sizes) if whole else None

@@ -1,7 +1,9 @@
 """The responses that `previous_response_id` can name."""
 
 import asyncio
+import contextlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import orjson
@@ -10,61 +12,70 @@ from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Message
 from warmslot.plugin_manager.database import Database
 from warmslot.validation.chat import MAX_MESSAGES
+from warmslot.validation.fields import invalid
 
 VERSION = 1
 LARGEST_SHARE = 8
 """One response may take this part of the database, so that it can't push all else out."""
 _OWNER = ":responses"
+_UNWRITABLE = "The database in `state_dir` can't be written to. Its disk may be full."
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_[0-9]+")
 
 
-@dataclass(frozen=True)
+@dataclass
 class ResponseStore:
-    """One scope's responses. Each holds only the messages that it added, so a conversation is kept once."""
+    """One call's view of its scope's responses. Each holds only the messages that it added."""
 
     database: Database
     scope: str
     database_limit: int
     history_limit: int
 
-    def put(self, response: JSON, question: bytes, answer: list[Message]) -> bool:
-        """`question` is the JSON of the new input messages. Returns whether the response fitted."""
+    hold: Callable[[int], None] = lambda size: None
+    """Told of the bytes that are read for a request, as those take memory just as its body does."""
+
+    _read_bytes: int = 0
+
+    def put(self, response: JSON, question: bytes, answer: list[Message]) -> str | None:
+        """`question` is the JSON of the new input messages. Returns why the response was not stored, if it was not."""
         value = orjson.dumps({"response": response, "question": orjson.Fragment(question), "answer": answer})
-        if fits := len(value) <= self.database_limit // LARGEST_SHARE:
-            self.database.write(self._owner, response["id"], VERSION, value)
-        return fits
+        if len(value) > self.database_limit // LARGEST_SHARE:
+            return "The input is too large for `cache.plugins`."
+        return None if self.database.write(self._owner, response["id"], VERSION, value) else _UNWRITABLE
 
     def get(self, identity: str) -> JSON:
-        if not (value := self._read(identity)):
+        if not (entry := self._read(identity)):
             raise RequestError(f"There is no response {identity[:100]!r}.", status=404, code="response_not_found")
-        response: JSON = orjson.loads(value)["response"]
+        response: JSON = entry["response"]
         return response
 
     def delete(self, identity: str) -> None:
         self.get(identity)
-        self.database.write(self._owner, identity, VERSION, None)
+        if not self.database.write(self._owner, identity, VERSION, None):
+            raise RequestError(f"It was not deleted. {_UNWRITABLE}", status=503, code="storage_failed", retry_after=5)
 
     def item(self, identity: str, param: str) -> JSON:
         """An output item. Its id holds its response's."""
         match = _ITEM_ID.fullmatch(identity)
-        value = self._read(f"resp_{match[1]}") if match else None
-        items: list[JSON] = orjson.loads(value)["response"]["output"] if value else []
-        if item := next((item for item in items if item["id"] == identity), None):
+        entry = self._read(f"resp_{match[1]}") if match else None
+        items: list[JSON] = entry["response"]["output"] if entry else []
+        if item := next((item for item in items if item.get("id") == identity), None):
+            self._count(len(orjson.dumps(item)), invalid(param, "and the references before it exceed `limits.body`"))
             return item
         raise RequestError(f"There is no stored item {identity[:100]!r}.", code="item_not_found", param=param)
 
     async def history(self, last: str) -> list[Message]:
         """The conversation up to and including a response, without any `instructions`."""
+        too_long = _forgotten(last, "ends a conversation that is longer than a request may be")
         turns: list[list[Message]] = []
-        identity, size = last, 0
+        identity, messages = last, 0
         while identity:
-            if not (value := self._read(identity)):
+            if not (entry := self._read(identity)):
                 raise _forgotten(last, "was not stored, or has been forgotten")
-            entry = orjson.loads(value)
             turns.append(entry["question"] + entry["answer"])
-            size += len(orjson.dumps(turns[-1]))
-            if size > self.history_limit or len(turns) > MAX_MESSAGES:
-                raise _forgotten(last, "ends a conversation that is longer than a request may be")
+            self._count(len(orjson.dumps(turns[-1])), too_long)
+            if (messages := messages + max(len(turns[-1]), 1)) > MAX_MESSAGES:
+                raise too_long
             identity = entry["response"]["previous_response_id"]
             await asyncio.sleep(0)  # There may be thousands, and other streams must go on.
         return [message for turn in reversed(turns) for message in turn]
@@ -73,9 +84,24 @@ class ResponseStore:
     def _owner(self) -> tuple[str, str, str]:
         return "", _OWNER, self.scope
 
-    def _read(self, identity: str) -> bytes | None:
-        rows = self.database.read(self._owner, [identity]) if identity.isascii() else []
-        return next((value for _, version, value in rows if version == VERSION), None)
+    def _count(self, size: int, refusal: RequestError) -> None:
+        self._read_bytes += size
+        if self._read_bytes > self.history_limit:
+            raise refusal
+        self.hold(size)
+
+    def _read(self, identity: str) -> JSON | None:
+        """A value from the first release had no checksum when it was written, so its shape is checked too."""
+        for _, version, value in self.database.read(self._owner, [identity]) if identity.isascii() else ():
+            with contextlib.suppress(orjson.JSONDecodeError):
+                match entry := orjson.loads(value):
+                    case {
+                        "response": {"output": list(), "previous_response_id": str() | None},
+                        "question": list(),
+                        "answer": list(),
+                    } if version == VERSION:
+                        return dict(entry)
+        return None
 
 
 def _forgotten(identity: str, problem: str) -> RequestError:
