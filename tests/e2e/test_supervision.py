@@ -1,5 +1,6 @@
 """Starting, crashing and stopping."""
 
+import shutil
 import signal
 import socket
 import stat
@@ -154,3 +155,13 @@ def test_pasted_flags_keep_their_meaning(tmp_path):
         assert (status["context"], len(status["servers"][0]["slots"]), status["exact_prompts"]) == (512, 2, True)
         usage = warmslot.ok("/v1/chat/completions", {"messages": [user("river")], "ignore_eos": True})["usage"]
         assert (usage["prompt_tokens"], usage["completion_tokens"]) == (1, 3)
+
+
+def test_a_server_is_replaced_when_its_runtime_folder_is_removed(tmp_path):
+    with Warmslot(tmp_path, QUICK | {"slots": 1}) as warmslot:
+        shutil.rmtree(Path(flag(warmslot.servers()[0], "--host")).parent)
+        first, second = Conversation("first"), Conversation("second")
+        first.ask(warmslot)
+        second.ask(warmslot)
+        assert first.is_warm(warmslot)
+        assert (warmslot.status()["restarts"], warmslot.health()) == (1, 200)

@@ -1,5 +1,6 @@
 """Opening and closing what all models share: the state folder, the snapshots, the plugins' database, usage."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Iterator
@@ -14,7 +15,7 @@ from warmslot.backends.local.launcher import RuntimePaths
 from warmslot.config.schema import GB, Config
 from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import SetupError
-from warmslot.llamacpp.orphan_guard import runtime_folder
+from warmslot.llamacpp.runtime_folder import runtime_folder
 from warmslot.plugin_manager.database import Database
 from warmslot.snapshots.store import SnapshotStore
 from warmslot.usage.store import kept_usage
@@ -73,9 +74,9 @@ async def open_resources(setup: ResolvedConfig) -> AsyncIterator[Resources]:
                 raise SetupError(f"{error} Give this one a `state_dir` of its own.") from None
             log.warning("%s This one keeps its cache in memory; set `state_dir` to keep it on disk.", error)
         runtime = stack.enter_context(runtime_folder())
-        database = Database(state, config.cache.plugins)
+        database = await asyncio.to_thread(Database, state, config.cache.plugins)
         stack.callback(database.close)
-        store = SnapshotStore(runtime, state, memory=memory, disk=config.cache.disk)
+        store = SnapshotStore(runtime.path, state, memory=memory, disk=config.cache.disk)
         await store.open()
         stack.push_async_callback(store.close)
         site = RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,11 +10,11 @@ from typing import Any, TypeAlias
 import aiohttp
 import orjson
 
-from warmslot.llamacpp.errors import ServerLostError, UpstreamError
+from warmslot.llamacpp.errors import ServerLostError, UnreachableError, UpstreamError
 from warmslot.llamacpp.sse import EventParser
 from warmslot.llamacpp.views import SlotView
 from warmslot.plugin import JSON
-from warmslot.tasks import Interrupter
+from warmslot.tasks import Interrupter, give_way
 
 Headers: TypeAlias = Mapping[str, str] | None
 Listener: TypeAlias = Callable[[JSON], bool]
@@ -39,6 +40,12 @@ class Client:
         self._calls = Interrupter()
         self.progress = 0
         """Rises whenever the server's inference loop shows that it has moved on."""
+        self.renderings = 0
+        """Open calls that run no inference: the server renders or tokenizes on a thread of their own."""
+        self.slowest_rendering = 0.0
+        """In seconds."""
+        self.refused_since: float | None = None
+        """When the server began to refuse connections, if it has taken none since."""
 
     @property
     def open_calls(self) -> int:
@@ -54,9 +61,16 @@ class Client:
             return orjson.loads(await _read(response))
 
     async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
-        async with self._request(path, body, headers) as response:
-            answer = orjson.loads(await _read(response))
-        self.progress += not path.startswith(_WITHOUT_INFERENCE) or not self.open_calls
+        is_rendering, started = path.startswith(_WITHOUT_INFERENCE), time.monotonic()
+        self.renderings += is_rendering
+        try:
+            async with self._request(path, body, headers) as response:
+                answer = orjson.loads(await _read(response))
+        finally:
+            self.renderings -= is_rendering
+        if is_rendering:
+            self.slowest_rendering = max(self.slowest_rendering, time.monotonic() - started)
+        self.progress += not is_rendering or not self.open_calls
         return answer
 
     async def stream(self, path: str, body: JSON, listener: Listener, headers: Headers = None) -> None:
@@ -84,6 +98,7 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def _request(self, path: str, body: JSON | None, headers: Headers) -> AsyncIterator[aiohttp.ClientResponse]:
+        await give_way()
         if self._session.closed:
             raise ServerLostError("it has ended")
         method, data = ("GET", None) if body is None else ("POST", io.BytesIO(orjson.dumps(body)))
@@ -94,9 +109,14 @@ class Client:
                     method, self._url + path, data=data, headers=headers, allow_redirects=False
                 ) as got,
             ):
+                self.refused_since = None
                 if got.status != 200:
                     raise _refusal(got.status, await _read(got))
                 yield got
+        except aiohttp.ClientConnectorError as error:
+            if isinstance(error.os_error, ConnectionRefusedError | FileNotFoundError):
+                self.refused_since = self.refused_since or time.monotonic()
+            raise UnreachableError(type(error).__name__) from error
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise ServerLostError(type(error).__name__) from error
 
@@ -116,6 +136,7 @@ async def _read(response: aiohttp.ClientResponse) -> bytearray:
         answer += chunk
         if len(answer) > MAX_ANSWER_BYTES:
             raise ValueError("the answer is too long")
+    await give_way()
     return answer
 
 

@@ -5,17 +5,13 @@ ends, and the shell then acts. Unlike a parent-death signal, this works on macOS
 """
 
 import contextlib
-import os
-import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 # The guard stays in the command's process group, so the group's id can't have passed to anyone else.
 _GUARDED = 'exec 3<&0; (trap "" TERM; read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _SWEEPER = 'trap "" TERM HUP; read _; rm -rf -- "$1"'
-_SHARED_MEMORY = Path("/dev/shm")
 
 
 def guarded(command: Sequence[str]) -> list[str]:
@@ -24,13 +20,8 @@ def guarded(command: Sequence[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def runtime_folder() -> Iterator[Path]:
-    """A private folder that does not outlive this process. It is in memory where the system allows."""
-    parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
-    folder = Path(tempfile.mkdtemp(prefix="warmslot-", dir=parent))
+def removed_at_exit(folder: Path) -> Iterator[None]:
+    """Removes a folder when the block or this process ends."""
     sweeper = ["/bin/sh", "-c", _SWEEPER, "sweeper", str(folder)]
     with subprocess.Popen(sweeper, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        yield

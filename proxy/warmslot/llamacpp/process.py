@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,12 @@ class Command:
     env: Mapping[str, str]
     cwd: Path
     log_file: Path | None = None
+
+    prepare: Callable[[], None] = lambda: None
+    """Called before each start. It may raise OSError."""
+
+    has_other_files: Callable[[], bool] = lambda: False
+    """Whether a file that it loads has changed since the command was made."""
 
 
 @dataclass(frozen=True, slots=True)

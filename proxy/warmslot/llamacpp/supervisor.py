@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -25,6 +26,8 @@ BUSY_CPU_SHARE = 0.1
 BUSY_PATIENCE = 20
 """A server that is computing gets this many times as long. Some requests make it spin for ever, so not more."""
 LOADING_BYTES = 1024**2
+REFUSAL_SECONDS = 2
+"""On macOS a healthy server refuses connections too, for the moment in which its backlog is full."""
 
 
 class Server:
@@ -47,6 +50,8 @@ class Server:
         self.props: JSON = {}
         self.up = False
         self.restarts = 0
+        self.has_other_files = False
+        """Whether it has been started, or is about to be, from other files than at first."""
         self.failure: str | None = None
         """Why the latest restart failed."""
         self.on_change: Callable[[], None] = lambda: None
@@ -60,6 +65,11 @@ class Server:
     def build(self) -> str:
         """Of the running process. The program may be a script, behind which the binary changes unseen."""
         return str(self.props.get("build_info", ""))
+
+    @property
+    def is_unreachable(self) -> bool:
+        refused = self.client.refused_since
+        return not os.access(self.socket, os.F_OK) or bool(refused and time.monotonic() - refused > REFUSAL_SECONDS)
 
     async def start(self) -> None:
         await self._launch()
@@ -75,15 +85,38 @@ class Server:
             await self.process.stop()
 
     async def confirm(self) -> None:
-        """After a lost connection, give the news of the server's end a moment to arrive."""
-        if self.process and self.up:
-            await asyncio.wait([self.process.ended], timeout=1)
-            await asyncio.sleep(0)
+        """After a lost connection, give the news of the server's end a moment to arrive, or bring that end about."""
+        process, client = self.process, self.client
+        if not (process and self.up):
+            return
+        while client.refused_since and not (process.ended.done() or self.is_unreachable):
+            await asyncio.wait([process.ended], timeout=REFUSAL_SECONDS / 10)
+            await self._try_connection(client)
+        if not process.ended.done() and self.is_unreachable:
+            self.replace("can't be reached")
+        await asyncio.wait([process.ended], timeout=1)
+        await asyncio.sleep(0)
+
+    def replace(self, fault: str) -> None:
+        if self.process:
+            log.warning("%s: llama-server %s, and is being replaced.", self.name, fault)
+            self.process.kill()
+
+    @staticmethod
+    async def _try_connection(client: Client) -> None:
+        with contextlib.suppress(RequestError, TimeoutError):
+            async with asyncio.timeout(REFUSAL_SECONDS):
+                await client.get("/health")
 
     async def _launch(self) -> None:
         key, socket = secrets.token_urlsafe(24), self._runtime / f"{secrets.token_hex(4)}.sock"
         argv, env = [*self._command.argv, "--host", str(socket)], {**self._command.env, "LLAMA_API_KEY": key}
-        self.process = process = await Process.start(replace(self._command, argv=argv, env=env), self.log)
+        try:
+            self._command.prepare()
+            self.process = process = await Process.start(replace(self._command, argv=argv, env=env), self.log)
+        except OSError as error:
+            cause = f"{error.strerror or error}: {error.filename or self._runtime}"
+            raise SetupError(f"Model `{self.name}` did not start: {cause}") from None
         self.socket, self.client = socket, Client(socket, key)
         answering = asyncio.create_task(self._until_answering())
         hanging = asyncio.create_task(self._until_start_hangs(process))
@@ -125,7 +158,8 @@ class Server:
 
     async def _disconnect(self) -> None:
         await self.client.close()
-        self.socket.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.socket.unlink()
 
     async def _supervise(self) -> None:
         backoff = FIRST_BACKOFF
@@ -143,9 +177,10 @@ class Server:
             self.restarts += 1
             try:
                 await self._launch()
-            except (SetupError, OSError) as error:
+            except SetupError as error:
                 self._become(up=False, failure=str(error))
 
     def _become(self, *, up: bool, failure: str | None = None) -> None:
         self.up, self.failure = up, failure
+        self.has_other_files |= self._command.has_other_files()
         self.on_change()

@@ -7,6 +7,7 @@ import xxhash
 from cachetools import TTLCache
 
 from warmslot.errors import RequestError
+from warmslot.llamacpp.errors import ServerLostError, UnreachableError
 from warmslot.pipeline.context import RequestContext
 
 MAX_CRASHES = 3
@@ -27,7 +28,9 @@ class CrashTracker:
             message = f"llama-server died {MAX_CRASHES} times while it ran this request. Change the request."
             raise RequestError(message, status=422, code="request_crashes_server")
 
-    def record(self, ctx: RequestContext) -> None:
+    def record(self, ctx: RequestContext, error: ServerLostError) -> None:
+        if isinstance(error, UnreachableError):
+            return
         self._crashes[self._digests[ctx]] = self._crashes.get(self._digests[ctx], 0) + 1
         self.check(ctx)
 
