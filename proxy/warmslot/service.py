@@ -13,6 +13,7 @@ from typing import Any
 from aiohttp import web
 
 from warmslot.api.app import Api
+from warmslot.api.connections import Connections, raise_descriptor_limit
 from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
 from warmslot.backends.local.backend import LocalBackend
 from warmslot.backends.local.server_managed import ServerManagedBackend
@@ -30,6 +31,7 @@ from warmslot.tasks import in_daemon_thread
 log = logging.getLogger(__name__)
 
 BACKLOG = 2048
+READ_BUFFER_BYTES = 64 * 1024
 FIXED_KEYS = ("listen", "state_dir", "cache", "log_format")
 
 
@@ -70,20 +72,32 @@ class Service:
     @contextlib.asynccontextmanager
     async def _listening(self) -> AsyncIterator[None]:
         address = self._setup.config.listen
-        runner = web.AppRunner(Api(self.engine).app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
-        await runner.setup()
-        try:
+        runner = web.AppRunner(
+            Api(self.engine).app,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.5,
+            read_bufsize=READ_BUFFER_BYTES,
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            assert runner.server
+            connections = Connections(
+                runner.server, raise_descriptor_limit(), lambda: self._setup.config.limits.read_seconds
+            )
             try:
-                await web.TCPSite(runner, address.host, address.port, backlog=BACKLOG).start()
+                listener = await asyncio.get_running_loop().create_server(
+                    connections.accept, address.host, address.port, backlog=BACKLOG
+                )
             except OSError as error:
                 cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
                 raise SetupError(f"Can't listen on {address}: {cause}. Choose another with --listen.") from None
-            self.url = Address(address.host, runner.addresses[0][1]).url
+            stack.callback(listener.close)
+            self.url = Address(address.host, listener.sockets[0].getsockname()[1]).url
             log.info("Listening on %s", self.url)
             self._check_exposure()
             yield
-        finally:
-            await runner.cleanup()
 
     async def _start(self) -> None:
         if not (self._setup.config.models or self._setup.config.models_dir):

@@ -11,11 +11,13 @@ from aiohttp.typedefs import Handler
 from warmslot.api.auth import Keys, identify
 from warmslot.api.built_in import BuiltInRoutes
 from warmslot.api.call import HttpCall
+from warmslot.api.connections import serving
 from warmslot.api.cors import CorsRules
 from warmslot.api.dialects.messages import anthropic_error
 from warmslot.api.rate_limit import RateLimiter
 from warmslot.api.responses import as_request_error, as_response, error_response
 from warmslot.api.routing import RouteTable
+from warmslot.api.uploads import UPLOAD, BodyBudget
 from warmslot.engine.core import Engine
 from warmslot.engine.deployment import Commit
 from warmslot.errors import RequestError, openai_error
@@ -31,6 +33,7 @@ class Api:
         self._engine = engine
         self._built_in = BuiltInRoutes(engine)
         self._limiter = RateLimiter()
+        self._budget = BodyBudget()
         self._read_config()
         # Until the plugins have started, nobody can be authenticated, and only open routes answer.
         self._hooks: HookRunner | None = None
@@ -54,8 +57,10 @@ class Api:
         if self._engine.setup.config is not self._config:
             self._read_config()
         route, params = await self._routes.resolve(request)
+        call = HttpCall(self._engine, request, params, request[REQUEST_ID])
         try:
-            return as_response(await self._admit(HttpCall(self._engine, request, params, request[REQUEST_ID]), route))
+            with serving(request), self._budget.upload(request, self._config.limits) as request[UPLOAD]:
+                return as_response(await self._admit(call, route))
         except web.HTTPError as error:
             refusal = RequestError(f"{error.reason}: {request.method} {request.path[:100]}", status=error.status)
         except web.HTTPException:

@@ -6,13 +6,19 @@ from typing import Any
 import orjson
 from aiohttp import web
 
+from warmslot.api.uploads import UPLOAD
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
+from warmslot.tasks import give_way
 from warmslot.validation.fields import MAX_DEPTH, invalid, is_too_deep
+from warmslot.validation.json_size import JsonSize
+
+PIECE_BYTES = 256 * 1024
+"""A body is measured in pieces of this size, and other streams go on between them."""
 
 
 async def read_json(http: web.Request, limit: int) -> JSON:
-    return parse_json(await _read(http, limit))
+    return await http[UPLOAD].work(parse_json, await _read(http, limit))
 
 
 async def read_body(http: web.Request, limit: int) -> Any:
@@ -23,12 +29,15 @@ async def read_body(http: web.Request, limit: int) -> Any:
 async def _read(http: web.Request, limit: int) -> bytearray:
     if (http.content_length or 0) > limit:
         raise _too_large(limit)
-    data = bytearray()
+    data, size, upload = bytearray(), JsonSize(), http[UPLOAD]
     try:
-        while chunk := await http.content.readany():
-            data += chunk
-            if len(data) > limit:
-                raise _too_large(limit)
+        async with upload.arriving():
+            while piece := await http.content.read(PIECE_BYTES):
+                data += piece
+                if len(data) > limit:
+                    raise _too_large(limit)
+                upload.hold(len(piece) + size.add(piece))
+                await give_way()
     except web.RequestPayloadError:
         raise RequestError("The body can't be decoded as its headers say.", code="invalid_body") from None
     return data
@@ -44,6 +53,8 @@ def parse_json(data: bytes | bytearray) -> JSON:
             raise RequestError("The body is UTF-16. JSON must be sent as UTF-8.", code="invalid_json")
         body = orjson.loads(data[3:] if data.startswith(codecs.BOM_UTF8) else data)
     except orjson.JSONDecodeError as error:
+        if "memory" in error.msg.lower():  # orjson reports a failed allocation as a fault of the text.
+            raise MemoryError from None
         raise RequestError(f"The body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")

@@ -4,6 +4,8 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+import orjson
+
 from warmslot.plugin import JSON, Request
 from warmslot.validation.chat import check_chat, check_prompt
 from warmslot.validation.fields import invalid, levels, optional
@@ -12,7 +14,8 @@ from warmslot.validation.sampling import check_sampling
 
 MAX_CHOICES = 64
 MAX_COPIED_VALUES = 2**19
-"""Plugins change a body in place, so each choice gets a copy, and other requests wait while those are made."""
+MAX_COPIED_BYTES = 64 * 1024**2
+"""Plugins change a body in place, so each choice gets a copy, and then a prompt of its own."""
 
 
 def fan_out(body: JSON, origin: Request) -> list[Request]:
@@ -53,6 +56,8 @@ def _unshared(bodies: list[JSON]) -> list[JSON]:
     values = itertools.accumulate(sum(map(len, level)) for level in levels(others))
     if any(count > MAX_COPIED_VALUES for count in values):
         raise invalid("n", f"is too high for so large a request: its copies would hold over {MAX_COPIED_VALUES} values")
+    if any(size > MAX_COPIED_BYTES for size in itertools.accumulate(len(orjson.dumps(one)) for one in others)):
+        raise invalid("n", f"is too high for so large a request: its copies would take over {MAX_COPIED_BYTES} bytes")
     return [first, *map(_copy, others)]
 
 

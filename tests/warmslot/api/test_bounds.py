@@ -1,12 +1,23 @@
-"""The bounds on a body's depth, and on the work of making its choices."""
+"""The bounds on a body's depth and values, and on the work of making its choices."""
 
+import asyncio
+import resource
+import sys
+
+import orjson
+import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.dialects import parsed
+from warmslot import tasks
 from warmslot.api.body import parse_json
 from warmslot.api.dialects.openai import Chat, TextCompletion
+from warmslot.api.responses import as_request_error
 from warmslot.errors import RequestError
 from warmslot.validation.fields import MAX_DEPTH
+from warmslot.validation.json_size import MAX_LARGE_VALUES, MAX_VALUES, JsonSize
 
 
 @pytest.mark.parametrize(("opening", "closing"), [(b"[", b"]"), (b'{"a":', b"}")])
@@ -41,3 +52,63 @@ def test_many_choices_of_a_very_long_chat_are_refused():
     assert len(choices(4)) == 4
     with pytest.raises(RequestError, match="`n` is too high"):
         choices(64)
+
+
+def test_many_choices_of_a_very_long_text_are_refused():
+    with pytest.raises(RequestError, match="`n` is too high"):
+        parsed(Chat(), {"messages": [{"role": "user", "content": "a" * 2**21}], "n": 64})
+
+
+texts = st.text('a"\\,[{é', max_size=6)
+values = st.recursive(
+    st.integers(0, 99) | texts,
+    lambda inner: st.lists(inner, min_size=1, max_size=3) | st.dictionaries(texts, inner, min_size=1, max_size=3),
+    max_leaves=8,
+)
+
+
+def counts(value):
+    if not isinstance(value, dict | list):
+        return 1, int(isinstance(value, str))
+    members, large = zip(*map(counts, value.values() if isinstance(value, dict) else value), strict=True)
+    return 1 + sum(members), 1 + sum(large) + len(value) * isinstance(value, dict)
+
+
+@given(values, st.integers(1, 9))
+def test_values_are_counted_wherever_the_text_is_cut(value, step):
+    size, text = JsonSize(), orjson.dumps(value)
+    for start in range(0, len(text), step):
+        size.add(text[start : start + step])
+    assert (size.values, size.large_values) == counts(value)
+
+
+@pytest.mark.parametrize("text", [b"1," * MAX_VALUES, b"[]," * (MAX_LARGE_VALUES + 1), b'"",' * (MAX_LARGE_VALUES + 1)])
+def test_too_many_values_are_refused_unparsed_but_not_within_a_string(text):
+    with pytest.raises(RequestError, match="too long"):
+        JsonSize().add(b"[" + text)
+    JsonSize().add(orjson.dumps([text.decode()]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
+def test_a_lack_of_memory_is_not_blamed_on_the_body():
+    data, before = orjson.dumps({"text": "a" * 2**25}), resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**26, before[1]))
+    try:
+        with pytest.raises(MemoryError) as caught:
+            parse_json(data)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert as_request_error(caught.value).code == "out_of_memory"
+
+
+async def test_tasks_that_are_ready_together_let_others_run_between_them(monkeypatch):
+    monkeypatch.setattr(tasks, "SLICE_SECONDS", -1)
+    order = []
+
+    async def step(name):
+        await tasks.give_way()
+        order.append(name)
+        asyncio.get_running_loop().call_soon(order.append, "other")
+
+    await asyncio.gather(*map(step, "abc"))
+    assert order == ["a", "other", "b", "other", "c", "other"]

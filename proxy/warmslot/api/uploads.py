@@ -1,0 +1,91 @@
+"""One budget for the memory that requests hold, and a deadline for each body."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TypeVar
+
+from aiohttp import web
+
+from warmslot.config.schema import MB, Limits
+from warmslot.errors import RequestError
+from warmslot.tasks import compute
+
+T = TypeVar("T")
+
+SMALL_BYTES = 256 * 1024
+MIN_DEFAULT_BYTES = 256 * MB
+MIN_BYTES_A_SECOND = 4096
+_CHECKS = 10
+
+
+class BodyBudget:
+    """A call may hold as much as it leaves free. Large ones can therefore never take the room that small ones need."""
+
+    def __init__(self) -> None:
+        self._uploads: set[Upload] = set()
+
+    @property
+    def held(self) -> int:
+        return sum(upload.held for upload in self._uploads.copy())  # `Upload.work` may ask from another thread.
+
+    @contextlib.contextmanager
+    def upload(self, http: web.Request, limits: Limits) -> Iterator["Upload"]:
+        """What the call takes is held until it ends, as its parsed body lives that long."""
+        self._uploads.add(upload := Upload(self, http, limits))
+        try:
+            yield upload
+        finally:
+            self._uploads.remove(upload)
+
+
+class Upload:
+    def __init__(self, budget: BodyBudget, http: web.Request, limits: Limits) -> None:
+        self.held = 0
+        self._budget = budget
+        self._content, self._declared = http.content, http.content_length or 0
+        self._limit = limits.all_bodies or max(4 * limits.body, MIN_DEFAULT_BYTES)
+        self._seconds = limits.read_seconds
+
+    def hold(self, size: int) -> None:
+        self._check_room(size)
+        self.held += size
+
+    async def work(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call a function whose time grows with the body: on the event loop only if that is small."""
+        return await compute(function, *arguments) if self.held > SMALL_BYTES else function(*arguments)
+
+    @contextlib.asynccontextmanager
+    async def arriving(self) -> AsyncIterator[None]:
+        """Around the reading of the body, which must neither pause nor trickle."""
+        self._check_room(self._declared)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._watch(deadline, self._content.total_bytes, self._seconds)
+                try:
+                    yield
+                finally:
+                    self._timer.cancel()
+        except TimeoutError:
+            message = f"The body stopped arriving, or came at less than {MIN_BYTES_A_SECOND} bytes a second."
+            raise RequestError(message, status=408, code="body_timeout") from None
+
+    def _check_room(self, size: int) -> None:
+        """A call that is alone is within `limits.body`, and trying it again would not help."""
+        others, wanted = self._budget.held - self.held, self.held + size
+        if others and wanted > self._limit - others - wanted:
+            message = "Other requests hold too much memory for one of this size. Try again shortly."
+            raise RequestError(message, status=503, code="overloaded", retry_after=1)
+
+    def _watch(self, deadline: asyncio.Timeout, before: int, seconds_left: float) -> None:
+        """Bytes earn time, up to the length of one pause. A check that runs late is our delay, and costs no more."""
+        arrived, step = self._content.total_bytes, self._seconds / _CHECKS
+        if (seconds_left := min(seconds_left + (arrived - before) / MIN_BYTES_A_SECOND, self._seconds)) <= 0:
+            deadline.reschedule(0)
+        else:
+            self._timer = asyncio.get_running_loop().call_later(
+                step, self._watch, deadline, arrived, seconds_left - step
+            )
+
+
+UPLOAD = web.RequestKey("upload", Upload)

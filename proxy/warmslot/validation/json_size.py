@@ -1,0 +1,45 @@
+"""Counting a JSON text's values as it arrives. Parsing can't be interrupted, and takes time and memory for each."""
+
+from warmslot.errors import RequestError
+
+MAX_VALUES = 2**20
+MAX_LARGE_VALUES = 2**18
+"""Strings, names, arrays and objects, which each cost several times what a number does."""
+VALUE_BYTES = 32
+"""About what a parsed number takes beyond its text, and a quarter of what a large value does."""
+
+_NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
+
+
+class JsonSize:
+    def __init__(self) -> None:
+        self.values = 1
+        """An empty array or object counts twice."""
+        self.large_values = 0
+        self._is_in_string = False
+        self._escape = b""
+
+    def add(self, piece: bytes) -> int:
+        """Returns about how many more bytes the parsed form will take than the text."""
+        text = self._escape + piece
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" if text.endswith(b"\\") else b""
+        if self._is_in_string and b'"' not in text:
+            return 0
+        parts = text.translate(None, _NOT_MARKS).split(b'"')
+        outside = b"".join(parts[self._is_in_string :: 2])
+        strings = (len(parts) - self._is_in_string) // 2
+        self._is_in_string ^= len(parts) % 2 == 0
+        large = strings + len(outside) - outside.count(b",")
+        self.values += len(outside)
+        self.large_values += large
+        if self.values > MAX_VALUES:
+            raise _too_many(f"{MAX_VALUES} values")
+        if self.large_values > MAX_LARGE_VALUES:
+            raise _too_many(f"{MAX_LARGE_VALUES} strings, names, arrays and objects")
+        return VALUE_BYTES * (len(outside) + 3 * large)
+
+
+def _too_many(what: str) -> RequestError:
+    return RequestError(f"The body is too long: it holds more than {what}.", code="too_many_values")
