@@ -56,7 +56,7 @@ class LocalDeployment(Deployment):
 
     @property
     def is_outdated(self) -> bool:
-        return self.local is not None and (self._proven is not self.spec or self.local.launched.has_changed_build)
+        return self.local is not None and (self._proven is not self.spec or self.local.launched.has_changed)
 
     @property
     def hooks_in_use(self) -> list[HookRunner]:
@@ -117,7 +117,7 @@ class LocalDeployment(Deployment):
         backend, self._past_restarts, self.local = self.local, self.restarts, None
         if not backend:
             return
-        if backend.launched.has_changed_build:
+        if backend.launched.has_changed:
             self._launcher = None
         try:
             with contextlib.suppress(TimeoutError):
@@ -179,7 +179,7 @@ class LocalDeployment(Deployment):
         backend = self._backend(spec, launched)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(backend.close)
-            await self.resources.store.adopt(launched.former_fingerprint, launched.fingerprint)
+            await launched.identity.adopt(self.resources.store.adopt)
             await self._start_plugins(backend)
             on_failure.pop_all()
         is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))

@@ -25,7 +25,10 @@ class PinnedBackend(LocalBackend):
 
     @functools.cached_property
     def snapshots(self) -> SnapshotManager:
-        return SnapshotManager(self._store, self.launched.fingerprint, self.slots.costs, self.slots.checks)
+        launched, slots = self.launched, self.slots
+        return SnapshotManager(
+            self._store, launched.fingerprint, slots.costs, slots.checks, lambda: launched.has_changed
+        )
 
     def share(self, prompts: Sequence[JSON]) -> None:
         for earlier in self._shared:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from warmslot.errors import RequestError
@@ -27,6 +27,8 @@ class SnapshotManager:
     fingerprint: str
     costs: CostModel
     checks: FeatureChecks
+    has_changed: Callable[[], bool] = lambda: False
+    """Whether a server has been started that `fingerprint` is not true of. The model is then loaded anew."""
 
     @property
     def index(self) -> PrefixIndex[Snapshot]:
@@ -41,7 +43,7 @@ class SnapshotManager:
         covering = content and self.index.covering(content, exactly=is_branch or not costs.capabilities.rewinds)
         if isinstance(covering, StoredSnapshot):
             covering.is_stale = False
-        if not content or not content.text or covering:
+        if not content or not content.text or covering or self.has_changed():
             yield None
             return
         if costs.capabilities.saved is not Resume.CHECKPOINTS:
@@ -86,7 +88,7 @@ class SnapshotManager:
     async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot, wanted: CachedPrefix) -> bool:
         """Load a pinned snapshot. After False, the slot's content is unknown."""
         started = time.perf_counter()
-        if not (is_unchanged := await self.store.check(snapshot)):
+        if self.has_changed() or not (is_unchanged := await self.store.check(snapshot)):
             return False
         checking = time.perf_counter() - started
         if adapters := snapshot.content.adapters:
