@@ -24,7 +24,7 @@ def status(engine: Engine) -> JSON:
     store, history = engine.resources.store, engine.request_log.history
     return {
         "ready": engine.ready,
-        "uptime_seconds": time.time() - history.started,
+        "uptime_seconds": time.monotonic() - history.started,
         "tasks": len(asyncio.all_tasks()),
         "totals": asdict(history.total),
         "models": {name: _model(deployment, engine) for name, deployment in engine.deployments.items()},

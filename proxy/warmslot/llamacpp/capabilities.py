@@ -3,13 +3,14 @@
 Format 1 did not say which build it was true of, so its files are passed over and the self-test runs again.
 """
 
-import contextlib
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter
+
+from warmslot.checksums import CacheFile
 
 FOLDER = "probes"
 FORMAT = 2
@@ -100,21 +101,17 @@ class CapabilitiesFile:
     """It is a cache: one that can't be read or written costs a self-test."""
 
     def __init__(self, state: Path | None, key: str) -> None:
-        self._path = state and state / FOLDER / f"v{FORMAT}" / f"{key}.json"
+        self._file = CacheFile(state and state / FOLDER / f"v{FORMAT}" / f"{key}.json")
         self._adapter = TypeAdapter(Capabilities)
 
     def read(self) -> Capabilities | None:
-        with contextlib.suppress(OSError, ValueError):
-            return self._adapter.validate_json(self._path.read_bytes()) if self._path else None
-        return None
+        try:
+            return self._adapter.validate_python(self._file.read())
+        except ValueError:
+            return None
 
     def write(self, capabilities: Capabilities) -> None:
-        with contextlib.suppress(OSError):
-            if self._path:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._path.write_bytes(self._adapter.dump_json(capabilities))
+        self._file.write(self._adapter.dump_python(capabilities, mode="json"))
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._path:
-                self._path.unlink()
+        self._file.remove()

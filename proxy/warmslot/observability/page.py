@@ -20,10 +20,10 @@ def render(
     status: JSON, history: History, records: Sequence[Record], logs: Mapping[str, list[str]], **first_steps: str
 ) -> str:
     """`first_steps` are the `url` and the `example` that a page with no requests shows."""
-    step, points = history.points(now := time.time())
+    step, points = history.points(time.monotonic())
     tails = {name: lines[-LOG_LINES:] for name, lines in logs.items()}
     view = _environment().get_template("view.html")
-    return view.render(**status, **first_steps, step=step, points=points, records=records, logs=tails, now=now)
+    return view.render(**status, **first_steps, step=step, points=points, records=records, logs=tails, now=time.time())
 
 
 def render_home(reason: str) -> str:

@@ -20,12 +20,12 @@ class RequestLog:
         """Calls that reached no model. They count for none, and push no other record out."""
         self.stats: defaultdict[str, Stats] = defaultdict(Stats)
         """For each model."""
-        self.history = History(time.time())
+        self.history = History(time.monotonic())
 
     def add(self, record: Record) -> None:
         self.recent.append(record)
         self.stats[record.model].add(record)
-        self.history.add(record, time.time())
+        self.history.add(record, time.monotonic())
         level = logging.WARNING if record.status >= 500 else logging.INFO
         log.log(level, "%s", describe(record), extra={"request": record})
 

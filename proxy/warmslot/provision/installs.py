@@ -1,6 +1,5 @@
 """Where installed builds of llama.cpp are kept, and the record of which is in use."""
 
-import json
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from warmslot import paths
+from warmslot.checksums import verified, with_checksum
 from warmslot.llamacpp.builds import CONDA_BUILD, TESTED_TAG
 from warmslot.provision.files import staged
 
@@ -38,14 +38,14 @@ class Selection:
     def read(cls) -> Self | None:
         """None if there is none, or its program has gone."""
         try:
-            selection = cls(**json.loads((root() / "selection.json").read_bytes()))
+            selection = cls(**verified((root() / "selection.json").read_bytes()))
             return selection if selection.binary.exists() else None
         except (OSError, ValueError, TypeError):
             return None
 
     def write(self) -> None:
         with staged(root() / "selection.json") as scratch:
-            scratch.write_text(json.dumps(asdict(self)))
+            scratch.write_bytes(with_checksum(asdict(self)))
 
 
 class CondaPrefix:

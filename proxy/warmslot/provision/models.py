@@ -98,4 +98,4 @@ def _is_stored(name: str) -> bool:
 
 
 def _is_recent(mark: Path) -> bool:
-    return mark.exists() and time.time() - mark.stat().st_mtime < _RETRY_DEFAULT_SECONDS
+    return mark.exists() and 0 <= time.time() - mark.stat().st_mtime < _RETRY_DEFAULT_SECONDS

@@ -37,7 +37,7 @@ async def _requests(call: HttpCall) -> JSON:
 
 
 async def _history(call: HttpCall) -> JSON:
-    step, points = call.engine.request_log.history.points(time.time())
+    step, points = call.engine.request_log.history.points(time.monotonic())
     return {"step_seconds": step, "data": points}
 
 

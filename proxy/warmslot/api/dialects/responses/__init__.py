@@ -122,8 +122,8 @@ class Responses(BlockDialect):
             **({"timings": reply.extra["timings"]} if "timings" in reply.extra else {}),
             **self.notes(0),
         }
-        if self._question and not self._store.put(response, self._question, [reply.message]):
-            self.requests[0].notes["not_stored"] = "The input is too large for `cache.plugins`."
+        if self._question and (problem := self._store.put(response, self._question, [reply.message])):
+            self.requests[0].notes["not_stored"] = problem
             response |= {"store": False, **self.notes(0)}
         return response
 
