@@ -36,6 +36,12 @@ def count(text):
     return -(-len(text) // 4)
 
 
+def compute(seconds):
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+
+
 def program(folder):
     """A file that can be run in place of llama-server."""
     path = folder / "fake-server"
@@ -125,7 +131,9 @@ class Fake:
         return refusal(501, "not supported")
 
     async def template(self, request):
-        return answer({"prompt": render(orjson.loads(await request.read()))})
+        body = orjson.loads(await request.read())
+        compute(body.get("fake_render", 0))
+        return answer({"prompt": render(body)})
 
     async def tokenize(self, request):
         body = orjson.loads(await request.read())
@@ -240,9 +248,7 @@ class Reply:
         return fields | native | ({"completion_probabilities": scores} if self.body.get("n_probs") else {})
 
     async def stall(self, response):
-        busy_until = time.monotonic() + self.body.get("fake_compute", 0)
-        while time.monotonic() < busy_until:
-            pass
+        compute(self.body.get("fake_compute", 0))
         # Its keep-alive comments come from another thread, and so go on in a hang.
         while self.body.get("fake_hang") and not Path(self.body["fake_hang"]).exists():
             Path(self.body["fake_hang"]).touch()

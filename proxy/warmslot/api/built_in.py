@@ -11,6 +11,7 @@ from warmslot.api.dialects.responses import Responses
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.api.dialects.transcriptions import Transcription
 from warmslot.api.routes import admin, control, embeddings, models, peer, props, tokenize, usage, webui
+from warmslot.api.uploads import UPLOAD
 from warmslot.engine.core import Engine
 from warmslot.plugin import JSON, Call, Dialect, Plugin, Rights, Route, hook
 
@@ -55,7 +56,7 @@ class BuiltInRoutes(Plugin):
         ]
 
     async def _health(self, _call: HttpCall) -> JSON:
-        self._engine.find(None)
+        self._engine.check_health()
         return {"status": "ok"}
 
     async def _stored_response(self, call: HttpCall) -> JSON:
@@ -67,4 +68,5 @@ class BuiltInRoutes(Plugin):
 
     def _store(self, call: Call) -> ResponseStore:
         config = self._engine.setup.config
-        return ResponseStore(self._engine.resources.database, call.scope, config.cache.plugins, config.limits.body)
+        database, hold = self._engine.resources.database, call.http[UPLOAD].hold
+        return ResponseStore(database, call.scope, config.cache.plugins, config.limits.body, hold)

@@ -87,6 +87,18 @@ class Engine:
             raise RequestError("The models are loading.", status=503, code="loading", retry_after=2)
         return self.registry.named(name or self.setup.config.default_model)
 
+    def check_health(self) -> None:
+        """Raises unless requests can be answered. One broken model among others that work does not count."""
+        default = self.find(None)
+        loaded = [deployment for deployment in self.deployments.values() if deployment.servers]
+        down = [one for one in loaded if not any(server.up and not server.is_unreachable for server in one.servers)]
+        if default.failure and not loaded:
+            self.registry.try_again(default)  # No request will have it loaded while this says not to send any.
+            down = [default]
+        if default in down or (down and down == loaded):
+            message = "llama-server is down, and is being started again."
+            raise RequestError(message, status=503, code="model_unavailable", retry_after=2)
+
     def generations(self, scope: str, request_id: str) -> list[Generation]:
         """The running replies of one call: one for each choice."""
         ours = (

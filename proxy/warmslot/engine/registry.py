@@ -85,6 +85,17 @@ class ModelRegistry:
         if isinstance(deployment, LocalDeployment):
             await self.loader.unload(deployment)
 
+    def try_again(self, deployment: Deployment) -> None:
+        """Load a model in the background."""
+
+        async def load() -> None:
+            with contextlib.suppress(SetupError):
+                async with self.using(deployment):
+                    return
+
+        if self.state(deployment) == "unloaded":
+            self._chores.spawn(load())
+
     def _hooks_in_use(self) -> Iterator[HookRunner]:
         yield from self._running()
         for deployment in {*self.deployments.values(), *self.loader.deployments}:

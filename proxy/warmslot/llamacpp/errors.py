@@ -17,6 +17,10 @@ class ServerLostError(RequestError):
         super().__init__(f"llama-server stopped answering: {cause}", status=502, code="server_lost")
 
 
+class UnreachableError(ServerLostError):
+    """No connection was made, so the request did not reach the server."""
+
+
 class UpstreamError(RequestError):
     """The server answered with an error."""
 

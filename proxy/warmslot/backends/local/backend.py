@@ -143,7 +143,7 @@ class LocalBackend(Backend):
             # Once its images are priced right, the plugins may trim the prompt to fit.
             return await self.model.counts.learn(ctx.request, generation.turn.prompt.text, length, self.model.context)
         if isinstance(error, ServerLostError):
-            self._crashes.record(ctx)
+            self._crashes.record(ctx, error)
         elif isinstance(error, KVCacheFullError):
             self.slots.events["pool_overflow"] += 1
         else:

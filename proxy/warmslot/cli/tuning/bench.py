@@ -14,8 +14,8 @@ from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError, SetupError
 from warmslot.llamacpp.binary import command_of
 from warmslot.llamacpp.flags import UserFlags
-from warmslot.llamacpp.orphan_guard import runtime_folder
 from warmslot.llamacpp.process import Command
+from warmslot.llamacpp.runtime_folder import runtime_folder
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON
 from warmslot.provision.weights import Weights
@@ -40,7 +40,7 @@ class Bench:
 
     async def measure(self, choice: Choice) -> float | None:
         with runtime_folder() as runtime:
-            server = Server("tune", self._command(choice), runtime)
+            server = Server("tune", self._command(choice), runtime.path)
             try:
                 await server.start()
                 body = await self._body(server)
