@@ -16,6 +16,7 @@ from benchmarks import (
     fairness,
     faults,
     footprint,
+    largest,
     latency,
     long_prompt,
     overhead,
@@ -32,7 +33,7 @@ from benchmarks.packages import installed
 from benchmarks.replay import Result, replay
 from benchmarks.rig import MODELS, Rig
 from benchmarks.workloads import catalogue, replays
-from tests.support import models
+from tests.support import file_faults, models
 
 TIMED = {
     ("full", "team"): "tuned -sps 0.9",
@@ -127,6 +128,8 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "watching": lambda run: overhead.watching_report(),
     "footprint": lambda run: footprint.report(),
     "memory": lambda run: overhead.memory_report(),
+    "largest": lambda run: largest.report(),
+    "stores": lambda run: tables.markdown(["Store", "Faults survived"], file_faults.run(step=1).items()),
     "faults": lambda run: faults.report(run.seed),
     "scheduler": lambda run: simulation.report(seed=run.seed),
 }

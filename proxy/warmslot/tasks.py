@@ -4,13 +4,20 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+SLICE_SECONDS = 0.01
+_slices: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, float] = weakref.WeakKeyDictionary()
+"""When `give_way` was first called in a loop's present round."""
+_computing = ThreadPoolExecutor(1, "computing")
 
 
 class Tasks:
@@ -79,6 +86,21 @@ async def until(condition: Callable[[], bool]) -> None:
     """Polls, for rare waits that are not worth an event on a request's way."""
     while not condition():  # noqa: ASYNC110
         await asyncio.sleep(0.05)
+
+
+async def give_way() -> None:
+    """Call this between steps of work. Once all tasks together have had a slice of time, sockets get their turn."""
+    loop = asyncio.get_running_loop()
+    while loop in _slices and time.monotonic() - _slices[loop] > SLICE_SECONDS:  # noqa: ASYNC110
+        await asyncio.sleep(0)
+    if loop not in _slices:
+        _slices[loop] = time.monotonic()
+        loop.call_soon(_slices.pop, loop)
+
+
+async def compute(work: Callable[..., T], *arguments: object) -> T:
+    """For long work in Python. There is one thread for it, so the event loop gets every other turn with the GIL."""
+    return await asyncio.get_running_loop().run_in_executor(_computing, work, *arguments)
 
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:

@@ -9,11 +9,13 @@ from aiohttp import web
 
 from warmslot.api.auth import scope_of
 from warmslot.api.body import read_json
+from warmslot.api.dialects.base import BuiltInDialect
+from warmslot.api.uploads import UPLOAD
 from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Caller, Dialect, ModelCard, Record, Request, Rights, Route
 from warmslot.validation.chat import check_infill
-from warmslot.validation.choices import fan_out
+from warmslot.validation.choices import MAX_COPIED_BYTES, fan_out
 from warmslot.validation.fields import optional
 
 
@@ -84,11 +86,20 @@ class HttpCall:
         )
 
     async def requests_in(self, dialect: Dialect) -> list[Request]:
-        return parse(dialect, await dialect.read(self), self.origin())
+        body, origin, upload = await dialect.read(self), self.origin(), self.http[UPLOAD]
+        if isinstance(dialect, BuiltInDialect):
+            requests = await upload.work(parse, dialect, body, origin)
+        else:  # A plugin's own code may count on running in the event loop.
+            requests = await upload.work(_requests, dialect, dialect.parse(body, origin), origin)
+        upload.hold(min(upload.held * (len(requests) - 1), MAX_COPIED_BYTES))
+        return requests
 
 
 def parse(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
-    body = dialect.parse(body, origin)
+    return _requests(dialect, dialect.parse(body, origin), origin)
+
+
+def _requests(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
     origin.model = optional(body, "model", str, origin.model)
     dialect.streaming = optional(body, "stream", bool, dialect.streaming)
     for name in ("model", "stream", "stream_options"):

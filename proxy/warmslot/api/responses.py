@@ -32,5 +32,9 @@ def error_response(error: RequestError, form: Callable[[RequestError], JSON]) ->
 def as_request_error(error: BaseException) -> RequestError:
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, MemoryError):
+        log.error("A request was refused for lack of memory. Give Warmslot more, or lower `limits.body`.")
+        message = "Warmslot has too little memory for a request of this size."
+        return RequestError(message, status=503, code="out_of_memory", retry_after=5)
     log.error("A request failed unexpectedly", exc_info=error)
     return RequestError("Warmslot failed unexpectedly. The log has the details.", status=500, code="internal_error")

@@ -168,8 +168,18 @@ class Limits(StrictModel):
     queue: Annotated[int, Field(ge=0)] = 256
     """Requests that may wait for one model."""
     body: Annotated[Size, Field(ge=1024)] = 64 * MB
+    all_bodies: Size | None = None
+    """What the requests in flight may hold together. By default four times `body`, and at least 256MB."""
+    read_seconds: Annotated[float, Field(gt=0)] = 20
+    """How long a request's headers may take, and how long its body may pause."""
     drain_seconds: Annotated[float, Field(ge=0)] = 30
     """How long a shutdown waits for running requests."""
+
+    @model_validator(mode="after")
+    def _has_room_for_a_body(self) -> Self:
+        if self.all_bodies is not None and self.all_bodies < 2 * self.body:
+            raise mistake_at("all_bodies", "it must be at least twice `limits.body`")
+        return self
 
 
 class Config(StrictModel):

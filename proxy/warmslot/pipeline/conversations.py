@@ -29,7 +29,8 @@ class SessionKey:
     def of(cls, request: Request) -> Self:
         said = [message.get("content") for message in request.messages if message["role"] == "user"]
         digest, digests = xxhash.xxh3_128(request.scope.encode()), []
-        for content in said or [str(request.body.get("prompt"))[:OPENING_CHARS]]:
+        prompt = request.body.get("prompt")
+        for content in said or [str(prompt[:OPENING_CHARS] if isinstance(prompt, list) else prompt)[:OPENING_CHARS]]:
             digest.update(orjson.dumps(content))
             digests.append(digest.hexdigest())
         has_reply = any(message["role"] == "assistant" for message in request.messages[:-1])

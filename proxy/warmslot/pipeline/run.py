@@ -13,6 +13,7 @@ from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.refusals import explained
 from warmslot.plugin import ModelCard, Prompt, Record
 from warmslot.prompts.model import ServedModel, infill_text
+from warmslot.tasks import give_way
 from warmslot.validation.options import take_options
 
 
@@ -21,7 +22,9 @@ async def run(ctx: RequestContext, backend: Backend) -> None:
 
     The loop goes round again for a retry, for a forced answer, and for each further batch of a pooling request.
     """
+    await give_way()
     async with backend.conversations.in_order(ctx):
+        await give_way()
         backend = await backend.route(ctx)
         await rewrite_request(ctx, backend.model)
         while not ctx.outcome.done():

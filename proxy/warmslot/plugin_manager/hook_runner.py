@@ -17,6 +17,7 @@ import pluggy
 
 from warmslot.errors import RequestError
 from warmslot.plugin import BufferingWatcher, Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
+from warmslot.tasks import give_way
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +132,7 @@ class HookRunner:
     async def _await(
         self, impl: pluggy.HookImpl, hook: str, arguments: Mapping[str, Any], expected: type = object
     ) -> Any:
+        await give_way()
         with self._blaming(impl, hook):
             result = impl.function(*map(arguments.get, impl.argnames))
             if result is not None and inspect.isawaitable(result):

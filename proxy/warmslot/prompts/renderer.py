@@ -9,9 +9,11 @@ from warmslot.llamacpp.errors import UnknownPartError, UpstreamError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.prompts.media import PUBLIC_MARKER, Media, with_stand_ins
 from warmslot.prompts.token_counts import Post
+from warmslot.tasks import compute
 from warmslot.text import common_length
 
 MAX_OPENINGS = 256
+MANY_TOKEN_IDS = 20_000
 _CONTROL_CHARACTERS = [chr(code) for code in range(1, 32) if not chr(code).isspace()]
 _SCHEMA_FIELDS = ("json_schema", "response_format")
 _SHAPING_FIELDS = (
@@ -47,7 +49,8 @@ class Renderer:
         """The prompt as the template, or the client of a raw completion, wrote it."""
         body = request.body
         if request.kind == "completion":
-            return Prompt(self._completion_text(body))
+            is_long = isinstance(body["prompt"], list) and len(body["prompt"]) > MANY_TOKEN_IDS
+            return Prompt(await compute(self._completion_text, body) if is_long else self._completion_text(body))
         text = await self._render(body, media := Media.of(body))
         is_marker_known = self.marker != PUBLIC_MARKER
         if (found := media.found_in(text)) != media.tags and (found or is_marker_known):

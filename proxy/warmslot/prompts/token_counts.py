@@ -57,6 +57,8 @@ class TokenCounts:
 
     async def count(self, request: Request, text: str, context: int) -> Tokens:
         if request.kind == "completion" and isinstance(given := request.body["prompt"], list):
+            if str not in map(type, given):
+                return Tokens(len(given))
             return Tokens(len((await self.post("/tokenize", {"content": given}))["tokens"]))
         tags = Media.of(request.body).found_in(text)
         async with self._learning if tags else contextlib.nullcontext():

@@ -12,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 from warmslot.api.dialects.base import BuiltInDialect, event
 from warmslot.api.dialects.ignored import report_ignored
 from warmslot.api.dialects.translation import ONE_CHOICE, text_part
+from warmslot.api.uploads import UPLOAD
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Call, Delta, Reply, Request
 from warmslot.validation.fields import invalid, optional
@@ -89,7 +90,9 @@ async def read_form(http: web.Request, limit: int) -> JSON:
     try:
         if (http.content_length or 0) > limit:
             raise web.HTTPRequestEntityTooLarge(limit)
-        form = await http.clone(client_max_size=limit).post()
+        async with http[UPLOAD].arriving():
+            form = await http.clone(client_max_size=limit).post()
+        http[UPLOAD].hold(http.content.total_bytes)
     except web.HTTPRequestEntityTooLarge:
         message = f"The body is larger than {limit} bytes, or has too many fields."
         raise RequestError(message, status=413, code="body_too_large") from None

@@ -10,6 +10,7 @@ from typing import Any
 import orjson
 
 from warmslot.api.call import HttpCall
+from warmslot.api.uploads import UPLOAD
 from warmslot.pipeline.context import Endpoint
 from warmslot.plugin import JSON, Request, Route
 from warmslot.validation.chat import check_prompt, check_size
@@ -30,7 +31,8 @@ async def _embeddings(call: HttpCall) -> JSON:
     form = optional(body, "encoding_format", str, "float")
     if form not in ("float", "base64"):
         raise invalid("encoding_format", 'must be "float" or "base64"')
-    head, results = await _pool(call, Endpoint.EMBEDDINGS, body, _embedding_body(body) | {"encoding_format": form})
+    checked = await call.http[UPLOAD].work(_embedding_body, body)
+    head, results = await _pool(call, Endpoint.EMBEDDINGS, body, checked | {"encoding_format": form})
     if dimensions:
         await asyncio.to_thread(_shorten, results, dimensions, is_unit=body.get("embd_normalize") in (None, EUCLIDEAN))
     return head | {"data": results}
@@ -38,7 +40,8 @@ async def _embeddings(call: HttpCall) -> JSON:
 
 async def _native_embeddings(call: HttpCall) -> list[JSON]:
     body = await call.json()
-    return (await _pool(call, Endpoint.NATIVE_EMBEDDINGS, body, _embedding_body(body)))[1]
+    checked = await call.http[UPLOAD].work(_embedding_body, body)
+    return (await _pool(call, Endpoint.NATIVE_EMBEDDINGS, body, checked))[1]
 
 
 async def _rerank(call: HttpCall) -> Any:
