@@ -1,7 +1,7 @@
 """Makes each prompt extend the text that its slot already holds.
 
 `forms` undoes what clients do to a history, and `splice` what templates do to it. What a template rewrites
-on purpose is followed, and prefilled in the pause. `roles` repairs histories that a template refuses.
+on purpose is followed, and prefilled between turns. `roles` repairs histories that a template refuses.
 """
 
 import functools

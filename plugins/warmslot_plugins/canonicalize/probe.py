@@ -104,7 +104,7 @@ class TemplateProbe:
         async def trial() -> str:
             return common_start(*await asyncio.gather(between(0), between(1)))
 
-        return await self._once(["seam", has_calls, next_role, options], trial)
+        return await self._once(["delimiter", has_calls, next_role, options], trial)
 
     async def render(self, messages: Sequence[Message], options: JSON) -> str | None:
         """None if the template refuses."""

@@ -1,7 +1,7 @@
 """Putting each reply back into the template's text as the slot holds it.
 
 The template's text is read as gap, reply, gap, reply, ... tail. A gap is what the client's messages became;
-it is known by its checksum, and ends where a reply begins. A reply ends at the template's seam. Whatever
+it is known by its checksum, and ends where a reply begins. A reply ends at the template's turn delimiter. Whatever
 can't be located beyond doubt is left as the template wrote it.
 """
 
@@ -111,7 +111,7 @@ def _end_of(reply: RawReply, rendered: str, start: int, delimiter: str) -> int |
         return None
     region, written, solid_delimiter = squash(rendered[start:found]), squash(reply.text), squash(delimiter)
     if calls := reply.message.get("tool_calls"):
-        # A call's closing syntax is part of the seam, and the model wrote it.
+        # A call's closing syntax is part of the delimiter, and the model wrote it.
         overlap = next(
             (size for size in range(len(solid_delimiter), 0, -1) if written.endswith(solid_delimiter[:size])), 0
         )

@@ -1,4 +1,4 @@
-"""Prepared pictures and clips, each made once however many requests want it at the same moment."""
+"""Prepared images and clips, each made once however many requests want it at the same moment."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,14 @@ from typing import TypeAlias
 from cachetools import TLRUCache
 
 ENTRY_BYTES = 1024
-"""Allowed for an entry's own objects, so that tiny pictures are bounded in number."""
+"""Allowed for an entry's own objects, so that tiny images are bounded in number."""
 
 Key: TypeAlias = tuple[str, bytes]
 """A scope, and the fingerprint of what was sent."""
 
 
-class PictureCache:
-    """The pictures that were used longest ago go first."""
+class MediaCache:
+    """The images that were used longest ago go first."""
 
     def __init__(self, max_bytes: int) -> None:
         self._kept: TLRUCache[Key, tuple[str, float]] = TLRUCache(
@@ -46,7 +46,7 @@ class PictureCache:
                 self._making.pop(key).cancel()
 
     async def _make(self, key: Key, make: Callable[[], Awaitable[str]], seconds: float) -> str:
-        picture = await make()
+        image = await make()
         with contextlib.suppress(ValueError):  # It is larger than the whole cache.
-            self._kept[key] = picture, seconds
-        return picture
+            self._kept[key] = image, seconds
+        return image

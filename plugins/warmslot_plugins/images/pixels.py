@@ -40,7 +40,7 @@ with contextlib.suppress(ImportError):
 
 
 def normalise(data: bytes, max_pixels: int, max_source_pixels: int) -> Picture:
-    """The same bytes and limits always give the same picture."""
+    """The same bytes and limits always give the same image."""
     too_large = f"has more than the limit of {max_source_pixels} pixels"
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
@@ -75,7 +75,7 @@ def _normalised(image: Image.Image, data: bytes, max_pixels: int) -> Picture:
     fits = size == image.size
     if not fits and kind in ("JPEG", "MPO"):
         image.draft(None, size)  # JPEG can be decoded at a fraction of its size, and of the memory.
-    image.load()  # Even one that needs nothing: the server would take a file cut short for a darker picture.
+    image.load()  # Even one that needs nothing: the server would take a file cut short for a darker image.
     turn = _turn(image)
     is_readable = kind == "PNG" or (kind in ("JPEG", "MPO") and _is_plain_jpeg(data))
     is_plain = image.mode in ("1", "L", "P", "RGB", "LA", "RGBA") and _is_opaque(image)
@@ -140,7 +140,7 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips, which turns a 16-bit picture white."""
+    """Pillow's own conversion clips, which turns a 16-bit image white."""
     values = image.convert("F")
     brightest = values.getextrema()[1]
     assert not isinstance(brightest, tuple)

@@ -10,7 +10,7 @@ from cachetools import TTLCache
 
 from warmslot.plugin import Attachment, Picture, Request
 from warmslot_plugins.images import clips, history, payload
-from warmslot_plugins.images.cache import PictureCache
+from warmslot_plugins.images.cache import MediaCache
 from warmslot_plugins.images.errors import ImageError, TooLargeError
 from warmslot_plugins.images.fetching import fetch
 from warmslot_plugins.images.forms import Place, Source, is_url
@@ -30,7 +30,7 @@ _decoders = ThreadPoolExecutor(DECODERS, "images")
 class Preparer:
     def __init__(self, settings: ImagesSettings) -> None:
         self._settings = settings
-        self._cache = PictureCache(round(settings.cache_megabytes * MEGABYTE))
+        self._cache = MediaCache(round(settings.cache_megabytes * MEGABYTE))
         self._downloads = asyncio.Semaphore(DOWNLOADS)
         self._failures: TTLCache[tuple[str, int], str] = TTLCache(MAX_FAILURES, settings.urls.keep_seconds)
 
@@ -110,7 +110,7 @@ class Preparer:
 
 
 class _Batch:
-    """A small file can make a large picture, and a tag can repeat it, so their sum has a bound of its own."""
+    """A small file can make a large image, and a tag can repeat it, so their sum has a bound of its own."""
 
     def __init__(self, request: Request, settings: ImagesSettings, old: Mapping[int, Attachment]) -> None:
         self.request = request

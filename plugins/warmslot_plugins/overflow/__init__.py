@@ -68,14 +68,14 @@ class Overflow(Plugin):
 
     @hook
     def turn_ended(self, turn: Turn, model: Model) -> None:
-        """If the next turn may not fit, its cut is chosen now, so that it can be prefilled in the pause."""
+        """If the next turn may not fit, its cut is chosen now, so that it can be prefilled between turns."""
         request, reply = turn.request, turn.reply
         if not (cut := request.state.get(self)):
             return
         tokens = reply.prompt_tokens + reply.generated_tokens
-        picture = _picture_size(request, reply.prompt_tokens)
-        asked = [_size(message, picture) for message in request.messages[-8:] if message["role"] in ("user", "tool")]
-        expected = 1.5 * max(asked, default=0) * reply.prompt_tokens / _total_size(request, picture)
+        image = _image_size(request, reply.prompt_tokens)
+        asked = [_size(message, image) for message in request.messages[-8:] if message["role"] in ("user", "tool")]
+        expected = 1.5 * max(asked, default=0) * reply.prompt_tokens / _total_size(request, image)
         if tokens + min(expected, model.context / 4) + _reply_room(request, model) > model.context:
             self._advance(cut, request, tokens, model.context)
         cut.window.remember(self.storage, cut.start)
@@ -96,9 +96,9 @@ class Overflow(Plugin):
     def _advance(self, cut: _Cut, request: Request, tokens: int, context: int) -> None:
         """One large step, so that many turns follow before the prefix changes again."""
         history = cut.history
-        picture = _picture_size(request, tokens)
-        tokens_a_char = tokens / _total_size(request, picture)
-        sizes_from = _sizes_from(history, picture)
+        image = _image_size(request, tokens)
+        tokens_a_char = tokens / _total_size(request, image)
+        sizes_from = _sizes_from(history, image)
         fixed = tokens - tokens_a_char * sizes_from[max(cut.start, _preamble(history))]
         _move(cut, self.settings.keep * (context - fixed) / tokens_a_char, sizes_from)
 
@@ -112,8 +112,8 @@ def _move(cut: _Cut, size: float, sizes_from: list[int]) -> None:
                 return
 
 
-def _sizes_from(history: list[Message], picture: int = 0) -> list[int]:
-    return list(itertools.accumulate(_size(message, picture) for message in reversed(history)))[::-1]
+def _sizes_from(history: list[Message], image: int = 0) -> list[int]:
+    return list(itertools.accumulate(_size(message, image) for message in reversed(history)))[::-1]
 
 
 def _apply(cut: _Cut, request: Request) -> None:
@@ -151,26 +151,26 @@ def _starts_turn(history: list[Message], index: int) -> bool:
     return role == "user" or (role == "assistant" and history[index - 1]["role"] == "tool" and index < len(history) - 1)
 
 
-def _size(message: Message, picture: int = 0) -> int:
-    """In characters, of which a picture counts for `picture`."""
+def _size(message: Message, image: int = 0) -> int:
+    """In characters, of which an image counts for `image`."""
     calls = sum(len(str(call["function"])) for call in message.get("tool_calls") or ())
-    return MARKUP_CHARS + len(text_of(message)) + calls + picture * _pictures(message)
+    return MARKUP_CHARS + len(text_of(message)) + calls + image * _images(message)
 
 
-def _total_size(request: Request, picture: int = 0) -> int:
+def _total_size(request: Request, image: int = 0) -> int:
     tools = len(orjson.dumps(request.body.get("tools") or []))
-    return tools + sum(_size(message, picture) for message in request.messages)
+    return tools + sum(_size(message, image) for message in request.messages)
 
 
-def _pictures(message: Message) -> int:
+def _images(message: Message) -> int:
     content = message.get("content")
     return sum(part["type"] != "text" for part in content) if isinstance(content, list) else 0
 
 
-def _picture_size(request: Request, tokens: int) -> int:
-    """Whatever part of a prompt's `tokens` its text does not account for is put down to its pictures."""
-    pictures = sum(map(_pictures, request.messages))
-    return max(tokens * USUAL_CHARS_A_TOKEN - _total_size(request), 0) // pictures if pictures else 0
+def _image_size(request: Request, tokens: int) -> int:
+    """Whatever part of a prompt's `tokens` its text does not account for is put down to its images."""
+    images = sum(map(_images, request.messages))
+    return max(tokens * USUAL_CHARS_A_TOKEN - _total_size(request), 0) // images if images else 0
 
 
 def _is_hopeless(messages: list[Message], model: Model) -> bool:

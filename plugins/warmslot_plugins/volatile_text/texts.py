@@ -1,4 +1,4 @@
-"""Editing a message's text, whether it is a string or parts among pictures."""
+"""Editing a message's text, whether it is a string or parts among images."""
 
 from warmslot.plugin import Message
 

@@ -28,11 +28,9 @@ def describe(
     url: Annotated[str | None, typer.Option(help=f"A running Warmslot. {DEFAULT_URL} if nothing is started.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="WARMSLOT_API_KEY", metavar="KEY")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="For each answer.")] = 256,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Pictures at once. One more than the slots.")
-    ] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, max=1024, help="Images at once. One more than the slots.")] = None,
 ) -> None:
-    """Ask a vision model about many pictures, and write a line of JSON for each."""
+    """Ask a vision model about many images, and write a line of JSON for each."""
     import sys
 
     import uvloop
@@ -43,7 +41,7 @@ def describe(
     from warmslot.cli.image_batch.batch import Batch
     from warmslot.cli.image_batch.results import open_results
 
-    pictures = files.find(paths)
+    images = files.find(paths)
     asking = _asker(config, model, url, api_key, max_tokens)
     # A bar would be drawn over results that go to the same screen.
     is_hidden = output is None and sys.stdout.isatty()
@@ -54,9 +52,9 @@ def describe(
         with open_results(output, prompt) as results:
             async with asking as asker:
                 with progress:
-                    bar = progress.add_task("Describing", total=len(pictures))
+                    bar = progress.add_task("Describing", total=len(images))
                     batch = Batch(asker, results, prompt, lambda: progress.advance(bar))
-                    await batch.run(pictures, jobs)
+                    await batch.run(images, jobs)
         return batch
 
     counts = uvloop.run(run()).counts

@@ -35,14 +35,14 @@ def tune(
     config: ConfigOption = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="The length of your usual prompt.")] = 512,
     reply_tokens: Annotated[int, typer.Option(min=1, max=2**16, help="The length of your usual reply.")] = 32,
-    image: Annotated[Path | None, typer.Option(metavar="FILE", help="A usual picture, for a vision model.")] = None,
+    image: Annotated[Path | None, typer.Option(metavar="FILE", help="A usual image, for a vision model.")] = None,
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Requests timed for each setting.")] = 3,
 ) -> None:
     """Find the fastest threads, flash attention and batch sizes, and print the YAML to paste."""
     import uvloop
     import yaml
 
-    from warmslot.cli.tuning.bench import Bench, picture, untuned, words
+    from warmslot.cli.tuning.bench import Bench, sample_image, untuned, words
     from warmslot.cli.tuning.search import candidates, search
     from warmslot.config_loader import ConfigSource
     from warmslot.llamacpp.devices import usable_cores
@@ -65,7 +65,7 @@ def tune(
         folder=setup.folder,
         prompt_tokens=prompt_tokens,
         reply_tokens=reply_tokens,
-        image=picture(image) if weights.mmproj else None,
+        image=sample_image(image) if weights.mmproj else None,
         repeats=repeats,
         report=lambda choice, result: typer.echo(f"{' '.join(words(choice)) or 'defaults'}: {result}", err=True),
     )

@@ -46,8 +46,8 @@ def _lines(state: dict[str, Any]) -> Iterator[str]:
             yield f"  {model['failure']}"
         for loss in model.get("lost", {}).values():
             yield f"  lost {loss}"
-        for node in model.get("nodes", ()):
-            yield f"  {node['url']}: {node['failure'] or node['kind']}"
+        for worker in model.get("nodes", ()):
+            yield f"  {worker['url']}: {worker['failure'] or worker['kind']}"
         for number, server in enumerate(model.get("servers", ())):
             for slot in server["slots"]:
                 bar = "#" * min(math.ceil(BAR_WIDTH * slot["tokens"] / model["context"]), BAR_WIDTH)

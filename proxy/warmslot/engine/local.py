@@ -95,7 +95,7 @@ class LocalDeployment(Deployment):
     async def _vet(self, spec: ModelSpec) -> None:
         if spec is not self._vetted and spec is not self._proven:
             path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
-            if found := [fault async for _, fault in faults(spec.config, path, self.resources.site.folder)]:
+            if found := [fault async for _, fault in faults(spec.config, path, self.resources.paths.folder)]:
                 raise SetupError("\n  ".join([f"Model `{self.name}` can't start:", *found]))
             self._vetted = spec
 
@@ -200,7 +200,7 @@ class LocalDeployment(Deployment):
         if self._launcher and spec is self._proven and self._launcher.can_launch_again(path):
             return self._launcher
         binary, weights = await asyncio.gather(Binary.probe(path, environment(spec.config.env)), _fetch(spec))
-        return Launcher(self.name, spec.config, weights, binary, self.resources.site)
+        return Launcher(self.name, spec.config, weights, binary, self.resources.paths)
 
     def _backend(self, spec: ModelSpec, launched: RunningServers) -> LocalBackend:
         # What was measured before a swap still holds after it.

@@ -29,7 +29,7 @@ MAX_DEFAULT_MEMORY = 8 * GB
 
 @dataclass(frozen=True)
 class Resources:
-    site: RuntimePaths
+    paths: RuntimePaths
     store: SnapshotStore
     database: Database
     usage: Usage
@@ -79,5 +79,5 @@ async def open_resources(setup: ResolvedConfig) -> AsyncIterator[Resources]:
         store = SnapshotStore(runtime.path, state, memory=memory, disk=config.cache.disk)
         await store.open()
         stack.push_async_callback(store.close)
-        site = RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts)
-        yield Resources(site, store, database, await stack.enter_async_context(kept_usage(state)))
+        places = RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts)
+        yield Resources(places, store, database, await stack.enter_async_context(kept_usage(state)))

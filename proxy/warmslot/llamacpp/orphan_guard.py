@@ -16,7 +16,7 @@ _SWEEPER = 'trap "" TERM HUP; read _; rm -rf -- "$1"'
 
 def guarded(command: Sequence[str]) -> list[str]:
     """A command whose process group is killed when its standard input closes. Start it in a new session."""
-    return ["/bin/sh", "-c", _GUARDED, "lifeline", *command]
+    return ["/bin/sh", "-c", _GUARDED, "orphan-guard", *command]
 
 
 @contextlib.contextmanager

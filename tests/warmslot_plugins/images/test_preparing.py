@@ -9,7 +9,7 @@ import pytest
 from tests.support.pictures import Gallery, b64, file_of, noise, part, showing
 from warmslot.plugin import ModelCard, Picture, Request, RequestError
 from warmslot_plugins.images import Images, pixels
-from warmslot_plugins.images.cache import ENTRY_BYTES, PictureCache
+from warmslot_plugins.images.cache import ENTRY_BYTES, MediaCache
 from warmslot_plugins.images.settings import ImagesSettings
 
 
@@ -60,7 +60,7 @@ async def test_a_url_is_fetched_once_while_it_is_kept(seconds, fetches):
 
 
 async def test_the_cache_keeps_what_was_used_last_within_its_bound():
-    cache, made = PictureCache(2 * (ENTRY_BYTES + 1)), []
+    cache, made = MediaCache(2 * (ENTRY_BYTES + 1)), []
 
     async def use(name):
         async def make():
@@ -75,7 +75,7 @@ async def test_the_cache_keeps_what_was_used_last_within_its_bound():
 
 
 async def test_work_that_nobody_waits_for_is_dropped():
-    cache, making = PictureCache(10**6), asyncio.get_running_loop().create_future()
+    cache, making = MediaCache(10**6), asyncio.get_running_loop().create_future()
     waiter = asyncio.create_task(cache.get(("", b"a"), lambda: making))
     for _ in range(3):
         await asyncio.sleep(0)

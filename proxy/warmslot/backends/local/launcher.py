@@ -97,12 +97,12 @@ def environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 
 class Launcher:
-    def __init__(self, name: str, config: ModelConfig, weights: Weights, binary: Binary, site: RuntimePaths) -> None:
+    def __init__(self, name: str, config: ModelConfig, weights: Weights, binary: Binary, paths: RuntimePaths) -> None:
         self._name = name
         self._config = config
         self.weights = weights
         self._binary = binary
-        self._site = site
+        self._paths = paths
         self._flags = UserFlags.parse(config.args)
         self._layout = config.layout
         self._marker = f"<__media_{secrets.token_hex(12)}__>"
@@ -142,9 +142,9 @@ class Launcher:
         return await self._launch_servers()
 
     async def _launch_servers(self) -> RunningServers:
-        self._identity = identity = Fingerprint(files := self._files(), self._site.state)
+        self._identity = identity = Fingerprint(files := self._files(), self._paths.state)
         key = digest(files.by_date, self._metadata, self._launch.template, bool(self._template_args))
-        stored = CapabilitiesFile(self._site.state, key)
+        stored = CapabilitiesFile(self._paths.state, key)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(identity.close)
             capabilities = stored.read() or Capabilities()
@@ -231,9 +231,9 @@ class Launcher:
         ]
         argv += self._placements[number]
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
-        log_file = self._site.folder / self._flags.log_file if self._flags.log_file else None
-        command = Command(argv, env, self._site.folder, log_file, self._prepare, self._identity.files.have_changed)
-        server = Server(name, command, self._site.runtime.path, self._config.hang_seconds)
+        log_file = self._paths.folder / self._flags.log_file if self._flags.log_file else None
+        command = Command(argv, env, self._paths.folder, log_file, self._prepare, self._identity.files.have_changed)
+        server = Server(name, command, self._paths.runtime.path, self._config.hang_seconds)
         on_failure.push_async_callback(server.stop)
         await server.start()
         return server
@@ -265,9 +265,9 @@ class Launcher:
     def _own_args(self, capabilities: Capabilities) -> list[str]:
         args = ["--alias", "model"]  # Without one, replies hold the file's path.
         if capabilities.snapshots:
-            args += ["--cache-ram", "0", "--slot-save-path", str(self._site.snapshots)]
+            args += ["--cache-ram", "0", "--slot-save-path", str(self._paths.snapshots)]
         else:
-            args += ["--cache-ram", str(self._site.cache_memory // self._config.replicas // 1024**2)]
+            args += ["--cache-ram", str(self._paths.cache_memory // self._config.replicas // 1024**2)]
         if not capabilities.snapshots and Feature.PINS not in capabilities.lost:
             # Similarity would put a newcomer in another's slot without keeping what was there.
             args += ["--slot-prompt-similarity", "0"]
@@ -275,7 +275,7 @@ class Launcher:
             self._launch.args, *sizing.CHECKPOINT_FLAGS
         ):
             args += [sizing.CHECKPOINT_FLAGS[0], str(sizing.checkpoints(self._metadata, self._launch.args))]
-        if self._flags.prompts_folder and self._site.log_prompts:
+        if self._flags.prompts_folder and self._paths.log_prompts:
             args += ["--log-prompts-dir", self._flags.prompts_folder]
         elif self._flags.prompts_folder:
             log.warning("%s: --log-prompts-dir is ignored, as `log_prompts` is off.", self._name)
@@ -290,7 +290,7 @@ class Launcher:
         flags = self._flags
         if flags.template_file:
             try:
-                return (self._site.folder / flags.template_file).read_text("utf-8-sig")
+                return (self._paths.folder / flags.template_file).read_text("utf-8-sig")
             except (OSError, ValueError) as error:
                 raise SetupError(f"Model `{self._name}`: can't read --chat-template-file: {error}") from None
         if flags.template:
@@ -305,21 +305,21 @@ class Launcher:
         is_models_own = template == self._metadata.get("tokenizer.chat_template")
         if is_models_own and ("tokenizer.chat_template.tool_use" in self._metadata or "{" not in template):
             return []
-        path = self._site.runtime.path / f"{xxhash.xxh3_64_hexdigest(template.encode())}.jinja"
+        path = self._paths.runtime.path / f"{xxhash.xxh3_64_hexdigest(template.encode())}.jinja"
         self._template_files = {path: (wrapper.wrap(template) if self._uses_jinja else template).encode()}
         return ["--chat-template-file", str(path)]
 
     def _prepare(self) -> None:
         """Make what a server needs in the runtime folder, which may have been emptied since the last start."""
-        self._site.runtime.make()
-        self._site.snapshots.mkdir(mode=0o700, exist_ok=True)
+        self._paths.runtime.make()
+        self._paths.snapshots.mkdir(mode=0o700, exist_ok=True)
         for path, text in self._template_files.items():
             if not path.exists() or path.read_bytes() != text:  # Another replica may be reading it.
                 path.write_bytes(text)
 
     def _files(self) -> LaunchFiles:
         env, parts = self._launch.env, self.weights.parts
-        return LaunchFiles(self._binary.path, self._model_args(), env, parts, self._site.folder)
+        return LaunchFiles(self._binary.path, self._model_args(), env, parts, self._paths.folder)
 
     async def _self_test(self, server: Server, stored: CapabilitiesFile) -> Capabilities:
         window = self._metadata.get(f"{self._metadata.get('general.architecture')}.attention.sliding_window")
@@ -329,7 +329,7 @@ class Launcher:
             log.info("%s: trying whether snapshots work. This is done once.", self._name)
         length = max(min(length, server.context - 16), SHORT + 8)
         is_wrapped = "--chat-template-file" in self._template_args and self._uses_jinja
-        test = SelfTest(server, self._site.snapshots, length, is_wrapped=is_wrapped)
+        test = SelfTest(server, self._paths.snapshots, length, is_wrapped=is_wrapped)
         capabilities = await test.run()
         if test.is_conclusive:
             stored.write(capabilities)

@@ -1,1 +1,1 @@
-"""Asking one question about many pictures, for `warmslot describe`."""
+"""Asking one question about many images, for `warmslot describe`."""

@@ -74,13 +74,13 @@ async def started(setup: ResolvedConfig, model: str | None, max_tokens: int) -> 
             await engine.start(setup)
             yield Asker(max(deployment.slots for deployment in engine.deployments.values()), ask)
         finally:
-            # After Ctrl-C there is no reason to wait for a picture that is being encoded.
+            # After Ctrl-C there is no reason to wait for an image that is being encoded.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(engine.stop(), STOP_SECONDS)
 
 
 def _for_one_run(setup: ResolvedConfig, model: str | None) -> tuple[ResolvedConfig, str]:
-    """Only the model that will answer, where that is plain, and no cache: no picture is asked about twice."""
+    """Only the model that will answer, where that is plain, and no cache: no image is asked about twice."""
     config = setup.config
     seeing = [name for name, one in config.models.items() if has_projector(one.model or "", one.mmproj)]
     name = model or config.default_model or next(iter(config.models))

@@ -1,4 +1,4 @@
-"""Keeping every slot busy until each picture has a result."""
+"""Keeping every slot busy until each image has a result."""
 
 import asyncio
 import base64
@@ -14,7 +14,7 @@ from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import JSON, Message
 
 SPARE_JOBS = 1
-"""So that the next picture is ready when a slot comes free."""
+"""So that the next image is ready when a slot comes free."""
 RETRIES = 8
 MAX_PAUSE_SECONDS = 30
 _BUSY = (429, 503)
@@ -29,17 +29,17 @@ class Batch:
         self._prompt = prompt
         self._advance = advance
 
-    async def run(self, pictures: Sequence[Path], jobs: int | None) -> None:
-        waiting = iter(pictures)
+    async def run(self, images: Sequence[Path], jobs: int | None) -> None:
+        waiting = iter(images)
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in pictures[: jobs or self._asker.slots + SPARE_JOBS]:
+                for _ in images[: jobs or self._asker.slots + SPARE_JOBS]:
                     group.create_task(self._work_through(waiting))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _work_through(self, pictures: Iterator[Path]) -> None:
-        for file in pictures:
+    async def _work_through(self, images: Iterator[Path]) -> None:
+        for file in images:
             outcome = await self._describe(file)
             self.counts[outcome] += 1
             self._advance()
@@ -78,5 +78,5 @@ def _load(file: Path) -> tuple[bytes, str]:
 
 
 def _question(data: bytes, prompt: str) -> Message:
-    picture = {"url": f"data:image/*;base64,{base64.b64encode(data).decode()}"}
-    return {"role": "user", "content": [{"type": "image_url", "image_url": picture}, {"type": "text", "text": prompt}]}
+    image = {"url": f"data:image/*;base64,{base64.b64encode(data).decode()}"}
+    return {"role": "user", "content": [{"type": "image_url", "image_url": image}, {"type": "text", "text": prompt}]}

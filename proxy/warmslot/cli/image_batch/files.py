@@ -1,4 +1,4 @@
-"""Finding and reading the pictures."""
+"""Finding and reading the images."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ def find(paths: Iterable[Path]) -> list[Path]:
     """Each once, by its absolute path. A file that is named is taken whatever it is called."""
     found = [file.absolute() for path in paths for file in (_within(path) if path.is_dir() else [path])]
     if not any(file.exists() for file in found):
-        raise SetupError(f"{found[0]} does not exist." if found else "There are no pictures there.")
+        raise SetupError(f"{found[0]} does not exist." if found else "There are no images there.")
     return list(dict.fromkeys(found))
 
 

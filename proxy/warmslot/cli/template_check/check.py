@@ -71,7 +71,7 @@ class Finding:
 
 async def check_template(template: str, llama_server: Path, scenarios: Sequence[Scenario] = SCENARIOS) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="warmslot-") as folder:
-        model = scripted_model.write(Path(folder, "puppet.gguf"), template)
+        model = scripted_model.write(Path(folder, "scripted.gguf"), template)
         async with _bare(model, llama_server) as bare, _proxy(model, llama_server) as proxy:
             return [await _examine(scenario, bare, proxy) for scenario in scenarios]
 

@@ -47,5 +47,5 @@ def _remedy(excess: dict[Mode, int | None]) -> str:
         return "keeps the text that the slot holds. No pause is needed."
     keep = "" if excess[Mode.KEEP] else " `keep_reasoning: true` needs no pause."
     if not excess[Mode.PAUSE]:
-        return f"follows the template, and prefills the result in the pause.{keep}"
+        return f"follows the template, and prefills the result between turns.{keep}"
     return f"follows the template. Even after a pause, {excess[Mode.PAUSE]} bytes are evaluated again.{keep}"

@@ -1,6 +1,6 @@
 """A tiny model that says whatever it is cued to, so that a real server generates and parses a chosen reply.
 
-A grammar could force a reply too, but not beside tools. The puppet has one token for each byte and one cue
+A grammar could force a reply too, but not beside tools. The scripted model has one token for each byte and one cue
 character for each token. Its only attention head looks a fixed distance back, and it says the token whose
 cue it finds there.
 """
@@ -31,11 +31,11 @@ _ONE, _CUED, _FOUND = 0, slice(1, 1 + _BITS), slice(1 + _BITS, 1 + 2 * _BITS)
 
 
 def cue(reply: str, after: str) -> str:
-    """Text that makes the puppet say `reply` and stop, if the prompt has only `after` behind it."""
+    """Text that makes the scripted model say `reply` and stop, if the prompt has only `after` behind it."""
     tokens = [len(_SPOKEN) - 1 if byte == ord(" ") else len(_CONTROLS) + byte for byte in reply.encode()]
     padding = REACH - len(tokens) - 1 - count_tokens(after)
     if padding < 0:
-        raise ValueError("the reply and the generation prompt are too long for the puppet")
+        raise ValueError("the reply and the generation prompt are too long for the scripted model")
     return "".join(_CUES[token] for token in [*tokens, _END]) + "." * padding
 
 
@@ -82,7 +82,7 @@ def _weights() -> dict[str, NDArray[np.float64]]:
     codes = np.where(np.arange(spoken)[:, None] >> np.arange(_BITS) & 1, 1.0, -1.0)
     embedding, output = np.zeros((2, 2 * spoken, _WIDTH))
     embedding[:, _ONE] = 1
-    # Where there is no cue, the puppet stops.
+    # Where there is no cue, the scripted model stops.
     embedding[:, _CUED] = [*[codes[_END]] * spoken, *codes]
     output[:spoken, _FOUND] = codes
     output[len(_CONTROLS) + ord(" "), _ONE] = output[spoken:, _ONE] = -100

@@ -90,8 +90,8 @@ def untuned(args: Sequence[str]) -> list[str]:
     ]
 
 
-def picture(path: Path | None) -> bytes:
-    """As a PNG. Any picture of a size takes as long as another."""
+def sample_image(path: Path | None) -> bytes:
+    """As a PNG. Any image of a size takes as long as another."""
     from PIL import Image
 
     try:
