@@ -99,7 +99,7 @@ def test_no_log_holds_a_prompt_whatever_the_flags(tmp_path, flags):
     with current(tmp_path, QUICK | {"slots": 1, "args": args}) as warmslot:
         for text in ("Say walrus walrus", "Say hello, walrus"):
             warmslot.chat([user(text)])
-        assert warmslot.call(CHAT, {"messages": [user("walrus"), {"role": "tool", "content": 5}]})[0] == 400
+        assert warmslot.call(CHAT, {"messages": [user("walrus " * 5000)]})[0] == 400
         wait_for(lambda: str(warmslot.ok("/admin/logs")).count("stop processing") > 2, "the server's log")
         logs = [str(warmslot.ok("/admin/logs")), (tmp_path / "own.log").read_text(), warmslot.log]
     assert not [log for log in logs if "rus" in log]

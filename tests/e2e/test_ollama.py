@@ -65,13 +65,14 @@ def held(answer):
 
 
 def test_a_tool_round_trip_keeps_every_token_though_the_client_drops_the_ids(ask, warmslot):
-    first = ask(user(cue(TWO_CALLS)), tools=[WEATHER], think=True)
+    # Without ids, two conversations that open alike can't be told apart, and neither would be recalled.
+    opening = {"role": "system", "content": ask.__name__}, user(cue(TWO_CALLS))
+    first = ask(*opening, tools=[WEATHER], think=True)
     assert (first.message.thinking, first.message.content, first.done_reason) == ("Both, then.", "Looking.", "stop")
     assert [one.function.arguments for one in first.message.tool_calls] == [{"city": "Oslo"}, {"city": "Köln"}]
 
-    first.message.thinking = None
     results = [{"role": "tool", "content": text} for text in ("Snow", cue("Cold in both."))]
-    second = ask(user(cue(TWO_CALLS)), first.message, *results, tools=[WEATHER], think=True)
+    second = ask(*opening, first.message, *results, tools=[WEATHER], think=True)
     assert (second.message.content, second.model) == ("Cold in both.", "puppet:latest")
     assert reused(warmslot) >= held(first)
 

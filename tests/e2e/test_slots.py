@@ -118,9 +118,9 @@ def test_replies_that_outgrow_the_pool_together_are_tried_again(tmp_path):
 @pytest.mark.parametrize(
     ("model", "snapshots"),
     [
-        (lambda: {"model": models.sliding_window_model()}, "extend-only"),
+        (lambda: {"model": models.sliding_window_model(), "llama_server": models.current_server()}, "checkpoints"),
         (lambda: {"model": models.recurrent_model(), "llama_server": models.conda_server()}, "extend-only"),
-        (lambda: {"model": models.recurrent_model(), "llama_server": models.current_server()}, "full"),
+        (lambda: {"model": models.recurrent_model(), "llama_server": models.current_server()}, "checkpoints"),
         (lambda: {"mmproj": models.tiny_projector(), "llama_server": models.current_server()}, "full"),
         (without_snapshots, "none"),
         (lambda: without_snapshots() | {"context": None, "shared_context": 2048}, "none"),

@@ -85,16 +85,16 @@ def test_a_restart_that_fails_is_a_503_with_its_cause(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("args", "cause"), [(["--no-such-flag"], "invalid argument: --no-such-flag"), (["-ctk", "q9"], "-ctk")]
+    ("args", "cause"), [(["--no-such-flag"], "has no --no-such-flag"), (["-ctk", "q9"], "-ctk")]
 )
-def test_a_bad_flag_is_reported_from_the_servers_log(tmp_path, args, cause):
+def test_a_bad_flag_is_reported(tmp_path, args, cause):
     assert cause in failure_of(Warmslot(tmp_path, {"args": args}))
 
 
 def test_a_damaged_model_is_reported(tmp_path):
     model = tmp_path / "cut.gguf"
     model.write_bytes(models.one_layer_model().read_bytes()[:5_000_000])
-    assert "failed to load model" in failure_of(Warmslot(tmp_path, {"model": model}))
+    assert "cut.gguf is cut short" in failure_of(Warmslot(tmp_path, {"model": model}))
 
 
 def test_a_taken_port_is_reported(tmp_path):

@@ -65,6 +65,7 @@ def test_a_server_that_is_computing_gets_much_longer_but_not_for_ever(tmp_path):
         warmslot.chat([user(prose(0, 20))])
         assert warmslot.chat([user("Hi")], fake_compute=2.5)["choices"]
         assert restarts(warmslot) == 0
+        warmslot.settle()  # The fake spins with all its routes, and a rendering that it held up would be waited for.
         spinning = warmslot.events("/completion", {"prompt": "Hi", "n_predict": 1, "fake_compute": 200})
         with ThreadPoolExecutor() as pool:
             pool.submit(list, spinning)

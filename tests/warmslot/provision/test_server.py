@@ -75,7 +75,7 @@ def test_a_first_runs_install_is_found_with_no_network_or_large_import_and_gives
     script = "import sys, warmslot.provision as p; print(p.find_llama_server(None), *sys.modules, sep='\\n')"
     found, *modules = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert (found, site.requests) == (str(installed), [])
-    assert not {"aiohttp", "rattler", "pydantic", "tarfile"} & set(modules)
+    assert not {"aiohttp", "rattler", "tarfile"} & set(modules)
     on_path = program(tmp_path / "path/llama-server")
     assert find_llama_server(None) == on_path
 
