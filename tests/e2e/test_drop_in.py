@@ -35,9 +35,12 @@ def test_two_run_at_once_and_each_keeps_its_conversations(tmp_path):
             assert conversations[server.port].ask(server)["model"] == "chat"
             assert server.call("/v1/models", headers={"Authorization": "Bearer wrong"})[0] == 401
     # The one that did not get the first folder must still find its own when it starts alone.
-    (mark,) = tmp_path.glob("servers/*/1/address")
+    (mark,) = tmp_path.glob("instances/*/1/address")
     with running([int(mark.read_text().rpartition(":")[2])]) as (server,):
         assert conversations[server.port].is_warm(server)
+    subprocess.run([sys.executable, "-m", "warmslot", "cache", "clear"], env=os.environ | env, check=True)
+    with running([server.port]) as (server,):
+        assert not conversations[server.port].is_warm(server)
 
 
 def test_it_does_not_run_itself_as_llama_server(tmp_path):

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from warmslot import paths
 from warmslot.cli.common import ConfigOption, reporting
 from warmslot.errors import SetupError
 
@@ -25,14 +26,26 @@ def _list_by_default(context: typer.Context, config: ConfigOption = None) -> Non
 @app.command("list")
 @reporting
 def list_snapshots(context: typer.Context, config: ConfigOption = None, model: NameOption = None) -> None:
-    """List the snapshots, most recently used first."""
+    """List the snapshots, most recently used first. With no --config, those of warmslot-server too."""
+    for state in _state_folders(config or context.obj):
+        _list(state, model)
+
+
+@app.command()
+@reporting
+def clear(context: typer.Context, config: ConfigOption = None, model: NameOption = None) -> None:
+    """Remove the snapshots, and all that plugins have stored. Warmslot must not be running."""
+    removed = sum(_clear(state, model) for state in _state_folders(config or context.obj))
+    typer.echo(f"Removed {removed} snapshots, and the remembered replies.")
+
+
+def _list(state: Path, model: str | None) -> None:
     from rich.console import Console
     from rich.filesize import decimal
     from rich.table import Table
 
     from warmslot.snapshots.disk import DiskTier
 
-    state = _state(config or context.obj)
     snapshots = [snapshot for snapshot in DiskTier(state).read()[::-1] if model in (None, snapshot.model)]
     table = Table("Snapshot", "Model", "Scope", "Tokens", "Size", "Last used", box=None)
     for snapshot in snapshots:
@@ -46,10 +59,7 @@ def list_snapshots(context: typer.Context, config: ConfigOption = None, model: N
     typer.echo(f"{len(snapshots)} snapshots, {decimal(sum(snapshot.size for snapshot in snapshots))}, in {state}")
 
 
-@app.command()
-@reporting
-def clear(context: typer.Context, config: ConfigOption = None, model: NameOption = None) -> None:
-    """Remove the snapshots, and all that plugins have stored. Warmslot must not be running."""
+def _clear(state: Path, model: str | None) -> int:
     import contextlib
     import shutil
     import sqlite3
@@ -60,7 +70,7 @@ def clear(context: typer.Context, config: ConfigOption = None, model: NameOption
     from warmslot.provision import digests
     from warmslot.snapshots.disk import DiskTier
 
-    with locked(_state(config or context.obj)) as state:
+    with locked(state):
         try:
             disk_tier = DiskTier(state)
             snapshots = [snapshot for snapshot in disk_tier.open() if model in (None, snapshot.model)]
@@ -76,11 +86,12 @@ def clear(context: typer.Context, config: ConfigOption = None, model: NameOption
             raise SetupError(f"{state} was not cleared: {error}") from None
         for folder in (capabilities.FOLDER, digests.FOLDER):
             shutil.rmtree(state / folder, ignore_errors=True)
-    typer.echo(f"Removed {len(snapshots)} snapshots, and the remembered replies.")
+    return len(snapshots)
 
 
-def _state(config: Path | None) -> Path:
+def _state_folders(config: Path | None) -> list[Path]:
     from warmslot.config_loader import ConfigSource
     from warmslot.engine.resources import state_folder
 
-    return state_folder(ConfigSource(config).load().config)
+    instances = [] if config else sorted(paths.instances().glob("*/*/"))
+    return [state_folder(ConfigSource(config).load().config), *instances]

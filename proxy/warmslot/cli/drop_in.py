@@ -41,9 +41,8 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except ConfigError as error:
-        sys.exit(
-            "\n".join(dict.fromkeys(mistake.message for mistake in error.mistakes))
-        )  # There is no file to point at.
+        # There is no file to point at.
+        sys.exit("\n".join(dict.fromkeys(mistake.message for mistake in error.mistakes)))
     except SetupError as error:
         sys.exit(str(error))
 
@@ -72,7 +71,7 @@ def _serve(data: dict[str, Any]) -> None:
     setup = checked(source)
     models = {name: model.model for name, model in setup.config.models.items()}
     what = str(setup.config.models_dir or models)
-    with _own_state(setup.config.state_dir or paths.home() / "servers", what, setup.config.listen) as state:
+    with _own_state(setup.config.state_dir or paths.instances(), what, setup.config.listen) as state:
         source = replace(source, data=source.data | {"state_dir": str(state)})
         uvloop.run(Service(source, source.load()).run_until_signalled())
 

@@ -237,3 +237,9 @@ def test_an_error_names_its_field_as_the_client_wrote_it(block, param, problem):
 @pytest.mark.parametrize("dialect", [messages, responses])
 def test_unknown_fields_travel_along(dialect):
     assert dialect(copy.deepcopy(VALID[dialect]) | {"mirostat": 2}).requests[0].body["mirostat"] == 2
+
+
+@pytest.mark.parametrize(("metadata", "user"), [({"user_id": "ann"}, "ann"), ({"user_id": 7}, None), ("odd", None)])
+def test_anthropics_user_id_is_the_user(metadata, user):
+    (request,) = messages({"messages": [{"role": "user", "content": "Hi"}], "metadata": metadata}).requests
+    assert (request.body.get("user"), "metadata" in request.body) == (user, False)

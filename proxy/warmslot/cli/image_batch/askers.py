@@ -82,6 +82,8 @@ async def started(setup: ResolvedConfig, model: str | None, max_tokens: int) -> 
 def _for_one_run(setup: ResolvedConfig, model: str | None) -> tuple[ResolvedConfig, str]:
     """Only the model that will answer, where that is plain, and no cache: no image is asked about twice."""
     config = setup.config
+    if not config.models:
+        raise SetupError("There is no model to ask. Name one with --model, or put one in `models_dir`.")
     seeing = [name for name, one in config.models.items() if has_projector(one.model or "", one.mmproj)]
     name = model or config.default_model or next(iter(config.models))
     if not model and seeing and name not in seeing:

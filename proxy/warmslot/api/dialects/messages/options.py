@@ -20,6 +20,9 @@ def translate_options(request: api.MessagesRequest, origin: Request) -> JSON:
         body["reasoning_effort"] = request.output_config.effort
     if form := request.output_config.format or request.output_format:
         body["response_format"] = form.for_chat()
+    match body.get("metadata"):
+        case {"user_id": str(user)}:
+            body["user"] = user
     for field in _DROPPED:
         body.pop(field, None)
     return body
