@@ -6,6 +6,8 @@ set -euo pipefail
 CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
+# The tests start Warmslot hundreds of times, and without cached bytecode each start takes half as long again.
+unset PYTHONDONTWRITEBYTECODE
 
 # The status page is tested in a browser.
 if [[ -z ${CHROMIUM:-} && -z $(command -v chromium chromium-browser google-chrome) ]]; then
