@@ -10,16 +10,19 @@ from dataclasses import dataclass, field, replace
 
 from warmslot.plugin import (
     JSON,
+    Change,
     ConversationMemory,
     Message,
     Model,
     Plugin,
     Prompt,
+    Remedy,
     Request,
     RequestError,
     Settings,
     Thread,
     Turn,
+    common_length,
     hook,
     reasoning_of,
     text_of,
@@ -29,6 +32,8 @@ from warmslot_plugins.canonicalize.probe import PLACEHOLDER, TemplateProbe
 from warmslot_plugins.canonicalize.splice import Gap, RawReply, keeps_messages, splice, squash
 
 _PREFILL_FIELDS = ("continue_final_message", "add_generation_prompt")
+_PROOF_CHARS = 32
+"""If this much of what a template dropped is from a reply with reasoning, `keep_reasoning` would have kept it."""
 
 
 class CanonicalizeSettings(Settings):
@@ -187,6 +192,16 @@ class Canonicalize(Plugin):
         known, found, _ = prompt.text.partition(PLACEHOLDER)
         # A space would become part of the next message's first token.
         return known.rstrip(" ") if found else None
+
+    @hook
+    async def suggest_remedy(self, change: Change, model: Model) -> Remedy | None:
+        if change.cause != "template" or not (progress := change.later.state.get(self)):
+            return None
+        lost = change.held[common_length(change.held, change.prompt.text) :]
+        spoken = "".join(data.get("spoken", "") for data in progress.replies.values() if data["reasoning"])
+        if not self.settings.keep_reasoning and model.exact_prompts and lost.lstrip()[:_PROOF_CHARS] in spoken:
+            return Remedy({"keep_reasoning": True})
+        return None if self.settings.prefill else Remedy({"prefill": True}, "It needs a pause between turns")
 
     async def _give_reasoning(self, message: Message, data: JSON, progress: _Progress) -> None:
         if data["reasoning"] and await self._probe.takes_reasoning(message):

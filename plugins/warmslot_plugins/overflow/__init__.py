@@ -7,7 +7,20 @@ from typing import Annotated, Literal
 import orjson
 from pydantic import Field
 
-from warmslot.plugin import Message, Model, Plugin, Prompt, Request, RequestError, Settings, Turn, hook, text_of
+from warmslot.plugin import (
+    Change,
+    Message,
+    Model,
+    Plugin,
+    Prompt,
+    Remedy,
+    Request,
+    RequestError,
+    Settings,
+    Turn,
+    hook,
+    text_of,
+)
 from warmslot_plugins.overflow.window import Window
 
 HOPELESS_CHARS_A_TOKEN = 32
@@ -79,6 +92,18 @@ class Overflow(Plugin):
         if tokens + min(expected, model.context / 4) + _reply_room(request, model) > model.context:
             self._advance(cut, request, tokens, model.context)
         cut.window.remember(self.storage, cut.start)
+
+    @hook
+    def suggest_remedy(self, change: Change) -> Remedy | None:
+        if self.settings.policy == "trim" or change.cause != "message":
+            return None
+        trial = self.with_settings(policy="trim")
+        trial._last_cut(change.earlier)
+        cut = trial._last_cut(change.later)
+        is_deeper = cut.start > _preamble(cut.history)
+        return (
+            Remedy({"policy": "trim"}, "It drops more turns at once, so the next ones stay warm") if is_deeper else None
+        )
 
     def _last_cut(self, request: Request) -> _Cut:
         """The last turn's cut. A client that drops a turn for each new one is cut deeper, once it has passed that."""

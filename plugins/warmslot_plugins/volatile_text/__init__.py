@@ -5,13 +5,14 @@ the next can leave them there. Only places and digests are stored: all text in a
 """
 
 import asyncio
+import functools
 import re
 from typing import Annotated
 
 from pydantic import Field
 
-from warmslot.plugin import Model, Plugin, Request, Settings, Turn, hook, text_of
-from warmslot_plugins.volatile_text import billing, moves
+from warmslot.plugin import Change, Model, Plugin, Remedy, Request, Settings, Turn, hook, text_of
+from warmslot_plugins.volatile_text import billing, moves, remedies
 from warmslot_plugins.volatile_text.history import History, Placement
 from warmslot_plugins.volatile_text.layouts import Layouts
 from warmslot_plugins.volatile_text.notes import Notes
@@ -58,6 +59,16 @@ class VolatileText(Plugin):
         """The later plugins foresee the next prompt from this request, so it must lose what that will lack."""
         if notes := turn.request.state.get(self):
             notes.drop_fleeting()
+
+    @hook
+    async def suggest_remedy(self, change: Change, model: Model) -> Remedy | None:
+        if change.cause != "message":
+            return None
+        gains = []
+        for remedy in await asyncio.to_thread(list, remedies.candidates(change, self.settings.model_dump(mode="json"))):
+            rewrite = functools.partial(self.with_settings(**remedy.settings)._stabilise, model=model)
+            gains.append((await remedies.kept_chars(change, rewrite, teaches="learn" in remedy.settings), remedy))
+        return remedies.best(gains, change)
 
     async def _stabilise(self, request: Request, model: Model) -> dict[str, int]:
         end = len(request.messages) - (request.messages[-1]["role"] == "assistant")  # A prefill stays as it is.

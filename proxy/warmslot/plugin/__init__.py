@@ -16,12 +16,14 @@ from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
 from warmslot.plugin.parts import Attachment, attachments
 from warmslot.plugin.picture import Picture
 from warmslot.plugin.record import Miss, Record
+from warmslot.plugin.remedy import Change, Remedy
 from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Watcher
 from warmslot.plugin.request import Prompt, Request, rewrite_text
 from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
 from warmslot.plugin.typed import Typed
 from warmslot.strict import ConfigPath
+from warmslot.text import common_length
 
 __all__ = [
     "JSON",
@@ -29,6 +31,7 @@ __all__ = [
     "BufferingWatcher",
     "Call",
     "Caller",
+    "Change",
     "ConfigPath",
     "ConversationMemory",
     "Delta",
@@ -43,6 +46,7 @@ __all__ = [
     "Plugin",
     "Prompt",
     "Record",
+    "Remedy",
     "RememberedTurn",
     "Reply",
     "Request",
@@ -58,6 +62,7 @@ __all__ = [
     "Typed",
     "Watcher",
     "attachments",
+    "common_length",
     "hook",
     "reasoning_of",
     "rewrite_text",

@@ -1,10 +1,10 @@
 """The class that plugins extend."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pluggy
 
-from warmslot.plugin.storage import Storage
+from warmslot.plugin.storage import ScratchStorage, Storage
 from warmslot.strict import StrictModel
 
 hook = pluggy.HookimplMarker("warmslot")
@@ -32,6 +32,10 @@ class Plugin:
 
     def setup(self) -> None:
         """Override this to make the instance's own attributes."""
+
+    def with_settings(self, **changes: Any) -> Self:
+        """Another instance, to try settings on. Its storage is empty and is not kept, and no hook fires for it."""
+        return type(self)(self.settings.model_validate(dict(self.settings) | changes), ScratchStorage())
 
     @classmethod
     def migrate(cls, version: int, value: Any) -> Any:

@@ -9,6 +9,7 @@ from warmslot.plugin.caller import Caller
 from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
 from warmslot.plugin.record import Record
+from warmslot.plugin.remedy import Change, Remedy
 from warmslot.plugin.reply import Turn, Watcher
 from warmslot.plugin.request import Prompt, Request
 from warmslot.plugin.routes import Route
@@ -100,6 +101,13 @@ class Hooks:
         """After a turn. Return the text that the next prompt should start with.
 
         The first text returned is evaluated while the slot is idle, unless the slot holds it already.
+        """
+
+    @_spec
+    async def suggest_remedy(self, change: Change, model: Model) -> Remedy | None:
+        """After a chat missed because its text changed. Return settings of your own that would have kept the prefix.
+
+        Try them first: see `Plugin.with_settings`. The first remedy returned is shown.
         """
 
     @_spec

@@ -1,6 +1,6 @@
 """What is kept of a request once it is over. It holds prompt text only if `log_prompts` is set."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmslot.plugin.messages import JSON
 
@@ -14,10 +14,19 @@ class Miss:
 
     tokens: int
     detail: str
+
     remedy: str
+    """What would have helped, with any YAML in backticks. Otherwise the word `none`."""
 
     texts: tuple[str, str, str] | None = None
     """With `log_prompts`: the words before the point where the prompts part, then what each has after it."""
+
+    unquoted_remedy: str | None = None
+    """What to say in place of a remedy that quotes the prompt."""
+
+    def unquoted(self) -> "Miss":
+        """With no prompt text."""
+        return replace(self, remedy=self.unquoted_remedy or self.remedy, texts=None, unquoted_remedy=None)
 
 
 @dataclass(slots=True, kw_only=True)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import orjson
+
 
 class Storage(Protocol):
     """JSON values for one plugin and one model, kept apart by scope, and kept across restarts.
@@ -18,3 +20,19 @@ class Storage(Protocol):
 
     def put(self, scope: str, key: str, value: Any) -> None:
         """Store a value. None removes the key."""
+
+
+class ScratchStorage:
+    """A `Storage` that starts empty and ends with its plugin."""
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[str, str], bytes] = {}
+
+    def get(self, scope: str, key: str) -> Any:
+        return orjson.loads(self._values.get((scope, key), b"null"))
+
+    def get_many(self, scope: str, keys: Sequence[str]) -> dict[str, Any]:
+        return {key: value for key in keys if (value := self.get(scope, key)) is not None}
+
+    def put(self, scope: str, key: str, value: Any) -> None:
+        self._values[scope, key] = orjson.dumps(value)

@@ -10,7 +10,7 @@ import inspect
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import pluggy
@@ -59,6 +59,9 @@ class HookRunner:
 
         return {name: sorted(caller.get_hookimpls(), key=place) for name, caller in vars(manager.hook).items()}
 
+    def __contains__(self, plugin: str) -> bool:
+        return plugin in self._plugins
+
     def implements(self, *hooks: str) -> bool:
         return any(map(self._hooks.get, hooks))
 
@@ -89,6 +92,15 @@ class HookRunner:
             if result is not None:
                 return result
         return None
+
+    async def answers(self, hook: str, expected: type[T], **arguments: Any) -> AsyncIterator[tuple[str, T]]:
+        """Each with its plugin's name, asking no further than is taken. A failure is logged, and is no answer."""
+        for impl in self._hooks[hook]:
+            result = None
+            with contextlib.suppress(RequestError):
+                result = await self._await(impl, hook, arguments, expected)
+            if result is not None:
+                yield impl.plugin_name, result
 
     def results(self, hook: str, convert: Callable[[Any], T], **arguments: Any) -> list[tuple[str, T]]:
         """What each plugin returns from a plain hook, with the plugin's name."""
