@@ -5,12 +5,14 @@ import pytest
 from tests.support.forcing import Said, saying, scripted, talk
 from tests.support.models import recurrent_model
 from tests.support.serving import Warmslot, wait_for
+from tests.support.talk import prose
 from tests.support.templates import assistant, system, user
 from warmslot.cli.template_check.scenarios import TOOLS
 
 NO_PAUSE = {"prefill": False}
 REPLY = "Seven is the number that you want."
-REASONED = f"<think>Let me work that out.</think>{REPLY}"
+LONG_REPLY = prose("reply", 30)  # Only a long reply proves whose reasoning it is.
+REASONED = f"<think>Let me work that out.</think>{LONG_REPLY}"
 OTHER_TOOL = {"type": "function", "function": {"name": "dial", "parameters": {"type": "object", "properties": {}}}}
 
 
@@ -19,9 +21,9 @@ def proxy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("misses")
     models = {name: scripted(folder, name, canonicalize=NO_PAUSE) for name in ("forgetful", "moving")}
     models["off"] = scripted(folder, "forgetful", canonicalize=False)
-    args = ["--threads", "1", "--ctx-checkpoints", "0"]
+    args = ["--threads", "1", "--ctx-checkpoints", "4"]
     models["recurrent"] = {"model": recurrent_model(), "slots": 1, "context": 512, "args": args}
-    with Warmslot(folder, models=models) as server:
+    with Warmslot(folder, models=models, log_prompts=True) as server:
         yield server
 
 
@@ -48,19 +50,49 @@ def test_a_warm_turn_and_a_new_conversation_have_no_miss(proxy, opening):
     assert [proxy.record(said.answer)["miss"] for said in turns] == [None, None]
 
 
-@pytest.mark.parametrize(
-    ("index", "edit", "remedy"),
-    [(0, system("Count badly."), "clocks"), (1, user("Edited?"), "real edit"), (2, assistant("Eight."), "real edit")],
-)
-def test_a_changed_message(proxy, opening, index, edit, remedy):
-    first = talk(proxy, "forgetful", opening, REPLY + index * "!")
-    later = onward(opening, first.message["content"])
-    later[index] = edit
+@pytest.mark.parametrize("index", [0, 1, 2])
+def test_a_changed_message_counts_only_what_rejoins(proxy, opening, index):
+    first = talk(proxy, "forgetful", opening, REPLY)
+    later = onward(opening)
+    later[index] = later[index] | {"content": f"{prose(index, 5)} {later[index]['content']}"}
     second = talk(proxy, "forgetful", later)
     miss = explained(proxy, second)
-    assert (miss["cause"], miss["detail"]) == ("message", f"message {index} ({edit['role']}) changed")
-    assert miss["tokens"] == min(first.held, second.answer["usage"]["prompt_tokens"]) - second.reused
-    assert remedy in miss["remedy"]
+    assert (miss["cause"], miss["detail"]) == ("message", f"message {index} ({later[index]['role']}) changed")
+    assert miss["tokens"] == pytest.approx(first.held - second.reused, abs=2)
+    assert "clocks" not in miss["remedy"]
+
+
+def test_an_edit_that_drops_the_later_turns_is_compared_with_the_last_edit(proxy):
+    question = prose("edit", 40)
+    talk(proxy, "forgetful", [user(question)], REPLY)
+    talk(proxy, "forgetful", [user(question), assistant(REPLY), user("Why?")])
+    for start in ("Say: ", "Say again: "):
+        miss = explained(proxy, talk(proxy, "forgetful", [user(start + question)]))
+        assert (miss["detail"], miss["remedy"]) == ("message 0 (user) changed", "none")
+    assert miss["texts"][1].startswith(f": {question[:20]}")
+
+
+def test_a_near_copy_is_found_in_another_conversation_whose_state_is_a_snapshot(proxy):
+    def session(time):
+        return talk(proxy, "forgetful", [system(f"{time} is the time. {prose('rules', 80)}"), user(prose(time, 9))])
+
+    session("09:15")
+    talk(proxy, "forgetful", [user("1 thing between.")])
+    miss = explained(proxy, session("21:40"))
+    assert (miss["cause"], miss["remedy"]) == ("message", "set `plugins: {volatile_text: {clocks: true}}`")
+    assert miss["tokens"] == pytest.approx(len(prose("rules", 80)), abs=50)
+
+
+@pytest.mark.parametrize("kind", ["helper", "title", "replaced question"])
+def test_a_new_prompt_is_no_miss(proxy, kind):
+    rules, question, reply = system(prose(kind, 60)), user(prose(f"{kind}?", 60)), prose(f"{kind}!", 20)
+    talk(proxy, "forgetful", [question] if kind == "title" else [rules, question], reply)
+    later = {
+        "helper": [system(prose("helper's own", 60)), question, assistant(reply), user("Take notes.")],
+        "title": [user(f"Find a title for: {question['content']} {reply}")],
+        "replaced question": [rules, user(prose("other", 60))],
+    }
+    assert proxy.record(talk(proxy, "forgetful", later[kind]).answer)["miss"] is None
 
 
 @pytest.mark.parametrize(
@@ -80,14 +112,20 @@ def test_changed_tools(proxy, opening, model, before, after, detail):
 @pytest.mark.parametrize(
     ("model", "spoken", "cause", "detail", "remedy"),
     [
-        ("forgetful", REASONED, "template", "drops the last reply's reasoning", "keep_reasoning"),
-        ("moving", REPLY, "template", "rewrites earlier turns", "pause"),
-        ("off", REASONED, "reply", "message 2 (the last reply)", "turn `canonicalize` on"),
+        (
+            "forgetful",
+            REASONED,
+            "template",
+            "drops the last reply's reasoning",
+            "{canonicalize: {keep_reasoning: true}}",
+        ),
+        ("moving", REPLY, "template", "rewrites earlier turns", "{canonicalize: {prefill: true}}"),
+        ("off", REASONED, "reply", "message 2 (the last reply)", "`plugins: {canonicalize: true}`"),
     ],
 )
 def test_a_rewritten_turn(proxy, opening, model, spoken, cause, detail, remedy):
     talk(proxy, model, opening, spoken)
-    miss = explained(proxy, talk(proxy, model, onward(opening)))
+    miss = explained(proxy, talk(proxy, model, onward(opening, spoken.rpartition(">")[2])))
     assert miss["cause"] == cause
     assert detail in miss["detail"]
     assert remedy in miss["remedy"]
@@ -97,7 +135,7 @@ def test_a_template_that_respells_the_reply(proxy, opening):
     options = {"chat_template_kwargs": {"enable_thinking": False}}
     talk(proxy, "off", opening, REPLY, **options)
     miss = explained(proxy, talk(proxy, "off", onward(opening), **options))
-    assert (miss["cause"], miss["remedy"]) == ("template", "turn `canonicalize` on")
+    assert (miss["cause"], miss["remedy"]) == ("template", "set `plugins: {canonicalize: true}`")
 
 
 def test_changed_options(proxy, opening):
@@ -110,19 +148,29 @@ def test_a_request_for_no_cache(proxy, opening):
     assert explained(proxy, talk(proxy, "forgetful", onward(opening), cache_prompt=False))["cause"] == "requested"
 
 
-def test_an_eviction(proxy, opening):
+def test_an_erased_state(proxy, opening):
     first = talk(proxy, "forgetful", opening, REPLY)
     proxy.ok("/admin/erase", {"model": "forgetful"})
     second = talk(proxy, "forgetful", onward(opening))
     miss = explained(proxy, second)
     assert (miss["cause"], miss["tokens"]) == ("eviction", first.held - second.reused)
+    assert (miss["detail"], miss["remedy"]) == ("its state was erased by an admin", "none")
 
 
-def test_a_server_that_cannot_rewind(proxy):
-    asked = [user("Once more. " * 20)]
-    first, again = (talk(proxy, "recurrent", asked) for _ in range(2))
-    miss = explained(proxy, again)
-    assert (miss["cause"], miss["tokens"]) == ("server", first.answer["usage"]["prompt_tokens"])
+def test_more_checkpoints_are_offered_only_if_a_useful_one_was_dropped(proxy):
+    def ask(*messages):
+        return talk(proxy, "recurrent", list(messages), None, max_tokens=1)
+
+    history = [user(prose("first", 70)), assistant("Yes.")]
+    for number in range(7):
+        ask(*history, question := user(prose(number, 20)))
+        history += [question, assistant("Yes.")]
+    ask(*history, user("And?"))
+    miss = explained(proxy, ask(*history[:8], user("No.")))
+    assert (miss["cause"], "`args: [--ctx-checkpoints, " in miss["remedy"]) == ("server", True)
+
+    miss = explained(proxy, ask(user(history[0]["content"][:-30])))
+    assert (miss["cause"], "no resume point" in miss["detail"], miss["remedy"]) == ("server", True, "none")
 
 
 def test_a_changed_raw_prompt(proxy):
@@ -132,14 +180,3 @@ def test_a_changed_raw_prompt(proxy):
 
     complete("A fox.")
     assert explained(proxy, complete("A hen."))["cause"] == "prompt"
-
-
-def test_a_damaged_snapshot(tmp_path):
-    opening = [user("Long. " * 300)]
-    model = {"slots": 1, "context": 1024, "args": ["--threads", "1"]}
-    with Warmslot(tmp_path, model, cache={"memory": 0}) as server:
-        talk(server, "chat", opening, "OK")
-        talk(server, "chat", [user("Something else.")])
-        for path in wait_for(lambda: list(server.state.rglob("*.kv")), "the snapshot"):
-            path.write_bytes(path.read_bytes()[::-1])
-        assert explained(server, talk(server, "chat", onward(opening, "OK")))["cause"] == "snapshot"

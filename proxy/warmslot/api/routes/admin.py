@@ -118,7 +118,7 @@ def _records(engine: Engine, count: int) -> list[Record]:
     if engine.setup.config.log_prompts:
         return records
     # The setting may have been on when they were made.
-    return [replace(one, miss=replace(one.miss, texts=None)) if one.miss else one for one in records]
+    return [replace(one, miss=one.miss.unquoted()) if one.miss else one for one in records]
 
 
 ROUTES = [

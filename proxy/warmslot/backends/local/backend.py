@@ -24,7 +24,7 @@ from warmslot.errors import RequestError
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.errors import KVCacheFullError, ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
-from warmslot.observability.misses import MissAnalyzer
+from warmslot.observability.misses import Inquiry, Known, MissAnalyzer, outline
 from warmslot.pipeline.backend import Backend
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Generation
@@ -84,7 +84,7 @@ class LocalBackend(Backend):
                 post=slots.post,
             )
         )
-        self._misses = MissAnalyzer()
+        self._misses = MissAnalyzer(slots.scheduler, store, launched.fingerprint)
         self._crashes = CrashTracker()
         self._served = {Endpoint.CHAT, Endpoint.COMPLETION} if launched.capabilities.generates else set()
         # Progress is reported for each batch. Without it, a whole prompt passes in silence.
@@ -126,6 +126,7 @@ class LocalBackend(Backend):
         async with self.slots.lease(job, functools.partial(self._lease, ctx, job)) as lease:
             ctx.record.queued_seconds += time.monotonic() - queued
             await self.model.hooks.run("slot_granted", record=ctx.record, tokens=job.unevaluated)
+            known = self._misses.known(job, lease.plan)
             with self._monitor.watching(lease):
                 try:
                     yield lease
@@ -135,7 +136,7 @@ class LocalBackend(Backend):
                         ctx.record.restored |= lease.restored
         self._crashes.clear(ctx)
         if ctx.generation and ctx.generation.is_turn:
-            self._conclude(ctx, ctx.generation, lease)
+            await self._conclude(ctx, ctx.generation, lease, known)
 
     async def may_retry(self, ctx: RequestContext, error: RequestError) -> bool:
         generation, length = ctx.generation, error.details.get("n_prompt_tokens")
@@ -174,6 +175,8 @@ class LocalBackend(Backend):
             await slots.changed()
         slots.stop_idle_work(slot)
         try:
+            if slot.content:
+                self._misses.erased(slot.content)
             await self._erase(slot)
             slot.scope = None
         finally:
@@ -248,27 +251,29 @@ class LocalBackend(Backend):
         tokens = min(self.launched.batch_tokens, self.model.context)
         return Job(content=CachedPrefix("\0pooling", b"", tokens), no_cache=True, pooling=True)
 
-    def _conclude(self, ctx: RequestContext, generation: Generation, lease: SlotLease) -> None:
-        """Learn from a turn, and start on the next one's prefix."""
-        costs, turn, record = self.slots.costs, generation.turn, ctx.record
+    async def _conclude(self, ctx: RequestContext, generation: Generation, lease: SlotLease, known: Known) -> None:
+        """Learn from a turn, start on the next one's prefix, and explain its miss."""
+        costs, turn, record, turns = self.slots.costs, generation.turn, ctx.record, self._misses.turns
         costs.observe(turn.reply, lease.job.content)
         record.saved_seconds = record.cached_tokens * costs.prefill.value
         if not ctx.endpoint.has_prompt:
             return
-        record.miss, prefilled = self._misses.explain(
-            turn, lease.job, lease.plan, self.model, restored=lease.restored, quotes=ctx.may_quote
+        inquiry = Inquiry(
+            turn=turn,
+            asked=outline(turn.request),
+            job=lease.job,
+            plan=lease.plan,
+            restored=lease.restored,
+            known=known,
+            model=self.model,
+            losses=self._misses.losses,
+            may_quote=ctx.may_quote,
         )
-        is_ours = lease.held and not lease.slot.job and lease.slot.content is lease.held
-        if (
-            is_ours
-            and lease.slot.content
-            and turn.reply.finish_reason
-            and not generation.stop
-            and costs.capabilities.has(Feature.PINS)
-        ):
-            IdlePrefill(
-                self.slots,
-                lease.slot,
-                functools.partial(plan_slices, generation, lease.slot.content, self.model, self.slots.scheduler),
-                prefilled,
-            )
+        if held := lease.held:
+            past = turns.add(inquiry.asked, turn.reply, held, lease.slot, known.past)
+            is_ours = not lease.slot.job and lease.slot.content is held
+            if is_ours and turn.reply.finish_reason and not generation.stop and costs.capabilities.has(Feature.PINS):
+                plan = functools.partial(plan_slices, generation, held, self.model, self.slots.scheduler)
+                IdlePrefill(self.slots, lease.slot, plan, functools.partial(turns.rewrite, past))
+        with contextlib.suppress(RequestError):  # The server may have gone since it answered.
+            record.miss = record.miss or await inquiry.miss()

@@ -23,7 +23,7 @@ class IdlePrefill:
         slots: SlotManager,
         slot: Slot,
         plan: Callable[[], Awaitable[Iterator[Slice]]],
-        done: Callable[[int], None],
+        done: Callable[[CachedPrefix], None],
     ) -> None:
         self._slots = slots
         self._slot = slot
@@ -53,7 +53,7 @@ class IdlePrefill:
                     if not (content := await self._step(piece)):
                         return
                 if content:
-                    self._done(content.tokens)
+                    self._done(content)
         finally:
             if self._slots.idle_work.get(self._slot) is self:
                 del self._slots.idle_work[self._slot]

@@ -25,9 +25,9 @@ class PinnedBackend(LocalBackend):
 
     @functools.cached_property
     def snapshots(self) -> SnapshotManager:
-        launched, slots = self.launched, self.slots
+        launched, slots, note = self.launched, self.slots, self._misses.turns.note
         return SnapshotManager(
-            self._store, launched.fingerprint, slots.costs, slots.checks, lambda: launched.has_changed
+            self._store, launched.fingerprint, slots.costs, slots.checks, lambda: launched.has_changed, note
         )
 
     def share(self, prompts: Sequence[JSON]) -> None:

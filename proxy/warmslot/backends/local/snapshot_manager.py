@@ -11,6 +11,7 @@ from warmslot.llamacpp.capabilities import Feature, Resume
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
+from warmslot.observability.misses.turns import Fate
 from warmslot.observability.units import size
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
@@ -29,6 +30,9 @@ class SnapshotManager:
     checks: FeatureChecks
     has_changed: Callable[[], bool] = lambda: False
     """Whether a server has been started that `fingerprint` is not true of. The model is then loaded anew."""
+
+    on_save: Callable[[CachedPrefix, Fate], None] = lambda content, fate: None
+    """Told how each attempt ended."""
 
     @property
     def index(self) -> PrefixIndex[Snapshot]:
@@ -61,7 +65,7 @@ class SnapshotManager:
         with self.store.reserve(snapshot) as reserved:
             if not reserved:
                 cause = f"it needs {size(snapshot.size)}. Raise `cache.memory` or `cache.disk`, or free some space"
-                self._not_saved("save_no_room", cause)
+                self._not_saved(content, "save_no_room", cause)
             yield reserved
 
     async def save(self, client: Client, slot: int, snapshot: StoredSnapshot | None) -> None:
@@ -74,15 +78,18 @@ class SnapshotManager:
             tokens, written, seconds = answer["n_saved"], answer["n_written"], answer["timings"]["save_ms"] / 1000
         except (RequestError, KeyError) as error:
             self.checks.observe(Feature.SNAPSHOTS, works=False)
-            self._not_saved("save_failed", str(error))
+            self._not_saved(snapshot.content, "save_failed", str(error))
         else:
             if content := self._corrected(snapshot.content, tokens):
                 snapshot.content = content
                 if self.store.commit(snapshot, written):
                     self.checks.events["save"] += 1
+                    self.on_save(content, "save")
                     self.costs.observe_save(content, written, seconds)
                     return
-                self._not_saved("save_failed", "the server did not write all of it. Its file system may be full")
+                self._not_saved(
+                    content, "save_failed", "the server did not write all of it. Its file system may be full"
+                )
         self.store.abort(snapshot)
 
     async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot, wanted: CachedPrefix) -> bool:
@@ -135,7 +142,8 @@ class SnapshotManager:
         checkpoints = tuple(point for point in content.checkpoints if point.tokens < tokens)
         return replace(content, text=text, tokens=tokens, tail=0, checkpoints=checkpoints)
 
-    def _not_saved(self, event: str, cause: str) -> None:
+    def _not_saved(self, content: CachedPrefix, event: Fate, cause: str) -> None:
+        self.on_save(content, event)
         self.checks.events[event] += 1
         # The 1st, 2nd, 4th, 8th and so on, so that a lasting fault neither floods the log nor leaves it.
         if (count := self.checks.events[event]).bit_count() == 1:

@@ -1,0 +1,112 @@
+"""Recent turns: what each left in its slot, what was asked, and what has become of that state since."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import orjson
+
+from warmslot.plugin import JSON, Message, Reply, Request
+from warmslot.prompts.media import Media
+from warmslot.scheduler.prefix import CachedPrefix, Point, PrefixIndex
+from warmslot.scheduler.state import Slot
+
+MAX_BYTES = 32 * 1024**2
+MAX_CHECKPOINTS = 128
+TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "response_format")
+_OVERHEAD_BYTES = 1024
+
+Fate: TypeAlias = Literal["save", "save_skipped", "save_no_room", "save_failed", "erased"]
+
+
+@dataclass(slots=True, eq=False)
+class PastTurn:
+    content: CachedPrefix
+    slot: Slot
+    prompt_tokens: int
+
+    encoded: bytes
+    """Its request's `outline`, and its reply. As JSON, they are measured, and safe from later changes."""
+
+    fate: Fate | None = None
+
+    dropped: tuple[Point, ...] = ()
+    """The last checkpoints that its conversation once had, ahead of those that it has."""
+
+    def decode(self) -> tuple[JSON, Message]:
+        body, reply = orjson.loads(self.encoded)
+        return body, reply
+
+
+def outline(request: Request) -> JSON:
+    """What decides a chat's prompt, with each image or sound reduced to its name. The messages are copies."""
+    tags = iter(Media.of(request.body).tags)
+
+    def light(parts: list[JSON]) -> list[JSON]:
+        return [part if part["type"] == "text" else {"type": part["type"], "tag": next(tags)} for part in parts]
+
+    messages = [
+        one | {"content": light(one["content"])} if isinstance(one.get("content"), list) else dict(one)
+        for one in request.messages
+    ]
+    return {name: request.body.get(name) for name in ("tools", *TEMPLATE_FIELDS)} | {"messages": messages}
+
+
+def _dropped(past: PastTurn, content: CachedPrefix) -> tuple[Point, ...]:
+    oldest = content.checkpoints[0].tokens if content.checkpoints else 0
+    return tuple(point for point in (*past.dropped, *past.content.checkpoints) if point.tokens < oldest)[
+        -MAX_CHECKPOINTS:
+    ]
+
+
+class PastTurns:
+    """The oldest go first. A turn also goes when its conversation has gone on, as the next one holds all its text."""
+
+    def __init__(self) -> None:
+        self._index = PrefixIndex[PastTurn]()
+        self._sizes: dict[PastTurn, int] = {}
+        self.size = 0
+
+    def __iter__(self) -> Iterator[PastTurn]:
+        """Newest first."""
+        return reversed(self._sizes)
+
+    def add(self, asked: JSON, reply: Reply, content: CachedPrefix, slot: Slot, before: PastTurn | None) -> PastTurn:
+        past = PastTurn(content, slot, reply.prompt_tokens, orjson.dumps([asked, reply.message]))
+        if before and content.goes_on_from(before.content):
+            self._remove(before)
+            past.dropped = _dropped(before, content)
+        self._put(past)
+        return past
+
+    def rewrite(self, past: PastTurn, content: CachedPrefix) -> None:
+        """An idle prefill has put this in its place."""
+        if self._remove(past):
+            past.dropped = _dropped(past, content)
+            past.content, past.prompt_tokens = content, content.tokens
+            self._put(past)
+
+    def nearest(self, content: CachedPrefix) -> tuple[int, PastTurn | None]:
+        """The one that starts most like `content`, with the bytes shared."""
+        return next(iter(self._index.nearest(content, 1)), (0, None))
+
+    def behind(self, held: CachedPrefix) -> PastTurn | None:
+        """The turn whose history a slot or a snapshot holds, or holds the start of."""
+        shared, past = self.nearest(held)
+        return past if past and shared >= min(held.history_length, past.content.history_length) else None
+
+    def note(self, content: CachedPrefix, fate: Fate) -> None:
+        if (past := self.behind(content)) and len(content.text) >= past.content.history_length:
+            past.fate = fate
+
+    def _put(self, past: PastTurn) -> None:
+        self._sizes[past] = size = _OVERHEAD_BYTES + len(past.content.text) + len(past.encoded)
+        self._index.put(past, past.content)
+        self.size += size
+        while self.size > MAX_BYTES:
+            self._remove(next(iter(self._sizes)))
+
+    def _remove(self, past: PastTurn) -> bool:
+        self.size -= (size := self._sizes.pop(past, 0))
+        self._index.put(past, None)
+        return bool(size)
