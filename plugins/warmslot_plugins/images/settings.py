@@ -17,12 +17,13 @@ class UrlSettings(Settings):
     """Addresses or networks that may be reached although they are not public."""
 
     seconds: PositiveFloat = 10
-    """For one image, redirects included."""
+    """For one download, redirects included."""
 
     redirects: NonNegativeInt = 3
+    """How many a download may follow."""
 
     keep_seconds: NonNegativeFloat = 3600
-    """How long a URL is taken to name the same image."""
+    """How long a URL is taken to name the same image. Use 0 for a live camera."""
 
 
 class ImagesSettings(Settings):
@@ -33,7 +34,7 @@ class ImagesSettings(Settings):
     """Whether it also answers later turns, for as long as their history holds an image."""
 
     max_pixels: Annotated[int, Field(ge=64)] = 1024 * 1024
-    """Larger images are scaled down to this many pixels."""
+    """Larger images are scaled down. Some projectors abort the server a little above the default."""
 
     # Pillow itself opens nothing much above 178 million.
     max_source_pixels: Annotated[int, Field(ge=1, le=178_000_000)] = 80_000_000

@@ -28,9 +28,10 @@ class LoopGuardSettings(Settings):
     """A cap on the time from a reply's first token to its last."""
 
     max_context_shifts: NonNegativeInt = 0
-    """How often a reply may discard half of the context and go on."""
+    """How often a reply may discard half of the context and go on. Its slot then keeps no prefix."""
 
     detect_loops: bool = True
+    """Cut a reply that loops, in its content, reasoning or calls."""
 
     turn_markers: bool = True
     """Stop a chat reply that starts to write the user's turn."""

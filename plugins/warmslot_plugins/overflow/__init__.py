@@ -21,6 +21,7 @@ MIN_SLIDING_CHARS = 2000
 
 class OverflowSettings(Settings):
     policy: Literal["error", "trim"] = "error"
+    """`error` refuses the prompt, and `trim` drops its oldest turns."""
 
     keep: Annotated[float, Field(gt=0, le=0.8)] = 0.4
     """The share of the context beyond the system prompt that is still full after a trim."""

@@ -25,7 +25,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def chat(
     model: Annotated[str | None, typer.Option("--model", "-m", metavar="NAME", help="If not the default.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each reply.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="For each reply.")] = None,
     config: ConfigOption = None,
     url: client.UrlOption = None,
 ) -> None:

@@ -17,7 +17,9 @@ DEFAULT_URL = "http://127.0.0.1:8080"
 
 def describe(
     paths: Annotated[list[Path], typer.Argument(metavar="FILES_OR_FOLDER", help="Folders are searched in depth.")],
-    prompt: Annotated[str, typer.Option("--prompt", "-p", metavar="TEXT")] = "Describe this picture.",
+    prompt: Annotated[
+        str, typer.Option("--prompt", "-p", metavar="TEXT", help="What to ask about each image.")
+    ] = "Describe this picture.",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Append here, and skip what it has.")
     ] = None,
@@ -26,9 +28,14 @@ def describe(
         str | None, typer.Option("--model", "-m", metavar="NAME|REF", help="A model's name, or hf:ORG/REPO to start.")
     ] = None,
     url: Annotated[str | None, typer.Option(help=f"A running Warmslot. {DEFAULT_URL} if nothing is started.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="WARMSLOT_API_KEY", metavar="KEY")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="For each answer.")] = 256,
-    jobs: Annotated[int | None, typer.Option(min=1, max=1024, help="Images at once. One more than the slots.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="WARMSLOT_API_KEY", metavar="KEY", help="For that Warmslot.")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="For each answer.")] = 256,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="Images at once. By default, one more than the slots."),
+    ] = None,
 ) -> None:
     """Ask a vision model about many images, and write a line of JSON for each."""
     import sys

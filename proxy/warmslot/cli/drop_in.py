@@ -37,6 +37,11 @@ _QUESTIONS = {"-h", "--help", "--usage", "--version", "--list-devices", "-cl", "
 
 
 def main() -> None:
+    """Take llama-server's place, with its flags and its `LLAMA_ARG_*` and `LLAMA_API_KEY` variables.
+
+    `WARMSLOT_LLAMA_SERVER` names the real binary, which is otherwise found or installed. That binary answers `--help`,
+    `--version` and `--list-devices`, and gives the default port: 9931 in build 11669, and 8080 in older ones.
+    """
     logs.configure("text")
     try:
         _run(sys.argv[1:])

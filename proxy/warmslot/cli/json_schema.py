@@ -58,7 +58,7 @@ def json_schema(plugins: Mapping[str, type[Plugin]]) -> JSON:
 class _Generator(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         result = super().model_schema(schema)
-        descriptions = _attribute_docstrings(schema["cls"])
+        descriptions = attribute_docstrings(schema["cls"])
         for name, field in result.get("properties", {}).items():
             about = {key: field.pop(key) for key in ("default", "title", "description") if key in field}
             about |= {"description": descriptions[name]} if name in descriptions else {}
@@ -69,8 +69,13 @@ class _Generator(GenerateJsonSchema):
         return str(dft) if isinstance(dft, Address) else super().encode_default(dft)
 
 
-def _attribute_docstrings(model: type) -> dict[str, str]:
+def attribute_docstrings(model: type[BaseModel]) -> dict[str, str]:
     """pydantic can read these too, but only at import, where every start would pay for it."""
+    bases = (base for base in reversed(model.__mro__) if getattr(base, "model_fields", None))
+    return {name: text for base in bases for name, text in _own_docstrings(base).items()}
+
+
+def _own_docstrings(model: type) -> dict[str, str]:
     with contextlib.suppress(OSError, TypeError):
         match ast.parse(textwrap.dedent(inspect.getsource(model))).body:
             case [ast.ClassDef(body=body)]:

@@ -33,10 +33,14 @@ def doctor(config: ConfigOption = None, model: ModelOption = None) -> None:
 def tune(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file, hf:ORG/REPO, or a model of --config.")],
     config: ConfigOption = None,
-    prompt_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="The length of your usual prompt.")] = 512,
-    reply_tokens: Annotated[int, typer.Option(min=1, max=2**16, help="The length of your usual reply.")] = 32,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, max=2**20, metavar="N", help="The length of your usual prompt.")
+    ] = 512,
+    reply_tokens: Annotated[
+        int, typer.Option(min=1, max=2**16, metavar="N", help="The length of your usual reply.")
+    ] = 32,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="A usual image, for a vision model.")] = None,
-    repeats: Annotated[int, typer.Option(min=1, max=100, help="Requests timed for each setting.")] = 3,
+    repeats: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Requests timed for each setting.")] = 3,
 ) -> None:
     """Find the fastest threads, flash attention and batch sizes, and print the YAML to paste."""
     import uvloop

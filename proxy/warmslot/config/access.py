@@ -19,16 +19,21 @@ def _one_line(name: str) -> str:
 
 class KeyEntry(StrictModel):
     key: Annotated[Word, Field(repr=False)]
+    """The secret."""
     name: Annotated[Word, Field(max_length=100), AfterValidator(_one_line)] | None = None
-    """What records, logs and usage show for this key."""
+    """What records, logs and usage show. By default `unnamed-` and 8 digits of the key's SHA-256."""
     admin: bool = False
+    """Whether it may use `/admin/...` and `/metrics`."""
     scope: Word | None = None
+    """Keys with the same scope share a cache. By default, each has its own."""
     max_concurrent: Count | None = None
+    """POST requests that may run or wait at once."""
     requests_per_minute: Count | None = None
+    """POST requests. A minute's worth may come at once."""
     tokens_per_day: Count | None = None
     """Evaluated and generated tokens, from midnight UTC."""
     weight: Annotated[float, Field(ge=0.01, le=1000)] = 1
-    """Its share of a busy model's work."""
+    """Its share of a busy model's work, from 0.01 to 1000."""
 
 
 def _entry(value: Any) -> str | KeyEntry:

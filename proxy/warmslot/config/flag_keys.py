@@ -16,13 +16,13 @@ from warmslot.llamacpp.flags import next_number, next_value, normalized
 CONTEXT_SHIFTS = 100
 """A bare server shifts without end. No request may hold a slot for ever."""
 
-_REFUSED = {
+REFUSED = {
     ("-mu", "--model-url", "-dr", "--docker-repo", "-mmu", "--mmproj-url"): "download the file and name it, or use -hf",
     ("--ssl-key-file", "--ssl-cert-file"): "Warmslot does not speak TLS. Put a proxy in front of it for that",
     ("--api-prefix",): "Warmslot's routes have no prefix. Put a proxy in front of it to add one",
     ("--models-preset",): "`warmslot import FILE` turns the presets into models",
 }
-_NEEDLESS = {
+NEEDLESS = {
     ("-sps", "--slot-prompt-similarity"): "Warmslot gives each request the slot that holds most of its prompt",
     ("--cache-idle-slots",): "Warmslot keeps snapshots of idle slots",
     ("--no-slots",): "no client can reach the server's own /slots",
@@ -30,8 +30,8 @@ _NEEDLESS = {
     ("--log-disable",): "Warmslot reads the server's log to explain failures",
     ("--models-autoload", "--no-models-autoload"): "a model loads when it is asked for",
 }
-_WHY_REFUSED = {flag: reason for flags, reason in _REFUSED.items() for flag in flags}
-_WHY_NEEDLESS = {flag: reason for flags, reason in _NEEDLESS.items() for flag in flags}
+_WHY_REFUSED = {flag: reason for flags, reason in REFUSED.items() for flag in flags}
+_WHY_NEEDLESS = {flag: reason for flags, reason in NEEDLESS.items() for flag in flags}
 _SHARED_LISTS = ("api_keys", "cors_origins", "models_dir")
 _TEXTS = {
     **dict.fromkeys(("-m", "--model"), "model"),

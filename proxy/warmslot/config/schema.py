@@ -46,9 +46,9 @@ PluginEntry = Annotated[
 
 class KubernetesService(StrictModel):
     service: Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
-    """The Service whose ready pods are the servers."""
+    """In place of `urls`: the Service whose ready pods are the workers."""
     namespace: str | None = None
-    """By default, this pod's own."""
+    """The Service's namespace. By default, this pod's own."""
     port: str | None = None
     """The port's name or number. By default, the first."""
 
@@ -64,19 +64,19 @@ class ModelConfig(StrictModel):
     model: Reference | None = None
     """A GGUF file, or hf:ORG/REPO[:QUANT]."""
     mmproj: Projector | None = None
-    """A vision projector, or `none`."""
+    """The projector, for images or audio, or `none`. By default, that of a Hub model's repository."""
     aliases: Annotated[list[str], Flat] = Field(default_factory=list)
     """Other names that reach this model."""
     slots: Annotated[Count, Field(le=256)] | None = None
-    """Requests that one server runs at once."""
+    """Requests that one server runs at once. By default 4."""
     context: Count | None = None
     """Tokens for one conversation."""
     shared_context: Count | None = None
-    """Tokens in one KV cache for all slots."""
+    """Tokens in a unified KV cache, which all slots draw on."""
     truncate: bool = False
     """Cut an input that is too long to embed or rerank, unless its request says otherwise."""
     replicas: Annotated[Count, Field(le=64)] = 1
-    """Servers to run."""
+    """How many llama-server processes run it."""
     shared_prompts: Annotated[list[ConfigPath], Flat] = Field(default_factory=list)
     """Files with system prompts, or with chat requests in JSON, that are kept ready for every key."""
     pad_batches: bool = True
@@ -86,8 +86,9 @@ class ModelConfig(StrictModel):
     max_memory: Size | None = None
     """A server that uses more is replaced."""
     args: Words = Field(default_factory=list)
-    """llama-server's flags."""
+    """llama-server's flags, as a list or one string."""
     llama_server: Program | None = None
+    """This model's own binary."""
     env: dict[str, str] = Field(default_factory=dict)
     """Variables for the model's servers."""
     devices: Words | None = None
@@ -98,19 +99,20 @@ class ModelConfig(StrictModel):
     pinned: bool = False
     """Never unload it for another."""
     unload_after: Seconds | None = None
-    """Idle time after which its servers end, such as 10m."""
+    """Idle time after which its servers end: seconds, or such as 10m or 2h."""
     memory: Size | None = None
     """What its servers take of `memory_budget`, in place of an estimate."""
 
     urls: Annotated[list[Url], Flat] = Field(default_factory=list)
-    """llama-servers or Warmslots that run elsewhere."""
+    """In place of `model`: its workers, which are llama-servers or Warmslots that run elsewhere."""
     kubernetes: KubernetesService | None = None
     api_key: Annotated[str, Field(pattern=r"^[ -~]+$")] | None = None
-    """The key that those servers want."""
+    """The key that its workers want."""
     remote_model: str | None = None
-    """The model's name there, if it differs."""
+    """The model's name on its workers, if it differs."""
 
     plugins: dict[str, PluginEntry] = Field(default_factory=dict)
+    """Settings for this model, merged key by key into the top-level ones."""
 
     @property
     def is_remote(self) -> bool:
@@ -158,22 +160,24 @@ class ModelConfig(StrictModel):
 
 class CacheConfig(StrictModel):
     memory: Size | None = None
-    """Snapshots in memory."""
+    """Snapshots in memory, for all models together. By default a quarter of RAM, at most 8GB."""
     disk: Size = 20 * GB
-    """Snapshots on disk. 0 writes nothing."""
+    """Snapshots on disk. 0 writes nothing at all to `state_dir`."""
     plugins: Annotated[Size, Field(ge=MB)] = 64 * MB
+    """What plugins store, such as remembered replies, and stored responses."""
 
 
 class Limits(StrictModel):
     queue: Annotated[int, Field(ge=0)] = 256
     """Requests that may wait for one model."""
     body: Annotated[Size, Field(ge=1024)] = 64 * MB
+    """One request's body."""
     all_bodies: Size | None = None
     """What the requests in flight may hold together. By default four times `body`, and at least 256MB."""
     read_seconds: Annotated[float, Field(gt=0)] = 20
     """How long a request's headers may take, and how long its body may pause."""
     drain_seconds: Annotated[float, Field(ge=0)] = 30
-    """How long a shutdown waits for running requests."""
+    """How long Ctrl-C or SIGTERM waits for running requests. A second one ends the wait."""
 
     @model_validator(mode="after")
     def _has_room_for_a_body(self) -> Self:
@@ -186,33 +190,37 @@ class Config(StrictModel):
     model_config = _WITH_X_KEYS
 
     listen: Listen = DEFAULT_ADDRESS
-    """HOST:PORT."""
+    """The address to serve on, as HOST:PORT."""
     llama_server: Program | None = None
+    """The binary. By default, one is found or installed."""
     state_dir: ConfigPath | None = None
-    """Where snapshots and remembered replies are kept."""
+    """Where snapshots and remembered replies are kept. By default, `state/` in Warmslot's home."""
     api_keys: Annotated[list[ApiKey], Flat] = Field(default_factory=list)
-    """Keys that clients must send."""
+    """Keys that clients must send: each a string, or the fields of an API key."""
     cors_origins: Annotated[list[str], Flat] = Field(default_factory=list)
     """Web origins that may call Warmslot."""
     allowed_hosts: Annotated[list[str], Flat] = Field(default_factory=list)
     """Host names by which a Warmslot with no keys may be reached."""
     default_model: str | None = None
-    """The model for requests that name none."""
+    """The model for requests that name none. By default, the first."""
     max_loaded_models: Count | None = None
     """Models that may be loaded at once."""
     memory_budget: Size | None = None
     """Memory that the loaded models may take together."""
     log_format: Literal["text", "json"] = "text"
+    """`text`, or `json` for one object a line."""
     log_prompts: bool = False
     """Quote the text around a miss, in the log and on the status page."""
     cache: CacheConfig = Field(default_factory=CacheConfig)
     limits: Limits = Field(default_factory=Limits)
     models: dict[str, ModelConfig] = Field(default_factory=dict)
+    """Each model, under the name that clients use. Required, unless there is a `models_dir`."""
     models_dir: Folders = Field(default_factory=list)
     """Folders whose models are all served."""
     folder_defaults: dict[str, Any] = Field(default_factory=dict)
     """Keys for each model in those folders."""
     plugins: dict[str, PluginEntry] = Field(default_factory=dict)
+    """Each plugin's settings, or `false` to switch it off."""
     plugin_order: list[str] = Field(default_factory=list)
     """Plugins to run first, in this order."""
 

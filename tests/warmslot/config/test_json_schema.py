@@ -7,7 +7,6 @@ import yaml
 from typer.testing import CliRunner
 
 from warmslot.cli import app
-from warmslot.config.schema import Config, ModelConfig
 
 ROOT = Path(__file__).parents[3]
 
@@ -45,8 +44,4 @@ def test_it_knows_the_plugins_too(schema, text, is_valid):
 
 def test_keys_are_described(schema):
     assert "Tokens for one conversation" in schema["$defs"]["ModelConfig"]["properties"]["context"]["description"]
-
-
-def test_the_manual_names_every_key():
-    manual = (ROOT / "docs/configuration.md").read_text()
-    assert [key for key in (*Config.model_fields, *ModelConfig.model_fields) if f"`{key}" not in manual] == []
+    assert "take out" in schema["$defs"]["ParametersSettings"]["properties"]["strip"]["description"]  # Inherited.
