@@ -24,6 +24,7 @@ from warmslot_plugins import BUILT_IN
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- scripts/reference.py writes the rest of this page. -->\n"
 
+SECTIONS: dict[str, type[BaseModel]] = {"Top level": Config, "A model": ModelConfig, "An API key": KeyEntry}
 GUIDES = {
     "parameters": "models.md#names-and-aliases",
     "files": "repairs.md#files-and-media",
@@ -44,7 +45,7 @@ SHARED_BY = 4
 
 
 def configuration() -> Iterator[str]:
-    for title, model in {"Top level": Config, "A model": ModelConfig, "An API key": KeyEntry}.items():
+    for title, model in SECTIONS.items():
         yield from (f"## {title}", _table(("Key", "Default", "Meaning"), _keys(model)))
     yield from ("## Built-in plugins", "In the order in which they run.")
     for name, plugin in BUILT_IN.items():
