@@ -84,9 +84,7 @@ def test_a_restart_that_fails_is_a_503_with_its_cause(tmp_path):
         assert warmslot.chat([user("Hi")])["choices"]
 
 
-@pytest.mark.parametrize(
-    ("args", "cause"), [(["--no-such-flag"], "has no --no-such-flag"), (["-ctk", "q9"], "-ctk")]
-)
+@pytest.mark.parametrize(("args", "cause"), [(["--no-such-flag"], "has no --no-such-flag"), (["-ctk", "q9"], "-ctk")])
 def test_a_bad_flag_is_reported(tmp_path, args, cause):
     assert cause in failure_of(Warmslot(tmp_path, {"args": args}))
 
