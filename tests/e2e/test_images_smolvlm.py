@@ -52,8 +52,8 @@ def test_it_names_the_colour_through_each_form_and_encodes_the_picture_once(warm
 
 
 def test_a_rotated_photograph_in_a_tool_result_arrives_upright(warmslot):
-    photograph = Image.new("RGB", (1600, 1200), (30, 60, 220))
-    ImageDraw.Draw(photograph).text((800, 600), "9861", "white", ImageFont.load_default(500), anchor="mm")
+    photograph = Image.new("RGB", (512, 384), (30, 60, 220))
+    ImageDraw.Draw(photograph).text((256, 192), "9861", "white", ImageFont.load_default(160), anchor="mm")
     # Upside down, these digits read 1986.
     result = showing(part(uri(photograph.rotate(180), "JPEG", orientation=3)), role="tool") | {"tool_call_id": "c"}
     call = {"id": "c", "type": "function", "function": {"name": "camera", "arguments": "{}"}}
