@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from warmslot.backends.local.launcher import environment
+from warmslot.backends.local.command_line import environment
 from warmslot.config.document import Document
 from warmslot.config.mistakes import ConfigError, KeyPath, Mistake
 from warmslot.config.schema import ModelConfig

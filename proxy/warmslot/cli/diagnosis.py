@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
-from warmslot.backends.local.launcher import environment
+from warmslot.backends.local.command_line import environment
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine.deployment import ModelSpec
 from warmslot.engine.local import LocalDeployment

@@ -6,7 +6,8 @@ import logging
 from pathlib import Path
 
 from warmslot.backends.local.backend import LocalBackend
-from warmslot.backends.local.launcher import Launcher, RunningServers, environment
+from warmslot.backends.local.command_line import environment
+from warmslot.backends.local.launcher import Launcher, RunningServers
 from warmslot.backends.local.pinned import PinnedBackend
 from warmslot.backends.local.server_managed import ServerManagedBackend
 from warmslot.engine.deployment import Commit, Deployment, ModelSpec

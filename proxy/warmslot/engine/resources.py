@@ -11,7 +11,7 @@ import filelock
 import psutil
 
 from warmslot import paths
-from warmslot.backends.local.launcher import RuntimePaths
+from warmslot.backends.local.command_line import RuntimePaths
 from warmslot.config.schema import GB, Config
 from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import SetupError

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from warmslot.backends.local.launcher import environment
+from warmslot.backends.local.command_line import environment
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import SetupError
 from warmslot.llamacpp.binary import ask

@@ -3,27 +3,21 @@
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import xxhash
-
-from warmslot.backends.local.fingerprint import Fingerprint, LaunchFiles
+from warmslot.backends.local.command_line import CommandLine, RuntimePaths
+from warmslot.backends.local.fingerprint import Fingerprint
 from warmslot.checksums import digest
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError, SetupError
-from warmslot.llamacpp import sizing, wrapper
+from warmslot.llamacpp import sizing
 from warmslot.llamacpp.advice import Machine, advice
-from warmslot.llamacpp.binary import Binary, command_of
-from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
-from warmslot.llamacpp.devices import placements, usable_cores, uses_gpu
-from warmslot.llamacpp.flags import ENCODER_FLAGS, UserFlags, number_of, value_of
+from warmslot.llamacpp.binary import Binary
+from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile
+from warmslot.llamacpp.flags import UserFlags, number_of
 from warmslot.llamacpp.layout import Layout
-from warmslot.llamacpp.process import Command
-from warmslot.llamacpp.runtime_folder import RuntimeFolder
 from warmslot.llamacpp.self_test import SHORT, SelfTest
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import Launch
@@ -36,23 +30,6 @@ PROBE_TOKENS = 48
 CPU_BATCH = 128
 WINDOW_SLACK = 320
 """A sliding-window cache keeps a micro-batch more than its window, rounded up to 256."""
-_KV_TYPE_FLAGS = ("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
-QUANTIZED_KV = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"]
-
-
-@dataclass(frozen=True)
-class RuntimePaths:
-    """Where servers run."""
-
-    runtime: RuntimeFolder
-    snapshots: Path
-    state: Path | None
-    cache_memory: int
-
-    folder: Path
-    """What relative paths in a user's flags start from."""
-
-    log_prompts: bool
 
 
 @dataclass(frozen=True)
@@ -91,12 +68,9 @@ class RunningServers:
         await self.identity.close()
 
 
-def environment(extra: Mapping[str, str]) -> dict[str, str]:
-    """llama-server reads flags from `LLAMA_ARG_*` too, where we would not see them."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")} | dict(extra)
-
-
 class Launcher:
+    _line: CommandLine
+
     def __init__(self, name: str, config: ModelConfig, weights: Weights, binary: Binary, paths: RuntimePaths) -> None:
         self._name = name
         self._config = config
@@ -104,32 +78,25 @@ class Launcher:
         self._binary = binary
         self._paths = paths
         self._flags = UserFlags.parse(config.args)
-        self._layout = config.layout
         self._marker = f"<__media_{secrets.token_hex(12)}__>"
-        self._launch = Launch(model=name)
         self._metadata = weights.metadata
-        self._template_args: list[str] = []
-        self._placements: list[list[str]] = []
-        self._kv_args: list[str] = []
         self._advice: list[str] = []
         self._launched_as: str | None = None
-        self._template_files: dict[Path, bytes] = {}
 
     def can_launch_again(self, binary: Path) -> bool:
         """Whether no file has changed since its last launch."""
-        return binary == self._binary.path and self._launched_as == self._files().by_version
+        return binary == self._binary.path and self._launched_as == self._line.files().by_version
 
     async def suits(self, hooks: HookRunner) -> bool:
         """Whether other plugins would have had the servers started just as they were."""
-        return await self._configured(hooks) == self._launch
+        return await self._configured(hooks) == self._line.launch
 
     async def launch(self, hooks: HookRunner) -> RunningServers:
-        config, gpus = self._config, self._binary.gpus
-        self._launch = await self._configured(hooks)
-        self._placements = placements(config.replicas, gpus, config.devices, self._launch.args, usable_cores())
-        self._template_args = self._plan_template()
-        if not self._launched_as and self._gains_by_quantized_kv:
-            self._kv_args = QUANTIZED_KV
+        quantized_kv = bool(self._launched_as) and self._line.quantizes_kv
+        self._line = CommandLine(self._config, await self._configured(hooks), self.weights, self._binary, self._paths)
+        self._line.quantizes_kv = quantized_kv
+        if not self._launched_as and self._line.gains_by_quantized_kv:
+            self._line.quantizes_kv = True
             with contextlib.suppress(SetupError):  # Not every model's heads divide into blocks of 32.
                 launched = await self._launch_servers()
                 log.info(
@@ -138,12 +105,12 @@ class Launcher:
                     self._name,
                 )
                 return launched
-            self._kv_args = []
+            self._line.quantizes_kv = False
         return await self._launch_servers()
 
     async def _launch_servers(self) -> RunningServers:
-        self._identity = identity = Fingerprint(files := self._files(), self._paths.state)
-        key = digest(files.by_date, self._metadata, self._launch.template, bool(self._template_args))
+        self._identity = identity = Fingerprint(files := self._line.files(), self._paths.state)
+        key = digest(files.by_date, self._metadata, self._line.launch.template, bool(self._line.template_args))
         stored = CapabilitiesFile(self._paths.state, key)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(identity.close)
@@ -151,8 +118,8 @@ class Launcher:
             first = await self._start(0, capabilities, on_failure)
             if not self._launched_as:
                 lines, machine = list(first.log.lines), await Machine.inspect()
-                self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._uses_gpu))
-                self._advice += self.weights.encoder.advice(self._launch.args) if self.weights.encoder else ()
+                self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._line.uses_gpu))
+                self._advice += self.weights.encoder.advice(self._line.launch.args) if self.weights.encoder else ()
             if capabilities == Capabilities() or capabilities.build != first.build:
                 if not capabilities.snapshots:
                     first = await self._restart(first, Capabilities(), on_failure)
@@ -167,19 +134,19 @@ class Launcher:
             capabilities_file=stored,
             fingerprint=identity.settle(first.build),
             identity=identity,
-            layout=self._layout,
-            template=self._launch.template,
+            layout=self._config.layout,
+            template=self._line.launch.template,
             marker=first.props.get("media_marker", "<__media__>"),
             default_max_tokens=self._flags.default_max_tokens,
-            batch_tokens=number_of(self._launch.args, "-b", "--batch-size", default=2048),
-            shift_tokens=number_of(self._launch.args, "--cache-reuse"),
+            batch_tokens=number_of(self._line.launch.args, "-b", "--batch-size", default=2048),
+            shift_tokens=number_of(self._line.launch.args, "--cache-reuse"),
             can_shift=capabilities.rewinds and not self.weights.mmproj,
-            placements=self._placements,
+            placements=self._line.placements,
             advice=self._advice,
         )
 
     def _with_flags(self, capabilities: Capabilities) -> Capabilities:
-        args = self._launch.args
+        args = self._line.launch.args
         chosen = number_of(args, "-ub", "--ubatch-size")
         return replace(
             capabilities,
@@ -187,18 +154,6 @@ class Launcher:
             micro_batch=chosen or 512,
             efficient_batch=chosen or (512 if self._binary.gpus else CPU_BATCH),
         )
-
-    @property
-    def _uses_gpu(self) -> bool:
-        return uses_gpu(self._binary.gpus, self._config.devices, self._launch.args)
-
-    @property
-    def _gains_by_quantized_kv(self) -> bool:
-        """It needs flash attention, and it slows a cold prompt, which is all that an embedding is."""
-        args = self._launch.args
-        is_users_choice = any(flag in args for flag in (*_KV_TYPE_FLAGS, *ENCODER_FLAGS, "--rpc"))
-        has_flash_attention = value_of(args, "-fa", "--flash-attn") in (None, "on", "auto")
-        return self._binary.converts_f16_slowly and has_flash_attention and not (self._uses_gpu or is_users_choice)
 
     async def _configured(self, hooks: HookRunner) -> Launch:
         args, env = list(self._flags.passed), dict(self._config.env)
@@ -218,73 +173,13 @@ class Launcher:
         return await self._start(0, capabilities, on_failure)
 
     async def _start(self, number: int, capabilities: Capabilities, on_failure: contextlib.AsyncExitStack) -> Server:
-        env = environment(self._launch.env)
-        # Slot debugging shows a reply's raw text in /slots, which only Warmslot can reach.
-        env |= {"LLAMA_SERVER_SLOTS_DEBUG": "1", "LLAMA_MEDIA_MARKER": self._marker}
-        argv = [
-            *command_of(self._binary.path),
-            *self._binary.log_flags,
-            *self._shortcuts(),
-            *self._model_args(),
-            *self._template_args,
-            *self._own_args(capabilities),
-        ]
-        argv += self._placements[number]
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
-        log_file = self._paths.folder / self._flags.log_file if self._flags.log_file else None
-        command = Command(argv, env, self._paths.folder, log_file, self._prepare, self._identity.files.have_changed)
+        has_changed = self._identity.files.have_changed
+        command = self._line.command(number, capabilities, self._marker, has_changed, is_again=bool(self._launched_as))
         server = Server(name, command, self._paths.runtime.path, self._config.hang_seconds)
         on_failure.push_async_callback(server.stop)
         await server.start()
         return server
-
-    def _model_args(self) -> list[str]:
-        """All that bears on what a snapshot means."""
-        layout, files = self._layout, self.weights
-        args = ["--model", str(files.model), *(["--mmproj", str(files.mmproj)] if files.mmproj else [])]
-        args += [
-            "--parallel",
-            str(layout.slots),
-            *(["--ctx-size", str(layout.total)] if layout.total else []),
-        ]
-        # To some builds, one slot alone means four.
-        if layout.unified or layout.slots == 1:
-            args.append("--kv-unified")
-        return [*args, *self._kv_args, *self._launch.args]
-
-    def _shortcuts(self) -> list[str]:
-        """Steps of the server's start that would change nothing. A user's flags come later, and prevail."""
-        flags, args = self._binary.flags, []
-        is_all_in_ram = not self._uses_gpu and "--rpc" not in self._launch.args
-        if "--fit" in flags and self._layout.total and is_all_in_ram:
-            args += ["--fit", "off"]
-        if "--no-warmup" in flags and self._launched_as:
-            args.append("--no-warmup")  # A request is waiting, and does the same.
-        return args
-
-    def _own_args(self, capabilities: Capabilities) -> list[str]:
-        args = ["--alias", "model"]  # Without one, replies hold the file's path.
-        if capabilities.snapshots:
-            args += ["--cache-ram", "0", "--slot-save-path", str(self._paths.snapshots)]
-        else:
-            args += ["--cache-ram", str(self._paths.cache_memory // self._config.replicas // 1024**2)]
-        if not capabilities.snapshots and Feature.PINS not in capabilities.lost:
-            # Similarity would put a newcomer in another's slot without keeping what was there.
-            args += ["--slot-prompt-similarity", "0"]
-        if sizing.CHECKPOINT_FLAGS[0] in self._binary.flags and not value_of(
-            self._launch.args, *sizing.CHECKPOINT_FLAGS
-        ):
-            args += [sizing.CHECKPOINT_FLAGS[0], str(sizing.checkpoints(self._metadata, self._launch.args))]
-        if self._flags.prompts_folder and self._paths.log_prompts:
-            args += ["--log-prompts-dir", self._flags.prompts_folder]
-        elif self._flags.prompts_folder:
-            log.warning("%s: --log-prompts-dir is ignored, as `log_prompts` is off.", self._name)
-        optional = ("--no-cache-idle-slots", "--log-prefix", "--log-timestamps", "--slots")
-        return [*args, *(flag for flag in optional if flag in self._binary.flags), "--log-colors", "off"]
-
-    @property
-    def _uses_jinja(self) -> bool:
-        return "--no-jinja" not in self._launch.args
 
     def _find_template(self) -> str | None:
         flags = self._flags
@@ -297,39 +192,14 @@ class Launcher:
             return flags.template if "{" in flags.template else None
         return self._metadata.get("tokenizer.chat_template")
 
-    def _plan_template(self) -> list[str]:
-        template, flags = self._launch.template, self._flags
-        if template is None:
-            return ["--chat-template", flags.template] if flags.template else []
-        # Any template of ours would hide the second one that such a model has for tools.
-        is_models_own = template == self._metadata.get("tokenizer.chat_template")
-        if is_models_own and ("tokenizer.chat_template.tool_use" in self._metadata or "{" not in template):
-            return []
-        path = self._paths.runtime.path / f"{xxhash.xxh3_64_hexdigest(template.encode())}.jinja"
-        self._template_files = {path: (wrapper.wrap(template) if self._uses_jinja else template).encode()}
-        return ["--chat-template-file", str(path)]
-
-    def _prepare(self) -> None:
-        """Make what a server needs in the runtime folder, which may have been emptied since the last start."""
-        self._paths.runtime.make()
-        self._paths.snapshots.mkdir(mode=0o700, exist_ok=True)
-        for path, text in self._template_files.items():
-            if not path.exists() or path.read_bytes() != text:  # Another replica may be reading it.
-                path.write_bytes(text)
-
-    def _files(self) -> LaunchFiles:
-        env, parts = self._launch.env, self.weights.parts
-        return LaunchFiles(self._binary.path, self._model_args(), env, parts, self._paths.folder)
-
     async def _self_test(self, server: Server, stored: CapabilitiesFile) -> Capabilities:
         window = self._metadata.get(f"{self._metadata.get('general.architecture')}.attention.sliding_window")
         length = PROBE_TOKENS
         if isinstance(window, int) and 0 < window < server.context:
-            length = window + number_of(self._launch.args, "-ub", "--ubatch-size", default=512) + WINDOW_SLACK
+            length = window + number_of(self._line.launch.args, "-ub", "--ubatch-size", default=512) + WINDOW_SLACK
             log.info("%s: trying whether snapshots work. This is done once.", self._name)
         length = max(min(length, server.context - 16), SHORT + 8)
-        is_wrapped = "--chat-template-file" in self._template_args and self._uses_jinja
-        test = SelfTest(server, self._paths.snapshots, length, is_wrapped=is_wrapped)
+        test = SelfTest(server, self._paths.snapshots, length, is_wrapped=self._line.wraps_template)
         capabilities = await test.run()
         if test.is_conclusive:
             stored.write(capabilities)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from warmslot.backends.local.launcher import environment
+from warmslot.backends.local.command_line import environment
 from warmslot.cli.template_check import scripted_model
 from warmslot.cli.template_check.reply_search import (
     Conversation,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from warmslot.backends.local.launcher import environment
+from warmslot.backends.local.command_line import environment
 from warmslot.cli.tuning.search import Choice
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError, SetupError
