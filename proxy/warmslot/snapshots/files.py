@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from warmslot.file_watch import Stamp, stamps_of
 from warmslot.scheduler.state import Snapshot
 from warmslot.snapshots.disk import DiskTier, checksum
 from warmslot.snapshots.retention import StoredSnapshot, Tier
@@ -30,6 +31,9 @@ class SnapshotFiles:
 
     def path(self, snapshot: Snapshot) -> Path:
         return self.folder / f"{snapshot.name}.kv"
+
+    def stamp(self, snapshot: Snapshot) -> Stamp | None:
+        return stamps_of([self.path(snapshot)])[self.path(snapshot)]
 
     def room(self, tier: Tier) -> float:
         """Bytes above the floor, once the removals in hand are done. Others may have removed the folders."""
@@ -79,6 +83,13 @@ class SnapshotFiles:
         self._removing += size
         removal = asyncio.wrap_future(self._thread.submit(self._remove, snapshot))
         removal.add_done_callback(lambda _: self._removing.subtract(size))
+
+    async def remove_unlisted(self, listed: Callable[[], set[str]]) -> None:
+        """`listed` is asked for the names to keep once the folder has been read, so that none is too new for it."""
+        with contextlib.suppress(OSError):
+            found = await asyncio.to_thread(lambda: {path.stem for path in self.folder.glob("*.kv")})
+            for name in sorted(found - listed()):
+                await self._in_order((self.folder / f"{name}.kv").unlink, True)
 
     async def settled(self) -> None:
         """Until the removals in hand are done."""

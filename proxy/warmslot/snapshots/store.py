@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
-from warmslot.file_watch import stamps_of
+from warmslot.file_watch import Stamp
 from warmslot.scheduler.prefix import PrefixIndex
 from warmslot.scheduler.state import Snapshot
 from warmslot.snapshots.disk import DiskTier
@@ -72,7 +72,8 @@ class SnapshotStore:
             self._indexes[fingerprint].put(snapshot, snapshot.content)
         for snapshot in adopted:
             with contextlib.suppress(OSError):  # It is adopted again at the next start.
-                await self.files.write_manifest(snapshot)
+                if snapshot in self.snapshots:
+                    await self.files.write_manifest(snapshot)
 
     @contextlib.contextmanager
     def reserve(self, snapshot: StoredSnapshot) -> Iterator[StoredSnapshot | None]:
@@ -96,7 +97,7 @@ class SnapshotStore:
 
     def commit(self, snapshot: StoredSnapshot, written: int) -> bool:
         """The server says that it wrote `written` bytes. Returns whether it did. Checking goes on in the background."""
-        stamp = stamps_of([self.files.path(snapshot)])[self.files.path(snapshot)]
+        stamp = self.files.stamp(snapshot)
         # A full disk is reported as success, with nothing written or with the end missing.
         if not (written and stamp and stamp.size == written and snapshot in self.snapshots):
             return False
@@ -105,7 +106,7 @@ class SnapshotStore:
         self.written[snapshot.tier] += written
         snapshot.size = written
         self._indexes[snapshot.fingerprint].put(snapshot, snapshot.content)
-        self._tasks.spawn(self._finish(snapshot))
+        self._tasks.spawn(self._finish(snapshot, stamp))
         return True
 
     @contextlib.contextmanager
@@ -131,14 +132,14 @@ class SnapshotStore:
         """
 
         async def is_unchanged() -> bool:
-            return stamps_of([self.files.path(snapshot)]) == stamp or await self._verify(snapshot)
+            return self.files.stamp(snapshot) == stamp or await self._verify(snapshot)
 
         if unchecked := self._unchecked.get(snapshot):
             await unchecked.wait()
         if snapshot not in self.snapshots:
             return None
         self.files.link(snapshot)
-        stamp = stamps_of([self.files.path(snapshot)])
+        stamp = self.files.stamp(snapshot)
         return is_unchanged if await self._verify(snapshot) else None
 
     def discard(self, snapshot: StoredSnapshot) -> None:
@@ -148,7 +149,9 @@ class SnapshotStore:
         self.files.remove(snapshot)
 
     async def flush(self) -> None:
-        """Move every snapshot to disk."""
+        """Move every snapshot to disk. Call this after servers have ended."""
+        # A server goes on with a save that was cancelled, and so may have made its file again after the abort.
+        await self.files.remove_unlisted(lambda: {snapshot.name for snapshot in self.snapshots})
         for event in list(self._unchecked.values()):
             await event.wait()
         await self._move_to_disk(list(self.snapshots))
@@ -216,9 +219,11 @@ class SnapshotStore:
                 size -= snapshot.size
                 self.discard(snapshot)
 
-    async def _finish(self, snapshot: StoredSnapshot) -> None:
+    async def _finish(self, snapshot: StoredSnapshot, committed: Stamp) -> None:
         try:
             snapshot.checksum = await self.files.checksum(snapshot)
+            if snapshot in self.snapshots and self.files.stamp(snapshot) != committed:
+                raise OSError("its file changed before it had a checksum")
             if snapshot in self.snapshots:
                 await self.files.write_manifest(snapshot)
                 self._supersede(snapshot)
