@@ -28,6 +28,9 @@ class StoredSnapshot(Snapshot):
     returns: int = 0
     """How often it, or an earlier snapshot of its conversation, has been restored."""
 
+    crashes: int = 0
+    """How often a server has been lost while it was to restore this."""
+
     is_branch: bool = False
     """It ends where prompts part, and so is of use to more than the conversation that it was taken from."""
 

@@ -14,7 +14,6 @@ from warmslot.backends.local.pinned_lease import PinnedLease
 from warmslot.backends.local.slot_manager import SlotManager
 from warmslot.backends.local.snapshot_manager import SnapshotManager
 from warmslot.errors import RequestError
-from warmslot.llamacpp.errors import ServerLostError
 from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import JSON, Request, Turn
@@ -30,6 +29,7 @@ log = logging.getLogger(__name__)
 QUESTION = "Qz0"
 """It stands for whatever a caller will ask. The declared text ends where this starts."""
 CHECK_SECONDS = 5
+MAX_BACKOFF_SECONDS = 3600
 SLACK_BYTES = 64
 """A snapshot ends a token or so before its cut."""
 
@@ -43,13 +43,18 @@ class SharedPrompt:
     make_job: Callable[[Turn], Awaitable[Job]]
     is_retired: bool = False
     """Cancelling would release a slot that the server is still working on, so it is asked to end instead."""
+    _backoff: float = CHECK_SECONDS
 
     async def keep(self) -> None:
-        try:
-            with contextlib.suppress(_RetiredError):
-                await self._keep()
-        except RequestError as error:
-            log.warning("%s: one of its `shared_prompts` is not in use: %s", self.model.name, error)
+        """An outage or a full disk passes, so a failure is followed by further tries, ever more seldom."""
+        with contextlib.suppress(_RetiredError):
+            while True:
+                try:
+                    await self._keep()
+                except RequestError as error:
+                    log.warning("%s: one of its `shared_prompts` is not ready: %s", self.model.name, error)
+                await self._wait(self._backoff)
+                self._backoff = min(2 * self._backoff, MAX_BACKOFF_SECONDS)
 
     async def _keep(self) -> None:
         body = copy.deepcopy(self.body)
@@ -63,10 +68,10 @@ class SharedPrompt:
             job = await self.make_job(turn := ctx.generation.turn)
             content, cuts = job.content, self._cuts(turn, job.content)
             if missing := [cut for cut in cuts if not self._snapshot(content, cut)]:
-                with contextlib.suppress(ServerLostError):
-                    if await self._evaluate(ctx, job, missing) and not self._snapshot(content, cuts[-1]):
-                        raise RequestError("its snapshot could not be saved.")
+                if await self._evaluate(ctx, job, missing) and not all(self._snapshot(content, cut) for cut in cuts):
+                    raise RequestError("its snapshot could not be saved.")
                 continue
+            self._backoff = CHECK_SECONDS
             with contextlib.ExitStack() as pins:
                 kept = [snapshot for cut in cuts if (snapshot := self._snapshot(content, cut))]
                 for snapshot in kept:

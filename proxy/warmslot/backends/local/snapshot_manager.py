@@ -9,17 +9,20 @@ from dataclasses import dataclass, replace
 from warmslot.errors import RequestError
 from warmslot.llamacpp.capabilities import Feature, Resume
 from warmslot.llamacpp.client import Client
-from warmslot.llamacpp.errors import UpstreamError
+from warmslot.llamacpp.errors import ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.observability.misses.turns import Fate
 from warmslot.observability.units import size
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
+from warmslot.scheduler.prefix import SHARED_SCOPE, CachedPrefix, PrefixIndex
 from warmslot.scheduler.state import Snapshot
 from warmslot.snapshots.retention import StoredSnapshot, Tier
 from warmslot.snapshots.store import SnapshotStore
 
 log = logging.getLogger(__name__)
+
+MAX_CRASHES = 2
+"""The server aborts on some files that it can't read. One loss may be chance."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class SnapshotManager:
         covering = content and self.index.covering(content, exactly=is_branch or not costs.capabilities.rewinds)
         if isinstance(covering, StoredSnapshot):
             covering.is_stale = False
+            covering.is_branch |= is_branch and covering.content.scope == SHARED_SCOPE
         if not content or not content.text or covering or self.has_changed():
             yield None
             return
@@ -110,6 +114,11 @@ class SnapshotManager:
             self.checks.observe(Feature.SNAPSHOTS, works=False)
             self.store.discard(snapshot)
             return False
+        except ServerLostError:
+            snapshot.crashes += 1
+            if snapshot.crashes >= MAX_CRASHES:
+                self.store.discard(snapshot)
+            raise
         if not await is_unchanged():
             await client.overwrite(slot)
             return False
