@@ -1,6 +1,7 @@
 """A model whose servers run on this machine, while it is loaded."""
 
 import abc
+import asyncio
 import contextlib
 import copy
 import functools
@@ -168,19 +169,29 @@ class LocalBackend(Backend):
         slots = self.slots
         while True:
             slot = next(slot for slot in slots.scheduler.replicas[replica].slots if slot.id == slot_id)
-            if job := slots.scheduler.borrow(slot):
+            # The server puts a pooling request's inputs in any slots, whether or not we hold them.
+            if not any(job.pooling for job in slot.replica.jobs) and (job := slots.scheduler.borrow(slot)):
                 break
             if slots.servers[replica].failure:
                 raise unavailable(slots.servers[replica])
             await slots.changed()
         slots.stop_idle_work(slot)
-        try:
-            if slot.content:
-                self._misses.erased(slot.content)
-            await self._erase(slot)
-            slot.scope = None
-        finally:
-            slots.release(slot, job, None)
+        if slot.content:
+            self._misses.erased(slot.content)
+
+        async def empty() -> RequestError | None:
+            try:
+                await self._erase(slot)
+                slot.scope = None
+            except RequestError as error:
+                return error
+            finally:
+                slots.release(slot, job, None)
+            return None
+
+        # The server goes on if the caller leaves, and until it is done the slot is not free.
+        if error := await asyncio.shield(slots.tasks.spawn(empty())):
+            raise error
 
     async def save_all(self) -> None:
         """Before the servers end."""

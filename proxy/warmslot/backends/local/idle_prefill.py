@@ -68,8 +68,11 @@ class IdlePrefill:
         content, held, self._is_evaluating = None, job.content, True
         scheduler.hold(slot, piece.content)
         try:
-            content = await self._evaluate(slots.client_of(slot), piece, held)
-            slots.events["idle_slice"] += 1
+            with contextlib.ExitStack() as until_placed:
+                client = slots.client_of(slot)
+                if await slots.arrive(slot, until_placed):
+                    content = await self._evaluate(client, piece, held)
+                    slots.events["idle_slice"] += 1
         finally:
             # Releasing may grant the slot, which cancels this work: that must not interrupt this very task.
             slots.release(slot, job, content)

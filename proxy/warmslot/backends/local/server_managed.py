@@ -2,33 +2,36 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
 
 from warmslot.backends.local.backend import LocalBackend
 from warmslot.backends.local.lease import Evicted, Eviction, SlotLease
+from warmslot.backends.local.slot_manager import RECONSIDER_SECONDS
 from warmslot.errors import RequestError
 from warmslot.pipeline.context import RequestContext
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.server_managed import ServerManagedScheduler
-from warmslot.scheduler.state import Job, Plan, Replica, Slot
+from warmslot.scheduler.state import Job, Plan, Slot
 
 
 class ServerManagedBackend(LocalBackend):
     def _scheduler(self, costs: CostModel) -> ServerManagedScheduler:
-        self._arriving: defaultdict[Replica, asyncio.Lock] = defaultdict(asyncio.Lock)
         return ServerManagedScheduler(costs)
 
     def _lease(self, ctx: RequestContext, job: Job, plan: Plan) -> SlotLease:
-        return ServerManagedLease(self.slots, ctx, self.model, job, plan).reserving(self._arriving[plan.slot.replica])
+        return ServerManagedLease(self.slots, ctx, self.model, job, plan).reserving()
 
     async def _erase(self, slot: Slot) -> None:
-        await self.slots.client_of(slot).overwrite(slot.id)
+        client = self.slots.client_of(slot)
+        with contextlib.ExitStack() as until_placed:
+            while not await self.slots.arrive(slot, until_placed):
+                until_placed.close()
+                await asyncio.sleep(RECONSIDER_SECONDS)
+            await client.overwrite(slot.id)
 
 
 class ServerManagedLease(SlotLease):
-    def reserving(self, arriving: asyncio.Lock) -> "ServerManagedLease":
-        """`arriving` is held from sending a request until the server has put it in a slot, where order matters."""
-        self._arriving, self._arrival = arriving, self._resources.enter_context(contextlib.ExitStack())
+    def reserving(self) -> "ServerManagedLease":
+        self._arrival = self._resources.enter_context(contextlib.ExitStack())
         self._evict = self._eviction_of(self.plan.cleared)
         return self
 
@@ -41,10 +44,8 @@ class ServerManagedLease(SlotLease):
         # A foreign scope forces `cache_prompt: false`, which would also bypass the RAM cache, so it is left unset.
         for slot in replica.slots if self.job.pooling else ():
             slot.scope = None
-        # The server deals out slots in order of arrival, and a request with images is easily overtaken.
-        if any(job.content.media_tokens for job in replica.jobs):
-            await self._arriving.acquire()
-            self._arrival.callback(self._arriving.release)
+        if not self.job.pooling:
+            self.plan.pinned = await self._slots.arrive(self.slot, self._arrival, pins=self.plan.pinned)
 
     def _accepted(self) -> None:
         super()._accepted()
@@ -57,8 +58,9 @@ class ServerManagedLease(SlotLease):
             if self.held is not self.job.content:
                 self.plan.pinned, self.held = False, None
             with contextlib.suppress(RequestError):
-                for _ in self.slot.replica.slots:
-                    await self.client.overwrite(None)
+                async with self._slots.arriving[self.slot.replica.number]:
+                    for _ in self.slot.replica.slots:
+                        await self.client.overwrite(None)
             for slot, job in borrowed:
                 self._slots.release(slot, job, None)
 
