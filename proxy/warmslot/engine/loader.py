@@ -167,12 +167,15 @@ class ModelLoader:
 
     async def _load(self, entry: _Entry) -> None:
         started, displaced, self._displaced = time.monotonic(), self._displaced, []
+        spec = entry.deployment.spec
         try:
             await entry.deployment.load()
         except Exception as error:
             if not isinstance(error, SetupError):
                 log.exception("%s could not be loaded", entry.deployment.name)
-            entry.deployment.failure, entry.failed_at = str(error), time.monotonic()
+            entry.deployment.failure = str(error)
+            # A reload may have changed the settings meanwhile, and those have not been tried.
+            entry.failed_at = time.monotonic() if entry.deployment.spec is spec else -math.inf
             entry.failed_files = stamps_of(entry.deployment.files)
             for waiter in _take_waiters(entry):
                 waiter.set_exception(SetupError(str(error)))
