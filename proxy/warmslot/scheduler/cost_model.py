@@ -97,7 +97,7 @@ class CostModel:
 
     def observe(self, reply: Reply, prompt: CachedPrefix) -> None:
         timings = reply.extra.get("timings", {})
-        if not prompt.media_tokens:
+        if reply.prompt_tokens and not prompt.media_tokens:  # A request may end before the server has counted.
             self.tokens_per_byte.observe(reply.prompt_tokens, len(prompt.text))
         if reply.finish_reason and timings.keys() >= {"prompt_ms", "prompt_n", "predicted_ms", "predicted_n"}:
             self.reply.observe(reply.generated_tokens, 1)
