@@ -1,0 +1,85 @@
+"""What must be true of Warmslot's own records. Each function yields what is not."""
+
+from collections import Counter
+
+from tests.simulation import template
+from warmslot.backends.local.lease import UNKNOWN_SCOPE
+from warmslot.scheduler.prefix import SHARED_SCOPE
+from warmslot.snapshots.retention import Tier
+
+
+def wrong_beliefs(backend):
+    """About the slots that are free."""
+    for server, replica in zip(backend.slots.servers, backend.slots.scheduler.replicas, strict=True):
+        for slot in replica.slots if server.up and server.process.is_alive else ():
+            real = server.process.server.slots[slot.id]
+            if slot.job or real.task:
+                continue
+            if slot.content and not matches(slot.content, real.state):
+                yield f"a slot does not hold what we believe: {slot.content.text[-40:]}, {real.state.text[-40:]!r}"
+            owners = set(real.state.owners) - {None, SHARED_SCOPE, slot.scope}
+            if owners and slot.scope != UNKNOWN_SCOPE and backend.launched.capabilities.snapshots:
+                yield f"a slot's scope is not what we believe: {slot.scope!r}, {sorted(owners)}"
+
+
+def matches(content, state):
+    """Warmslot can't know how far a closed stream got, a reply's markup, or that a server has dropped a slot."""
+    believed = content.text.decode()
+    if state.is_dropped:
+        return True
+    if state.call and state.call.was_read and template.THINK not in state.text:
+        return (believed, content.tokens) == (state.text, state.tokens)
+    return bool(state.text or state.call) and believed.startswith(state.text[: content.history_length])
+
+
+def wrong_snapshots(store, saved):
+    for snapshot in store.snapshots:
+        path = store.files.disk.data(snapshot) if snapshot.tier is Tier.DISK else store.files.path(snapshot)
+        _, state, data = saved.get((found := path.read_bytes() if path.exists() else b"")[:8], (None,) * 3)
+        if found != data or not snapshot.checksum:
+            continue
+        if not matches(snapshot.content, state):
+            yield f"a snapshot does not hold what we believe: {snapshot.content.text[-40:]}, {state.text[-40:]!r}"
+        if set(state.owners) - {SHARED_SCOPE, snapshot.content.scope}:
+            yield "a snapshot holds another scope's tokens"
+
+
+def unfinished(engine):
+    """With no request running, all that was taken has been given back."""
+    store = engine.resources.store
+    left = {
+        "request": engine._running or engine.in_flight or any(one.admitted for one in engine.deployments.values()),
+        "user of a model": any(entry.users or entry.waiters for entry in engine.registry.loader._entries.values()),
+        "reservation": store._unwritten or store._unchecked,
+        "pin": store._leaving or any(one.content.scope != SHARED_SCOPE or n > 1 for one, n in store._pins.items()),
+        "move or removal": store._moving.locked() or store.files._removing.total(),
+        "load or unload": any(engine.registry.state(one).endswith("ing") for one in engine.deployments.values()),
+    }
+    for slots in (one.local.slots for one in engine.deployments.values() if one.local):
+        replicas = slots.scheduler.replicas
+        left["lease"] = any(replica.jobs or any(slot.job for slot in replica.slots) for replica in replicas)
+        left["waiting job"] = slots.scheduler.waiting or slots._waiting or slots.idle_work
+        left["lock"] = any(lock.locked() for lock in (*slots.evicting, *slots.arriving))
+        left["server that is down"] = not all(server.up for server in slots.servers)
+        left["slot that is never offered"] = len(slots.scheduler._idle) != sum(len(one.slots) for one in replicas)
+    return [f"a {name} is left" for name, found in left.items() if found]
+
+
+def wrong_accounts(store):
+    sizes = Counter()
+    for snapshot in store.snapshots:
+        sizes[snapshot.tier] += snapshot.size
+    if sizes != store.sizes:
+        yield "the store's sizes are not those of its snapshots"
+    indexed = [snapshot for index in store._indexes.values() for snapshot in index._entries]
+    if Counter(indexed) != Counter(list(store.snapshots)):
+        yield "the store's indexes do not hold its snapshots"
+
+
+def stray_files(store, files):
+    names = {snapshot.name for snapshot in store.snapshots}
+    return [
+        f"a stray file is left: {path}"
+        for path in files
+        if path.stem not in names or path.suffix not in (".kv", ".json")
+    ]

@@ -1,0 +1,40 @@
+"""Bugs to put back, to show that the simulation finds them."""
+
+import contextlib
+from unittest import mock
+
+from warmslot.backends.local.lease import SlotLease
+from warmslot.snapshots.store import SnapshotStore
+
+
+def lease_follows_its_server():
+    """A lease that outlives its server's process goes on with the next one."""
+    current = property(lambda lease: lease.server.client, lambda lease, client: None)
+    return mock.patch.object(SlotLease, "client", current, create=True)
+
+
+def reservation_is_kept():
+    """A lease that ends before its save leaves its snapshot reserved."""
+
+    @contextlib.contextmanager
+    def reserve(store, snapshot):
+        yield snapshot if store._place(snapshot) else None
+
+    return mock.patch.object(SnapshotStore, "reserve", reserve)
+
+
+def scopes_are_ignored():
+    """A request reuses whatever its slot holds."""
+    return mock.patch.object(SlotLease, "_may_reuse", property(lambda lease: not lease.job.no_cache))
+
+
+def closed_stream_frees_its_slot():
+    """A slot is released without waiting for the server to stop."""
+
+    async def settle(lease):
+        return
+
+    return mock.patch.object(SlotLease, "settle", settle)
+
+
+PAST_BUGS = (lease_follows_its_server, reservation_is_kept, scopes_are_ignored, closed_stream_frees_its_slot)

@@ -1,0 +1,34 @@
+"""The simulated model's text. A token is four characters, and so is each piece of markup."""
+
+import zlib
+
+OPENING, END, THINK, THOUGHT = "<as>", "<en>", "<th>", "</t>"
+_ROLES = {"system": "<sy>", "user": "<us>", "assistant": OPENING}
+
+
+def count(text):
+    return -(-len(text) // 4)
+
+
+def pieces(text):
+    return [text[at : at + 4] for at in range(0, len(text), 4)]
+
+
+def render(body):
+    """Like many real templates, it drops the reasoning of earlier turns."""
+    messages, opening = body["messages"], OPENING * body.get("add_generation_prompt", True)
+    if body.get("continue_final_message"):
+        *messages, last = messages
+        opening = f"{OPENING}{THINK}{last['reasoning_content']}{THOUGHT}"
+    return "".join(f"{_ROLES[one['role']]}{one['content'] or ''}{END}" for one in messages) + opening
+
+
+def answer(prompt, tokens):
+    """It depends on the whole conversation, so that a reply to any other shows."""
+    history = zlib.crc32(prompt.rpartition(OPENING)[0].encode())
+    return [f" {(history + 997 * at) % 4096:03x}" for at in range(tokens)]
+
+
+def reply(prompt, tokens, thoughts):
+    reasoning = [THINK, *[" hmm"] * thoughts, THOUGHT] if thoughts and prompt.endswith(OPENING) else []
+    return [*reasoning, *answer(prompt, tokens), END]

@@ -1,0 +1,55 @@
+"""A few seeds. `python -m benchmarks seeds` runs 10,000."""
+
+import re
+
+import pytest
+
+from tests.simulation import past_bugs
+from tests.simulation.faults import DISRUPTIVE, HARMLESS
+from tests.simulation.world import World
+
+FEWEST_SEEDS, MOST_SEEDS = 20, 300
+EVENTS = ("save", "restore", "resume_point", "idle_slice", "retry", "clients that left")
+
+
+def test_every_invariant_holds():
+    unseen = {*DISRUPTIVE, *HARMLESS, *EVENTS}
+    for seed in range(MOST_SEEDS):
+        world = World(seed).run()
+        assert not world.failure, f"`python -m tests.simulation {seed}` shows the run"
+        unseen -= set(+world.counts)
+        if not unseen and seed >= FEWEST_SEEDS:
+            break
+    assert not unseen
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_seed_replays_its_run(seed):
+    assert World(seed).run().trace == World(seed).run().trace != []
+
+
+def first_failure(bug, **faults):
+    """Any change to Warmslot changes what a seed does, so none is named. `faults` make the search short."""
+
+    def run(seed):
+        world = World(seed)
+        vars(world.faults).update(faults)
+        return world.run().failure
+
+    for seed in range(MOST_SEEDS):
+        if World(seed).scenario.capabilities.snapshots:
+            with bug():
+                failure = run(seed)
+            if failure and not run(seed):
+                return failure
+    return None
+
+
+def test_it_finds_a_lease_that_outlives_its_server():
+    faults = {"kinds": ["kill"], "may_fail_requests": True, "slow_share": 0.9, "moments": ["slow thread"]}
+    assert re.search("busy slot|what we believe", first_failure(past_bugs.lease_follows_its_server, **faults))
+
+
+def test_it_finds_a_reservation_that_is_not_aborted():
+    failure = first_failure(past_bugs.reservation_is_kept)
+    assert "does not end" in failure or "reservation" in failure
