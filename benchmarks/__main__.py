@@ -23,6 +23,7 @@ from benchmarks import (
     overhead,
     plot,
     saves,
+    seeds,
     simulation,
     tables,
     thinker,
@@ -133,6 +134,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "largest": lambda run: largest.report(),
     "stores": lambda run: tables.markdown(["Store", "Faults survived"], file_faults.run(step=1).items()),
     "faults": lambda run: faults.report(run.seed),
+    "seeds": lambda run: seeds.report(run.seed),
     "scheduler": lambda run: simulation.report(seed=run.seed),
 }
 
