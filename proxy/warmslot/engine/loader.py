@@ -101,7 +101,7 @@ class ModelLoader:
         await asyncio.gather(self._unloads.wait(), *(deployment.unload() for deployment in self._entries))
 
     async def _vet(self, deployment: LocalDeployment) -> None:
-        if entry := self._entries.get(deployment):
+        if deployment.failure and (entry := self._entries.get(deployment)):  # Preparing anew clears the failure.
             is_costly = not self.has_room(deployment) and stamps_of(entry.failed_files) == entry.failed_files
             if time.monotonic() < entry.failed_at + (COSTLY_FAILURE_SECONDS if is_costly else FAILURE_SECONDS):
                 raise SetupError(deployment.failure)
