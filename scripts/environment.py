@@ -48,6 +48,8 @@ def install(group: str) -> None:
     STAMP.unlink(missing_ok=True)
     LOCATION.write_bytes(bytes(ROOT))
     command = [*find_pip(), "install", "--disable-pip-version-check", "--no-deps"]
+    if group == "dev":  # Compiling every module takes longer than the rest of the install, and few are ever imported.
+        command.append("--no-compile")
     for what in (
         ["--require-hashes", "--requirement", str(lock_file(group))],
         ["--quiet", "--no-build-isolation", "--editable", str(ROOT)],

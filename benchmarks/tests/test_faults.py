@@ -1,6 +1,9 @@
+import pytest
+
 from benchmarks import faults
 
 
+@pytest.mark.slow
 def test_a_short_storm_leaves_no_wrong_answer_and_no_leak():
     findings = faults.run(requests=400, clients=16, seed=1, every=35)
     assert (findings.wrong, findings.leaks) == ([], [])

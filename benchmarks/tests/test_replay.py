@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from benchmarks import thinker
 from benchmarks.replay import replay
 from benchmarks.rig import Model, Rig
@@ -26,6 +28,7 @@ def test_strangers_who_outnumber_the_slots_wait_no_longer_than_on_the_bare_serve
     assert warmslot.floor <= warmslot.waited <= min(bare.waited, 1.05 * warmslot.floor)
 
 
+@pytest.mark.slow
 def test_generated_tool_calls_are_not_evaluated_again(monkeypatch):
     monkeypatch.setattr(tools, "TURNS", 1)
     warmslot, bare = counts(

@@ -17,6 +17,7 @@ from warmslot.cli.template_check import scripted_model
 HELLO = [user("Hello")]
 
 
+@pytest.mark.slow
 def test_build_5649_is_refused_clearly(tmp_path):
     (tmp_path / "w.yaml").write_text(
         f"llama_server: {programs.llama_server(5649)}\nlisten: 0\nstate_dir: state\n"

@@ -40,6 +40,7 @@ def keeps_conversations_through_evictions_and_a_restart(start):
         assert (warmslot.status()["restarts"], warmslot.status()["events"]["restore"]) == (0, 2)
 
 
+@pytest.mark.slow
 def test_vulkan(tmp_path):
     binary = programs.prepared("debian-llama.cpp-vulkan", debian.unpack_vulkan) / "llama-server"
     keeps_conversations_through_evictions_and_a_restart(

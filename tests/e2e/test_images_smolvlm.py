@@ -8,6 +8,8 @@ from tests.support.pictures import Gallery, b64, file_of, part, showing, uri
 from tests.support.serving import Warmslot
 from tests.support.talk import reused, user
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What color is this image? Answer in one word."
 RED = Image.new("RGB", (96, 64), (220, 20, 20))
 PICTURE_TOKENS = 64

@@ -40,6 +40,7 @@ def endpoint_slice(name, node, *, ready=True, service="warmslot-node"):
     }
 
 
+@pytest.mark.slow
 def test_the_api_would_have_refused_a_misspelt_manifest(api):
     deployment = next(manifest for manifest in MANIFESTS if manifest["kind"] == "Deployment")
     with pytest.raises(AssertionError, match="replicaz"):
@@ -77,6 +78,7 @@ async def test_a_pod_of_a_dual_stack_service_is_listed_once(api, monkeypatch):
         await asyncio.wait([following])
 
 
+@pytest.mark.slow
 def test_a_front_follows_the_ready_nodes_and_outlasts_the_api(api, tmp_path_factory):
     def node():
         return Warmslot(tmp_path_factory.mktemp("node"), QUICK, api_keys=["node"], key="node")

@@ -109,3 +109,4 @@ if __name__ == "__main__":
     for role, binary in {"End-to-end tests": llama_server(), "Contract tests, also": conda_server()}.items():
         said = subprocess.run([*command_of(binary), "--version"], capture_output=True, text=True, check=True).stderr
         print(f"{role}: {binary}, {next(line for line in said.splitlines() if 'version' in line)}")
+    one_layer_model()  # Or else every worker's first test would wait for it.
