@@ -96,7 +96,8 @@ def test_a_full_disk_costs_only_the_snapshot(tmp_path, missing_bytes):
     wrapper = tmp_path / "server"
     wrapper.write_text(f'#!/bin/sh\ntrap "" XFSZ\nexec "{models.llama_server()}" "$@"\n')
     wrapper.chmod(0o755)
-    with Warmslot(tmp_path, ONE_SLOT, llama_server=wrapper, cache={"memory": 0}) as warmslot:
+    plugins = {"canonicalize": {"prefill": False}}  # Idle prefill would make some snapshots larger than others.
+    with Warmslot(tmp_path, ONE_SLOT, llama_server=wrapper, cache={"memory": 0}, plugins=plugins) as warmslot:
         first, second, third = ([user(prose(name, 300))] for name in "abc")
         warmslot.chat(first)
         expected = scores(warmslot.chat(second, **SCORED))
