@@ -17,22 +17,22 @@ from warmslot.plugin import Request
 ANN, BOB = "ann " * 100, "bob " * 100
 
 
-def stage(script, *, slots=2, lost=(), **settings):
+def stage(script, *, slots=2, lost=(), resume=Resume.ANYWHERE, **settings):
     """Every invariant of a seed's run holds here too."""
     world = World(0)
     lost = dict.fromkeys([Feature.EXACT_PROMPTS, *lost], "simulated")
-    capabilities = replace(world.scenario.capabilities, lost=lost, live=Resume.ANYWHERE, saved=Resume.ANYWHERE)
+    capabilities = replace(world.scenario.capabilities, lost=lost, live=resume, saved=resume)
     plain = {"models": ("first",), "shared_prompts": [], "hook_seconds": 0, "patience": 60, "quiet_seconds": 120}
     plain |= {"layout": {"slots": slots, "context": CONTEXT}, "cache": {"memory": 10**6, "disk": 10**6}}
     world.scenario = replace(world.scenario, capabilities=capabilities, **plain | settings)
     assert not world.run(lambda: script(world)).failure, "\n".join(world.trace)
 
 
-async def chat(world, *texts, tokens=1, model="first"):
+async def chat(world, *texts, tokens=1, model="first", **fields):
     """The texts are the user's and the assistant's by turns."""
     SCOPE.set("")
     messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-    return await world.engine.answer(Request(body={"messages": messages, "tokens": tokens}, model=model))
+    return await world.engine.answer(Request(body={"messages": messages, "tokens": tokens} | fields, model=model))
 
 
 def backend(world):
@@ -51,6 +51,30 @@ def test_no_request_is_pinned_to_a_slot_that_the_server_has_given_to_another():
         await stranger
 
     stage(script, lost=[Feature.SNAPSHOTS])
+
+
+def test_a_turn_waits_for_a_checkpoint_in_a_slot_that_is_doing_idle_prefill():
+    async def script(world):
+        await chat(world, ANN, thoughts=3)
+        await world.clock.until("batch", 1)
+        assert backend(world).slots.idle_work
+        assert (await chat(world, ANN, "Another reply.", "More")).cached_tokens > 90
+
+    stage(script, resume=Resume.CHECKPOINTS, token_seconds=0.02)
+
+
+def test_an_edit_waits_for_a_checkpoint_in_a_slot_whose_reply_is_about_to_end():
+    async def script(world):
+        await chat(world, BOB, tokens=9)  # So that the rates are known.
+        await world.rest()
+        first = asyncio.create_task(chat(world, ANN * 3, tokens=9))
+        slots = backend(world).slots.scheduler.replicas[0].slots
+        while not any(slot.job and slot.job.generated for slot in slots):
+            await world.clock.until("batch", 1)
+        assert (await chat(world, f"{ANN * 3}PS")).cached_tokens > 250
+        await first
+
+    stage(script, resume=Resume.CHECKPOINTS, token_seconds=0.02)
 
 
 @pytest.mark.parametrize("ending", [b"", b"!!"])

@@ -28,6 +28,12 @@ def resume_point(held: CachedPrefix | None, wanted: CachedPrefix, resume: Resume
     return max((point for point in points if point.length <= min(shared, len(wanted.text) - 1)), default=START)
 
 
+def with_checkpoints_of(held: CachedPrefix, prompt: CachedPrefix) -> CachedPrefix:
+    """What a slot is sure to hold after `prompt`, for those who must decide meanwhile whether to wait for it."""
+    shared = held.shared_with(prompt)
+    return replace(prompt, checkpoints=tuple(point for point in held.checkpoints if point.length <= shared))
+
+
 def after_prefill(
     held: CachedPrefix | None, prompt: CachedPrefix, progress: Sequence[Progress], capabilities: Capabilities
 ) -> CachedPrefix:

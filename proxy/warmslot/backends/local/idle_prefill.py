@@ -9,6 +9,7 @@ from warmslot.backends.local.slot_manager import SlotManager
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
 from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.resume import with_checkpoints_of
 from warmslot.scheduler.state import Slot
 
 DELAY_SECONDS = 0.02
@@ -66,7 +67,7 @@ class IdlePrefill:
             return None
         job.reserved_tokens = piece.content.tokens
         content, held, self._is_evaluating = None, job.content, True
-        scheduler.hold(slot, piece.content)
+        scheduler.hold(slot, with_checkpoints_of(held, piece.content))
         try:
             with contextlib.ExitStack() as until_placed:
                 client = slots.client_of(slot)

@@ -156,6 +156,8 @@ class SlotLease(Lease, abc.ABC):
         job.unevaluated = total - max(cached, progress.processed)
         if not job.unevaluated:
             self._encoded(total - cached)
+            if self.slot.job is job:  # An edit or a regeneration may wait for the slot, if it knows of the checkpoints.
+                self._slots.scheduler.hold(self.slot, job.content)
 
     def _check_prediction(self, cached: int, total: int) -> None:
         if not self._is_checked:
