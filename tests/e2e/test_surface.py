@@ -112,7 +112,7 @@ def test_an_embedding_outlives_its_servers_death(warmslot, bert):
     with ThreadPoolExecutor() as pool:
         try:
             answer = pool.submit(warmslot.ok, "/v1/embeddings", body)
-            wait_for(lambda: set(slot_states(warmslot, "embed")) != {"idle"}, "the errand to start")
+            wait_for(lambda: set(slot_states(warmslot, "embed")) != {"idle"}, "the request to start")
         finally:
             server.kill()
         assert answer.result() == before
