@@ -85,9 +85,9 @@ def test_infill_whose_oldest_chunk_leaves_waits_no_longer_than_on_a_bare_server(
 
 
 def test_a_cap_for_each_slot_leaves_all_slots_running_at_once(tmp_path):
-    with current(tmp_path, {"args": "-t 1 --kv-unified-per-slot 1024"}) as warmslot, contextlib.ExitStack() as stack:
-        assert (warmslot.status()["context"], warmslot.status()["servers"][0]["pool"]) == (1024, 4096)
-        streams = [warmslot.events("/completion", {"prompt": prose(n, 400), **ENDLESS}) for n in range(4)]
+    with current(tmp_path, {"args": "-t 1 --kv-unified-per-slot 4096"}) as warmslot, contextlib.ExitStack() as stack:
+        assert (warmslot.status()["context"], warmslot.status()["servers"][0]["pool"]) == (4096, 16384)
+        streams = [warmslot.events("/completion", {"prompt": prose(n, 1100), **ENDLESS}) for n in range(4)]
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(next, map(stack.enter_context, map(contextlib.closing, streams))))
         assert slot_states(warmslot) == ["decode"] * 4

@@ -20,6 +20,12 @@ def together(work, items):
         return list(pool.map(work, items))
 
 
+def handovers(warmslot):
+    """A prefill is saved for others where they part from it, or at its end if they come too late for that."""
+    events = warmslot.status()["events"]
+    return events.get("resume_point", 0) + events.get("shared_prefill", 0)
+
+
 @pytest.fixture(scope="module")
 def warmslot(tmp_path_factory):
     with Warmslot(tmp_path_factory.mktemp("slots"), QUICK) as endpoint:
@@ -35,12 +41,12 @@ def test_a_crowd_on_one_system_prompt_evaluates_it_once_and_stays_warm(warmslot)
 
 def test_people_who_arrive_together_share_one_prefill_and_do_not_wait_for_each_others_replies(warmslot):
     system = prose("rush", 1500)
-    before = warmslot.status()["events"].get("shared_prefill", 0)
+    before = handovers(warmslot)
     rush = [Conversation(f"rush {number}", 50, system) for number in range(4)]
     answers = together(lambda conversation: conversation.ask(warmslot, **ENDLESS | {"max_tokens": 40}), rush)
     assert sorted(reused(answer) >= 1500 for answer in answers) == [False, True, True, True]
     assert {answer["usage"]["completion_tokens"] for answer in answers} == {40}
-    assert warmslot.status()["events"]["shared_prefill"] > before
+    assert handovers(warmslot) > before
 
 
 def test_cache_prompt_false_reuses_nothing(warmslot):

@@ -63,7 +63,8 @@ class Pace:
         self._credit = min(self._credit + YIELDED_SHARE * seconds, MAX_YIELDED_SECONDS)
         started = time.monotonic()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._credit):
+            # A prompt that is nearly done would lose more by waiting than the others gain.
+            async with asyncio.timeout(min(self._credit, self.job.unevaluated * self._rate)):
                 while any(not job.is_stepping for job in self._others):
                     await self.slots.changed()
         self._credit = max(self._credit - (time.monotonic() - started), 0)

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from tests.support.in_process import slot_states
 from warmslot.backends.local import steps
 from warmslot.backends.local.cuts import _past, preamble_ends
 from warmslot.backends.local.prefill import Prefiller
@@ -52,6 +53,16 @@ async def test_a_client_that_leaves_during_a_long_prompt_finds_its_steps_kept(se
     for _ in range(20):
         gate.release()
     assert 0 < (await proxy.post("/completion", {"prompt": LONG, "n_predict": 1}))[1]["timings"]["cache_n"] < 500
+
+
+async def test_a_prompt_waits_for_others_no_longer_than_the_rest_of_it_would_take(serve, monkeypatch):
+    monkeypatch.setattr(steps, "MAX_YIELDED_SECONDS", 1e6)
+    proxy = await serve()
+    stream = proxy.send("Go", max_tokens=1000, fake_pause=1)
+    await proxy.until(lambda status: "decode" in slot_states(status))
+    assert (await proxy.post("/completion", {"prompt": LONG, "n_predict": 1}))[1]["timings"]["prompt_n"] == 1500
+    assert not stream.done()
+    stream.cancel()
 
 
 def test_tokens_are_found_in_the_text_whatever_the_tokenizer_adds_or_drops():
