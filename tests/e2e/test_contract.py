@@ -8,15 +8,17 @@ import pytest
 from tests.support import fake_server, models
 from tests.support.forcing import scripted_file
 from tests.support.talk import ENDLESS, prose, user
+from warmslot.backends.local.prefill import Prefiller, Slice
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.binary import Binary
-from warmslot.llamacpp.capabilities import Feature
+from warmslot.llamacpp.capabilities import Capabilities, Feature
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.llamacpp.metadata import read_metadata
 from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.self_test import SelfTest
 from warmslot.llamacpp.supervisor import Server
 from warmslot.llamacpp.views import Progress
+from warmslot.scheduler.prefix import CachedPrefix
 
 CHAT = "/v1/chat/completions"
 BINARIES = {
@@ -76,6 +78,21 @@ async def test_it_passes_the_self_test(server, folder):
 async def test_a_model_whose_prompts_all_share_a_start_token_passes_it_too(binary, folder):
     async with running(binary(), folder, scripted_file(folder, "steady")) as server:
         assert (await SelfTest(server, folder, 48, is_wrapped=True).run()).lost == {}
+
+
+@pytest.mark.parametrize("binary", [models.llama_server, models.conda_server])
+async def test_half_a_character_fails_no_call_that_wants_no_reply(binary, folder, monkeypatch):
+    """Such a call samples one token all the same, and 9222 answers 500 if that is not text."""
+    async with running(binary(), folder) as server:
+        client, send = server.client, server.client._request
+        tail = (await client.post("/tokenize", {"content": "🦩"}))["tokens"][-1]
+        monkeypatch.setattr(
+            client, "_request", lambda path, body, _: send(path, body | {"logit_bias": [[tail, 99]]}, _)
+        )
+        await client.overwrite(1)
+        piece = Slice(text := prose(0, 50), CachedPrefix("", text.encode(), 50))
+        held, progress = await Prefiller(client, 1, Capabilities()).evaluate(piece, None)
+    assert held.tokens == progress.processed >= 50
 
 
 async def test_progress_runs_from_the_reused_tokens_to_the_whole_prompt(server):

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import aiohttp
 import orjson
 
-from warmslot.llamacpp.errors import ServerLostError, UnreachableError, UpstreamError
+from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UnreachableError, UpstreamError
 from warmslot.llamacpp.sse import EventParser
 from warmslot.llamacpp.views import SlotView
 from warmslot.plugin import JSON
@@ -94,7 +94,8 @@ class Client:
     async def overwrite(self, slot: int | None, **fields: object) -> None:
         """Leave one token in a slot. Unlike erasing, this works with a projector, and drops checkpoints."""
         pin = {} if slot is None else {"id_slot": slot}
-        await self.post("/completion", {"prompt": ".", "n_predict": 1, "cache_prompt": False, **pin, **fields})
+        with contextlib.suppress(UnparsableReplyError):  # The token that it samples may be half a character.
+            await self.post("/completion", {"prompt": ".", "n_predict": 1, "cache_prompt": False, **pin, **fields})
 
     @contextlib.asynccontextmanager
     async def _request(self, path: str, body: JSON | None, headers: Headers) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -1,11 +1,12 @@
 """Evaluating a prompt with no reply."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.llamacpp.client import Client
-from warmslot.llamacpp.errors import ServerLostError
+from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError
 from warmslot.llamacpp.views import Progress
 from warmslot.plugin import JSON
 from warmslot.scheduler.prefix import CachedPrefix
@@ -41,7 +42,8 @@ class Prefiller:
         body: JSON = {"prompt": piece.prompt, "n_predict": 0, "stream": True, "cache_prompt": held is not None}
         body |= {"response_fields": ["timings"], **self.capabilities.fields_for(self.slot)}
         body |= {"lora": adapters} if (adapters := piece.content.adapters) else {}
-        await self.client.stream("/completion", body, follow)
+        with contextlib.suppress(UnparsableReplyError):  # It samples a token all the same, maybe half a character.
+            await self.client.stream("/completion", body, follow)
         if not (reports and reports[-1].is_done):
             raise ServerLostError("its prefill broke off")
         return after_prefill(held, piece.content, reports, self.capabilities), reports[-1]

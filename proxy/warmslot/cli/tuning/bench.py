@@ -44,7 +44,7 @@ class Bench:
             try:
                 await server.start()
                 body = await self._body(server)
-                await server.client.post("/completion", {"prompt": _TEXT, "n_predict": 1})
+                await server.client.overwrite(None, prompt=_TEXT)
                 seconds = statistics.median([await _time(server, body) for _ in range(self.repeats)])
             except (SetupError, RequestError) as error:
                 self.report(choice, f"failed: {error}")
