@@ -112,3 +112,10 @@ def test_a_shared_prompt_serves_every_key_and_nothing_after_it_is_shared(tmp_pat
         assert proxy.reload(lambda: (tmp_path / "support.txt").write_text(f"New: {declared}"))
         wait_for(lambda: proxy.log.count("a shared prompt of") == 2, "the edited prompt")
         assert 598 <= ask("bob", f"New: {declared}") <= 612
+
+
+@pytest.mark.parametrize("model", KINDS)
+def test_a_regeneration_resumes_from_the_live_slots_checkpoint(proxy, model):
+    messages = [system(prose(f"{model} again", 300)), user(prose("again", 600))]
+    proxy.chat(messages, model=model, max_tokens=8, **YES)
+    assert evaluated(proxy.chat(messages, model=model, **YES)) <= TURN_MARKUP

@@ -26,7 +26,8 @@ from warmslot.provision.weights import Weights
 
 log = logging.getLogger(__name__)
 
-PROBE_TOKENS = 48
+PROBE_TOKENS = 96
+"""Build 9222 makes no checkpoint in a prompt of under 64 tokens."""
 CPU_BATCH = 128
 WINDOW_SLACK = 320
 """A sliding-window cache keeps a micro-batch more than its window, rounded up to 256."""
