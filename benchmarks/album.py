@@ -13,15 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.logs import ServerLogs
 from benchmarks.tables import markdown
 from tests.support import models, pictures, serving, talk
 
 CHAT = "/v1/chat/completions"
 CONTEXT = 1024
 QUESTIONS = ["What is this?", "What color is it?", "Is it bright?", "Is it a photograph?", "Does it show text?"]
-ENCODED = "image slice encoded in"
-"""What a server logs for each tile of a picture."""
+TILE_TOKENS = 64
+"""A question alone has fewer, so a request that evaluates this many has encoded its picture."""
 SIMILARITIES = [None, 0.9]
 
 
@@ -30,39 +29,40 @@ class Album:
     pictures: int
     questions: int
     slots: int
-    tiles: int
 
-    def play(self, endpoint: Any, folder: Path, name: str) -> list[object]:
+    def play(self, endpoint: Any, name: str) -> list[object]:
         """Each question is a request of its own, with the picture first. They come in a shuffled order."""
         asked = list(itertools.product(range(self.pictures), QUESTIONS[: self.questions]))
         random.Random(0).shuffle(asked)
         waits: dict[int, list[float]] = {}
+        encodings = 0
         with endpoint:
             for number, question in asked:
                 message = pictures.showing(pictures.noise(number, (8, 6)).resize((640, 480)), question)
-                waits.setdefault(number, []).append(_first_token_seconds(endpoint, [message]))
-        encodings = sum(log.read_text(errors="replace").count(ENCODED) for log in folder.glob("server-*.log"))
+                seconds, evaluated = _ask(endpoint, [message])
+                waits.setdefault(number, []).append(seconds)
+                encodings += evaluated >= TILE_TOKENS
         first = statistics.median(seconds[0] for seconds in waits.values())
         later = [one for seconds in waits.values() for one in seconds[1:]]
         ratios = [f"{first / pick(later):.1f}" for pick in (statistics.median, max)]
-        return [name, encodings // self.tiles, f"{first:.2f}", f"{statistics.median(later):.2f}", *ratios]
+        return [name, encodings, f"{first:.2f}", f"{statistics.median(later):.2f}", *ratios]
 
 
 def compare(album: Album, model: Path, projector: Path, threads: int, root: Path) -> str:
-    def proxy(folder: Path, binary: Path) -> Any:
+    def proxy(folder: Path) -> Any:
         keys = {"model": model, "mmproj": projector, "slots": album.slots, "context": CONTEXT, "args": ["-t", threads]}
-        return serving.Warmslot(folder, keys, llama_server=binary)
+        return serving.Warmslot(folder, keys)
 
-    def bare(similarity: float | None) -> Callable[[Path, Path], Any]:
+    def bare(similarity: float | None) -> Callable[[Path], Any]:
         flags = ["--mmproj", projector, "-np", album.slots, "-c", album.slots * CONTEXT, "-t", threads]
         flags += [] if similarity is None else ["-sps", similarity]
-        return lambda folder, binary: serving.Bare(folder, model, *flags, binary=binary)
+        return lambda folder: serving.Bare(folder, model, *flags)
 
     contenders = {"Warmslot": proxy} | {"bare" + (f", `-sps {one}`" if one else ""): bare(one) for one in SIMILARITIES}
     rows = []
     for number, (name, start) in enumerate(contenders.items()):
         (folder := root / str(number)).mkdir()
-        rows.append(album.play(start(folder, ServerLogs(folder).binary), folder, name))
+        rows.append(album.play(start(folder), name))
     header = ["Contender", "Encodings", "First question, s", "Follow-up, s", "Times sooner, median", "At worst"]
     title = f"{album.pictures} pictures, {album.questions} questions each, {album.slots} slots; to the first token:"
     return f"{title}\n\n{markdown(header, rows)}"
@@ -89,11 +89,14 @@ def photograph(root: Path) -> str:
     return f"A rotated 24-megapixel JPEG, {len(url) / 1e6:.0f} MB as base64:\n\n{markdown(header, rows)}"
 
 
-def _first_token_seconds(endpoint: Any, messages: list[Any]) -> float:
+def _ask(endpoint: Any, messages: list[Any]) -> tuple[float, int]:
+    """The seconds to the first token, and the prompt tokens evaluated."""
     started = time.perf_counter()
     events = endpoint.events(CHAT, {"messages": messages, "max_tokens": 4, "temperature": 0})
-    shown = [time.perf_counter() for event in events if any(one["delta"].get("content") for one in event["choices"])]
-    return (shown[0] if shown else time.perf_counter()) - started
+    timed = [(time.perf_counter() - started, event) for event in events]
+    shown = (at for at, event in timed if any(one["delta"].get("content") for one in event["choices"]))
+    ended, last = timed[-1]
+    return next(shown, ended), talk.evaluated(last)
 
 
 def _beside_a_stream(warmslot: Any, work: Callable[[], Any]) -> tuple[Any, list[float]]:
@@ -110,6 +113,6 @@ def _beside_a_stream(warmslot: Any, work: Callable[[], Any]) -> tuple[Any, list[
 
 
 def report(threads: int) -> str:
-    files, album = models.vision_model(), Album(4, 3, 4, tiles=1)
+    files, album = models.vision_model(), Album(4, 3, 4)
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
         return f"{compare(album, files.model, files.mmproj, threads, Path(folder))}\n\n{photograph(Path(folder))}"
