@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.serving import Bare, Warmslot
-from tests.support.talk import user
+from tests.support.talk import AS_BARE, user
 
 # The same batches give the same numbers, so nothing is reused where replies are compared.
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12, "extra_body": {"cache_prompt": False}}
@@ -17,7 +17,7 @@ SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}},
 
 @pytest.fixture(scope="module")
 def warmslot(tmp_path_factory):
-    with Warmslot(tmp_path_factory.mktemp("warmslot"), {"model": models.full_model(), "args": "-t 1"}) as endpoint:
+    with Warmslot(tmp_path_factory.mktemp("warmslot"), {"model": models.full_model(), "args": AS_BARE}) as endpoint:
         yield endpoint
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.support import models
 from tests.support.pictures import Gallery, b64, file_of, noise, part, showing, uri
 from tests.support.serving import Bare, Warmslot
-from tests.support.talk import ENDLESS, QUICK, reused, user
+from tests.support.talk import AS_BARE, ENDLESS, QUICK, reused, user
 
 CHAT, MARKER = "/v1/chat/completions", "<__media__>"
 A, B = noise("a", (64, 48)), noise("b")
@@ -24,7 +24,7 @@ def warmslot(tmp_path_factory):
     text = QUICK | {"model": models.one_layer_model()}
     listed = {
         "chat": text,
-        "see": text | {"mmproj": models.tiny_projector(), "aliases": ["eyes"]},
+        "see": text | {"mmproj": models.tiny_projector(), "aliases": ["eyes"], "args": AS_BARE},
         "blind": text | {"plugins": {"images": {"vision_model": None}}},
         "misled": text | {"plugins": {"images": {"vision_model": "chat"}}},
     }

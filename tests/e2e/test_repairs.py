@@ -1,10 +1,11 @@
-"""Requests that a real server refuses as they are sent."""
+"""Requests that the current build refuses as they are sent."""
 
 import base64
 import json
 
 import pytest
 
+from tests.support import models
 from tests.support.documents import attached, data_url, pdf
 from tests.support.forcing import scripted, witness
 from tests.support.serving import Warmslot
@@ -29,7 +30,9 @@ def calling(words):
 @pytest.fixture(scope="module")
 def warmslot(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repairs")
-    with Warmslot(folder, scripted(folder, "picky", **witness(folder))) as endpoint:
+    with Warmslot(
+        folder, scripted(folder, "picky", **witness(folder)), llama_server=models.current_server()
+    ) as endpoint:
         yield endpoint
 
 

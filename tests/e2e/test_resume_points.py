@@ -8,7 +8,7 @@ import pytest
 from tests.support import models
 from tests.support.dialects import picture
 from tests.support.serving import Bare, Warmslot, wait_for
-from tests.support.talk import TURN_MARKUP, evaluated, prose, reused, user
+from tests.support.talk import AS_BARE, TURN_MARKUP, evaluated, prose, reused, user
 from tests.support.templates import assistant, system
 
 YES = {"logit_bias": [[" Yes", 100]]}
@@ -16,8 +16,8 @@ ARGS = ["--threads", "1"]
 KINDS = {"hybrid": models.hybrid_model, "sliding": models.sliding_window_model}
 
 
-def serve(folder, binary):
-    configured = {name: {"model": model(), "slots": 2, "context": 2048, "args": ARGS} for name, model in KINDS.items()}
+def serve(folder, binary, args=ARGS):
+    configured = {name: {"model": model(), "slots": 2, "context": 2048, "args": args} for name, model in KINDS.items()}
     return Warmslot(folder, models=configured, llama_server=binary)
 
 
@@ -67,7 +67,7 @@ def test_users_who_arrive_together_evaluate_their_system_prompt_once(proxy, mode
 def test_questions_about_one_image_encode_it_at_most_twice(tmp_path):
     model = {"model": models.hybrid_model(), "mmproj": models.hybrid_projector(), "slots": 1, "context": 2048}
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{picture('red')}"}}
-    with Warmslot(tmp_path, model | {"args": ARGS}) as proxy:
+    with Warmslot(tmp_path, model | {"args": ARGS}, llama_server=models.current_server()) as proxy:
         texts = [[{"type": "text", "text": prose(seed, 100)} for seed in ("before", number)] for number in range(3)]
         answers = [proxy.chat([user([before, image, after])], **YES) for before, after in texts]
     assert evaluated(answers[2]) <= 100 + TURN_MARKUP < reused(answers[2])
@@ -81,7 +81,7 @@ def test_edits_branches_evictions_and_a_restart_leave_log_probabilities_as_in_a_
     cached = total = 0
     with Bare(tmp_path, KINDS[model](), "-c", 2048, "-np", 1, *ARGS) as cold:
         for _ in range(2):
-            with serve(tmp_path, models.llama_server()) as proxy:
+            with serve(tmp_path, models.llama_server(), AS_BARE) as proxy:
                 for _ in range(12):
                     source, at = draw.choice(histories), draw.randrange(len(histories))
                     undone = min(draw.choice((0, 0, 0, 1, 2)), len(source) // 2)

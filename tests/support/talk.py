@@ -10,6 +10,8 @@ music paper horse island story light water people house number school world nigh
 
 # What ChatML puts around a new message, and the last token of the reply before it.
 TURN_MARKUP = 13
+AS_BARE = ["--threads", "1", "-ctk", "f16", "-ctv", "f16"]
+"""For comparing numbers with a bare server's: on build 9222, Warmslot would choose a quantized KV cache."""
 QUICK = {"slots": 2, "context": 2048, "args": ["--threads", "1"]}
 # Words at random: they never end, never repeat, and are never broken UTF-8.
 ENDLESS = {"ignore_eos": True, "max_tokens": 1_000_000, "logit_bias": [[f" {word}", 100] for word in WORDS]}
