@@ -18,9 +18,10 @@ from warmslot.plugin.picture import Picture
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.remedy import Change, Remedy
 from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Watcher
-from warmslot.plugin.request import Prompt, Request, rewrite_text
+from warmslot.plugin.request import Prompt, Request
 from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
+from warmslot.plugin.texts import rewrite_text
 from warmslot.plugin.typed import Typed
 from warmslot.strict import ConfigPath
 from warmslot.text import common_length

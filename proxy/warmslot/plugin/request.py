@@ -2,14 +2,12 @@
 
 import functools
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import orjson
-
 from warmslot.plugin.caller import Caller
-from warmslot.plugin.messages import JSON, REASONING_FIELDS, Message
+from warmslot.plugin.messages import JSON, Message
 
 MAX_PLACES = 16
 MAX_USER_CHARS = 256
@@ -81,28 +79,6 @@ class Request:
         places = self.notes.setdefault("repaired", {}).setdefault(repair, [])
         if len(places) < MAX_PLACES and place[:100] not in places:
             places.append(place[:100])
-
-
-def rewrite_text(request: Request, rewrite: Callable[[str], str]) -> None:
-    """Replace, in place, each text of the messages or the raw prompt: content, parts, reasoning and arguments."""
-    places: list[tuple[Any, Any]] = []
-    if request.kind == "completion":
-        prompt = request.body["prompt"]
-        places += [(request.body, "prompt"), *([(prompt, "prompt_string")] if isinstance(prompt, dict) else [])]
-        places += [(prompt, index) for index in range(len(prompt))] if isinstance(prompt, list) else []
-        places += [(request.body, name) for name in ("input_prefix", "input_suffix") if name in request.body]
-        places += [(chunk, "text") for chunk in request.body.get("input_extra", ()) if "text" in chunk]
-    for message in request.messages:
-        places += [(message, name) for name in ("content", *REASONING_FIELDS) if name in message]
-        parts = message["content"] if isinstance(message.get("content"), list) else ()
-        places += [(part, "text") for part in parts if part["type"] == "text"]
-        for function in (call["function"] for call in message.get("tool_calls") or ()):
-            if not isinstance(function["arguments"], str):
-                function["arguments"] = orjson.dumps(function["arguments"]).decode()
-            places.append((function, "arguments"))
-    for holder, key in places:
-        if isinstance(holder[key], str):
-            holder[key] = rewrite(holder[key])
 
 
 @dataclass(frozen=True)
