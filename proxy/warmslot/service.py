@@ -24,7 +24,6 @@ from warmslot.engine.resources import open_resources
 from warmslot.errors import SetupError
 from warmslot.file_watch import Stamps, stamps_of, until_saved
 from warmslot.observability.example import example_request
-from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.provision import fetch_default_model
 from warmslot.tasks import in_daemon_thread
 
@@ -46,6 +45,7 @@ class Service:
         self.ready = asyncio.Event()
         self.url = ""
         self.engine: Engine
+        self._api: Api
 
     def stop(self) -> None:
         """The first call lets running requests end. The second does not wait for them."""
@@ -60,6 +60,7 @@ class Service:
     async def run(self) -> None:
         async with open_resources(self._setup) as resources:
             self.engine = Engine(self._setup, resources)
+            self._api = Api(self.engine)
             self.engine.registry.loader.on_first_load = self._check_scopes
             try:
                 async with self._listening():
@@ -73,7 +74,7 @@ class Service:
     async def _listening(self) -> AsyncIterator[None]:
         address = self._setup.config.listen
         runner = web.AppRunner(
-            Api(self.engine).app,
+            self._api.app,
             access_log=None,
             handler_cancellation=True,
             shutdown_timeout=0.5,
@@ -118,8 +119,7 @@ class Service:
         )
 
     def _check_exposure(self) -> None:
-        authenticates = any("authenticate" in hooks_of(one.plugin_class) for one in self._setup.server_plugins)
-        warn_about_exposure(self._setup.config, authenticates=authenticates)
+        warn_about_exposure(self._setup.config, self._api.keys)
 
     def _check_scopes(self, backend: LocalBackend) -> None:
         server_places = isinstance(backend, ServerManagedBackend) and backend.launched.capabilities.generates

@@ -18,10 +18,12 @@ from warmslot.api.rate_limit import RateLimiter
 from warmslot.api.responses import as_request_error, as_response, error_response
 from warmslot.api.routing import RouteTable
 from warmslot.api.uploads import UPLOAD, BodyBudget
+from warmslot.config_loader import ResolvedConfig
 from warmslot.engine.core import Engine
 from warmslot.engine.deployment import Commit
 from warmslot.errors import RequestError, openai_error
 from warmslot.plugin import JSON, Caller, Rights, Route
+from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.instances import PluginSet
 
@@ -34,28 +36,32 @@ class Api:
         self._built_in = BuiltInRoutes(engine)
         self._limiter = RateLimiter()
         self._budget = BodyBudget()
-        self._read_config()
+        self._config = engine.setup.config
+        self._cors = CorsRules(self._config)
+        self.keys = _keys_of(engine.setup, earlier=None)
         # Until the plugins have started, nobody can be authenticated, and only open routes answer.
         self._hooks: HookRunner | None = None
         self._routes = RouteTable(HookRunner({"warmslot": self._built_in}))
-        engine.registry.on_server_plugins = self._stage
+        engine.registry.on_change = self._stage
         # aiohttp's own router can't change while it serves, so the middleware takes every call.
         self.app = web.Application(middlewares=[self._serve])
         self.app.on_response_prepare.append(self._stamp)
 
-    def _stage(self, plugins: PluginSet) -> Commit:
+    def _stage(self, setup: ResolvedConfig, plugins: PluginSet) -> Commit:
         routes = RouteTable(HookRunner({"warmslot": self._built_in, **plugins.instances}))
 
         def commit() -> None:
-            self._routes, self._hooks = routes, plugins.hooks
+            self._routes = routes
+            self._hooks = plugins.hooks
+            self._config = setup.config
+            self._cors = CorsRules(setup.config)
+            self.keys = _keys_of(setup, earlier=self.keys)
 
         return commit
 
     @web.middleware
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         request[REQUEST_ID] = secrets.token_hex(8)
-        if self._engine.setup.config is not self._config:
-            self._read_config()
         route, params = await self._routes.resolve(request)
         call = HttpCall(self._engine, request, params, request[REQUEST_ID])
         try:
@@ -80,12 +86,11 @@ class Api:
         # A plugin may be about to add this route. One that the operator named may also authenticate.
         if not self._hooks and any(one.is_named or not route.path for one in self._engine.setup.server_plugins):
             raise RequestError("The plugins are starting.", status=503, code="loading", retry_after=2)
-        hooks = self._hooks or HookRunner({})
         if route.rights is Rights.PAGE:
-            call.caller = Caller(admin=not (self._keys.callers or hooks.implements("authenticate")))
+            call.caller = Caller(admin=self.keys.is_open)
             return await route.handler(call)
 
-        call.caller = await identify(headers, self._keys, hooks)
+        call.caller = await identify(headers, self.keys, self._hooks or HookRunner({}))
         if route.rights is Rights.ADMIN and not call.caller.admin:
             raise RequestError("This route needs a key with `admin: true`.", status=403, code="admin_required")
         if route.rights is Rights.ADMIN or http.method != "POST":
@@ -97,10 +102,10 @@ class Api:
         response.headers["X-Request-Id"] = http.get(REQUEST_ID) or secrets.token_hex(8)
         response.headers.update(self._cors.cors_headers(http.headers))
 
-    def _read_config(self) -> None:
-        self._config = config = self._engine.setup.config
-        self._keys = Keys(config.api_keys)
-        self._cors = CorsRules(config)
+
+def _keys_of(setup: ResolvedConfig, earlier: Keys | None) -> Keys:
+    has_plugin = any("authenticate" in hooks_of(one.plugin_class) for one in setup.server_plugins)
+    return Keys(setup.config.api_keys, has_plugin=has_plugin, earlier=earlier)
 
 
 def _error_body(route: Route, http: web.Request) -> Callable[[RequestError], JSON]:

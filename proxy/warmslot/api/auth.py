@@ -12,21 +12,35 @@ from warmslot.plugin_manager.hook_runner import HookRunner
 
 
 class Keys:
-    def __init__(self, entries: Sequence[str | KeyEntry]) -> None:
-        plain_is_admin = not any(isinstance(entry, KeyEntry) and entry.admin for entry in entries)
+    """Who is let in. `earlier` is what was in force before a reload, which grants nothing that it does not name."""
+
+    def __init__(
+        self, entries: Sequence[str | KeyEntry], *, has_plugin: bool = False, earlier: "Keys | None" = None
+    ) -> None:
+        self.has_plugin = has_plugin
+        """Whether a plugin authenticates too."""
+        self.is_open: bool = not (entries or has_plugin) and (earlier is None or earlier.is_open)
+        """Whether anyone may come in, as an admin."""
+        self._lone_admin: str | None = _lone_plain_key(entries)
+        if earlier and earlier._lone_admin != self._lone_admin:
+            self._lone_admin = None
         # Looking up a digest tells nothing of a key by its timing.
         self.callers: dict[str, Caller] = {}
         for given in entries:
-            entry = KeyEntry(key=given, admin=plain_is_admin) if isinstance(given, str) else given
+            entry = KeyEntry(key=given, admin=given == self._lone_admin) if isinstance(given, str) else given
             digest = _digest(entry.key)
             scope = _named_scope(entry.scope) if entry.scope else digest[:16]
             limits = entry.model_dump(exclude={"key", "name", "scope"})
             self.callers.setdefault(digest, Caller(id=digest, name=entry.name or _label(digest), scope=scope, **limits))
 
     def find(self, headers: Mapping[str, str]) -> Caller | None:
+        if self.is_open:
+            return Caller(admin=True)
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""))
-        return next((caller for key in keys if (caller := self.callers.get(_digest(key.strip())))), None)
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")):
+            if caller := self.callers.get(_digest(key.strip())):
+                return caller
+        return None
 
 
 async def identify(headers: Mapping[str, str], keys: Keys, hooks: HookRunner) -> Caller:
@@ -36,8 +50,6 @@ async def identify(headers: Mapping[str, str], keys: Keys, hooks: HookRunner) ->
         return replace(caller, id=identity, name=name, scope=_named_scope(caller.scope or identity))
     if caller := keys.find(headers):
         return caller
-    if not (keys.callers or hooks.implements("authenticate")):
-        return Caller(admin=True)
     message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
     raise RequestError(message, status=401, code="invalid_api_key")
 
@@ -46,6 +58,12 @@ def scope_of(caller: Caller, headers: Mapping[str, str]) -> str:
     """A narrowed scope is longer than any caller's, and is made from its caller's, so it meets no other."""
     text = headers.get(SCOPE_HEADER)
     return _digest(f"{caller.scope}\0{text}")[:32] if text else caller.scope
+
+
+def _lone_plain_key(entries: Sequence[str | KeyEntry]) -> str | None:
+    if entries and isinstance(entries[0], str) and all(entry == entries[0] for entry in entries):
+        return entries[0]
+    return None
 
 
 def _label(digest: str) -> str:

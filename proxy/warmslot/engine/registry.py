@@ -33,8 +33,8 @@ class ModelRegistry:
         self.deployments: dict[str, Deployment] = {}
         self.loader = ModelLoader(resources.store)
         self.plugins = PluginInstances(resources.database, self._hooks_in_use)
-        self.on_server_plugins: Callable[[PluginSet], Commit] = lambda plugins: lambda: None
-        """Stages a change of the server-wide plugins."""
+        self.on_change: Callable[[ResolvedConfig, PluginSet], Commit] = lambda setup, plugins: lambda: None
+        """Stages a configuration, with its server-wide plugins."""
         self._running = running
         self._resources = resources
         self._preloaded: list[LocalDeployment] = []
@@ -116,7 +116,7 @@ class ModelRegistry:
     async def _change(self, setup: ResolvedConfig) -> None:
         deployments: dict[str, Deployment] = {}
         plugins = {"": self.plugins.get("", setup.server_plugins)}
-        commits = [self.on_server_plugins(plugins[""])]
+        commits = [self.on_change(setup, plugins[""])]
         for name, config in setup.config.models.items():
             known = self.deployments.get(name)
             spec = ModelSpec.of(name, setup, self.plugins)

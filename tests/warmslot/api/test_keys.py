@@ -10,7 +10,7 @@ from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
 from warmslot.api.rate_limit import RateLimiter
 from warmslot.config.schema import Config
 from warmslot.errors import RequestError
-from warmslot.plugin import Caller
+from warmslot.plugin import Caller, Plugin, hook
 
 
 def config(**settings):
@@ -20,12 +20,15 @@ def config(**settings):
 @pytest.mark.parametrize(
     ("entries", "admins"),
     [
-        (["a", "b"], [True, True]),
-        (["a", {"key": "b"}], [True, False]),
+        (["a"], [True]),
+        (["a", "a"], [True]),
+        ([{"key": "a"}], [False]),
+        (["a", "b"], [False, False]),
+        (["a", {"key": "b"}], [False, False]),
         (["a", {"key": "b", "admin": True}], [False, True]),
     ],
 )
-def test_plain_keys_are_admins_until_one_is_named(entries, admins):
+def test_only_a_lone_plain_key_is_an_admin_without_being_named_one(entries, admins):
     assert [caller.admin for caller in Keys(config(api_keys=entries).api_keys).callers.values()] == admins
 
 
@@ -78,6 +81,52 @@ async def test_a_reload_changes_the_keys_and_keeps_the_counts(serve):
     assert await statuses() == [429, 401, 200]
 
 
+OPS = {"key": "ops", "admin": True}
+
+
+@pytest.mark.parametrize(
+    ("lists", "statuses"),
+    [
+        ([["ann", "bob", OPS], ["ann", "bob"]], [403, 401]),
+        ([["ann", OPS], ["ann"]], [403, 401]),
+        ([["ann", "bob"], ["ann"]], [403, 401]),
+        ([["ann"], ["ann", "bob"], ["ann"]], [403, 401]),
+        ([["bob"], ["ann"]], [403, 401]),
+        ([[], ["ann"]], [403, 401]),
+        ([["ann"], []], [401, 401]),
+        ([[], ["ann"], []], [401, 401]),
+        ([["ann"], ["ann"]], [200, 401]),
+        ([["bob"], [], [{"key": "ann", "admin": True}]], [200, 401]),
+        ([[], []], [200, 200]),
+    ],
+)
+def test_a_reload_gives_no_right_that_it_does_not_name(lists, statuses):
+    keys = None
+    for entries in lists:
+        keys = Keys(config(api_keys=entries).api_keys, earlier=keys)
+    callers = [keys.find(headers) for headers in ({"X-Api-Key": "ann"}, {})]
+    assert [401 if not caller else 200 if caller.admin else 403 for caller in callers] == statuses
+
+
+async def test_taking_keys_away_opens_nothing(serve):
+    proxy = await serve(api_keys=["ann", "bob", OPS])
+    await proxy.reload(api_keys=["ann"])
+    assert (await proxy.get("/admin/status", {"x-api-key": "ann"}))[0] == 403
+    await proxy.reload(api_keys=[])
+    assert [(await proxy.get(path))[0] for path in ("/admin/status", "/v1/models", "/health")] == [401, 401, 200]
+
+
+async def test_taking_away_the_plugin_that_authenticates_opens_nothing(serve):
+    class Gate(Plugin):
+        @hook
+        def authenticate(self, headers):
+            return None
+
+    proxy = await serve(classes=[Gate])
+    await proxy.reload(plugins={})
+    assert (await proxy.get("/v1/models"))[0] == 401
+
+
 @pytest.mark.parametrize(
     ("settings", "warned"),
     [
@@ -86,12 +135,12 @@ async def test_a_reload_changes_the_keys_and_keeps_the_counts(serve):
         ({"listen": "0.0.0.0:80", "api_keys": ["a"]}, []),
         ({"cors_origins": ["*"]}, ["any web page"]),
         ({"api_keys": ["a", "a"]}, ["same key twice"]),
-        ({"api_keys": ["a", "b"]}, ["does not know the keys apart"]),
-        ({"api_keys": [{"key": "a", "scope": "s"}, {"key": "b", "scope": "s"}]}, []),
+        ({"api_keys": ["a", "b"]}, ["No key has `admin: true`", "does not know the keys apart"]),
+        ({"api_keys": [OPS | {"scope": "s"}, {"key": "b", "scope": "s"}]}, []),
     ],
 )
 def test_warnings_come_only_when_due(caplog, settings, warned):
-    warn_about_exposure(config(**settings))
+    warn_about_exposure(config(**settings), Keys(config(**settings).api_keys))
     for server_places in (True, False):
         warn_about_shared_cache(config(**settings), "chat", server_places=server_places)
     assert all(words in message for words, message in zip(warned, caplog.messages, strict=True))
