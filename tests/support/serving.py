@@ -132,13 +132,18 @@ class Bare(Endpoint):
 
 
 class Warmslot(Endpoint):
-    """`model` holds the keys of a model named `chat`, and `settings` the top-level ones."""
+    """`model` holds the keys of a model named `chat`, and `settings` the top-level ones.
+
+    Calls carry `key`. Among several plain `api_keys` it is made the admin, so that a test can read the status.
+    """
 
     def __init__(self, folder, model=None, *, env=None, key=None, **settings):
         port = free_port()
         config = {"listen": f"127.0.0.1:{port}", "llama_server": models.llama_server(), "state_dir": "state"}
         if "models" not in settings:
             config["models"] = {"chat": {"model": models.one_layer_model()} | (model or {})}
+        if len(keys := settings.get("api_keys", ())) > 1:
+            settings["api_keys"] = [{"key": key, "admin": True} if one == key else one for one in keys]
         self.config = json.loads(json.dumps(config | settings, default=str))
         self.config_path = folder / "warmslot.yaml"
         self.save_config()
