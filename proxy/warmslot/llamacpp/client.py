@@ -3,7 +3,7 @@
 import contextlib
 import io
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -58,14 +58,14 @@ class Client:
 
     async def get(self, path: str, headers: Headers = None) -> Any:
         async with self._request(path, None, headers) as response:
-            return orjson.loads(await _read(response))
+            return await self._json(response)
 
     async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
         is_rendering, started = path.startswith(_WITHOUT_INFERENCE), time.monotonic()
         self.renderings += is_rendering
         try:
             async with self._request(path, body, headers) as response:
-                answer = orjson.loads(await _read(response))
+                answer = await self._json(response)
         finally:
             self.renderings -= is_rendering
         if is_rendering:
@@ -79,8 +79,10 @@ class Client:
         async with self._request(path, body, headers) as response:
             # The server promises keep-alive, yet closes after every stream.
             with contextlib.closing(response):
-                async for chunk in response.content.iter_any():
-                    for data in parser.feed(chunk):
+                while not response.content.at_eof():
+                    with self._blaming_server():
+                        events = parser.feed(await response.content.readany())
+                    for data in events:
                         self.progress += 1
                         if data == b"[DONE]" or listener(_event(data)):
                             return
@@ -102,18 +104,28 @@ class Client:
         await give_way()
         if self._session.closed:
             raise ServerLostError("it has ended")
-        method, data = ("GET", None) if body is None else ("POST", io.BytesIO(orjson.dumps(body)))
-        try:
-            async with (
-                self._calls.scope(),
-                self._session.request(
+        method = "GET" if body is None else "POST"
+        data = None if body is None else io.BytesIO(orjson.dumps(body))
+        async with self._calls.scope(), contextlib.AsyncExitStack() as stack:
+            with self._blaming_server():
+                call = self._session.request(
                     method, self._url + path, data=data, headers=headers, allow_redirects=False
-                ) as got,
-            ):
+                )
+                response = await stack.enter_async_context(call)
                 self.refused_since = None
-                if got.status != 200:
-                    raise _refusal(got.status, await _read(got))
-                yield got
+                if response.status != 200:
+                    raise _refusal(response.status, await _read(response))
+            yield response
+
+    async def _json(self, response: aiohttp.ClientResponse) -> Any:
+        with self._blaming_server():
+            return orjson.loads(await _read(response))
+
+    @contextlib.contextmanager
+    def _blaming_server(self) -> Iterator[None]:
+        """Only for transport and parsing: a lost server counts against the request, so our own errors must stay ours."""
+        try:
+            yield
         except aiohttp.ClientConnectorError as error:
             if isinstance(error.os_error, ConnectionRefusedError | FileNotFoundError):
                 self.refused_since = self.refused_since or time.monotonic()
@@ -142,7 +154,12 @@ async def _read(response: aiohttp.ClientResponse) -> bytearray:
 
 
 def _event(data: bytes) -> JSON:
-    event: JSON = orjson.loads(data)
+    try:
+        event = orjson.loads(data)
+    except ValueError as error:
+        raise ServerLostError(type(error).__name__) from error
+    if not isinstance(event, dict):
+        raise ServerLostError("an event is not an object")
     if "error" in event:
         raise UpstreamError.of(500, event["error"])
     return event
