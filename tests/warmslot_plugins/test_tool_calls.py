@@ -30,7 +30,6 @@ def calls_of(reply):
         ("", CALL),
         ("", f"\n```json\n{json.dumps(json.loads(CALL), indent=2)}\n```\n"),
         ("", f"[{CALL}]"),
-        ("", f"{CALL}\n{CALL}"),
         ("", CALL.replace("arguments", "parameters")),
         ("", json.dumps({"type": "function", "function": {"name": "read", "arguments": json.dumps(ARGUMENTS)}})),
         ("", f"```xml\n<tools>{CALL}</tools>\n```"),
@@ -46,6 +45,13 @@ def test_a_near_miss_becomes_a_call(harness, prose, text, split):
     reply = outcome.reply
     assert (reply.content, calls_of(reply), reply.finish_reason) == (prose, [("read", ARGUMENTS)], "tool_calls")
     assert (outcome.request.notes, reply.raw) == ({"rescued_calls": 1}, None)
+
+
+@pytest.mark.parametrize(("copies", "kept", "stopped"), [(5, 5, None), (20, 20, None), (21, 1, "repetition")])
+def test_copies_are_rescued_unless_they_are_a_loop(harness, copies, kept, stopped):
+    outcome = harness.chat("Go", [Delta(f"{CALL}\n" * copies)], tools=TOOLS)
+    assert calls_of(outcome.reply) == [("read", ARGUMENTS)] * kept
+    assert outcome.request.notes.get("stopped") == stopped
 
 
 @pytest.mark.parametrize(
