@@ -123,7 +123,7 @@ class Client:
 
     @contextlib.contextmanager
     def _blaming_server(self) -> Iterator[None]:
-        """Only for transport and parsing: a lost server counts against the request, so our own errors must stay ours."""
+        """Only for transport and parsing: a lost server counts against the request, so our errors must stay ours."""
         try:
             yield
         except aiohttp.ClientConnectorError as error:

@@ -71,6 +71,9 @@ class SlotView:
     raw_reply: str | None
     """The reply as the model wrote it, if it ran to its end."""
 
+    written: str | None = None
+    """The running reply so far. Until that has any text, this is the slot's reply before it, which may be another's."""
+
     @classmethod
     def of(cls, fields: JSON) -> Self:
         reply = fields.get("next_token") or {}
@@ -84,6 +87,7 @@ class SlotView:
             decoded=reply.get("n_decoded", 0),
             held=fields.get("n_prompt_tokens"),
             raw_reply=fields.get("generated") if has_ended else None,
+            written=fields.get("generated"),
         )
 
     def reply_tokens(self, prompt_tokens: int) -> int:

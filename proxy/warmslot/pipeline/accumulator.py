@@ -51,6 +51,8 @@ class DeltaAccumulator:
             self._add_calls(delta.tool_calls)
         if delta.logprobs:
             self.reply.logprobs += delta.logprobs
+        if tokens := delta.extra.get("tokens"):
+            self.reply.extra.setdefault("tokens", []).extend(tokens)
 
     def mark_of_cut_call(self) -> Delta | None:
         """Clients read no arguments as `{}`, so a call that was cut before its arguments gets an open brace."""
@@ -120,9 +122,8 @@ class DeltaAccumulator:
         content, scores = event.pop("content", ""), event.pop("completion_probabilities", ())
         reply.generated_tokens = event.get("tokens_predicted", reply.generated_tokens)
         if not event.pop("stop", False):
-            if tokens := event.get("tokens"):
-                reply.extra.setdefault("tokens", []).extend(tokens)
-            return Delta(content, logprobs=scores, generated=reply.generated_tokens, extra=event)
+            # A completion has no parser, so a token that shows nothing has spelled nothing.
+            return Delta(content, logprobs=scores, generated=reply.generated_tokens, extra=event, unparsed="")
         reply.finish_reason = "stop" if event.get("stop_type") in ("eos", "word") else "length"
         event.pop("tokens", None)
         self._conclude(event, None)

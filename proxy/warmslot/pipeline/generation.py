@@ -11,6 +11,7 @@ from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
 from warmslot.llamacpp.views import Progress, timing
 from warmslot.pipeline.accumulator import DeltaAccumulator
+from warmslot.pipeline.details import DetailGate
 from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.stops import StopFinder
 from warmslot.plugin import JSON, Delta, Prompt, Request, Stop, Turn, Watcher
@@ -54,7 +55,10 @@ class Generation:
         self._named_stops = stops
         # The server would look for a chat's stop strings in its reasoning and its calls too.
         self._finder = StopFinder([*stops, *(body.get("stop") or ())] if request.kind == "chat" else stops)
+        self._details = DetailGate()
         self._emit = emit
+        self._verbose: JSON = {}
+        self._written: str | None = None
         self._upstream_id: str | None = None
         self._stream = Interrupter()
         self._counted_at_pulse = -1
@@ -77,8 +81,11 @@ class Generation:
             raise
         finally:
             self._close()
-        if verbose := self.turn.reply.extra.get("__verbose"):
-            await self._complete_verbose(verbose)
+        if self._verbose and self.body.get("verbose"):
+            self.turn.reply.extra["__verbose"] = await self._whole_verbose()
+        self._details.close(self.turn.reply)
+        if self._details.withheld:
+            self.turn.request.notes["withheld"] = sorted(self._details.withheld)
 
     def take(self, delta: Delta) -> bool:
         """Add a token to the reply. Returns whether that ends it."""
@@ -87,7 +94,11 @@ class Generation:
         self._lease.generating(delta.generated)
         content = self._finder.feed(delta.content, is_last=bool(delta.tool_calls))
         delta = replace(delta, content=content, tool_calls=() if self._finder.found else delta.tool_calls)
+        self._written = None
+        self._details.enter(delta)
         self._watch(delta)
+        # An empty delta's text may still come: the server too holds back what could start a stop string.
+        self._details.leave(delta, is_partial=delta.is_empty or bool(self._finder.held))
         if self.stop:
             self._finder.held = ""  # It comes after the place where a watcher ended the reply.
         self._pass_on(delta)
@@ -104,20 +115,26 @@ class Generation:
         generated = self.turn.reply.generated_tokens
         if not (self.accepted and self._stream) or (self.progress and not self.progress.is_done):
             return False
-        silent, self._counted_at_pulse = generated == self._counted_at_pulse, generated
+        silent = generated == self._counted_at_pulse
+        self._counted_at_pulse = generated
         if silent and generated:
             self._show_silence(generated)
         return silent
 
-    def catch_up(self, generated: int) -> bool:
-        """Take the server's own count, and return whether it is news."""
+    def catch_up(self, generated: int, written: str | None = None) -> bool:
+        """Take the server's own count and text, and return whether they are news."""
         reply = self.turn.reply
         if generated <= reply.generated_tokens or not self._stream or self.accumulator.finished:
             return False
         self._counted_at_pulse = reply.generated_tokens = generated
         self._lease.generating(generated)
-        self._show_silence(generated)
+        self._show_silence(generated, None if written is None else self._unparsed(written))
         return True
+
+    def note_evaluated(self, tokens: int) -> None:
+        """The slot is idle, and holds this many tokens."""
+        if self.progress and not self.progress.is_done:
+            self.progress = replace(self.progress, processed=max(tokens, self.progress.processed))
 
     async def control(self, action: str) -> JSON | None:
         """Steer the running reply. None if there is none."""
@@ -129,17 +146,33 @@ class Generation:
         return bool(self._finder.found)
 
     @property
+    def is_rewritten(self) -> bool:
+        """Whether a watcher changed the reply."""
+        return self._details.is_rewritten
+
+    @property
+    def prompt_tokens_done(self) -> int:
+        """Those that were reused or evaluated: fewer than the prompt has, if the prefill was left."""
+        total = self.turn.reply.prompt_tokens
+        if not self.progress or self.first_token_at or self.accumulator.finished:
+            return total
+        return min(max(self.progress.processed, self.progress.cached), total)
+
+    @property
     def _is_cut(self) -> bool:
         return bool(self._abandoned or self.stop or self._finder.found)
 
     def _upstream_body(self) -> JSON:
-        request, body = self.turn.request, {**self.body, "stream": True}
+        request = self.turn.request
+        body = {**self.body, "stream": True}
         if request.max_tokens is not None:
             body["n_predict"] = request.max_tokens
         if request.kind == "chat":
             # A stream that is cut lacks its last event, so each event must have the count.
             body |= {"stream_options": {"include_usage": True}, "timings_per_token": True}
             body["stop"] = request.raw_stops
+            if request.raw_stops:
+                body["verbose"] = True  # Only there does the server say that it met one.
             # The server refuses `logprobs` in a stream with tools, but not its own name for them.
             if body.pop("logprobs", None):
                 wanted = body.pop("top_logprobs", None)
@@ -150,7 +183,9 @@ class Generation:
         return body
 
     def _read(self, event: JSON) -> bool:
-        shows_progress, self._upstream_id = self.body.get("return_progress"), event.get("id", self._upstream_id)
+        shows_progress = self.body.get("return_progress")
+        self._upstream_id = event.get("id", self._upstream_id)
+        self._verbose = event.pop("__verbose", self._verbose)
         if self._emit and not self.accepted and not shows_progress:
             self._emit(Delta())
         self.accepted = self.is_turn = True
@@ -174,10 +209,20 @@ class Generation:
             if stop := watcher(delta):
                 self.stop = self.stop or stop
 
-    def _show_silence(self, generated: int) -> None:
+    def _unparsed(self, written: str) -> str | None:
+        """What has been written since the last delta, if the slot's text is known to be this reply's."""
+        written = written.rstrip("\ufffd")  # The rest of that character is still to come.
+        before = self._written
+        self._written = written
+        if before is not None:
+            return written.removeprefix(before)
+        shown = "".join(self.accumulator.pieces)
+        return written.removeprefix(shown) if shown and written.startswith(shown) else None
+
+    def _show_silence(self, generated: int, unparsed: str | None = None) -> None:
         """This runs in the monitor's task. What the watchers make of an empty delta is not sent."""
         try:
-            self._watch(Delta(generated=generated))
+            self._watch(Delta(generated=generated, unparsed=unparsed))
         except RequestError as error:
             refusal = error
             self._stream.interrupt(lambda: refusal)
@@ -198,33 +243,48 @@ class Generation:
         if rest := next((piece for piece in reversed(_MARKER.split(raw[sent:])) if piece.strip()), None):
             self.take(Delta(rest, generated=reply.generated_tokens))
 
-    async def _complete_verbose(self, verbose: JSON) -> None:
+    async def _whole_verbose(self) -> JSON:
         """In a stream, the server leaves the raw reply out."""
-        verbose["model"] = self.turn.request.model
+        verbose = self._verbose | {"model": self.turn.request.model}
         if found := await self._lease.raw_reply():
             verbose["content"] = found[0]
             with contextlib.suppress(RequestError):
                 if self.body.get("return_tokens"):
                     verbose |= await self._lease.post("/tokenize", {"content": found[0]})
+        return verbose
 
-    def _finish(self) -> None:
-        """Decide why the reply ended, and send its last delta."""
-        request, reply, found = self.turn.request, self.turn.reply, self._finder.found
-        if found:
-            reply.finish_reason, self.stop = "stop", None
+    def _explain_end(self) -> None:
+        """Whatever ended the reply that the client did not ask for is reported."""
+        request = self.turn.request
+        reply = self.turn.reply
+        if self._finder.found:
+            reply.finish_reason = "stop"
+            self.stop = None
         elif self.stop:
-            reply.finish_reason, request.notes["stopped"] = "length", self.stop.reason
+            reply.finish_reason = "length"
+            request.notes["stopped"] = self.stop.reason
+        elif self._verbose.get("stopping_word") in request.raw_stops:
+            request.notes["stopped"] = "added_stop"
         elif request.limit_reason and reply.finish_reason == "length":
             at_limit = reply.generated_tokens >= (request.max_tokens or 0)
             request.notes.setdefault("stopped", request.limit_reason if at_limit else "context")
+
+    def _finish(self) -> None:
+        """Send the reply's last delta."""
+        self._explain_end()
+        reply = self.turn.reply
         if not reply.finish_reason:
             return  # The client has left.
         last = Delta(self._finder.held, generated=reply.generated_tokens, finish_reason=reply.finish_reason)
+        self._details.enter(last)
         self._watch(last)
+        self._details.leave(last, is_partial=False)
+        if self.stop:
+            self.turn.request.notes.setdefault("stopped", self.stop.reason)
         reply.finish_reason = last.finish_reason
-        if found in self._named_stops and reply.finish_reason == "stop":
-            reply.extra["stopping_word"] = found
-        if not last.is_empty:
+        if self._finder.found in self._named_stops and reply.finish_reason == "stop":
+            reply.extra["stopping_word"] = self._finder.found
+        if not last.is_empty or last.logprobs or last.extra:
             self._pass_on(last)
         if reply.finish_reason == "length" and (mark := self.accumulator.mark_of_cut_call()):
             self._pass_on(mark)
@@ -234,6 +294,7 @@ class Generation:
         self.accumulator.close()
         if (progress := self.progress) and not self.accumulator.finished:
             # A stream that is cut lacks its last event, which has the counts.
-            reply.prompt_tokens, reply.cached_tokens = progress.total, progress.cached
+            reply.prompt_tokens = progress.total
+            reply.cached_tokens = progress.cached
             decoding = time.monotonic() - self.first_token_at if self.first_token_at else 0.0
             reply.extra["timings"] = progress.timings() | timing("predicted", reply.generated_tokens, 1000 * decoding)

@@ -32,9 +32,18 @@ class Delta:
     finish_reason: FinishReason | None = None
     """Set on the reply's last delta, which comes after its last token. A watcher may change it."""
 
+    unparsed: str | None = None
+    """On an empty delta, what its tokens spelled and the server's parser holds back. None if that is unknown."""
+
     @property
     def is_empty(self) -> bool:
         return not (self.content or self.reasoning or self.tool_calls)
+
+    @property
+    def call_text(self) -> str:
+        """The names and arguments in `tool_calls`, as one text."""
+        functions = [call.get("function", {}) for call in self.tool_calls]
+        return "".join((function.get("name") or "") + (function.get("arguments") or "") for function in functions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +82,7 @@ class Reply:
     generated_tokens: int = 0
 
     raw: str | None = None
-    """The text as the model wrote it, markup included. None when it could not be read back."""
+    """The text as the model wrote it, markup included. None if it could not be read, or a watcher changed the reply."""
 
     extra: JSON = field(default_factory=dict)
     """The other fields of the server's last chunk, such as `timings`."""

@@ -31,7 +31,7 @@ class Native(BuiltInDialect):
         if not (delta.content or delta.extra):
             return b""
         scores = {"completion_probabilities": delta.logprobs} if delta.logprobs else {}
-        return event({"index": index, "content": delta.content, "stop": False, **delta.extra, **scores})
+        return event({"index": index, "content": delta.content, "tokens": [], "stop": False, **delta.extra, **scores})
 
     def end_choice(self, index: int, reply: Reply) -> bytes:
         return event(self._final(index, reply, {"content": "", "tokens": []}))
