@@ -95,6 +95,11 @@ class ModelLoader:
             self._review()
             await entry.unloaded.wait()
 
+    async def backends(self) -> list[LocalBackend]:
+        """Of the loaded models, once those that are being unloaded have saved their slots."""
+        await self._unloads.wait()
+        return [deployment.local for deployment in self._entries if deployment.local]
+
     async def stop(self) -> None:
         self._stopped = True
         await self._loads.cancel()
@@ -205,7 +210,7 @@ class ModelLoader:
         finally:
             _vacate(entry)
             self._review()
-        await self._store.flush()
+        await self._store.flush(entry.deployment.name)
 
 
 def _take_waiters(entry: _Entry) -> list[asyncio.Future[None]]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-import orjson
 import xxhash
 
 from warmslot.errors import RequestError
@@ -15,7 +14,7 @@ from warmslot.plugin import JSON, Request, text_of
 from warmslot.prompts.media import Media
 from warmslot.scheduler.cost_model import Ewma
 from warmslot.scheduler.media import TAG, WEIGHT, MediaCosts, Tokens
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.prefix import CachedPrefix, cache_scope
 
 Post: TypeAlias = Callable[[str, JSON], Awaitable[Any]]
 
@@ -34,6 +33,7 @@ class TokenCounts:
     nearest: Callable[[CachedPrefix], list[tuple[int, CachedPrefix]]] = lambda content: []
     tokens_per_byte: Ewma = field(default_factory=lambda: Ewma(1, 4))
     media: MediaCosts = field(default_factory=lambda: MediaCosts(0))
+    shift_tokens: Callable[[Request], int] = lambda request: 0
     _learning: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def content(self, request: Request, text: str) -> CachedPrefix:
@@ -83,9 +83,7 @@ class TokenCounts:
         return len(answer["tokens"]) * max(len(text), 1) // max(len(sample), 1)
 
     def _uncounted(self, request: Request, text: str) -> tuple[CachedPrefix, list[str]]:
-        # An adapter changes what tokens leave in the KV cache, so its states are kept apart like another user's.
-        lora = request.body.get("lora")
-        scope = f"{request.scope}\0{orjson.dumps(lora).decode()}" if lora else request.scope
+        scope = cache_scope(request.scope, request.body.get("lora"), may_shift=self.shift_tokens(request) > 0)
         media = Media.of(request.body)
         tags = media.found_in(text)
         media_tokens = max(self.media.of(request.scope, tags).total, 1) if tags else 0

@@ -81,7 +81,7 @@ class Planner:
     def _start_from(self, held: CachedPrefix | None, resume: Resume) -> Point:
         if held is None or self.job.no_cache:
             return START
-        if self.job.shift_tokens and held.scope == self.job.content.scope:
+        if self.job.shift_tokens and held.scope in self.job.content.scopes:
             chunk = math.ceil(SHIFT_LENIENCY * self.job.shift_tokens * len(held.text) / max(held.tokens, 1))
             length = shiftable_length(held.text, self.job.content.text, max(chunk, 1))
             return Point(length, held.tokens_in(length))

@@ -3,8 +3,9 @@
 import bisect
 import itertools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import orjson
 
@@ -16,6 +17,13 @@ T = TypeVar("T")
 MAX_DEPTH = 16
 SHARED_SCOPE = "shared"
 """Of the prompts that the operator has declared, which every scope may reuse. No caller's scope is spelled so."""
+_SHIFTED = "\0shifted"
+
+
+def cache_scope(owner: str, adapters: object, *, may_shift: bool) -> str:
+    """Adapters and shifting change what tokens leave in the KV cache, so each kind of state gets a scope."""
+    scope = f"{owner}\0{orjson.dumps(adapters).decode()}" if adapters else owner
+    return scope + _SHIFTED if may_shift else scope
 
 
 class Point(NamedTuple):
@@ -52,17 +60,21 @@ class CachedPrefix:
     @property
     def scopes(self) -> list[str]:
         """Whose states it may start from. Declared prompts are evaluated without adapters."""
-        return [self.scope] if "\0" in self.scope or self.scope == SHARED_SCOPE else [self.scope, SHARED_SCOPE]
+        unshifted = self.scope.removesuffix(_SHIFTED)
+        scopes = [self.scope] if unshifted == self.scope else [self.scope, unshifted]
+        if "\0" not in unshifted and unshifted != SHARED_SCOPE:
+            scopes.append(SHARED_SCOPE)
+        return scopes
 
     @property
     def owner(self) -> str:
-        """The request's scope. `scope` may go on, after a NUL, to name its adapters."""
+        """The request's scope. See `cache_scope` for what `scope` may add to it."""
         return self.scope.partition("\0")[0]
 
     @property
     def adapters(self) -> list[object]:
         """The request's `lora`."""
-        return list(orjson.loads(self.scope.partition("\0")[2] or "[]"))
+        return list(orjson.loads(self.scope.removesuffix(_SHIFTED).partition("\0")[2] or "[]"))
 
     def tokens_in(self, length: int) -> int:
         """About how many tokens the first `length` bytes make."""
@@ -89,9 +101,16 @@ class CachedPrefix:
         is_later = self.history_length > earlier.history_length or self.text.startswith(earlier.text)
         return is_later and self.scope == earlier.scope and earlier.shared_with(self) >= earlier.history_length
 
+    def has_history_of(self, earlier: "CachedPrefix") -> bool:
+        """Whether `earlier` is this turn or an earlier one of the same owner, under any adapters, shifted or not."""
+        return self.owner == earlier.owner and common_length(self.text, earlier.text) >= earlier.history_length
+
     def shared_with(self, other: "CachedPrefix") -> int:
         """How many of its bytes `other` may reuse."""
         return common_length(self.text, other.text) if self.scope in other.scopes else 0
+
+
+Selector: TypeAlias = Callable[[CachedPrefix], bool]
 
 
 def shiftable_length(held: bytes, wanted: bytes, chunk: int) -> int:

@@ -116,7 +116,10 @@ class Scheduler(abc.ABC):
         self._by_load.remove(slot.replica)
         slot.replica.jobs.remove(job)
         self._by_load.add(slot.replica)
-        slot.job, slot.last_used = None, used
+        slot.job = None
+        slot.last_used = used
+        if content and any(is_deleted(content) for is_deleted in job.deletions):
+            content = None
         self.hold(slot, content)
         self._idle.add(slot)
 
@@ -164,7 +167,8 @@ class Scheduler(abc.ABC):
         slots = [slot for _, slot in self._holders.nearest(job.content, NEIGHBOURS)]
         if job.shift_tokens or job.hint is not None:
             # A prompt that has lost its start is no neighbour of the text that it came from.
-            own = [slot for replica in self.replicas for slot in replica.slots if slot.scope == job.content.scope]
+            scopes = job.content.scopes
+            own = [slot for replica in self.replicas for slot in replica.slots if slot.scope in scopes]
             own.sort(key=lambda slot: (is_hinted(slot, job), bool(slot.job), slot.last_used))
             slots += own[-SHIFT_CANDIDATES:]
         return list(dict.fromkeys(slots))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmslot.plugin import SlotOption
-from warmslot.scheduler.prefix import CachedPrefix, Point
+from warmslot.scheduler.prefix import CachedPrefix, Point, Selector
 
 
 class Phase(enum.Enum):
@@ -34,6 +34,9 @@ class Job:
 
     shift_tokens: int = 0
     """With `--cache-reuse`: the shortest run of tokens that the server moves back, to close a gap in the prompt."""
+
+    shifts_context: bool = False
+    """Whether a reply that fills the context discards some of it, and goes on."""
 
     hint: int | None = None
     """The client's own `id_slot`. It means to replace what its last request with that number left."""
@@ -72,6 +75,9 @@ class Job:
     """When it last waited for an earlier job's prefill, which uses up none of its patience."""
     awaited: bool = False
     """Another job is waiting for this one's prompt to be evaluated."""
+
+    deletions: list[Selector] = field(default_factory=list)
+    """What was deleted while it had its slot. If the slot ends up holding any of that, it is never saved."""
 
 
 @dataclass(slots=True, eq=False)

@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 from warmslot.file_watch import Stamp
-from warmslot.scheduler.prefix import PrefixIndex
+from warmslot.scheduler.prefix import PrefixIndex, Selector
 from warmslot.scheduler.state import Snapshot
 from warmslot.snapshots.disk import DiskTier
 from warmslot.snapshots.files import SnapshotFiles
 from warmslot.snapshots.retention import StoredSnapshot, Tier
-from warmslot.tasks import Tasks
+from warmslot.tasks import Tasks, give_way
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class SnapshotStore:
         self._tasks.spawn(self._sweep())
 
     async def close(self) -> None:
-        await self.flush()
+        await self._flush(lambda snapshot: True)
         await self._tasks.cancel()
         await self.files.close()
 
@@ -148,13 +148,36 @@ class SnapshotStore:
             self._indexes[snapshot.fingerprint].put(snapshot, None)
         self.files.remove(snapshot)
 
-    async def flush(self) -> None:
-        """Move every snapshot to disk. Call this after servers have ended."""
+    async def select(self, which: Selector) -> list[StoredSnapshot]:
+        found = []
+        for snapshot in list(self.snapshots):
+            await give_way()
+            if which(snapshot.content):
+                found.append(snapshot)
+        return found
+
+    async def delete(self, which: Selector) -> None:
+        """Discard snapshots of any model, and return once none of their files is left or being written."""
+        deleted = await self.select(which)
+        for snapshot in deleted:
+            self.discard(snapshot)
+        for snapshot in deleted:
+            if writing := self._unchecked.get(snapshot):
+                await writing.wait()
+        async with self._moving:
+            await self.files.settled()
+
+    async def flush(self, model: str) -> None:
+        """Move a model's snapshots to disk, once its servers have ended."""
+        await self._flush(lambda snapshot: snapshot.model == model and not snapshot.is_stale)
+
+    async def _flush(self, which: Callable[[StoredSnapshot], bool]) -> None:
         # A server goes on with a save that was cancelled, and so may have made its file again after the abort.
         await self.files.remove_unlisted(lambda: {snapshot.name for snapshot in self.snapshots})
-        for event in list(self._unchecked.values()):
-            await event.wait()
-        await self._move_to_disk(list(self.snapshots))
+        for snapshot in list(filter(which, self.snapshots)):
+            if writing := self._unchecked.get(snapshot):
+                await writing.wait()
+        await self._move_to_disk(list(filter(which, self.snapshots)))
 
     def _place(self, snapshot: StoredSnapshot) -> bool:
         """A newcomer that memory can't hold goes to disk. Moving another there for it would write just as much."""
@@ -228,7 +251,8 @@ class SnapshotStore:
                 await self.files.write_manifest(snapshot)
                 self._supersede(snapshot)
         except OSError as error:
-            log.warning("A snapshot was not saved: %s", error)
+            if snapshot in self.snapshots:
+                log.warning("A snapshot was not saved: %s", error)
             self.discard(snapshot)
         finally:
             self._unchecked.pop(snapshot).set()
@@ -264,7 +288,9 @@ class SnapshotStore:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             due = [one for one, at in self.snapshots.items() if at <= time.monotonic() and not one.is_stale]
-            await self._move_to_disk(due + self._spare(Tier.MEMORY)[: self._excess(Tier.MEMORY) > 0])
+            if self._excess(Tier.MEMORY) > 0:
+                due += self._spare(Tier.MEMORY)[:1]
+            await self._move_to_disk(due)
 
     async def _move_to_disk(self, snapshots: list[StoredSnapshot]) -> None:
         async with self._moving:

@@ -37,7 +37,7 @@ from warmslot.prompts.renderer import Renderer
 from warmslot.prompts.token_counts import TokenCounts
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.media import MediaCosts
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.prefix import CachedPrefix, Selector
 from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Job, Plan, Slot
 from warmslot.snapshots.store import SnapshotStore
@@ -81,7 +81,9 @@ class LocalBackend(Backend):
                 exact_prompts=is_exact,
                 hooks=hooks,
                 renderer=Renderer(slots.post, launched.marker, is_wrapped=is_exact),
-                counts=TokenCounts(slots.post, slots.scheduler.nearest, costs.tokens_per_byte, media),
+                counts=TokenCounts(
+                    slots.post, slots.scheduler.nearest, costs.tokens_per_byte, media, launched.shift_for
+                ),
                 post=slots.post,
             )
         )
@@ -165,7 +167,7 @@ class LocalBackend(Backend):
         return await (await self.slots.live_server()).client.get(path)
 
     async def erase(self, replica: int, slot_id: int) -> None:
-        """Empty a slot, once it is free, and forget its conversation's snapshots."""
+        """Empty a slot, once it is free, and delete the snapshots of its conversation's turns."""
         slots = self.slots
         while True:
             slot = next(slot for slot in slots.scheduler.replicas[replica].slots if slot.id == slot_id)
@@ -175,9 +177,34 @@ class LocalBackend(Backend):
             if slots.servers[replica].failure:
                 raise unavailable(slots.servers[replica])
             await slots.changed()
-        slots.stop_idle_work(slot)
-        if slot.content:
-            self._misses.erased(slot.content)
+        content = slot.content
+        emptying = self._empty(slot, job)
+        if content:
+            self.forget(content.has_history_of)
+            await self._store.delete(content.has_history_of)
+        # The server goes on if the caller leaves, and until it is done the slot is not free.
+        if error := await asyncio.shield(emptying):
+            raise error
+
+    def held(self) -> list[CachedPrefix]:
+        return [slot.content for slot in self._all_slots() if slot.content]
+
+    def forget(self, which: Selector) -> None:
+        """See that no slot saves such content from now on. Running requests go on, and are not waited for."""
+        self._misses.erased(which)
+        for slot in self._all_slots():
+            if slot.job:
+                slot.job.deletions.append(which)
+            if slot.content and which(slot.content):
+                self.slots.stop_idle_work(slot)
+                if job := self.slots.scheduler.borrow(slot):
+                    self._empty(slot, job)
+
+    def _all_slots(self) -> list[Slot]:
+        return [slot for replica in self.slots.scheduler.replicas for slot in replica.slots]
+
+    def _empty(self, slot: Slot, job: Job) -> asyncio.Task[RequestError | None]:
+        """Erase a borrowed slot in the background, and release it."""
 
         async def empty() -> RequestError | None:
             try:
@@ -186,12 +213,11 @@ class LocalBackend(Backend):
             except RequestError as error:
                 return error
             finally:
-                slots.release(slot, job, None)
+                self.slots.release(slot, job, None)
             return None
 
-        # The server goes on if the caller leaves, and until it is done the slot is not free.
-        if error := await asyncio.shield(slots.tasks.spawn(empty())):
-            raise error
+        self.slots.stop_idle_work(slot)
+        return self.slots.tasks.spawn(empty())
 
     async def save_all(self) -> None:
         """Before the servers end."""
@@ -231,15 +257,14 @@ class LocalBackend(Backend):
             request.limit(max_tokens := max(min(model.context - content.tokens, max_tokens), 1), "context")
         elif launched.layout.unified and model.counts.unknown_bytes(content) > ESTIMATED_BYTES:
             content = replace(content, tokens=await model.count_tokens(request, prompt))
-        # The server shifts only a KV cache that it can cut anywhere, and never with a projector.
-        shift = request.body.get("n_cache_reuse", launched.shift_tokens)
         return Job(
             content=content,
             max_tokens=max_tokens,
             score=functools.partial(model.hooks.score_slot, request),
             reserved_tokens=min(content.tokens, model.context) + min(max_tokens, REPLY_TOKENS, model.context // 4),
             no_cache=request.body.get("cache_prompt") is False,
-            shift_tokens=max(shift, 0) if isinstance(shift, int) and launched.can_shift else 0,
+            shift_tokens=launched.shift_for(request),
+            shifts_context=launched.shifts_context,
             hint=request.slot_hint,
         )
 

@@ -9,12 +9,13 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from warmslot.checksums import digest
-from warmslot.provision.digests import content_digest, version_of
+from warmslot.provision import gguf_files
+from warmslot.provision.digests import Version, content_digest, version_of
 from warmslot.tasks import Tasks, in_daemon_thread
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ Adopt: TypeAlias = Callable[[str, str], Awaitable[None]]
 """Files the snapshots of one fingerprint under another."""
 
 _THREAD_FLAGS = ("-t", "--threads", "-tb", "--threads-batch")
+_SHIFT_FLAGS = ("--cache-reuse", "--context-shift")
+_LIBRARIES = ("libllama*", "libggml*", "libmtmd*")
 
 
 class LaunchFiles:
@@ -36,16 +39,19 @@ class LaunchFiles:
         self._env = sorted(env.items())
         self._folder = folder
         binary = binary.resolve()
-        named = [folder / part.split(":")[0] for word in self._words for part in {word, *word.split(",")}]
-        libraries = [
-            path for place in (binary.parent, binary.parent.parent / "lib") for path in place.glob("libllama.*")
-        ]
-        paths = sorted(filter(os.path.isfile, {binary, *parts, *libraries, *named}), key=str)
-        self._versions = {path: version for path in paths if (version := version_of(path))}
+        named = [path for word in self._words for path in _paths_in(word, folder)]
+        self._versions = _versions_of([binary, *parts, *_libraries(binary, "libllama.*"), *named])
+        # The other libraries change with the build, which a fingerprint has already.
+        self._watched = self._versions | _versions_of(_libraries(binary, *_LIBRARIES))
+        self._have_changed = False
+        if any(flag in args for flag in _SHIFT_FLAGS):
+            self._words.append("shifts apart")  # Version 0.1.0 saved shifted states as if they were exact.
 
     def have_changed(self) -> bool:
-        """One that has gone does not count: no server starts without it, and it may come back."""
-        return any(version_of(path) not in (version, None) for path, version in self._versions.items())
+        """Once true, it stays so. A file that has gone does not count: a server keeps it open, and it may come back."""
+        if not self._have_changed:
+            self._have_changed = any(version_of(path) not in (was, None) for path, was in self._watched.items())
+        return self._have_changed
 
     @property
     def by_date(self) -> str:
@@ -64,6 +70,25 @@ class LaunchFiles:
             for word in self._words
         ]
         return digest(words, self._env, sorted(digests.values()))
+
+
+def _paths_in(word: str, folder: Path) -> Iterator[Path]:
+    """A flag may name a file, or a list of them with scales. A split file's name stands for all its parts."""
+    for entry in {word, *word.split(",")}:
+        for name in {entry, entry.rpartition(":")[0]}:
+            path = folder / name
+            yield from (path.parent / part for part in gguf_files.parts(path.name))
+
+
+def _libraries(binary: Path, *patterns: str) -> Iterator[Path]:
+    for place in (binary.parent, binary.parent.parent / "lib"):
+        for pattern in patterns:
+            yield from place.glob(pattern)
+
+
+def _versions_of(paths: Iterable[Path]) -> dict[Path, Version]:
+    files = sorted(filter(os.path.isfile, set(paths)), key=str)
+    return {path: version for path in files if (version := version_of(path))}
 
 
 class Fingerprint:

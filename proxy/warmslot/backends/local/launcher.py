@@ -20,7 +20,7 @@ from warmslot.llamacpp.flags import UserFlags, number_of
 from warmslot.llamacpp.layout import Layout
 from warmslot.llamacpp.self_test import SHORT, SelfTest
 from warmslot.llamacpp.supervisor import Server
-from warmslot.plugin import Launch
+from warmslot.plugin import Launch, Request
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.provision.weights import Weights
 
@@ -52,6 +52,9 @@ class RunningServers:
 
     shift_tokens: int
     can_shift: bool
+    """Only with a KV cache that can be cut anywhere, no projector, and snapshots: the RAM cache would mix states."""
+
+    shifts_context: bool
 
     placements: list[list[str]]
     """Each replica's flags for its devices or threads."""
@@ -61,8 +64,19 @@ class RunningServers:
 
     @property
     def has_changed(self) -> bool:
-        """Whether a server was started from other files, or turned out to be another build, than `fingerprint` says."""
-        return any(server.has_other_files or server.build != self.capabilities.build for server in self.servers)
+        """Whether a file has changed since the launch, or a server has turned out to be another build.
+
+        A server maps its files into memory, so that a write to one changes the weights that it is running on.
+        """
+        started_otherwise = (one.has_other_files or one.build != self.capabilities.build for one in self.servers)
+        return any(started_otherwise) or self.identity.files.have_changed()
+
+    def shift_for(self, request: Request) -> int:
+        """The shortest run of cached tokens that the server may move back for this request. With 0 it moves none."""
+        run = request.body.get("n_cache_reuse")
+        if not isinstance(run, int):
+            run = self.shift_tokens
+        return max(run, 0) if self.can_shift else 0
 
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop() for server in self.servers))
@@ -141,7 +155,8 @@ class Launcher:
             default_max_tokens=self._flags.default_max_tokens,
             batch_tokens=number_of(self._line.launch.args, "-b", "--batch-size", default=2048),
             shift_tokens=number_of(self._line.launch.args, "--cache-reuse"),
-            can_shift=capabilities.rewinds and not self.weights.mmproj,
+            can_shift=capabilities.snapshots and capabilities.rewinds and not self.weights.mmproj,
+            shifts_context="--context-shift" in self._line.launch.args,
             placements=self._line.placements,
             advice=self._advice,
         )
@@ -165,6 +180,13 @@ class Launcher:
             await hooks.run("configure_launch", launch=launch)
         except RequestError as error:
             raise SetupError(f"Model `{self._name}` did not start: {error}") from None
+        if hidden := [name for name in launch.env if name.startswith("LLAMA_ARG_")]:
+            raise SetupError(f"Model `{self._name}` did not start: a plugin must give {hidden[0]} as a flag.")
+        # With a full window cache, the server rewinds a slot without checking that the window's cells are still there.
+        # A snapshot lacks them, and in a unified KV cache other slots overwrite them.
+        if "--swa-full" in launch.args:
+            log.info("%s: --swa-full is left out, as it gives wrong answers after an edit.", self._name)
+            launch.args = [word for word in launch.args if word != "--swa-full"]
         return launch
 
     async def _restart(

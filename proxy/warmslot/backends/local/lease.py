@@ -94,7 +94,11 @@ class SlotLease(Lease, abc.ABC):
             return listener(event)
 
         fields = self._slots.costs.capabilities.fields_for(self.slot.id if self.plan.pinned else None)
-        self._is_accepted, self._is_lost, self._before, self._reports = False, True, self.held, []
+        fields["n_cache_reuse"] = self.job.shift_tokens
+        self._is_accepted = False
+        self._is_lost = True
+        self._before = self.held
+        self._reports = []
         try:
             await self.client.stream(path, {**body, **fields, "cache_prompt": self._may_reuse}, follow)
         except UpstreamError:
@@ -120,7 +124,7 @@ class SlotLease(Lease, abc.ABC):
         assert self.read_back
         self.job.phase = Phase.RELEASING
         with contextlib.suppress(RequestError):
-            self._is_lost = not await self.read_back.run(self.server.context)
+            self._is_lost = not await self.read_back.run(self.server.context, may_shift=self.job.shifts_context)
 
     @abc.abstractmethod
     def _eviction_of(self, cleared: Evicted) -> Eviction:
@@ -180,7 +184,8 @@ class SlotLease(Lease, abc.ABC):
     def _release(self) -> None:
         if self._is_lost:
             self.held = None
-            if self.generation and self.slot.scope != self.job.content.scope:
+            # The server would reuse whatever is there: another scope's tokens, or a context that a reply has shifted.
+            if self.generation and (self._is_accepted or self.slot.scope != self.job.content.scope):
                 self.slot.scope = UNKNOWN_SCOPE
         elif self.held is self.job.content and self.generation:
             # The last token was sampled, but never evaluated.

@@ -50,8 +50,6 @@ class PinnedBackend(LocalBackend):
         return PinnedLease(self.slots, ctx, self.model, job, plan).reserving(self.snapshots)
 
     async def _erase(self, slot: Slot) -> None:
-        if slot.content:
-            self.snapshots.forget(slot.content)
         await self.snapshots.erase(self.slots.client_of(slot), slot.id)
 
     async def _housekeep(self) -> None:

@@ -40,7 +40,7 @@ class Prefiller:
             return False
 
         body: JSON = {"prompt": piece.prompt, "n_predict": 0, "stream": True, "cache_prompt": held is not None}
-        body |= {"response_fields": ["timings"], **self.capabilities.fields_for(self.slot)}
+        body |= {"n_cache_reuse": 0, "response_fields": ["timings"], **self.capabilities.fields_for(self.slot)}
         body |= {"lora": adapters} if (adapters := piece.content.adapters) else {}
         with contextlib.suppress(UnparsableReplyError):  # It samples a token all the same, maybe half a character.
             await self.client.stream("/completion", body, follow)

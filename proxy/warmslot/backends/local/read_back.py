@@ -24,11 +24,12 @@ class ReadBack:
     client: Client
     generation: Generation
 
-    async def run(self, context: int) -> bool:
+    async def run(self, context: int, *, may_shift: bool) -> bool:
         """Fill in the reply's `raw`. Returns whether the slot holds the prompt and the reply, with no context shift."""
         checks, turn, finished = self.slots.checks, self.generation.turn, self.generation.accumulator.finished
         reply = turn.reply
         is_whole = reply.prompt_tokens + reply.generated_tokens <= context
+        is_in_doubt = may_shift and not finished
         checks.observe(Feature.PROGRESS, works=bool(self.generation.progress))
         if finished and turn.request.kind == "completion":
             reply.raw = reply.content
@@ -39,8 +40,10 @@ class ReadBack:
             view = await self.until_idle()
         except UpstreamError:
             checks.observe(Feature.SLOT_STATES, works=False)
-            return is_whole
+            return is_whole and not is_in_doubt
         checks.observe(Feature.SLOT_STATES, works=True)
+        if is_in_doubt:
+            return is_whole and view is not None and self._is_unshifted(view, context)
         if finished and view and reply.raw is None and is_whole:
             self._check_prompt(view)
             is_readable = self.slots.costs.capabilities.has(Feature.RAW_REPLIES)
@@ -77,6 +80,16 @@ class ReadBack:
         """Learn how many tokens a silent reply has. Returns whether there are new ones."""
         mine = [views[self.plan.slot.id]] if self.plan.pinned else list(filter(self._is_ours, views))
         return len(mine) == 1 and mine[0].is_busy and self.generation.catch_up(mine[0].decoded)
+
+    def _is_unshifted(self, view: SlotView, context: int) -> bool:
+        """The server goes on for an unknown number of tokens after a stream is closed, and counts no shifts."""
+        request, progress = self.generation.turn.request, self.generation.progress
+        if progress and request.max_tokens is not None and progress.total + request.max_tokens <= context:
+            return True
+        if view.held is None:
+            return progress is not None and progress.total + view.decoded <= context
+        most_discarded = max(request.body.get("n_discard") or 0, context // 2)
+        return view.held + 1 < context - most_discarded
 
     def _is_ours(self, view: SlotView) -> bool:
         ending = "".join(TAG.split(self.generation.turn.prompt.text[-200:])[-1].split())[-100:]

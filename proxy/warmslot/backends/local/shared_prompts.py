@@ -16,6 +16,7 @@ from warmslot.backends.local.snapshot_manager import SnapshotManager
 from warmslot.errors import RequestError
 from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import RequestContext
+from warmslot.pipeline.generation import Generation
 from warmslot.plugin import JSON, Request, Turn
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.pinned import BRANCH_TOKENS
@@ -62,8 +63,10 @@ class SharedPrompt:
         request = fan_out(body, Request(body={}, model=self.model.name, scope=SHARED_SCOPE))[0]
         ctx = RequestContext(request, self.model.hooks)
         await pipeline.rewrite_request(ctx, self.model)
-        await pipeline.build_prompt(ctx, self.model)
-        assert ctx.generation
+        request.body["n_cache_reuse"] = 0
+        own, prompt, body = await self.model.build(request)
+        # There is no reply to watch, and a plugin that was offered one would wait for the request's end.
+        ctx.generation = Generation(request, own, prompt, body, watchers=(), stops=(), emit=None)
         while True:
             job = await self.make_job(turn := ctx.generation.turn)
             content, cuts = job.content, self._cuts(turn, job.content)

@@ -32,7 +32,7 @@ class SnapshotManager:
     costs: CostModel
     checks: FeatureChecks
     has_changed: Callable[[], bool] = lambda: False
-    """Whether a server has been started that `fingerprint` is not true of. The model is then loaded anew."""
+    """Whether `fingerprint` may no longer be true of the servers. The model is then loaded anew."""
 
     on_save: Callable[[CachedPrefix, Fate], None] = lambda content, fate: None
     """Told how each attempt ended."""
@@ -84,7 +84,9 @@ class SnapshotManager:
             self.checks.observe(Feature.SNAPSHOTS, works=False)
             self._not_saved(snapshot.content, "save_failed", str(error))
         else:
-            if content := self._corrected(snapshot.content, tokens):
+            content = self._corrected(snapshot.content, tokens)
+            # The snapshot may have been deleted since it was reserved, or a file of the model replaced.
+            if content and snapshot in self.store.snapshots and not self.has_changed():
                 snapshot.content = content
                 if self.store.commit(snapshot, written):
                     self.checks.events["save"] += 1
@@ -134,14 +136,6 @@ class SnapshotManager:
             await client.post(f"/slots/{slot}?action=erase", {})
         else:
             await client.overwrite(slot)
-
-    def forget(self, content: CachedPrefix) -> None:
-        """Discard the snapshots of the conversation that `content` belongs to, and those that it starts with."""
-        for snapshot in [one for one in self.store.snapshots if one.fingerprint == self.fingerprint]:
-            held = snapshot.content
-            is_its = held.conversation_key == content.conversation_key or content.text.startswith(held.text)
-            if is_its and held.scope == content.scope:
-                self.store.discard(snapshot)
 
     def _corrected(self, content: CachedPrefix, tokens: int) -> CachedPrefix | None:
         """A slot holds less than we thought when its prefill was cancelled, or the server dropped it."""

@@ -59,12 +59,12 @@ async def test_a_server_that_restarts_on_other_weights_gets_no_old_snapshot(serv
     warmslot = await serve({"model": model, "slots": 1})
     assert [await is_warm(warmslot, text) for text in (STORY, "Other", STORY, "Other")] == [False, False, True, False]
     await warmslot.record(4)
-    change_a_weight(model)
     # This request is under way when the server dies, and so is tried again before the model is loaded anew.
     (server,) = warmslot.deployment.servers
     os.killpg(server.process.pid, signal.SIGSTOP)
     waiting = warmslot.send(STORY)
     await eventually(lambda: server.client.open_calls)
+    change_a_weight(model)
     server.process.kill()
     status, answer = await waiting
     assert (status, answer["timings"]["cache_n"]) == (200, 0)
