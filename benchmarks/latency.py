@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.prose import paragraphs
 from benchmarks.tables import markdown
 from tests.support import models, serving, talk
+from warmslot.bench.prose import paragraphs
 from warmslot.plugin import JSON
 
 TURNS = 40

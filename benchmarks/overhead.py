@@ -16,10 +16,10 @@ import aiohttp
 import orjson
 import psutil
 
-from benchmarks.prose import paragraphs
 from benchmarks.tables import markdown
 from tests.support import fake_server, serving
 from tests.support.browser import chromium
+from warmslot.bench.prose import paragraphs
 from warmslot.plugin import JSON
 
 CHAT = "/v1/chat/completions"

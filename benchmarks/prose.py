@@ -1,18 +1,9 @@
-"""Real prose that needs no download: the language reference that comes with Python."""
+"""Real prose, cut to a number of tokens."""
 
 import random
-from pydoc_data.topics import topics
 
 from benchmarks.ruler import Ruler
-
-MIN_WORDS = 20
-
-
-def paragraphs() -> list[str]:
-    """Each once, without the headings, tables and indented examples."""
-    blocks = (block for topic in topics.values() for block in topic.split("\n\n"))
-    running_text = (block.split() for block in blocks if block[:1].isalpha() and block.endswith("."))
-    return sorted({" ".join(words) for words in running_text if len(words) >= MIN_WORDS})
+from warmslot.bench.prose import paragraphs
 
 
 class Prose:

@@ -8,8 +8,8 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import cast
 
-from benchmarks.prose import paragraphs
 from benchmarks.tables import markdown
+from warmslot.bench.prose import paragraphs
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.plugin import Storage
 from warmslot.scheduler.cost_model import CostModel

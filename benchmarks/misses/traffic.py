@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from benchmarks.prose import paragraphs
 from tests.support.templates import assistant, system, user
+from warmslot.bench.prose import paragraphs
 from warmslot.plugin import JSON, Message
 
 TURNS = 4

@@ -35,7 +35,7 @@ class Original:
         return {name.removeprefix("bert."): one for name, one in weights.items() if "position_ids" not in name}
 
     def gguf(self):
-        return models._built(f"{self._name}.gguf", self._convert)
+        return models.built(f"{self._name}.gguf", self._convert)
 
     def embed(self, text):
         """The mean over the tokens, at unit length."""

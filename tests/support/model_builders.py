@@ -1,5 +1,9 @@
 """Small GGUF files for tests, made from a real model's metadata."""
 
+import functools
+import math
+from dataclasses import dataclass
+
 import gguf
 import numpy as np
 
@@ -8,6 +12,30 @@ CONTEXT, WIDTH, HEAD, INNER = 8192, 64, 32, 128
 TOKENS = "tokenizer.ggml.tokens"
 # llama.cpp frames an idefics3 image with two tokens that SmolLM2 lacks. They replace two idle ones.
 IMAGE_MARKERS = {"<jupyter_script>": "<fake_token_around_image>", "<empty_output>": "<global-img>"}
+LARGE_TENSOR = 4096 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    layers: int = 2
+    width: int = WIDTH
+    inner: int = INNER
+    context: int = CONTEXT
+    writes_words: bool = False
+
+    # Of attention layers.
+    heads: int = 2
+    kv_heads: int = 1
+    head: int = HEAD
+
+    # Of recurrent layers.
+    state: int = 32
+    key_heads: int = 2
+    value_heads: int = 4
+
+
+TINY = Geometry()
+TINY_HYBRID = Geometry(layers=4)
 
 
 def first_layer(source, path):
@@ -22,59 +50,59 @@ def first_layer(source, path):
     _finish(writer)
 
 
-def llama(source, path):
-    writer, layer = _attention_model(source, path, "llama", 2)
-    _add_random(writer, _language_shapes(layer, 2))
+def llama(source, path, geometry=TINY):
+    writer, layer = _attention_model(source, path, "llama", geometry)
+    writer.add_rope_dimension_count(geometry.head)
+    _add_language_model(writer, geometry, [layer] * geometry.layers)
     _finish(writer)
 
 
 def gemma3(source, path, window=64):
-    layers = 6  # Five sliding layers, then one that sees everything.
-    writer, layer = _attention_model(source, path, "gemma3", layers)
+    geometry = Geometry(layers=6)  # Five sliding layers, then one that sees everything.
+    writer, layer = _attention_model(source, path, "gemma3", geometry)
     writer.add_sliding_window(window)
     layer |= {f"{norm}.weight": (WIDTH,) for norm in ("post_attention_norm", "post_ffw_norm")}
     layer |= {f"attn_{part}_norm.weight": (HEAD,) for part in "qk"}
-    _add_random(writer, _language_shapes(layer, layers))
+    _add_language_model(writer, geometry, [layer] * geometry.layers)
     _finish(writer)
 
 
-def wide_llama(source, path):
-    """Its KV cache takes 32 KB a token, as a real model's does."""
-    writer, layer = _attention_model(source, path, "llama", 8, heads=(8, 8), head=128)
-    writer.add_rope_dimension_count(128)
-    _add_random(writer, _language_shapes(layer, 8))
-    _finish(writer)
-
-
-def qwen35(source, path, state=32, value_heads=4):
-    """Three recurrent layers, then one of attention. Each of the three keeps `value_heads * state**2` floats."""
-    kernel, key_heads, inner = 4, 2, state * value_heads
-    convolved = 2 * key_heads * state + inner
-    writer, attention = _attention_model(source, path, "qwen35", 4)
+def qwen35(source, path, geometry=TINY_HYBRID):
+    """Three recurrent layers for each one of attention. A recurrent one keeps `value_heads * state**2` floats."""
+    kernel = 4
+    width = geometry.width
+    inner = geometry.state * geometry.value_heads
+    convolved = 2 * geometry.key_heads * geometry.state + inner
+    writer, attention = _attention_model(source, path, "qwen35", geometry)
     writer.add_rope_dimension_count(HEAD // 2)
     writer.add_rope_dimension_sections([3, 3, 2, 0])
     writer.add_uint32("qwen35.full_attention_interval", 4)
     writer.add_ssm_conv_kernel(kernel)
     writer.add_ssm_inner_size(inner)
-    writer.add_ssm_state_size(state)
-    writer.add_ssm_time_step_rank(value_heads)
-    writer.add_ssm_group_count(key_heads)
+    writer.add_ssm_state_size(geometry.state)
+    writer.add_ssm_time_step_rank(geometry.value_heads)
+    writer.add_ssm_group_count(geometry.key_heads)
     attention["post_attention_norm.weight"] = attention.pop("ffn_norm.weight")
     recurrent = {name: shape for name, shape in attention.items() if "norm" in name or name.startswith("ffn")}
-    shapes = {"attn_qkv": (convolved, WIDTH), "attn_gate": (inner, WIDTH), "ssm_conv1d": (convolved, kernel)}
-    shapes |= {"ssm_norm": (state,), "ssm_out": (WIDTH, inner)}
-    shapes |= dict.fromkeys(("ssm_alpha", "ssm_beta"), (value_heads, WIDTH))
-    recurrent |= {f"{name}.weight": shape for name, shape in shapes.items()} | {"ssm_dt.bias": (value_heads,)}
-    attention |= {f"attn_{part}_norm.weight": (HEAD,) for part in "qk"} | {"attn_q.weight": (2 * WIDTH, WIDTH)}
-    _add_random(writer, _language_shapes(recurrent, 3) | {f"blk.3.{name}": shape for name, shape in attention.items()})
-    for index in range(3):  # The state fades slowly, so that a wrong one still shows many tokens later.
-        writer.add_tensor(f"blk.{index}.ssm_a", np.full(value_heads, -0.01, np.float32))
+    shapes = {"attn_qkv": (convolved, width), "attn_gate": (inner, width), "ssm_conv1d": (convolved, kernel)}
+    shapes |= {"ssm_norm": (geometry.state,), "ssm_out": (width, inner)}
+    shapes |= dict.fromkeys(("ssm_alpha", "ssm_beta"), (geometry.value_heads, width))
+    recurrent |= {f"{name}.weight": shape for name, shape in shapes.items()}
+    recurrent["ssm_dt.bias"] = (geometry.value_heads,)
+    attention |= {f"attn_{part}_norm.weight": (geometry.head,) for part in "qk"}
+    attention["attn_q.weight"] = (2 * geometry.heads * geometry.head, width)
+    layers = [recurrent, recurrent, recurrent, attention] * (geometry.layers // 4)
+    _add_language_model(writer, geometry, layers)
+    for index, layer in enumerate(layers):
+        if layer is recurrent:  # The state fades slowly, so that a wrong one still shows many tokens later.
+            writer.add_tensor(f"blk.{index}.ssm_a", np.full(geometry.value_heads, -0.01, np.float32))
     _finish(writer)
 
 
 def mamba(source, path):
     layers, inner, kernel, state, rank = 2, 2 * WIDTH, 4, 16, 4
-    writer = _language_model(source, path, "mamba", layers)
+    geometry = Geometry(layers=layers)
+    writer = _language_model(source, path, "mamba", geometry)
     writer.add_feed_forward_length(0)
     writer.add_head_count(0)
     writer.add_ssm_conv_kernel(kernel)
@@ -92,7 +120,7 @@ def mamba(source, path):
         "ssm_d": (inner,),
         "ssm_out.weight": (WIDTH, inner),
     }
-    _add_random(writer, _language_shapes(layer, layers))
+    _add_language_model(writer, geometry, [layer] * layers)
     for index in range(layers):  # Negative, so that the state decays and stays finite.
         writer.add_tensor(f"blk.{index}.ssm_a", np.full((inner, state), -0.05, np.float32))
     _finish(writer)
@@ -148,43 +176,68 @@ def adapter(path, seed):
     return path
 
 
-def _language_model(source, path, architecture, layers):
+def _language_model(source, path, architecture, geometry):
     writer = gguf.GGUFWriter(path, architecture)
     _copy_fields(gguf.GGUFReader(source), writer, "tokenizer.")
-    writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(WIDTH)
-    writer.add_block_count(layers)
+    writer.add_context_length(geometry.context)
+    writer.add_embedding_length(geometry.width)
+    writer.add_block_count(geometry.layers)
     writer.add_layer_norm_rms_eps(1e-6)
     return writer
 
 
-def _attention_model(source, path, architecture, layers, heads=(WIDTH // HEAD, 1), head=HEAD):
+def _attention_model(source, path, architecture, geometry):
     """Also returns the shapes of a plain layer."""
-    writer = _language_model(source, path, architecture, layers)
-    writer.add_feed_forward_length(INNER)
-    writer.add_head_count(heads[0])
-    writer.add_head_count_kv(heads[1])
-    writer.add_key_length(head)
-    writer.add_value_length(head)
+    writer = _language_model(source, path, architecture, geometry)
+    writer.add_feed_forward_length(geometry.inner)
+    writer.add_head_count(geometry.heads)
+    writer.add_head_count_kv(geometry.kv_heads)
+    writer.add_key_length(geometry.head)
+    writer.add_value_length(geometry.head)
     writer.add_rope_freq_base(1e6)
-    queries, keys = (count * head for count in heads)
-    shapes = {"attn_norm": (WIDTH,), "attn_q": (queries, WIDTH), "attn_k": (keys, WIDTH), "attn_v": (keys, WIDTH)}
-    shapes |= {"attn_output": (WIDTH, queries), "ffn_norm": (WIDTH,), "ffn_gate": (INNER, WIDTH)}
-    shapes |= {"ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER)}
+    width = geometry.width
+    inner = geometry.inner
+    queries = geometry.heads * geometry.head
+    keys = geometry.kv_heads * geometry.head
+    shapes = {"attn_norm": (width,), "attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
+    shapes |= {"attn_output": (width, queries), "ffn_norm": (width,), "ffn_gate": (inner, width)}
+    shapes |= {"ffn_up": (inner, width), "ffn_down": (width, inner)}
     return writer, {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
-def _language_shapes(layer, layers):
-    table = (SMOLLM2_VOCABULARY, WIDTH)
-    shapes = {"token_embd.weight": table, "output.weight": table, "output_norm.weight": (WIDTH,)}
-    return shapes | {f"blk.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+def _add_language_model(writer, geometry, layers):
+    table = (SMOLLM2_VOCABULARY, geometry.width)
+    shapes = {"token_embd.weight": table, "output.weight": table, "output_norm.weight": (geometry.width,)}
+    for index, layer in enumerate(layers):
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+    if geometry.writes_words:
+        _add_word_output(writer, shapes.pop("output.weight"))
+    _add_random(writer, shapes)
+
+
+def _add_word_output(writer, shape):
+    """Only whole words can be sampled, so that a reply is tokenized as it was written, as a trained model's is."""
+    tokens = writer.kv_data[0][TOKENS].value
+    is_word = np.array([token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha() for token in tokens])
+    rows = np.random.default_rng(1).standard_normal(shape, np.float32)
+    writer.add_tensor("output.weight", (0.1 * rows * is_word[:, None]).astype(np.float16))
 
 
 def _add_random(writer, shapes):
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
+        if math.prod(shape) >= LARGE_TENSOR:
+            writer.add_tensor(name, _large_tensor(shape), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+            continue
         is_scale = len(shape) == 1 and name.endswith(".weight")
         writer.add_tensor(name, random.normal(float(is_scale), 0.1, shape).astype(np.float32))
+
+
+@functools.cache
+def _large_tensor(shape):
+    """Layers repeat it, so a model of gigabytes is written in seconds."""
+    values = np.random.default_rng(0).standard_normal(shape, np.float32) / math.sqrt(shape[-1])
+    return gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
 
 
 def _copy_fields(reader, writer, prefixes, but=()):

@@ -44,50 +44,53 @@ def full_model():
 
 def one_layer_model():
     """`full_model` cut to its first layer: the same token counts for a fraction of the work."""
-    return _built("one-layer.gguf", lambda path: model_builders.first_layer(full_model(), path))
+    return built("one-layer.gguf", lambda path: model_builders.first_layer(full_model(), path))
 
 
 def tiny_model():
     """A random-weight Llama of two narrow layers, with SmolLM2's vocabulary and template."""
-    return _built("tiny.gguf", lambda path: model_builders.llama(full_model(), path))
+    return built("tiny.gguf", lambda path: model_builders.llama(full_model(), path))
 
 
 def sliding_window_model():
     """A random-weight Gemma 3 with a window of 64 tokens, and SmolLM2's vocabulary and template."""
-    return _built("sliding-window.gguf", lambda path: model_builders.gemma3(full_model(), path))
+    return built("sliding-window.gguf", lambda path: model_builders.gemma3(full_model(), path))
 
 
 def hybrid_model():
     """A random-weight Qwen3.5, with SmolLM2's vocabulary and template, and the markers that a projector needs."""
-    return _built("hybrid.gguf", lambda path: model_builders.qwen35(one_layer_model(), path))
+    return built("hybrid.gguf", lambda path: model_builders.qwen35(one_layer_model(), path))
 
 
 def hybrid_projector():
-    return _built("hybrid-projector.gguf", lambda path: model_builders.projector(path, width=model_builders.WIDTH))
+    return built("hybrid-projector.gguf", lambda path: model_builders.projector(path, width=model_builders.WIDTH))
 
 
 def large_state_model():
     """A hybrid whose recurrent state takes 100 MB, whatever the length of the prompt."""
-    return _built("large-state.gguf", lambda path: model_builders.qwen35(full_model(), path, 128, 512))
+    geometry = model_builders.Geometry(layers=4, state=128, value_heads=512)
+    return built("large-state.gguf", lambda path: model_builders.qwen35(full_model(), path, geometry))
 
 
 def large_kv_model():
-    return _built("large-kv.gguf", lambda path: model_builders.wide_llama(full_model(), path))
+    """Its KV cache takes 32 KB a token."""
+    geometry = model_builders.Geometry(layers=8, heads=8, kv_heads=8, head=128)
+    return built("large-kv.gguf", lambda path: model_builders.llama(full_model(), path, geometry))
 
 
 def recurrent_model():
     """A random-weight Mamba, with SmolLM2's vocabulary and template."""
-    return _built("recurrent.gguf", lambda path: model_builders.mamba(full_model(), path))
+    return built("recurrent.gguf", lambda path: model_builders.mamba(full_model(), path))
 
 
 def tiny_projector():
     """A random-weight vision projector that fits `one_layer_model`, and no other."""
-    return _built("projector.gguf", model_builders.projector)
+    return built("projector.gguf", model_builders.projector)
 
 
 def tiling_projector():
     """The same, but it cuts a picture into up to nine tiles, so that its tokens depend on its shape."""
-    return _built("tiling-projector.gguf", lambda path: model_builders.projector(path, longest_edge=192))
+    return built("tiling-projector.gguf", lambda path: model_builders.projector(path, longest_edge=192))
 
 
 @cache
@@ -96,7 +99,7 @@ def vision_model():
     return fetch_model(SMOLVLM)
 
 
-def _built(name, build):
+def built(name, build):
     path = CACHE / name
     with exclusive(path):
         if not path.exists():

@@ -37,6 +37,7 @@ COMMANDS: list[Callable[..., None]] = [
     status.status,
     usage.usage,
     machine.doctor,
+    machine.bench,
     machine.tune,
     template.template,
     describe.describe,

@@ -1,7 +1,8 @@
-"""`warmslot doctor` and `warmslot tune`."""
+"""`warmslot doctor`, `warmslot bench` and `warmslot tune`."""
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,66 @@ def doctor(config: ConfigOption = None, model: ModelOption = None) -> None:
         raise typer.Exit(1)
 
 
+def bench(
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", metavar="REF", help="A GGUF file, hf:ORG/REPO, or a model of --config."),
+    ] = None,
+    config: ConfigOption = None,
+    cases: Annotated[
+        list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case. It may be repeated.")
+    ] = None,
+    seconds: Annotated[int, typer.Option(min=1, metavar="N", help="The time to fit the work to.")] = 300,
+    tokens: Annotated[
+        int | None, typer.Option(min=64, max=2**20, metavar="N", help="A conversation's length, whatever the time.")
+    ] = None,
+    pause: Annotated[
+        float | None, typer.Option(min=0, max=600, metavar="SECONDS", help="How long a person reads a reply.")
+    ] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, max=100, metavar="N", help="Runs of each server.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and no table.")] = False,
+) -> None:
+    """Time Warmslot against a bare llama-server, on this machine and your model."""
+    import orjson
+    import uvloop
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    from warmslot.bench import report
+    from warmslot.bench.cases import CASES
+    from warmslot.bench.comparison import Options, compare
+    from warmslot.bench.servers import Subject
+    from warmslot.strict import suggest
+
+    names = list(dict.fromkeys(cases or CASES))
+    for name in names:
+        if name not in CASES:
+            raise SetupError(f"There is no case `{name}`. {suggest(name, list(CASES))}")
+    subject = Subject.find(model, config)
+    options = Options(cases=names, seconds=seconds, tokens=tokens, pause_seconds=pause, rounds=rounds)
+
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
+    # Drawing takes CPU time from the servers, so it is done seldom.
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=1) as progress:
+        task = progress.add_task("Starting", total=None)
+
+        def show(description: str, done: int, total: int) -> None:
+            progress.update(task, description=description, completed=done, total=total)
+            if not progress.console.is_terminal:
+                progress.console.print(f"{done}/{total} {description}")
+
+        comparison = uvloop.run(compare(subject, options, show))
+
+    if as_json:
+        typer.echo(orjson.dumps(report.as_json(comparison), option=orjson.OPT_INDENT_2))
+    else:
+        console = Console(width=None if sys.stdout.isatty() else 130)
+        for part in report.as_text(comparison):
+            console.print(part)
+    if any(entry.failure for entry in comparison.entries):
+        raise typer.Exit(1)
+
+
 def tune(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file, hf:ORG/REPO, or a model of --config.")],
     config: ConfigOption = None,
@@ -46,40 +107,30 @@ def tune(
     import uvloop
     import yaml
 
-    from warmslot.cli.tuning.bench import Bench, sample_image, untuned, words
-    from warmslot.cli.tuning.search import candidates, search
-    from warmslot.config_loader import ConfigSource
+    from warmslot.bench.search import candidates, search
+    from warmslot.bench.servers import Subject
+    from warmslot.bench.tuning import Tuner, sample_image, untuned, words
     from warmslot.llamacpp.devices import usable_cores
-    from warmslot.provision import find_llama_server
-    from warmslot.provision.weights import Weights
 
-    name, setup = model, ConfigSource(config).load()
-    if name not in setup.config.models:
-        setup = ConfigSource(config, model).load()
-        name = list(setup.config.models)[-1]
-    if not (chosen := setup.config.models[name]).model:
-        raise SetupError(f"`{name}` runs elsewhere. Tune it there.")
-    weights = Weights.fetch(chosen.model, chosen.mmproj)
-    if image and not weights.mmproj:
-        raise SetupError(f"`{name}` has no projector, so it can't be given an image.")
-    bench = Bench(
-        binary=find_llama_server(chosen.llama_server or setup.config.llama_server),
-        weights=weights,
-        config=chosen,
-        folder=setup.folder,
+    subject = Subject.find(model, config)
+    if image and not subject.weights.mmproj:
+        raise SetupError(f"`{subject.name}` has no projector, so it can't be given an image.")
+    tuner = Tuner(
+        subject=subject,
         prompt_tokens=prompt_tokens,
         reply_tokens=reply_tokens,
-        image=sample_image(image) if weights.mmproj else None,
+        image=sample_image(image) if subject.weights.mmproj else None,
         repeats=repeats,
         report=lambda choice, result: typer.echo(f"{' '.join(words(choice)) or 'defaults'}: {result}", err=True),
     )
     options = candidates(prompt_tokens, usable_cores(), os.cpu_count() or 1)
-    if not (verdict := uvloop.run(search(options, bench.measure))):
+    if not (verdict := uvloop.run(search(options, tuner.measure))):
         raise SetupError("The model does not run with the defaults, so there is nothing to compare.")
 
-    job = f"{prompt_tokens} prompt tokens{', an image' * bool(bench.image)} and {reply_tokens} reply tokens"
+    job = f"{prompt_tokens} prompt tokens{', an image' * bool(tuner.image)} and {reply_tokens} reply tokens"
     gain = f"{verdict.seconds:.3f} s with these, {verdict.default_seconds / verdict.seconds:.2f} times as fast"
     typer.echo(f"# {job}: {verdict.default_seconds:.3f} s with the defaults")
     typer.echo(f"# {gain if verdict.choice else 'No setting was clearly faster.'}")
-    entry = {"model": chosen.model, "args": [*untuned(chosen.args), *words(verdict.choice)]}
-    typer.echo(yaml.safe_dump({"models": {name: entry}}, default_flow_style=None, sort_keys=False, width=200), nl=False)
+    entry = {"model": subject.config.model, "args": [*untuned(subject.config.args), *words(verdict.choice)]}
+    document = {"models": {subject.name: entry}}
+    typer.echo(yaml.safe_dump(document, default_flow_style=None, sort_keys=False, width=200), nl=False)

@@ -1,5 +1,5 @@
-from warmslot.cli.tuning.bench import untuned
-from warmslot.cli.tuning.search import candidates, search
+from warmslot.bench.search import candidates, search
+from warmslot.bench.tuning import untuned
 
 OPTIONS = {"--threads": ["2", "4"], "--flash-attn": ["on", "off"]}
 

@@ -8,17 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from warmslot.backends.local.command_line import environment
-from warmslot.cli.tuning.search import Choice
-from warmslot.config.schema import ModelConfig
+from warmslot.bench.search import Choice
+from warmslot.bench.servers import Subject, bare_server
 from warmslot.errors import RequestError, SetupError
-from warmslot.llamacpp.binary import command_of
-from warmslot.llamacpp.flags import UserFlags
-from warmslot.llamacpp.process import Command
-from warmslot.llamacpp.runtime_folder import runtime_folder
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON
-from warmslot.provision.weights import Weights
 
 IMAGE_ROOM = 4096
 _TUNED = ("-t", "--threads", "-tb", "--threads-batch", "-b", "--batch-size", "-ub", "--ubatch-size")
@@ -27,11 +21,8 @@ _TEXT = "The ferry left at dawn with forty crates of pears, two bicycles and a p
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bench:
-    binary: Path
-    weights: Weights
-    config: ModelConfig
-    folder: Path
+class Tuner:
+    subject: Subject
     prompt_tokens: int
     reply_tokens: int
     image: bytes | None
@@ -39,29 +30,21 @@ class Bench:
     report: Callable[[Choice, str], None]
 
     async def measure(self, choice: Choice) -> float | None:
-        with runtime_folder() as runtime:
-            server = Server("tune", self._command(choice), runtime.path)
-            try:
-                await server.start()
+        try:
+            async with bare_server(self.subject, self._flags(choice)) as server:
                 body = await self._body(server)
                 await server.client.overwrite(None, prompt=_TEXT)
                 seconds = statistics.median([await _time(server, body) for _ in range(self.repeats)])
-            except (SetupError, RequestError) as error:
-                self.report(choice, f"failed: {error}")
-                return None
-            finally:
-                await server.stop()
+        except (SetupError, RequestError) as error:
+            self.report(choice, f"failed: {error}")
+            return None
         self.report(choice, f"{seconds:.3f} s")
         return seconds
 
-    def _command(self, choice: Choice) -> Command:
+    def _flags(self, choice: Choice) -> list[str]:
         context = self.prompt_tokens + self.reply_tokens + 64 + IMAGE_ROOM * bool(self.image)
-        argv: list[object] = [*command_of(self.binary), "--model", self.weights.model, "--parallel", 1]
-        argv += ["--ctx-size", context, "--cache-ram", 0]
-        argv += ["--mmproj", self.weights.mmproj] if self.weights.mmproj else []
-        argv += ["--device", ",".join(self.config.devices).replace("cpu", "none")] if self.config.devices else []
-        argv += [*untuned(UserFlags.parse(self.config.args).passed), *words(choice)]
-        return Command(list(map(str, argv)), environment(self.config.env), self.folder)
+        flags = ["--parallel", "1", "--ctx-size", str(context), "--cache-ram", "0"]
+        return [*flags, *untuned(self.subject.flags), *words(choice)]
 
     async def _body(self, server: Server) -> JSON:
         sample = (await server.client.post("/tokenize", {"content": _TEXT * 2}))["tokens"]

@@ -1,1 +1,0 @@
-"""Measuring which of llama-server's settings are fastest on this machine."""
