@@ -128,6 +128,15 @@ class Call:
             yield self._chunks.popleft()
         self.was_read = True
 
+    def at_eof(self):
+        return self.was_read
+
+    async def readany(self):
+        if await self._next():
+            return self._chunks.popleft()
+        self.was_read = True
+        return b""
+
     def close(self):
         self.is_closed = True
         self._process.calls.pop(self, None)
