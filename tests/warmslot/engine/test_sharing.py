@@ -60,6 +60,25 @@ async def test_a_user_gives_way_only_within_its_key_and_equals_not_at_all(serve)
     assert [status for status, _ in await asyncio.gather(person, *batch)] in ([200, 200, 429], [200, 429, 200])
 
 
+async def test_a_quiet_key_saves_up_no_credit_beside_a_shared_prompt(serve, tmp_path):
+    (tmp_path / "shared.txt").write_text("Be brief. " * 50)
+    proxy = await serve({"slots": 1, "shared_prompts": ["shared.txt"]}, api_keys=KEYS)
+    proxy.session.headers.update(key("boss"))
+    await eventually(lambda: proxy.engine.resources.store.snapshots)
+
+    def ask(name, letter):
+        return proxy.chat(letter * 2000, headers=key(name))
+
+    for letter in "abcdefghij":
+        await ask("ann", letter)
+    running = proxy.send("First", **ENDLESS)
+    await proxy.until(lambda status: slot_states(status) == ["decode"])
+    calls = await queued(proxy, 12, *(ask(name, letter) for letter in "klmnop" for name in ("bob", "ann")))
+    running.cancel()
+    await asyncio.gather(*calls)
+    assert "ann" in callers(proxy)[10:14]
+
+
 async def test_a_long_list_to_embed_is_charged_batch_by_batch(serve):
     proxy, running = await occupied(serve)
     inputs = {"input": ["word " * 40] * 640}
