@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.support import model_builders, trained
+from tests.support import model_builders, models
 from tests.support.serving import Bare, Warmslot
 from tests.support.talk import ENDLESS, prose, reused
 
@@ -65,7 +65,7 @@ class Pair:
 
 def test_a_full_window_cache_is_never_rewound_into_state_that_it_has_lost(tmp_path):
     shared = {"slots": 2, "shared_context": 4 * CONTEXT}
-    with Pair(tmp_path, trained.sliding(FEW_LAYERS), [*EXACT, "--swa-full"], **shared) as pair:
+    with Pair(tmp_path, models.trained_sliding_model(FEW_LAYERS), [*EXACT, "--swa-full"], **shared) as pair:
         pair.send(prose("first", 700))
         pair.send(prose("second", 700))
         # In a full window cache, this turn would take the cells that have left the second slot's window.
@@ -88,7 +88,7 @@ def test_moved_tokens_serve_only_requests_that_let_tokens_move(tmp_path, flags, 
         assert reused(pair.send(f"{head} {rest} and", **shifting)) > 150
         return f"{head} {rest} and so"
 
-    with Pair(tmp_path, trained.plain(FEW_LAYERS), [*EXACT, *flags]) as pair:
+    with Pair(tmp_path, models.trained_model(FEW_LAYERS), [*EXACT, *flags]) as pair:
         pair.check(close_a_gap("live"), **plain)
         saved = close_a_gap("saved")
         pair.restart()
@@ -97,7 +97,7 @@ def test_moved_tokens_serve_only_requests_that_let_tokens_move(tmp_path, flags, 
 
 
 def test_a_slot_whose_context_was_shifted_serves_nobody(tmp_path):
-    with Pair(tmp_path, trained.plain(FEW_LAYERS), [*EXACT, "--context-shift"]) as pair:
+    with Pair(tmp_path, models.trained_model(FEW_LAYERS), [*EXACT, "--context-shift"]) as pair:
         for number, is_left in enumerate((False, True)):
             words = prose(number, CONTEXT - 10).split()
             body = {"prompt": " ".join(words), "n_keep": 50, "n_discard": 400, "n_predict": 20, **WORDS}
@@ -128,10 +128,10 @@ def rename(source, target):
 )
 def test_a_file_that_changes_under_a_server_leaves_no_state_for_the_old_one(tmp_path, changed, put):
     live = {"model": tmp_path / "live.gguf", "adapter": model_builders.adapter(tmp_path / "adapter.gguf", 0)}
-    shutil.copy(trained.plain(FEW_LAYERS), live["model"])
+    shutil.copy(models.trained_model(FEW_LAYERS), live["model"])
     old, new = shutil.copy(live[changed], tmp_path / "old"), tmp_path / "new"
     if changed == "model":
-        trained.write_altered(old, new)
+        model_builders.altered(old, new)
     else:
         model_builders.adapter(new, 1)
     story = prose("story", 200)
@@ -155,10 +155,10 @@ FLAGS = {
     **{kind: ["-fa", "off" if "f" in kind else "on", "-ctk", kind, "-ctv", kind] for kind in KV_TYPES},
 }
 GRID = [
-    pytest.param(trained.sliding, FEW_LAYERS, "q8_0"),
+    pytest.param(models.trained_sliding_model, FEW_LAYERS, "q8_0"),
     *(
         pytest.param(weights, 6, name, marks=pytest.mark.slow)
-        for weights in (trained.plain, trained.sliding)
+        for weights in (models.trained_model, models.trained_sliding_model)
         for name in FLAGS
     ),
 ]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import shutil
 from dataclasses import dataclass
 
 import gguf
@@ -48,6 +49,44 @@ def first_layer(source, path):
         if not tensor.name.startswith("blk.") or tensor.name.startswith("blk.0."):
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     _finish(writer)
+
+
+def trained(source, path, layers, window=None):
+    """The first layers of a Llama. With a `window`, every other one sees only that many tokens."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, "granite_swa" if window else "llama")
+    _copy_fields(reader, writer, "tokenizer.")
+    for name, field in reader.fields.items():
+        if name.startswith("llama.") and name != "llama.block_count":
+            writer.add_key_value(writer.arch + name.removeprefix("llama"), field.contents(), *field.types)
+    writer.add_block_count(layers)
+    for tensor in reader.tensors:
+        kind, _, rest = tensor.name.partition(".")
+        if kind != "blk" or int(rest.partition(".")[0]) < layers:
+            # With quantized weights the server rounds activations to 8 bits, which magnifies the least noise.
+            values = gguf.dequantize(tensor.data, tensor.tensor_type)
+            writer.add_tensor(tensor.name, values.astype(np.float16) if kind == "token_embd" else values)
+    if window:
+        _add_windows(writer, window, layers, heads=reader.fields["llama.attention.head_count"].contents())
+    _finish(writer)
+
+
+def _add_windows(writer, window, layers, heads):
+    """The weights were trained to rest attention on the first token. A layer that can't see it gets a sink instead."""
+    has_window = [layer % 2 == 0 for layer in range(layers)]
+    writer.add_sliding_window(window)
+    writer.add_array(f"{writer.arch}.attention.sliding_window_pattern", has_window)
+    writer.add_logit_scale(1.0)
+    for layer, needs_sink in enumerate(has_window):
+        writer.add_tensor(f"blk.{layer}.attn_sinks.weight", np.full(heads, 3 if needs_sink else -30, np.float32))
+
+
+def altered(source, path):
+    """A model of the same size and layout, whose tokens leave another state."""
+    reader = gguf.GGUFReader(shutil.copy(source, path), "r+")
+    norm = next(tensor for tensor in reader.tensors if tensor.name == "blk.0.attn_norm.weight")
+    norm.data[:] *= 2
+    reader.data.flush()
 
 
 def llama(source, path, geometry=TINY):

@@ -47,6 +47,16 @@ def one_layer_model():
     return built("one-layer.gguf", lambda path: model_builders.first_layer(full_model(), path))
 
 
+def trained_model(layers):
+    """`full_model`'s first layers, unquantized. Trained weights show a wrong state, where random ones may hide it."""
+    return built(f"trained-{layers}.gguf", lambda path: model_builders.trained(full_model(), path, layers))
+
+
+def trained_sliding_model(layers):
+    """The same, with a window of 128 tokens in every other layer."""
+    return built(f"trained-window-{layers}.gguf", lambda path: model_builders.trained(full_model(), path, layers, 128))
+
+
 def tiny_model():
     """A random-weight Llama of two narrow layers, with SmolLM2's vocabulary and template."""
     return built("tiny.gguf", lambda path: model_builders.llama(full_model(), path))
