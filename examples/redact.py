@@ -18,6 +18,7 @@ class Redact(Plugin):
     settings: RedactSettings
 
     @hook
-    def rewrite_request(self, request: Request) -> None:
+    def request_started(self, request: Request) -> None:
+        # This hook fires on every route, for embeddings too, and attached files are text by then.
         # The same text always gets the same mask, so a conversation keeps its prefix.
         rewrite_text(request, lambda text: self.settings.pattern.sub(lambda _: self.settings.mask, text))

@@ -18,6 +18,7 @@ from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Emit, Generation
 from warmslot.plugin import ModelCard, Reply, Request
+from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.tasks import Interrupter, Tasks, until
 from warmslot.usage.quota import quota_refusal
 
@@ -32,7 +33,8 @@ class Engine:
         self.setup = setup
         self.resources = resources
         self._running: dict[RequestContext, asyncio.Task[None]] = {}
-        self.registry = ModelRegistry(resources, lambda: [ctx.hooks for ctx in self._running])
+        self._previews: set[RequestContext] = set()
+        self.registry = ModelRegistry(resources, self._hooks_in_use)
         self.request_log = RequestLog()
         self.sessions = SessionTable()
         self.ready = False
@@ -113,6 +115,22 @@ class Engine:
             async with self._clients.scope(), self.registry.using(deployment) as backend:
                 yield backend
 
+    @contextlib.asynccontextmanager
+    async def previewing(self, request: Request) -> AsyncIterator[AnyBackend]:
+        """Like `using`, for a request that is only rendered or counted. Its model's plugins may still refuse it."""
+        deployment = self.find(request.model)
+        request.requested_model = request.model
+        request.model = deployment.name
+        ctx = RequestContext(request, deployment.hooks)
+        self._previews.add(ctx)
+        try:
+            async with pipeline.unrecorded(ctx), self.using(deployment.name) as backend:
+                await ctx.roster.start(backend.model.hooks, request)
+                yield backend.with_plugins(ctx.roster.joined(backend.model.hooks))
+        finally:
+            self._previews.remove(ctx)
+            self.registry.plugins.collect()
+
     async def answer(
         self, request: Request, endpoint: Endpoint | None = None, emit: Emit | None = None, stops: Sequence[str] = ()
     ) -> Reply:
@@ -135,6 +153,7 @@ class Engine:
 
     async def _run(self, ctx: RequestContext, named: Deployment) -> None:
         async with pipeline.recorded(ctx, self.request_log.add):
+            await ctx.roster.start(ctx.hooks, ctx.request)
             if refusal := quota_refusal(self.resources.usage, ctx.request.caller, time.time()):
                 raise refusal
             if not named.is_prepared:
@@ -142,15 +161,19 @@ class Engine:
                     await named.prepare()
             deployments = self.deployments | {named.name: named}
             chosen = deployments[await pipeline.choose_model(ctx, self.cards | {named.name: named.card})]
+            await ctx.roster.start(chosen.hooks, ctx.request)  # Its refusal must come before its load.
             if chosen.adapters and ctx.endpoint.generates and not ctx.request.body.get("lora"):
                 ctx.request.body["lora"] = chosen.adapters
             self.sessions.note(ctx.request)
             with self._admitted(chosen, ctx):
                 ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
-                ctx.hooks = chosen.hooks
                 async with self.registry.using(chosen) as backend:
-                    ctx.hooks = backend.model.hooks
                     await pipeline.run(ctx, backend)
+
+    def _hooks_in_use(self) -> Iterator[HookRunner]:
+        for ctx in (*self._running, *self._previews):
+            yield ctx.hooks
+            yield from ctx.roster.in_use
 
     def _ended(self, ctx: RequestContext) -> None:
         del self._running[ctx]

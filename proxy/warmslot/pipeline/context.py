@@ -10,6 +10,7 @@ from warmslot.pipeline.generation import Emit, Generation
 from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON, Record, Reply, Request, Turn
 from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.plugin_manager.roster import Roster
 
 
 class Endpoint(enum.StrEnum):
@@ -45,7 +46,8 @@ class RequestContext:
     ) -> None:
         self.request = request
         self.hooks = hooks
-        """Those of the model that answers."""
+        """Those of the model that the client named."""
+        self.roster = Roster()
         self.endpoint = endpoint or Endpoint[request.kind.upper()]
         self.emit = emit
         self.stops = stops

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Callable, Mapping
 
 from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.pipeline import forced_answer, pooling
-from warmslot.pipeline.backend import Backend
+from warmslot.pipeline.backend import Backend, Explain
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.refusals import explained
-from warmslot.plugin import ModelCard, Prompt, Record
+from warmslot.plugin import ModelCard, Prompt, Record, Reply, Turn
+from warmslot.prompts.media import refuse_urls
 from warmslot.prompts.model import ServedModel, infill_text
 from warmslot.tasks import give_way
 from warmslot.validation.options import take_options
@@ -22,32 +23,53 @@ async def run(ctx: RequestContext, backend: Backend) -> None:
 
     The loop goes round again for a retry, a repair or a forced answer, and for each further batch of a pooling request.
     """
+    await ctx.roster.start(backend.model.hooks, ctx.request)  # A reload may have replaced them during the load.
+    explanations: list[Explain] = []
     await give_way()
     async with backend.conversations.in_order(ctx):
         await give_way()
         backend = await backend.route(ctx)
+        backend = backend.with_plugins(ctx.roster.joined(backend.model.hooks))
         await rewrite_request(ctx, backend.model)
         while not ctx.outcome.done():
             try:
-                await build_prompt(ctx, backend.model)
-                async with backend.acquire(ctx) as ctx.lease:
-                    await ctx.lease.prepare()
-                    try:
-                        await generate(ctx, ctx.lease, backend.model)
-                    finally:
-                        await settle(ctx, ctx.lease, backend.model)
+                if explain := await attempt(ctx, backend):
+                    explanations.append(explain)
             except RequestError as error:
                 if await backend.may_retry(ctx, error) or forced_answer.do_without(ctx, error):
                     continue
                 if not await backend.model.repair(ctx.request, error):
                     raise explained(error, ctx.endpoint) from None
+    for explain in explanations:
+        with contextlib.suppress(RequestError):  # The server may have gone since it answered.
+            ctx.record.miss = ctx.record.miss or await explain()
+
+
+async def attempt(ctx: RequestContext, backend: Backend) -> Explain | None:
+    """The slot stays ours until its server has stopped working on it. Only then do plugins hear of the turn."""
+    model = backend.model
+    ctx.lease = ctx.generation = None
+    if not backend.guards_urls:
+        refuse_urls(ctx.request)
+    await build_prompt(ctx, model)
+    try:
+        async with backend.acquire(ctx) as ctx.lease:
+            await ctx.lease.prepare()
+            try:
+                await generate(ctx, ctx.lease, model)
+            finally:
+                if _finished_turn(ctx):
+                    await ctx.lease.settle()
+    finally:
+        if turn := _finished_turn(ctx):
+            await model.hooks.notify("turn_ended", turn=turn, model=model)
+    return await backend.conclude(ctx) if turn else None
 
 
 @contextlib.asynccontextmanager
 async def recorded(ctx: RequestContext, log: Callable[[Record], None]) -> AsyncIterator[None]:
     """Around everything else. A failure goes to the client and into the record."""
     try:
-        await ctx.hooks.run("request_started", request=ctx.request)
         yield
     except Exception as error:
         if not ctx.fail(error) and not isinstance(error, RequestError):
@@ -55,7 +77,22 @@ async def recorded(ctx: RequestContext, log: Callable[[Record], None]) -> AsyncI
     finally:
         ctx.fail(ShuttingDownError())  # If it has no outcome yet, it was cancelled.
         log(ctx.record)
-        await ctx.hooks.notify("request_ended", record=ctx.record)
+        await ctx.roster.end(ctx.record)
+
+
+@contextlib.asynccontextmanager
+async def unrecorded(ctx: RequestContext) -> AsyncIterator[None]:
+    """In place of `recorded`, around a request that is only rendered or counted, and that its caller answers."""
+    try:
+        await ctx.roster.start(ctx.hooks, ctx.request)
+        yield
+        ctx.answer(Reply())
+    except Exception as error:
+        ctx.abandon(error)
+        raise
+    finally:
+        ctx.abandon()
+        await ctx.roster.end(ctx.record)
 
 
 async def choose_model(ctx: RequestContext, cards: Mapping[str, ModelCard]) -> str:
@@ -75,7 +112,7 @@ async def rewrite_request(ctx: RequestContext, model: ServedModel) -> None:
 
 
 async def build_prompt(ctx: RequestContext, model: ServedModel) -> None:
-    request, ctx.lease, ctx.generation = ctx.request, None, None
+    request = ctx.request
     if not ctx.endpoint.generates:
         return
     if ctx.endpoint is Endpoint.INFILL:
@@ -102,12 +139,11 @@ async def generate(ctx: RequestContext, lease: Lease, model: ServedModel) -> Non
         ctx.answer(forced_answer.whole_reply(ctx, generation.turn))
 
 
-async def settle(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
-    """The slot stays ours until its server has stopped working on it, and the turn is remembered."""
-    generation, task = ctx.generation, asyncio.current_task()
-    if generation and generation.is_turn and task and not task.cancelling():
-        await lease.settle()
-        await model.hooks.notify("turn_ended", turn=generation.turn, model=model)
+def _finished_turn(ctx: RequestContext) -> Turn | None:
+    task = asyncio.current_task()
+    if ctx.generation and ctx.generation.is_turn and task and not task.cancelling():
+        return ctx.generation.turn
+    return None
 
 
 class UnknownChoiceError(RequestError, LookupError):

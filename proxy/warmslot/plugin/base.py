@@ -25,6 +25,9 @@ class Plugin:
     storage_version: ClassVar[int] = 1
     """Raise this when the shape of what you store changes, and convert older values in `migrate`."""
 
+    hook_seconds: ClassVar[float] = 30
+    """How long an `async` hook may take, unless it has a deadline of its own. Then it is cancelled, and has failed."""
+
     def __init__(self, settings: Settings, storage: Storage) -> None:
         self.settings = settings
         self.storage = storage

@@ -45,8 +45,12 @@ class Hooks:
         """Once the servers answer, before the first request. The place to probe the template."""
 
     @_spec
+    async def read_files(self, request: Request) -> None:
+        """Put text in the place of `file` parts, so that the hooks that follow see what the model will read."""
+
+    @_spec
     async def request_started(self, request: Request) -> None:
-        """First for every request that names the model, embeddings too. Refuse it with `RequestError`."""
+        """For every request that names the model or is sent on to it, on any route. Refuse it with `RequestError`."""
 
     @_spec
     async def choose_model(self, request: Request, models: Mapping[str, ModelCard]) -> str | None:
@@ -94,7 +98,7 @@ class Hooks:
 
     @_spec
     async def turn_ended(self, turn: Turn, model: Model) -> None:
-        """After the client has its reply, or has left during it. The conversation's next request waits for this."""
+        """Once the reply has ended and its slot is free. The conversation's next request waits for this."""
 
     @_spec
     async def plan_prefill(self, turn: Turn, model: Model) -> str | None:
@@ -112,7 +116,7 @@ class Hooks:
 
     @_spec
     async def request_ended(self, record: Record) -> None:
-        """After every request that reached the model, whatever its outcome."""
+        """After every request that `request_started` fired for, whatever its outcome."""
 
     @_spec
     async def model_stopped(self, model: Model) -> None:

@@ -4,30 +4,48 @@ pluggy registers and validates the hooks. The calls are made here, one at a time
 to be awaited, and a failure must name its plugin.
 """
 
+import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
 
 import pluggy
 
 from warmslot.errors import RequestError
 from warmslot.plugin import BufferingWatcher, Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
 from warmslot.tasks import give_way
+from warmslot_plugins import BUILT_IN
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+SLOW_SECONDS = 600
+"""For loading, and for the built-in plugins, which wait only for llama-server and for work with its own deadline."""
+DEADLINES: dict[str, float] = {
+    "configure_launch": SLOW_SECONDS,
+    "model_started": SLOW_SECONDS,
+    "slot_granted": 1,
+    "turn_ended": 5,
+    "plan_prefill": 5,
+}
+"""In seconds. A slot or the conversation's next turn waits for the short ones. Others have `Plugin.hook_seconds`."""
 
 
 def plugin_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager("warmslot")
     manager.add_hookspecs(Hooks)
     return manager
+
+
+def is_built_in(plugin: Plugin) -> bool:
+    return type(plugin) in BUILT_IN.values()
 
 
 class PluginError(RequestError):
@@ -61,6 +79,27 @@ class HookRunner:
 
     def __contains__(self, plugin: str) -> bool:
         return plugin in self._plugins
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return list(self._plugins.values())
+
+    def only(self, keep: Callable[[Plugin], bool]) -> "HookRunner":
+        runner = copy.copy(self)
+        runner._plugins = {name: plugin for name, plugin in self._plugins.items() if keep(plugin)}
+        runner._hooks = {
+            hook: [impl for impl in impls if impl.plugin_name in runner._plugins] for hook, impls in self._hooks.items()
+        }
+        return runner
+
+    def after(self, earlier: "HookRunner") -> "HookRunner":
+        """A runner that calls the plugins of `earlier`, and then these. It is only for calling hooks."""
+        runner = copy.copy(self)
+        runner._hooks = {
+            hook: sorted(earlier._hooks[hook] + impls, key=lambda impl: impl.trylast - impl.tryfirst)
+            for hook, impls in self._hooks.items()
+        }
+        return runner
 
     def implements(self, *hooks: str) -> bool:
         return any(map(self._hooks.get, hooks))
@@ -148,7 +187,7 @@ class HookRunner:
         with self._blaming(impl, hook):
             result = impl.function(*map(arguments.get, impl.argnames))
             if result is not None and inspect.isawaitable(result):
-                result = await result
+                result = await _in_time(result, impl, hook)
             if result is not None and not isinstance(result, expected):
                 raise TypeError(f"{hook} must return {expected.__name__} or None, not {type(result).__name__}")
         return result
@@ -164,3 +203,19 @@ class HookRunner:
             raise PluginError(impl.plugin_name, hook, error) from None
         finally:
             self.seconds[impl.plugin_name] += time.perf_counter() - started
+
+
+async def _in_time(result: Awaitable[T], impl: pluggy.HookImpl, hook: str) -> T | None:
+    plugin = cast("Plugin", impl.plugin)
+    seconds = DEADLINES.get(hook, SLOW_SECONDS if is_built_in(plugin) else plugin.hook_seconds)
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            return await result
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+    message = f"Plugin `{impl.plugin_name}` did not finish {hook} within {seconds:g} seconds."
+    if hook != "slot_granted":  # That one is only told of what has been decided, so no rule is skipped.
+        raise PluginError(impl.plugin_name, hook, TimeoutError(message))
+    log.error("%s", message)
+    return None

@@ -10,11 +10,14 @@ from typing import Self
 import orjson
 import xxhash
 
-from warmslot.plugin import JSON, Message, Picture
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Message, Picture, Request, attachments
 from warmslot.scheduler.media import TAG, WEIGHT, tag
 
 PUBLIC_MARKER = "<__media__>"
 _RANDOM_MARKER = re.compile(r"<__media_[0-9A-Za-z]{16,}__>")
+_FETCHED = re.compile(r"http|file:")
+"""What llama-server takes for the start of a URL. No media file starts so in base64."""
 
 # Rendering does not look at the data, so it is spared the real thing.
 _STAND_INS: dict[str, JSON] = {
@@ -76,6 +79,16 @@ class Media:
             return text
         data = [_bare(self._payloads[one]) for one in found]
         return {"prompt_string": self.marked(text, marker), "multimodal_data": data}
+
+
+def refuse_urls(request: Request) -> None:
+    """llama-server would fetch any address for a client, those of our own network too."""
+    for attachment in attachments(request.messages):
+        media = attachment.part.get(attachment.part["type"])
+        sources = (media.get("url"), media.get("data")) if isinstance(media, dict) else (media,)
+        if any(isinstance(source, str) and _FETCHED.match(source) for source in sources):
+            message = f"`{attachment.place}` is a URL, which only the `images` plugin fetches: send a data URI."
+            raise RequestError(message, code="image_url_refused", param=attachment.place)
 
 
 def with_stand_ins(messages: list[Message]) -> list[Message]:

@@ -61,7 +61,10 @@ class StandInBackend(Backend):
         script.turn = turn = ctx.generation.turn
         yield _ScriptedLease(ctx.generation, script.deltas, self._held.get(scope, ""))
         self._held[scope] = turn.prompt.text + (turn.reply.raw or "")
-        script.prefill = await self.model.hooks.first("plan_prefill", str, turn=turn, model=self.model)
+
+    async def conclude(self, ctx: RequestContext) -> None:
+        script = self.scripts[ctx]
+        script.prefill = await self.model.hooks.first("plan_prefill", str, turn=script.turn, model=self.model)
 
 
 @dataclass

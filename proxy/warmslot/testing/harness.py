@@ -135,6 +135,7 @@ class Harness(Generic[P]):
         late: list[Exception] = []
         async with pipeline.recorded(ctx, lambda record: None):
             try:
+                await ctx.roster.start(ctx.hooks, request)
                 await pipeline.choose_model(ctx, self._cards)
                 await pipeline.run(ctx, self._backend)
             except Exception as error:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.plugin import Caller, Delta, Prompt, Record, Reply, Request, Turn
+from warmslot.plugin import Caller, Delta, Prompt, Record, Request
 from warmslot_plugins.fair_share import FairShare, FairShareSettings
 
 
@@ -33,9 +33,9 @@ class Queue:
         """On one slot. Returns the requests in the order in which they ran."""
         served = []
         for _ in range(count):
-            request, record, tokens, cached, prompt, _ = self.start()
+            request, record, tokens, cached, _, watch = self.start()
             record.prompt_tokens, record.cached_tokens = tokens + cached, cached
-            self.plugin.turn_ended(Turn(request, prompt, Reply()))
+            watch(Delta(finish_reason="stop"))
             self.plugin.request_ended(record)
             served.append(request)
         return served

@@ -1,17 +1,18 @@
 """The routes that only turn text into tokens or a prompt, and so touch no slot."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from warmslot.api.call import HttpCall
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.openai import Chat
 from warmslot.backends.local.backend import LocalBackend
-from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UnknownTokenError, UpstreamError
 from warmslot.plugin import JSON, Dialect, Request, Route
-from warmslot.prompts.media import PUBLIC_MARKER, Media
+from warmslot.plugin_manager.hook_runner import is_built_in
+from warmslot.prompts.media import PUBLIC_MARKER, Media, refuse_urls
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.media import TAG
 from warmslot.validation.chat import check_prompt, check_size
@@ -34,7 +35,9 @@ async def _tokenize(call: HttpCall) -> Any:
     check_size(content, "content")
     switches = {name: optional(body, name, bool) for name in ("add_special", "parse_special", "with_pieces")}
     given = {name: value for name, value in switches.items() if value is not None}
-    return await _post(call.engine, body, "/tokenize", {"content": content, **given})
+    request = _raw_request(call, body, content)
+    async with call.engine.previewing(request) as backend:
+        return await _post(backend.model, "/tokenize", {"content": request.body["prompt"], **given})
 
 
 async def _detokenize(call: HttpCall) -> Any:
@@ -43,27 +46,30 @@ async def _detokenize(call: HttpCall) -> Any:
     check_size(tokens, "tokens")
     if not all(type(token) is int and 0 <= token < 2**31 for token in tokens):
         raise invalid("tokens", "may hold only token ids")
-    return await _post(call.engine, body, "/detokenize", {"tokens": tokens})
+    async with call.engine.previewing(_raw_request(call, body, tokens)) as backend:
+        return await _post(backend.model, "/detokenize", {"tokens": tokens})
 
 
 async def _apply_template(call: HttpCall) -> Any:
-    """The template's own text. No plugin sees the request."""
+    """The template's own text, with none of the built-in plugins' changes."""
     request = (await call.requests_in(Chat()))[0]
-    async with call.engine.using(request.model) as backend:
+    async with call.engine.previewing(request) as backend:
+        await _apply_rules(request, backend.model)
         return {"prompt": TAG.sub(PUBLIC_MARKER, await backend.model.render(request.body))}
 
 
 async def _count_tokens(call: HttpCall, dialect: Dialect) -> int:
     """The length of the prompt that a request would get, even if the context can't hold it."""
     request = (await call.requests_in(dialect))[0]
-    async with call.engine.using(request.model) as backend:
+    async with call.engine.previewing(request) as backend:
         model = backend.model
-        request.requested_model, request.model = request.model, model.name
         try:
             correction = 0
             if isinstance(backend, LocalBackend):
                 await model.hooks.run("rewrite_request", take_options, request=request, model=model)
                 correction = await _media_correction(backend.model, request)
+            else:
+                await _apply_rules(request, model)
             return await model.count_tokens(request, await model.repaired_prompt(request)) + correction
         except RequestError as error:
             if error.code != "context_length_exceeded":
@@ -71,10 +77,16 @@ async def _count_tokens(call: HttpCall, dialect: Dialect) -> int:
             return int(error.details["n_prompt_tokens"])
 
 
+async def _apply_rules(request: Request, model: ServedModel) -> None:
+    rules = model.hooks.only(lambda plugin: not is_built_in(plugin))
+    await rules.run("rewrite_request", take_options, request=request, model=model)
+
+
 async def _media_correction(model: ServedModel, request: Request) -> int:
     """Our count of new media is a guess. A server that can count a chat without a slot shows how far off it is."""
     if not Media.of(request.body).tags:
         return 0
+    refuse_urls(request)
     ours = await model.count_tokens(request, await model.renderer.own_prompt(request))
     try:
         return int((await model.post("/v1/chat/completions/input_tokens", request.body))["input_tokens"]) - ours
@@ -84,12 +96,16 @@ async def _media_correction(model: ServedModel, request: Request) -> int:
         return 0
 
 
-async def _post(engine: Engine, given: JSON, path: str, body: JSON) -> Any:
-    async with engine.using(optional(given, "model", str)) as backend:
-        try:
-            return await backend.model.post(path, body)
-        except UnknownTokenError:
-            raise RequestError("A token id is not in the model's vocabulary.", code="invalid_value") from None
+def _raw_request(call: HttpCall, given: JSON, prompt: Any) -> Request:
+    """Plugins see what is to be tokenized as the prompt of a raw completion."""
+    return replace(call.origin(), kind="completion", body={"prompt": prompt}, model=optional(given, "model", str, ""))
+
+
+async def _post(model: ServedModel, path: str, body: JSON) -> Any:
+    try:
+        return await model.post(path, body)
+    except UnknownTokenError:
+        raise RequestError("A token id is not in the model's vocabulary.", code="invalid_value") from None
 
 
 ROUTES = [

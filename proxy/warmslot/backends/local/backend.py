@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import contextlib
-import copy
 import functools
 import logging
 import time
@@ -26,9 +25,8 @@ from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.errors import KVCacheFullError, ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.observability.misses import Inquiry, Known, MissAnalyzer, outline
-from warmslot.pipeline.backend import Backend
+from warmslot.pipeline.backend import Backend, Explain
 from warmslot.pipeline.context import Endpoint, RequestContext
-from warmslot.pipeline.generation import Generation
 from warmslot.plugin import JSON, Turn
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prompts.media import Media
@@ -102,12 +100,6 @@ class LocalBackend(Backend):
         size = f"{layout.slots * replicas} slots, {self.model.context} tokens a conversation{source}"
         return f"{size}; {self.launched.capabilities}"
 
-    def with_plugins(self, hooks: HookRunner) -> Self:
-        """A backend on the same servers. Requests that have begun keep the plugins that they began with."""
-        successor = copy.copy(self)
-        successor.model = replace(self.model, hooks=hooks)
-        return successor
-
     async def route(self, ctx: RequestContext) -> Self:
         self._crashes.check(ctx)
         if ctx.endpoint not in self._served:
@@ -129,7 +121,7 @@ class LocalBackend(Backend):
         async with self.slots.lease(job, functools.partial(self._lease, ctx, job)) as lease:
             ctx.record.queued_seconds += time.monotonic() - queued
             await self.model.hooks.run("slot_granted", record=ctx.record, tokens=job.unevaluated)
-            known = self._misses.known(job, lease.plan)
+            ctx.request.state[Known] = self._misses.known(job, lease.plan)
             with self._monitor.watching(lease):
                 try:
                     yield lease
@@ -138,8 +130,38 @@ class LocalBackend(Backend):
                         ctx.record.replica, ctx.record.slot = lease.slot.replica.number, lease.slot.id
                         ctx.record.restored |= lease.restored
         self._crashes.clear(ctx)
-        if ctx.generation and ctx.generation.is_turn:
-            await self._conclude(ctx, ctx.generation, lease, known)
+
+    async def conclude(self, ctx: RequestContext) -> Explain | None:
+        """Learn from a turn, and start on the next one's prefix."""
+        generation = ctx.generation
+        lease = ctx.lease
+        assert generation
+        assert isinstance(lease, SlotLease)
+        turn = generation.turn
+        costs = self.slots.costs
+        costs.observe(turn.reply, lease.job.content)
+        ctx.record.saved_seconds = ctx.record.cached_tokens * costs.prefill.value
+        if not ctx.endpoint.has_prompt:
+            return None
+        inquiry = Inquiry(
+            turn=turn,
+            asked=outline(turn.request),
+            job=lease.job,
+            plan=lease.plan,
+            restored=lease.restored,
+            known=turn.request.state[Known],
+            model=self.model,
+            losses=self._misses.losses,
+            may_quote=ctx.may_quote,
+        )
+        if held := lease.held:
+            turns = self._misses.turns
+            past = turns.add(inquiry.asked, turn.reply, held, lease.slot, inquiry.known.past)
+            is_ours = not lease.slot.job and lease.slot.content is held
+            if is_ours and turn.reply.finish_reason and not generation.stop and costs.capabilities.has(Feature.PINS):
+                plan = functools.partial(plan_slices, generation, held, self.model, self.slots.scheduler)
+                IdlePrefill(self.slots, lease.slot, plan, functools.partial(turns.rewrite, past))
+        return inquiry.miss
 
     async def may_retry(self, ctx: RequestContext, error: RequestError) -> bool:
         generation, length = ctx.generation, error.details.get("n_prompt_tokens")
@@ -286,30 +308,3 @@ class LocalBackend(Backend):
         """The watchdog allows a job the time that its tokens could take."""
         tokens = min(self.launched.batch_tokens, self.model.context)
         return Job(content=CachedPrefix("\0pooling", b"", tokens), no_cache=True, pooling=True)
-
-    async def _conclude(self, ctx: RequestContext, generation: Generation, lease: SlotLease, known: Known) -> None:
-        """Learn from a turn, start on the next one's prefix, and explain its miss."""
-        costs, turn, record, turns = self.slots.costs, generation.turn, ctx.record, self._misses.turns
-        costs.observe(turn.reply, lease.job.content)
-        record.saved_seconds = record.cached_tokens * costs.prefill.value
-        if not ctx.endpoint.has_prompt:
-            return
-        inquiry = Inquiry(
-            turn=turn,
-            asked=outline(turn.request),
-            job=lease.job,
-            plan=lease.plan,
-            restored=lease.restored,
-            known=known,
-            model=self.model,
-            losses=self._misses.losses,
-            may_quote=ctx.may_quote,
-        )
-        if held := lease.held:
-            past = turns.add(inquiry.asked, turn.reply, held, lease.slot, known.past)
-            is_ours = not lease.slot.job and lease.slot.content is held
-            if is_ours and turn.reply.finish_reason and not generation.stop and costs.capabilities.has(Feature.PINS):
-                plan = functools.partial(plan_slices, generation, held, self.model, self.slots.scheduler)
-                IdlePrefill(self.slots, lease.slot, plan, functools.partial(turns.rewrite, past))
-        with contextlib.suppress(RequestError):  # The server may have gone since it answered.
-            record.miss = record.miss or await inquiry.miss()

@@ -50,6 +50,15 @@ class RemoteBackend(Backend):
         """After `route`: those that the request may still try, best first."""
         self._headers: dict[str, str] = {}
 
+    @property
+    def guards_urls(self) -> bool:
+        return self._workers[0].is_warmslot
+
+    def with_plugins(self, hooks: HookRunner) -> Self:
+        successor = super().with_plugins(hooks)
+        successor.model.needs_prompt = hooks.implements(*_PROMPT_HOOKS)
+        return successor
+
     def refresh(self) -> None:
         """Take what the workers now say of the model."""
         for model in (self._for_bare, self._for_warmslot):
@@ -74,8 +83,10 @@ class RemoteBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[Lease]:
+        yield _WorkerLease(self._workers[0], ctx.request, self._headers)
+
+    async def conclude(self, ctx: RequestContext) -> None:
         worker = self._workers[0]
-        yield _WorkerLease(worker, ctx.request, self._headers)
         turn = ctx.generation.turn if ctx.generation and ctx.endpoint.has_prompt else None
         is_idle = not (worker.is_warmslot or worker.in_flight)
         if is_idle and turn and turn.reply.finish_reason and "stopped" not in turn.request.notes:
