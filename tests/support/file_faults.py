@@ -10,6 +10,7 @@ import logging
 import mmap
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -87,6 +88,16 @@ class Rebuild(Writes):
     def check_values(self, database, done):
         assert database.read(OWNER, ["kept"]) in ([], [("kept", 1, b"old")])
         assert database.write(OWNER, "added", 1, b"1")
+
+
+class Clearing(Writes):
+    """What another model stored must stay."""
+
+    CHANGES = ()
+
+    def act(self, folder, done):
+        with contextlib.closing(Database(folder, 2**20)) as database, contextlib.suppress(OSError, sqlite3.Error):
+            database.clear("other")
 
 
 class Verdict:
@@ -183,7 +194,7 @@ def run(step):
 
 def main(scratch, step):
     logging.disable()
-    for store in (Writes, Migration, Rebuild, Verdict, Digest, Records):
+    for store in (Writes, Migration, Rebuild, Clearing, Verdict, Digest, Records):
         cases = 0
         for mode, how in enumerate(MODES):
             for nth in itertools.count(1 + mode % step, step):

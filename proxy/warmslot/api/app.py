@@ -26,6 +26,7 @@ from warmslot.plugin import JSON, Caller, Rights, Route
 from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.instances import PluginSet
+from warmslot.plugin_manager.journal import account
 
 REQUEST_ID = web.RequestKey("request_id", str)
 
@@ -91,6 +92,7 @@ class Api:
             return await route.handler(call)
 
         call.caller = await identify(headers, self.keys, self._hooks or HookRunner({}))
+        account.set(call.caller.scope)
         if route.rights is Rights.ADMIN and not call.caller.admin:
             raise RequestError("This route needs a key with `admin: true`.", status=403, code="admin_required")
         if route.rights is Rights.ADMIN or http.method != "POST":

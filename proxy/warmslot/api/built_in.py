@@ -63,7 +63,7 @@ class BuiltInRoutes(Plugin):
         return self._store(call).get(call.params["id"])
 
     async def _delete_response(self, call: HttpCall) -> JSON:
-        self._store(call).delete(call.params["id"])
+        await self._store(call).delete(call.params["id"], self._engine.forget)
         return {"id": call.params["id"], "object": "response", "deleted": True}
 
     def _store(self, call: Call) -> ResponseStore:

@@ -34,7 +34,7 @@ def list_snapshots(context: typer.Context, config: ConfigOption = None, model: N
 @app.command()
 @reporting
 def clear(context: typer.Context, config: ConfigOption = None, model: NameOption = None) -> None:
-    """Remove the snapshots, and all that plugins have stored. Warmslot must not be running."""
+    """Remove the snapshots, the stored responses, and all that plugins have stored. Warmslot must not be running."""
     removed = sum(_clear(state, model) for state in _state_folders(config or context.obj))
     typer.echo(f"Removed {removed} snapshots, and the remembered replies.")
 

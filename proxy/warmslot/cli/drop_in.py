@@ -6,7 +6,9 @@ import itertools
 import logging
 import os
 import re
+import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +34,7 @@ from warmslot.provision import find_llama_server
 log = logging.getLogger("warmslot.server")
 
 BINARY_VARIABLE = "WARMSLOT_LLAMA_SERVER"
+SAVING_SECONDS = 30
 _NESTED = "WARMSLOT_SERVER_IS_ABOVE"
 _QUESTIONS = {"-h", "--help", "--usage", "--version", "--list-devices", "-cl", "--cache-list", "--completion-bash"}
 
@@ -171,16 +174,29 @@ def _own_state(root: Path, what: str, address: Address) -> Iterator[Path]:
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         known = sorted(mark.parent for mark in root.glob("*/address") if mark.read_text() == str(address))
+        # If the address is free, whoever holds its folder has stopped serving, and is saving its conversations.
+        patience = time.monotonic() + (SAVING_SECONDS if known and _is_free(address) else 0)
         for folder in itertools.chain(known, (root / str(number) for number in itertools.count())):
             folder.mkdir(mode=0o700, exist_ok=True)
             with contextlib.suppress(filelock.Timeout):
-                claim = filelock.FileLock(folder / "claim", mode=0o600).acquire(blocking=False)
+                claim = filelock.FileLock(folder / "claim", mode=0o600).acquire(max(patience - time.monotonic(), 0))
                 break
         (folder / "address").write_text(str(address))
     except OSError as error:
         raise SetupError(f"Can't keep conversations in {root}: {error.strerror}") from None
     with claim:
         yield folder
+
+
+def _is_free(address: Address) -> bool:
+    if not address.port:
+        return False
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        socket.create_server((address.host, address.port), family=family).close()
+    except OSError:
+        return False
+    return True
 
 
 if __name__ == "__main__":

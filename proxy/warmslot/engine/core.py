@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from warmslot.backends.remote.routing import SessionTable
 from warmslot.config_loader import ResolvedConfig
+from warmslot.engine import forgetting
 from warmslot.engine.admission import displaced_by, is_waiting
 from warmslot.engine.deployment import Deployment
 from warmslot.engine.registry import AnyBackend, ModelRegistry
@@ -17,8 +18,10 @@ from warmslot.observability.request_log import RequestLog
 from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Emit, Generation
-from warmslot.plugin import ModelCard, Reply, Request
+from warmslot.plugin import Message, ModelCard, Reply, Request
 from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.plugin_manager.journal import Journal
+from warmslot.plugin_manager.retention import journaled
 from warmslot.tasks import Interrupter, Tasks, until
 from warmslot.usage.quota import quota_refusal
 
@@ -151,6 +154,15 @@ class Engine:
                 task.cancel()
             raise
 
+    async def forget(self, scope: str, messages: Sequence[Message]) -> None:
+        """Delete the scope's cached states that hold these messages."""
+        # A request that has been answered is still to be remembered, by plugins too.
+        settling = [task for ctx, task in self._running.items() if ctx.record.scope == scope and ctx.outcome.done()]
+        if settling:
+            await asyncio.wait(settling, timeout=SETTLE_SECONDS)
+        await forgetting.forget(self.resources.store, self.registry.loader, scope, messages)
+        self.request_log.unquote(scope)
+
     async def _run(self, ctx: RequestContext, named: Deployment) -> None:
         async with pipeline.recorded(ctx, self.request_log.add):
             await ctx.roster.start(ctx.hooks, ctx.request)
@@ -168,7 +180,13 @@ class Engine:
             with self._admitted(chosen, ctx):
                 ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
                 async with self.registry.using(chosen) as backend:
-                    await pipeline.run(ctx, backend)
+                    with journaled(self.resources.database, ctx.request) as journal:
+                        ctx.outcome.add_done_callback(lambda _: self._release(journal, ctx))
+                        await pipeline.run(ctx, backend)
+
+    def _release(self, journal: Journal, ctx: RequestContext) -> None:
+        is_refused = 400 <= ctx.record.status < 499  # At 499 the client has left, and may well come back.
+        self.resources.database.release(journal, keep=not is_refused)
 
     def _hooks_in_use(self) -> Iterator[HookRunner]:
         for ctx in (*self._running, *self._previews):

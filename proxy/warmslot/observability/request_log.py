@@ -29,6 +29,12 @@ class RequestLog:
         level = logging.WARNING if record.status >= 500 else logging.INFO
         log.log(level, "%s", describe(record), extra={"request": record})
 
+    def unquote(self, scope: str) -> None:
+        """Take the text that `log_prompts` has put there out of a scope's records."""
+        for record in self.recent:
+            if record.scope == scope and record.miss:
+                record.miss = record.miss.unquoted()
+
     def add_refusal(self, record: Record) -> None:
         if not any(one.id == record.id for one in self.recent):
             self.refused.append(record)

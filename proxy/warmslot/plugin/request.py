@@ -50,6 +50,12 @@ class Request:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     headers: Mapping[str, str] = field(default_factory=dict)
 
+    stored_conversation: str = ""
+    """In the Responses API, the `id` of its conversation's first request, if any of the conversation is stored.
+
+    Deleting one of its responses erases the values that plugins wrote or found in `storage` for any of its requests.
+    """
+
     notes: JSON = field(default_factory=dict)
     """What the client should be told. It appears in the response's `warmslot` field."""
 

@@ -9,7 +9,8 @@ import orjson
 class Storage(Protocol):
     """JSON values for one plugin and one model, kept apart by scope, and kept across restarts.
 
-    It is a cache with a size limit: the values that were used longest ago go first.
+    It is a cache with a size limit. The scope that holds most loses values first, from the one used longest ago.
+    What is stored for a request that is then refused, from `rewrite_request` on, is dropped.
     """
 
     def get(self, scope: str, key: str) -> Any:

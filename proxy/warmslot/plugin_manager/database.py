@@ -1,163 +1,210 @@
 """The SQLite file behind every plugin's `Storage`."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import logging
 import math
 import sqlite3
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import orjson
 
 from warmslot.plugin import Plugin
 from warmslot.plugin_manager import database_file
-from warmslot.plugin_manager.database_file import FILE_NAME, INSERT, checksum, is_damage
+from warmslot.plugin_manager.database_file import FILE_NAME, is_damage
+from warmslot.plugin_manager.database_table import Owner, Table, Value
+from warmslot.plugin_manager.journal import Journal, Place, account, journal_of
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Owner: TypeAlias = tuple[str, str, str]
-"""A model, a plugin and a scope."""
 
-ROW_OVERHEAD = 200
-TOUCH_SHARE = 1 / 16
-"""A read marks a value as used only once this much of the limit has been written since, as that rewrites its row."""
-MAX_ROWS = 1000
-"""How many rows one call marks or evicts, since streams wait meanwhile. Later calls do the rest."""
-MAX_EXCESS = 1 / 4
-"""How far over its limit that may leave the database."""
 REBUILD_WAIT_SECONDS = 0.05
 
-_OWNED = "model = ? AND plugin = ? AND scope = ?"
-_SIZE = f"ifnull(length(value) + length(key), 0) + {ROW_OVERHEAD}"
-_READ = f"SELECT key, version, value, checksum, used < ?, rowid FROM entries WHERE {_OWNED} AND key IN ({{}})"
-_KEYS_A_READ = 500
+RESPONSES = ":responses"
+"""Stands in a plugin's place for stored responses, which are filed under no model."""
+
+_MODEL = f"""CASE WHEN plugin = '{RESPONSES}' AND json_valid(CAST(value AS TEXT))
+    THEN ifnull(json_extract(CAST(value AS TEXT), '$.response.model'), '') ELSE model END"""
+_LISTED = """(model, plugin, key) IN (
+    SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?)
+)"""
+_MOVE = """INSERT OR REPLACE INTO entries
+    SELECT account, model, plugin, scope, key, version, used + ?, checksum, value FROM old.entries"""
 
 
 class Database:
     """Holds `limit` bytes. It is a cache, so a failing disk loses values and fails no request.
 
-    Age is counted in bytes written, and not by a clock. Opening blocks. Any thread may call the rest.
+    Opening blocks. Any thread may read and write.
     """
 
     def __init__(self, folder: Path | None, limit: int) -> None:
         self._limit = limit
-        self._lock = threading.Lock()
-        self._rebuilding: threading.Thread | None = None
+        self._lock = threading.RLock()
+        self._worker = concurrent.futures.ThreadPoolExecutor(1)
+        self._rebuilding: concurrent.futures.Future[None] | None = None
+        self._is_copying = False
+        self._held: dict[tuple[Owner, str], tuple[Value, Journal | None]] = {}
+        """Values that can be read, but wait to be written: for their request to be accepted, or for a copy to end."""
         self._warned: set[str] = set()
         self.folder = folder
         """None if the values are in memory."""
         self._open(database_file.open_file)
 
+    @property
+    def size(self) -> int:
+        return self._table.size
+
     def close(self) -> None:
-        if self._rebuilding:
-            self._rebuilding.join()
-        self._connection.close()
+        self._worker.shutdown()
+        self._table.connection.close()
 
     def read(self, owner: Owner, keys: Sequence[str]) -> list[tuple[str, int, bytes]]:
-        found, stale = self._attempt(lambda: self._read(owner, keys)) or ([], [])
-        if stale:
-            update = "UPDATE entries SET used = ? WHERE rowid = ?"
-            self._attempt(lambda: self._connection.executemany(update, stale[:MAX_ROWS]))
+        model, plugin, scope = owner
+        with self._lock:
+            held = {key: self._held[owner, key][0] for key in keys if (owner, key) in self._held}
+            others = [key for key in keys if key not in held]
+            found, stale = self._attempt(lambda: self._table.read(owner, others)) or ([], [])
+            if stale and not self._is_copying:
+                self._attempt(lambda: self._table.touch(stale))
+        if self._table.has_met_damage:
+            self._warn(f"A value in {FILE_NAME} is damaged, and is not used")
+        found += [(key, value.version, value.data) for key, value in held.items() if value.data is not None]
+        if journal := journal_of(scope):
+            journal.places.update(Place(model, plugin, key) for key, _, _ in found)
         return found
 
-    def write(self, owner: Owner, key: str, version: int, value: bytes | None) -> bool:
+    def write(self, owner: Owner, key: str, version: int, data: bytes | None) -> bool:
         """None removes the key. Returns whether it was done; if the disk refused, the earlier value stays."""
-        return bool(self._attempt(lambda: self._write(owner, key, version, value)))
+        model, plugin, scope = owner
+        value = Value(version, data, account.get() or scope)
+        if journal := journal_of(scope):
+            journal.places.add(Place(model, plugin, key))
+        return self._put(owner, key, value, journal if journal and journal.is_holding else None)
+
+    def release(self, journal: Journal, *, keep: bool) -> None:
+        """Write or drop what was held back for a request."""
+        journal.is_holding = False
+        self._release(journal, keep=keep)
+
+    async def erase(self, scope: str, places: Collection[Place], *, with_plugins: bool = False) -> None:
+        """Leave no trace of these values in the folder. `with_plugins` adds all that plugins store in the scope.
+
+        Raises OSError or sqlite3.Error, and then nothing is erased.
+        """
+        # Warmslot's own values are under names that start with a colon, as no plugin's can.
+        condition = f"scope = ? AND ({_LISTED} OR ? AND plugin NOT LIKE ':%')"
+        listed = orjson.dumps(list(map(tuple, places))).decode()
+        await asyncio.wrap_future(self._worker.submit(self._copy_without, condition, [scope, listed, with_plugins]))
 
     def clear(self, model: str | None = None) -> None:
-        """Leaves no trace of the values in the folder. Raises OSError or sqlite3.Error."""
-        with self._connection:
-            self._connection.execute("DELETE FROM entries WHERE ? IS NULL OR model = ?", (model, model))
-        self._connection.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
-        self._measure()
-        if self.folder:
-            database_file.remove_damaged(self.folder)
+        """As `erase`, but it blocks. What plugins store for the whole server may be of any model, so it always goes."""
+        self._copy_without(f"?1 IS NULL OR ({_MODEL}) IN (?1, '')", [model])
+
+    async def move_to(self, folder: Path) -> None:
+        """Add the values in memory to those of the folder, and keep all there from now on."""
+        await asyncio.wrap_future(self._worker.submit(self._move_to, folder))
 
     def _open(self, open_file: Callable[[Path], sqlite3.Connection]) -> None:
         try:
-            self._connection = open_file(self.folder) if self.folder else database_file.in_memory()
-            self._measure()
+            self._table = Table(open_file(self.folder) if self.folder else database_file.in_memory(), self._limit)
         except (sqlite3.Error, OSError, UnicodeError) as error:
-            log.warning("Can't use %s in %s (%s). Plugins will remember in memory.", FILE_NAME, self.folder, error)
-            self.folder, self._connection = None, database_file.in_memory()
-            self._measure()
-        with contextlib.suppress(sqlite3.Error), self._connection:
-            self._evict(math.inf)  # The limit may have been lowered.
+            self._warn_unusable(self.folder, error)
+            self.folder = None
+            self._table = Table(database_file.in_memory(), self._limit)
+        with contextlib.suppress(sqlite3.Error), self._table.transaction():
+            self._table.evict(math.inf)  # The limit may have been lowered.
 
-    def _measure(self) -> None:
-        totals = f"SELECT total({_SIZE}), max(CASE WHEN used BETWEEN 0 AND 1e15 THEN used END) FROM entries"
-        size, newest = self._connection.execute(totals).fetchone()
-        self.size, self._clock = int(size), int(newest or 0) + 1
+    def _put(self, owner: Owner, key: str, value: Value, holder: Journal | None) -> bool:
+        with self._lock:
+            if holder or self._is_copying:
+                self._held[owner, key] = value, holder
+                return True
+            self._held.pop((owner, key), None)
+            return bool(self._attempt(lambda: self._table.write(owner, key, value)))
 
-    def _read(self, owner: Owner, keys: Sequence[str]) -> tuple[list[tuple[str, int, bytes]], list[tuple[int, int]]]:
-        found, stale, long_ago = [], [], self._clock - TOUCH_SHARE * self._limit
-        for start in range(0, len(keys), _KEYS_A_READ):
-            some = keys[start : start + _KEYS_A_READ]
-            rows = self._connection.execute(_READ.format(",".join("?" * len(some))), (long_ago, *owner, *some))
-            for name, version, value, stored, is_stale, rowid in rows:
-                key = name.decode(errors="replace") if isinstance(name, bytes) else ""
-                if not isinstance(value, bytes) or stored != checksum(*owner, key, version, value):
-                    self._warn(f"A value in {FILE_NAME} is damaged, and is not used")
-                    continue
-                found.append((key, version, value))
-                if is_stale:
-                    stale.append((self._clock, rowid))
-        return found, stale
+    def _release(self, journal: Journal | None, *, keep: bool = True) -> None:
+        with self._lock:
+            for (owner, key), (value, holder) in list(self._held.items()):
+                if holder is journal:
+                    del self._held[owner, key]
+                    if keep:
+                        self._put(owner, key, value, None)
 
-    def _write(self, owner: Owner, key: str, version: int, value: bytes | None) -> bool:
-        query = f"SELECT rowid, {_SIZE} FROM entries WHERE {_OWNED} AND key = ?"
-        self._delete(self._connection.execute(query, (*owner, key)).fetchall())
-        if value is None or (size := len(value) + len(key) + ROW_OVERHEAD) > self._limit:
-            return value is None
-        self.size += size
-        self._evict()
-        self._clock += size
-        row = (*owner, key, version, self._clock, checksum(*owner, key, version, value), value)
-        self._connection.execute(INSERT, row)
-        return True
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[Path | bytes]:
+        """The values, to be copied without the lock. Reads go on meanwhile, and writes are held."""
+        try:
+            with self._lock:
+                self._is_copying = True
+                self._table.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                source = self.folder / FILE_NAME if self.folder else self._table.connection.serialize()
+            yield source
+        finally:
+            with self._lock:
+                self._is_copying = False
+                self._release(None)
 
-    def _evict(self, most: float = MAX_ROWS) -> None:
-        """One pass, so that it ends even if damage has made the sizes wrong."""
-        oldest, excess = [], self.size - self._limit
-        if excess > 0:
-            with contextlib.closing(self._connection.cursor()) as rows:
-                for rowid, size in rows.execute(f"SELECT rowid, {_SIZE} FROM entries ORDER BY used"):
-                    oldest.append((rowid, size))
-                    excess -= size
-                    if excess <= (0 if len(oldest) < most else MAX_EXCESS * self._limit):
-                        break
-            self._delete(oldest)
+    def _copy_without(self, condition: str, parameters: Sequence[object]) -> None:
+        """Deleting rows would not do: SQLite leaves copies of them in the pages that it has rearranged."""
+        with self._copying() as source, database_file.successor(self.folder) as copy:
+            with database_file.attached(copy, source):
+                copy.execute(f"INSERT INTO entries SELECT * FROM old.entries WHERE NOT ({condition})", parameters)
+            table = Table(copy, self._limit)
+            with self._lock:
+                self._table.connection.close()
+                if self.folder:
+                    try:
+                        copy.close()
+                        database_file.promote(self.folder)
+                    finally:
+                        table.connection = self._table.connection = database_file.connect(self.folder / FILE_NAME)
+                self._table = table
 
-    def _delete(self, rows: list[tuple[int, int]]) -> None:
-        self._connection.executemany("DELETE FROM entries WHERE rowid = ?", [row[:1] for row in rows])
-        self.size -= sum(size for _, size in rows)
+    def _move_to(self, folder: Path) -> None:
+        try:
+            with database_file.closed_on_failure(database_file.open_file(folder)) as file, self._copying() as source:
+                clock = Table(file, self._limit).clock
+                with database_file.attached(file, source):
+                    file.execute(_MOVE, [clock])
+                table = Table(file, self._limit)
+                with table.transaction():
+                    table.evict(math.inf)
+                with self._lock:
+                    self._table.connection.close()
+                    self._table = table
+                    self.folder = folder
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            self._warn_unusable(folder, error)
 
     def _attempt(self, work: Callable[[], T]) -> T | None:
-        """One transaction. None if it failed, or while the file is being rebuilt."""
-        with self._lock:
-            if self._rebuilding and self._rebuilding.is_alive():
-                return None
-            size = self.size
-            try:
-                with self._connection:
-                    return work()
-            except sqlite3.Error as error:
-                self.size = size
-                if self.folder and is_damage(error):
-                    self._rebuilding = threading.Thread(target=self._rebuild, args=[error])
-                    self._rebuilding.start()
-                    self._rebuilding.join(REBUILD_WAIT_SECONDS)
-                else:
-                    self._warn(f"Plugin storage is failing ({error})")
-                return None
+        """One transaction, under the lock. None if it failed, or while the file is being rebuilt."""
+        if self._rebuilding and not self._rebuilding.done():
+            return None
+        try:
+            with self._table.transaction():
+                return work()
+        except sqlite3.Error as error:
+            if self.folder and is_damage(error):
+                self._rebuilding = self._worker.submit(self._rebuild, error)
+                concurrent.futures.wait([self._rebuilding], REBUILD_WAIT_SECONDS)
+            else:
+                self._warn(f"Plugin storage is failing ({error})")
+            return None
 
     def _rebuild(self, cause: Exception) -> None:
-        self._connection.close()
+        self._table.connection.close()
         self._open(lambda folder: database_file.rebuild(folder, cause))
+
+    @staticmethod
+    def _warn_unusable(folder: Path | None, error: Exception) -> None:
+        log.warning("Can't use %s in %s (%s). Plugins will remember in memory.", FILE_NAME, folder, error)
 
     def _warn(self, problem: str) -> None:
         if problem not in self._warned:

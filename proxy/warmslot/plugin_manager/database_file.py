@@ -1,11 +1,11 @@
-"""The plugins' database on disk: format 2, and getting rows out of a file that is older or damaged.
+"""The plugins' database on disk: format 3, and getting rows out of a file that is older or damaged.
 
-Format 1 has each row's size where format 2 has its checksum. These functions block, and raise OSError or sqlite3.Error.
+Format 2 has no `account`. Format 1 also has each row's size where the others have its checksum.
+These functions block, and raise OSError or sqlite3.Error.
 """
 
 import contextlib
 import logging
-import shutil
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +15,9 @@ import xxhash
 
 log = logging.getLogger(__name__)
 
-FILE_NAME = "plugins.v2.sqlite"
+FILE_NAME = "plugins.v3.sqlite"
 FIRST_FILE_NAME = "plugins.v1.sqlite"
+SECOND_FILE_NAME = "plugins.v2.sqlite"
 DAMAGED_NAME = "plugins.damaged"
 _SCRATCH_NAME = "plugins.scratch"
 
@@ -27,17 +28,16 @@ PRAGMA synchronous = OFF;
 PRAGMA journal_mode = WAL;
 PRAGMA secure_delete = FAST;
 PRAGMA cell_size_check = ON;
+PRAGMA temp_store = MEMORY;
 """
 _SCHEMA = """
 CREATE TABLE entries (
-    model TEXT, plugin TEXT, scope TEXT, key TEXT, version INTEGER, used REAL, checksum BLOB, value BLOB,
+    account TEXT, model TEXT, plugin TEXT, scope TEXT, key TEXT, version INTEGER, used REAL, checksum BLOB, value BLOB,
     UNIQUE (model, plugin, scope, key)
 );
-CREATE INDEX by_use ON entries (used);
+CREATE INDEX by_use ON entries (account, scope, used);
 """
-INSERT = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-_PAGE_BYTES = 4096
-_MAX_ROWID = 2**62
+INSERT = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 def checksum(model: str, plugin: str, scope: str, key: str, version: int, value: bytes) -> bytes:
@@ -53,8 +53,18 @@ def is_damage(error: Exception) -> bool:
     return isinstance(error, _DamageError | UnicodeError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in codes
 
 
+def connect(path: Path | None) -> sqlite3.Connection:
+    if path:
+        path.touch(0o600)
+    connection = sqlite3.connect(path.absolute().as_uri() if path else ":memory:", check_same_thread=False, uri=True)
+    connection.text_factory = bytes  # Damaged text may not be UTF-8.
+    with closed_on_failure(connection):
+        connection.executescript(_SETTINGS)
+    return connection
+
+
 def in_memory() -> sqlite3.Connection:
-    connection = _connect(":memory:")
+    connection = connect(None)
     connection.executescript(_SCHEMA)
     return connection
 
@@ -68,45 +78,69 @@ def open_file(folder: Path) -> sqlite3.Connection:
         if not is_damage(error):
             raise
         connection = rebuild(folder, error)
-    if (first := folder / FIRST_FILE_NAME).exists():
-        with _closed_on_failure(connection):
-            _take_over(connection, first, has_checksums=False)
-            _remove(first)
+    with closed_on_failure(connection):
+        for path in (folder / FIRST_FILE_NAME, folder / SECOND_FILE_NAME):
+            if path.exists():
+                _convert(connection, path)
     return connection
 
 
 def rebuild(folder: Path, cause: Exception) -> sqlite3.Connection:
-    """Set the closed file aside, and fill a new one with the rows that are whole."""
-    path, aside = folder / FILE_NAME, folder / DAMAGED_NAME
-    _remove(aside)
-    path.rename(aside)
-    with contextlib.suppress(FileNotFoundError):
-        _wal(path).rename(_wal(aside))
-    with _closed_on_failure(_open_checked(path)) as connection:
-        count = _take_over(connection, aside, has_checksums=True)
-    log.warning("%s was damaged (%s). It is rebuilt with %d values, and kept as %s.", path, cause, count, aside.name)
+    """Set the closed file aside, and fill a new one with the rows that can still be read."""
+    aside = _set_aside(folder / FILE_NAME, cause)
+    with closed_on_failure(_open_checked(folder / FILE_NAME)) as connection:
+        _take_rows(connection, aside)
     return connection
 
 
-def remove_damaged(folder: Path) -> None:
+@contextlib.contextmanager
+def successor(folder: Path | None) -> Iterator[sqlite3.Connection]:
+    """An empty database, for `promote` to put in the file's place. If the block fails, it is removed."""
+    if not folder:
+        yield in_memory()
+        return
+    try:
+        with closed_on_failure(connect(folder / _SCRATCH_NAME)) as connection:
+            connection.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = FULL; {_SCHEMA}")
+            yield connection
+    finally:
+        _remove(folder / _SCRATCH_NAME)
+
+
+def promote(folder: Path) -> None:
+    """Both files must be closed."""
     _remove(folder / DAMAGED_NAME)
+    _wal(folder / FILE_NAME).unlink(missing_ok=True)
+    (folder / _SCRATCH_NAME).replace(folder / FILE_NAME)
+
+
+@contextlib.contextmanager
+def attached(connection: sqlite3.Connection, source: Path | bytes) -> Iterator[None]:
+    """Show a file that nobody writes to, or a serialized database, under the name `old`."""
+    if isinstance(source, Path):
+        connection.execute("ATTACH ? AS old", [f"{source.absolute().as_uri()}?immutable=1"])
+    else:
+        connection.execute("ATTACH ':memory:' AS old")
+        connection.deserialize(source, name="old")
+    with connection:
+        yield
+    connection.execute("DETACH old")
+
+
+@contextlib.contextmanager
+def closed_on_failure(connection: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(connection.close)
+        yield connection
+        on_failure.pop_all()
 
 
 class _DamageError(sqlite3.DatabaseError):
     pass
 
 
-def _connect(path: Path | str) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, check_same_thread=False)
-    connection.text_factory = bytes  # Damaged text may not be UTF-8.
-    with _closed_on_failure(connection):
-        connection.executescript(f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA auto_vacuum = NONE; {_SETTINGS}")
-    return connection
-
-
 def _open_checked(path: Path) -> sqlite3.Connection:
-    path.touch(0o600)
-    with _closed_on_failure(_connect(path)) as connection, contextlib.closing(in_memory()) as model:
+    with closed_on_failure(connect(path)) as connection, contextlib.closing(in_memory()) as model:
         if not _schema_of(connection):
             connection.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
         if _schema_of(connection) != _schema_of(model):
@@ -117,89 +151,53 @@ def _open_checked(path: Path) -> sqlite3.Connection:
 
 
 def _schema_of(connection: sqlite3.Connection) -> list[Any]:
-    return connection.execute("SELECT * FROM sqlite_master ORDER BY name").fetchall()
+    return connection.execute("SELECT name, sql FROM sqlite_master ORDER BY name").fetchall()
 
 
-def _take_over(connection: sqlite3.Connection, source: Path, *, has_checksums: bool) -> int:
-    """The rows are on the disk when this returns. Format 1's times of use only order them, and so can stay."""
+def _convert(connection: sqlite3.Connection, older: Path) -> None:
+    # SQLite reports a read that failed once as damage, so it gets a second try.
+    if _take_rows(connection, older) and (damage := _take_rows(connection, older)):
+        _set_aside(older, damage)
+    _remove(older)
+
+
+def _take_rows(connection: sqlite3.Connection, source: Path) -> Exception | None:
+    """The rows are on the disk when this returns. Returns the damage that ended the reading early, if any."""
+    damage = None
     connection.execute("PRAGMA synchronous = FULL")
-    with _readable_copy(source) as copy, connection:
-        count = connection.executemany(
-            INSERT, filter(None, (_whole(row, has_checksums) for row in _rows(copy)))
-        ).rowcount
-    connection.executescript("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA synchronous = OFF;")
-    return count
-
-
-def _whole(row: list[Any], has_checksums: bool) -> tuple[Any, ...] | None:
-    match row:
-        case [bytes(), bytes(), bytes(), bytes(), int(version), used, stored, bytes(value)]:
-            with contextlib.suppress(UnicodeError):
-                model, plugin, scope, key = (text.decode() for text in row[:4])
-                right = checksum(model, plugin, scope, key, version, value)
-                if stored == right or not has_checksums:
-                    return (
-                        model,
-                        plugin,
-                        scope,
-                        key,
-                        version,
-                        used if isinstance(used, int | float) else 0,
-                        right,
-                        value,
-                    )
-    return None
-
-
-@contextlib.contextmanager
-def _readable_copy(source: Path) -> Iterator[sqlite3.Connection]:
-    """The first page holds only the header and the schema, so a new database's can stand in for a damaged one."""
-    scratch = source.with_name(_SCRATCH_NAME)
-    with contextlib.closing(in_memory()) as empty:
-        model = empty.serialize()
-    first_page = bytearray(model[:_PAGE_BYTES])
-    first_page[18:20] = 2, 2  # It has a write-ahead log.
-    first_page[28:32] = bytes(4)  # With no count of pages, SQLite goes by the file's size.
-    try:
-        scratch.touch(0o600)
-        shutil.copyfile(source, scratch)
-        with scratch.open("r+b") as file:
-            file.write(first_page)
-            file.truncate(max(source.stat().st_size, len(model)))  # The schema's pages must exist.
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(_wal(source), _wal(scratch))
-            shutil.copymode(scratch, _wal(scratch))
-        with contextlib.closing(sqlite3.connect(scratch)) as copy:
-            copy.text_factory = bytes
-            copy.execute("PRAGMA locking_mode = EXCLUSIVE")
-            copy.execute("SELECT * FROM entries LIMIT 0")  # A failure to read that page must not pass for damage.
-            yield copy
-    finally:
-        _remove(scratch)
-
-
-def _rows(connection: sqlite3.Connection) -> Iterator[list[Any]]:
-    """Tries a failed read again, then steps over it by longer and longer strides. `start` only grows, so this ends."""
-    start, stride = 0, 0
-    while start < _MAX_ROWID:
+    with connection:
         try:
-            for rowid, *row in connection.execute("SELECT rowid, * FROM entries WHERE rowid >= ?", (start,)):
-                if rowid >= start:
-                    start, stride = rowid + 1, 0
-                yield row
-            return
+            with contextlib.closing(connect(source)) as old:
+                for row in old.execute("SELECT * FROM entries"):
+                    if whole := _whole(row, has_checksum=source.name != FIRST_FILE_NAME):
+                        connection.execute(INSERT, whole)
         except (sqlite3.Error, UnicodeError) as error:
             if not (is_damage(error) or isinstance(error, sqlite3.DataError)):
                 raise
-        start, stride = start + stride, max(2 * stride, 1)
+            damage = error
+    connection.executescript("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA synchronous = OFF;")
+    return damage
 
 
-@contextlib.contextmanager
-def _closed_on_failure(connection: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(connection.close)
-        yield connection
-        on_failure.pop_all()
+def _whole(row: tuple[Any, ...], *, has_checksum: bool) -> tuple[Any, ...] | None:
+    """A row of any format, in the present one. Its scope stands in for its account, which it may lack."""
+    match row[-8:]:
+        case [bytes(), bytes(), bytes(), bytes(), int(version), int() | float() as used, stored, bytes(value)]:
+            model, plugin, scope, key = (text.decode(errors="replace") for text in row[-8:-4])
+            right = checksum(model, plugin, scope, key, version, value)
+            if stored == right or not has_checksum:
+                return scope, model, plugin, scope, key, version, used, right, value
+    return None
+
+
+def _set_aside(path: Path, cause: Exception) -> Path:
+    aside = path.with_name(DAMAGED_NAME)
+    _remove(aside)
+    path.rename(aside)
+    with contextlib.suppress(FileNotFoundError):
+        _wal(path).rename(_wal(aside))
+    log.warning("%s is damaged (%s), and is set aside as %s. What can be read of it is kept.", path, cause, aside.name)
+    return aside
 
 
 def _wal(path: Path) -> Path:

@@ -1,9 +1,12 @@
 """Which snapshots are worth their bytes. No I/O, and time is an argument."""
 
 import enum
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from warmslot.scheduler.state import Snapshot
+from warmslot.shares import Shares
 
 TYPICAL_PAUSE_SECONDS = 120
 
@@ -54,3 +57,22 @@ class StoredSnapshot(Snapshot):
         # A branch point that several conversations share has no key.
         key = self.content.conversation_key
         return not self.is_branch or (bool(key) and key == later.content.conversation_key)
+
+
+def eviction_order(snapshots: Sequence[StoredSnapshot], now: float) -> Iterator[StoredSnapshot]:
+    """The stale ones, and then the least valuable: of the scope that holds most, if any holds much."""
+    yield from sorted((one for one in snapshots if one.is_stale), key=lambda one: one.used)
+    rest = dict.fromkeys(
+        sorted((one for one in snapshots if not one.is_stale), key=lambda one: (one.value(now), one.used))
+    )
+    shares = Shares(sum(one.size for one in rest))
+    owned: defaultdict[str, list[StoredSnapshot]] = defaultdict(list)
+    for snapshot in reversed(rest):
+        shares.add(snapshot.content.owner, snapshot.size)
+        owned[snapshot.content.owner].append(snapshot)
+    while (owner := shares.largest()) is not None:
+        snapshot = owned[owner].pop()
+        shares.add(owner, -snapshot.size)
+        del rest[snapshot]
+        yield snapshot
+    yield from rest

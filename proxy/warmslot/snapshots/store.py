@@ -15,7 +15,7 @@ from warmslot.scheduler.prefix import PrefixIndex, Selector
 from warmslot.scheduler.state import Snapshot
 from warmslot.snapshots.disk import DiskTier
 from warmslot.snapshots.files import SnapshotFiles
-from warmslot.snapshots.retention import StoredSnapshot, Tier
+from warmslot.snapshots.retention import StoredSnapshot, Tier, eviction_order
 from warmslot.tasks import Tasks, give_way
 
 log = logging.getLogger(__name__)
@@ -46,14 +46,24 @@ class SnapshotStore:
         self._tasks = Tasks()
 
     async def open(self) -> None:
+        if self.files.disk:
+            await self.open_disk(self.files.disk, self.limits[Tier.DISK])
+        self._tasks.spawn(self._sweep())
+
+    async def open_disk(self, disk: DiskTier, limit: int) -> None:
+        """A store that began with no disk may be given one later."""
         try:
-            for snapshot in await asyncio.to_thread(self.files.disk.open) if self.files.disk else ():
-                self._add(snapshot)
+            found = await asyncio.to_thread(disk.open)
         except OSError as error:
             log.warning("Snapshots will be kept in memory only: %s", error)
-            self.files.disk, self.limits[Tier.DISK] = None, 0
+            self.files.disk = None
+            self.limits[Tier.DISK] = 0
+            return
+        self.files.disk = disk
+        self.limits[Tier.DISK] = limit
+        for snapshot in found:
+            self._add(snapshot)
         self._trim(Tier.DISK)
-        self._tasks.spawn(self._sweep())
 
     async def close(self) -> None:
         await self._flush(lambda snapshot: True)
@@ -236,11 +246,11 @@ class SnapshotStore:
         return [one for one in self.snapshots if one.tier is tier and not self._is_busy(one)]
 
     def _evict(self, spare: list[StoredSnapshot], size: float) -> None:
-        now = time.monotonic()
-        for snapshot in sorted(spare, key=lambda snapshot: (snapshot.value(now), snapshot.used)):
-            if size > 0:
-                size -= snapshot.size
-                self.discard(snapshot)
+        for snapshot in eviction_order(spare, time.monotonic()):
+            if size <= 0:
+                break
+            size -= snapshot.size
+            self.discard(snapshot)
 
     async def _finish(self, snapshot: StoredSnapshot, committed: Stamp) -> None:
         try:

@@ -83,13 +83,11 @@ class UsageStore:
 
 
 @contextlib.asynccontextmanager
-async def kept_usage(state: Path | None) -> AsyncIterator[Usage]:
-    """The totals so far, which are saved as they change, and at the end of the block."""
-    if not state:
-        yield Usage()
-        return
-    store, is_ending = UsageStore(state), asyncio.Event()
-    usage = await asyncio.to_thread(store.read)
+async def kept_usage(state: Path, usage: Usage, known: Usage) -> AsyncIterator[None]:
+    """Add the folder's totals to `usage`, which has `known` of them already. Save it as it changes, and at the end."""
+    store = UsageStore(state)
+    is_ending = asyncio.Event()
+    usage.catch_up(known, await asyncio.to_thread(store.read))
 
     async def keep_saving() -> None:
         while not is_ending.is_set():
@@ -100,7 +98,7 @@ async def kept_usage(state: Path | None) -> AsyncIterator[Usage]:
 
     saving = asyncio.create_task(keep_saving())
     try:
-        yield usage
+        yield
     finally:
         is_ending.set()
         await saving

@@ -39,6 +39,14 @@ class Usage:
         self.unsaved.add(day)
         return True
 
+    def catch_up(self, before: "Usage", after: "Usage") -> None:
+        """Add what another process has counted between two readings of its totals."""
+        for day, names in after.days.items():
+            for name, models in names.items():
+                for model, counts in models.items():
+                    self.days[day][name][model].update(counts - before.days[day][name][model])
+        self.unsaved |= after.unsaved
+
     def tokens_today(self, name: str, now: float) -> int:
         """What `tokens_per_day` limits. Reused tokens cost next to nothing, and are left out."""
         models = self.days.get(day_of(now), empty_day())[name]

@@ -176,7 +176,7 @@ def test_a_response_too_large_to_store_says_so_and_a_broken_chain_is_refused():
     assert (large["store"], list(large["warmslot"]), first["store"]) == (False, ["not_stored"], True)
     second = respond(input="b", previous_response_id=first["id"])
     assert [message["content"] for message in asyncio.run(kept.history(second["id"]))] == ["a", "OK", "b", "OK"]
-    kept.delete(first["id"])
+    kept.database.clear()
     with pytest.raises(RequestError, match="forgotten"):
         asyncio.run(kept.history(second["id"]))
 

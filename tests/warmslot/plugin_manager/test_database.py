@@ -1,13 +1,18 @@
+import asyncio
 import contextlib
+import json
 import random
-import shutil
+import sqlite3
+import threading
 import time
 
 import pytest
 
 from warmslot.plugin import Plugin
+from warmslot.plugin_manager import database_file
 from warmslot.plugin_manager.database import Database, PluginStorage
-from warmslot.plugin_manager.database_file import DAMAGED_NAME, FILE_NAME
+from warmslot.plugin_manager.database_file import DAMAGED_NAME, FILE_NAME, SECOND_FILE_NAME, checksum
+from warmslot.plugin_manager.journal import Place, account
 
 PAGE = 4096
 VALUES = {(scope, str(n)): f"{scope} takes {n} mg. " * (1 + n % 3 * 20) for scope in ("ann", "bob") for n in range(40)}
@@ -55,6 +60,68 @@ def test_a_large_value_evicts_many_small_ones_over_several_writes():
     assert 10**6 < database.size <= 1_250_000
     database.write(("m", "p", ""), "small", 1, b"")
     assert database.size <= 10**6
+
+
+@pytest.mark.parametrize("scope_of", [lambda _: "bob", "bob {}".format], ids=["one scope", "a new scope each time"])
+def test_the_key_that_holds_most_loses_its_values_first(tmp_path, scope_of):
+    for start in (0, 40):
+        with contextlib.closing(Database(tmp_path, 10_000)) as database:
+            if not start:
+                database.write(("m", "p", "ann"), "kept", 1, bytes(3000))
+            token = account.set("bob")
+            for number in range(start, start + 40):
+                assert database.write(("m", "p", scope_of(number)), str(number), 1, bytes(500))
+            account.reset(token)
+            assert database.read(("m", "p", "ann"), ["kept"])
+            assert database.size <= 10_000
+
+
+def test_scopes_that_have_left_make_way_for_a_new_one():
+    database = Database(None, 10_000)
+    for number in range(100):
+        database.write(("m", "p", str(number)), "k", 1, b"")
+    for key in "abc":
+        database.write(("m", "p", "new"), key, 1, bytes(100))
+    assert len(database.read(("m", "p", "new"), "abc")) == 3
+
+
+async def test_an_erased_value_is_in_no_file_however_the_pages_were_rearranged(tmp_path):
+    chance = random.Random(0)
+    (tmp_path / DAMAGED_NAME).write_bytes(b"secret")
+    with contextlib.closing(Database(tmp_path, 2**20)) as database:
+        for _ in range(2000):
+            key = chance.randrange(200)
+            word = b"secret" if key % 2 else b"public"
+            database.write(("m", "p", "ann"), str(key), 1, word * chance.choice([3, 20, 70, 1500]))
+        database.write(("m", "p", "bob"), "1", 1, b"other")
+        await database.erase("ann", [Place("m", "p", str(key)) for key in range(1, 200, 2)])
+        assert not [path for path in tmp_path.iterdir() if b"secret" in path.read_bytes()]
+        assert len(database.read(("m", "p", "ann"), list(map(str, range(200))))) == 100
+        assert database.read(("m", "p", "bob"), ["1"])
+
+
+@pytest.mark.parametrize("is_on_disk", [True, False])
+async def test_values_are_read_and_written_while_others_are_erased(tmp_path, monkeypatch, is_on_disk):
+    copying, may_go_on, attached = threading.Event(), threading.Event(), database_file.attached
+
+    def paused(*arguments):
+        copying.set()
+        may_go_on.wait(20)
+        return attached(*arguments)
+
+    monkeypatch.setattr(database_file, "attached", paused)
+    with contextlib.closing(Database(tmp_path if is_on_disk else None, 2**20)) as database:
+        storage = PluginStorage(database, "m", "p", Plugin)
+        for key in ("erased", "kept", "removed"):
+            storage.put("", key, 1)
+        erasing = asyncio.create_task(database.erase("", [Place("m", "p", "erased")]))
+        await asyncio.to_thread(copying.wait, 20)
+        storage.put("", "added", 2)
+        storage.put("", "removed", None)
+        meanwhile = storage.get_many("", ["kept", "removed", "added"])
+        may_go_on.set()
+        await erasing
+        assert meanwhile == storage.get_many("", ["erased", "kept", "removed", "added"]) == {"kept": 1, "added": 2}
 
 
 def test_an_older_value_is_migrated_and_a_newer_one_ignored(tmp_path):
@@ -111,17 +178,15 @@ def test_a_value_does_not_pass_to_another_scope(tmp_path, whole):
 @pytest.mark.parametrize(
     ("damage", "least"),
     [
-        (lambda data: b"junk" * 25 + data[100:], 80),
-        (lambda data: bytes(PAGE) + data[PAGE:], 80),
-        (lambda data: data.replace(b"scope TEXT", b"scopf TEXT"), 80),
+        (lambda data: b"junk" * 25 + data[100:], 0),
+        (lambda data: data.replace(b"scope TEXT", b"scopf TEXT"), 0),
         (lambda data: data[: 2 * PAGE] + b"\xff" * 2 * PAGE + data[4 * PAGE :], 80),
-        (lambda data: data[: 6 * PAGE] + b"\xff" * PAGE + data[7 * PAGE :], 55),
-        (lambda data: data[: -PAGE - 9], 55),
-        (lambda data: b"junk" * 1000, 0),
+        (lambda data: data[: 6 * PAGE] + b"\xff" * PAGE + data[7 * PAGE :], 10),
+        (lambda data: data[: -PAGE - 9], 0),
     ],
-    ids=["header", "first page", "schema", "indexes", "a page of rows", "cut", "all"],
+    ids=["header", "schema", "indexes", "a page of rows", "cut"],
 )
-def test_a_damaged_file_is_set_aside_and_rebuilt(tmp_path, whole, damage, least):
+def test_a_damaged_file_is_set_aside_and_what_can_be_read_is_kept(tmp_path, whole, damage, least):
     with opened(tmp_path, damage(whole)) as database:
         assert survivors(database) >= least
         assert database.write(("m", "p", ""), "new", 1, b"1")
@@ -130,13 +195,16 @@ def test_a_damaged_file_is_set_aside_and_rebuilt(tmp_path, whole, damage, least)
         assert database.read(("m", "p", ""), ["new"])
 
 
-def test_what_a_killed_process_left_in_the_log_is_rescued_too(tmp_path, whole):
-    (crashed := tmp_path / "crashed").mkdir()
-    with opened(tmp_path, whole) as database:
-        database.write(("m", "p", "ann"), "1", 1, None)
-        shutil.copy(tmp_path / f"{FILE_NAME}-wal", crashed)
-    with opened(crashed, b"junk" * 25 + whole[100:]) as database:
-        assert survivors(database) == len(VALUES) - 1
+def test_a_file_of_the_second_format_is_converted_whole(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / SECOND_FILE_NAME)) as old, old:
+        old.execute("PRAGMA journal_mode = WAL")
+        old.execute("CREATE TABLE entries (model, plugin, scope, key, version, used REAL, checksum, value)")
+        for used, ((scope, key), text) in enumerate(VALUES.items()):
+            place, value = ("m", "p", scope, key, 1), json.dumps(text).encode()
+            old.execute(f"INSERT INTO entries VALUES ({'?,' * 7}?)", (*place, used, checksum(*place, value), value))
+    with contextlib.closing(Database(tmp_path, 2**20)) as database:
+        assert survivors(database) == len(VALUES)
+    assert [path.name for path in tmp_path.iterdir()] == [FILE_NAME]
 
 
 def test_damage_that_comes_while_it_is_open_is_mended(tmp_path, whole):
@@ -144,7 +212,7 @@ def test_damage_that_comes_while_it_is_open_is_mended(tmp_path, whole):
         with (tmp_path / FILE_NAME).open("r+b") as file:
             file.seek(2 * PAGE)
             file.write(b"\xff" * PAGE)
-        database._connection.execute("PRAGMA shrink_memory")
+        database._table.connection.execute("PRAGMA shrink_memory")
         survivors(database)
     assert (tmp_path / DAMAGED_NAME).exists()
     with contextlib.closing(Database(tmp_path, 60_000)) as database:

@@ -14,7 +14,7 @@ from warmslot.scheduler.prefix import CachedPrefix, Point
 from warmslot.snapshots import files
 from warmslot.snapshots import store as module
 from warmslot.snapshots.disk import DiskTier
-from warmslot.snapshots.retention import StoredSnapshot, Tier
+from warmslot.snapshots.retention import StoredSnapshot, Tier, eviction_order
 from warmslot.snapshots.store import SnapshotStore
 
 
@@ -196,3 +196,12 @@ async def test_files_are_removed_and_described_off_the_event_loop(open_store, mo
     store.discard(await save(store, "a"))
     await store.close()
     assert (len(threads), threading.current_thread() in threads) == (2, False)
+
+
+def test_the_scope_that_holds_most_loses_its_snapshots_first():
+    def owned(scope, seconds):
+        content = CachedPrefix(scope, b"text", 1)
+        return StoredSnapshot(content, model="m", fingerprint="f", size=100, seconds=seconds, used=0)
+
+    ann, bobs = owned("ann", 1), [owned("bob", seconds) for seconds in (7, 5, 6)]
+    assert list(eviction_order([ann, *bobs], now=0))[:2] == [bobs[1], bobs[2]]

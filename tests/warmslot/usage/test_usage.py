@@ -95,20 +95,20 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 async def test_damage_to_either_copy_loses_nothing_and_is_mended(tmp_path, damage):
-    async with kept_usage(tmp_path) as usage:
+    async with kept_usage(tmp_path, usage := Usage(), Usage()):
         expected = rows(filled(usage))
     for copy in "ab":
         DAMAGE[damage](tmp_path / FOLDER / f"{TODAY}.{copy}")
-        async with kept_usage(tmp_path) as usage:
+        async with kept_usage(tmp_path, usage := Usage(), Usage()):
             assert rows(usage) == expected
 
 
 async def test_damage_to_both_copies_loses_that_line_and_is_reported(tmp_path, caplog):
-    async with kept_usage(tmp_path) as usage:
+    async with kept_usage(tmp_path, usage := Usage(), Usage()):
         expected = rows(filled(usage))
     for copy in "ab":
         DAMAGE["a changed digit"](tmp_path / FOLDER / f"{TODAY}.{copy}")
-    async with kept_usage(tmp_path) as usage:
+    async with kept_usage(tmp_path, usage := Usage(), Usage()):
         assert rows(usage) == expected[1:]
     assert "is damaged" in caplog.text
     assert b":940" in (tmp_path / FOLDER / f"{TODAY}.a.damaged").read_bytes()

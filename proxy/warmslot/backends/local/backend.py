@@ -86,6 +86,7 @@ class LocalBackend(Backend):
             )
         )
         self._misses = MissAnalyzer(slots.scheduler, store, launched.fingerprint)
+        self.past_turns = self._misses.turns
         self._crashes = CrashTracker()
         self._served = {Endpoint.CHAT, Endpoint.COMPLETION} if launched.capabilities.generates else set()
         # Progress is reported for each batch. Without it, a whole prompt passes in silence.
@@ -155,7 +156,7 @@ class LocalBackend(Backend):
             may_quote=ctx.may_quote,
         )
         if held := lease.held:
-            turns = self._misses.turns
+            turns = self.past_turns
             past = turns.add(inquiry.asked, turn.reply, held, lease.slot, inquiry.known.past)
             is_ours = not lease.slot.job and lease.slot.content is held
             if is_ours and turn.reply.finish_reason and not generation.stop and costs.capabilities.has(Feature.PINS):

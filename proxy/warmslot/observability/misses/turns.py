@@ -8,8 +8,9 @@ import orjson
 
 from warmslot.plugin import JSON, Message, Reply, Request
 from warmslot.prompts.media import Media
-from warmslot.scheduler.prefix import CachedPrefix, Point, PrefixIndex
+from warmslot.scheduler.prefix import CachedPrefix, Point, PrefixIndex, Selector
 from warmslot.scheduler.state import Slot
+from warmslot.shares import Shares
 
 MAX_BYTES = 32 * 1024**2
 MAX_CHECKPOINTS = 128
@@ -60,11 +61,15 @@ def _dropped(past: PastTurn, content: CachedPrefix) -> tuple[Point, ...]:
 
 
 class PastTurns:
-    """The oldest go first. A turn also goes when its conversation has gone on, as the next one holds all its text."""
+    """The oldest go first, of the scope that holds most if any holds much.
+
+    A turn also goes when its conversation has gone on, as the next one holds all its text.
+    """
 
     def __init__(self) -> None:
         self._index = PrefixIndex[PastTurn]()
         self._sizes: dict[PastTurn, int] = {}
+        self._shares = Shares(MAX_BYTES)
         self.size = 0
 
     def __iter__(self) -> Iterator[PastTurn]:
@@ -99,14 +104,23 @@ class PastTurns:
         if (past := self.behind(content)) and len(content.text) >= past.content.history_length:
             past.fate = fate
 
+    def remove(self, which: Selector) -> None:
+        for past in list(self._sizes):
+            if which(past.content):
+                self._remove(past)
+
     def _put(self, past: PastTurn) -> None:
         self._sizes[past] = size = _OVERHEAD_BYTES + len(past.content.text) + len(past.encoded)
         self._index.put(past, past.content)
+        self._shares.add(past.content.owner, size)
         self.size += size
         while self.size > MAX_BYTES:
-            self._remove(next(iter(self._sizes)))
+            owner = self._shares.largest()
+            self._remove(next(one for one in self._sizes if owner in (None, one.content.owner)))
 
     def _remove(self, past: PastTurn) -> bool:
-        self.size -= (size := self._sizes.pop(past, 0))
+        size = self._sizes.pop(past, 0)
+        self.size -= size
+        self._shares.add(past.content.owner, -size)
         self._index.put(past, None)
         return bool(size)

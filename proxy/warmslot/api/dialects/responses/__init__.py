@@ -49,6 +49,9 @@ class Responses(BlockDialect):
         history.add_all(request.input)
         replace_unreadable(history.messages, origin)
         self._question = orjson.dumps(history.messages) if request.store else b""
+        if request.store and not self._store.conversation:
+            self._store.conversation = origin.id
+        origin.stored_conversation = self._store.conversation
         instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
         if body.get("input") is None and not self._earlier:
             raise invalid("input", "is required")

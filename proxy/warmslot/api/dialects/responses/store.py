@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable
+import sqlite3
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import orjson
 
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Message
-from warmslot.plugin_manager.database import Database
+from warmslot.plugin_manager.database import RESPONSES, Database
+from warmslot.plugin_manager.journal import Place
+from warmslot.plugin_manager.retention import erase_conversation
 from warmslot.validation.chat import MAX_MESSAGES
 from warmslot.validation.fields import invalid
 
 VERSION = 1
 LARGEST_SHARE = 8
 """One response may take this part of the database, so that it can't push all else out."""
-_OWNER = ":responses"
 _UNWRITABLE = "The database in `state_dir` can't be written to. Its disk may be full."
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_[0-9]+")
 
@@ -34,25 +36,32 @@ class ResponseStore:
     hold: Callable[[int], None] = lambda size: None
     """Told of the bytes that are read for a request, as those take memory just as its body does."""
 
+    conversation: str = ""
+    """The call's `Request.stored_conversation`."""
+
     _read_bytes: int = 0
 
     def put(self, response: JSON, question: bytes, answer: list[Message]) -> str | None:
         """`question` is the JSON of the new input messages. Returns why the response was not stored, if it was not."""
-        value = orjson.dumps({"response": response, "question": orjson.Fragment(question), "answer": answer})
+        entry = {"response": response, "question": orjson.Fragment(question), "answer": answer}
+        value = orjson.dumps(entry | {"conversation": self.conversation})
         if len(value) > self.database_limit // LARGEST_SHARE:
             return "The input is too large for `cache.plugins`."
         return None if self.database.write(self._owner, response["id"], VERSION, value) else _UNWRITABLE
 
     def get(self, identity: str) -> JSON:
-        if not (entry := self._read(identity)):
-            raise RequestError(f"There is no response {identity[:100]!r}.", status=404, code="response_not_found")
-        response: JSON = entry["response"]
+        response: JSON = self._entry(identity)["response"]
         return response
 
-    def delete(self, identity: str) -> None:
-        self.get(identity)
-        if not self.database.write(self._owner, identity, VERSION, None):
-            raise RequestError(f"It was not deleted. {_UNWRITABLE}", status=503, code="storage_failed", retry_after=5)
+    async def delete(self, identity: str, forget: Callable[[str, list[Message]], Awaitable[None]]) -> None:
+        """`forget` drops the cached states that hold messages. The response goes last, so that a retry can find it."""
+        entry = self._entry(identity)
+        try:
+            await forget(self.scope, entry["question"] + entry["answer"])
+            await erase_conversation(self.database, self.scope, _conversation_of(entry), Place("", RESPONSES, identity))
+        except (OSError, sqlite3.Error):
+            message = f"It was not deleted. {_UNWRITABLE}"
+            raise RequestError(message, status=503, code="storage_failed", retry_after=5) from None
 
     def item(self, identity: str, param: str) -> JSON:
         """An output item. Its id holds its response's."""
@@ -72,6 +81,7 @@ class ResponseStore:
         while identity:
             if not (entry := self._read(identity)):
                 raise _forgotten(last, "was not stored, or has been forgotten")
+            self.conversation = _conversation_of(entry)
             turns.append(entry["question"] + entry["answer"])
             self._count(len(orjson.dumps(turns[-1])), too_long)
             if (messages := messages + max(len(turns[-1]), 1)) > MAX_MESSAGES:
@@ -82,13 +92,18 @@ class ResponseStore:
 
     @property
     def _owner(self) -> tuple[str, str, str]:
-        return "", _OWNER, self.scope
+        return "", RESPONSES, self.scope
 
     def _count(self, size: int, refusal: RequestError) -> None:
         self._read_bytes += size
         if self._read_bytes > self.history_limit:
             raise refusal
         self.hold(size)
+
+    def _entry(self, identity: str) -> JSON:
+        if entry := self._read(identity):
+            return entry
+        raise RequestError(f"There is no response {identity[:100]!r}.", status=404, code="response_not_found")
 
     def _read(self, identity: str) -> JSON | None:
         """A value from the first release had no checksum when it was written, so its shape is checked too."""
@@ -102,6 +117,11 @@ class ResponseStore:
                     } if version == VERSION:
                         return dict(entry)
         return None
+
+
+def _conversation_of(entry: JSON) -> str:
+    """Releases before 0.2.0 noted none."""
+    return str(entry.get("conversation") or entry["response"].get("id"))
 
 
 def _forgotten(identity: str, problem: str) -> RequestError:
