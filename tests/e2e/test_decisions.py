@@ -59,9 +59,9 @@ def test_another_model_refuses_and_keeps_its_conversations(warmslot, model, caus
     ("change", "problem"),
     [
         ({"state": None}, "`state` is required"),
-        ({"state": "a" * 2**22}, "`state` has"),
+        ({"state": "a" * 2**23}, "`state` has"),
         ({"questions": []}, "`questions` must be an object"),
-        ({"questions": dict.fromkeys(map(str, range(257)))}, "from 1 to 256"),
+        ({"questions": dict.fromkeys(map(str, range(257)))}, "limit is 256"),
         ({"questions": {"a": {"type": "essay", "instructions": "Why?"}}}, "must be one of"),
     ],
     ids=["no-state", "long-state", "array", "many", "type"],

@@ -11,8 +11,8 @@ from warmslot.api.uploads import UPLOAD
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.tasks import give_way
-from warmslot.validation.fields import MAX_DEPTH, invalid, is_too_deep
-from warmslot.validation.json_size import JsonSize
+from warmslot.validation.fields import invalid
+from warmslot.validation.json_size import MAX_DEPTH, JsonSize, is_too_deep
 
 PIECE_BYTES = 256 * 1024
 """A body is measured in pieces of this size, and other streams go on between them."""

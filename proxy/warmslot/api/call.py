@@ -14,9 +14,9 @@ from warmslot.api.uploads import UPLOAD
 from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Caller, Dialect, ModelCard, Record, Request, Rights, Route
-from warmslot.validation.chat import check_infill
-from warmslot.validation.choices import MAX_COPIED_BYTES, fan_out
-from warmslot.validation.fields import optional
+from warmslot.tasks import compute
+from warmslot.validation.choices import MAX_COPIED_BYTES, fan_out, is_slow_to_check
+from warmslot.validation.generation import Delivery
 
 
 @dataclass
@@ -90,26 +90,35 @@ class HttpCall:
             notes={"route": self.http.path[:100]},
         )
 
-    async def requests_in(self, dialect: Dialect) -> list[Request]:
-        body, origin, upload = await dialect.read(self), self.origin(), self.http[UPLOAD]
+    async def requests_in(self, dialect: Dialect, body: JSON | None = None) -> list[Request]:
+        """`body` is what the dialect has read, if it has."""
+        if body is None:
+            body = await dialect.read(self)
+        origin = self.origin()
+        upload = self.http[UPLOAD]
         if isinstance(dialect, BuiltInDialect):
-            requests = await upload.work(parse, dialect, body, origin)
+            body = await upload.work(dialect.parse, body, origin)
         else:  # A plugin's own code may count on running in the event loop.
-            requests = await upload.work(_requests, dialect, dialect.parse(body, origin), origin)
-        upload.hold(min(upload.held * (len(requests) - 1), MAX_COPIED_BYTES))
+            body = dialect.parse(body, origin)
+        if is_slow_to_check(body):
+            requests = await compute(requests_of, dialect, body, origin)
+        else:
+            requests = await upload.work(requests_of, dialect, body, origin)
+        if len(requests) > 1:
+            upload.hold(min(upload.held * (len(requests) - 1), MAX_COPIED_BYTES))
         return requests
 
 
 def parse(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
-    return _requests(dialect, dialect.parse(body, origin), origin)
+    return requests_of(dialect, dialect.parse(body, origin), origin)
 
 
-def _requests(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
-    origin.model = optional(body, "model", str, origin.model)
-    dialect.streaming = optional(body, "stream", bool, dialect.streaming)
-    for name in ("model", "stream", "stream_options"):
-        body.pop(name, None)
-    if dialect.infill:
-        check_infill(body)
-    dialect.requests = requests = fan_out(body, origin)
+def requests_of(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
+    """`body` is what the dialect has parsed."""
+    delivery = Delivery.read({name: body.pop(name) for name in Delivery.model_fields if name in body})
+    if delivery.model is not None:
+        origin.model = delivery.model
+    if delivery.stream is not None:
+        dialect.streaming = delivery.stream
+    dialect.requests = requests = fan_out(body, origin, is_infill=dialect.infill)
     return requests

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from aiohttp import web
 
-from warmslot.api.call import HttpCall, parse
+from warmslot.api.call import HttpCall
 from warmslot.api.responses import as_request_error
 from warmslot.pipeline.context import Endpoint
 from warmslot.pipeline.generation import Emit
@@ -29,7 +29,7 @@ async def generate(call: HttpCall, dialect: Dialect) -> Any:
     body = await dialect.read(call)
     if (direct := await dialect.answer_directly(body, call)) is not None:
         return direct
-    requests = parse(dialect, body, call.origin())
+    requests = await call.requests_in(dialect, body)
     if dialect.streaming:
         return await Stream(dialect, answer).send(call.http)
     return dialect.whole(await _all(answer(request, None) for request in requests))

@@ -1,123 +1,188 @@
-"""The shape that the pipeline may count on."""
+"""The body of a chat, in the shape that the pipeline may count on."""
 
-from typing import Any
+import abc
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from warmslot.llamacpp import wrapper
-from warmslot.plugin import JSON
-from warmslot.validation.fields import MAX_DEPTH, expect, holds_deep_json, invalid, objects, optional
+from warmslot.plugin import JSON, Typed
+from warmslot.validation.fields import ByShape, ByType, CountOrNone, Size, at_most, invalid
+from warmslot.validation.generation import Generation, Logprobs, Word
+from warmslot.validation.json_size import MAX_DEPTH, holds_deep_json
+from warmslot.validation.options import MAX_TOOLS
 
 MAX_MESSAGES = 10_000
 MAX_PARTS = 1_000
-MAX_TOOLS = 1_000
-MAX_TEXT = 4 * 1024**2
-"""Tokenizing takes 50 bytes of the server's memory a character."""
-_TEXT_FIELDS = frozenset({"name", "tool_call_id", "reasoning_content"})
-_VIDEO_TYPES = ("input_video", "video_url")
-PART_TYPES = ("text", "image_url", "input_audio", *_VIDEO_TYPES, "file")
+MAX_VARIABLES = 4 * 1024**2
+PART_TYPES = ("text", "image_url", "input_audio", "input_video", "video_url", "file")
+
+_RESERVED_VARIABLES = ("messages", "tools", "bos_token", "eos_token", wrapper.HISTORY, wrapper.OPENING)
+"""The server lets a request's variables replace its own, and no check or plugin would have seen what they hold."""
 
 
-def check_chat(body: JSON) -> None:
-    if not (messages := objects(body.get("messages"), "messages", MAX_MESSAGES)):
-        raise invalid("messages", "is empty")
-    for name, message in messages:
-        _check_message(message, name)
-    for name, tool in objects(body.get("tools") or [], "tools", MAX_TOOLS):
-        if tool.get("type") != "function":
-            raise invalid(f"{name}.type", 'must be "function" or "custom"')
-        function = expect(tool.get("function"), dict, f"{name}.function")
-        expect(function.get("name"), str, f"{name}.function.name")
-        # Newer builds fill these in themselves, and 7423 refuses a tool without them.
-        function["description"] = optional(function, "description", str, "", within=f"{name}.function")
-        function["parameters"] = optional(function, "parameters", dict, {}, within=f"{name}.function")
-    for variable in (wrapper.HISTORY, wrapper.OPENING):
-        if variable in optional(body, "chat_template_kwargs", dict, {}):
-            raise invalid(f"chat_template_kwargs.{variable}", "is reserved")
-    if optional(body, "top_logprobs", int) is not None and not optional(body, "logprobs", bool):
-        raise invalid("top_logprobs", "needs `logprobs: true`")
+class Completed(Typed):
+    """An object that is put in order in place, because the pipeline and the server read the body, not its model."""
+
+    @classmethod
+    @abc.abstractmethod
+    def complete(cls, data: JSON) -> JSON:
+        """Fill in what a client may leave out. Returns what is to be checked."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        """SDKs send nulls for fields that a reply lacked, some of which the server refuses."""
+        if not isinstance(data, dict):
+            return data
+        if None in data.values():
+            for name in [name for name, value in data.items() if value is None and name != "content"]:
+                del data[name]
+        return cls.complete(data)
 
 
-def check_prompt(prompt: Any, param: str) -> None:
-    """One prompt of a raw completion: text, token ids with or without text between, or text with media."""
-    if isinstance(prompt, dict):
-        expect(prompt.get("prompt_string"), str, f"{param}.prompt_string")
-        for index, data in enumerate(optional(prompt, "multimodal_data", list, [], within=param)):
-            expect(data, str, f"{param}.multimodal_data[{index}]")
-    elif isinstance(prompt, list):
-        if not all(isinstance(part, str) or (type(part) is int and 0 <= part < 2**31) for part in prompt):
-            raise invalid(param, "may hold only strings and token ids")
-    else:
-        expect(prompt, str, param)
+class TextPart(Typed):
+    type: Literal["text"]
+    text: str
 
 
-def check_infill(body: JSON) -> None:
-    for field in ("input_prefix", "input_suffix", "prompt"):
-        body[field] = optional(body, field, str, "")
-    texts = [body["input_prefix"], body["input_suffix"], body["prompt"]]
-    body["input_extra"] = optional(body, "input_extra", list, [])
-    for name, chunk in objects(body["input_extra"], "input_extra", MAX_PARTS):
-        texts += (
-            expect(chunk.get("text"), str, f"{name}.text"),
-            expect(chunk.get("filename", ""), str, f"{name}.filename"),
-        )
-    check_size(texts, "input_prefix + input_suffix + input_extra")
+class MediaPart(Typed):
+    """The `images` plugin reads the many forms of these, and puts a note in the place of an old one that is damaged."""
+
+    type: Literal["image_url", "input_audio"]
 
 
-def check_size(value: Any, param: str, limit: int = MAX_TEXT) -> None:
-    """For a text, or an array of texts and token ids."""
-    parts = value if isinstance(value, list) else [value]
-    if (size := sum(len(part) if isinstance(part, str) else 1 for part in parts)) > limit:
-        raise invalid(param, f"has {size} characters or tokens, and the limit is {limit}")
+class Video(Typed):
+    data: str | None = None
+    url: str | None = Field(None, validate_default=True)
+
+    @field_validator("url")
+    @classmethod
+    def _unless_data(cls, url: str | None, info: ValidationInfo) -> str | None:
+        if url is None and info.data.get("data") is None:
+            raise ValueError("is required")
+        return url
 
 
-def _check_message(message: JSON, name: str) -> None:
-    role = expect(message.get("role"), str, f"{name}.role")
-    content = message.get("content")
-    if isinstance(content, list):
-        for part_name, part in objects(content, f"{name}.content", MAX_PARTS):
-            _check_part(part, part_name)
-    elif "content" not in message and role not in ("assistant", "tool"):
-        raise invalid(f"{name}.content", "is required")
-    elif content is not None and not isinstance(content, str):
-        raise invalid(f"{name}.content", "must be a string or an array of parts")
-
-    # SDKs send nulls for fields that a reply lacked, some of which the server refuses.
-    for field in [field for field, value in message.items() if value is None and field != "content"]:
-        del message[field]
-    for field in message.keys() & _TEXT_FIELDS:
-        optional(message, field, str, within=name)
-    if "tool_calls" in message:
-        for call_name, call in objects(message["tool_calls"], f"{name}.tool_calls", MAX_TOOLS):
-            _check_call(call, call_name)
-    if content is None and not (role == "assistant" and message.get("tool_calls")):
-        message["content"] = ""
+VideoSource: TypeAlias = Annotated[str | Video, ByShape("a string or an object")]
 
 
-def _check_call(call: JSON, name: str) -> None:
-    call["type"] = call.get("type") or "function"
-    if call["type"] != "function":
-        raise invalid(f"{name}.type", 'must be "function" or "custom"')
-    if optional(call, "id", str, within=name) is None:
-        call.pop("id", None)
-    function = expect(call.get("function"), dict, f"{name}.function")
-    expect(function.get("name"), str, f"{name}.function.name")
-    if function.get("arguments") in (None, []):  # Some languages write an empty object as an empty array.
-        function["arguments"] = "{}"
-    if not isinstance(function["arguments"], str | dict):
-        raise invalid(f"{name}.function.arguments", "must be a string")
-    if isinstance(function["arguments"], str) and holds_deep_json(function["arguments"]):
-        raise invalid(f"{name}.function.arguments", f"is nested more than {MAX_DEPTH} levels deep")
+class InputVideoPart(Typed):
+    type: Literal["input_video"]
+    input_video: VideoSource
 
 
-def _check_part(part: JSON, name: str) -> None:
-    if (kind := part.get("type")) not in PART_TYPES:
-        raise invalid(f"{name}.type", f"must be one of {', '.join(PART_TYPES)}")
-    if kind == "text":
-        expect(part.get("text"), str, f"{name}.text")
-    elif kind == "file":
-        file = expect(part.get("file"), dict, f"{name}.file")
-        expect(file.get("file_data"), str, f"{name}.file.file_data")
-        optional(file, "filename", str, within=f"{name}.file")
-    elif kind in _VIDEO_TYPES and not isinstance(part.get(kind), str):
-        video = expect(part.get(kind), dict, f"{name}.{kind}")
-        field = "data" if "data" in video else "url"
-        expect(video.get(field), str, f"{name}.{kind}.{field}")
+class VideoUrlPart(Typed):
+    type: Literal["video_url"]
+    video_url: VideoSource
+
+
+class File(Typed):
+    file_data: str
+    filename: str = ""
+
+
+class FilePart(Typed):
+    type: Literal["file"]
+    file: File
+
+
+Part: TypeAlias = Annotated[
+    TextPart | MediaPart | InputVideoPart | VideoUrlPart | FilePart, ByType(f"must be one of {', '.join(PART_TYPES)}")
+]
+
+
+def _shallow(arguments: str) -> str:
+    if holds_deep_json(arguments):
+        raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
+    return arguments
+
+
+def _function_only(kind: str) -> str:
+    """The Chat API has turned its custom tools into functions by now."""
+    if kind != "function":
+        raise ValueError('must be "function" or "custom"')
+    return kind
+
+
+FunctionType: TypeAlias = Annotated[str, AfterValidator(_function_only), Field(examples=["function"])]
+
+
+class CalledFunction(Completed):
+    name: str
+    arguments: Annotated[Annotated[str, AfterValidator(_shallow)] | JSON, ByShape("a string")]
+
+    @classmethod
+    def complete(cls, data: JSON) -> JSON:
+        if data.get("arguments") in (None, []):  # Some languages write an empty object as an empty array.
+            data["arguments"] = "{}"
+        return data
+
+
+class ToolCall(Completed):
+    type: FunctionType
+    id: str = ""
+    function: CalledFunction
+
+    @classmethod
+    def complete(cls, data: JSON) -> JSON:
+        data["type"] = data.get("type") or "function"
+        return data
+
+
+class Message(Completed):
+    role: str
+    content: Annotated[str | Annotated[list[Part], at_most(MAX_PARTS)], ByShape("a string or an array of parts")] | None
+    name: str = ""
+    reasoning_content: str = ""
+    tool_call_id: str = ""
+    tool_calls: Annotated[list[ToolCall], at_most(MAX_TOOLS)] | None = None
+
+    @classmethod
+    def complete(cls, data: JSON) -> JSON:
+        if data.get("content") is not None:
+            return data
+        role = data.get("role")
+        if role == "assistant" and data.get("tool_calls"):
+            return data | {"content": None}
+        if "content" in data or role in ("assistant", "tool"):
+            data["content"] = ""
+        return data
+
+
+class Function(Completed):
+    name: Word
+    description: str = ""
+    parameters: JSON | None = None
+
+    @classmethod
+    def complete(cls, data: JSON) -> JSON:
+        """Plugins count on both being there."""
+        data.setdefault("description", "")
+        data.setdefault("parameters", {})
+        return data
+
+
+class Tool(Typed):
+    type: FunctionType
+    function: Function
+
+
+class ChatBody(Generation):
+    messages: Annotated[list[Message], at_most(MAX_MESSAGES), Field(min_length=1)]
+    tools: Annotated[list[Tool], at_most(MAX_TOOLS)] = Field([])
+    parallel_tool_calls: bool = False
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Annotated[JSON, Size(MAX_VARIABLES)] = Field({})
+    reasoning_effort: Word = ""
+    thinking_budget_tokens: CountOrNone = -1
+    top_logprobs: Logprobs | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for variable in _RESERVED_VARIABLES:
+            if variable in self.chat_template_kwargs:
+                raise invalid(f"chat_template_kwargs.{variable}", "is reserved")
+        if self.top_logprobs is not None and not self.logprobs:
+            raise invalid("top_logprobs", "needs `logprobs: true`")
+        return self

@@ -4,51 +4,53 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-import orjson
-
 from warmslot.plugin import JSON, Request
-from warmslot.validation.chat import check_chat, check_prompt
-from warmslot.validation.fields import invalid, levels, optional
+from warmslot.validation.chat import ChatBody
+from warmslot.validation.fields import invalid
+from warmslot.validation.generation import MAX_CHOICES, Generation
+from warmslot.validation.json_size import characters_in, levels
 from warmslot.validation.options import take_options
+from warmslot.validation.raw import CompletionBody, InfillBody, as_several
 from warmslot.validation.sampling import check_sampling
 
-MAX_CHOICES = 64
+RANDOM_SEED = 2**32 - 1
+"""The server keeps 32 bits of a seed, and draws one of its own for this value, which is also -1."""
 MAX_COPIED_VALUES = 2**19
 MAX_COPIED_BYTES = 64 * 1024**2
 """Plugins change a body in place, so each choice gets a copy, and then a prompt of its own."""
 
 
-def fan_out(body: JSON, origin: Request) -> list[Request]:
+def fan_out(body: JSON, origin: Request, *, is_infill: bool = False) -> list[Request]:
     """A request for each choice of each prompt. `origin` says who is asking, and for which `kind`."""
+    checked = _model_for(origin, is_infill).check(body)
+    choices = checked.n or checked.n_cmpl
     prompts: list[JSON] = [{}]
-    if origin.kind == "chat":
-        check_chat(body)
-    else:
-        prompts = [{"prompt": prompt} for prompt in prompts_in(body.pop("prompt", None))]
-    choices, seed = optional(body, "n", int, optional(body, "n_cmpl", int, 1)), optional(body, "seed", int, -1)
-    if not 1 <= choices * len(prompts) <= MAX_CHOICES:
+    if origin.kind != "chat":
+        prompts = [{"prompt": prompt} for prompt in as_several(body.pop("prompt"))]
+    if choices * len(prompts) > MAX_CHOICES:
         raise invalid("n", f"must be from 1 to {MAX_CHOICES}, counting every prompt")
-    take_options(origin := replace(origin, body=body))
+    origin = replace(origin, body=body)
+    take_options(origin)
     check_sampling(body, origin)
+    seed = checked.seed % 2**32
     requests: list[Request] = []
     for index, own in enumerate(_unshared([body | prompt for prompt in prompts for _ in range(choices)])):
-        if seed >= 0:
-            own["seed"] = seed + index % choices
+        if "seed" in own:
+            own["seed"] = -1 if seed == RANDOM_SEED else (seed + index % choices) % RANDOM_SEED
         identity = f"{origin.id}.{index}" if index else origin.id
         requests.append(replace(origin, id=identity, body=own, notes=dict(origin.notes), state={}))
     return requests
 
 
-def prompts_in(prompt: Any) -> list[Any]:
-    """An array with a token id in it is one prompt; any other is several."""
-    if not isinstance(prompt, list) or any(isinstance(part, int) for part in prompt):
-        check_prompt(prompt, "prompt")
-        return [prompt]
-    if not 1 <= len(prompt) <= MAX_CHOICES:
-        raise invalid("prompt", f"must hold from 1 to {MAX_CHOICES} prompts")
-    for index, one in enumerate(prompt):
-        check_prompt(one, f"prompt[{index}]")
-    return prompt
+def is_slow_to_check(body: JSON) -> bool:
+    """Whether `fan_out` may take long even for a small body."""
+    return bool(body.get("grammar")) or any(body.get(name) not in (None, 1) for name in ("n", "n_cmpl"))
+
+
+def _model_for(origin: Request, is_infill: bool) -> type[Generation]:
+    if origin.kind == "chat":
+        return ChatBody
+    return InfillBody if is_infill else CompletionBody
 
 
 def _unshared(bodies: list[JSON]) -> list[JSON]:
@@ -56,8 +58,9 @@ def _unshared(bodies: list[JSON]) -> list[JSON]:
     values = itertools.accumulate(sum(map(len, level)) for level in levels(others))
     if any(count > MAX_COPIED_VALUES for count in values):
         raise invalid("n", f"is too high for so large a request: its copies would hold over {MAX_COPIED_VALUES} values")
-    if any(size > MAX_COPIED_BYTES for size in itertools.accumulate(len(orjson.dumps(one)) for one in others)):
-        raise invalid("n", f"is too high for so large a request: its copies would take over {MAX_COPIED_BYTES} bytes")
+    if characters_in(others) > MAX_COPIED_BYTES:
+        problem = f"is too high for so large a request: its copies would hold over {MAX_COPIED_BYTES} characters"
+        raise invalid("n", problem)
     return [first, *map(_copy, others)]
 
 

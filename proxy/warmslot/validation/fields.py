@@ -1,75 +1,142 @@
-"""Reading a JSON body's fields by type, and bounding its depth."""
+"""The types from which the models of request bodies are made."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any, TypeVar, overload
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NoReturn, TypeAlias, get_args, get_origin
 
-import orjson
+import pydantic
+from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
 
 from warmslot.errors import RequestError
-from warmslot.plugin import JSON
+from warmslot.plugin import Typed
+from warmslot.validation.json_size import characters_in
 
-T = TypeVar("T")
-
-MAX_DEPTH = 128
-_NAMES = {
-    str: "a string",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "an array",
-    dict: "an object",
-}
-
-
-def levels(value: Any) -> Iterator[list[Any]]:
-    """The arrays and objects of a JSON value, one level of nesting at a time."""
-    members = [value]
-    while level := [member for member in members if type(member) in (dict, list)]:
-        yield level
-        members = list(itertools.chain.from_iterable(one.values() if type(one) is dict else one for one in level))
-
-
-def is_too_deep(value: Any) -> bool:
-    return any(depth > MAX_DEPTH for depth, _ in enumerate(levels(value), start=1))
-
-
-def holds_deep_json(text: str) -> bool:
-    if text.count("[") + text.count("{") <= MAX_DEPTH:
-        return False
-    try:
-        return is_too_deep(orjson.loads(text))
-    except orjson.JSONDecodeError as error:
-        return "depth" in error.msg
+MAX_INT = 2**31 - 1
+MAX_NUMBER = 10**6
+"""The server's floats have 32 bits, and must not overflow when it multiplies them."""
 
 
 def invalid(param: str, problem: str) -> RequestError:
+    """For what no model of the body can know, such as a number that is too high for the model in use."""
     return RequestError(f"`{param}` {problem}.", code="invalid_value", param=param)
 
 
-def expect(value: Any, kind: type[T], param: str) -> T:
-    if type(value) is kind:
+def between(least: int, most: int) -> Any:
+    return Field(ge=least, le=most)
+
+
+def at_most(items: int) -> Any:
+    return Field(max_length=items, fail_fast=True)
+
+
+def or_string(spelt_out: Callable[[str], object]) -> BeforeValidator:
+    """For a field in which a string is short for an array or an object."""
+    return BeforeValidator(lambda value: spelt_out(value) if isinstance(value, str) else value)
+
+
+def refused_if_set(problem: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: _refuse(problem) if value else value)
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise ValueError(problem)
+
+
+WHOLE = BeforeValidator(lambda value: int(value) if type(value) is float and value.is_integer() else value)
+"""Some languages write 3 as 3.0."""
+
+Whole: TypeAlias = Annotated[int, WHOLE]
+Count: TypeAlias = Annotated[int, between(0, MAX_INT), WHOLE]
+CountOrNone: TypeAlias = Annotated[int, between(-1, MAX_INT), WHOLE]
+"""The server takes -1 for "no limit", "all" or "the default"."""
+Number: TypeAlias = Annotated[float, between(-MAX_NUMBER, MAX_NUMBER)]
+TokenId: TypeAlias = Annotated[int, between(0, MAX_INT)]
+
+
+@dataclass(frozen=True)
+class Size:
+    """Bounds the text in a value of any shape. pydantic's own `max_length` copies a string to count it."""
+
+    limit: int
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        metadata = {"pydantic_js_updates": {"maxLength": self.limit}}
+        return core_schema.no_info_before_validator_function(self.check, handler(source), metadata=metadata)
+
+    def check(self, value: Any) -> Any:
+        size = characters_in(value)
+        if size > self.limit:
+            raise ValueError(f"has {size} characters or tokens, and the limit is {self.limit}")
         return value
-    if kind is int and isinstance(value, float) and value.is_integer():
-        value = int(value)
-    fits = isinstance(value, int | float) if kind is float else isinstance(value, kind)
-    if not fits or (isinstance(value, bool) and kind is not bool):
-        raise invalid(param, "is required" if value is None else f"must be {_NAMES[kind]}")
-    return value  # type: ignore[no-any-return]
 
 
-@overload
-def optional(holder: JSON, name: str, kind: type[T], *, within: str = "") -> T | None: ...
-@overload
-def optional(holder: JSON, name: str, kind: type[T], default: T, *, within: str = "") -> T: ...
-def optional(holder: JSON, name: str, kind: type[T], default: T | None = None, *, within: str = "") -> T | None:
-    """A field that may be absent or null."""
-    value = holder.get(name)
-    return default if value is None else expect(value, kind, f"{within}.{name}" if within else name)
+@dataclass(frozen=True)
+class ByShape:
+    """Discriminates a union by JSON's types, so that an error is about the member that the client meant."""
+
+    expected: str
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        tags: dict[type, str] = {}
+        choices = {}
+        for member in get_args(union):
+            shape = _shape(member)
+            tags[shape] = f"<{shape.__name__}>"
+            choices[tags[shape]] = handler.generate_schema(member)
+        if float in tags:
+            tags.setdefault(int, tags[float])
+        return core_schema.tagged_union_schema(
+            choices,
+            lambda value: tags.get(type(value)),
+            custom_error_type="shape",
+            custom_error_message="must be {expected}",
+            custom_error_context={"expected": self.expected},
+        )
 
 
-def objects(value: Any, param: str, limit: int) -> list[tuple[str, JSON]]:
-    """The members of an array of objects, each with its name for messages."""
-    if len(items := expect(value, list, param)) > limit:
-        raise invalid(param, f"has {len(items)} items, and the limit is {limit}")
-    return [(name := f"{param}[{index}]", expect(item, dict, name)) for index, item in enumerate(items)]
+def _shape(annotation: Any) -> type:
+    if get_origin(annotation) is Annotated:
+        return _shape(get_args(annotation)[0])
+    if get_origin(annotation) is Literal:
+        return type(get_args(annotation)[0])
+    shape: type = get_origin(annotation) or annotation
+    return dict if issubclass(shape, Typed) else shape
+
+
+class Unknown(Typed):
+    """An object of a type that Warmslot does not serve."""
+
+    type: str
+
+
+@dataclass(frozen=True)
+class ByType:
+    """Discriminates a union by `type`. Unlike pydantic's own, it has a choice for any other type.
+
+    That is `Unknown`, or else the `refusal`. An object with no type is the first member that has a default.
+    """
+
+    refusal: str = ""
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        names: dict[str | None, str] = {}
+        choices = {"<other>": handler.generate_schema(self._other())}
+        for member in get_args(union):
+            field, name = member.model_fields["type"], f"<{member.__name__}>"
+            choices[name] = handler.generate_schema(member)
+            names |= dict.fromkeys(get_args(field.annotation), name)
+            if not field.is_required():
+                names.setdefault(None, name)
+
+        def tag(value: Any) -> str:
+            kind = value.get("type") if isinstance(value, dict) else ""
+            return names.get(kind, "<other>") if isinstance(kind, str | None) else "<other>"
+
+        return core_schema.tagged_union_schema(choices, tag)
+
+    def _other(self) -> type[Typed]:
+        if not self.refusal:
+            return Unknown
+        never = Annotated[str, BeforeValidator(lambda _: _refuse(self.refusal))]
+        return pydantic.create_model("Refused", type=(never, ...), __base__=Typed)

@@ -1,7 +1,14 @@
-"""Counting a JSON text's values as it arrives. Parsing can't be interrupted, and takes time and memory for each."""
+"""How large and how deep a JSON value is."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
 
 from warmslot.errors import RequestError
 
+MAX_DEPTH = 128
 MAX_VALUES = 2**20
 MAX_LARGE_VALUES = 2**18
 """Strings, names, arrays and objects, which each cost several times what a number does."""
@@ -12,6 +19,8 @@ _NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
 
 
 class JsonSize:
+    """Counts a text's values as it arrives, since each will take time and memory to parse."""
+
     def __init__(self) -> None:
         self.values = 1
         """An empty array or object counts twice."""
@@ -43,3 +52,33 @@ class JsonSize:
 
 def _too_many(what: str) -> RequestError:
     return RequestError(f"The body is too long: it holds more than {what}.", code="too_many_values")
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """The arrays and objects of a JSON value, one level of nesting at a time."""
+    members = [value]
+    while level := [member for member in members if type(member) in (dict, list)]:
+        yield level
+        members = list(itertools.chain.from_iterable(one.values() if type(one) is dict else one for one in level))
+
+
+def is_too_deep(value: Any) -> bool:
+    return any(depth > MAX_DEPTH for depth, _ in enumerate(levels(value), start=1))
+
+
+def holds_deep_json(text: str) -> bool:
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return False
+    try:
+        return is_too_deep(orjson.loads(text))
+    except orjson.JSONDecodeError as error:
+        return "depth" in error.msg
+
+
+def characters_in(value: Any) -> int:
+    """Of all its strings and names. Any other value, such as a token id, counts as one."""
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(characters_in, value.values()))
+    if isinstance(value, list):
+        return sum(map(characters_in, value))
+    return len(value) if isinstance(value, str) else 1

@@ -1,47 +1,91 @@
 """Fields of a body that Warmslot acts on itself. A client may send them, and a plugin may write them."""
 
-from warmslot.plugin import JSON, Request
-from warmslot.validation.chat import MAX_TOOLS
-from warmslot.validation.fields import expect, invalid, objects, optional
+from typing import Annotated, Literal, TypeAlias
 
-MAX_TOKENS = 2**31 - 1
+from pydantic import Field
+
+from warmslot.plugin import JSON, Request, Typed
+from warmslot.validation.fields import MAX_INT, ByShape, Whole, at_most, invalid
+
+MAX_TOOLS = 1_000
 WHOLE_CONTEXT = 2**20
 """A penalty window for -1, which newer builds refuse. The server allocates up to 8 bytes a token of it."""
-_LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
+
+_TAKEN = ("n_predict", "max_completion_tokens", "max_tokens", "id_slot", "n", "n_cmpl", "sse_ping_interval")
+"""The server's own `n` and `id_slot` would take slots behind the scheduler's back. Keep-alives are ours to send."""
+
+Mode: TypeAlias = Literal["auto", "none", "required"]
+
+
+class FunctionName(Typed):
+    name: str
+
+
+class NamedTool(Typed):
+    function: FunctionName
+
+
+class AllowedTools(Typed):
+    mode: Mode = "required"
+    tools: Annotated[list[NamedTool], at_most(MAX_TOOLS)]
+
+
+class ChosenTools(Typed):
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class Options(Typed):
+    n_predict: Whole | None = None
+    max_completion_tokens: Whole | None = None
+    max_tokens: Whole | None = None
+    tool_choice: Annotated[
+        Mode | ChosenTools, ByShape('"auto", "none", "required", or name a function'), Field(default="auto")
+    ]
 
 
 def take_options(request: Request) -> None:
     """Move them from the body to the request's attributes, or put them in the form that the server takes."""
     body = request.body
-    if limits := [limit for field in _LIMIT_FIELDS if (limit := optional(body, field, int)) is not None]:
-        request.max_tokens = next((min(limit, MAX_TOKENS) for limit in limits if limit >= 0), None)
-        request.limit_reason = None
-    if isinstance(hint := body.get("id_slot"), int) and hint >= 0:
+    given = {name: body[name] for name in _CHECKED if name in body}
+    if given:
+        options = Options.read(given)
+        _take_limit(options, request)
+        if isinstance(options.tool_choice, ChosenTools) and request.kind == "chat":
+            _take_tool_choice(options.tool_choice, body, request)
+    hint = body.get("id_slot")
+    if isinstance(hint, int) and hint >= 0:
         request.slot_hint = hint
-    # The server's own `n` and `id_slot` would take slots behind the scheduler's back.
-    for field in (*_LIMIT_FIELDS, "id_slot", "n", "n_cmpl"):
+    for field in _TAKEN:
         body.pop(field, None)
     for field in ("repeat_last_n", "dry_penalty_last_n"):
         if body.get(field) == -1:
             body[field] = WHOLE_CONTEXT
     if isinstance(body.get("stop"), str):
         body["stop"] = [body["stop"]]
-    if request.kind == "chat":
-        _take_tool_choice(body, request)
 
 
-def _take_tool_choice(body: JSON, request: Request) -> None:
+_CHECKED = tuple(Options.model_fields)
+
+
+def _take_limit(options: Options, request: Request) -> None:
+    given = (options.n_predict, options.max_completion_tokens, options.max_tokens)
+    limits = [limit for limit in given if limit is not None]
+    if limits:
+        request.max_tokens = next((min(limit, MAX_INT) for limit in limits if limit >= 0), None)
+        request.limit_reason = None
+
+
+def _take_tool_choice(choice: ChosenTools, body: JSON, request: Request) -> None:
     """The server takes an object for "auto"."""
-    choice = body.get("tool_choice")
-    if isinstance(choice, dict):
-        allowed = optional(choice, "allowed_tools", dict, {"tools": [choice]}, within="tool_choice")
-        offered = [tool["function"]["name"] for tool in body.get("tools") or ()]
-        request.allowed_tools = []
-        for _, tool in objects(allowed.get("tools"), "tool_choice.allowed_tools.tools", MAX_TOOLS):
-            name = expect(tool.get("function"), dict, "tool_choice.function").get("name")
-            if name not in offered:
-                raise invalid("tool_choice", "names a function that is not in `tools`")
-            request.allowed_tools.append(str(name))
-        choice = body["tool_choice"] = allowed.get("mode", "required")
-    if choice not in (None, "auto", "none", "required"):
-        raise invalid("tool_choice", 'must be "auto", "none", "required", or name a function')
+    if choice.allowed_tools:
+        body["tool_choice"] = choice.allowed_tools.mode
+        request.allowed_tools = [tool.function.name for tool in choice.allowed_tools.tools]
+    elif choice.function:
+        body["tool_choice"] = "required"
+        request.allowed_tools = [choice.function.name]
+    else:
+        raise invalid("tool_choice.function", "is required")
+    offered = {tool["function"]["name"] for tool in body.get("tools") or ()}
+    if not offered.issuperset(request.allowed_tools):
+        raise invalid("tool_choice", "names a function that is not in `tools`")

@@ -3,6 +3,7 @@
 import asyncio
 import resource
 import sys
+import threading
 
 import orjson
 import psutil
@@ -12,12 +13,15 @@ from hypothesis import strategies as st
 
 from tests.support.dialects import parsed
 from warmslot import tasks
+from warmslot.api import call
 from warmslot.api.body import parse_json
 from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.responses import as_request_error
+from warmslot.api.uploads import Upload
 from warmslot.errors import RequestError
-from warmslot.validation.fields import MAX_DEPTH
-from warmslot.validation.json_size import MAX_LARGE_VALUES, MAX_VALUES, JsonSize
+from warmslot.plugin import Plugin, hook
+from warmslot.validation.choices import fan_out
+from warmslot.validation.json_size import MAX_DEPTH, MAX_LARGE_VALUES, MAX_VALUES, JsonSize
 
 
 @pytest.mark.parametrize(("opening", "closing"), [(b"[", b"]"), (b'{"a":', b"}")])
@@ -42,6 +46,35 @@ def test_each_choice_of_each_prompt_has_its_own_body_seed_and_id():
     first.body["prompt"].clear()
     first.body["logit_bias"][0].clear()
     assert (others[0].body["prompt"], [one.body["logit_bias"] for one in others]) == ([1, 2], [[[3, 1]]] * 3)
+
+
+@pytest.mark.parametrize("seed", [-7, -2, 0, 2**32 - 2, 2**63 - 1 - 2**32 + 2, 1e30])
+def test_any_seed_gives_each_choice_its_own_repeatable_draw(seed):
+    requests = parsed(TextCompletion(), {"prompt": "a", "n": 3, "seed": seed}).requests
+    seeds = {one.body["seed"] for one in requests}
+    assert len(seeds) == 3
+    assert all(0 <= one < 2**32 - 1 for one in seeds)
+
+
+async def test_a_large_chat_is_checked_off_the_event_loop_and_its_copies_are_counted(serve, monkeypatch):
+    seen = []
+
+    def spy(body, origin, **options):
+        seen.append(threading.current_thread())
+        return fan_out(body, origin, **options)
+
+    class Scales(Plugin):
+        @hook
+        def request_started(self, request):
+            seen.append(max(upload.held for upload in uploads))
+
+    uploads, hold = set(), Upload.hold
+    monkeypatch.setattr(call, "fan_out", spy)
+    monkeypatch.setattr(Upload, "hold", lambda self, size: (uploads.add(self), hold(self, size)))
+    warmslot = await serve(classes=[Scales])
+    await warmslot.chat("a " * 200_000, n=4)
+    assert seen[0] is not threading.main_thread()
+    assert seen[1] > 4 * 400_000
 
 
 def test_many_choices_of_a_very_long_chat_are_refused():

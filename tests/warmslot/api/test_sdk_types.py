@@ -107,8 +107,8 @@ ELSEWHERE = "files|PDF|no stored item|^(conversation|prompt|previous_response_id
 @pytest.mark.parametrize(
     ("dialect", "params", "given", "refused"),
     [
-        (Chat, chat_params.CompletionCreateParamsBase, CHAT, "file|^tool_choice.function"),
-        (TextCompletion, text_params.CompletionCreateParamsBase, {"prompt": "Hello"}, "echo|suffix"),
+        (Chat, chat_params.CompletionCreateParamsBase, CHAT, r"file|^tool_choice\S*function|^logit_bias"),
+        (TextCompletion, text_params.CompletionCreateParamsBase, {"prompt": "Hello"}, "echo|suffix|^logit_bias"),
         (responses, responses_params.ResponseCreateParamsBase, RESPONSES, ELSEWHERE),
         (Messages, messages_params.MessageCreateParamsBase, MESSAGES, "file"),
         (Messages, beta_params.MessageCreateParamsBase, MESSAGES, "file"),

@@ -225,7 +225,7 @@ def test_a_summary_is_kept_and_a_system_message_with_nothing_left_is_not():
         ({"text": "a"}, ".type", "is required"),
         ("a", "", "must be an object"),
         ({"type": "image", "source": {"type": "file"}}, ".source.type", "keeps no files"),
-        ({"type": "tool_result", "tool_use_id": "c", "content": [IMAGE] * 1001}, ".content", "limit of 1000"),
+        ({"type": "tool_result", "tool_use_id": "c", "content": [IMAGE] * 1001}, ".content", "limit is 1000"),
     ],
 )
 def test_an_error_names_its_field_as_the_client_wrote_it(block, param, problem):

@@ -8,7 +8,7 @@ import orjson
 
 from warmslot.api.dialects.ignored import Options, report_options
 from warmslot.plugin import JSON, Dialect, Reply, Request
-from warmslot.validation.fields import optional
+from warmslot.validation.generation import Delivery
 
 
 def event(data: JSON) -> bytes:
@@ -20,7 +20,8 @@ class BuiltInDialect(Dialect):
 
     def parse(self, body: JSON, origin: Request) -> JSON:
         self.id, self.created = origin.id, int(time.time())
-        self.wants_usage = bool(optional(body, "stream_options", dict, {}).get("include_usage"))
+        options = Delivery.read({"stream_options": body.get("stream_options")}).stream_options
+        self.wants_usage = bool(options and options.include_usage)
         report_options(body, origin, {**self.unserved, "stream_options.include_obfuscation": ()})
         body.pop("stream_options", None)
         common = {field: body.pop(field) for field in ("stream", "model") if field in body}

@@ -1,4 +1,11 @@
-"""The forms of OpenAI's chat that llama-server lacks, rewritten in place as those that it has."""
+"""The forms of OpenAI's chat that llama-server lacks, rewritten in place as those that it has.
+
+What is malformed in a form that it does have is passed over here, and refused when the whole body is checked.
+"""
+
+from typing import Annotated, Any, TypeGuard
+
+from pydantic import Field
 
 from warmslot.api.dialects.custom_tools import custom_arguments, custom_parameters
 from warmslot.api.dialects.ignored import report_options
@@ -11,9 +18,42 @@ from warmslot.api.dialects.translation import (
     text_part,
 )
 from warmslot.api.dialects.unreadable import replace_unreadable, unreadable_part
-from warmslot.plugin import JSON, Message, Request
-from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, PART_TYPES
-from warmslot.validation.fields import expect, invalid, objects, optional
+from warmslot.plugin import JSON, Message, Request, Typed
+from warmslot.validation.chat import PART_TYPES, Function
+from warmslot.validation.fields import at_most, invalid
+from warmslot.validation.options import MAX_TOOLS, FunctionName
+
+
+class Functions(Typed):
+    functions: Annotated[list[Function], at_most(MAX_TOOLS)]
+
+
+class FunctionCall(Typed):
+    name: str
+    arguments: str = ""
+
+
+class CustomGrammar(Typed):
+    definition: str = ""
+
+
+class CustomFormat(Typed):
+    grammar: CustomGrammar = Field(default_factory=CustomGrammar)
+
+
+class CustomTool(Typed):
+    name: str
+    description: str = ""
+    format: CustomFormat = Field(default_factory=CustomFormat)
+
+
+class CustomCall(Typed):
+    name: str
+    input: str
+
+
+class Refusal(Typed):
+    refusal: str
 
 
 def rewrite_functions(body: JSON, origin: Request) -> bool:
@@ -21,19 +61,16 @@ def rewrite_functions(body: JSON, origin: Request) -> bool:
     if body.get("tools") or not body.get("functions"):
         report_options(body, origin, {"functions": (), "function_call": ("auto",)})
         return False
-    functions = objects(body.pop("functions"), "functions", MAX_TOOLS)
-    for name, function in functions:
-        _text(function, "name", name)
-        optional(function, "description", str, within=name)
-        optional(function, "parameters", dict, within=name)
+    Functions.read(body)
+    functions = body.pop("functions")
     # A legacy reply has room for one call.
-    body |= {"tools": [{"type": "function", "function": one} for _, one in functions], "parallel_tool_calls": False}
+    body |= {"tools": [{"type": "function", "function": one} for one in functions], "parallel_tool_calls": False}
     match body.pop("function_call", None):
         case None:
             pass
         case "auto" | "none" as mode:
             body["tool_choice"] = mode
-        case {"name": chosen} if any(function["name"] == chosen for _, function in functions):
+        case {"name": chosen} if any(function["name"] == chosen for function in functions):
             body["tool_choice"] = function_choice(chosen)
         case _:
             raise invalid("function_call", 'must be "auto", "none", or name one of `functions`')
@@ -43,10 +80,12 @@ def rewrite_functions(body: JSON, origin: Request) -> bool:
 def rewrite_custom_tools(body: JSON, origin: Request) -> set[str]:
     """Custom tools become functions, in `tool_choice` too. Returns their names."""
     names = set()
-    for index, (name, tool) in enumerate(objects(body.get("tools") or [], "tools", MAX_TOOLS)):
-        if tool.get("type") == "custom":
-            body["tools"][index] = function = _as_function(tool, f"{name}.custom", origin)
-            names.add(function["function"]["name"])
+    tools = body.get("tools")
+    if _is_objects(tools):
+        for index, tool in enumerate(tools):
+            if tool.get("type") == "custom":
+                tools[index] = _as_function(tool, f"tools[{index}].custom", origin)
+                names.add(tools[index]["function"]["name"])
     match body.get("tool_choice"):
         case {"allowed_tools": {"tools": list(chosen)}}:
             pass
@@ -54,43 +93,48 @@ def rewrite_custom_tools(body: JSON, origin: Request) -> set[str]:
             chosen = [choice]
     for one in chosen[:MAX_TOOLS]:
         if isinstance(one, dict) and one.get("type") == "custom":
-            one |= {"type": "function", "function": expect(one.get("custom"), dict, "tool_choice.custom")}
+            one |= function_choice(FunctionName.read(one.get("custom"), "tool_choice.custom").name)
     return names
 
 
 def _as_function(tool: JSON, name: str, origin: Request) -> JSON:
-    custom = expect(tool.get("custom"), dict, name)
-    grammar = optional(optional(custom, "format", dict, {}, within=name), "grammar", dict, {}, within=f"{name}.format")
-    definition = optional(grammar, "definition", str, within=f"{name}.format.grammar")
-    parameters = custom_parameters(definition, origin, f"{name}.format")
-    return function_tool(_text(custom, "name", name), optional(custom, "description", str, "", within=name), parameters)
+    custom = CustomTool.read(tool.get("custom"), name)
+    parameters = custom_parameters(custom.format.grammar.definition, origin, f"{name}.format")
+    return function_tool(custom.name, custom.description, parameters)
 
 
 def rewrite_history(body: JSON, origin: Request) -> None:
+    messages = body.get("messages")
+    if not _is_objects(messages):
+        return
     call_id = None
-    for index, (name, message) in enumerate(objects(body.get("messages"), "messages", MAX_MESSAGES)):
-        if (call := message.pop("function_call", None)) and not message.get("tool_calls"):
+    for index, message in enumerate(messages):
+        name = f"messages[{index}]"
+        legacy_call = message.pop("function_call", None)
+        if legacy_call and not message.get("tool_calls"):
             # The id must be the same on every turn, and Mistral's templates want nine letters or digits.
-            call_id, place = f"call{index:05}", f"{name}.function_call"
-            called = _text(expect(call, dict, place), "name", place)
-            arguments = optional(call, "arguments", str, within=place) or "{}"
-            message["tool_calls"] = [function_call(call_id, called, arguments)]
+            call_id = f"call{index:05}"
+            call = FunctionCall.read(legacy_call, f"{name}.function_call")
+            message["tool_calls"] = [function_call(call_id, call.name, call.arguments or "{}")]
         elif message.get("role") == "function":
             message |= {"role": "tool", "tool_call_id": call_id}
-        elif message.get("tool_calls"):
+        elif _is_objects(message.get("tool_calls")):
             _rewrite_custom_calls(message, name)
-        _rewrite_content(message, name, origin)
-        _rewrite_refusal(message, name)
-    replace_unreadable(body["messages"], origin)
+        if not isinstance(message.get("content"), str):
+            _rewrite_content(message, name, origin)
+            if isinstance(message.get("content"), list) and not _is_objects(message["content"]):
+                return
+        if message.get("refusal"):
+            _rewrite_refusal(message, name)
+    replace_unreadable(messages, origin)
 
 
 def _rewrite_custom_calls(message: Message, name: str) -> None:
-    for place, call in objects(message["tool_calls"], f"{name}.tool_calls", MAX_TOOLS):
+    for index, call in enumerate(message["tool_calls"]):
         # A call that was put together from a stream has no type.
         if call.get("type") == "custom" or (call.get("custom") and not call.get("type")):
-            custom = expect(call.pop("custom", None), dict, place := f"{place}.custom")
-            arguments = custom_arguments(_text(custom, "input", place))
-            call |= {"type": "function", "function": {"name": _text(custom, "name", place), "arguments": arguments}}
+            custom = CustomCall.read(call.pop("custom", None), f"{name}.tool_calls[{index}].custom")
+            call |= {"type": "function", "function": {"name": custom.name, "arguments": custom_arguments(custom.input)}}
 
 
 def _rewrite_content(message: Message, name: str, origin: Request) -> None:
@@ -98,9 +142,13 @@ def _rewrite_content(message: Message, name: str, origin: Request) -> None:
     if message.get("role") == "tool" and not _is_content(content):
         message["content"] = as_json(content)
         origin.report_repair("value_as_text", f"{name}.content")
-    elif isinstance(content, list):
-        parts = (_part(part, place, message) for place, part in objects(content, f"{name}.content", MAX_PARTS))
-        message["content"] = list(filter(None, parts)) or ""
+    elif _is_objects(content):
+        parts = (_part(part, f"{name}.content[{index}]", message) for index, part in enumerate(content))
+        message["content"] = [part for part in parts if part is not None] or ""
+
+
+def _is_objects(value: Any) -> TypeGuard[list[JSON]]:
+    return isinstance(value, list) and all(isinstance(member, dict) for member in value)
 
 
 def _is_content(value: object) -> bool:
@@ -117,10 +165,10 @@ def _part(part: JSON, place: str, message: Message) -> JSON | None:
         case {"type": "file"}:
             return unreadable_part("A file", place, "needs `file_data`: Warmslot keeps no PDF or file")
         case {"type": "refusal"}:
-            return text_part(_text(part, "refusal", place))
+            return text_part(Refusal.read(part, place).refusal)
         case {"type": "thinking" | "reasoning" | "redacted_thinking"} if message.get("role") == "assistant":
             if thought := _thought(part.get("thinking") or part.get("text")):
-                message["reasoning_content"] = (optional(message, "reasoning_content", str) or "") + thought
+                message["reasoning_content"] = _thought(message.get("reasoning_content")) + thought
             return None
         case {"type": str(kind), "text": str(text)} if kind not in PART_TYPES:
             return text_part(text)
@@ -140,14 +188,10 @@ def _thought(value: object) -> str:
 
 
 def _rewrite_refusal(message: Message, name: str) -> None:
+    refusal = Refusal.read(message, name).refusal
+    del message["refusal"]
     content = message.get("content") or []
-    if refusal := optional(message, "refusal", str, within=name):
-        del message["refusal"]
-        if isinstance(content, str):
-            content = [text_part(content)]
-        if isinstance(content, list):
-            message["content"] = [*content, text_part(refusal)] if content else refusal
-
-
-def _text(holder: JSON, field: str, within: str) -> str:
-    return expect(holder.get(field), str, f"{within}.{field}")
+    if isinstance(content, str):
+        content = [text_part(content)]
+    if isinstance(content, list):
+        message["content"] = [*content, text_part(refusal)] if content else refusal

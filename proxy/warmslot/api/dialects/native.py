@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import Field
+
 from warmslot.api.dialects.base import BuiltInDialect, event
-from warmslot.plugin import JSON, Delta, Reply, Request
-from warmslot.validation.fields import expect, optional
+from warmslot.plugin import JSON, Delta, Reply, Request, Typed
+from warmslot.validation.generation import ResponseFields
+
+
+class Selection(Typed):
+    response_fields: ResponseFields = Field([])
 
 
 class Native(BuiltInDialect):
     def translate(self, body: JSON, origin: Request) -> JSON:
         # Applied here, because the proxy needs fields that the client may not.
-        self._fields = [expect(path, str, "response_fields[]") for path in optional(body, "response_fields", list, [])]
+        self._fields = Selection.read(body).response_fields
         body.pop("response_fields", None)
         origin.kind = "completion"
         return body

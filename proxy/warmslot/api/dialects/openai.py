@@ -3,15 +3,16 @@
 import abc
 import itertools
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar
 
 from warmslot.api.dialects import chat_forms, unserved
 from warmslot.api.dialects.base import BuiltInDialect, event
 from warmslot.api.dialects.custom_tools import custom_input
 from warmslot.api.dialects.ignored import report_ignored
-from warmslot.plugin import JSON, Delta, Reply, Request
-from warmslot.validation.choices import prompts_in
-from warmslot.validation.fields import expect, invalid, optional
+from warmslot.plugin import JSON, Delta, Reply, Request, Typed
+from warmslot.validation.fields import Whole, refused_if_set
+from warmslot.validation.generation import LogprobsOrSwitch
+from warmslot.validation.raw import as_several
 
 _PASSED_FROM_NATIVE = ("timings", "prompt_progress")
 
@@ -161,22 +162,31 @@ class Chat(_OpenAI):
         return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
 
 
+class CompletionOptions(Typed):
+    """The fields in which OpenAI's completions differ from llama-server's."""
+
+    echo: Annotated[Any, refused_if_set("is not supported by llama-server")] = None
+    suffix: Annotated[Any, refused_if_set("is not supported by llama-server")] = None
+    best_of: Whole = 1
+    n: Whole = 1
+    logprobs: LogprobsOrSwitch = False
+
+
 class TextCompletion(_OpenAI):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def translate(self, body: JSON, origin: Request) -> JSON:
-        for field in ("echo", "suffix"):
-            if body.pop(field, None):
-                raise invalid(field, "is not supported by llama-server")
-        if optional(body, "best_of", int, 1) > optional(body, "n", int, 1):
+        options = CompletionOptions.read(body)
+        for field in ("echo", "suffix", "logprobs", "response_fields"):
+            body.pop(field, None)
+        if options.best_of > options.n:
             report_ignored(origin, "best_of")
-        wanted = body.pop("logprobs", None)
         self._alternatives = None
-        if wanted is not None and wanted is not False:
-            self._alternatives = 1 if wanted is True else max(expect(wanted, int, "logprobs"), 0)
+        if options.logprobs is not False:
+            self._alternatives = max(int(options.logprobs), 0)
             body.setdefault("n_probs", max(self._alternatives, 1))
-        body.pop("response_fields", None)
-        origin.kind, prompts = "completion", prompts_in(body.get("prompt"))
+        origin.kind = "completion"
+        prompts = as_several(body.get("prompt"))
         self.prompts = len(prompts)
         # OpenAI counts `text_offset` from the start of the prompt.
         self._starts = [len(prompt) if isinstance(prompt, str) else 0 for prompt in prompts]

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 from collections.abc import Sequence
+from typing import Literal
 
 import orjson
 from aiohttp import web
@@ -14,14 +15,20 @@ from warmslot.api.dialects.ignored import report_ignored
 from warmslot.api.dialects.translation import ONE_CHOICE, text_part
 from warmslot.api.uploads import UPLOAD
 from warmslot.errors import RequestError
-from warmslot.plugin import JSON, Call, Delta, Reply, Request
-from warmslot.validation.fields import invalid, optional
+from warmslot.plugin import JSON, Call, Delta, Reply, Request, Typed
+from warmslot.validation.fields import invalid
 
 INSTRUCTION = "Transcribe audio to text"
 """The words that llama-server uses, so that a model gets the same prompt from both."""
 
 _TEXT_FIELDS = ("model", "prompt", "language", "response_format")
 _FILE_PART = "messages[0].content[1].input_audio"
+
+
+class Form(Typed):
+    response_format: Literal["json", "text", ""] = ""
+    prompt: str = ""
+    language: str = ""
 
 
 class Transcription(BuiltInDialect):
@@ -34,12 +41,11 @@ class Transcription(BuiltInDialect):
     def translate(self, body: JSON, origin: Request) -> JSON:
         if not isinstance(file := body.pop("file", None), bytes) or not file:
             raise invalid("file", "must be an uploaded audio file")
-        self.format = optional(body, "response_format", str) or "json"
-        if self.format not in ("json", "text"):
-            raise invalid("response_format", 'must be "json" or "text"')
-        words = optional(body, "prompt", str) or INSTRUCTION
-        if language := optional(body, "language", str):
-            words += f" (language: {language})"
+        form = Form.read(body)
+        self.format = form.response_format or "json"
+        words = form.prompt or INSTRUCTION
+        if form.language:
+            words += f" (language: {form.language})"
         chat = {}
         for name, value in body.items():
             # A form spells OpenAI's arrays and objects with brackets. They are about timestamps, speakers and scores.

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import orjson
 
 from warmslot.plugin import JSON
-from warmslot.validation.fields import optional
 
 ONE_CHOICE = {"n": 1, "echo": False}
 """These APIs have no choices, and echo no assistant prefill."""
@@ -13,7 +12,9 @@ ONE_CHOICE = {"n": 1, "echo": False}
 
 def set_thinking(body: JSON, *, enabled: bool) -> None:
     """The client's own `chat_template_kwargs` have the last word."""
-    body["chat_template_kwargs"] = {"enable_thinking": enabled, **optional(body, "chat_template_kwargs", dict, {})}
+    variables = body.get("chat_template_kwargs") or {}
+    if isinstance(variables, dict):  # Anything else is refused later, with the rest of the body.
+        body["chat_template_kwargs"] = {"enable_thinking": enabled, **variables}
 
 
 def function_tool(name: str, description: str, parameters: JSON | None) -> JSON:

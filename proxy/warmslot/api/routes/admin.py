@@ -17,7 +17,8 @@ from warmslot.errors import RequestError
 from warmslot.observability.example import example_request
 from warmslot.observability.request_log import MAX_RECORDS
 from warmslot.plugin import JSON, Record, Rights, Route
-from warmslot.validation.fields import invalid, optional
+from warmslot.validation.fields import Whole, invalid
+from warmslot.validation.raw import ForModel
 
 _FILES = {"index.html": "text/html", "style.css": "text/css", "icon.svg": "image/svg+xml"}
 _FILES |= dict.fromkeys(("live.js", "patch.js"), "text/javascript")
@@ -26,6 +27,11 @@ PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+
+
+class SlotChoice(ForModel):
+    replica: Whole | None = None
+    slot: Whole | None = None
 
 
 async def _status(call: HttpCall) -> JSON:
@@ -80,9 +86,10 @@ async def _erase(call: HttpCall) -> JSON:
     if not deployment.local:
         raise RequestError("The model is not loaded.", status=409, code="not_loaded")
     replicas = deployment.local.slots.scheduler.replicas
+    named = SlotChoice.read(body)
     chosen = {}
     for name, count in (("replica", len(replicas)), ("slot", len(replicas[0].slots))):
-        number = optional(body, name, int)
+        number = getattr(named, name)
         if number is not None and not 0 <= number < count:
             raise invalid(name, f"must be from 0 to {count - 1}")
         chosen[name] = range(count) if number is None else [number]
@@ -106,7 +113,7 @@ async def _to_page(_call: HttpCall) -> web.Response:
 
 
 def _local(engine: Engine, body: JSON) -> Deployment:
-    if (deployment := engine.find(optional(body, "model", str))).config.is_remote:
+    if (deployment := engine.find(ForModel.read(body).model)).config.is_remote:
         raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")
     return deployment
 

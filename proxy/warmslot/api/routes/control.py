@@ -8,19 +8,27 @@ from warmslot.engine.adapters import list_adapters, set_adapters
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.pipeline.generation import CONTROL
-from warmslot.plugin import Rights, Route
-from warmslot.validation.fields import expect, invalid, objects
+from warmslot.plugin import Rights, Route, Typed
+from warmslot.validation.fields import invalid
+from warmslot.validation.generation import Adapters
 
 MAX_BODY = 64 * 1024
-MAX_ADAPTERS = 1024
+
+
+class Control(Typed):
+    id: str
+    action: str
+
+
+class Scales(Typed):
+    body: Adapters
 
 
 async def _control(call: HttpCall) -> Any:
-    body = await read_json(call.http, MAX_BODY)
-    identity, action = (expect(body.get(name), str, name) for name in ("id", "action"))
-    generations = call.engine.generations(call.scope, identity.removeprefix("chatcmpl-"))
+    body = Control.read(await read_json(call.http, MAX_BODY))
+    generations = call.engine.generations(call.scope, body.id.removeprefix("chatcmpl-"))
     try:
-        answers = [answer for generation in generations if (answer := await generation.control(action))]
+        answers = [answer for generation in generations if (answer := await generation.control(body.action))]
     except UpstreamError as error:
         if error.status != 404:
             raise
@@ -33,11 +41,8 @@ async def _list_adapters(call: HttpCall) -> Any:
 
 
 async def _set_adapters(call: HttpCall) -> Any:
-    entries = objects(await read_body(call.http, MAX_BODY), "body", MAX_ADAPTERS)
-    scales = {
-        expect(entry.get("id"), int, f"{name}.id"): expect(entry.get("scale"), float, f"{name}.scale")
-        for name, entry in entries
-    }
+    entries = Scales.read({"body": await read_body(call.http, MAX_BODY)}).body
+    scales = {entry.id: entry.scale for entry in entries}
     if len(scales) < len(entries):
         raise invalid("body", "names an adapter twice")
     await set_adapters(call.engine, call.http.query.get("model"), scales)

@@ -7,6 +7,7 @@ from typing import Any
 from warmslot.api.call import HttpCall
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.openai import Chat
+from warmslot.api.uploads import UPLOAD
 from warmslot.backends.local.backend import LocalBackend
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UnknownTokenError, UpstreamError
@@ -15,9 +16,8 @@ from warmslot.plugin_manager.hook_runner import is_built_in
 from warmslot.prompts.media import PUBLIC_MARKER, Media, refuse_urls
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.media import TAG
-from warmslot.validation.chat import check_prompt, check_size
-from warmslot.validation.fields import expect, invalid, optional
 from warmslot.validation.options import take_options
+from warmslot.validation.raw import DetokenizeBody, TokenizeBody
 
 
 async def input_tokens(dialect: Callable[[], Dialect], call: HttpCall) -> JSON:
@@ -29,25 +29,17 @@ async def _message_tokens(call: HttpCall) -> JSON:
 
 
 async def _tokenize(call: HttpCall) -> Any:
-    body = await call.json()
-    content = body.get("content", "")
-    check_prompt(content if isinstance(content, list) else expect(content, str, "content"), "content")
-    check_size(content, "content")
-    switches = {name: optional(body, name, bool) for name in ("add_special", "parse_special", "with_pieces")}
-    given = {name: value for name, value in switches.items() if value is not None}
-    request = _raw_request(call, body, content)
+    body = await call.http[UPLOAD].work(TokenizeBody.read, await call.json())
+    switches = body.model_dump(include={"add_special", "parse_special", "with_pieces"})
+    request = _raw_request(call, body.model, body.content)
     async with call.engine.previewing(request) as backend:
-        return await _post(backend.model, "/tokenize", {"content": request.body["prompt"], **given})
+        return await _post(backend.model, "/tokenize", {"content": request.body["prompt"], **switches})
 
 
 async def _detokenize(call: HttpCall) -> Any:
-    body = await call.json()
-    tokens = optional(body, "tokens", list, [])
-    check_size(tokens, "tokens")
-    if not all(type(token) is int and 0 <= token < 2**31 for token in tokens):
-        raise invalid("tokens", "may hold only token ids")
-    async with call.engine.previewing(_raw_request(call, body, tokens)) as backend:
-        return await _post(backend.model, "/detokenize", {"tokens": tokens})
+    body = await call.http[UPLOAD].work(DetokenizeBody.read, await call.json())
+    async with call.engine.previewing(_raw_request(call, body.model, body.tokens)) as backend:
+        return await _post(backend.model, "/detokenize", {"tokens": body.tokens})
 
 
 async def _apply_template(call: HttpCall) -> Any:
@@ -96,9 +88,9 @@ async def _media_correction(model: ServedModel, request: Request) -> int:
         return 0
 
 
-def _raw_request(call: HttpCall, given: JSON, prompt: Any) -> Request:
+def _raw_request(call: HttpCall, model: str, prompt: Any) -> Request:
     """Plugins see what is to be tokenized as the prompt of a raw completion."""
-    return replace(call.origin(), kind="completion", body={"prompt": prompt}, model=optional(given, "model", str, ""))
+    return replace(call.origin(), kind="completion", body={"prompt": prompt}, model=model)
 
 
 async def _post(model: ServedModel, path: str, body: JSON) -> Any:

@@ -4,10 +4,12 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
-from warmslot.api.dialects.typed import ByType, SchemaFormat, Unknown, Whole, at_most, or_string
+from warmslot.api.dialects.typed import SchemaFormat
 from warmslot.plugin import JSON, Typed
-from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
-from warmslot.validation.sampling import MAX_STOP_CHARS, MAX_STOPS
+from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS
+from warmslot.validation.fields import ByType, Size, Unknown, Whole, at_most, or_string
+from warmslot.validation.generation import MAX_STOP_CHARS, MAX_STOPS
+from warmslot.validation.options import MAX_TOOLS
 
 Blocks: TypeAlias = Annotated[
     list["Block"], at_most(MAX_PARTS), or_string(lambda text: [{"type": "text", "text": text}])
@@ -140,7 +142,7 @@ class MessagesRequest(Typed):
 
     messages: Annotated[list[Turn], at_most(MAX_MESSAGES), Field(min_length=1)]
     system: Blocks = Field([])
-    stop_sequences: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]], at_most(MAX_STOPS)] = Field([])
+    stop_sequences: Annotated[list[Annotated[str, Size(MAX_STOP_CHARS)]], at_most(MAX_STOPS)] = Field([])
     tools: Annotated[list[Annotated[Tool | Unknown, ByType()]], at_most(MAX_TOOLS)] = Field([])
     tool_choice: Annotated[ToolMode | NamedTool, ByType('must be "auto", "any", "tool" or "none"')] = Field(
         default_factory=ToolMode

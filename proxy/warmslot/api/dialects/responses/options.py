@@ -3,8 +3,7 @@
 from warmslot.api.dialects.responses.request import ResponsesRequest
 from warmslot.api.dialects.translation import set_thinking
 from warmslot.api.dialects.typed import SchemaFormat
-from warmslot.plugin import JSON
-from warmslot.validation.fields import optional
+from warmslot.plugin import JSON, Typed
 
 _ECHOED: JSON = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p")),
@@ -17,6 +16,10 @@ _ECHOED: JSON = {
 }
 
 
+class CacheOptions(Typed):
+    prewarm: bool = False
+
+
 def echo_of(body: JSON) -> JSON:
     """The fields that a response repeats from its request."""
     return {field: default if body.get(field) is None else body[field] for field, default in _ECHOED.items()}
@@ -26,7 +29,7 @@ def translate_options(request: ResponsesRequest) -> JSON:
     body = dict(request.model_extra or {})
     if request.max_output_tokens is not None:
         body["max_tokens"] = request.max_output_tokens
-    if optional(body, "prompt_cache_options", dict, {}).get("prewarm"):
+    if CacheOptions.read(body.get("prompt_cache_options") or {}, "prompt_cache_options").prewarm:
         body["max_tokens"] = 0
     if effort := request.reasoning.effort:
         body["reasoning_effort"] = effort

@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator, Field
 
 from warmslot.api.dialects.translation import as_json
-from warmslot.api.dialects.typed import ByType, SchemaFormat, Unknown, Whole, at_most, or_string, refused_if_set
+from warmslot.api.dialects.typed import SchemaFormat
 from warmslot.plugin import JSON, Typed
-from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS
+from warmslot.validation.fields import ByType, Unknown, Whole, at_most, or_string, refused_if_set
+from warmslot.validation.options import MAX_TOOLS
 
 MAX_ITEMS = 3 * MAX_MESSAGES
 

@@ -7,9 +7,8 @@ from warmslot.api.dialects.custom_tools import custom_parameters
 from warmslot.api.dialects.ignored import report_ignored
 from warmslot.api.dialects.responses import request as api
 from warmslot.api.dialects.translation import function_choice, function_tool
-from warmslot.api.dialects.typed import Unknown
 from warmslot.plugin import JSON, Request
-from warmslot.validation.fields import invalid
+from warmslot.validation.fields import Unknown, invalid
 
 
 @dataclass(frozen=True, slots=True)
