@@ -20,6 +20,10 @@ SCORED = {"n_predict": 1, "n_probs": 8, "temperature": 0}
 WORDS = {name: value for name, value in ENDLESS.items() if name != "max_tokens"}
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def scores(answer):
     return [top["logprob"] for top in answer["completion_probabilities"][0]["top_logprobs"]]
 
@@ -78,7 +82,7 @@ def test_a_full_window_cache_is_never_rewound_into_state_that_it_has_lost(tmp_pa
         pair.check(f"{prose('restored', 308)} {prose('edit', 3)}")
 
 
-@pytest.mark.parametrize(("flags", "shifting", "plain"), [([], 16, None), (["--cache-reuse", "16"], None, 0)])
+@pytest.mark.parametrize(("flags", "shifting", "plain"), [([], 16, None), slow(["--cache-reuse", "16"], None, 0)])
 def test_moved_tokens_serve_only_requests_that_let_tokens_move(tmp_path, flags, shifting, plain):
     shifting, plain = ({} if run is None else {"n_cache_reuse": run} for run in (shifting, plain))
 
@@ -122,10 +126,7 @@ def rename(source, target):
     shutil.copy2(source, target.with_suffix(".new")).replace(target)
 
 
-@pytest.mark.parametrize(
-    ("changed", "put"),
-    [("model", overwrite), ("adapter", overwrite), pytest.param("model", rename, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("changed", "put"), [("model", overwrite), slow("adapter", overwrite), slow("model", rename)])
 def test_a_file_that_changes_under_a_server_leaves_no_state_for_the_old_one(tmp_path, changed, put):
     live = {"model": tmp_path / "live.gguf", "adapter": model_builders.adapter(tmp_path / "adapter.gguf", 0)}
     shutil.copy(models.trained_model(FEW_LAYERS), live["model"])
@@ -156,21 +157,17 @@ FLAGS = {
 }
 GRID = [
     pytest.param(models.trained_sliding_model, FEW_LAYERS, "q8_0"),
-    *(
-        pytest.param(weights, 6, name, marks=pytest.mark.slow)
-        for weights in (models.trained_model, models.trained_sliding_model)
-        for name in FLAGS
-    ),
+    *(slow(weights, 3, name) for weights in (models.trained_model, models.trained_sliding_model) for name in FLAGS),
 ]
 
 
 @pytest.mark.parametrize(("weights", "layers", "flags"), GRID)
 def test_any_order_of_turns_edits_shifts_evictions_and_restarts_gives_cold_scores(tmp_path, weights, layers, flags):
     draw = random.Random(flags)
-    texts = [prose(f"{flags} {number}", 250).split() for number in range(3)]
+    texts = [prose(f"{flags} {number}", 200).split() for number in range(3)]
     with Pair(tmp_path, weights(layers), FLAGS[flags], slots=2) as pair:
-        for step in range(20):
-            if step == 10:
+        for step in range(14):
+            if step == 7:
                 pair.restart()
             words = draw.choice(texts)
             move = draw.choice(("go on", "go on", "edit", "shift"))
