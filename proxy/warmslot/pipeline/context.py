@@ -98,8 +98,14 @@ class RequestContext:
         record.generated_tokens += reply.generated_tokens
         record.finish_reason = reply.finish_reason
         if record.first_token_seconds is None:
-            record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
+            record.prompt_tokens = generation.prompt_tokens_done
+            record.cached_tokens = reply.cached_tokens
             record.first_token_seconds = generation.first_token_at and generation.first_token_at - self.arrived
+
+    def recount(self, generation: Generation) -> None:
+        """Once the slot is idle. If the client left during the prefill, the server has finished its batch since."""
+        if self.record.first_token_seconds is None:
+            self.record.prompt_tokens = generation.prompt_tokens_done
 
     def _end(self, status: int, error: str | None) -> bool:
         if self.outcome.done():

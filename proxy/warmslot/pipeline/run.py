@@ -58,8 +58,7 @@ async def attempt(ctx: RequestContext, backend: Backend) -> Explain | None:
             try:
                 await generate(ctx, ctx.lease, model)
             finally:
-                if _finished_turn(ctx):
-                    await ctx.lease.settle()
+                await settle(ctx, ctx.lease)
     finally:
         if turn := _finished_turn(ctx):
             await model.hooks.notify("turn_ended", turn=turn, model=model)
@@ -137,6 +136,16 @@ async def generate(ctx: RequestContext, lease: Lease, model: ServedModel) -> Non
         ctx.count(generation)
     if not forced_answer.ask(ctx, generation):
         ctx.answer(forced_answer.whole_reply(ctx, generation.turn))
+
+
+async def settle(ctx: RequestContext, lease: Lease) -> None:
+    generation = ctx.generation
+    if not (generation and _finished_turn(ctx)):
+        return
+    await lease.settle()
+    ctx.recount(generation)
+    if generation.is_rewritten:
+        generation.turn.reply.raw = None  # Or later prompts would bring back what a watcher took out.
 
 
 def _finished_turn(ctx: RequestContext) -> Turn | None:
