@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import models
-from tests.support.forcing import scripted
+from tests.support.forcing import saying, scripted
 from tests.support.serving import Bare, Warmslot
 from tests.support.talk import ENDLESS, QUICK, prose, reused, user
 from warmslot.cli.template_check import scripted_model
@@ -65,7 +65,7 @@ def warmslot(tmp_path_factory):
         "chat": chat,
         "capped": chat | {"context": 256, "plugins": {"loop_guard": {"max_tokens": 5}}},
         "timed": chat | {"plugins": {"loop_guard": {"max_seconds": 0.01}}},
-        "puppet": scripted(folder, "forgetful") | {"slots": 2},
+        "puppet": scripted(folder, "forgetful", context=8192) | {"slots": 2},
     }
     with Warmslot(folder, models=configured) as endpoint:
         yield endpoint
@@ -74,15 +74,15 @@ def warmslot(tmp_path_factory):
 @pytest.mark.parametrize(
     ("grammar", "reasons", "within"),
     [
-        ('"[]" [ \\n]*', {"whitespace", "empty_tokens"}, 500),
-        ("<[260]>+", {"repetition"}, 500),
-        ("(<[504]> <[2240]> <[282]> <[30]>)+", {"repetition"}, 500),
-        ("<[504]> <[3]>+", {"empty_tokens"}, 500),
+        ('"[]" [ \\n]*', {"whitespace"}, 1500),
+        ('"The end. "+', {"repetition"}, 4100),
+        ("<[504]> <[3]>+", {"empty_tokens"}, 1500),
     ],
-    ids=["whitespace", "one-token", "phrase", "empty"],
+    ids=["whitespace", "phrase", "empty"],
 )
 def test_each_kind_of_loop_is_cut(warmslot, grammar, reasons, within):
-    answer = warmslot.chat(HELLO, model="chat", **endless(grammar))
+    model = "puppet" if "repetition" in reasons else "chat"  # The puppet is many times faster.
+    answer = warmslot.chat(HELLO, model=model, **endless(grammar))
     assert answer["choices"][0]["finish_reason"] == "length"
     assert answer["warmslot"]["stopped"] in reasons
     assert answer["usage"]["completion_tokens"] <= within
@@ -91,8 +91,8 @@ def test_each_kind_of_loop_is_cut(warmslot, grammar, reasons, within):
 @pytest.mark.parametrize(
     ("text", "reason", "within"),
     [
-        ((prose("paragraph", 60) + ". ") * 8, "repetition", 4 * len(prose("paragraph", 60))),
-        ("".join(f"Step {n}: look again. " for n in range(150)), "counter", 1000),
+        ((prose("paragraph", 60) + ". ") * 20, "repetition", 4100),
+        ("<think>" + "".join(f"Step {n}: look again. " for n in range(150)), "counter", 1000),
     ],
     ids=["paragraph", "counter"],
 )
@@ -103,8 +103,9 @@ def test_long_loops_are_cut_and_a_neighbour_is_not(warmslot, text, reason, withi
             pool.submit(warmslot.chat, HELLO, model="puppet", grammar=f"root ::= {json.dumps(said)}", max_tokens=-1)
             for said in (text, honest)
         )
-        assert looping.result()["warmslot"]["stopped"] == reason
-        assert looping.result()["usage"]["completion_tokens"] <= within
+        assert reason in looping.result()["warmslot"].values()
+        message = looping.result()["choices"][0]["message"]
+        assert len(message.get("reasoning_content") or message["content"]) <= within
         assert neighbour.result()["choices"][0]["message"]["content"] == honest
 
 
@@ -154,17 +155,22 @@ def test_a_loop_in_a_calls_arguments_is_cut(warmslot):
     answer = warmslot.chat(messages, model="puppet", tools=TOOLS, max_tokens=-1)
     (made,) = answer["choices"][0]["message"]["tool_calls"]
     assert (answer["choices"][0]["finish_reason"], answer["warmslot"]["stopped"]) == ("length", "repetition")
-    assert made["function"]["arguments"].endswith("a" * 100)
-    assert answer["usage"]["completion_tokens"] <= len(call) + 500
+    assert "a" * 440 in made["function"]["arguments"]
+    assert answer["usage"]["completion_tokens"] <= len(call) + 440 + 4100
 
 
-@pytest.mark.parametrize("marker", ["<|im_end|>", "<|im_start|>user"])
-def test_a_reply_stops_where_the_model_writes_the_users_turn(warmslot, marker):
-    # Spelled out, as a model with the wrong template would: the special token itself is barred.
-    fields = {"grammar": f'root ::= "Blue.{marker}\\nAnd red?"', "logit_bias": [[1, False], [2, -50]], "max_tokens": 60}
-    events = list(warmslot.events("/v1/chat/completions", {"model": "chat", "messages": HELLO, **fields}))
-    assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events) == "Blue."
-    assert events[-1]["choices"][0]["finish_reason"] == "stop"
+@pytest.mark.parametrize(
+    ("said", "kept", "notes"),
+    [
+        ("Blue.<|end|>\n<|user|>\nAnd red?", "Blue.", {"stopped": "added_stop"}),
+        ("Turns end with <|end|>, you see.", "Turns end with <|end|>, you see.", None),
+    ],
+    ids=["turn", "mention"],
+)
+def test_a_model_that_lacks_the_templates_tokens_is_stopped_at_the_users_turn(warmslot, said, kept, notes):
+    events = list(warmslot.events("/v1/chat/completions", {"model": "puppet", "messages": HELLO, **saying(said)}))
+    assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events) == kept
+    assert (events[-1]["choices"][0]["finish_reason"], events[-1].get("warmslot")) == ("stop", notes)
 
 
 def test_a_template_that_does_not_suit_the_model_is_warned_of(warmslot):

@@ -107,10 +107,10 @@ def test_a_stop_string_in_an_echoed_prefill_stops_nothing(warmslot):
 
 
 @each_dialect
-def test_copies_of_a_call_are_cut_and_every_token_is_counted(warmslot, ask):
+def test_copies_of_a_call_are_all_sent_and_every_token_is_counted(warmslot, ask):
     text, calls, tokens, notes = ask(warmslot, cued(CALL * 10), tools=True)
-    assert (text, calls, notes) == ("", 3, {"stopped": "repetition"})
-    assert tokens == len(CALL * 4) - len("}</call>")
+    assert (text, calls, notes) == ("", 10, None)
+    assert tokens == len(CALL * 10) + 1
 
 
 @each_dialect

@@ -14,7 +14,7 @@ from warmslot.plugin import (
     hook,
     text_of,
 )
-from warmslot_plugins.loop_guard.markers import turn_markers
+from warmslot_plugins.loop_guard.markers import turn_marker
 from warmslot_plugins.loop_guard.watcher import LimitWatcher, LoopWatcher
 
 _ENCODER_FLAGS = frozenset({"--embedding", "--embeddings", "--rerank", "--reranking"})
@@ -34,7 +34,7 @@ class LoopGuardSettings(Settings):
     """Cut a reply that loops, in its content, reasoning or calls."""
 
     turn_markers: bool = True
-    """Stop a chat reply that starts to write the user's turn."""
+    """Stop a chat reply that writes the user's turn, if the template ends turns with plain text."""
 
 
 class LoopGuard(Plugin):
@@ -51,20 +51,20 @@ class LoopGuard(Plugin):
 
     @hook
     async def model_started(self, model: Model) -> None:
-        self._markers = await turn_markers(model) if self._may_chat else []
+        self._marker = await turn_marker(model) if self._may_chat else None
 
     @hook
     def rewrite_request(self, request: Request, model: Model) -> None:
-        settings, body = self.settings, request.body
+        settings = self.settings
         request.limit(model.context * (1 + settings.max_context_shifts), "context")
         if settings.max_tokens:
             request.limit(settings.max_tokens, "max_tokens")
         if settings.max_seconds:
-            body.setdefault("t_max_predict_ms", round(1000 * (settings.max_seconds + 1)))
-        if settings.turn_markers and request.kind == "chat":
-            # Someone who writes about a marker may be answered with one.
-            said = "\0".join(map(text_of, request.messages))
-            request.raw_stops += tuple(marker for marker in self._markers if marker not in said)
+            request.body.setdefault("t_max_predict_ms", round(1000 * (settings.max_seconds + 1)))
+        marker = self._marker if settings.turn_markers and request.kind == "chat" else None
+        # Someone who writes about the marker may be answered with it.
+        if marker and not any(marker in text_of(message) for message in request.messages):
+            request.raw_stops += (marker,)
 
     @hook
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> None:
@@ -73,8 +73,8 @@ class LoopGuard(Plugin):
 
     @hook
     def watch_reply(self, request: Request) -> Watcher:
-        limits = LimitWatcher(request.max_tokens or 0, self.settings.max_seconds)
-        return LoopWatcher(limits, has_tools=bool(request.body.get("tools"))) if self.settings.detect_loops else limits
+        limits = LimitWatcher(request.max_tokens, self.settings.max_seconds)
+        return LoopWatcher(limits) if self.settings.detect_loops else limits
 
     def _cap_shifts(self, request: Request, prompt_tokens: int, context: int) -> None:
         """The server does not count its shifts, but each makes room for a known number of tokens."""

@@ -1,21 +1,23 @@
 """Telling a loop from text that is merely regular. No I/O, no clock, and bounded work for each token."""
 
+import bisect
 import itertools
 import re
 from collections import deque
+from operator import itemgetter
 
-BLANK_TOKENS = 300
-REPEAT_TOKENS = 420
+ANSWER_TOKENS = 4000
+"""A blank table or a matrix of zeros repeats exactly, so an answer may do so for this long."""
+REASONING_TOKENS = 420
 COUNTER_TOKENS = 920
-NUMBER_TOKENS = 4000
-"""A matrix can be all zeros, so numbers with nothing but punctuation between get this much longer."""
 PERIODS = 3.3
 """A refrain may be sung three times over."""
 
 CHECK_EVERY = 16
 COUNT_EVERY = 64
-WINDOW = 32 * 1024
-"""Bytes looked back over. A period can be 1 / `PERIODS` of this."""
+WINDOW_TOKENS = 16_000
+"""How far back a loop is looked for. A period can be 1 / `PERIODS` of this."""
+COUNTER_BYTES = 32 * 1024
 NEEDLE = 256
 
 _NUMBER = re.compile(rb"[0-9]+")
@@ -26,55 +28,71 @@ _TABLE_OR_CODE = re.compile(rb"[|\t=;_\\]")
 
 
 class LoopDetector:
-    """Watches one run of text, such as a reply's content."""
+    """Watches one run of text, such as a reply's answer, for an exact loop."""
 
     def __init__(self) -> None:
         self._text = bytearray()
-        self._written = 0
-        self._checkpoints: deque[int] = deque(maxlen=NUMBER_TOKENS // CHECK_EVERY + 1)
         self._tokens = 0
-        self._blank_tokens = 0
+        self._bytes = 0
+        self._checks = deque([(0, 0)])
+        """The tokens and bytes at each check. `_text` starts at the first."""
 
-    def feed(self, piece: str) -> str | None:
-        """Take one token's text. Returns the kind of loop, once there is one."""
-        self._text += piece.encode()
-        self._tokens += 1
-        self._blank_tokens = self._blank_tokens + 1 if piece.isspace() else 0
-        if self._blank_tokens >= BLANK_TOKENS:
-            return "whitespace"
-        if self._tokens % CHECK_EVERY:
+    def feed(self, piece: str, tokens: int = 1) -> str | None:
+        """Take the text of some tokens. Returns the kind of loop, once there is one."""
+        encoded = piece.encode()
+        self._text += encoded
+        self._bytes += len(encoded)
+        self._tokens += tokens
+        if self._tokens - self._checks[-1][0] < CHECK_EVERY:
             return None
-        self._checkpoints.append(self._written + len(self._text))
-        if (excess := len(self._text) - WINDOW) > 0:
-            del self._text[:excess]
-            self._written += excess
-        return "repetition" if self._repeats() else "counter" if self._counts() else None
+        self._checks.append((self._tokens, self._bytes))
+        while self._tokens - self._checks[1][0] >= WINDOW_TOKENS:
+            _, start = self._checks.popleft()
+            del self._text[: self._checks[0][1] - start]
+        return self._find_loop()
 
-    def _length_of(self, tokens: int) -> int | None:
-        """The bytes that the last so many tokens made, if there have been that many."""
-        steps = tokens // CHECK_EVERY
-        if len(self._checkpoints) <= steps:
-            return None
-        return min(self._checkpoints[-1] - self._checkpoints[-1 - steps], WINDOW)
+    def _find_loop(self) -> str | None:
+        return "repetition" if self._period_of(ANSWER_TOKENS) else None
 
-    def _repeats(self) -> bool:
-        length = self._length_of(REPEAT_TOKENS)
-        if not length or not (period := _period(self._text, length)):
-            return False
+    def _period_of(self, tokens: int) -> int | None:
+        length = self._length_of(tokens)
+        return _period(self._text, length) if length else None
+
+    def _length_of(self, tokens: int) -> int:
+        """The bytes of at least the last so many tokens. 0 until there have been that many."""
+        place = bisect.bisect_right(self._checks, self._tokens - tokens, key=itemgetter(0))
+        return self._bytes - self._checks[place - 1][1] if place else 0
+
+
+class ReasoningDetector(LoopDetector):
+    """Stricter, because cut reasoning is still followed by an answer."""
+
+    _counted_at = 0
+
+    def _find_loop(self) -> str | None:
+        period = self._period_of(REASONING_TOKENS)
+        if not period:
+            return "counter" if self._counts() else None
         if _is_figures(bytes(self._text[-period:])):
-            length = self._length_of(NUMBER_TOKENS)
-            return bool(length and _period(self._text, length))
-        return True
+            return super()._find_loop()
+        return "repetition"
 
     def _counts(self) -> bool:
-        if self._tokens % COUNT_EVERY or not (length := self._length_of(COUNTER_TOKENS)):
+        """Whether the text repeats but for numbers that rise by fixed steps."""
+        if self._tokens - self._counted_at < COUNT_EVERY:
             return False
-        text = bytes(self._text).rstrip(b"0123456789")
-        masked, length = _NUMBER.sub(b"0", text), len(_NUMBER.sub(b"0", text[-length:]))
-        if not (length and (period := _period(masked, length))):
+        self._counted_at = self._tokens
+        if not (written := self._length_of(COUNTER_TOKENS)):
+            return False
+        text = bytes(self._text[-COUNTER_BYTES:]).rstrip(b"0123456789")
+        masked = _NUMBER.sub(b"0", text)
+        length = len(_NUMBER.sub(b"0", text[-written:]))
+        period = _period(masked, length) if length else None
+        if not period:
             return False
         unit = masked[-period:]
-        if not _WORD.search(unit * 2) or _TABLE_OR_CODE.search(unit) or not (per_period := unit.count(b"0")):
+        per_period = unit.count(b"0")
+        if not per_period or not _WORD.search(unit * 2) or _TABLE_OR_CODE.search(unit):
             return False
         count = masked[-max(length, int(PERIODS * period)) :].count(b"0")
         numbers = [int(number[:18]) for number in _NUMBER.findall(text)[-count:]]

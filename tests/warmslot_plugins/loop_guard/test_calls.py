@@ -28,20 +28,23 @@ LONG = json.dumps({"text": " ".join(str(number**3) + "x" * (number % 7) for numb
     ("made", "kept"),
     [
         ([A] * 60, 3),
-        ([A] * 4, 3),
-        ([B, *[A] * 9], 4),
-        ([A, B] * 9, 6),
-        ([LONG] * 9, 3),
-        (['{"a":1,"b":2}', '{"b": 2, "a": 1}'] * 9, 3),
+        ([A] * 21, 3),
+        ([B, *[A] * 29], 4),
+        ([A, B] * 29, 6),
+        ([LONG] * 29, 3),
+        (['{"a":1,"b":2}', '{"b": 2, "a": 1}'] * 19, 3),
     ],
-    ids=["many", "four", "after-another", "by-turns", "long", "respelled"],
+    ids=["many", "twenty-one", "after-another", "by-turns", "long", "respelled"],
 )
 @pytest.mark.parametrize("size", [1, 3, 10**6])
 def test_copies_are_cut_and_the_rest_can_be_run(made, kept, size):
     assert reply_of(made, size) == (made[:kept], "tool_calls", "repetition")
 
 
-@pytest.mark.parametrize("made", [[A] * 3, [A, A, A, B], [B, A, C, A, D, A, LONG, A]])
+@pytest.mark.parametrize(
+    "made",
+    [[A] * 3, [A] * 5, [A] * 20, [A, B] * 9, [*[A] * 20, B, *[A] * 9], [A, A, A, B], [B, A, C, A, D, A, LONG, A]],
+)
 def test_other_calls_pass_whole(made):
     assert reply_of(made) == (made, "tool_calls", None)
 
@@ -50,5 +53,9 @@ def test_a_held_call_that_runs_into_the_limit_is_sent_as_far_as_it_got():
     assert reply_of([A, A, A, B], 8, max_tokens=14) == ([A, A, A, B[:8]], "length", None)
 
 
+def test_copies_that_run_into_the_limit_are_not_sent():
+    assert reply_of([A] * 9, 99, max_tokens=15) == ([A] * 3, "length", "repetition")
+
+
 def test_copies_pass_when_loops_are_not_looked_for():
-    assert reply_of([A] * 9, settings={"detect_loops": False})[0] == [A] * 9
+    assert reply_of([A] * 29, settings={"detect_loops": False})[0] == [A] * 29

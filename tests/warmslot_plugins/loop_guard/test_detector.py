@@ -1,40 +1,29 @@
+"""The stricter rules, which apply to reasoning."""
+
 import random
 import sysconfig
-from functools import cache
 from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
 
 from tests.support.talk import prose
-from warmslot_plugins.loop_guard.detector import LoopDetector
+from warmslot_plugins.loop_guard.detector import ReasoningDetector
 
 LEAD = prose("lead", 300) + ".\n"
 PARAGRAPH = prose("paragraph", 700) + ".\n\n"
 CHORUS = prose("chorus", 200) + "\n\n"
 
 
-@cache
-def tokenizer():
-    return Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
-
-
-def tokens_of(text):
-    return [text[start:end] for start, end in tokenizer().encode(text).offsets]
-
-
 def first_alarm(pieces):
-    detector = LoopDetector()
+    detector = ReasoningDetector()
     return next(((count, loop) for count, piece in enumerate(pieces, 1) if (loop := detector.feed(piece))), None)
 
 
 @pytest.mark.parametrize(
     ("loop", "kind", "within"),
     [
-        (random.Random(1).choices([" ", "\n", "\t", "\n\n"], k=2000), "whitespace", 500),
         ([" the"] * 2000, "repetition", 500),
         (["0"] * 2000, "repetition", 500),
         (["!"] * 2000, "repetition", 500),
@@ -49,9 +38,9 @@ def first_alarm(pieces):
         ("".join(f"Turn {n}. {PARAGRAPH}" for n in range(8)), "counter", 4 * 708),
         ("0, " * 5000, "repetition", 4100),
     ],
-    ids=range(14),
+    ids=range(13),
 )
-def test_a_loop_is_found_soon_after_its_start(loop, kind, within):
+def test_a_loop_is_found_soon_after_its_start(tokens_of, loop, kind, within):
     lead = tokens_of(LEAD)
     count, found = first_alarm(lead + (tokens_of(loop) if isinstance(loop, str) else loop))
     assert found == kind
@@ -74,11 +63,11 @@ def test_a_loop_is_found_soon_after_its_start(loop, kind, within):
     ],
     ids=["leaders", "rules", "table", "list", "counting", "times", "zeros", "identity", "code", "refrain"],
 )
-def test_regular_text_is_left_whole(text):
+def test_regular_text_is_left_whole(tokens_of, text):
     assert first_alarm(tokens_of(text)) is None
 
 
-def test_no_false_alarm_on_installed_packages():
+def test_no_false_alarm_on_installed_packages(tokens_of):
     packages = Path(sysconfig.get_path("purelib"))
     shares = {".py": 120, ".pyi": 20, ".rst": 30, ".md": 20, ".txt": 20, ".csv": 10, ".json": 10, ".h": 10, "": 20}
     files = {suffix: [] for suffix in shares}
@@ -95,6 +84,6 @@ def test_no_false_alarm_on_installed_packages():
 
 
 @given(st.lists(st.text("abc é.", min_size=1, max_size=6), min_size=1, max_size=100), st.integers(0, 200))
-def test_any_short_cycle_of_tokens_is_found(cycle, lead):
+def test_any_short_cycle_of_tokens_is_found(tokens_of, cycle, lead):
     count, _ = first_alarm(tokens_of(LEAD)[:lead] + cycle * (600 // len(cycle) + 1))
     assert count <= lead + 500
