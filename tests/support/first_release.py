@@ -22,16 +22,16 @@ def rows_of(state):
         return connection.execute("SELECT model, plugin, scope, key, version, value FROM entries").fetchall()
 
 
-def copy_state(target, model, binary):
+def copy_state(target, model, binary, args=()):
     """That version filed snapshots by their files' paths and dates, so the manifest is given those of this test."""
     shutil.copytree(STATE, target)
     (manifest,) = target.glob("snapshots/v1/*.json")
     original = _fingerprint(("/tmp/fixture/chat.gguf", 35617792, 10**18), ("/tmp/fixture/fake-server", 93, 10**18))
     assert original in manifest.read_text()
-    ours = _fingerprint(*((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in (model, binary)))
+    ours = _fingerprint(*((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in (model, binary)), args)
     manifest.write_text(manifest.read_text().replace(original, ours))
 
 
-def _fingerprint(model, binary):
-    words = ["--model", model[0], "--parallel", "2", "--ctx-size", "4096"]
+def _fingerprint(model, binary, args=()):
+    words = ["--model", model[0], "--parallel", "2", "--ctx-size", "4096", *args]
     return xxhash.xxh3_128_hexdigest(orjson.dumps([words, [], sorted([model, binary])]))

@@ -35,6 +35,9 @@ def list_snapshots(context: typer.Context, config: ConfigOption = None, model: N
 @reporting
 def clear(context: typer.Context, config: ConfigOption = None, model: NameOption = None) -> None:
     """Remove the snapshots, the stored responses, and all that plugins have stored. Warmslot must not be running."""
+    from warmslot.llamacpp.runtime_folder import remove_leftovers
+
+    remove_leftovers()  # They hold the snapshots that were in memory.
     removed = sum(_clear(state, model) for state in _state_folders(config or context.obj))
     typer.echo(f"Removed {removed} snapshots, and the remembered replies.")
 

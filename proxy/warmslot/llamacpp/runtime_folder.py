@@ -56,13 +56,27 @@ def runtime_folder() -> Iterator[RuntimeFolder]:
             folder.unlock()
 
 
-def _first_with_room() -> RuntimeFolder:
+def remove_leftovers() -> None:
+    """A kill of a whole process tree or cgroup ends the guards too, before they can act."""
+    for parent in _parents():
+        for path in parent.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                stack.callback(os.close, _lock(path))
+                _end_servers_of(path)
+                shutil.rmtree(path)
+                log.info("Removed %s, which a killed Warmslot left.", path)
+
+
+def _parents() -> list[Path]:
     parents = [SHARED_MEMORY] if os.access(SHARED_MEMORY, os.W_OK) else []
     with contextlib.suppress(FileNotFoundError):  # A read-only container may have none.
         parents.append(Path(tempfile.gettempdir()))
-    for parent in parents:
-        _remove_leftovers(parent)
-    for parent in parents:
+    return parents
+
+
+def _first_with_room() -> RuntimeFolder:
+    remove_leftovers()
+    for parent in _parents():
         try:
             if shutil.disk_usage(parent).free < MIN_FREE_BYTES:
                 raise OSError(f"it has less than {MIN_FREE_BYTES >> 20} MB free")
@@ -85,16 +99,6 @@ def _lock(path: Path) -> int:
         os.close(descriptor)
         raise
     return descriptor
-
-
-def _remove_leftovers(parent: Path) -> None:
-    """A kill of a whole process tree or cgroup ends the guards too, before they can act."""
-    for path in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, _lock(path))
-            _end_servers_of(path)
-            shutil.rmtree(path)
-            log.info("Removed %s, which a killed Warmslot left.", path)
 
 
 def _end_servers_of(folder: Path) -> None:

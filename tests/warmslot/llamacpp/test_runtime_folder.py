@@ -5,7 +5,9 @@ import sys
 import tempfile
 
 import pytest
+from typer.testing import CliRunner
 
+from warmslot.cli import cache
 from warmslot.errors import SetupError
 from warmslot.llamacpp import runtime_folder as module
 from warmslot.llamacpp.runtime_folder import RuntimeFolder, runtime_folder
@@ -34,6 +36,16 @@ def test_what_a_killed_warmslot_left_is_removed_and_a_live_ones_is_not(shm):
             assert set(shm.iterdir()) == {live.path, new.path, first_releases}
         assert orphan.wait() == -9
         assert stat.S_IMODE(live.path.stat().st_mode) == 0o700
+
+
+def test_clearing_the_cache_removes_the_snapshots_that_a_killed_warmslot_had_in_memory(shm, tmp_path):
+    (killed := RuntimeFolder(shm)).make()
+    (killed.path / "old.kv").touch()
+    killed.unlock()
+    (tmp_path / "w.yaml").write_text("{state_dir: state, models: {chat: {urls: ['http://127.0.0.1:1']}}}")
+    result = CliRunner().invoke(cache.app, ["clear", "--config", str(tmp_path / "w.yaml")])
+    assert result.exit_code == 0, result.output
+    assert not killed.path.exists()
 
 
 def test_a_link_in_its_place_is_not_followed(shm, tmp_path):

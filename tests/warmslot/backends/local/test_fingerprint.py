@@ -1,13 +1,15 @@
 """Which changes of a model's files its snapshots outlive."""
 
+import json
 import os
 import shutil
 import signal
 import threading
+from unittest.mock import AsyncMock
 
 import pytest
 
-from tests.support import models
+from tests.support import fake_server, first_release, models
 from tests.support.in_process import eventually
 from warmslot.backends.local import fingerprint
 from warmslot.backends.local.fingerprint import LaunchFiles
@@ -42,6 +44,37 @@ def test_files_are_known_by_their_content_and_their_role(tmp_path):
         change_a_weight(tmp_path / name)
         seen.add(identity())
     assert len(seen) == 6
+
+
+LOADED_FILES = ["server", "libggml-cpu.so", "projector", "a:b", "vector", "draft-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize("changed", LOADED_FILES)
+def test_a_write_to_any_file_that_a_server_loads_is_noticed_though_its_date_is_put_back(tmp_path, changed):
+    for name in LOADED_FILES:
+        (tmp_path / name).write_text("old")
+    args = ["--mmproj", "projector", "--lora-scaled", "a:b:0.5,other:1", "--control-vector", "other,vector"]
+    files = LaunchFiles(tmp_path / "server", [*args, "-md", "draft-00001-of-00002.gguf"], {}, [], tmp_path)
+    assert not files.have_changed()
+    path = tmp_path / changed
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # The file system's clock is coarse.
+        path.write_text("new")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert files.have_changed()
+
+
+@pytest.mark.parametrize(("args", "is_used"), [([], True), (["--cache-reuse", "8"], False), (["--swa-full"], False)])
+async def test_an_earlier_releases_snapshot_is_not_used_if_its_flags_may_have_made_it_inexact(
+    in_process, tmp_path, monkeypatch, args, is_used
+):
+    monkeypatch.setattr("warmslot.engine.vetting.refusals", AsyncMock(return_value=[]))
+    first_release.copy_state(tmp_path / "state", models.one_layer_model(), fake_server.program(tmp_path), args)
+    monkeypatch.setattr(fake_server, "program", lambda folder: folder / "fake-server")
+    warmslot = await in_process.start({"args": args})
+    (manifest,) = tmp_path.glob("state/snapshots/v1/*.json")
+    _, answer = await warmslot.post("/completion", {"prompt": json.loads(manifest.read_text())["text"], "n_predict": 1})
+    assert (answer["timings"]["cache_n"] > 0) == is_used
 
 
 @pytest.fixture
