@@ -14,9 +14,7 @@ from aiohttp import web
 
 from warmslot.api.app import Api
 from warmslot.api.connections import Connections, raise_descriptor_limit
-from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
-from warmslot.backends.local.backend import LocalBackend
-from warmslot.backends.local.server_managed import ServerManagedBackend
+from warmslot.api.exposure import warn_about_exposure
 from warmslot.config.values import Address
 from warmslot.config_loader import ConfigSource, ResolvedConfig, follow_folders
 from warmslot.engine.core import Engine
@@ -61,7 +59,6 @@ class Service:
         async with open_resources(self._setup) as resources:
             self.engine = Engine(self._setup, resources)
             self._api = Api(self.engine)
-            self.engine.registry.loader.on_first_load = self._check_scopes
             try:
                 async with self._listening():
                     await _until(self._stopping, self._start())
@@ -108,9 +105,6 @@ class Service:
         await self.engine.start(self._setup)
         gc.freeze()  # What is loaded now lives for ever, and need not be looked at in each collection.
         self.ready.set()
-        for name, model in self._setup.config.models.items():
-            # A Warmslot at the far end is told the scope, and keeps it apart. A bare server is not.
-            warn_about_shared_cache(self._setup.config, f"{name}, on bare servers", server_places=bool(model.urls))
         log.info(
             "Ready. The OpenAI base URL is %s/v1, and the status page is %s/ui. Try:\n\n  %s\n",
             self.url,
@@ -120,10 +114,6 @@ class Service:
 
     def _check_exposure(self) -> None:
         warn_about_exposure(self._setup.config, self._api.keys)
-
-    def _check_scopes(self, backend: LocalBackend) -> None:
-        server_places = isinstance(backend, ServerManagedBackend) and backend.launched.capabilities.generates
-        warn_about_shared_cache(self._setup.config, backend.model.name, server_places=server_places)
 
     def _watched(self) -> Stamps:
         return stamps_of([self._source.path, *self._setup.named_files] if self._source.path else [])

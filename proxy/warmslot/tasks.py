@@ -88,6 +88,16 @@ async def until(condition: Callable[[], bool]) -> None:
         await asyncio.sleep(0.05)
 
 
+async def nap(seconds: float) -> float:
+    """Sleep, and return the time that has passed, less any long stretch in which this process did not run.
+
+    A container may be paused, or a machine suspended. The servers were then stopped too, through no fault of theirs.
+    """
+    started = time.monotonic()
+    await asyncio.sleep(seconds)
+    return min(time.monotonic() - started, 2 * seconds)
+
+
 async def give_way() -> None:
     """Call this between steps of work. Once all tasks together have had a slice of time, sockets get their turn."""
     loop = asyncio.get_running_loop()

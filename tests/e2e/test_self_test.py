@@ -117,9 +117,23 @@ def test_a_build_that_changes_under_a_running_warmslot_is_tested_too(tmp_path):
         assert (warmslot.status()["build"], list(warmslot.status()["lost"])) == ("b2-fake", ["snapshots"])
 
 
+@pytest.mark.parametrize("quirk", ["full_memory", "full_memory silent_save"])
+def test_snapshots_are_tried_on_disk_if_memory_is_short(tmp_path, quirk):
+    with faked(tmp_path, quirk) as warmslot:
+        assert warmslot.status()["snapshots"] == "full"
+        assert not list(warmslot.state.glob("probe-*"))
+
+
+def test_a_lack_of_room_is_not_held_against_the_model(tmp_path):
+    with faked(tmp_path, "full_everywhere") as warmslot:
+        assert "no snapshot could be written" in warmslot.status()["lost"]["snapshots"]
+    with faked(tmp_path) as warmslot:
+        assert warmslot.status()["snapshots"] == "full"
+
+
 def test_a_damaged_verdict_is_made_again(tmp_path):
     with faked(tmp_path) as warmslot:
-        (verdict,) = warmslot.state.glob("probes/v2/*.json")
+        (verdict,) = warmslot.state.glob("probes/v3/*.json")
     verdict.write_text('{"lost": {"gone": ')
     with faked(tmp_path, "window") as warmslot:
         assert list(warmslot.status()["lost"]) == ["snapshots"]

@@ -1,11 +1,17 @@
 """Servers that freeze, hang or grow."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+import pytest
+
 from tests.support import fake_server, models
+from tests.support.in_process import eventually
 from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import ENDLESS, QUICK, Conversation, prose, slot_states, user
+from tests.support.talk import ENDLESS, QUICK, Conversation, hanging_request, prose, slot_states, user
+from warmslot.llamacpp import watchdog
 
 IMPATIENT = QUICK | {"hang_seconds": 1}
 
@@ -71,6 +77,56 @@ def test_a_server_that_is_computing_gets_much_longer_but_not_for_ever(tmp_path):
             pool.submit(list, spinning)
             wait_for(lambda: "has made no progress" in warmslot.log, "the watchdog", 120)
             warmslot.process.terminate()
+
+
+def test_time_in_which_both_were_stopped_does_not_count(tmp_path):
+    with Warmslot(tmp_path, QUICK | {"hang_seconds": 0.5}, llama_server=fake_server.program(tmp_path)) as warmslot:
+        warmslot.chat([user(prose(0, 20))])
+        warmslot.settle()
+        both = [psutil.Process(warmslot.process.pid), *warmslot.servers()]
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(warmslot.chat, [user("Hi")], fake_batch=3.5)
+            wait_for(lambda: "prefill" in slot_states(warmslot), "the prefill")
+            for process in both:
+                process.suspend()
+            time.sleep(2.5)
+            for process in both:
+                process.resume()
+            assert answer.result()["choices"]
+        assert restarts(warmslot) == 0
+
+
+@pytest.mark.parametrize("hold", ["fake_launch", "fake_compute"], ids=["before-its-prompt", "after-its-prompt"])
+def test_a_server_that_is_held_is_unhealthy_and_is_replaced_once_its_client_leaves(tmp_path, hold):
+    """The hold outlasts the test, and `hang_seconds` plays no part."""
+    with Warmslot(tmp_path, QUICK | {"hang_seconds": 600}, llama_server=fake_server.program(tmp_path)) as warmslot:
+        with hanging_request(warmslot, {"messages": [user("Hi")], hold: 600}):
+            wait_for(lambda: warmslot.health() == 503, "the hold to show")
+            assert restarts(warmslot) == 0
+        assert warmslot.chat([user("Anyone there?")])["choices"]
+        assert (restarts(warmslot), warmslot.health()) == (1, 200)
+
+
+async def test_a_long_batch_is_left_to_end_though_its_client_has_left(serve, monkeypatch):
+    monkeypatch.setattr(watchdog, "HELD_SECONDS", 0.2)
+    warmslot = await serve({"hang_seconds": 0.4})
+    leaving = warmslot.send("Hi", fake_batch=2)
+    await warmslot.until(lambda status: status["in_flight"] and status["servers"][0]["slots"][1]["state"] == "prefill")
+    leaving.cancel()
+    assert (await warmslot.record(1)).status == 499
+    assert (await warmslot.status())["restarts"] == 0
+
+
+async def test_a_server_that_renders_for_a_client_who_has_left_is_replaced(serve, monkeypatch):
+    monkeypatch.setattr(watchdog, "HELD_SECONDS", 0.2)
+    warmslot = await serve({"hang_seconds": 2})
+    (server,) = warmslot.deployment.servers
+    idle = server.process.usage().cpu_seconds
+    leaving = warmslot.send("Hi", fake_render=600)
+    await eventually(lambda: server.process.usage().cpu_seconds > 0.2 + idle and server.client.renderings)
+    leaving.cancel()
+    await eventually(lambda: server.restarts)
+    assert (await warmslot.chat("Hi"))[0] == 200
 
 
 def test_a_server_above_its_memory_limit_is_replaced(tmp_path):

@@ -110,17 +110,17 @@ class Completion:
 
 
 class Embedding(Completion):
-    """One input. Each takes any free slot."""
+    """One input. Each takes any free slot, and reuses what is there, as on build 9222."""
 
     def __init__(self, call, text):
         self.call, self.scope, self.prompt, self.total = call, call.scope, text, template.count(text)
-        self.pin, self.lora, self.is_cold = None, None, True
+        self.pin, self.lora, self.is_cold = None, None, False
 
     def view(self, *, is_busy):
         return {"prompt": self.prompt}
 
     def next_text(self, held, budget):
-        return self.prompt if self.total <= budget else ""
+        return self.prompt[4 * held :] if self.total <= budget else ""
 
     def advance(self, state, context, now):
         inputs = self.call.body["input"]

@@ -18,7 +18,7 @@ def wrong_beliefs(backend):
             if slot.content and not matches(slot.content, real.state):
                 yield f"a slot does not hold what we believe: {slot.content.text[-40:]}, {real.state.text[-40:]!r}"
             owners = set(real.state.owners) - {None, SHARED_SCOPE, slot.scope}
-            if owners and slot.scope != UNKNOWN_SCOPE and backend.launched.capabilities.snapshots:
+            if owners and slot.scope != UNKNOWN_SCOPE:
                 yield f"a slot's scope is not what we believe: {slot.scope!r}, {sorted(owners)}"
 
 
@@ -59,7 +59,7 @@ def unfinished(engine):
         replicas = slots.scheduler.replicas
         left["lease"] = any(replica.jobs or any(slot.job for slot in replica.slots) for replica in replicas)
         left["waiting job"] = slots.scheduler.waiting or slots._waiting or slots.idle_work
-        left["lock"] = any(lock.locked() for lock in (*slots.evicting, *slots.arriving))
+        left["lock"] = any(lock.locked() for lock in slots.evicting)
         left["server that is down"] = not all(server.up for server in slots.servers)
         left["slot that is never offered"] = len(slots.scheduler._idle) != sum(len(one.slots) for one in replicas)
     return [f"a {name} is left" for name, found in left.items() if found]

@@ -30,12 +30,17 @@ class Process:
         self.ended = self._loop.create_future()
         self.is_alive, self.is_frozen, self.is_spinning = True, False, False
         self.calls = {}
+        self._cpu_seconds = 0
+        self._measured_at = world.clock.now
         self._inference = asyncio.create_task(self.server.run())
         Path(self.socket).touch()
 
     def usage(self, **_):
         is_stalled = self.server.stalled_until > self._world.clock.now and not self.is_spinning
-        return Usage(0 if is_stalled else self._world.clock.now) if self.is_alive else None
+        if self.server.is_working and not is_stalled:
+            self._cpu_seconds += self._world.clock.now - self._measured_at
+        self._measured_at = self._world.clock.now
+        return Usage(self._cpu_seconds) if self.is_alive else None
 
     def kill(self):
         is_healthy = self.is_alive and not self.server.stalled_until

@@ -14,6 +14,7 @@ from warmslot_plugins.affinity import Affinity, AffinitySettings
 from warmslot_plugins.fair_share import FairShare, FairShareSettings
 
 MODELS = ("first", "second")
+SCOPES = ("ann", "bob", "eve")
 SYSTEM_PROMPTS = ("", "Be brief. Be kind. .", "Use the tools well. " * 24, "Use the tools well. " * 15 + "Now!" * 60)
 CONTEXT, BATCH, MICRO_BATCH = 1024, 128, 32
 MAX_THOUGHTS = 5
@@ -64,6 +65,7 @@ class Scenario:
     """For a shutdown's waits. A short one stands for a step that takes over a minute."""
 
     quiet_seconds: float
+    scopes: tuple[str, ...]
 
     @classmethod
     def draw(cls, random):
@@ -92,10 +94,17 @@ class Scenario:
             hook_seconds=choice([0, 0, 0.3]),
             patience=choice([0.003, 60]),
             quiet_seconds=choice([0.5, 4, 120]),
+            scopes=SCOPES[: choice([1, 3, 3])],
         )
+
+    @property
+    def has_adapter(self):
+        """A model with no snapshots has none, or the server's RAM cache would never be used."""
+        return self.capabilities.snapshots
 
     def config(self, folder):
         flags = f"-b {BATCH} -ub {MICRO_BATCH} --ctx-checkpoints {MAX_CHECKPOINTS}"
+        flags += " --lora adapter.gguf" * self.has_adapter
         model = {"hang_seconds": 4, "args": flags, **self.layout}
         config = {
             "models": {name: model | {"model": str(folder / f"{name}.gguf")} for name in self.models},

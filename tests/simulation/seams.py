@@ -54,7 +54,7 @@ def seams(world):
     def checked_release(self, slot, job, *arguments):
         release(self, slot, job, *arguments)
         world.note("released", slot.replica.number, slot.id, slot.content and slot.content.tokens, repr(slot.scope))
-        if scenario.capabilities.snapshots:
+        if self.pins:
             world.check_beliefs()
 
     def announced_grant(self, slots, ctx, model, job, plan):

@@ -43,6 +43,10 @@ class Server:
         self._queue = []
         self._arrived = asyncio.Event()
 
+    @property
+    def is_working(self):
+        return bool(self._queue) or any(slot.task for slot in self.slots)
+
     def submit(self, call):
         if "embeddings" in call.path:
             call.results = []
@@ -58,7 +62,7 @@ class Server:
 
     async def run(self):
         while True:
-            if not (self._queue or any(slot.task for slot in self.slots)):
+            if not self.is_working:
                 self._arrived.clear()
                 await self._arrived.wait()
             if (stall := self.stalled_until - self.world.clock.now) > 0:
@@ -74,7 +78,9 @@ class Server:
             slot = self.slots[task.pin]
             self.world.require(not slot.task, f"a request is pinned to busy slot {slot.id}")
         else:
-            slot = min(reversed(idle), key=lambda slot: slot.used, default=None)
+            least = float(self.flags.get("--slot-prompt-similarity", 0.1)) * len(task.prompt)
+            alike = [slot for slot in idle if common_length(slot.state.text, task.prompt) > least]
+            slot = min(reversed(alike or idle), key=lambda slot: slot.used, default=None)
         if not slot or slot.task:
             return False
         if task.pin is None and self.flags["--cache-ram"] != "0" and not isinstance(task, Embedding):
@@ -98,8 +104,7 @@ class Server:
         world, reused = self.world, state.text[: 4 * task.cached]
         world.counts["reused tokens"] += task.cached
         strangers = set(state.owners[: task.cached]) - {task.scope, SHARED_SCOPE}
-        # A server that keeps its own cache knows no scopes, and Warmslot warns of that.
-        world.require(not (strangers and self.kind.snapshots), f"{task.scope!r} reuses tokens of {sorted(strangers)}")
+        world.require(not strangers, f"{task.scope!r} reuses tokens of {sorted(strangers)}")
         if self.kind.live is not Resume.ANYWHERE and 0 < task.cached < state.tokens:
             world.require(reused in state.checkpoints, "a request resumes from another conversation's checkpoint")
 

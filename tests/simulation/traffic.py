@@ -12,7 +12,6 @@ from warmslot.errors import RequestError
 from warmslot.pipeline.context import Endpoint
 from warmslot.plugin import Request
 
-SCOPES = ("ann", "bob", "eve")
 LORA = [{"id": 0, "scale": 1}]
 OWN_FAULTS = ("context_length_exceeded", "exceed_context_size_error")
 
@@ -20,9 +19,9 @@ OWN_FAULTS = ("context_length_exceeded", "exceed_context_size_error")
 class User:
     def __init__(self, world):
         self._world, self._random = world, (random := world.random)
-        self._scope, self._model = random.choice(SCOPES), random.choice(world.scenario.models)
+        self._scope, self._model = random.choice(world.scenario.scopes), random.choice(world.scenario.models)
         self._is_raw = random.random() < 0.15
-        self._fields = {"lora": LORA} if random.random() < 0.1 else {}
+        self._fields = {"lora": LORA} if random.random() < 0.1 and world.scenario.has_adapter else {}
         system = random.choice(SYSTEM_PROMPTS)
         self.messages = [{"role": "system", "content": system}] if system else []
 
@@ -79,6 +78,8 @@ class User:
     async def _ask(self, request, endpoint=None, emit=None):
         world, lora = self._world, request.body.get("lora")
         SCOPE.set(f"{self._scope}\0{orjson.dumps(lora).decode()}" if lora else self._scope)
+        if request.kind == "pooling":
+            SCOPE.set(f"{self._scope}\0pooling")
         world.counts["requests"] += 1
         try:
             reply = await world.engine.answer(request, endpoint, emit)

@@ -142,7 +142,7 @@ class World(logging.Handler):
     def check_beliefs(self):
         """Where the server chooses the slots, which one it took is a guess. Those are only counted."""
         for backend in filter(None, (deployment.local for deployment in self.engine.deployments.values())):
-            if self.scenario.capabilities.snapshots:
+            if backend.slots.pins:
                 self.require_no(invariants.wrong_beliefs(backend))
             else:
                 self.counts.update(guesses=1, **{"wrong guesses": any(invariants.wrong_beliefs(backend))})

@@ -152,8 +152,11 @@ class Fake:
         path = Path(self.options.slot_save_path, orjson.loads(await request.read())["filename"])
         magic = b"old2" if has("old_format") else b"new3"
         if action == "save":
-            if has("full_disk") and not path.name.startswith("probe"):
+            is_short = has("full_everywhere") or (has("full_memory") and not path.is_symlink())
+            if is_short or (has("full_disk") and not path.name.startswith("probe")):
                 path.write_bytes(magic)
+                if has("silent_save"):
+                    return answer({"n_saved": 0, "n_written": 0, "timings": {"save_ms": 0.01}})
                 return refusal(500, "Unable to save slot")
             written = path.write_bytes(magic + slot.text.encode())
             return answer({"n_saved": count(slot.text), "n_written": written, "timings": {"save_ms": 0.01}})
@@ -174,6 +177,7 @@ class Fake:
 
     async def generate(self, request):
         body = orjson.loads(await request.read())
+        compute(body.get("fake_launch", 0))
         if request.path == "/infill":
             if "prompt" not in body:
                 return refusal(400, "no prompt")
@@ -273,6 +277,7 @@ class Reply:
             for processed in (self.cached, self.total):
                 progress = {"total": self.total, "cache": self.cached, "processed": processed, "time_ms": 1}
                 await write(self.event("", prompt_progress={"done": 1} if has("new_progress") else progress))
+                compute(self.body.get("fake_batch", 0) * (processed < self.total))
         await self.stall(response)
         for _ in range(tokens):
             if pause := self.body.get("fake_pause"):

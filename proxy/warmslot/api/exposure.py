@@ -29,16 +29,6 @@ def warn_about_exposure(config: Config, keys: Keys) -> None:
         log.warning("No key has `admin: true`, so nobody can use the status page, `/admin/...` or `/metrics`.")
 
 
-def warn_about_shared_cache(config: Config, model: str, *, server_places: bool) -> None:
-    """For each model, once it has loaded."""
-    if server_places and len({caller.scope for caller in Keys(config.api_keys).callers.values()}) > 1:
-        log.warning(
-            "%s: llama-server keeps this model's cached prompts itself, and does not know the keys apart. One key "
-            "may tell from `cached_tokens`, or from timing, that another has sent the same start of a prompt.",
-            model,
-        )
-
-
 def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

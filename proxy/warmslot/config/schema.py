@@ -1,10 +1,11 @@
 """Every key of the configuration file."""
 
+import functools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from warmslot.config.access import ApiKey
+from warmslot.config.access import ApiKey, KeyEntry
 from warmslot.config.values import (
     DEFAULT_ADDRESS,
     Count,
@@ -19,6 +20,7 @@ from warmslot.config.values import (
     Url,
     Words,
 )
+from warmslot.llamacpp import drafts
 from warmslot.llamacpp.flags import DEVICE_FLAGS, UserFlags, value_of
 from warmslot.llamacpp.layout import Layout, layout_of
 from warmslot.strict import ConfigPath, StrictModel, mistake_at, suggest
@@ -223,6 +225,24 @@ class Config(StrictModel):
     """Each plugin's settings, or `false` to switch it off."""
     plugin_order: list[str] = Field(default_factory=list)
     """Plugins to run first, in this order."""
+
+    @functools.cached_property
+    def has_several_scopes(self) -> bool:
+        """By its keys alone. A request's header, or a plugin that authenticates, can make more."""
+        entries = (key if isinstance(key, KeyEntry) else KeyEntry(key=key) for key in self.api_keys)
+        return len({(entry.scope, None if entry.scope else entry.key) for entry in entries}) > 1
+
+    @model_validator(mode="after")
+    def _scopes_share_no_drafts(self) -> Self:
+        for name, model in self.models.items():
+            flags = drafts.pooling_flags(UserFlags.parse(model.args).passed)
+            if flags and self.has_several_scopes:
+                raise mistake_at(
+                    ("models", name, "args"),
+                    f"{flags[0]} makes drafts from earlier requests, and so would show one key's text to another. "
+                    f"Use `--spec-type {drafts.PRIVATE_TYPE}`, or give all keys one `scope`.",
+                )
+        return self
 
     @model_validator(mode="after")
     def _every_model_can_load(self) -> Self:

@@ -96,12 +96,12 @@ class Engine:
         """Raises unless requests can be answered. One broken model among others that work does not count."""
         default = self.find(None)
         loaded = [deployment for deployment in self.deployments.values() if deployment.servers]
-        down = [one for one in loaded if not any(server.up and not server.is_unreachable for server in one.servers)]
+        down = [one for one in loaded if not any(server.is_healthy for server in one.servers)]
         if default.failure and not loaded:
             self.registry.try_again(default)  # No request will have it loaded while this says not to send any.
             down = [default]
         if default in down or (down and down == loaded):
-            message = "llama-server is down, and is being started again."
+            message = "llama-server is down, or makes no progress."
             raise RequestError(message, status=503, code="model_unavailable", retry_after=2)
 
     def generations(self, scope: str, request_id: str) -> list[Generation]:
@@ -177,6 +177,7 @@ class Engine:
             if chosen.adapters and ctx.endpoint.generates and not ctx.request.body.get("lora"):
                 ctx.request.body["lora"] = chosen.adapters
             self.sessions.note(ctx.request)
+            chosen.note_scope(ctx.request.scope)
             with self._admitted(chosen, ctx):
                 ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
                 async with self.registry.using(chosen) as backend:

@@ -13,6 +13,7 @@ from warmslot.config_loader import ResolvedConfig
 from warmslot.engine.resources import Resources
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON, ModelCard
+from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.instances import PluginInstances, PluginSet
 
@@ -40,11 +41,21 @@ class ModelSpec:
     plugins: PluginSet
     shared_prompts: list[JSON]
 
+    has_several_scopes: bool
+    """Whether the keys, or a plugin that authenticates, tell of more than one."""
+
     @classmethod
     def of(cls, name: str, setup: ResolvedConfig, instances: PluginInstances) -> Self:
         config = setup.config.models[name]
         program = config.llama_server or setup.config.llama_server
-        return cls(config, program, instances.get(name, setup.plugins[name]), setup.shared_prompts[name])
+        authenticates = any("authenticate" in hooks_of(one.plugin_class) for one in setup.server_plugins)
+        return cls(
+            config,
+            program,
+            instances.get(name, setup.plugins[name]),
+            setup.shared_prompts[name],
+            has_several_scopes=authenticates or setup.config.has_several_scopes,
+        )
 
     @property
     def hooks(self) -> HookRunner:
@@ -71,6 +82,18 @@ class Deployment(abc.ABC):
         self.failure: str | None = None
         """Why it did not load, the last time that was tried."""
         self._past_restarts = 0
+        self._scopes: set[str] = set()
+        """The first two that have asked for it."""
+
+    def note_scope(self, scope: str) -> None:
+        """Call this before a request uses the model. A header can make a second scope at any time."""
+        if len(self._scopes) < 2:
+            self._scopes.add(scope)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it has several scopes to keep apart."""
+        return self.spec.has_several_scopes or len(self._scopes) > 1
 
     @property
     def restarts(self) -> int:

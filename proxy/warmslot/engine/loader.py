@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from warmslot.backends.local.backend import LocalBackend
@@ -46,7 +46,6 @@ class ModelLoader:
         self._stopped = False
         self._is_settled = False
         """Whether nothing waits for a model to fall idle."""
-        self.on_first_load: Callable[[LocalBackend], None] = lambda backend: None
 
     @property
     def deployments(self) -> list[LocalDeployment]:
@@ -191,8 +190,6 @@ class ModelLoader:
             entry.loaded_at = entry.last_used = time.monotonic()
             entry.swap_seconds = entry.loaded_at - started
             _admit(entry)  # Before any other model can claim the room.
-            if entry.deployment.local and entry.deployment.events["load"] == 1:
-                self.on_first_load(entry.deployment.local)
         self._review()
 
     async def _bring_back(self, deployments: list[LocalDeployment]) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from warmslot.backends.local.backend import LocalBackend
 from warmslot.backends.local.command_line import environment
 from warmslot.backends.local.launcher import Launcher, RunningServers
+from warmslot.backends.local.pass_through import PassThroughBackend
 from warmslot.backends.local.pinned import PinnedBackend
-from warmslot.backends.local.server_managed import ServerManagedBackend
 from warmslot.engine.deployment import Commit, Deployment, ModelSpec
 from warmslot.engine.resources import Resources
 from warmslot.engine.vetting import faults
@@ -57,7 +57,15 @@ class LocalDeployment(Deployment):
 
     @property
     def is_outdated(self) -> bool:
-        return self.local is not None and (self._proven is not self.spec or self.local.launched.has_changed)
+        if not self.local:
+            return False
+        return self._proven is not self.spec or self.local.launched.has_changed or self._would_leak
+
+    @property
+    def _would_leak(self) -> bool:
+        """Whether its servers were started for one scope, and it now has several."""
+        launched = self.local.launched if self.local else None
+        return bool(launched and self.is_shared and (launched.has_ram_cache or launched.pools_drafts))
 
     @property
     def hooks_in_use(self) -> list[HookRunner]:
@@ -112,6 +120,9 @@ class LocalDeployment(Deployment):
         except SetupError as error:
             self._fall_back(error)
             await self._load(self.spec)
+        if self._would_leak:  # A second scope came during the load, and its request is about to be let in.
+            await self.unload()
+            await self.load()
 
     async def unload(self) -> None:
         """Save the slots, and end the servers. The caller has let the requests end."""
@@ -176,7 +187,7 @@ class LocalDeployment(Deployment):
     async def _load(self, spec: ModelSpec) -> None:
         launcher = await self._launcher_for(spec)
         self._launcher = None  # It knows the binary as it was, which may be why a launch fails.
-        launched = await launcher.launch(spec.hooks)
+        launched = await launcher.launch(spec.hooks, is_shared=self.is_shared)
         backend = self._backend(spec, launched)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(backend.close)
@@ -210,7 +221,7 @@ class LocalDeployment(Deployment):
         self._costs = {launched.fingerprint: costs}
         # A verdict that serving contradicts is forgotten, so that the next load runs the self-test again.
         checks = FeatureChecks(self.name, launched.capabilities, self.events, launched.capabilities_file.remove)
-        placement = PinnedBackend if launched.capabilities.snapshots else ServerManagedBackend
+        placement = PassThroughBackend if launched.passes_through else PinnedBackend
         return placement(launched, spec.config, spec.hooks, self.resources.store, costs, checks)
 
     async def _start_plugins(self, backend: LocalBackend) -> LocalBackend:

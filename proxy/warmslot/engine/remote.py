@@ -78,7 +78,7 @@ class RemoteDeployment(Deployment):
         )
         if self._users:
             self._tasks.spawn(self._retire(self.backend))
-        self.backend = RemoteBackend(self.name, router, spec.hooks, named, self.events)
+        self.backend = RemoteBackend(self.name, router, spec.hooks, named, self.events, lambda: self.is_shared)
         self._users[self.backend] = 0
         if self._discovery:
             self._discovery.cancel()

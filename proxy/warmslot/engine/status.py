@@ -91,7 +91,7 @@ def _worker(worker: Worker) -> JSON:
 
 def _server(server: Server, replica: Replica) -> JSON:
     slots = [_slot(slot) for slot in sorted(replica.slots, key=lambda slot: slot.id)]
-    state = {"up": server.up, "failure": server.failure, "restarts": server.restarts}
+    state = {"up": server.up and not server.is_held, "failure": server.failure, "restarts": server.restarts}
     return {"name": server.name, **state, "pool": replica.kv_capacity, "slots": slots}
 
 

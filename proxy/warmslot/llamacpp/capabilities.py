@@ -1,6 +1,7 @@
-"""What a build, a model and a set of flags were proved to do, and the stored form of that: format 2.
+"""What a build, a model and a set of flags were proved to do, and the stored form of that: format 3.
 
-Format 1 did not say which build it was true of, so its files are passed over and the self-test runs again.
+Files of earlier formats are passed over, and the self-test runs again: format 1 did not say which build it was true of,
+and format 2 may blame a model for a full file system.
 """
 
 import enum
@@ -13,7 +14,7 @@ from pydantic import TypeAdapter
 from warmslot.checksums import CacheFile
 
 FOLDER = "probes"
-FORMAT = 2
+FORMAT = 3
 
 
 class Feature(enum.StrEnum):
@@ -30,10 +31,10 @@ class Feature(enum.StrEnum):
 CONSEQUENCES = {
     Feature.PROGRESS: "A hang during prefill is found later, and requests that arrive together share no prefill.",
     Feature.SLOT_STATES: "A loop of tokens that show no text runs until the reply's limit.",
-    Feature.PINS: "The server chooses the slots, as a bare one does, and does not keep API keys apart.",
+    Feature.PINS: "The server chooses the slots, as a bare one does. With several scopes, no prompt is reused.",
     Feature.RAW_REPLIES: "A reply that the template respells is evaluated again, between turns if there is time.",
     Feature.EXACT_PROMPTS: "A turn that the template rewrites is evaluated again, between turns if there is time.",
-    Feature.SNAPSHOTS: "Evicted conversations stay in the server's own RAM cache, and do not survive a restart.",
+    Feature.SNAPSHOTS: "An evicted conversation is evaluated again if there are several scopes, or after a restart.",
 }
 
 

@@ -1,5 +1,6 @@
 """HTTP calls to one llama-server."""
 
+import asyncio
 import contextlib
 import io
 import time
@@ -12,7 +13,7 @@ import orjson
 
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UnreachableError, UpstreamError
 from warmslot.llamacpp.sse import EventParser
-from warmslot.llamacpp.views import SlotView
+from warmslot.llamacpp.views import Progress, SlotView
 from warmslot.plugin import JSON
 from warmslot.tasks import Interrupter, give_way
 
@@ -42,6 +43,10 @@ class Client:
         """Rises whenever the server's inference loop shows that it has moved on."""
         self.renderings = 0
         """Open calls that run no inference: the server renders or tokenizes on a thread of their own."""
+        self.has_deserted_rendering = False
+        """Whether such a call was closed early. The server goes on with it, unseen but for its CPU time."""
+        self.prefills: set[object] = set()
+        """Open streams whose prompt the server is evaluating."""
         self.slowest_rendering = 0.0
         """In seconds."""
         self.refused_since: float | None = None
@@ -66,6 +71,9 @@ class Client:
         try:
             async with self._request(path, body, headers) as response:
                 answer = await self._json(response)
+        except asyncio.CancelledError:
+            self.has_deserted_rendering |= is_rendering
+            raise
         finally:
             self.renderings -= is_rendering
         if is_rendering:
@@ -78,13 +86,18 @@ class Client:
         parser = EventParser()
         async with self._request(path, body, headers) as response:
             # The server promises keep-alive, yet closes after every stream.
-            with contextlib.closing(response):
+            with contextlib.closing(response), contextlib.ExitStack() as stack:
+                stack.callback(self.prefills.discard, response)
                 while not response.content.at_eof():
                     with self._blaming_server():
                         events = parser.feed(await response.content.readany())
                     for data in events:
                         self.progress += 1
-                        if data == b"[DONE]" or listener(_event(data)):
+                        if data == b"[DONE]":
+                            return
+                        event = _event(data)
+                        self._note_prefill(response, event)
+                        if listener(event):
                             return
 
     async def slots(self) -> list[SlotView]:
@@ -98,6 +111,20 @@ class Client:
         pin = {} if slot is None else {"id_slot": slot}
         with contextlib.suppress(UnparsableReplyError):  # The token that it samples may be half a character.
             await self.post("/completion", {"prompt": ".", "n_predict": 1, "cache_prompt": False, **pin, **fields})
+
+    async def erase(self, slot: int) -> None:
+        """It waits for a slot that is busy."""
+        try:
+            await self.post(f"/slots/{slot}?action=erase", {})
+        except UpstreamError:
+            await self.overwrite(slot)  # Build 9222 can't erase with a projector.
+
+    def _note_prefill(self, stream: object, event: JSON) -> None:
+        progress = Progress.of(event.get("prompt_progress"))
+        if progress and not progress.is_done:
+            self.prefills.add(stream)
+        else:
+            self.prefills.discard(stream)
 
     @contextlib.asynccontextmanager
     async def _request(self, path: str, body: JSON | None, headers: Headers) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -7,8 +7,10 @@ what the server really evaluated.
 import asyncio
 import contextlib
 import secrets
+import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from pathlib import Path
 
 from warmslot.llamacpp import wrapper
@@ -72,10 +74,14 @@ class _Outcome:
 
 
 class SelfTest:
-    def __init__(self, server: Server, snapshots: Path, length: int, *, is_wrapped: bool) -> None:
-        """Snapshots are tried with `length` tokens, which must be more than any window of the model keeps."""
+    def __init__(self, server: Server, snapshots: Path, state: Path | None, length: int, *, is_wrapped: bool) -> None:
+        """Snapshots are tried with `length` tokens, which must be more than any window of the model keeps.
+
+        The trial's file goes in `snapshots`, or in the `state` folder if it does not fit there.
+        """
         self._last_slot = server.props["total_slots"] - 1
         self._file = snapshots / f"probe-{secrets.token_hex(8)}"
+        self._spare_file = (state or Path(tempfile.gettempdir())) / self._file.name
         self._length = length
         self._is_wrapped = is_wrapped
         self._server = server
@@ -114,6 +120,7 @@ class SelfTest:
         except _DisprovedError as error:
             return str(error)
         except UpstreamError as error:
+            self.is_conclusive &= error.status != HTTPStatus.SERVICE_UNAVAILABLE
             return f"the server answers {error.status}, {error.message[:200]!r}"
         except (LookupError, TypeError) as error:
             return f"the server's answer has an unknown form ({error!r})"
@@ -178,6 +185,7 @@ class SelfTest:
             await self._try_snapshots()
         finally:
             self._file.unlink(missing_ok=True)
+            self._spare_file.unlink(missing_ok=True)
         await self._client.overwrite(0)
 
     async def _try_snapshots(self) -> None:
@@ -223,10 +231,26 @@ class SelfTest:
         return Resume.CHECKPOINTS if is_reused else Resume.END
 
     async def _save(self) -> int:
-        size = int((await self._client.post("/slots/0?action=save", {"filename": self._file.name}))["n_written"])
-        if not size or self._file.stat().st_size != size:
-            raise OSError(f"{self._file.parent} has no room for a snapshot")
-        return size
+        """The snapshots' folder is in memory, of which a container may have very little."""
+        if size := await self._saved_size():
+            return size
+        self._file.unlink(missing_ok=True)
+        self._spare_file.touch(0o600)
+        self._file.symlink_to(self._spare_file)
+        if size := await self._saved_size():
+            return size
+        raise OSError(f"no snapshot could be written to {self._file.parent} or {self._spare_file.parent}")
+
+    async def _saved_size(self) -> int:
+        """0 if the file is not whole. For a full file system, some builds answer 500 and others report success."""
+        try:
+            answer = await self._client.post("/slots/0?action=save", {"filename": self._file.name})
+        except UpstreamError as error:
+            if error.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                return 0
+            raise
+        size = int(answer["n_written"])
+        return size if size and self._file.stat().st_size == size else 0
 
     async def _score(
         self, prompt: list[int], *, restore: bool = False, cold: bool = False, **fields: object

@@ -15,6 +15,7 @@ from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.log import ServerLog
 from warmslot.llamacpp.process import Command, Process, Usage
 from warmslot.plugin import JSON
+from warmslot.tasks import nap
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,8 @@ class Server:
         self.log = ServerLog(command.log_file)
         self.props: JSON = {}
         self.up = False
+        self.is_held = False
+        """Whether it has been silent for longer than its work explains. The watchdog may still give it time."""
         self.restarts = 0
         self.has_other_files = False
         """Whether it has been started, or is about to be, from other files than at first."""
@@ -70,6 +73,10 @@ class Server:
     def is_unreachable(self) -> bool:
         refused = self.client.refused_since
         return not os.access(self.socket, os.F_OK) or bool(refused and time.monotonic() - refused > REFUSAL_SECONDS)
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.up and not (self.is_held or self.is_unreachable)
 
     async def start(self) -> None:
         await self._launch()
@@ -145,13 +152,17 @@ class Server:
 
     async def _until_start_hangs(self, process: Process) -> float:
         """Loading may honestly take many minutes, but then the server's memory or its log grows."""
-        since, mark, line = time.monotonic(), Usage(), None
+        silence = 0.0
+        mark = Usage()
+        line = None
         while True:
-            await asyncio.sleep(self.hang_seconds / 4)
-            usage, last = process.usage(is_starting=True) or mark, next(reversed(self.log.lines), None)
+            silence += await nap(self.hang_seconds / 4)
+            usage = process.usage(is_starting=True) or mark
+            last = next(reversed(self.log.lines), None)
             if last != line or abs(usage.resident - mark.resident) > LOADING_BYTES:
-                since, mark, line = time.monotonic(), usage, last
-            silence = time.monotonic() - since
+                silence = 0.0
+                mark = usage
+                line = last
             is_busy = usage.cpu_seconds - mark.cpu_seconds > BUSY_CPU_SHARE * silence
             if silence > self.hang_seconds * (BUSY_PATIENCE if is_busy else 1):
                 return silence
@@ -181,6 +192,8 @@ class Server:
                 self._become(up=False, failure=str(error))
 
     def _become(self, *, up: bool, failure: str | None = None) -> None:
-        self.up, self.failure = up, failure
+        self.up = up
+        self.failure = failure
+        self.is_held = False
         self.has_other_files |= self._command.has_other_files()
         self.on_change()

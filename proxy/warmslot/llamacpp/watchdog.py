@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import psutil
 
@@ -11,9 +11,11 @@ from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.process import Usage
 from warmslot.llamacpp.supervisor import BUSY_CPU_SHARE, BUSY_PATIENCE, Server
-from warmslot.tasks import Tasks
+from warmslot.tasks import Tasks, nap
 
 HEALTH_SECONDS = 5
+HELD_SECONDS = 4
+"""With no prompt to evaluate, a server is held if it is silent for this much longer than its step should take."""
 IDLE_CPU_SHARE = 0.01
 MAX_RENDERING_SECONDS = 3600
 """Some templates take quadratic time in the messages, and so minutes. One can also loop for ever."""
@@ -21,12 +23,24 @@ SILENT_GROWTH = 0.15
 """The share of the machine's memory that a server may take with no token to show for it."""
 
 
-class Watchdog:
-    """`allowance` gives the seconds that the server's present step of work could honestly take."""
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """What a server has been given to do."""
 
-    def __init__(self, server: Server, allowance: Callable[[], float], *, max_memory: int | None) -> None:
+    allowance: float = 0
+    """The seconds that its present step of work could honestly take."""
+
+    step: float | None = None
+    """The same, when no prompt is being evaluated. None while one is, as a batch's time is hard to foretell."""
+
+    is_deserted: bool = False
+    """Whether it still has a request whose client has left."""
+
+
+class Watchdog:
+    def __init__(self, server: Server, workload: Callable[[], Workload], *, max_memory: int | None) -> None:
         self._server = server
-        self._allowance = allowance
+        self._workload = workload
         self._hang_seconds = server.hang_seconds
         self._max_memory = max_memory
         self._silent_growth = SILENT_GROWTH * psutil.virtual_memory().total
@@ -50,35 +64,57 @@ class Watchdog:
                     await self._server.confirm()
 
     async def _watch(self) -> None:
-        mark, since, start = None, 0.0, Usage()
+        mark = None
+        silence = 0.0
+        start = last = Usage()
         while True:
-            await asyncio.sleep(min(1, self._hang_seconds / 4))
+            seconds = await nap(min(1, self._hang_seconds / 4))
+            silence += seconds
             process, client = self._server.process, self._server.client
             if not (self._server.up and process and (usage := process.usage())):
                 continue
             if self._server.is_unreachable:
                 await self._server.confirm()
                 continue
-            if not client.open_calls or mark != (process, client.progress):
-                mark, since, start = (process, client.progress), time.monotonic(), usage
-            fault = await self._fault(time.monotonic() - since, start, usage)
+            client.has_deserted_rendering &= _is_computing(last, usage, seconds)
+            last = usage
+            has_work = client.open_calls or client.has_deserted_rendering
+            if not has_work or mark != (process, client.progress):
+                mark = process, client.progress
+                silence = 0.0
+                start = usage
+            fault = self._memory_fault(start, usage) or await self._progress_fault(silence, start, usage)
             if fault and mark == (self._server.process, client.progress):
                 self._server.replace(fault)
 
-    async def _fault(self, silence: float, start: Usage, now: Usage) -> str | None:
+    def _memory_fault(self, start: Usage, now: Usage) -> str | None:
         if self._max_memory and now.memory > self._max_memory:
             return f"is using {now.memory >> 20} MB, which is above `max_memory`"
         if now.memory - start.memory > self._silent_growth:
             return f"has taken {(now.memory - start.memory) >> 20} MB more with no progress"
-        if silence < self._hang_seconds:
+        return None
+
+    async def _progress_fault(self, silence: float, start: Usage, now: Usage) -> str | None:
+        client = self._server.client
+        self._server.is_held = False
+        if silence < min(HELD_SECONDS, self._hang_seconds):
             return None
-        cpu_share = (now.cpu_seconds - start.cpu_seconds) / silence
-        patience = max(self._allowance(), self._hang_seconds)
-        if cpu_share > BUSY_CPU_SHARE:
-            patience = BUSY_PATIENCE * patience + _rendering_seconds(self._server.client)
+        workload = self._workload()
+        patience = max(workload.allowance, self._hang_seconds)
+        rendering = _rendering_seconds(client)
+        expected = patience if workload.step is None else HELD_SECONDS + workload.step
+        self._server.is_held = silence > expected + rendering
+        if _is_computing(start, now, silence):
+            is_deserted = workload.is_deserted or (client.has_deserted_rendering and not client.open_calls)
+            if is_deserted and workload.step is not None and silence > expected:
+                return f"has worked for {silence:.0f} s with no progress, for a client that has left"
+            patience = BUSY_PATIENCE * patience + rendering
         if silence > patience:
             return f"has made no progress for {silence:.0f} s"
-        return "is frozen" if cpu_share < IDLE_CPU_SHARE and not await self._answers() else None
+        is_idle = now.cpu_seconds - start.cpu_seconds < IDLE_CPU_SHARE * silence
+        if is_idle and silence >= self._hang_seconds and not await self._answers():
+            return "is frozen"
+        return None
 
     async def _answers(self) -> bool:
         with contextlib.suppress(TimeoutError, RequestError):
@@ -86,6 +122,10 @@ class Watchdog:
                 await self._server.client.get("/health")
                 return True
         return False
+
+
+def _is_computing(start: Usage, now: Usage, seconds: float) -> bool:
+    return now.cpu_seconds - start.cpu_seconds > BUSY_CPU_SHARE * seconds
 
 
 def _rendering_seconds(client: Client) -> float:

@@ -1,4 +1,4 @@
-"""Placement where snapshots work: Warmslot chooses each slot, saves what it evicts, and restores what it needs."""
+"""Placement: Warmslot chooses each slot. With snapshots, it saves what it evicts, and restores what it needs."""
 
 import bisect
 from collections.abc import Iterable, Iterator
@@ -55,6 +55,8 @@ class PinnedPlanner(Planner):
 
     def sources(self, holders: Iterable[Slot]) -> Iterator[tuple[Point, Snapshot | Slot]]:
         """The best snapshot, and the best of the `holders` to copy, each with the point that it resumes from."""
+        if not self.costs.capabilities.snapshots:
+            return
         groups: tuple[Iterable[Snapshot | Slot], ...] = self.snapshots.relatives(self.job.content, NEIGHBOURS), holders
         for group in groups:
             if found := [(self._start_from(one.content, self.costs.capabilities.saved), one) for one in group]:
@@ -85,7 +87,8 @@ class PinnedPlanner(Planner):
 
     def can_share(self, holder: Job) -> bool:
         capabilities = self.costs.capabilities
-        return capabilities.rewinds and capabilities.has(Feature.PROGRESS) and holder.phase is Phase.PREFILL
+        can_stop = capabilities.has(Feature.PROGRESS) and holder.phase is Phase.PREFILL
+        return capabilities.snapshots and capabilities.rewinds and can_stop
 
     def _is_worth_a_branch(self, content: CachedPrefix, reached: int, length: int) -> bool:
         tokens, costs = content.tokens_in(length), self.costs
@@ -108,7 +111,7 @@ class PinnedPlanner(Planner):
             plan.cost += costs.restore_seconds(source.content) * stalled
             if isinstance(source, Slot):
                 plan.cost += costs.save_seconds(source.content) * (1 + source.replica.running)
-        if not held or evicted < min(FEW_TOKENS, held.tokens):
+        if not held or not costs.capabilities.snapshots or evicted < min(FEW_TOKENS, held.tokens):
             return recovery
         if not self.snapshots.covering(held, exactly=not costs.capabilities.rewinds):
             if self.job.content.goes_on_from(held) and not source:

@@ -127,17 +127,6 @@ class Scheduler(abc.ABC):
         slot.content = content
         self._holders.put(slot, content)
 
-    def relabel(self, slot: Slot, actual: int, displaced: CachedPrefix | None) -> None:
-        """The server put the job of `slot` in slot `actual`, so what `slot` held is still there."""
-        other = next((other for other in slot.replica.slots if other.id == actual), slot)
-        if other is slot or slot not in slot.replica.slots:
-            return
-        self._idle.discard(other)
-        slot.id, other.id = other.id, slot.id
-        if not other.job:
-            self.hold(other, displaced)
-            self._idle.add(other)
-
     def has_room(self, slot: Slot, content: CachedPrefix) -> bool:
         """Whether an idle slot could hold `content` without evicting another's from a unified KV cache."""
         taken = sum(_tokens(other) for other in slot.replica.slots if other is not slot)
@@ -174,6 +163,10 @@ class Scheduler(abc.ABC):
         return list(dict.fromkeys(slots))
 
     def _targets(self, job: Job, holders: list[Slot]) -> list[Slot]:
+        if job.home and admits(job.home, job):
+            at_home = [slot for slot in job.home.slots if slot in self._idle]
+            if at_home:
+                return at_home
         least_busy = (slot for slot in self._by_load[0].slots if not slot.job)
         slots = [*self._idle[:2], *sorted(least_busy, key=disuse)[:1], *(s for s in holders if not s.job)]
         return [slot for slot in dict.fromkeys(slots) if admits(slot.replica, job)]
@@ -200,15 +193,23 @@ class Scheduler(abc.ABC):
 
 
 def disuse(slot: Slot) -> tuple[float, int, int]:
-    # Among unused slots the server takes the last, and so do we: that makes its choices predictable.
+    # Among unused slots the server takes the last, and so do we.
     return slot.last_used, -slot.id, slot.replica.number
 
 
 def admits(replica: Replica, job: Job) -> bool:
-    if any(job.exclusive or other.exclusive or other.pooling != job.pooling for other in replica.jobs):
+    if not all(_may_run_together(job, other) for other in replica.jobs):
         return False
     taken = sum(other.reserved_tokens for other in replica.jobs)
     return not taken or taken + job.reserved_tokens <= (replica.kv_capacity or math.inf)
+
+
+def _may_run_together(job: Job, other: Job) -> bool:
+    if job.exclusive or other.exclusive:
+        return False
+    if job.pooling or other.pooling:
+        return job.pooling == other.pooling and job.content.scope == other.content.scope
+    return True
 
 
 def _load(replica: Replica) -> tuple[int, int]:

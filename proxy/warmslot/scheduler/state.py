@@ -41,11 +41,14 @@ class Job:
     hint: int | None = None
     """The client's own `id_slot`. It means to replace what its last request with that number left."""
 
+    home: "Replica | None" = None
+    """The replica whose own RAM cache may have its conversation."""
+
     exclusive: bool = False
     """A second try runs by itself, so that it has the whole KV cache, and can crash nobody else."""
 
     pooling: bool = False
-    """Embeddings and their kin. The server spreads their inputs over any slots, so only they share its replica."""
+    """Embeddings and their kin. The server spreads their inputs over any slots, so they share it only in one scope."""
 
     can_cut: bool = False
     """Whether its prompt is known, so that its start can be evaluated by itself."""
@@ -136,9 +139,6 @@ class Plan:
 
     images: int = 0
     """How many the server will have to encode."""
-
-    pinned: bool = True
-    """False leaves the choice to the server, which is expected to take `slot`."""
 
     source: Snapshot | Slot | None = None
     """What to restore first. A slot has to be saved for that."""

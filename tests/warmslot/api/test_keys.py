@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmslot.api.auth import Keys
-from warmslot.api.exposure import warn_about_exposure, warn_about_shared_cache
+from warmslot.api.exposure import warn_about_exposure
 from warmslot.api.rate_limit import RateLimiter
 from warmslot.config.schema import Config
 from warmslot.errors import RequestError
@@ -135,12 +135,10 @@ async def test_taking_away_the_plugin_that_authenticates_opens_nothing(serve):
         ({"listen": "0.0.0.0:80", "api_keys": ["a"]}, []),
         ({"cors_origins": ["*"]}, ["any web page"]),
         ({"api_keys": ["a", "a"]}, ["same key twice"]),
-        ({"api_keys": ["a", "b"]}, ["No key has `admin: true`", "does not know the keys apart"]),
+        ({"api_keys": ["a", "b"]}, ["No key has `admin: true`"]),
         ({"api_keys": [OPS | {"scope": "s"}, {"key": "b", "scope": "s"}]}, []),
     ],
 )
 def test_warnings_come_only_when_due(caplog, settings, warned):
     warn_about_exposure(config(**settings), Keys(config(**settings).api_keys))
-    for server_places in (True, False):
-        warn_about_shared_cache(config(**settings), "chat", server_places=server_places)
     assert all(words in message for words, message in zip(warned, caplog.messages, strict=True))

@@ -18,7 +18,7 @@ async def test_a_slow_rendering_is_waited_for_both_times(serve, monkeypatch):
     await warmslot.chat("Hi")
     await warmslot.record(1)
     (server,) = warmslot.deployment.servers
-    dog = watchdog.Watchdog(server, lambda: 0, max_memory=None)
+    dog = watchdog.Watchdog(server, watchdog.Workload, max_memory=None)
     dog._hang_seconds = 0.2
     warmslot.deployment.local._monitor._tasks.spawn(dog.run())
     assert (await warmslot.chat("Hi", fake_render=0.6, fake_compute=0.6))[0] == 200

@@ -6,7 +6,6 @@ from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.media import MAX_COSTS, TAG, WEIGHT, MediaCosts, Tokens, tag
 from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
-from warmslot.scheduler.server_managed import ServerManagedScheduler
 from warmslot.scheduler.state import Job, Phase, Snapshot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
@@ -66,7 +65,7 @@ class Bench:
     def __init__(self, replicas=1, snapshots=False):
         self.saved = PrefixIndex()
         costs = CostModel(Capabilities(lost={} if snapshots else {Feature.SNAPSHOTS: ""}, token_bytes=10**7))
-        self.scheduler = PinnedScheduler(costs, self.saved) if snapshots else ServerManagedScheduler(costs)
+        self.scheduler = PinnedScheduler(costs, self.saved)
         self.scheduler.costs.encode.observe(10, 1)
         self.now = 0.0
         for _ in range(replicas):
@@ -95,7 +94,7 @@ def test_where_warmslot_places_a_question_goes_to_its_images_slot_or_snapshot():
     first = bench.run(content(1))
     bench.run(content(2))
     again = bench.run(content(1, "!"))
-    assert (again.slot, again.pinned, again.images) == (first.slot, True, 0)
+    assert (again.slot, again.images) == (first.slot, 0)
     # Restoring this takes longer than its tokens would, but not longer than its image.
     bench.saved.put(snapshot := Snapshot(content(3)), snapshot.content)
     assert bench.run(content(3, "!")).source is snapshot
@@ -107,12 +106,6 @@ def test_a_long_conversation_about_an_image_is_not_overwritten_to_save_less():
     assert bench.run(content(1, "b")).slot is not first.slot
 
 
-def test_an_image_is_never_pinned_over_another_which_the_server_would_then_not_keep():
-    bench = Bench()
-    plans = [bench.run(content(number, lead="s" * 5000)) for number in range(4)]
-    assert not any(plan.pinned for plan in plans)
-
-
 def test_a_question_waits_for_its_image_to_be_encoded_however_long_that_takes():
     bench = Bench(replicas=2)
     first = bench.start(content(1))
@@ -122,9 +115,3 @@ def test_a_question_waits_for_its_image_to_be_encoded_however_long_that_takes():
     first.slot.job.phase = Phase.RELEASING
     bench.end(first)
     assert bench.next().slot is first.slot
-
-
-def test_an_evicted_image_is_looked_for_on_the_server_that_put_it_away():
-    bench = Bench(replicas=2)
-    homes = {number: bench.run(content(number)).slot.replica for number in range(9)}
-    assert all(bench.run(content(number, "!")).slot.replica is homes[number] for number in (1, 3, 0, 2, 4))

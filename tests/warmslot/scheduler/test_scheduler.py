@@ -7,7 +7,6 @@ from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
-from warmslot.scheduler.server_managed import ServerManagedScheduler
 from warmslot.scheduler.state import Job, Phase, Slot, Snapshot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
@@ -27,7 +26,7 @@ class Bench:
         costs = CostModel(
             Capabilities(token_bytes=token_bytes, lost=lost, saved=Resume.ANYWHERE if rewinds else Resume.END)
         )
-        self.scheduler = PinnedScheduler(costs, self.snapshots) if snapshots else ServerManagedScheduler(costs)
+        self.scheduler = PinnedScheduler(costs, self.snapshots)
         self.now = 0.0
         for _ in range(replicas):
             self.scheduler.set_up(self.scheduler.add_replica(slots, pool), True)
@@ -199,13 +198,10 @@ def test_a_shared_pool_admits_by_tokens_in_order_and_clears_idle_slots():
     assert bench.scheduler.next(bench.now).job is large
 
 
-def test_without_snapshots_only_a_slots_own_conversation_is_pinned():
+def test_without_snapshots_nothing_is_saved_or_copied():
     bench = Bench(snapshots=False)
-    first = bench.run(SYSTEM + "a" * 50)
-    other = bench.run(SYSTEM + "b" * 50)
-    again = bench.run(SYSTEM + "a" * 80)
-    assert [plan.pinned for plan in (first, other, again)] == [False, False, True]
-    assert first.slot is again.slot is not other.slot
+    plans = [bench.run(SYSTEM + letter * 500) for letter in "abca"]
+    assert not any(plan.save or plan.source for plan in plans)
 
 
 def test_a_job_of_a_dead_server_releases_nothing():

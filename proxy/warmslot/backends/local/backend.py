@@ -52,7 +52,7 @@ FIRST_IMAGE_TOKENS = 512
 
 
 class LocalBackend(Backend):
-    """Its subclasses are the two kinds of placement."""
+    """Its subclasses say how a slot is leased."""
 
     def __init__(
         self,
@@ -66,7 +66,8 @@ class LocalBackend(Backend):
         self.launched, self._store = launched, store
         layout, most = launched.layout, launched.servers[0].context
         kv_capacity = (layout.capacity or most) if layout.unified else None
-        self.slots = slots = SlotManager(launched.servers, self._scheduler(costs), checks, kv_capacity)
+        pins = not launched.passes_through
+        self.slots = slots = SlotManager(launched.servers, self._scheduler(costs), checks, kv_capacity, pins=pins)
         is_exact, media = (
             launched.capabilities.has(Feature.EXACT_PROMPTS),
             MediaCosts(min(FIRST_IMAGE_TOKENS, most // 8)),
@@ -112,7 +113,7 @@ class LocalBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[SlotLease]:
-        job = await self._job(ctx.generation.turn) if ctx.generation else self._pooling_job()
+        job = await self._job(ctx.generation.turn) if ctx.generation else self._pooling_job(ctx.request.scope)
         if ctx.generation and ctx.endpoint.has_prompt:
             self._allow_cuts(job, ctx.generation.turn)
         job.exclusive, job.priority = ctx.is_retry, functools.partial(self.model.hooks.prioritize, ctx.request)
@@ -159,7 +160,7 @@ class LocalBackend(Backend):
             turns = self.past_turns
             past = turns.add(inquiry.asked, turn.reply, held, lease.slot, inquiry.known.past)
             is_ours = not lease.slot.job and lease.slot.content is held
-            if is_ours and turn.reply.finish_reason and not generation.stop and costs.capabilities.has(Feature.PINS):
+            if is_ours and turn.reply.finish_reason and not generation.stop and self.slots.pins:
                 plan = functools.partial(plan_slices, generation, held, self.model, self.slots.scheduler)
                 IdlePrefill(self.slots, lease.slot, plan, functools.partial(turns.rewrite, past))
         return inquiry.miss
@@ -305,7 +306,9 @@ class LocalBackend(Backend):
                 job.content.history_length if starts_loop and self.slots.scheduler.rewrites_turns else 0
             )
 
-    def _pooling_job(self) -> Job:
+    def _pooling_job(self, owner: str) -> Job:
         """The watchdog allows a job the time that its tokens could take."""
         tokens = min(self.launched.batch_tokens, self.model.context)
-        return Job(content=CachedPrefix("\0pooling", b"", tokens), no_cache=True, pooling=True)
+        # A model that can't generate has no KV cache, so all scopes may share its slots.
+        scope = f"{owner}\0pooling" if self.launched.capabilities.generates else "\0pooling"
+        return Job(content=CachedPrefix(scope, b"", tokens), no_cache=True, pooling=True)

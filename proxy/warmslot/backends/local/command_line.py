@@ -10,9 +10,9 @@ import xxhash
 
 from warmslot.backends.local.fingerprint import LaunchFiles
 from warmslot.config.schema import ModelConfig
-from warmslot.llamacpp import sizing, wrapper
+from warmslot.llamacpp import drafts, sizing, wrapper
 from warmslot.llamacpp.binary import Binary, command_of
-from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.llamacpp.devices import placements, usable_cores, uses_gpu
 from warmslot.llamacpp.flags import ENCODER_FLAGS, UserFlags, value_of
 from warmslot.llamacpp.process import Command
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _KV_TYPE_FLAGS = ("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
 QUANTIZED_KV = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"]
+SIMILARITY = 0.9
+"""How much of a prompt a slot must hold for the server to choose it. With its own 0.1, chats overwrite each other."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,19 @@ def environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 
 class CommandLine:
-    """`launch` is the user's flags and template, as plugins have left them."""
+    """`launch` is the user's flags and template, as plugins have left them. `is_shared` means by several scopes."""
 
     def __init__(
-        self, config: ModelConfig, launch: Launch, weights: Weights, binary: Binary, paths: RuntimePaths
+        self,
+        config: ModelConfig,
+        launch: Launch,
+        weights: Weights,
+        binary: Binary,
+        paths: RuntimePaths,
+        *,
+        is_shared: bool,
     ) -> None:
+        self._is_shared = is_shared
         self.launch = launch
         self._name = launch.model
         self._config = config
@@ -83,6 +93,18 @@ class CommandLine:
         log_file = self._paths.folder / self._user_flags.log_file if self._user_flags.log_file else None
         return Command(argv, env, self._paths.folder, log_file, self._prepare, has_changed)
 
+    def has_ram_cache(self, capabilities: Capabilities) -> bool:
+        """The server's RAM cache stands in for snapshots. It can't tell scopes, adapters or shifted states apart."""
+        args = self.launch.args
+        has_adapters = any(flag.startswith("--lora") for flag in args)
+        shifts = "--context-shift" in args and not self._weights.mmproj
+        is_safe = not (self._is_shared or has_adapters or shifts)
+        return is_safe and capabilities.generates and not capabilities.snapshots
+
+    @property
+    def pools_drafts(self) -> bool:
+        return not self._is_shared and bool(drafts.pooling_flags(self.launch.args))
+
     @property
     def wraps_template(self) -> bool:
         return "--chat-template-file" in self.template_args and self._uses_jinja
@@ -111,7 +133,9 @@ class CommandLine:
         # To some builds, one slot alone means four.
         if layout.unified or layout.slots == 1:
             args.append("--kv-unified")
-        return [*args, *(QUANTIZED_KV if self.quantizes_kv else []), *self.launch.args]
+        if self.quantizes_kv:
+            args += QUANTIZED_KV
+        return args + (drafts.without_pools(self.launch.args) if self._is_shared else self.launch.args)
 
     def _shortcuts(self, *, is_again: bool) -> list[str]:
         """Steps of the server's start that would change nothing. A user's flags come later, and prevail."""
@@ -125,13 +149,12 @@ class CommandLine:
 
     def _own_args(self, capabilities: Capabilities) -> list[str]:
         args = ["--alias", "model"]  # Without one, replies hold the file's path.
-        if capabilities.snapshots:
-            args += ["--cache-ram", "0", "--slot-save-path", str(self._paths.snapshots)]
+        args += ["--slot-save-path", str(self._paths.snapshots)]  # Erasing a slot needs it too.
+        if self.has_ram_cache(capabilities):
+            megabytes = self._paths.cache_memory // self._config.replicas // 1024**2
+            args += ["--cache-ram", str(megabytes), "--slot-prompt-similarity", str(SIMILARITY)]
         else:
-            args += ["--cache-ram", str(self._paths.cache_memory // self._config.replicas // 1024**2)]
-        if not capabilities.snapshots and Feature.PINS not in capabilities.lost:
-            # Similarity would put a newcomer in another's slot without keeping what was there.
-            args += ["--slot-prompt-similarity", "0"]
+            args += ["--cache-ram", "0"]
         if sizing.CHECKPOINT_FLAGS[0] in self._binary.flags and not value_of(
             self.launch.args, *sizing.CHECKPOINT_FLAGS
         ):
@@ -140,7 +163,9 @@ class CommandLine:
             args += ["--log-prompts-dir", self._user_flags.prompts_folder]
         elif self._user_flags.prompts_folder:
             log.warning("%s: --log-prompts-dir is ignored, as `log_prompts` is off.", self._name)
-        optional = ("--no-cache-idle-slots", "--log-prefix", "--log-timestamps", "--slots")
+        optional = ["--log-prefix", "--log-timestamps", "--slots"]
+        if not self.has_ram_cache(capabilities):
+            optional.append("--no-cache-idle-slots")
         return [*args, *(flag for flag in optional if flag in self._binary.flags), "--log-colors", "off"]
 
     @property

@@ -69,11 +69,8 @@ class IdlePrefill:
         content, held, self._is_evaluating = None, job.content, True
         scheduler.hold(slot, with_checkpoints_of(held, piece.content))
         try:
-            with contextlib.ExitStack() as until_placed:
-                client = slots.client_of(slot)
-                if await slots.arrive(slot, until_placed):
-                    content = await self._evaluate(client, piece, held)
-                    slots.events["idle_slice"] += 1
+            content = await self._evaluate(slots.client_of(slot), piece, held)
+            slots.events["idle_slice"] += 1
         finally:
             # Releasing may grant the slot, which cancels this work: that must not interrupt this very task.
             slots.release(slot, job, content)
@@ -81,4 +78,5 @@ class IdlePrefill:
         return content
 
     async def _evaluate(self, client: Client, piece: Slice, held: CachedPrefix) -> CachedPrefix:
-        return (await Prefiller(client, self._slot.id, self._slots.costs.capabilities).evaluate(piece, held))[0]
+        content, _ = await Prefiller(client, self._slot.id, self._slots.costs.capabilities).evaluate(piece, held)
+        return content

@@ -12,10 +12,10 @@ from warmslot.backends.local.fingerprint import Fingerprint
 from warmslot.checksums import digest
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError, SetupError
-from warmslot.llamacpp import sizing
+from warmslot.llamacpp import drafts, sizing
 from warmslot.llamacpp.advice import Machine, advice
 from warmslot.llamacpp.binary import Binary
-from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile
+from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
 from warmslot.llamacpp.flags import UserFlags, number_of
 from warmslot.llamacpp.layout import Layout
 from warmslot.llamacpp.self_test import SHORT, SelfTest
@@ -56,11 +56,20 @@ class RunningServers:
 
     shifts_context: bool
 
+    has_ram_cache: bool
+    pools_drafts: bool
+    """With either, the servers keep text of all their requests in one place, and so may serve only one scope."""
+
     placements: list[list[str]]
     """Each replica's flags for its devices or threads."""
 
     advice: list[str]
     """How the servers leave the machine's speed unused."""
+
+    @property
+    def passes_through(self) -> bool:
+        """Whether the servers choose the slots."""
+        return self.has_ram_cache or Feature.PINS in self.capabilities.lost
 
     @property
     def has_changed(self) -> bool:
@@ -106,9 +115,15 @@ class Launcher:
         """Whether other plugins would have had the servers started just as they were."""
         return await self._configured(hooks) == self._line.launch
 
-    async def launch(self, hooks: HookRunner) -> RunningServers:
+    async def launch(self, hooks: HookRunner, *, is_shared: bool) -> RunningServers:
+        """`is_shared` is whether the servers must keep scopes apart."""
         quantized_kv = bool(self._launched_as) and self._line.quantizes_kv
-        self._line = CommandLine(self._config, await self._configured(hooks), self.weights, self._binary, self._paths)
+        launch = await self._configured(hooks)
+        if is_shared:
+            for flag in drafts.pooling_flags(launch.args):
+                message = "%s: %s would show one scope's text to another, so only %s makes drafts from text."
+                log.warning(message, self._name, flag, drafts.PRIVATE_TYPE)
+        self._line = CommandLine(self._config, launch, self.weights, self._binary, self._paths, is_shared=is_shared)
         self._line.quantizes_kv = quantized_kv
         if not self._launched_as and self._line.gains_by_quantized_kv:
             self._line.quantizes_kv = True
@@ -136,9 +151,10 @@ class Launcher:
                 self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._line.uses_gpu))
                 self._advice += self.weights.encoder.advice(self._line.launch.args) if self.weights.encoder else ()
             if capabilities == Capabilities() or capabilities.build != first.build:
-                if not capabilities.snapshots:
+                if self._line.has_ram_cache(capabilities):
                     first = await self._restart(first, Capabilities(), on_failure)
-                if not (capabilities := await self._self_test(first, stored)).snapshots:
+                capabilities = await self._self_test(first, stored)
+                if self._line.has_ram_cache(capabilities):
                     first = await self._restart(first, capabilities, on_failure)
             others = [await self._start(n, capabilities, on_failure) for n in range(1, self._config.replicas)]
             on_failure.pop_all()
@@ -157,6 +173,8 @@ class Launcher:
             shift_tokens=number_of(self._line.launch.args, "--cache-reuse"),
             can_shift=capabilities.snapshots and capabilities.rewinds and not self.weights.mmproj,
             shifts_context="--context-shift" in self._line.launch.args,
+            has_ram_cache=self._line.has_ram_cache(capabilities),
+            pools_drafts=self._line.pools_drafts,
             placements=self._line.placements,
             advice=self._advice,
         )
@@ -222,7 +240,7 @@ class Launcher:
             length = window + number_of(self._line.launch.args, "-ub", "--ubatch-size", default=512) + WINDOW_SLACK
             log.info("%s: trying whether snapshots work. This is done once.", self._name)
         length = max(min(length, server.context - 16), SHORT + 8)
-        test = SelfTest(server, self._paths.snapshots, length, is_wrapped=self._line.wraps_template)
+        test = SelfTest(server, self._paths.snapshots, self._paths.state, length, is_wrapped=self._line.wraps_template)
         capabilities = await test.run()
         if test.is_conclusive:
             stored.write(capabilities)

@@ -46,6 +46,7 @@ class SlotLease(Lease, abc.ABC):
         self.held = plan.displaced
         """What the slot really holds, while the scheduler's view shows what it is going to hold."""
         self.read_back = ReadBack(slots, plan, self.client, ctx.generation) if ctx.generation else None
+        self._outcome = ctx.outcome
         self._slots = slots
         self._model = model
         self._resources = contextlib.ExitStack()
@@ -77,6 +78,11 @@ class SlotLease(Lease, abc.ABC):
         return self._is_accepted
 
     @property
+    def is_deserted(self) -> bool:
+        """Whether its client has left."""
+        return self._outcome.cancelled()
+
+    @property
     def _may_reuse(self) -> bool:
         """Another scope's tokens would show in `cached_tokens`, and in the TTFT."""
         return not self.job.no_cache and self.slot.scope in (None, *self.job.content.scopes)
@@ -93,7 +99,7 @@ class SlotLease(Lease, abc.ABC):
                 self._prefilling(progress)
             return listener(event)
 
-        fields = self._slots.costs.capabilities.fields_for(self.slot.id if self.plan.pinned else None)
+        fields = self._slots.costs.capabilities.fields_for(self.slot.id if self._slots.pins else None)
         fields["n_cache_reuse"] = self.job.shift_tokens
         self._is_accepted = False
         self._is_lost = True
@@ -129,6 +135,16 @@ class SlotLease(Lease, abc.ABC):
     @abc.abstractmethod
     def _eviction_of(self, cleared: Evicted) -> Eviction:
         """Reserve at once what it takes to empty these borrowed slots. The result empties them, and releases them."""
+
+    async def _take_all_slots(self) -> None:
+        """The server puts a pooling request's inputs in any slots, and reuses what they hold whatever it is told."""
+        scope = self.job.content.scope
+        for slot in self.slot.replica.slots:
+            if slot.scope not in (None, scope):
+                if slot is self.slot:
+                    self.held = None
+                await self.client.erase(slot.id)
+            slot.scope = scope
 
     def _borrow(self, slot: Slot, content: CachedPrefix | None) -> Job:
         """For a slot that the scheduler has set aside. It goes back unchanged, unless it is released before."""

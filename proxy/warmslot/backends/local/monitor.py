@@ -9,8 +9,9 @@ from warmslot.backends.local.lease import SlotLease
 from warmslot.backends.local.read_back import ReadBack
 from warmslot.backends.local.slot_manager import SlotManager
 from warmslot.errors import RequestError
+from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.client import Client
-from warmslot.llamacpp.watchdog import Watchdog
+from warmslot.llamacpp.watchdog import Watchdog, Workload
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.state import Job, Phase, Replica
 from warmslot.tasks import Tasks
@@ -31,9 +32,8 @@ class Monitor:
         self._tasks = Tasks()
         self._tasks.spawn(self._pulse())
         for server, replica in zip(slots.servers, slots.scheduler.replicas, strict=True):
-            self._tasks.spawn(
-                Watchdog(server, functools.partial(self._allowance, replica), max_memory=max_memory).run()
-            )
+            watchdog = Watchdog(server, functools.partial(self._workload, replica), max_memory=max_memory)
+            self._tasks.spawn(watchdog.run())
 
     @contextlib.contextmanager
     def watching(self, lease: SlotLease) -> Iterator[None]:
@@ -64,11 +64,26 @@ class Monitor:
         finally:
             self._polling.remove(client)
 
-    def _allowance(self, replica: Replica) -> float:
+    def _workload(self, replica: Replica) -> Workload:
         costs = self._slots.costs
         saving = sum(costs.save_seconds(slot.content) for slot in replica.slots if slot.content)
-        prefill = sum(self._batch_seconds(job, costs) for job in replica.jobs)
-        return prefill + SLACK * (len(replica.jobs) * costs.decode.value + saving)
+        step = SLACK * (len(replica.jobs) * costs.decode.value + saving)
+        allowance = step + sum(self._batch_seconds(job, costs) for job in replica.jobs)
+        leases = [lease for lease in self._leases if lease.slot.replica is replica]
+        if self._slots.servers[replica.number].client.prefills or any(map(self._may_be_evaluating, leases)):
+            return Workload(allowance)
+        if not costs.decode.is_measured:
+            step += sum(map(_prefill_seconds, leases))  # One token takes no longer than the prompt did.
+        return Workload(allowance, step, is_deserted=any(lease.is_deserted for lease in leases))
+
+    def _may_be_evaluating(self, lease: SlotLease) -> bool:
+        """A server reports its progress before its first batch, and goes on with a batch when its stream is closed."""
+        if not lease.generation or lease.job.unencoded:
+            return True
+        if not self._slots.costs.capabilities.has(Feature.PROGRESS):
+            return not lease.job.generated
+        progress = lease.generation.progress
+        return progress is not None and not progress.is_done
 
     def _batch_seconds(self, job: Job, costs: CostModel) -> float:
         if job.phase is Phase.DECODE:
@@ -77,3 +92,8 @@ class Monitor:
         tokens = min(job.content.tokens, self._batch_tokens)
         seconds = SLACK * costs.prefill.value if costs.prefill.is_measured else UNMEASURED_TOKEN_SECONDS
         return tokens * seconds + IMAGE_SECONDS * job.content.text.count(b"<__media:")
+
+
+def _prefill_seconds(lease: SlotLease) -> float:
+    progress = lease.generation.progress if lease.generation else None
+    return progress.milliseconds / 1000 if progress else 0

@@ -1,4 +1,4 @@
-"""A local model whose snapshots work."""
+"""A local model whose requests are pinned to slots. Where its snapshots do not work, nothing is saved."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 from warmslot.backends.local.backend import LocalBackend
+from warmslot.backends.local.lease import SlotLease
 from warmslot.backends.local.pinned_lease import PinnedLease
 from warmslot.backends.local.shared_prompts import SharedPrompt
 from warmslot.backends.local.snapshot_manager import SnapshotManager
@@ -14,7 +15,7 @@ from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import JSON
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
 from warmslot.scheduler.state import Job, Plan, Slot
 from warmslot.snapshots import store
 from warmslot.snapshots.retention import Tier
@@ -31,6 +32,9 @@ class PinnedBackend(LocalBackend):
         )
 
     def share(self, prompts: Sequence[JSON]) -> None:
+        if not self.launched.capabilities.snapshots:
+            super().share(prompts)
+            return
         for earlier in self._shared:
             earlier.is_retired = True
         self._shared = [SharedPrompt(body, self.model, self.slots, self.snapshots, self._job) for body in prompts]
@@ -44,9 +48,11 @@ class PinnedBackend(LocalBackend):
                 await self._save(slot, Tier.MEMORY)
 
     def _scheduler(self, costs: CostModel) -> PinnedScheduler:
-        return PinnedScheduler(costs, self._store.index(self.launched.fingerprint))
+        # Snapshots of an earlier load may be in the store, though this load's self-test has failed.
+        has_snapshots = self.launched.capabilities.snapshots
+        return PinnedScheduler(costs, self._store.index(self.launched.fingerprint) if has_snapshots else PrefixIndex())
 
-    def _lease(self, ctx: RequestContext, job: Job, plan: Plan) -> PinnedLease:
+    def _lease(self, ctx: RequestContext, job: Job, plan: Plan) -> SlotLease:
         return PinnedLease(self.slots, ctx, self.model, job, plan).reserving(self.snapshots)
 
     async def _erase(self, slot: Slot) -> None:

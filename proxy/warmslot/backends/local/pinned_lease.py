@@ -53,6 +53,8 @@ class PinnedLease(SlotLease):
             await self._finish_idle_work()
             await self._snapshots.save(self.client, self.slot.id, self._displaced)
             await self._evict()
+            if self.job.pooling:
+                await self._take_all_slots()
         if self._source:
             self.held, self.slot.scope = None, UNKNOWN_SCOPE
             self.restored = await self._snapshots.restore(self.client, self.slot.id, self._source, self.job.content)
@@ -60,8 +62,6 @@ class PinnedLease(SlotLease):
                 self.held, self.slot.scope = self._source.content, self._source.content.scope
             self._slots.events["restore" if self.restored else "failed_restore"] += 1
         self._pin.close()
-        for slot in self.slot.replica.slots if self.job.pooling else ():
-            slot.scope = UNKNOWN_SCOPE
 
     async def stream(self, path: str, body: JSON, listener: Listener) -> None:
         """The client sees one request, however many calls its prefill takes."""

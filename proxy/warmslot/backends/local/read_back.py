@@ -33,7 +33,7 @@ class ReadBack:
         checks.observe(Feature.PROGRESS, works=bool(self.generation.progress))
         if finished and turn.request.kind == "completion":
             reply.raw = reply.content
-            if self.plan.pinned:
+            if self.slots.pins:
                 checks.observe(Feature.PINS, works=reply.extra.get("id_slot", self.plan.slot.id) == self.plan.slot.id)
                 return is_whole
         try:
@@ -65,20 +65,17 @@ class ReadBack:
         slot = self.plan.slot
         while self.slots.costs.capabilities.has(Feature.SLOT_STATES):
             views = await self.client.slots()
-            if self.plan.pinned:
+            if self.slots.pins:
                 if not views[slot.id].is_busy:
                     return views[slot.id]
             elif sum(view.is_busy for view in views) < len(slot.replica.jobs) or not slot.job:
-                ours = [view for view in views if not view.is_busy and self._is_ours(view)]
-                if view := min(ours, key=lambda view: view.id != slot.id, default=None):
-                    self.slots.scheduler.relabel(slot, view.id, self.plan.displaced)
-                return view
+                return next((view for view in views if not view.is_busy and self._is_ours(view)), None)
             await asyncio.sleep(POLL_SECONDS)
         return None
 
     def catch_up(self, views: list[SlotView]) -> bool:
         """Learn how many tokens a silent reply has. Returns whether there are new ones."""
-        mine = [views[self.plan.slot.id]] if self.plan.pinned else list(filter(self._is_ours, views))
+        mine = [views[self.plan.slot.id]] if self.slots.pins else list(filter(self._is_ours, views))
         return len(mine) == 1 and mine[0].is_busy and self.generation.catch_up(mine[0].decoded)
 
     def _is_unshifted(self, view: SlotView, context: int) -> bool:

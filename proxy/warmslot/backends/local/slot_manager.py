@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from warmslot.errors import RequestError
-from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError
 from warmslot.llamacpp.feature_checks import FeatureChecks
@@ -31,8 +30,16 @@ class IdleWork(Protocol):
 
 class SlotManager:
     def __init__(
-        self, servers: Sequence[Server], scheduler: Scheduler, checks: FeatureChecks, kv_capacity: int | None
+        self,
+        servers: Sequence[Server],
+        scheduler: Scheduler,
+        checks: FeatureChecks,
+        kv_capacity: int | None,
+        *,
+        pins: bool,
     ) -> None:
+        self.pins = pins
+        """Whether a request runs in the slot that it is given. Otherwise the server chooses one."""
         self.servers = servers
         self.scheduler = scheduler
         self.costs = scheduler.costs
@@ -42,8 +49,6 @@ class SlotManager:
         self.idle_work: dict[Slot, IdleWork] = {}
         self.evicting = [asyncio.Lock() for _ in servers]
         """With a unified KV cache, job B may be admitted on space that job A's evictions have not freed yet."""
-        self.arriving = [asyncio.Lock() for _ in servers]
-        """A server that chooses slots itself deals them out in order of arrival. See `arrive`."""
         self._waiting: dict[Job, Callable[[Plan | Exception], None]] = {}
         self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -89,19 +94,6 @@ class SlotManager:
     def client_of(self, slot: Slot) -> Client:
         """Ask while the slot is held, and keep the answer: it belongs to the server's present process."""
         return self.servers[slot.replica.number].client
-
-    async def arrive(self, slot: Slot, until_placed: contextlib.ExitStack, *, pins: bool = True) -> bool:
-        """Call this before a request for a slot that is held. Returns whether the request may be pinned to it.
-
-        Where the server chooses slots, it may have put another job in this one. So requests reach it one at a time.
-        """
-        capabilities, client = self.costs.capabilities, self.client_of(slot)
-        if capabilities.snapshots:
-            return True
-        await (lock := self.arriving[slot.replica.number]).acquire()
-        until_placed.callback(lock.release)
-        is_in_doubt = pins and len(slot.replica.jobs) > 1 and capabilities.has(Feature.SLOT_STATES)
-        return not (await client.slots())[slot.id].is_busy if is_in_doubt else pins
 
     def stop_idle_work(self, slot: Slot) -> IdleWork | None:
         if work := self.idle_work.pop(slot, None):

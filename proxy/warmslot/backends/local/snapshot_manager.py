@@ -45,8 +45,11 @@ class SnapshotManager:
     def reserve(
         self, content: CachedPrefix | None, *, is_branch: bool = False, tier: Tier = Tier.MEMORY
     ) -> Iterator[StoredSnapshot | None]:
-        """For a `save` within the block. None if no snapshot is needed, or none fits."""
+        """For a `save` within the block. None if no snapshot is needed, none fits, or the model has none."""
         costs = self.costs
+        if not costs.capabilities.snapshots:
+            yield None
+            return
         covering = content and self.index.covering(content, exactly=is_branch or not costs.capabilities.rewinds)
         if isinstance(covering, StoredSnapshot):
             covering.is_stale = False
@@ -132,8 +135,11 @@ class SnapshotManager:
         return True
 
     async def erase(self, client: Client, slot: int) -> None:
-        if self.costs.capabilities.live is Resume.ANYWHERE:
-            await client.post(f"/slots/{slot}?action=erase", {})
+        capabilities = self.costs.capabilities
+        if not capabilities.generates:
+            return  # An encoder's slots hold no state.
+        if capabilities.live is Resume.ANYWHERE:
+            await client.erase(slot)
         else:
             await client.overwrite(slot)
 

@@ -6,13 +6,17 @@ No slot is ever pinned there: nothing shows whether others use that server too, 
 import asyncio
 import contextlib
 import copy
+import logging
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlencode
 
+import orjson
+
 from warmslot.backends.remote import routing
+from warmslot.backends.remote.own_reuse import CountMask, OwnReuse
 from warmslot.backends.remote.router import Router
 from warmslot.backends.remote.worker import Worker
 from warmslot.errors import RequestError
@@ -29,21 +33,37 @@ from warmslot.prompts.renderer import Renderer
 from warmslot.prompts.token_counts import TokenCounts
 from warmslot.scheduler.media import TAG
 
+log = logging.getLogger(__name__)
+
 SCOPE_HEADER = "X-Warmslot-Scope"
 UNKNOWN_CONTEXT = 2**20
 """A worker that has not loaded its model may not know its context yet. It will enforce it."""
 _ELSEWHERE = ("server_lost", "queue_full", "loading", "shutting_down", "model_unavailable", "unavailable_error")
 """Errors after which another worker may do better."""
 _PROMPT_HOOKS = ("rewrite_prompt", "watch_reply", "turn_ended", "plan_prefill")
+_TIMING_WARNING = (
+    "%s: %s is a bare llama-server, whose cache all scopes share. Its counts are hidden from them, but a quick reply "
+    "can still show that another has sent the same text. Run Warmslot there to keep them apart."
+)
 
 
 class RemoteBackend(Backend):
-    def __init__(self, name: str, router: Router, hooks: HookRunner, named: HookRunner, events: Counter[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        router: Router,
+        hooks: HookRunner,
+        named: HookRunner,
+        events: Counter[str],
+        is_shared: Callable[[], bool],
+    ) -> None:
         """A worker that is a Warmslot runs the built-in plugins itself, so for it only the `named` ones run here."""
         self.router = router
         self._for_bare, self._for_warmslot = self._model(name, hooks), self._model(name, named)
         super().__init__(self._for_bare)
         self._events = events
+        self._is_shared = is_shared
+        self._own_reuse = OwnReuse()
         self._started: list[ServedModel] = []
         self._starting = asyncio.Lock()
         self._workers: list[Worker] = []
@@ -83,7 +103,20 @@ class RemoteBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[Lease]:
-        yield _WorkerLease(self._workers[0], ctx.request, self._headers)
+        request, worker = ctx.request, self._workers[0]
+        # Whoever sends the scope header serves several people, though this router may have met only one of them.
+        is_shared = self._is_shared() or request.scope != request.caller.scope
+        if worker.is_warmslot or not (is_shared and ctx.generation):
+            yield _WorkerLease(worker, request, self._headers)
+            return
+        if not self._events["masked_reuse"]:
+            log.warning(_TIMING_WARNING, self.model.name, worker.url)
+        self._events["masked_reuse"] += 1
+        turn = ctx.generation.turn
+        prompt = self.model.counts.content(request, turn.prompt.text or _unrendered(request))
+        mask = CountMask(self._own_reuse, prompt, may_reuse=request.body.get("cache_prompt") is not False)
+        yield _WorkerLease(worker, request, self._headers, mask)
+        self._own_reuse.add(prompt, turn.reply)
 
     async def conclude(self, ctx: RequestContext) -> None:
         worker = self._workers[0]
@@ -146,11 +179,18 @@ class RemoteBackend(Backend):
         self._events["idle_slice"] += 1
 
 
+def _unrendered(request: Request) -> str:
+    """It stands for the prompt where no plugin needs that. A later turn's starts with an earlier turn's."""
+    parts = [request.body.get("tools"), request.body.get("prompt"), *request.messages]
+    return b"".join(map(orjson.dumps, parts)).decode()
+
+
 @dataclass
 class _WorkerLease(Lease):
     worker: Worker
     request: Request
     headers: dict[str, str]
+    mask: CountMask | None = None
 
     async def post(self, path: str, body: JSON) -> Any:
         return await self.worker.post(path, body, self.headers)
@@ -160,6 +200,8 @@ class _WorkerLease(Lease):
             for name, note in event.pop("warmslot", {}).items():
                 ours = self.request.notes.get(name)
                 self.request.notes[name] = [*ours, *note] if isinstance(ours, list) and isinstance(note, list) else note
+            if self.mask and not self.mask.apply(event):
+                return False
             return listener(event)
 
         await self.worker.stream(path, self._for_worker(body), take_notes, self.headers)

@@ -19,7 +19,7 @@ from warmslot.llamacpp.errors import ServerLostError, UpstreamError
 from warmslot.llamacpp.views import Progress
 from warmslot.plugin import JSON
 from warmslot.prompts.media import Media
-from warmslot.tasks import Interrupter
+from warmslot.tasks import Interrupter, nap
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,8 @@ class Worker:
         self._allowances: dict[object, float] = {}
         """For each call: the seconds that it may now take with no event."""
         self._hang_seconds = config.hang_seconds
-        self._moved_at = 0.0
+        self._silence = 0.0
+        """Seconds for which it has had calls, and has shown no progress."""
         self._hung_at = -math.inf
         self._slots: object = None
         self._on_change = on_change
@@ -66,7 +67,8 @@ class Worker:
     @contextlib.asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
         """For the length of a call. The worker is marked down if the call breaks off."""
-        self._moved_at = self._moved_at if self._calls else time.monotonic()
+        if not self._calls:
+            self._silence = 0
         try:
             async with self._calls.scope():
                 yield
@@ -96,7 +98,7 @@ class Worker:
         while True:
             answered = await self._check()
             if has_moved := self.client.progress != progress:
-                self._moved_at, progress = time.monotonic(), self.client.progress
+                self._silence, progress = 0, self.client.progress
             silent = 0 if answered or has_moved else silent + 1
             if silent >= SILENT_CHECKS:
                 self._calls.interrupt(lambda: ServerLostError("it has gone silent"))
@@ -104,7 +106,8 @@ class Worker:
                 self._hung_at = time.monotonic()
                 self._become("down: it answers, but makes no progress")
                 self._calls.interrupt(lambda: ServerLostError("it makes no progress"))
-            await asyncio.sleep(min(CHECK_SECONDS if self.up else CHECK_SECONDS / 4, self._hang_seconds / 2))
+            pause = await nap(min(CHECK_SECONDS if self.up else CHECK_SECONDS / 4, self._hang_seconds / 2))
+            self._silence += pause
 
     async def load(self, keys: str, headers: Mapping[str, str]) -> WorkerLoad | None:
         """None if it does not answer at once."""
@@ -117,15 +120,20 @@ class Worker:
 
     async def _is_hung(self) -> bool:
         """A hung llama-server still answers `/props`. A Warmslot has a watchdog of its own."""
-        if self.is_warmslot or not self._calls or time.monotonic() - self._moved_at < self._hang_seconds / 2:
+        if self.is_warmslot or not self._calls or self._silence < self._hang_seconds / 2:
             return False
         # Our requests may be queued behind other clients', whose progress shows only in its slots.
-        with contextlib.suppress(TimeoutError, RequestError):
+        try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 slots = await self.client.get(f"/slots?{urlencode({'model': self.model})}")
+        except TimeoutError:
+            self._silence += ANSWER_SECONDS
+        except RequestError:
+            pass  # Its operator may have turned `/slots` off.
+        else:
             if slots != self._slots:
-                self._moved_at, self._slots = time.monotonic(), slots
-        return time.monotonic() - self._moved_at > self._hang_seconds + max(self._allowances.values(), default=0)
+                self._silence, self._slots = 0, slots
+        return self._silence > self._hang_seconds + max(self._allowances.values(), default=0)
 
     def _become(self, failure: str | None) -> None:
         if self.up != (failure is None) or (failure and not self.failure):

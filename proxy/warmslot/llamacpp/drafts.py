@@ -1,0 +1,42 @@
+"""The kinds of speculation whose drafts come from earlier requests, whoever sent them.
+
+How many drafts were accepted shows in a reply's `timings` and in its speed, and so gives away those requests' text.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+PRIVATE_TYPE = "ngram-simple"
+"""It looks in the request's own text, and keeps nothing. Every other n-gram type keeps a table that outlives it."""
+_TYPE_FLAG, _DEFAULT_FLAG = "--spec-type", "--spec-default"
+_DYNAMIC_CACHE_FLAGS = ("-lcd", "--lookup-cache-dynamic")
+
+
+def pooling_flags(args: Sequence[str]) -> list[str]:
+    """Those of `args` that keep drafts from one request for the next, as a user would look for them."""
+    found = [flag for flag in args if flag in (_DEFAULT_FLAG, *_DYNAMIC_CACHE_FLAGS)]
+    for flag, value in itertools.pairwise(args):
+        if flag == _TYPE_FLAG:
+            found += [f"{flag} {name}" for name in value.split(",") if _is_pooling(name)]
+    return found
+
+
+def without_pools(args: Sequence[str]) -> list[str]:
+    """`args`, with `PRIVATE_TYPE` in place of each type that keeps drafts."""
+    kept = []
+    words = iter(args)
+    for word in words:
+        if word in _DYNAMIC_CACHE_FLAGS:
+            next(words, None)
+        elif word == _DEFAULT_FLAG:
+            kept += [_TYPE_FLAG, PRIVATE_TYPE]
+        elif word == _TYPE_FLAG:
+            names = [PRIVATE_TYPE if _is_pooling(name) else name for name in next(words, "").split(",")]
+            kept += [word, ",".join(dict.fromkeys(names))]
+        else:
+            kept.append(word)
+    return kept
+
+
+def _is_pooling(name: str) -> bool:
+    return name.strip().startswith("ngram") and name.strip() != PRIVATE_TYPE
