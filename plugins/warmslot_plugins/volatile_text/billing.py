@@ -1,20 +1,26 @@
 """The line that Claude Code puts at the top of its system prompt, whose fields change with each session or turn."""
 
+import itertools
 import re
 
-from warmslot.plugin import Message, text_of
+from warmslot.plugin import Message
 from warmslot_plugins.volatile_text.texts import INSTRUCTING, set_texts, texts_of
 
-_HEADER = "x-anthropic-billing-header:"
-# Gateways join the next block on with no line break, so the line ends with its last field.
-_LINE = re.compile(rf"{_HEADER}(?: *[\w.-]{{1,64}}=(?:[^;\n]{{0,256}};|\S{{0,256}}))+[ \t]*\r?\n*")
+_FIELD = r"[\w.-]{1,64}=[^;\s]{0,256}"
+# Gateways join the next block on with no line break, so the line may end with a field's semicolon.
+_LINE = re.compile(rf"x-anthropic-billing-header:(?: *{_FIELD}(?:;|(?=[ \t]*\r?$)))+[ \t]*\r?\n*", re.MULTILINE)
 
 
 def remove(messages: list[Message]) -> int:
-    """Returns how many messages had one."""
-    billed = [one for one in messages if one["role"] in INSTRUCTING and _LINE.search(text_of(one))]
-    for message in billed:
-        set_texts(message, [_LINE.sub("", text) for text in texts_of(message)])
+    """Only where it opens a block of the system prompt: elsewhere, it is being talked about. Returns how many went."""
+    count = 0
+    for message in list(itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages)):
+        texts = texts_of(message)
+        lines = [_LINE.match(text) for text in texts]
+        if not any(lines):
+            continue
+        count += 1
+        set_texts(message, [text[line.end() :] if line else text for text, line in zip(texts, lines, strict=True)])
         if not message["content"] and len(messages) > 1:
             messages.remove(message)
-    return len(billed)
+    return count

@@ -156,6 +156,18 @@ def test_a_billing_line_is_taken_out_of_system_messages_only(fields):
     assert line in Stage("steady", VolatileText, nonces=False).prompt([system(line), user("Hi")])
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Drop the line x-anthropic-billing-header: cc_version=2.1 only in staging; log each drop",
+        "x-anthropic-billing-header: cc_version=2.1 is dropped only in staging; log each drop",
+        "Drop lines such as this:\nx-anthropic-billing-header: cc_version=2.1;\nLog each drop.",
+    ],
+)
+def test_an_instruction_that_quotes_a_billing_line_is_unchanged(text):
+    assert text in Stage("steady", VolatileText).prompt([system(text), user("Hi")])
+
+
 def test_a_slow_pattern_is_given_up_once_and_off_the_event_loop(monkeypatch):
     searches, apart = [], scanner._apart
     monkeypatch.setattr(scanner, "TEXT_SECONDS", 0.02)
