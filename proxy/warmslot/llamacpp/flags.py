@@ -1,6 +1,8 @@
 """A user's llama-server flags, split into those that Warmslot takes over and those that it passes on."""
 
+import contextlib
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -47,6 +49,8 @@ class UserFlags:
                     flags.default_max_tokens = _positive(word, words)
                 case "-kvu" | "--kv-unified" | "-no-kvu" | "--no-kv-unified":
                     flags.unified = "no-" not in word
+                case "--chat-template-kwargs":
+                    flags.passed += [word, _without_generation_prompt(next_value(word, words))]
                 case _ if word in _TEXTS:
                     setattr(flags, _TEXTS[word], next_value(word, words))
                 case _:
@@ -97,6 +101,16 @@ def next_number(flag: str, words: Iterator[str]) -> int:
     if not re.fullmatch(r"-?[0-9]{1,10}", value):
         raise ValueError(f"{flag} needs a whole number, not `{value}`")
     return int(value)
+
+
+def _without_generation_prompt(variables: str) -> str:
+    """The server finds where a reply starts by rendering without one. With this variable set, it misreads replies."""
+    with contextlib.suppress(ValueError):  # The server will refuse it, in its own words.
+        values = json.loads(variables)
+        if isinstance(values, dict) and "add_generation_prompt" in values:
+            del values["add_generation_prompt"]
+            return json.dumps(values)
+    return variables
 
 
 def _positive(flag: str, words: Iterator[str]) -> int | None:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from warmslot.plugin import JSON, Request, Typed
 from warmslot.validation.fields import MAX_INT, ByShape, Whole, at_most, invalid
+from warmslot.validation.thinking import take_thinking
 
 MAX_TOOLS = 1_000
 WHOLE_CONTEXT = 2**20
@@ -63,6 +64,11 @@ def take_options(request: Request) -> None:
             body[field] = WHOLE_CONTEXT
     if isinstance(body.get("stop"), str):
         body["stop"] = [body["stop"]]
+    if request.kind == "chat":
+        take_thinking(body)
+        # With this variable set, the server can't find where a reply starts. It obeys the field of that name.
+        if isinstance(variables := body.get("chat_template_kwargs"), dict):
+            variables.pop("add_generation_prompt", None)
 
 
 _CHECKED = tuple(Options.model_fields)
