@@ -13,8 +13,6 @@ plugins:
   canonicalize: {keep_reasoning: true}
   # Agents compact their history when they are refused.
   overflow: {policy: error}
-  # A file that an agent reads may quote the model's own control tokens.
-  control_tokens: {escape: true}
   # Small models write some calls as plain JSON.
   tool_calls: {rescue: true}
   loop_guard: {max_seconds: 900}

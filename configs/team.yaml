@@ -25,7 +25,3 @@ models:
     context: 4096
     args: --embeddings --batch-size 4096 --ubatch-size 4096
     unload_after: 10m
-
-plugins:
-  # A pasted file may quote the model's own control tokens.
-  control_tokens: {escape: true}

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -86,10 +87,15 @@ class JinjaModel:
     async def count_tokens(self, request, prompt):
         return len(prompt.text)
 
+    async def own_prompt(self, request):
+        sent = replace(request, body=dict(request.body))
+        await self.hooks.run("prepare_body", request=sent, model=self)
+        text = await self.render(sent.body)
+        history = await self.render(sent.body | {"add_generation_prompt": False})
+        return Prompt(history, text[len(history) :])
+
     async def prompt(self, request):
-        text = await self.render(request.body)
-        history = await self.render(request.body | {"add_generation_prompt": False})
-        return await self.hooks.rewrite_prompt(request, Prompt(history, text[len(history) :]), self)
+        return await self.hooks.rewrite_prompt(request, await self.own_prompt(request), self)
 
 
 class Stage:

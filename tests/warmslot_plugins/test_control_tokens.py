@@ -3,22 +3,32 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.templates import assistant, call, result, system, user
-from warmslot.plugin import Delta
+from warmslot.plugin import Delta, Plugin, RequestError, hook
 from warmslot.testing import Harness
-from warmslot_plugins.control_tokens import BREAK, ControlTokens
+from warmslot_plugins.control_tokens import ControlTokens
+from warmslot_plugins.control_tokens.escaping import MARKS
 
 END = "<|im_end|>"
-ESCAPED = f"<{BREAK}|im_end|>"
+MARK = MARKS[0]
+ESCAPED = f"<{MARK}|im_end|>"
+HARNESS = Harness(ControlTokens)
 
 
-@pytest.fixture
-def harness():
-    return Harness(ControlTokens, {"escape": True})
+def quoted(text):
+    """A user's text, as the model reads it."""
+    return HARNESS.chat(text).prompt.history.removeprefix("<|im_start|>user\n").removesuffix(f"{END}\n")
 
 
-def test_every_place_that_holds_text_is_escaped(harness):
+def calling(arguments, size):
+    pieces = (arguments[start : start + size] for start in range(0, len(arguments), size))
+    return [Delta(tool_calls=[{"index": 0, "function": {"arguments": piece}}]) for piece in pieces]
+
+
+def test_every_place_that_holds_text_is_escaped_in_the_prompt_and_not_in_the_request():
     messages = [
         system(END),
         user([{"type": "text", "text": f"<{END}>"}]),
@@ -26,27 +36,59 @@ def test_every_place_that_holds_text_is_escaped(harness):
         result(f"<|pad|> <div> {END}"),
     ]
     tools = [{"type": "function", "function": {"name": "save", "description": END}}]
-    outcome = harness.chat(messages, tools=tools)
+    outcome = HARNESS.chat(messages, tools=tools)
     assert (outcome.prompt.text.count(END), outcome.prompt.text.count(ESCAPED)) == (5, 6)
     assert "<div>" in outcome.prompt.text
     assert outcome.request.notes == {"escaped": [END, "<|pad|>"]}
+    assert outcome.request.body == {"messages": messages, "tools": tools}
 
 
-def test_text_that_quotes_none_a_prefill_and_a_raw_prompt_are_left(harness):
+def test_text_that_a_later_plugin_adds_is_escaped_too():
+    class Retrieval(Plugin):
+        @hook
+        def rewrite_request(self, request):
+            request.messages[-1]["content"] += END
+
+    assert ESCAPED in Harness([ControlTokens, Retrieval]).chat("Hi").prompt.text
+
+
+def test_text_that_quotes_none_a_prefill_and_a_raw_prompt_are_left():
     plain = [user("<b>Hi</b>"), assistant("", tool_calls=[call('{"a":"\\u00e9"}')]), result("ok"), assistant(END)]
-    outcome = harness.chat(plain)
-    assert (outcome.request.messages, outcome.request.notes) == (plain, {})
-    assert harness.complete(END).prompt.text == END
-    assert BREAK not in Harness(ControlTokens).chat(END).prompt.text
+    outcome = HARNESS.chat(plain)
+    assert (MARK in outcome.prompt.text, outcome.request.notes) == (False, {})
+    assert HARNESS.complete(END).prompt.text == END
+    assert MARK not in Harness(ControlTokens, {"escape": False}).chat(END).prompt.text
 
 
-def test_a_copy_in_the_reply_is_the_original_again(harness):
-    pieces = [{"index": 0, "function": {"arguments": character}} for character in f'{{"old": "{ESCAPED}"}}']
-    deltas = [*map(Delta, f"{ESCAPED} a{BREAK}b"), *(Delta(tool_calls=[piece]) for piece in pieces)]
-    reply = harness.chat(END, deltas).reply
-    assert reply.content == f"{END} a{BREAK}b"
-    assert json.loads(reply.tool_calls[0]["function"]["arguments"]) == {"old": END}
+PIECES = [END, "<", "|im_end|>", "\u200b", *MARKS[:3], "\\u2063", "\\u2064", "\\", '"', "a"]
+SPELLINGS = [
+    lambda text: json.dumps(text, ensure_ascii=False),
+    json.dumps,
+    lambda text: '"' + "".join(f"\\u{ord(character):04X}" for character in text) + '"',
+]
 
 
-def test_a_reply_that_spells_one_out_is_not_kept_as_written(harness):
-    assert [harness.chat(END, text).reply.raw for text in (END, ESCAPED)] == [None, ESCAPED]
+@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.sampled_from(SPELLINGS), st.integers(1, 9))
+def test_a_copy_has_the_files_own_bytes_however_it_is_spelled_and_split(start, spell, size):
+    file = start + END
+    seen = quoted(file)
+    assert END not in seen
+    reply = HARNESS.chat(file, [*map(Delta, seen), *calling(spell(seen), size)]).reply
+    assert reply.content == json.loads(reply.tool_calls[0]["function"]["arguments"]) == file
+
+
+def test_what_only_starts_like_a_spelled_mark_arrives_whole_and_in_its_place():
+    deltas = [Delta(reasoning="<\\u20"), Delta("\\u2063 <\\u2"), *calling('"<\\', 1)]
+    reply = HARNESS.chat(END, deltas).reply
+    assert (reply.reasoning, reply.content) == ("<\\u20", "\\u2063 <\\u2")
+    assert reply.tool_calls[0]["function"]["arguments"] == '"<\\'
+
+
+def test_a_request_that_leaves_no_mark_free_is_refused():
+    with pytest.raises(RequestError, match="every character that could escape"):
+        HARNESS.chat(END + "".join(MARKS))
+
+
+def test_only_a_reply_that_spells_one_out_is_not_kept_as_written():
+    assert [HARNESS.chat(END, text).reply.raw for text in (END, ESCAPED)] == [None, ESCAPED]
+    assert HARNESS.chat("Hi", "<|unheard_of|>").reply.raw is None

@@ -1,9 +1,11 @@
 """Makes each prompt extend the text that its slot already holds.
 
 `forms` undoes what clients do to a history, and `splice` what templates do to it. What a template rewrites
-on purpose is followed, and prefilled between turns. `roles` repairs histories that a template refuses.
+on purpose is followed, and prefilled between turns. `roles` repairs histories that a template refuses, and
+`omissions` and `tool_texts` show the model what a template leaves out.
 """
 
+import contextlib
 import functools
 import itertools
 from dataclasses import dataclass, field, replace
@@ -27,9 +29,10 @@ from warmslot.plugin import (
     reasoning_of,
     text_of,
 )
-from warmslot_plugins.canonicalize import forms, last_resorts, roles
+from warmslot_plugins.canonicalize import forms, last_resorts, omissions, roles
 from warmslot_plugins.canonicalize.probe import PLACEHOLDER, TemplateProbe
 from warmslot_plugins.canonicalize.splice import Gap, RawReply, keeps_messages, splice, squash
+from warmslot_plugins.canonicalize.tool_texts import ToolTexts
 
 _PREFILL_FIELDS = ("continue_final_message", "add_generation_prompt")
 _PROOF_CHARS = 32
@@ -65,6 +68,11 @@ class _Progress:
     recognised: list[Message] = field(default_factory=list)
     with_our_reasoning: list[Message] = field(default_factory=list)
 
+    keeps_reasoning: bool = False
+
+    tools: str | None = None
+    """The key under which the tools are stored, in this chat's order."""
+
     tail: str = ""
     """The template's text after the last reply that was found in it."""
 
@@ -80,21 +88,26 @@ class Canonicalize(Plugin):
         self._memory = ConversationMemory(self.storage)
 
     @hook
-    def model_started(self, model: Model) -> None:
+    async def model_started(self, model: Model) -> None:
         self._probe = TemplateProbe(model)
         self._repair = roles.HistoryRepair(self._probe, self.storage)
+        self._tool_texts = ToolTexts(self._probe)
+        if self.settings.repair_roles:
+            with contextlib.suppress(RequestError):
+                await omissions.try_usual_chat(self._probe)
 
     @hook
-    async def rewrite_request(self, request: Request) -> None:
+    async def rewrite_request(self, request: Request, model: Model) -> None:
         if request.kind != "chat":
             return
-        forms.restore_tools(request, self.storage)
         if self.settings.repair_roles:
             await self._repair.repair_steps(request)
         history = _without_prefill(request.messages)
         thread = await self._memory.recall_for(request, history)
         start = thread.turns[-1].index + 1 if thread.turns else 0
         progress = request.state[self] = _Progress(thread, history[start:], text_of(request.messages[-1]))
+        progress.tools = forms.restore_tools(request, self.storage, thread.turns[-1].data if thread.turns else None)
+        progress.keeps_reasoning = self.settings.keep_reasoning and model.exact_prompts
         for turn in thread.turns:
             first = turn.index + 1 - len(turn.data["forms"])
             for index, form in enumerate(turn.data["forms"], first):
@@ -108,6 +121,16 @@ class Canonicalize(Plugin):
             await self._repair.fit_ids(request)  # Last, as `forms` puts back the ids that were first seen.
 
     @hook
+    async def prepare_body(self, request: Request) -> None:
+        if not self.settings.repair_roles:
+            return
+        progress: _Progress | None = request.state.get(self)
+        kept = progress.replies if progress and progress.keeps_reasoning else {}
+        await self._tool_texts.mend(request)
+        mending = omissions.Omissions(self._probe, request)
+        request.body["messages"] = await mending.mended(lambda reply: "gap" in kept.get(id(reply), {}))
+
+    @hook
     async def repair_request(self, request: Request, error: RequestError, model: Model) -> bool | None:
         is_ours = self.settings.repair_roles and error.code == "invalid_prompt"
         return (is_ours and await last_resorts.repair(request, model)) or None
@@ -116,8 +139,8 @@ class Canonicalize(Plugin):
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> Prompt | None:
         if not (progress := request.state.get(self)):
             return None
-        keep = self.settings.keep_reasoning
-        joined = await self._join(request, prompt, model, keep_reasoning=keep)
+        keep = progress.keeps_reasoning
+        joined = await self._join(request, prompt, model)
         room = min(request.max_tokens or model.context, model.context // 8)
         if not (progress.with_our_reasoning or (keep and joined != prompt)) or await model.fits(request, joined, room):
             return joined
@@ -125,11 +148,9 @@ class Canonicalize(Plugin):
         for message in progress.with_our_reasoning:
             message.pop("reasoning_content", None)
         progress.with_our_reasoning.clear()
-        text = await model.render(request.body)
-        if not text.endswith(prompt.opening):
-            return None
-        plain = replace(prompt, history=text[: len(text) - len(prompt.opening)])
-        return await self._join(request, plain, model, keep_reasoning=False)
+        progress.keeps_reasoning = False
+        plain = await model.own_prompt(request)
+        return await self._join(request, plain, model) if plain.opening == prompt.opening else None
 
     @hook
     async def turn_ended(self, turn: Turn) -> None:
@@ -141,6 +162,7 @@ class Canonicalize(Plugin):
         data: JSON = {
             "forms": [forms.of(sent) for sent in (*progress.unseen, message)],
             "reasoning": reasoning_of(message),
+            "tools": progress.tools,
         }
         # A reply that was cut inside its reasoning or a call has markup open, which only the template can close.
         is_open = reply.finish_reason == "length" and (bool(reply.tool_calls) or not reply.content.strip())
@@ -209,7 +231,7 @@ class Canonicalize(Plugin):
                 progress.with_our_reasoning.append(message)
             message["reasoning_content"] = data["reasoning"]
 
-    async def _join(self, request: Request, prompt: Prompt, model: Model, *, keep_reasoning: bool) -> Prompt:
+    async def _join(self, request: Request, prompt: Prompt, model: Model) -> Prompt:
         progress: _Progress = request.state[self]
         if not model.exact_prompts:
             return prompt
@@ -230,7 +252,7 @@ class Canonicalize(Plugin):
             for message, following in itertools.pairwise(messages)
             if "gap" in (data := progress.replies.get(id(message), {}))
         ]
-        result = await splice(prompt.history, replies, keep_reasoning=keep_reasoning)
+        result = await splice(prompt.history, replies, keep_reasoning=progress.keeps_reasoning)
         others = [message for message in messages if id(message) not in progress.replies]
         if result.text != prompt.history and not keeps_messages(result, prompt.history, others):
             progress.tail = ""

@@ -5,6 +5,7 @@ Nothing is ever sorted: the slot holds the order that was first sent, whatever t
 
 import hashlib
 import itertools
+from typing import Any
 
 import orjson
 
@@ -43,16 +44,48 @@ def restore(history: list[Message], index: int, form: JSON, *, with_ids: bool) -
                 result["tool_call_id"] = first_ids[answers]
 
 
-def restore_tools(request: Request, storage: Storage) -> None:
-    """The same tools, with the same schemas, get the order that they first had in this scope."""
-    if not (tools := request.body.get("tools")):
-        return
+def restore_tools(request: Request, storage: Storage, last_turn: JSON | None) -> str | None:
+    """The same tools, with the same schemas, get the order that they first had. Returns the key that holds that.
+
+    The order of a schema's properties is the order in which the model writes them, so it has meaning. A new chat
+    gets the order that it sends, and a chat under way keeps that of its `last_turn`.
+    """
+    tools = request.body.get("tools")
+    if not tools:
+        return None
     unordered = sorted(orjson.dumps(tool, option=orjson.OPT_SORT_KEYS) for tool in tools)
     key = f"tools:{hashlib.sha256(b''.join(unordered)).hexdigest()}"
-    if first_seen := storage.get(request.scope, key):
+    # A turn that names no key was stored when each set of tools had only one order.
+    kept = last_turn and last_turn.get("tools", key)
+    if kept and kept.startswith(key) and (first_seen := storage.get(request.scope, kept)):
+        request.body["tools"] = first_seen
+        return str(kept)
+
+    first_seen = storage.get(request.scope, key)
+    if first_seen and (order := _order_of(tools)) != _order_of(first_seen):
+        key = f"{key}:{order}"
+        first_seen = storage.get(request.scope, key)
+    if first_seen:
         request.body["tools"] = first_seen
     else:
         storage.put(request.scope, key, tools)
+    return key
+
+
+def _order_of(tools: list[JSON]) -> str:
+    """A digest in which the order of properties counts, and that of tools and of other keys does not."""
+    spelled = sorted(orjson.dumps(_with_order(tool), option=orjson.OPT_SORT_KEYS) for tool in tools)
+    return hashlib.sha256(b"".join(spelled)).hexdigest()[:32]
+
+
+def _with_order(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_order, value))
+    if not isinstance(value, dict):
+        return value
+    properties = value.get("properties")
+    members = {key: _with_order(member) for key, member in value.items()}
+    return [members, list(properties) if isinstance(properties, dict) else None]
 
 
 def _has_media(message: Message) -> bool:

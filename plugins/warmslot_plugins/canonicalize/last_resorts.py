@@ -72,7 +72,7 @@ def _flatten(*kept: str) -> Callable[[Request], None]:
         first = messages[:1] if messages[0]["role"] in kept else []
         as_text = (repairs.sent_as_user, repairs.calls_as_text, repairs.results_as_text, repairs.empty_message_filled)
         plain = [
-            one
+            repairs.with_name_as_text(one)
             for index, step in steps(messages[len(first) :])
             for one in repairs.applied(as_text, Site([], step, True, len(first) + index + 1 == len(messages))).step
         ]
@@ -102,7 +102,8 @@ _ATTEMPTS: list[list[Callable[[Request], object]]] = [
 async def _shows(model: Model, request: Request, messages: list[Message]) -> bool:
     """Templates trim and escape text, so a message counts as shown if its last word is."""
     try:
-        prompt = await model.render(request.body | {"messages": messages})
+        trial = replace(request, body=request.body | {"messages": messages}, notes={}, state={})
+        prompt = (await model.own_prompt(trial)).text
     except RequestError as error:
         if error.status >= 500:
             raise

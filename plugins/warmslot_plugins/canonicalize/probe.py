@@ -61,7 +61,10 @@ class TemplateProbe:
             plain = call(content=content) if has_calls else said("assistant", content)
             after = result("Qz2") if has_calls else said("user", "Qz2")
             without, reasoned = await asyncio.gather(
-                *(self.render([said("user", "Qz0"), one, after], {}) for one in (plain, plain | _REASONING))
+                *(
+                    self.render([said("user", "Qz0"), one, after], {"tools": has_calls})
+                    for one in (plain, plain | _REASONING)
+                )
             )
             return reasoned is not None and (content in reasoned or content not in (without or ""))
 
@@ -106,13 +109,21 @@ class TemplateProbe:
 
         return await self._once(["delimiter", has_calls, next_role, options], trial)
 
-    async def render(self, messages: Sequence[Message], options: JSON) -> str | None:
-        """None if the template refuses."""
-        has_tools = options.get("tools") or any("tool_calls" in message for message in messages)
+    async def drops(self, marks: Sequence[str], messages: Sequence[Message], *, has_tools: bool) -> bool:
+        """Whether the template takes these messages, and yet does not show all the marks."""
+
+        async def trial() -> bool:
+            prompt = await self.render(messages, {"tools": has_tools})
+            return prompt is not None and not all(mark in prompt for mark in marks)
+
+        return await self._once(["drops", messages, has_tools], trial)
+
+    async def render(self, messages: Sequence[Message], options: JSON, tools: list[JSON] = _TOOLS) -> str | None:
+        """None if the template refuses. It is given the `tools` if `options` says so, under that name."""
         # The server builds its grammar even to render, and a refusal of that would pass for the template's.
-        tools = {"tools": _TOOLS, "tool_choice": "none"} if has_tools else {}
+        offer = {"tools": tools, "tool_choice": "none"} if options.get("tools") else {"tools": None}
         try:
-            return await self._model.render({**options, "tools": None, **tools, "messages": list(messages)})
+            return await self._model.render({**options, **offer, "messages": list(messages)})
         except RequestError as error:
             if error.status >= 500:
                 raise

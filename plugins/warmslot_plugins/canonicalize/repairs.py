@@ -100,8 +100,9 @@ def calls_as_text(site: Site) -> Site | None:
     def spelled(message: Message) -> Message:
         if not (calls := calls_of(message)):
             return message
+        text = with_name_as_text(message)
         lines = (f"[Tool call] {one['function']['name']} {one['function']['arguments']}" for one in calls)
-        return said("assistant", "") | {"content": joined([message, said("assistant", "\n".join(lines))], "\n")}
+        return said("assistant", "") | {"content": joined([text, said("assistant", "\n".join(lines))], "\n")}
 
     return replace(site, step=list(map(spelled, site.step))) if calls_of(site.step[0]) else None
 
@@ -181,6 +182,14 @@ def without_reasoning(message: Message) -> Message:
     return {key: message[key] for key in ("role", "content", "name", "tool_calls", "tool_call_id") if key in message}
 
 
+def with_name_as_text(message: Message) -> Message:
+    """A tool's name stays where it is: the call shows it."""
+    if not message.get("name") or message["role"] == "tool":
+        return message
+    unnamed = {key: value for key, value in message.items() if key != "name"}
+    return unnamed | {"content": joined([said("user", f"{message['name']}:"), message], " ")}
+
+
 def joined(messages: Sequence[Message], separator: str) -> str | list[JSON]:
     parts = [part for message in messages for part in _parts(message)]
     if any(part["type"] != "text" for part in parts):
@@ -190,10 +199,13 @@ def joined(messages: Sequence[Message], separator: str) -> str | list[JSON]:
 
 def _as_user(message: Message) -> Message:
     label = _LABELS.get(message["role"], f"[{message['role']}]")
-    return {"role": "user", "content": joined([said("user", label), message], "\n")}
+    return {"role": "user", "content": joined([said("user", label), with_name_as_text(message)], "\n")}
 
 
 def _merged(first: Message, second: Message) -> Message:
+    if first.get("name") != second.get("name"):
+        first = with_name_as_text(first)
+        second = with_name_as_text(second)
     return first | second | {"role": first["role"], "content": joined([first, second], "\n\n")}
 
 

@@ -45,7 +45,7 @@ class Shape(NamedTuple):
     def sample(self, marks: Iterator[str]) -> list[Message]:
         """A made-up step with a mark in each text that a template should show.
 
-        Reasoning has none, nor has text beside calls: many templates leave those out by design.
+        Reasoning has none, as many templates leave it out by design. Text beside calls is for `omissions`.
         """
         reasoning = {"reasoning_content": "Thought."} if self.reasoning else {}
         if not self.calls:
@@ -66,8 +66,9 @@ def shows_marks(prompt: str, messages: Sequence[Message]) -> bool:
     """Whether the prompt has all the marks of made-up messages, in order."""
     leading = list(itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages))
     places = [prompt.find(mark) for mark in _marks(messages[len(leading) :])]
-    # A template may move the system text to the last message, and only if that is the user's.
-    has_system = messages[-1]["role"] != "user" or all(mark in prompt for mark in _marks(leading))
+    # `omissions` mends a template that shows no system text, as some do unless the last message is the user's.
+    is_mended = len(leading) == 1 or messages[-1]["role"] != "user"
+    has_system = is_mended or all(mark in prompt for mark in _marks(leading))
     return has_system and -1 not in places and places == sorted(places)
 
 

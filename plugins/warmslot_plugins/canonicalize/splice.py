@@ -17,12 +17,13 @@ from warmslot.plugin import Message, text_of
 
 ENDING_CHARS = 32
 _SPACE = re.compile(r"\s*")
+_INVISIBLE = re.compile(r"[\u2060-\u206f]")
 _PLAIN_WORDS = re.compile(r"[A-Za-z0-9][A-Za-z0-9 ]{0,30}[A-Za-z0-9]|\w")
 
 
 def squash(text: str) -> str:
-    """Templates and parsers treat whitespace freely, so texts are compared without it."""
-    return "".join(text.split())
+    """Templates and parsers treat whitespace freely, and escaping adds invisible marks, so comparisons skip both."""
+    return _INVISIBLE.sub("", "".join(text.split()))
 
 
 def common_start(*texts: str) -> str:

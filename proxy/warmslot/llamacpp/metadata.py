@@ -3,6 +3,7 @@
 The `gguf` package would import numpy and parse the whole vocabulary, which costs seconds at every start.
 """
 
+import itertools
 import math
 import mmap
 import struct
@@ -18,6 +19,10 @@ from warmslot.errors import SetupError
 _STRING, _ARRAY = 8, 9
 _SCALARS = {kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
 _U32, _U64 = _SCALARS[4], _SCALARS[10]
+_TOKENS, _TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+_SPECIAL_TYPES = (2, 3, 4)
+"""Unknown, control and user-defined."""
+_BYTE_TYPE = 6
 _COUNTS_OFFSET = 8
 _MAX_DIMENSIONS = 4
 _CLASSIFIER = frozenset({"cls.weight", "cls.output.weight"})
@@ -62,6 +67,21 @@ def read_header(path: Path, *, is_thorough: bool = True) -> Header:
     return header
 
 
+def read_special_tokens(path: Path) -> frozenset[str]:
+    """The tokens that are marked as special, or look so: the server treats some as such, whatever their mark."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            arrays = _Reader(data).arrays(_TOKENS, _TOKEN_TYPES)
+    except (OSError, ValueError, KeyError, OverflowError, struct.error):
+        return frozenset()  # The server will say what is wrong with the file.
+    kinds = itertools.chain(arrays.get(_TOKEN_TYPES, ()), itertools.repeat(None))
+    return frozenset(
+        token
+        for token, kind in zip(arrays.get(_TOKENS, ()), kinds, strict=False)
+        if kind in _SPECIAL_TYPES or (token.startswith("<") and token.endswith(">") and kind != _BYTE_TYPE)
+    )
+
+
 class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
@@ -70,12 +90,32 @@ class _Reader:
     def header(self, *, is_thorough: bool) -> Header:
         tensors, metadata = self.scalar(_U64), dict[str, Any]()
         for _ in range(self.scalar(_U64)):
-            if (key := self.text()) == "tokenizer.ggml.tokens" and not is_thorough:
+            if (key := self.text()) == _TOKENS and not is_thorough:
                 return Header(metadata, None)
             if (value := self.value()) is not None:
                 metadata[key] = value
         ends = {self.text(): self.tensor_end() for _ in range(tensors)}
         return Header(metadata, self._offset + max(ends.values(), default=0), not _CLASSIFIER.isdisjoint(ends))
+
+    def arrays(self, *keys: str) -> dict[str, list[Any]]:
+        self.scalar(_U64)
+        found: dict[str, list[Any]] = {}
+        for _ in range(self.scalar(_U64)):
+            key = self.text()
+            if key in keys:
+                found[key] = self.array()
+            else:
+                self.value()
+            if len(found) == len(keys):
+                break
+        return found
+
+    def array(self) -> list[Any]:
+        if self.scalar(_U32) != _ARRAY:
+            raise ValueError("not an array")
+        kind = self.scalar(_U32)
+        count = self.scalar(_U64)
+        return [self.text() if kind == _STRING else self.scalar(_SCALARS[kind]) for _ in range(count)]
 
     def tensor_end(self) -> int:
         if (dimensions := self.scalar(_U32)) > _MAX_DIMENSIONS:

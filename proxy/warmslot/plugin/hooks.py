@@ -61,6 +61,13 @@ class Hooks:
         """Before the template is applied. Change the request in place, or refuse it with `RequestError`."""
 
     @_spec
+    async def prepare_body(self, request: Request, model: Model) -> None:
+        """Whenever a chat is about to be rendered, foreseen turns too. What is changed here, only the server sees.
+
+        The request is a copy: give the fields of its `body` new values, and leave the old values as they are.
+        """
+
+    @_spec
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> Prompt | None:
         """After the template is applied. Return another prompt, or None to keep this one.
 

@@ -59,11 +59,18 @@ class Model(Protocol):
     def exact_prompts(self) -> bool:
         """Whether a chat prompt can be rewritten. If not, `rewrite_prompt` must keep the template's text."""
 
+    @property
+    def special_tokens(self) -> frozenset[str]:
+        """The tokens of its vocabulary that may be more than text, such as `<|im_end|>`. Empty for a remote model."""
+
     async def render(self, body: JSON) -> str:
         """The template's own text for a chat body. Raises `RequestError` if the template refuses it."""
 
+    async def own_prompt(self, request: Request) -> Prompt:
+        """The template's prompt for a request, after every `prepare_body`."""
+
     async def prompt(self, request: Request) -> Prompt:
-        """The prompt that a request would get: its rendering, after every `rewrite_prompt`."""
+        """The prompt that a request would get: its own prompt, after every `rewrite_prompt`."""
 
     async def tokenize(self, text: str, *, special: bool = True) -> list[bytes]:
         """The text, split into the model's tokens. Unless `special`, control tokens are read as plain text."""

@@ -1,8 +1,10 @@
 """A model that can be asked, as plugins and the pipeline see it."""
 
+import copy
 from dataclasses import dataclass, replace
 
 from warmslot.errors import RequestError
+from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.errors import GrammarError, PrefillError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.plugin_manager.hook_runner import HookRunner
@@ -30,14 +32,19 @@ class ServedModel:
     post: Post
     """For calls that touch no slot, which any of its servers may take."""
 
+    special_tokens: frozenset[str] = frozenset()
+
     needs_prompt: bool = True
     """False where neither a scheduler nor a plugin reads it, which saves a call to the server."""
 
     async def render(self, body: JSON) -> str:
         return await self.renderer.render(body)
 
+    async def own_prompt(self, request: Request) -> Prompt:
+        return await self.renderer.own_prompt(await self._prepared(request))
+
     async def prompt(self, request: Request) -> Prompt:
-        return await self.hooks.rewrite_prompt(request, await self.renderer.own_prompt(request), self)
+        return await self.hooks.rewrite_prompt(request, await self.own_prompt(request), self)
 
     async def repair(self, request: Request, error: RequestError) -> bool:
         """Offer a refusal to the plugins. Returns whether one has changed the request, so that it may now pass."""
@@ -75,18 +82,35 @@ class ServedModel:
     async def build(self, request: Request) -> tuple[Prompt, Prompt, JSON]:
         """The template's own prompt, the one to evaluate, and the body that has the server do so."""
         renderer = self.renderer
+        sent = await self._prepared(request)
         if not self.needs_prompt:
-            return Prompt(""), Prompt(""), _with_allowed_tools(request).body
-        own = await renderer.own_prompt(request)
+            return Prompt(""), Prompt(""), _with_allowed_tools(sent, request).body
+        own = await renderer.own_prompt(sent)
+        given = {name: copy.copy(value) for name, value in request.body.items()}
         prompt = await self.hooks.rewrite_prompt(request, own, self)
+        if request.body != given:
+            sent = await self._prepared(request)  # A plugin has changed it, as by trimming the history.
         if request.allowed_tools is not None:
             # The grammar is made from these alone. The exact prompt still shows all, and so keeps its prefix.
-            own = await renderer.own_prompt(request := _with_allowed_tools(request))
+            own = await renderer.own_prompt(_with_allowed_tools(sent, request))
         is_rewritable = self.exact_prompts or request.kind == "completion" or prompt == own
-        if is_rewritable and (body := await renderer.upstream_body(request, own, prompt)):
+        if is_rewritable and (body := await renderer.upstream_body(_with_allowed_tools(sent, request), own, prompt)):
             return own, prompt, body
-        own = await renderer.own_prompt(request)  # A plugin may have changed the request as well.
-        return own, own, await renderer.upstream_body(request, own, own) or request.body
+        # A plugin may have changed the request as well.
+        sent = _with_allowed_tools(await self._prepared(request), request)
+        own = await renderer.own_prompt(sent)
+        return own, own, await renderer.upstream_body(sent, own, own) or sent.body
+
+    async def _prepared(self, request: Request) -> Request:
+        """A copy with the body that is rendered and sent. It shares the request's notes and state."""
+        sent = replace(request, body=dict(request.body))
+        if request.kind == "completion" and self.needs_prompt:
+            await self.renderer.drop_start_token(sent)
+        elif request.kind == "chat":
+            await self.hooks.run("prepare_body", request=sent, model=self)
+            if sent.body.get("tools") and self.renderer.is_wrapped and wrapper.adds_tools(self.template or ""):
+                request.report_repair("tools_as_text", "tools")
+        return sent
 
 
 def infill_text(body: JSON) -> str:
@@ -95,7 +119,10 @@ def infill_text(body: JSON) -> str:
     return "\x1f".join(["", *files, body["input_prefix"] + body["prompt"], body["input_suffix"], ""])
 
 
-def _with_allowed_tools(request: Request) -> Request:
+def _with_allowed_tools(sent: Request, request: Request) -> Request:
+    """Escaping may have changed a tool's name, so the tools that are sent are told by their places."""
     if request.allowed_tools is None:
-        return request
-    return replace(request, body={**request.body, "tools": allowed_tools(request)})
+        return sent
+    allowed = allowed_tools(request)
+    tools = [tool for tool, given in zip(sent.body["tools"], request.body["tools"], strict=False) if given in allowed]
+    return replace(sent, body=sent.body | {"tools": tools})

@@ -34,7 +34,8 @@ class Renderer:
     def __init__(self, post: Post, marker: str, *, is_wrapped: bool = False) -> None:
         self.marker = marker
         self._post = post
-        self._wrapped = is_wrapped
+        self.is_wrapped = is_wrapped
+        self._start: str | None = None
         self._openings: LRUCache[bytes, str] = LRUCache(MAX_OPENINGS)
         self._boundaries: LRUCache[str, str] = LRUCache(MAX_OPENINGS)
 
@@ -71,6 +72,33 @@ class Renderer:
         opening = await self._opening(body, text)
         return Prompt(text[: len(text) - len(opening)], opening)
 
+    async def drop_start_token(self, request: Request) -> None:
+        """A raw prompt that spells out the start token would get two, as the server adds its own."""
+        prompt = request.body["prompt"]
+        text = prompt[0] if _is_mixed(prompt) else prompt
+        if isinstance(prompt, dict):
+            text = prompt["prompt_string"]
+        if not isinstance(text, str) or not text.startswith(("<", "[")):
+            return
+        start = await self._start_token()
+        if not start or not text.startswith(start):
+            return
+        text = text.removeprefix(start)
+        if isinstance(prompt, dict):
+            request.body["prompt"] = prompt | {"prompt_string": text}
+        else:
+            request.body["prompt"] = [text, *prompt[1:]] if _is_mixed(prompt) else text
+        request.report_repair("start_token_dropped", "prompt")
+
+    async def _start_token(self) -> str:
+        """What the server puts before every prompt, if anything."""
+        if self._start is None:
+            asked = {"content": "a", "with_pieces": True}
+            plain = (await self._post("/tokenize", asked))["tokens"]
+            first = (await self._post("/tokenize", asked | {"add_special": True}))["tokens"][0]
+            self._start = "" if first == plain[0] else str(first["piece"])
+        return self._start
+
     async def upstream_body(self, request: Request, own: Prompt, wanted: Prompt) -> JSON | None:
         """A body that makes the server evaluate `wanted`. None if there is none.
 
@@ -84,7 +112,7 @@ class Renderer:
                 return {**body, "prompt": Media.of(body).native_prompt(wanted.text, self.marker)}
             return body if wanted == own else None
         is_prefill = body["messages"][-1]["role"] == "assistant"
-        may_add = self._wrapped and wanted is not own and not is_prefill and not _has_template_grammar(body)
+        may_add = self.is_wrapped and wanted is not own and not is_prefill and not _has_template_grammar(body)
         boundary = await self._boundary(wanted.opening) if may_add else ""
         if wanted == own and not boundary:
             return body
@@ -174,6 +202,10 @@ def boundary_in(body: JSON, prompt: Prompt) -> str:
 
 def allowed_tools(request: Request) -> list[JSON]:
     return [tool for tool in request.body["tools"] if tool["function"]["name"] in (request.allowed_tools or ())]
+
+
+def _is_mixed(prompt: object) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str)
 
 
 def _has_template_grammar(body: JSON) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from warmslot.llamacpp.encoders import Encoder
-from warmslot.llamacpp.metadata import read_metadata
+from warmslot.llamacpp.metadata import read_metadata, read_special_tokens
 from warmslot.provision import fetch_model, gguf_files
 
 
@@ -21,6 +21,7 @@ class Weights:
     """A projector may be for audio alone."""
 
     encoder: Encoder | None
+    special_tokens: frozenset[str] = frozenset()
 
     @classmethod
     def fetch(cls, model: str, mmproj: str | None) -> Self:
@@ -33,4 +34,6 @@ class Weights:
         size = sum(path.stat().st_size for path in parts)
         sees = bool(files.mmproj and read_metadata(files.mmproj).get("clip.has_vision_encoder"))
         metadata = read_metadata(files.model)
-        return cls(files.model, files.mmproj, parts, size, metadata, sees, Encoder.of(files.model, metadata))
+        encoder = Encoder.of(files.model, metadata)
+        special_tokens = frozenset() if encoder else read_special_tokens(files.model)
+        return cls(files.model, files.mmproj, parts, size, metadata, sees, encoder, special_tokens)

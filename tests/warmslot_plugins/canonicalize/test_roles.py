@@ -78,11 +78,8 @@ def test_a_good_history_is_not_rendered_for_the_sake_of_repairs():
 
     chat = [system("Aa"), user("Bb"), assistant("Cc"), user("Dd")]
     loop = [*chat, *_step("round", 1), *_step("two calls", 2)]
-    assert [trials(chat), trials(loop), trials([*loop, assistant("Ee", reasoning_content="Hm"), user("Ff")])] == [
-        0,
-        1,
-        0,
-    ]
+    later = [*loop, assistant("Ee", reasoning_content="Hm"), user("Ff")]
+    assert [trials(chat), trials(loop), trials(loop), trials(later)] == [0, 2, 0, 0]
 
 
 def test_a_result_that_was_added_to_end_a_request_stays_where_the_template_would_not_need_it():

@@ -5,6 +5,7 @@ character for each token. Its only attention head looks a fixed distance back, a
 cue it finds there.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
@@ -45,7 +46,9 @@ def count_tokens(text: str) -> int:
     return sum(1 if _CUES[0] <= character <= _CUES[-1] else len(character.encode()) for character in text)
 
 
-def write(path: Path, template: str) -> Path:
+def write(path: Path, template: str, controls: Sequence[str] = ()) -> Path:
+    """`controls` are further control tokens, which it reads but never says."""
+    controls = [token for token in controls if token not in _CONTROLS]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(_WIDTH)
@@ -54,9 +57,9 @@ def write(path: Path, template: str) -> Path:
     writer.add_head_count(1)
     writer.add_rope_freq_base(_ROPE_BASE)
     writer.add_layer_norm_rms_eps(1e-6)
-    _add_vocabulary(writer)
+    _add_vocabulary(writer, controls)
     writer.add_chat_template(template)
-    for name, weights in _weights().items():
+    for name, weights in _weights(len(controls)).items():
         writer.add_tensor(f"{name}.weight", weights.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -65,25 +68,24 @@ def write(path: Path, template: str) -> Path:
     return path
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter) -> None:
+def _add_vocabulary(writer: gguf.GGUFWriter, controls: Sequence[str]) -> None:
     kind = gguf.TokenType
     writer.add_tokenizer_model("llama")
-    writer.add_token_list([*_SPOKEN, *_CUES])
-    writer.add_token_types(
-        [kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256, *[kind.NORMAL] * (1 + len(_CUES))]
-    )
+    writer.add_token_list([*_SPOKEN, *_CUES, *controls])
+    spoken = [kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256, kind.NORMAL]
+    writer.add_token_types([*spoken, *[kind.NORMAL] * len(_CUES), *[kind.CONTROL] * len(controls)])
     writer.add_bos_token_id(_CONTROLS.index("<s>"))
     writer.add_eos_token_id(_END)
     writer.add_add_space_prefix(False)
 
 
-def _weights() -> dict[str, NDArray[np.float64]]:
+def _weights(controls: int) -> dict[str, NDArray[np.float64]]:
     spoken = len(_SPOKEN)
     codes = np.where(np.arange(spoken)[:, None] >> np.arange(_BITS) & 1, 1.0, -1.0)
-    embedding, output = np.zeros((2, 2 * spoken, _WIDTH))
+    embedding, output = np.zeros((2, 2 * spoken + controls, _WIDTH))
     embedding[:, _ONE] = 1
     # Where there is no cue, the scripted model stops.
-    embedding[:, _CUED] = [*[codes[_END]] * spoken, *codes]
+    embedding[:, _CUED] = [*[codes[_END]] * spoken, *codes, *[codes[_END]] * controls]
     output[:spoken, _FOUND] = codes
     output[len(_CONTROLS) + ord(" "), _ONE] = output[spoken:, _ONE] = -100
 

@@ -1,0 +1,120 @@
+"""Showing the model those parts of a request that its template leaves out.
+
+Each is found by rendering a made-up chat with a mark in that part. The part is then written where the template does
+show text. This is done on the copy that is sent, so a history is still recognised as the client spells it.
+"""
+
+import itertools
+from collections.abc import Callable
+
+from warmslot.plugin import Message, Request, text_of
+from warmslot_plugins.canonicalize import numbers, repairs
+from warmslot_plugins.canonicalize.probe import TemplateProbe, call, result, said
+from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of
+
+ASIDE_LABEL = "[Said with the call]"
+_MARK = "Qz9shown9zQ"
+_QUESTION, _ANSWER = said("user", "Qz0"), said("assistant", "Qz1")
+_BEFORE = {"system": [], "developer": [], "user": [], "assistant": [_QUESTION], "tool": [_QUESTION, call()]}
+"""The shortest history that leads to a message of each role."""
+
+
+class Omissions:
+    def __init__(self, probe: TemplateProbe, request: Request) -> None:
+        self._probe = probe
+        self._request = request
+        self._has_tools = bool(request.body.get("tools"))
+        self._messages = list(request.messages)
+        self._end = len(self._messages) - (self._messages[-1]["role"] == "assistant")
+        """A prefill stays as it is."""
+
+    async def mended(self, is_verbatim: Callable[[Message], bool]) -> list[Message]:
+        """`is_verbatim` tells the replies that will enter the prompt as the model wrote them."""
+        last_places = {message["role"]: index for index, message in enumerate(self._messages) if not calls_of(message)}
+        for index, message in enumerate(self._request.messages[: self._end]):
+            if isinstance(message.get("content"), list):
+                await self._join_parts(index)
+            if message.get("name") and message.get("content") and message["role"] != "tool":
+                await self._write_name(index)
+            if calls_of(message):
+                await self._quote_numbers(index)
+                if text_of(message).strip() and not is_verbatim(message):
+                    later = [role for role in ("assistant", "user") if index < last_places.get(role, 0) < self._end]
+                    await self._move_aside(index, later)
+        await self._move_system_text()
+        return self._messages
+
+    async def _join_parts(self, index: int) -> None:
+        message = self._messages[index]
+        parts = message["content"]
+        if len(parts) < 2 or any(part["type"] != "text" for part in parts):
+            return
+        marks = [f"{_MARK}{number}" for number in range(3)]
+        sample = _around(message["role"], {"content": [{"type": "text", "text": mark} for mark in marks]})
+        if await self._probe.drops(marks, sample, has_tools=self._has_tools):
+            self._replace(index, message | {"content": text_of(message)}, "parts_joined")
+
+    async def _write_name(self, index: int) -> None:
+        message = self._messages[index]
+        if await self._drops(_around(message["role"], {"name": _MARK})):
+            self._replace(index, repairs.with_name_as_text(message), "name_as_text")
+
+    async def _quote_numbers(self, index: int) -> None:
+        for kind in numbers.KINDS:
+            message = self._messages[index]
+            calls = [numbers.quoted(one, kind) for one in calls_of(message)]
+            if calls == calls_of(message):
+                continue
+            sample = [_QUESTION, call(f'{{"x": {kind.sample}}}'), result("Qz2")]
+            if await self._probe.drops([kind.sample], sample, has_tools=self._has_tools):
+                self._replace(index, message | {"tool_calls": calls}, "numbers_quoted")
+
+    async def _move_aside(self, index: int, later_roles: list[str]) -> None:
+        """Text beside calls goes ahead of their results: a message of its own would upset the order of turns."""
+        later = [_ANSWER, _QUESTION] if "user" in later_roles else [_ANSWER, call(), result("Qz3")] * bool(later_roles)
+        if index + 1 == self._end or not await self._drops([_QUESTION, call(content=_MARK), result("Qz2"), *later]):
+            return
+        aside = said("assistant", f"{ASIDE_LABEL} {text_of(self._messages[index]).strip()}")
+        following = self._messages[index + 1]
+        self._messages[index + 1] = following | {"content": repairs.joined([aside, following], "\n\n")}
+        self._request.report_repair("text_after_call", f"messages[{index}]")
+
+    async def _move_system_text(self) -> None:
+        messages = self._messages
+        leading = list(itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages))
+        questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if not leading or not questions:
+            return
+        ending = {"user": [], "tool": [call(), result("Qz2")]}.get(messages[self._end - 1]["role"])
+        if ending is None:
+            ending = [said(messages[self._end - 1]["role"][:32], "Qz2")]
+        prefill = [_ANSWER] if self._end < len(messages) else []
+        earlier = [_QUESTION, _ANSWER] if questions[1:] else []
+        opening = [said("system", _MARK), *earlier, _QUESTION]
+        if not await self._drops([*opening, *ending, *prefill]):
+            return
+        # A template that shows it only at times puts it in the newest question, where the slot then has it too.
+        place = questions[0] if await self._drops(opening) else questions[-1]
+        messages[place] = messages[place] | {"content": repairs.joined([*leading, messages[place]], "\n\n")}
+        del messages[: len(leading)]
+        self._request.report_repair("system_text_moved", "messages[0]")
+
+    async def _drops(self, sample: list[Message]) -> bool:
+        return await self._probe.drops([_MARK], sample, has_tools=self._has_tools)
+
+    def _replace(self, index: int, message: Message, repair: str) -> None:
+        self._messages[index] = message
+        self._request.report_repair(repair, f"messages[{index}]")
+
+
+async def try_usual_chat(probe: TemplateProbe) -> None:
+    """At load, so that the first requests find their answers remembered."""
+    for earlier in ([], [_QUESTION, _ANSWER]):
+        await probe.drops([_MARK], [said("system", _MARK), *earlier, _QUESTION], has_tools=False)
+
+
+def _around(role: str, fields: Message) -> list[Message]:
+    """A short chat with one message of this role, which has these fields."""
+    message = result("Qz2") if role == "tool" else said(role[:32], "Qz2")
+    after = [] if role in ("user", "tool") else [_QUESTION]
+    return [*_BEFORE.get(role, [_QUESTION]), message | fields, *after]

@@ -1,0 +1,136 @@
+"""Putting a mark in each token that a chat quotes, wherever its text can enter a prompt."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import orjson
+import regex
+
+from warmslot.plugin import JSON, Message, RequestError
+
+Rewrite: TypeAlias = Callable[[str], str]
+
+MARKS = [chr(code) for code in (0x2063, 0x2064, 0x2062, 0x2061, *range(0x206A, 0x2070), *range(0xE000, 0xF900))]
+"""Invisible and rare, since a chat misses once if its mark turns up in a later message. Then those for private use."""
+
+_SHOWN_FIELDS = ("tools", "chat_template_kwargs", "reasoning_effort", "response_format", "json_schema")
+_AUTHORS = ("system", "developer", "assistant")
+"""A system prompt may teach the template's markup, and clients send an assistant's reasoning back in it."""
+_JSON_STRING = regex.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', regex.DOTALL)
+_POSSIBLE_MARK = regex.compile(r"[\u2061-\u206f\ue000-\uf8ff]|\\u(?i:206[0-9a-f]|[ef][0-9a-f]{3})")
+
+
+class Escaper:
+    def __init__(self, body: JSON, controls: regex.Pattern[str], markup: regex.Pattern[str]) -> None:
+        self.found: set[str] = set()
+        self._body = body
+        self._controls = controls
+        self._markup = markup
+
+    def fields(self) -> JSON:
+        """Escaped copies of the fields that a template may show."""
+        own = functools.partial(self._escape, self._controls)
+        quoted = functools.partial(self._escape, self._markup)
+        *earlier, last = self._body["messages"]
+        # In the content of a prefill, the client writes control tokens on purpose.
+        is_prefill = last["role"] == "assistant"
+        messages = [*earlier, last | {"content": ""} if is_prefill else last]
+        fields = rewritten_chat(self._body | {"messages": messages}, own, quoted)
+        fields["messages"] = list(map(self._with_parts_apart, fields["messages"]))
+        if is_prefill:
+            fields["messages"][-1]["content"] = last.get("content")
+        return fields
+
+    @functools.cached_property
+    def mark(self) -> str:
+        """The first that the chat has neither as a character nor spelled as in JSON."""
+        present: set[str] = set()
+
+        def collect(text: str) -> str:
+            present.update(_POSSIBLE_MARK.findall(text, concurrent=True))
+            return text
+
+        rewritten_chat(self._body, collect, collect)
+        taken = {chr(int(one[2:], 16)) if one[1:] else one for one in present}
+        for mark in MARKS:
+            if mark not in taken:
+                return mark
+        raise RequestError("The request quotes control tokens, and holds every character that could escape them.")
+
+    def _escape(self, tokens: regex.Pattern[str], text: str) -> str:
+        pieces = []
+        copied = 0
+        # One token may start inside another, which would be whole if only the outer one had a mark.
+        for match in tokens.finditer(text, overlapped=True, concurrent=True):
+            self.found.add(match[0])
+            pieces.append(text[copied : match.start() + 1])
+            copied = match.start() + 1
+        return self.mark.join([*pieces, text[copied:]]) if pieces else text
+
+    def _with_parts_apart(self, message: Message) -> Message:
+        """Some templates join a message's parts with nothing between, which could complete a token."""
+        parts = message.get("content")
+        if not isinstance(parts, list) or len(parts) < 2:
+            return message
+        tokens = self._controls if message["role"] in _AUTHORS else self._markup
+        joined = "".join(part["text"].strip() for part in parts if part["type"] == "text")
+        found = tokens.findall(joined, concurrent=True)
+        if not found:
+            return message
+        self.found.update(found)
+        apart = [part | {"text": part["text"] + self.mark} if part["type"] == "text" else part for part in parts]
+        return message | {"content": apart}
+
+
+def rewritten_chat(body: JSON, own: Rewrite, quoted: Rewrite) -> JSON:
+    """`own` is for what system prompts and replies say, and `quoted` for all else. The body is not changed."""
+    fields = {name: _rewritten(body[name], quoted) for name in _SHOWN_FIELDS if name in body}
+    fields["messages"] = [_rewritten_message(message, own, quoted) for message in body["messages"]]
+    return fields
+
+
+def _rewritten_message(message: Message, own: Rewrite, quoted: Rewrite) -> Message:
+    rewrite = own if message["role"] in _AUTHORS else quoted
+    rewritten: Message = {}
+    for name, value in message.items():
+        if name == "content" and isinstance(value, list):
+            rewritten[name] = [_rewritten_part(part, rewrite) for part in value]
+        elif name == "tool_calls" and value:
+            rewritten[name] = [_rewritten_call(call, quoted) for call in value]
+        else:
+            rewritten[name] = _rewritten(value, quoted if name == "name" else rewrite)
+    return rewritten
+
+
+def _rewritten_part(part: JSON, rewrite: Rewrite) -> JSON:
+    return part | {"text": rewrite(part["text"])} if part["type"] == "text" else part
+
+
+def _rewritten_call(call: JSON, rewrite: Rewrite) -> JSON:
+    rewritten: JSON = _rewritten(call, rewrite)
+    function = rewritten["function"]
+    if isinstance(function["arguments"], str) and "\\" in function["arguments"]:
+        # The server decodes arguments before the template sees them, and `\u003c` is then `<`.
+        decoded = functools.partial(_rewritten_literal, rewrite)
+        function["arguments"] = _JSON_STRING.sub(decoded, function["arguments"], concurrent=True)
+    return rewritten
+
+
+def _rewritten_literal(rewrite: Rewrite, literal: regex.Match[str]) -> str:
+    try:
+        text = orjson.loads(literal[0])
+    except orjson.JSONDecodeError:
+        return literal[0]
+    rewritten = rewrite(text)
+    return literal[0] if rewritten == text else orjson.dumps(rewritten).decode()
+
+
+def _rewritten(value: Any, rewrite: Rewrite) -> Any:
+    if isinstance(value, str):
+        return rewrite(value)
+    if isinstance(value, dict):
+        return {rewrite(key): _rewritten(member, rewrite) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_rewritten(item, rewrite) for item in value]
+    return value

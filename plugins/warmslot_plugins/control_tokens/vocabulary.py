@@ -1,0 +1,94 @@
+"""Which of a model's tokens give a prompt its structure."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Iterable
+from typing import Self
+
+import regex
+from cachetools import LRUCache
+
+from warmslot.plugin import Model, RequestError
+
+TAGS_A_CALL = 2000
+"""Bounds the text that the server is given to tokenize at once."""
+MAX_TRIED = 20_000
+_TAG = regex.compile(r"<[^<>\s]{1,60}>|\[/?[a-z]?[A-Z_]{2,30}\]")
+_SAMPLE = [{"role": role, "content": f"Qz{place}"} for place, role in enumerate(("user", "assistant", "user"))]
+
+
+class Vocabulary:
+    def __init__(self) -> None:
+        self.controls = _any_of(())
+        """Finds control tokens, and any other token that ends a turn or starts one."""
+        self.markup = _any_of(())
+        """Finds those, and the other tokens that the template gives a meaning, such as `</think>`."""
+        self._controls: set[str] = set()
+        self._markup: set[str] = set()
+        self._tried: LRUCache[str, bool] = LRUCache(MAX_TRIED)
+
+    @classmethod
+    async def of(cls, model: Model) -> Self:
+        sample = ""
+        with contextlib.suppress(RequestError):
+            sample = await model.render({"messages": _SAMPLE})
+        own = (model.template or "") + sample
+        between_turns = sample.partition("Qz1")[2].partition("Qz2")[0]
+
+        vocabulary = cls()
+        used = {token for token in model.special_tokens if token in own}
+        vocabulary._markup = await _whole_tokens({*used, *_TAG.findall(own)}, model)
+        vocabulary._controls = {token for token in vocabulary._markup if token in between_turns}
+        # With no list of tokens, only the template shows those that don't look like tags.
+        suspects = await _pieces(own, model) - await _pieces(own, model, special=False)
+        await vocabulary._learn({*model.special_tokens, *suspects}, model)
+        vocabulary._compile()
+        return vocabulary
+
+    async def learn_from(self, text: str, model: Model) -> None:
+        """For a model whose list of tokens is unknown: the server has no call that gives it."""
+        tags = {tag for tag in set(_TAG.findall(text, concurrent=True)) if tag not in self._tried}
+        known = len(self._controls)
+        await self._learn(tags, model)
+        self._tried.update(dict.fromkeys(tags, True))
+        if len(self._controls) > known:
+            self._compile()
+
+    async def _learn(self, candidates: Collection[str], model: Model) -> None:
+        """A control token is one token only while the server looks for such."""
+        tokens = await _whole_tokens(candidates, model)
+        plain = await _whole_tokens(tokens, model, special=False)
+        self._controls |= tokens - plain
+
+    def _compile(self) -> None:
+        self.controls = _any_of(self._controls)
+        self.markup = _any_of(self._controls | self._markup)
+
+
+async def _whole_tokens(candidates: Collection[str], model: Model, *, special: bool = True) -> set[str]:
+    """Those that the server reads as one token. A mark needs two characters to stand between, and leaves words be."""
+    tags = sorted(text for text in candidates if len(text) > 1 and text == text.strip() and not text.isalnum())
+    pieces: set[str] = set()
+    for start in range(0, len(tags), TAGS_A_CALL):
+        pieces |= await _pieces("\n".join(tags[start : start + TAGS_A_CALL]), model, special=special)
+    return pieces.intersection(tags)
+
+
+async def _pieces(text: str, model: Model, *, special: bool = True) -> set[str]:
+    return {piece.decode(errors="ignore").strip() for piece in await model.tokenize(text, special=special)}
+
+
+def _any_of(tokens: Iterable[str]) -> regex.Pattern[str]:
+    """Some models have thousands of tokens that start alike, so the pattern is a tree of their prefixes."""
+    return regex.compile(_tree(sorted(tokens)) or "(?!)")
+
+
+def _tree(words: list[str]) -> str:
+    if len(words) == 1:
+        return regex.escape(words[0])
+    branches = []
+    for first, group in itertools.groupby(filter(None, words), lambda word: word[0]):
+        branches.append(regex.escape(first) + _tree([word[1:] for word in group]))
+    if not branches:
+        return ""
+    return f"(?:{'|'.join(branches)})" + ("?" if words[0] == "" else "")
