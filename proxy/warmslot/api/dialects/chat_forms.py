@@ -9,6 +9,7 @@ from pydantic import Field
 
 from warmslot.api.dialects.custom_tools import custom_arguments, custom_parameters
 from warmslot.api.dialects.ignored import report_options
+from warmslot.api.dialects.tool_results import as_parts, is_data
 from warmslot.api.dialects.translation import (
     as_json,
     function_call,
@@ -139,22 +140,17 @@ def _rewrite_custom_calls(message: Message, name: str) -> None:
 
 def _rewrite_content(message: Message, name: str, origin: Request) -> None:
     content = message.get("content")
-    if message.get("role") == "tool" and not _is_content(content):
-        message["content"] = as_json(content)
-        origin.report_repair("value_as_text", f"{name}.content")
-    elif _is_objects(content):
+    if message.get("role") == "tool" and content is not None:
+        if is_data(content):
+            origin.report_repair("value_as_text", f"{name}.content")
+        content = message["content"] = as_parts(content, image_part)
+    if _is_objects(content):
         parts = (_part(part, f"{name}.content[{index}]", message) for index, part in enumerate(content))
         message["content"] = [part for part in parts if part is not None] or ""
 
 
 def _is_objects(value: Any) -> TypeGuard[list[JSON]]:
     return isinstance(value, list) and all(isinstance(member, dict) for member in value)
-
-
-def _is_content(value: object) -> bool:
-    """As against a tool's own data, which the client has not put into a string."""
-    is_parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
-    return is_parts or isinstance(value, str | None)
 
 
 def _part(part: JSON, place: str, message: Message) -> JSON | None:

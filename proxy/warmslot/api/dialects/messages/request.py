@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from warmslot.api.dialects.tool_results import as_parts
 from warmslot.api.dialects.typed import SchemaFormat
 from warmslot.plugin import JSON, Typed
 from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS
@@ -79,10 +80,14 @@ class ToolUse(Typed):
     """Some clients keep the text of arguments that they could not parse."""
 
 
+def _result(result: Any) -> Any:
+    return as_parts(result, lambda url: {"type": "image", "source": {"type": "url", "url": url}})
+
+
 class ToolResult(Typed):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Blocks = Field([])
+    content: Annotated[Blocks, BeforeValidator(_result)] = Field([])
     is_error: bool = False
     status: str = ""
 

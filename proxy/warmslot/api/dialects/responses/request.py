@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
+from warmslot.api.dialects.tool_results import as_parts
 from warmslot.api.dialects.translation import as_json
 from warmslot.api.dialects.typed import SchemaFormat
 from warmslot.plugin import JSON, Typed
@@ -122,10 +123,14 @@ class CustomCall(Named):
     input: str
 
 
+def _output(result: Any) -> Any:
+    return as_parts(result, lambda url: {"type": "input_image", "image_url": url})
+
+
 class CallOutput(Typed):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: Annotated[Parts, BeforeValidator(lambda value: value if isinstance(value, list) else as_json(value))]
+    output: Annotated[Parts, BeforeValidator(_output)]
 
 
 class AdditionalTools(Typed):
