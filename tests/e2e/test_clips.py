@@ -78,7 +78,7 @@ def test_audio_reaches_the_model_in_every_spelling(warmslot, bare):
             assert scores(warmslot, {"type": "input_audio", "input_audio": value}, "hear") == expected
 
 
-def test_a_video_goes_to_the_vision_model_in_every_spelling_and_is_fetched_once(warmslot):
+def test_a_video_goes_to_the_vision_model_in_every_spelling(warmslot):
     expected = scores(warmslot, video_part(video(1)), "see")
     assert expected != scores(warmslot, video_part(video(2)), "see")
     with Gallery() as gallery:
@@ -86,7 +86,6 @@ def test_a_video_goes_to_the_vision_model_in_every_spelling_and_is_fetched_once(
         url = f"{gallery.url}/a.mp4"
         for value in ({"url": f"data:video/mp4;base64,{b64(video(1))}"}, {"url": url}, url):
             assert scores(warmslot, {"type": "video_url", "video_url": value}, "chat") == expected
-        assert gallery.requests == ["/a.mp4"]
 
 
 @each_kind

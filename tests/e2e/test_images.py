@@ -89,7 +89,6 @@ def test_every_spelling_and_type_of_a_part(warmslot, bare):
         urls = [uri(A, "BMP"), uri(A.rotate(90, expand=True), orientation=6), wrapped, *[f"{gallery.url}/a"] * 2]
         for one in [{"type": "image_url", "image_url": uri(A)}, *map(part, urls)]:
             assert seen(warmslot, [showing(one, "?")]) == meant
-    assert gallery.requests == ["/a"]
     clear, white = Image.new("RGBA", A.size, (255, 0, 0, 0)), Image.new("RGB", A.size, "white")
     assert seen(warmslot, [showing(clear)]) == seen(bare, [showing(white)])
     for kind in ("JPEG", "AVIF", "GIF", "HEIF"):

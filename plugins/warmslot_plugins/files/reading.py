@@ -3,28 +3,71 @@
 import asyncio
 import re
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
+import orjson
+
+from warmslot.plugin import JSON
 from warmslot_plugins.images import payload
 from warmslot_plugins.images.errors import ImageError
 
 _PLAIN_URI = re.compile(r"\s*data:(?![^,]*base64\s*,)[^,]{0,256},", re.IGNORECASE)
 _PDF_READER = Path(__file__).with_name("pdf.py")
-_SAMPLE_BYTES = 64 * 1024
+_SAMPLE_BYTES = 256 * 1024
+_WHOLE_LINES = re.compile(rb".*\n\0?", re.DOTALL)
 
 
 class UnreadableError(Exception):
     """Why a file has no text, as a clause."""
 
 
-async def read(data: str, max_characters: int, seconds: float) -> str:
+@dataclass
+class Document:
+    """What a file shows. One of its `scans` stands between each two of its `texts`."""
+
+    room: int
+    """Characters that it may still take."""
+
+    texts: list[str] = field(default_factory=lambda: [""])
+    scans: list[str] = field(default_factory=list)
+    is_whole: bool = True
+
+    @property
+    def characters(self) -> int:
+        return sum(map(len, self.texts))
+
+    @property
+    def size(self) -> int:
+        return sum(map(sys.getsizeof, self.texts + self.scans))
+
+    def write(self, text: str) -> None:
+        if self.texts[-1]:
+            text = f"\n\n{text}"
+        self.texts[-1] += text[: self.room]
+        self.room -= len(text)
+        if self.room < 0:
+            self.leave_out("The rest of the file was")
+
+    def show(self, scan: str) -> None:
+        self.scans.append(scan)
+        self.texts.append("")
+
+    def leave_out(self, what: str) -> None:
+        self.texts[-1] += f"\n[{what} left out.]"
+        self.is_whole = False
+
+
+async def read(data: str, max_characters: int, max_scans: int, seconds: float) -> Document:
     file = await asyncio.to_thread(_decoded, data)
+    document = Document(max_characters)
     if file.startswith(b"%PDF-") or (b"%PDF-" in file[:1024] and b"%%EOF" in file[-1024:]):
-        text = await _pdf_text(file, max_characters, seconds)
+        pdf = await _read_pdf(file, max_characters, max_scans, seconds)
+        await asyncio.to_thread(_write_pages, pdf, document)
     else:
-        text = await asyncio.to_thread(_plain_text, file)
-    return text if len(text) <= max_characters else f"{text[:max_characters]}\n[The rest of the file was left out.]"
+        document.write(await asyncio.to_thread(_plain_text, file))
+    return document
 
 
 def _decoded(data: str) -> bytes:
@@ -45,18 +88,36 @@ def _plain_text(file: bytes) -> str:
         except UnicodeDecodeError:
             pass
     sample = file[:_SAMPLE_BYTES]
-    if not (guess := charset_normalizer.from_bytes(sample).best()) or "\0" in str(guess):
+    if sample != file and (lines := _WHOLE_LINES.match(sample)):
+        sample = lines[0]  # Half a character would rule its encoding out.
+    guess = charset_normalizer.from_bytes(sample).best()
+    if not guess or "\0" in str(guess):
         raise UnreadableError("it is neither text nor a PDF")
-    # A text often fits several code pages equally well, of which the Western one is by far the commonest.
+    # Western text fits several code pages equally well, and charset-normalizer then answers cp1250: £ becomes Ł.
     western = charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"]).best()
     if western and western.chaos <= guess.chaos and not (guess.bom or guess.multi_byte_usage):
         guess = western
     return file.decode(guess.encoding, "replace").removeprefix("\ufeff")
 
 
-async def _pdf_text(file: bytes, max_characters: int, seconds: float) -> str:
+def _write_pages(pdf: JSON, document: Document) -> None:
+    if not any(page["text"] or page["image"] for page in pdf["pages"]):
+        raise UnreadableError("the PDF holds no text, and only a model that sees can read a scan")
+    for page in pdf["pages"]:
+        document.write(f"[Page {page['number']}]\n{page['text']}".rstrip())
+        if document.room < 0:
+            return
+        if page["image"]:
+            document.show(page["image"])
+        elif page["has_pictures"]:
+            document.leave_out("This page's pictures were")
+    if pdf["has_more"]:
+        document.leave_out("Files or forms that are embedded in this one were")
+
+
+async def _read_pdf(file: bytes, max_characters: int, max_scans: int, seconds: float) -> JSON:
     pipe = asyncio.subprocess.PIPE
-    command = sys.executable, "-P", str(_PDF_READER), str(max_characters)
+    command = sys.executable, "-P", str(_PDF_READER), str(max_characters), str(max_scans)
     process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL)
     try:
         async with asyncio.timeout(seconds):
@@ -69,6 +130,5 @@ async def _pdf_text(file: bytes, max_characters: int, seconds: float) -> str:
             await process.wait()
     if process.returncode:
         raise UnreadableError("the PDF is damaged, or needs a password")
-    if not output:
-        raise UnreadableError("the PDF holds no text, as is usual for a scan")
-    return output.decode()
+    pdf: JSON = orjson.loads(output)
+    return pdf

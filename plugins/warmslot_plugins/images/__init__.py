@@ -2,15 +2,17 @@
 
 `forms` finds the images and puts them where their tags are. `preparing` has each one fetched (`fetching`) or
 read (`payload`), normalised (`pixels`), and kept for later turns (`cache`). Audio and video take the same way,
-but are only checked (`clips`). What is old and can't be used becomes a note (`history`).
+but are only checked (`clips`) and bounded (`videos`). A chat keeps what a URL first showed it (`pins`).
+What is old and can't be used becomes a note (`history`).
 """
 
 from collections.abc import Mapping
 
-from warmslot.plugin import JSON, Model, ModelCard, Plugin, Request, RequestError, attachments, hook
+from warmslot.plugin import JSON, Launch, Model, ModelCard, Plugin, Request, RequestError, Turn, attachments, hook
 from warmslot_plugins.images import forms, history
 from warmslot_plugins.images.preparing import Preparer
 from warmslot_plugins.images.settings import ImagesSettings
+from warmslot_plugins.images.videos import Ffmpeg
 
 
 class Images(Plugin):
@@ -19,6 +21,10 @@ class Images(Plugin):
     def setup(self) -> None:
         self._preparer = Preparer(self.settings)
         self._model: Model | None = None
+
+    @hook
+    def configure_launch(self, launch: Launch) -> None:
+        self._preparer.ffmpeg = Ffmpeg.of_server(launch)
 
     @hook
     def model_started(self, model: Model) -> None:
@@ -63,6 +69,10 @@ class Images(Plugin):
         held = {id(one.part.get(one.part["type"])): one for one in attachments(request.messages)} if places else {}
         if places := [place for place in places if request.kind != "chat" or id(place.holder) in held]:
             await self._preparer.prepare(request, places, {key: one for key, one in held.items() if not one.is_new})
+
+    @hook
+    def turn_ended(self, turn: Turn) -> None:
+        self._preparer.pins.answered(turn)
 
     async def _takes(self, part: JSON, request: Request) -> bool:
         """A card tells whether a model sees. Only a trial tells whether it hears, or its server takes video."""

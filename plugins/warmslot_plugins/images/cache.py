@@ -30,11 +30,20 @@ class MediaCache:
     def size(self) -> float:
         return self._kept.currsize
 
-    async def get(self, key: Key, make: Callable[[], Awaitable[str]], seconds: float = math.inf) -> str:
-        if kept := self._kept.get(key):
-            return kept[0]
+    def find(self, key: Key) -> str | None:
+        kept = self._kept.get(key)
+        return kept[0] if kept else None
+
+    def keep(self, key: Key, media: str, seconds: float = math.inf) -> None:
+        with contextlib.suppress(ValueError):  # It is larger than the whole cache.
+            self._kept[key] = media, seconds
+
+    async def get(self, key: Key, make: Callable[[], Awaitable[tuple[str, float]]]) -> str:
+        """`make` also tells for how many seconds its result may be kept."""
+        if kept := self.find(key):
+            return kept
         if key not in self._making:
-            self._making[key] = asyncio.create_task(self._make(key, make, seconds))
+            self._making[key] = asyncio.create_task(self._make(key, make))
         self._waiters[key] += 1
         try:
             return await asyncio.shield(self._making[key])
@@ -45,8 +54,7 @@ class MediaCache:
                 del self._waiters[key]
                 self._making.pop(key).cancel()
 
-    async def _make(self, key: Key, make: Callable[[], Awaitable[str]], seconds: float) -> str:
-        image = await make()
-        with contextlib.suppress(ValueError):  # It is larger than the whole cache.
-            self._kept[key] = image, seconds
-        return image
+    async def _make(self, key: Key, make: Callable[[], Awaitable[tuple[str, float]]]) -> str:
+        media, seconds = await make()
+        self.keep(key, media, seconds)
+        return media

@@ -1,4 +1,4 @@
-"""Audio and video files, which reach the server undecoded.
+"""Audio and video files, which the server decodes.
 
 The server goes by a file's first bytes, whatever its part says. An image in a clip's place would escape the limits
 on pixels, and all else goes to ffmpeg, which also reads playlists that name other files and URLs.
@@ -29,18 +29,21 @@ _SIGNATURES = {kind: re.compile(b"|".join(types.values()), re.DOTALL) for kind, 
 _HEAD_CHARS = 512
 
 
-def encode(file: bytes, kind: Kind) -> str:
-    """As plain base64: the server stops reading at a line break, and takes what it has for the whole file."""
+def check(file: bytes, kind: Kind) -> None:
     if not _SIGNATURES[kind].match(file):
         raise ImageError(f"is not {kind} of a known type ({', '.join(_TYPES[kind])})", f"invalid_{kind}")
+
+
+def encode(file: bytes) -> str:
+    """As plain base64: the server stops reading at a line break, and takes what it has for the whole file."""
     return base64.b64encode(file).decode()
 
 
-def is_clip(text: str) -> bool:
+def kind_of(text: str) -> Kind | None:
     """Whether bare base64 holds audio or video, which `multimodal_data` may carry beside images."""
     digits = "".join(text[: 2 * _HEAD_CHARS].split())[:_HEAD_CHARS]
     try:
         head = binascii.a2b_base64(digits, strict_mode=True)
     except ValueError:
-        return False
-    return any(signature.match(head) for signature in _SIGNATURES.values())
+        return None
+    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(head)), None)

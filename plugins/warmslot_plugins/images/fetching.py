@@ -1,7 +1,12 @@
 """Fetching an image for a client, who must not reach through Warmslot what it could not reach itself."""
 
 import asyncio
+import contextlib
+import re
 import socket
+import time
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
@@ -13,6 +18,17 @@ from warmslot_plugins.images.settings import UrlSettings
 
 MAX_URL_CHARS = 8192
 _HEADERS = {"Accept": "image/*, */*;q=0.8", "Accept-Encoding": "identity", "User-Agent": "warmslot"}
+_MAX_AGE = re.compile(r'(?:^|[\s,])max-age="?(\d{0,12})')
+_HEURISTIC_SHARE = 0.1
+"""Of the time since a file last changed, for which HTTP suggests taking it for fresh."""
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    file: bytes
+
+    fresh_seconds: float
+    """How long the URL may be taken to name this file."""
 
 
 class _Gate:
@@ -30,7 +46,7 @@ class _Gate:
         return socket.socket(family, kind, protocol)
 
 
-async def fetch(url: str, settings: UrlSettings, max_bytes: int, resolver: AbstractResolver | None = None) -> bytes:
+async def fetch(url: str, settings: UrlSettings, max_bytes: int, resolver: AbstractResolver | None = None) -> Download:
     url = url.strip()
     if not url[:8].lower().startswith(("http://", "https://")):
         raise _refused("is a URL of a kind that is not fetched: use http, https or a data URI")
@@ -46,7 +62,7 @@ async def fetch(url: str, settings: UrlSettings, max_bytes: int, resolver: Abstr
             aiohttp.ClientSession(connector=connector, headers=_HEADERS, auto_decompress=False) as session,
             session.get(url, max_redirects=settings.redirects + 1) as response,
         ):
-            return await _read(response, max_bytes)
+            return Download(await _read(response, max_bytes), _fresh_seconds(response, settings))
     except TimeoutError:
         raise _failed(f"it took more than {settings.seconds:g} seconds") from None
     except aiohttp.TooManyRedirects:
@@ -68,6 +84,33 @@ async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
         if len(data) > max_bytes:
             raise too_many_bytes(max_bytes)
     return bytes(data)
+
+
+def _fresh_seconds(response: aiohttp.ClientResponse, settings: UrlSettings) -> float:
+    """A redirect that may change ends the freshness of what it leads to."""
+    steps = [step for step in response.history if step.status not in (301, 308) or "Cache-Control" in step.headers]
+    return min(settings.keep_seconds, *map(_lifetime, [*steps, response]))
+
+
+def _lifetime(response: aiohttp.ClientResponse) -> float:
+    """By HTTP's caching headers. An answer that has none, or malformed ones, may change at any time."""
+    headers = response.headers
+    control = ",".join(headers.getall("Cache-Control", ())).lower()
+    if "no-store" in control or "no-cache" in control or headers.get("Pragma") == "no-cache":
+        return 0
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        age = int(headers.get("Age", 0))
+        if max_age := _MAX_AGE.search(control):
+            return int(max_age[1]) - age
+        now = _time(headers["Date"]) if "Date" in headers else time.time()
+        if "Expires" in headers:
+            return _time(headers["Expires"]) - now - age
+        return _HEURISTIC_SHARE * (now - _time(headers["Last-Modified"])) - age
+    return 0
+
+
+def _time(date: str) -> float:
+    return parsedate_to_datetime(date).timestamp()
 
 
 def _cause(error: Exception) -> str:

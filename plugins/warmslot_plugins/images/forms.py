@@ -6,7 +6,7 @@ up as the `data` of `input_audio` and `input_video` parts.
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from warmslot.plugin import JSON, Message, Request, attachments, text_of
@@ -37,6 +37,9 @@ class Place:
     source: Source
     holder: Any
     key: str | int
+
+    message: int | None = None
+    """In a chat, the index of the message that holds it."""
 
     def fill(self, data: str) -> None:
         self.holder[self.key] = data
@@ -180,7 +183,7 @@ def _gather_completion(body: JSON, sent: _Sent) -> list[Place]:
     data = [source.data for source in placed]
     marked = "".join(piece if isinstance(piece, str) else MARKER for piece in pieces)
     body["prompt"] = {"prompt_string": marked, "multimodal_data": data}
-    return [Place(source, data, index) for index, source in enumerate(placed)]
+    return [Place(replace(source, clip=clips.kind_of(source.data)), data, index) for index, source in enumerate(placed)]
 
 
 def _gather_chat(request: Request, sent: _Sent) -> list[Place]:
@@ -198,7 +201,12 @@ def _gather_chat(request: Request, sent: _Sent) -> list[Place]:
         leading = (shared if message is first and not is_tagged else []) + ([] if has_tags else own)
         if has_tags or leading:
             places += _spread(message, f"messages[{index}].content", leading, sent)
-    return places
+    indexes = {
+        id(one.part.get(one.part["type"])): index
+        for index, message in enumerate(messages)
+        for one in attachments([message])
+    }
+    return [replace(place, message=indexes.get(id(place.holder))) for place in places]
 
 
 def _spread(message: Message, name: str, leading: list[Source], sent: _Sent) -> list[Place]:

@@ -6,6 +6,7 @@ import hashlib
 import io
 import math
 import re
+from collections.abc import Iterator
 
 from PIL import ExifTags, Image, ImageChops, ImageCms, UnidentifiedImageError
 
@@ -15,6 +16,11 @@ from warmslot_plugins.images.errors import ImageError, TooLargeError
 MAX_SIDE = 8192
 """Projectors pad a thin strip to whole patches, so it would cost far more tokens than its pixels suggest."""
 JPEG_QUALITY = 92
+HEAVY_SHRINKING = 2
+"""A side that is made this many times shorter may take small print with it."""
+GROUNDS = (255, 0, 128, 192, 64)
+"""The greys that a transparent image may be laid on, the most usual first."""
+LEAST_CONTRAST = 60
 
 # Only these decoders ever see a client's bytes. Pillow has dozens more, and one runs Ghostscript.
 _FORMATS = ["PNG", "JPEG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM"]
@@ -39,14 +45,22 @@ with contextlib.suppress(ImportError):
     _FORMATS.append("HEIF")
 
 
-def normalise(data: bytes, max_pixels: int, max_source_pixels: int) -> Picture:
+class Normalised(Picture):
+    losses: tuple[str, ...] = ()
+    """What the file showed and this does not, as names for `warmslot.repaired`."""
+
+
+def normalise(data: bytes, max_pixels: int, max_source_pixels: int) -> Normalised:
     """The same bytes and limits always give the same image."""
     too_large = f"has more than the limit of {max_source_pixels} pixels"
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > max_source_pixels:
                 raise TooLargeError(f"{too_large}: it is {image.width}x{image.height}")
-            return _normalised(image, data, max_pixels)
+            losses = tuple(_losses(image, max_pixels))
+            picture = _normalised(image, data, max_pixels)
+            picture.losses = losses
+            return picture
     except ImageError:
         raise
     except Image.DecompressionBombError:
@@ -69,7 +83,15 @@ def fitted(size: tuple[int, int], max_pixels: int) -> tuple[int, int]:
     return width, height
 
 
-def _normalised(image: Image.Image, data: bytes, max_pixels: int) -> Picture:
+def _losses(image: Image.Image, max_pixels: int) -> Iterator[str]:
+    # A photograph's further images are previews and depth maps.
+    if image.format not in _PHOTOGRAPHS and getattr(image, "is_animated", False):
+        yield "frames_dropped"
+    if max(image.size) >= HEAVY_SHRINKING * max(fitted(image.size, max_pixels)):
+        yield "image_shrunk"
+
+
+def _normalised(image: Image.Image, data: bytes, max_pixels: int) -> Normalised:
     kind = image.format
     size = fitted(image.size, max_pixels)
     fits = size == image.size
@@ -96,9 +118,9 @@ def _normalised(image: Image.Image, data: bytes, max_pixels: int) -> Picture:
     return _picture(file.getvalue(), "jpeg" if kind in _PHOTOGRAPHS else "png", image.size)
 
 
-def _picture(data: bytes, subtype: str, size: tuple[int, int]) -> Picture:
+def _picture(data: bytes, subtype: str, size: tuple[int, int]) -> Normalised:
     uri = f"data:image/{subtype};base64,{base64.b64encode(data).decode()}"
-    return Picture(uri, hashlib.sha256(data).hexdigest()[:32], size)
+    return Normalised(uri, hashlib.sha256(data).hexdigest()[:32], size)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
@@ -134,9 +156,20 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     if _is_opaque(image):
         return image if image.mode == "RGB" else image.convert("RGB")
     image = image if image.mode == "RGBA" else image.convert("RGBA")
-    paper = Image.new("RGB", image.size, "white")
+    paper = Image.new("RGB", image.size, (_ground(image),) * 3)
     paper.paste(image, mask=image)
     return paper
+
+
+def _ground(image: Image.Image) -> int:
+    """The first grey that hides next to nothing of what is drawn, or else the one that hides least."""
+    counts = image.convert("L").histogram(mask=image.getchannel("A"))
+    negligible = sum(counts) // 1000
+
+    def hidden(ground: int) -> int:
+        return max(sum(counts[max(ground - LEAST_CONTRAST, 0) : ground + LEAST_CONTRAST]), negligible)
+
+    return min(GROUNDS, key=hidden)
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

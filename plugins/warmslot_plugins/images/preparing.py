@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,11 +11,13 @@ from cachetools import TTLCache
 
 from warmslot.plugin import Attachment, Picture, Request
 from warmslot_plugins.images import clips, history, payload
-from warmslot_plugins.images.cache import MediaCache
+from warmslot_plugins.images.cache import Key, MediaCache
 from warmslot_plugins.images.errors import ImageError, TooLargeError
 from warmslot_plugins.images.fetching import fetch
 from warmslot_plugins.images.forms import Place, Source, is_url
+from warmslot_plugins.images.pins import Mention, Pins
 from warmslot_plugins.images.settings import MEGABYTE, ImagesSettings
+from warmslot_plugins.images.videos import Ffmpeg, Video
 
 DECODERS = 2
 """For all models together. Each may hold a whole decoded image."""
@@ -31,6 +34,9 @@ class Preparer:
     def __init__(self, settings: ImagesSettings) -> None:
         self._settings = settings
         self._cache = MediaCache(round(settings.cache_megabytes * MEGABYTE))
+        self.pins = Pins(self._cache)
+        self.ffmpeg = Ffmpeg()
+        self._videos = asyncio.Semaphore(DECODERS)
         self._downloads = asyncio.Semaphore(DOWNLOADS)
         self._failures: TTLCache[tuple[str, int], str] = TTLCache(MAX_FAILURES, settings.urls.keep_seconds)
 
@@ -49,54 +55,72 @@ class Preparer:
 
     async def _work_through(self, places: Iterator[Place], batch: "_Batch") -> None:
         for place in places:
-            source = place.source
-            if batch.request.kind == "completion" and clips.is_clip(source.data):
-                continue
             try:
                 if attachment := batch.old.get(id(place.holder)):
                     await self._prepare_old(place, attachment, batch)
                 else:
-                    batch.add(place, await self._prepared(source, batch.request))
+                    batch.add(place, await self._prepared(place, batch.request))
             except ImageError as error:
-                raise error.at(source.part) from None
+                raise error.at(place.source.part) from None
 
     async def _prepare_old(self, place: Place, attachment: Attachment, batch: "_Batch") -> None:
         """A failure is remembered, so that later turns neither wait for it again nor get another prompt."""
-        source, request = place.source, batch.request
-        if not (problem := self._failures and self._failures.get((request.scope, hash(source.data)))):
+        request = batch.request
+        key = request.scope, hash((place.source.data, place.message))
+        if not (problem := self._failures.get(key)):
             try:
-                data = await self._prepared(source, request)
+                data = await self._prepared(place, request)
             except ImageError as error:
-                problem = self._failures[request.scope, hash(source.data)] = str(error)
+                problem = self._failures[key] = str(error)
             else:
                 batch.add(place, data)
                 return
         history.leave_out(attachment, request, f"it {problem}")
 
-    async def _prepared(self, source: Source, request: Request) -> str:
-        data, settings = source.data, self._settings
-        if isinstance(data, Picture):
-            return data
-        # The same bytes may be right in one kind of part and wrong in another.
-        kind, max_bytes = (source.clip.encode(), settings.max_clip_bytes) if source.clip else (b"", settings.max_bytes)
-        if is_url(data):
-            key = request.scope, kind + b"url" + hashlib.sha256(data.encode(errors="replace")).digest()
-            make = functools.partial(self._download, source, max_bytes, request)
-            return await self._cache.get(key, make, settings.urls.keep_seconds)
+    async def _prepared(self, place: Place, request: Request) -> str:
+        source = place.source
+        if isinstance(source.data, Picture | Video):
+            return source.data
+        if not is_url(source.data):
+            return await self._from_body(source, request)
+        mention = Mention.of(place, request)
+        if mention and (pinned := self.pins.find(mention)):
+            return pinned
+        key = _key(request, source, b"url" + hashlib.sha256(source.data.encode(errors="replace")).digest())
+        media = await self._cache.get(key, lambda: self._download(source, request))
+        if mention:
+            self.pins.add(mention, media, request)
+        return media
+
+    async def _from_body(self, source: Source, request: Request) -> str:
+        data = source.data
         is_small = len(data) <= payload.PIECE_CHARS
         mark = payload.fingerprint(data) if is_small else await asyncio.to_thread(payload.fingerprint, data)
-        read = functools.partial(payload.decode, data, max_bytes)
-        return await self._cache.get((request.scope, kind + mark), lambda: self._convert(source, read, request))
 
-    async def _download(self, source: Source, max_bytes: int, request: Request) -> str:
+        async def make() -> tuple[str, float]:
+            read = functools.partial(payload.decode, data, self._max_bytes(source))
+            return await self._convert(source, read, request), math.inf
+
+        return await self._cache.get(_key(request, source, mark), make)
+
+    async def _download(self, source: Source, request: Request) -> tuple[str, float]:
         async with self._downloads:
-            file = await fetch(source.data, self._settings.urls, max_bytes)
-            return await self._convert(source, lambda: file, request)
+            download = await fetch(source.data, self._settings.urls, self._max_bytes(source))
+            return await self._convert(source, lambda: download.file, request), download.fresh_seconds
+
+    def _max_bytes(self, source: Source) -> int:
+        return self._settings.max_clip_bytes if source.clip else self._settings.max_bytes
 
     async def _convert(self, source: Source, read: Callable[[], bytes], request: Request) -> str:
-        if kind := source.clip:
-            return await asyncio.get_running_loop().run_in_executor(_decoders, lambda: clips.encode(read(), kind))
-        return await self._decode(read, request)
+        if not source.clip:
+            return await self._decode(read, request)
+        loop = asyncio.get_running_loop()
+        file = await loop.run_in_executor(_decoders, read)
+        clips.check(file, source.clip)
+        if source.clip == "audio":
+            return await loop.run_in_executor(_decoders, clips.encode, file)
+        async with self._videos:
+            return await self.ffmpeg.bound(file, self._settings)
 
     async def _decode(self, read: Callable[[], bytes], request: Request) -> Picture:
         def work() -> Picture:
@@ -107,6 +131,11 @@ class Preparer:
         picture = await asyncio.get_running_loop().run_in_executor(_decoders, work)
         request.notes["images_decoded"] = request.notes.get("images_decoded", 0) + 1
         return picture
+
+
+def _key(request: Request, source: Source, mark: bytes) -> Key:
+    """The same bytes may be right in one kind of part and wrong in another."""
+    return request.scope, (source.clip or "").encode() + mark
 
 
 class _Batch:
@@ -122,6 +151,10 @@ class _Batch:
         self._size += len(data)
         if self._size > self._megabytes * MEGABYTE:
             raise TooLargeError(f"takes the request's prepared images past the limit of {self._megabytes:g} MB")
+        if isinstance(data, Video):
+            self.request.hold(data.decoded_bytes)
+        for loss in getattr(data, "losses", ()):
+            self.request.report_repair(loss, place.source.part)
         if self.request.kind == "completion" and isinstance(data, Picture):  # The native form takes no data URI.
             data = Picture(data[data.find(",") + 1 :], data.digest, data.size)
         place.fill(data)

@@ -23,7 +23,7 @@ class UrlSettings(Settings):
     """How many a download may follow."""
 
     keep_seconds: NonNegativeFloat = 3600
-    """How long a URL is taken to name the same image. Use 0 for a live camera."""
+    """The longest that a URL is taken to name the same file, where its caching headers allow that at all."""
 
 
 class ImagesSettings(Settings):
@@ -44,7 +44,10 @@ class ImagesSettings(Settings):
     """For one image file."""
 
     max_images: PositiveInt = 256
-    """In one request, its history included."""
+    """In one request, its history included. It also bounds the frames of a video."""
+
+    max_video_megabytes: PositiveFloat = 16
+    """A video is scaled down until its decoded frames fit in this. They also count against `limits.body`."""
 
     max_total_megabytes: PositiveFloat = 90
     """For all of a request's images and clips, once they are prepared. llama-server takes no body above 100."""
@@ -60,5 +63,5 @@ class ImagesSettings(Settings):
 
     @property
     def max_clip_bytes(self) -> int:
-        """A clip is not decoded here, so one may fill the request's whole allowance of base64."""
+        """A clip may fill the request's whole allowance of base64."""
         return round(self.max_total_megabytes * MEGABYTE * 3 / 4)

@@ -75,7 +75,13 @@ class HttpCall:
     def origin(self) -> Request:
         """A request that says who is asking, and nothing else yet."""
         return Request(
-            body={}, scope=self.scope, caller=self.caller, id=self.id, headers=self.http.headers, notes=self.notes
+            body={},
+            scope=self.scope,
+            caller=self.caller,
+            id=self.id,
+            headers=self.http.headers,
+            notes=self.notes,
+            hold=self.http[UPLOAD].hold_unpacked,
         )
 
     def record_of(self, refusal: RequestError) -> Record:

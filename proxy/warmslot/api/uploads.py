@@ -46,10 +46,20 @@ class Upload:
         self._content, self._declared = http.content, http.content_length or 0
         self._limit = limits.all_bodies or max(4 * limits.body, MIN_DEFAULT_BYTES)
         self._seconds = limits.read_seconds
+        self._max_body = limits.body
+        self._unpacked = 0
 
     def hold(self, size: int) -> None:
         self._check_room(size)
         self.held += size
+
+    def hold_unpacked(self, size: int) -> None:
+        """For what a body's files grow to: their text, or a video's frames."""
+        self._unpacked += size
+        if self._unpacked > self._max_body:
+            message = f"The text and video frames in this request's files are larger than {self._max_body} bytes."
+            raise RequestError(message, status=413, code="body_too_large")
+        self.hold(size)
 
     async def work(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function whose time grows with the body: on the event loop only if that is small."""

@@ -121,9 +121,7 @@ class Engine:
     @contextlib.asynccontextmanager
     async def previewing(self, request: Request) -> AsyncIterator[AnyBackend]:
         """Like `using`, for a request that is only rendered or counted. Its model's plugins may still refuse it."""
-        deployment = self.find(request.model)
-        request.requested_model = request.model
-        request.model = deployment.name
+        deployment = self._address(request)
         ctx = RequestContext(request, deployment.hooks)
         self._previews.add(ctx)
         try:
@@ -137,8 +135,7 @@ class Engine:
     async def answer(
         self, request: Request, endpoint: Endpoint | None = None, emit: Emit | None = None, stops: Sequence[str] = ()
     ) -> Reply:
-        deployment = self.find(request.model)
-        request.requested_model, request.model = request.model, deployment.name
+        deployment = self._address(request)
         ctx = RequestContext(request, deployment.hooks, endpoint, emit, stops)
         ctx.may_quote = self.setup.config.log_prompts
         # A whole reply is counted before its client has it, so that the client's next call finds it in the totals.
@@ -162,6 +159,13 @@ class Engine:
             await asyncio.wait(settling, timeout=SETTLE_SECONDS)
         await forgetting.forget(self.resources.store, self.registry.loader, scope, messages)
         self.request_log.unquote(scope)
+
+    def _address(self, request: Request) -> Deployment:
+        deployment = self.find(request.model)
+        request.requested_model = request.model
+        request.model = deployment.name
+        request.vision = deployment.card.vision
+        return deployment
 
     async def _run(self, ctx: RequestContext, named: Deployment) -> None:
         async with pipeline.recorded(ctx, self.request_log.add):

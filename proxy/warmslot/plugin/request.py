@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,12 +21,15 @@ class Request:
     """OpenAI chat fields, or for a completion llama-server's native ones. Unknown fields travel along."""
 
     kind: Literal["chat", "completion", "pooling"] = "chat"
-    """Pooling is embedding or reranking. Only `request_started` and `prioritize` are given such a request."""
+    """Pooling is embedding or reranking. Only `read_files`, `request_started` and `prioritize` get such a request."""
 
     model: str = ""
 
     requested_model: str = ""
     """The name that the client used, which may be an alias."""
+
+    vision: bool = False
+    """Whether the model that the client named can see."""
 
     max_tokens: int | None = None
     """The reply's limit, whichever field the client used. One that a plugin writes in `body` is moved here."""
@@ -64,6 +67,9 @@ class Request:
 
     state: dict[object, Any] = field(default_factory=dict)
     """Where a plugin keeps things from one hook to the next, under its own instance as the key."""
+
+    hold: Callable[[int], None] = lambda size: None
+    """Counts bytes that a part has grown to, such as a file's text, against the body's limit. It may refuse them."""
 
     @property
     def messages(self) -> list[Message]:

@@ -125,6 +125,7 @@ class Harness(Generic[P]):
     def _ask(self, request: Request, reply: str | Sequence[Delta]) -> Outcome:
         request.body, request.model = copy.deepcopy(request.body), self._backend.model.name
         request.requested_model = request.body.pop("model", request.model)
+        request.vision = self._cards[request.model].vision
         take_options(request)
         deltas = [Delta(token) for token in tokens_of(reply)] if isinstance(reply, str) else reply
         return self._run(self._answer(request, Script(deltas)))

@@ -1,16 +1,18 @@
 import pytest
 
-from tests.support.clips import audio_part, sound, video, video_part
+from tests.support.clips import audio_part, sound, video, video_part, write_ffmpeg
 from tests.support.pictures import Gallery, b64, file_of, noise, showing
-from warmslot.plugin import Request, RequestError
+from warmslot.plugin import Launch, Request, RequestError
 from warmslot_plugins.images import Images
-from warmslot_plugins.images.clips import is_clip
+from warmslot_plugins.images.clips import kind_of
 from warmslot_plugins.images.settings import ImagesSettings
 
 
 async def prepared(*parts, **settings):
     request = Request(body={"messages": [showing(*parts)]})
-    await Images(ImagesSettings(**settings), None).rewrite_request(request)
+    images = Images(ImagesSettings(**settings), None)
+    images.configure_launch(Launch(model="see"))
+    await images.rewrite_request(request)
     return request.messages[0]["content"]
 
 
@@ -61,6 +63,23 @@ async def test_clips_are_bounded_by_the_requests_total_and_not_as_images():
         await prepared(*(audio_part(sound(n)) for n in range(3)), max_total_megabytes=0.05)
 
 
+@pytest.mark.parametrize("form", ["chat", "completion"])
+async def test_a_videos_decoded_frames_are_counted_and_bounded(tmp_path, form):
+    async def held(**settings):
+        bodies = {"chat": {"messages": [showing(video_part(video(1)))]}}
+        bodies["completion"] = {"prompt": {"prompt_string": "<__media__>", "multimodal_data": [b64(video(1))]}}
+        images, sizes = Images(ImagesSettings(**settings), None), []
+        images.configure_launch(Launch(model="see", args=["--video-ffmpeg-dir", str(write_ffmpeg(tmp_path))]))
+        await images.rewrite_request(Request(body=bodies[form], kind=form, hold=sizes.append))
+        return sizes
+
+    assert await held() == [6 * 64 * 64 * 3]
+    with pytest.raises(RequestError, match="more than 5 frames"):
+        await held(max_images=5)
+    with pytest.raises(RequestError, match="limit of 100 pixels"):
+        await held(max_source_pixels=100)
+
+
 def test_clips_are_told_from_images_in_multimodal_data():
-    assert all(is_clip(b64(file)) for file in (sound(1), video(1)))
-    assert not any(is_clip(b64(noise(1), kind)) for kind in ("PNG", "JPEG", "GIF", "WEBP", "AVIF", "HEIF"))
+    assert [kind_of(b64(file)) for file in (sound(1), video(1))] == ["audio", "video"]
+    assert not any(kind_of(b64(noise(1), kind)) for kind in ("PNG", "JPEG", "GIF", "WEBP", "AVIF", "HEIF"))

@@ -47,8 +47,8 @@ def closed():
         assert gallery.connections == 0
 
 
-def get(url, **settings):
-    return fetch(url, UrlSettings(**{"allow": [OPEN]} | settings), 1000, FakeResolver())
+async def get(url, **settings):
+    return (await fetch(url, UrlSettings(**{"allow": [OPEN]} | settings), 1000, FakeResolver())).file
 
 
 @given(st.sampled_from(PRIVATE).flatmap(lambda network: st.ip_addresses(network=network)))

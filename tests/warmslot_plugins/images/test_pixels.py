@@ -97,6 +97,16 @@ def test_colours_arrive_as_a_person_sees_them(data, colour):
     assert is_near(image.getpixel((9, 9)), colour)
 
 
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF", "TIFF"])
+@pytest.mark.parametrize("inks", [["white"], ["yellow"], ["black"], ["white", "black"], ["white", "black", "grey"]])
+def test_every_ink_on_a_transparent_ground_stays_visible(kind, inks):
+    image = solid("RGBA", (0, 0, 0, 0))
+    for index, ink in enumerate(inks):
+        image.paste(ink, (12 * index, 0, 12 * index + 8, 16))
+    grey = opened(normalise(file_of(image, kind))).convert("L")
+    assert all(abs(grey.getpixel((12 * index + 4, 8)) - grey.getpixel((44, 28))) > 55 for index in range(len(inks)))
+
+
 @given(st.tuples(st.integers(1, 10**6), st.integers(1, 10**6)), st.integers(64, 10**8))
 def test_a_fitted_size_is_within_the_budget_and_keeps_its_shape(size, budget):
     width, height = smaller = fitted(size, budget)

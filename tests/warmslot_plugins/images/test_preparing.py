@@ -6,11 +6,15 @@ import threading
 
 import pytest
 
-from tests.support.pictures import Gallery, b64, file_of, noise, part, showing
-from warmslot.plugin import ModelCard, Picture, Request, RequestError
+from tests.support.pictures import Gallery, b64, file_of, noise, opened, part, showing
+from tests.support.templates import assistant, user
+from warmslot.plugin import ModelCard, Picture, Request, RequestError, attachments
+from warmslot.testing import Harness
 from warmslot_plugins.images import Images, pixels
 from warmslot_plugins.images.cache import ENTRY_BYTES, MediaCache
 from warmslot_plugins.images.settings import ImagesSettings
+
+MOVING = ["GIF", "PNG", "WEBP", "TIFF"]
 
 
 def plugin(**settings):
@@ -49,14 +53,77 @@ async def test_the_loop_runs_while_a_picture_is_decoded_and_one_waiter_may_leave
     assert await staying == 0
 
 
-@pytest.mark.parametrize(("seconds", "fetches"), [(3600, 1), (0, 2)])
-async def test_a_url_is_fetched_once_while_it_is_kept(seconds, fetches):
+def served(image, headers):
+    def page(handler):
+        handler.send_response_only(200)
+        for name, value in headers.items():
+            handler.send_header(name, value)
+        handler.end_headers()
+        handler.wfile.write(file_of(image))
+
+    return page
+
+
+NOON = "Mon, 01 Jun 2026 12:00:00 GMT"
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds", "fetches"),
+    [
+        ({"Cache-Control": "public, Max-Age=600"}, 3600, 1),
+        ({"Cache-Control": "max-age=600"}, 0, 2),
+        ({"Cache-Control": "max-age=600", "Age": "600"}, 3600, 2),
+        ({"Cache-Control": "max-age=600, no-store"}, 3600, 2),
+        ({"Cache-Control": "no-cache", "Last-Modified": NOON}, 3600, 2),
+        ({"Cache-Control": "max-age=soon"}, 3600, 2),
+        ({"Date": NOON, "Expires": "Mon, 01 Jun 2026 13:00:00 GMT"}, 3600, 1),
+        ({"Date": NOON, "Expires": "0"}, 3600, 2),
+        ({"Date": NOON, "Last-Modified": "Sun, 31 May 2026 12:00:00 GMT"}, 3600, 1),
+        ({"Date": NOON, "Last-Modified": NOON}, 3600, 2),
+        ({}, 3600, 2),
+    ],
+    ids=str,
+)
+async def test_a_url_is_fetched_again_as_its_caching_headers_say(headers, seconds, fetches):
     images = plugin(urls={"allow": ["127.0.0.1"], "keep_seconds": seconds})
     with Gallery() as gallery:
-        gallery.pages["/a"] = file_of(noise(1), "WEBP")
+        gallery.pages["/a"] = served(noise(1), headers)
         for _ in range(2):
             await decoded(images, part(f"{gallery.url}/a"), part(f"{gallery.url}/a"))
     assert len(gallery.requests) == fetches
+
+
+def test_each_chat_keeps_the_picture_that_it_began_with():
+    harness = Harness(Images, {"urls": {"allow": ["127.0.0.1"]}}, models=[ModelCard(name="see", vision=True)])
+
+    def shown(messages, reply="OK"):
+        parts = attachments(harness.chat(messages, reply).request.messages)
+        return [opened(one.part["image_url"]["url"]).width for one in parts]
+
+    with Gallery() as gallery:
+        question = showing(part(f"{gallery.url}/camera"), "What is it?")
+        for width, reply in ((10, "A cat."), (20, "A dog."), (30, "Nothing.")):
+            gallery.pages["/camera"] = served(noise(1, (width, 8)), {"Cache-Control": "no-store"})
+            assert shown([question], reply) == [width]
+        assert shown([question, assistant("A dog."), user("Sure?")]) == [20]
+        assert shown([question, assistant("A cat."), copy.deepcopy(question)]) == [10, 30]
+        assert len(gallery.requests) == 4
+
+
+@pytest.mark.parametrize(
+    ("file", "repairs"),
+    [
+        *((file_of(noise(1), kind, save_all=True, append_images=[noise(2)]), ["frames_dropped"]) for kind in MOVING),
+        (file_of(noise(1, (200, 200))), ["image_shrunk"]),
+        (file_of(noise(1, (80, 80))), []),
+    ],
+    ids=range(6),
+)
+async def test_dropped_frames_and_heavy_shrinking_are_reported_on_every_turn(file, repairs):
+    images = plugin(max_pixels=64 * 64)
+    for _ in range(2):
+        await images.rewrite_request(request := Request(body={"messages": [showing(part(b64(file)))]}))
+        assert request.notes.get("repaired", {}) == {name: ["messages[0].content[0].image_url"] for name in repairs}
 
 
 async def test_the_cache_keeps_what_was_used_last_within_its_bound():
@@ -65,7 +132,7 @@ async def test_the_cache_keeps_what_was_used_last_within_its_bound():
     async def use(name):
         async def make():
             made.append(name)
-            return Picture(name, "", (1, 1))
+            return Picture(name, "", (1, 1)), 3600
 
         assert await cache.get(("", name.encode()), make) == name
 
