@@ -109,7 +109,7 @@ def test_a_picture_that_is_attached_as_a_file_is_told_by_its_bytes():
 def test_reading_ends_once_a_requests_files_hold_too_much_text():
     with pytest.raises(RequestError, match="more than 25 characters") as refusal:
         Harness(Files, {"max_total_characters": 25}).chat(
-            [user([attached(b"ten chars."), *[attached(b"x" * 9)] * 400])]
+            [user([attached(b"ten chars."), *(attached(b"x" * 9) for _ in range(400))])]
         )
     assert (refusal.value.status, refusal.value.param) == (413, "messages[0].content[2]")
 
