@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from warmslot.plugin import JSON, Plugin, Request, Settings, hook
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
+_SCHEMAS = ("response_format", "json_schema")
 _TEMPLATE_VARIABLES = "chat_template_kwargs"
 # Warmslot has acted on these by the time a plugin is asked, or they are the question itself.
 _FIXED = ("model", "messages", "prompt", "stream", "stream_options", "n", "n_cmpl", "id_slot", "return_progress")
@@ -68,6 +69,10 @@ def _strip(request: Request, name: str) -> None:
     elif name in ("tools", "tool_choice"):
         request.body.pop("tool_choice", None)
         request.allowed_tools = None
+    elif name in _SCHEMAS:
+        request.response_schemas = []
+        for field in _SCHEMAS:
+            request.body.pop(field, None)
 
 
 def _put(request: Request, values: JSON, *, override: bool) -> None:
@@ -78,5 +83,9 @@ def _put(request: Request, values: JSON, *, override: bool) -> None:
         elif name == _TEMPLATE_VARIABLES:
             ours, theirs = copy.deepcopy(value), body.get(name) or {}
             body[name] = theirs | ours if override else ours | theirs
+        elif name in _SCHEMAS:
+            if override or not request.response_schemas:
+                _strip(request, name)
+                body[name] = copy.deepcopy(value)
         elif override or name not in body:
             body[name] = [value] if name == "stop" and isinstance(value, str) else copy.deepcopy(value)

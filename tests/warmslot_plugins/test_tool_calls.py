@@ -68,7 +68,7 @@ def test_copies_are_rescued_unless_they_are_a_loop(harness, copies, kept, stoppe
         (CALL.replace("12", "\\ud83d"), {}),
         ("[" + '{"tool_calls":[' * 5000, {}),
         (CALL, {"tool_choice": "none"}),
-        (CALL, {"tool_choice": {"type": "function", "function": {"name": "stop"}}}),
+        (CALL, {"tool_choice": {"allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "stop"}}]}}}),
         (CALL, {"response_format": {"type": "json_object"}}),
     ],
     ids=lambda value: str(value)[:30],

@@ -65,7 +65,7 @@ class _Ollama(Dialect, Generic[B]):
         if sent.options.num_predict > 0:
             body["max_tokens"] = sent.options.num_predict
         own = _chat_fields(sent) if origin.kind == "chat" else _completion_fields(sent)
-        return body | own | {"model": self._model, "stream": sent.stream}
+        return body | own | _format_fields(sent) | {"model": self._model, "stream": sent.stream}
 
     def error_body(self, error: RequestError) -> JSON:
         return error_body(error)
@@ -178,15 +178,18 @@ def _chat_fields(sent: Generation) -> JSON:
         fields["chat_template_kwargs"] = {"enable_thinking": bool(sent.think)}
     if isinstance(sent.think, str):
         fields["reasoning_effort"] = sent.think
-    if sent.format:
-        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": sent.format}}
     if sent.logprobs:
         fields |= {"logprobs": True, "top_logprobs": max(sent.top_logprobs, 1)}
     return fields
 
 
 def _completion_fields(sent: Generation) -> JSON:
-    return _present(json_schema=sent.format, n_probs=sent.logprobs and max(sent.top_logprobs, 1))
+    return _present(n_probs=sent.logprobs and max(sent.top_logprobs, 1))
+
+
+def _format_fields(sent: Generation) -> JSON:
+    """Ollama has no `strict`, as it promises a schema always. It does not show one to the model."""
+    return {"response_format": {"type": "json_object", "schema": sent.format, "strict": True}} if sent.format else {}
 
 
 def _present(**fields: Any) -> JSON:

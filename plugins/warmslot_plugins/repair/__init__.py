@@ -1,7 +1,7 @@
 """Repairs the options, tools and constraints of a request that the template or the server has refused.
 
-Nothing is done until then. What is at fault is found by rendering a one-line chat with part of the request at a time.
-The repairs that worked are remembered, and made at once when the same fields come again.
+Until then, only a response schema is put into words. What is at fault is found by rendering a one-line chat with part
+of the request at a time. The repairs that worked are remembered, and made at once when the same fields come again.
 """
 
 import copy
@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import orjson
 from cachetools import LRUCache
 
-from warmslot.plugin import JSON, Model, Plugin, Request, RequestError, Turn, hook
-from warmslot_plugins.repair import constraints, options, tools
+from warmslot.plugin import JSON, Model, Plugin, Request, RequestError, Settings, Turn, hook
+from warmslot_plugins.repair import constraints, instructions, options, tools
 from warmslot_plugins.repair.trials import Change, Trials
 
 MAX_REMEMBERED_BYTES = 16 * 1024**2
@@ -25,7 +25,14 @@ class _Progress:
     changes: list[Change] = field(default_factory=list)
 
 
+class RepairSettings(Settings):
+    show_schema: bool = True
+    """Put a response schema that has descriptions after the last message, so that the model reads them."""
+
+
 class Repair(Plugin):
+    settings: RepairSettings
+
     @hook
     def model_started(self) -> None:
         self._known: LRUCache[bytes, list[Change]] = LRUCache(
@@ -34,7 +41,17 @@ class Repair(Plugin):
 
     @hook
     def rewrite_request(self, request: Request) -> None:
-        if self._known and request.kind == "chat" and (changes := self._known.get(key := _key(request))):
+        if request.kind != "chat":
+            return
+        has_schema = request.response_schemas and ("json_schema" in request.body or "response_format" in request.body)
+        if has_schema and request.body.get("tools"):
+            instructions.state_beside_tools(request)
+        elif has_schema and self.settings.show_schema:
+            instructions.show_descriptions(request)
+        if not self._known:
+            return
+        key = _key(request)
+        if changes := self._known.get(key):
             request.state[self] = _Progress(key, list(changes))
             _make(changes, request)
 
@@ -44,7 +61,7 @@ class Repair(Plugin):
         fields = _fields(request)
         changes: list[Change] = []
         if error.code == "invalid_grammar":
-            changes = constraints.without_schema(fields) or tools.loosened(fields)
+            changes = tools.loosened(fields)
         elif error.code == "invalid_prompt":
             changes = await _search(fields, Trials(model))
         request.state[self].changes += changes
@@ -67,12 +84,10 @@ def _make(changes: list[Change], request: Request) -> None:
                 request.body.pop(name, None)
             else:
                 request.body[name] = value
-        if change.instruction:
-            _instruct(request, change.instruction)
         for place in change.places:
             request.report_repair(change.name, place)
-            if change.relaxes and place not in (relaxed := request.notes.get("not_enforced", [])):
-                request.notes["not_enforced"] = [*relaxed, place]
+            if change.relaxes:
+                request.report_not_enforced(place)
 
 
 async def _search(fields: JSON, trials: Trials) -> list[Change]:
@@ -88,28 +103,19 @@ async def _search(fields: JSON, trials: Trials) -> list[Change]:
 async def _for_prefill(request: Request, error: RequestError, trials: Trials) -> list[Change]:
     """With some templates, the server holds a prefill to the constraints even to render it."""
     prefill = request.messages[-1]
-    if prefill["role"] != "assistant" or not (changes := constraints.dropped(request.body)):
+    changes = constraints.dropped(request.body)
+    if prefill["role"] != "assistant" or not changes:
         return []
     if error.code == "invalid_prefill":
         return changes
-    fields, plain = _fields(request), {"role": "assistant", "content": prefill["content"]}
+    fields = _fields(request)
+    plain = {"role": "assistant", "content": prefill["content"]}
     is_refused = await trials.accepts(fields) and not await trials.accepts(fields, plain)
     return changes if is_refused and await trials.accepts(Change.applied(changes, fields), plain) else []
 
 
 def _fields(request: Request) -> JSON:
     return {name: request.body[name] for name in _FIELDS if name in request.body}
-
-
-def _instruct(request: Request, text: str) -> None:
-    """In the system message, where it stays in the same place on every turn."""
-    first = request.messages[0]
-    if first["role"] not in ("system", "developer"):
-        request.messages.insert(0, {"role": "system", "content": text})
-    elif isinstance(first["content"], list):
-        request.messages[0] = first | {"content": [*first["content"], {"type": "text", "text": text}]}
-    else:
-        request.messages[0] = first | {"content": f"{first['content']}\n\n{text}"}
 
 
 def _key(request: Request) -> bytes:

@@ -20,9 +20,6 @@ class Change:
     relaxes: bool = False
     """Whether the reply is no longer held to what stood at the places."""
 
-    instruction: str = ""
-    """What the model has to be told instead."""
-
     @staticmethod
     def applied(changes: Sequence["Change"], fields: JSON) -> JSON:
         for change in changes:

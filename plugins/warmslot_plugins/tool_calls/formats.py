@@ -7,6 +7,7 @@ after prose it is as likely to be an example.
 import itertools
 import json
 import re
+import secrets
 from typing import Any, TypeAlias
 
 from warmslot.plugin import JSON
@@ -67,6 +68,12 @@ def final_calls(text: str, tools: Tools, *, is_reply_start: bool) -> tuple[str, 
     return text, []
 
 
+def piece(index: int, name: str, arguments: str) -> JSON:
+    """A whole call, for a `Delta`."""
+    function = {"name": name, "arguments": arguments}
+    return {"index": index, "id": secrets.token_hex(16), "type": "function", "function": function}
+
+
 def _is_prose(text: str) -> bool:
     """A call that follows a broken one may be quoted in its arguments, or depend on it."""
     return not re.search(r'<function=|<invoke name=|\{\s*"name"', text)
@@ -120,14 +127,15 @@ def _tagged_arguments(text: str, opening: re.Match[str], schema: JSON) -> tuple[
         arguments, place = _DECODER.raw_decode(text, place)
     else:
         while parameter := _PARAMETER.match(text, place):
-            arguments[parameter[1]], place = _typed(parameter[2], parameter[1], schema), parameter.end()
+            arguments[parameter[1]] = typed(parameter[2], parameter[1], schema)
+            place = parameter.end()
     end = text.index(closing, place)
     if text[place:end].strip():
         raise ValueError("not a parameter")
     return arguments, end + len(closing)
 
 
-def _typed(text: str, name: str, schema: JSON) -> Any:
+def typed(text: str, name: str, schema: JSON) -> Any:
     """Tags quote nothing, so only the schema tells the string `1` from the number."""
     match schema:
         case {"properties": {**properties}} if not _takes_string(properties.get(name, {"type": "string"})):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from warmslot.errors import RequestError
+from warmslot.pipeline.conformance import Conformance
 from warmslot.pipeline.generation import Emit, Generation
 from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON, Record, Reply, Request, Turn
@@ -49,7 +50,7 @@ class RequestContext:
         """Those of the model that the client named."""
         self.roster = Roster()
         self.endpoint = endpoint or Endpoint[request.kind.upper()]
-        self.emit = emit
+        self.conformance = Conformance(request, emit)
         self.stops = stops
         self.arrived = time.monotonic()
         self.record = Record(

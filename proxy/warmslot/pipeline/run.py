@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from warmslot.errors import RequestError, ShuttingDownError
-from warmslot.pipeline import forced_answer, pooling
+from warmslot.pipeline import conformance, forced_answer, pooling
 from warmslot.pipeline.backend import Backend, Explain
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Generation
@@ -16,33 +16,52 @@ from warmslot.prompts.media import refuse_urls
 from warmslot.prompts.model import ServedModel, infill_text
 from warmslot.tasks import give_way
 from warmslot.validation.options import take_options
+from warmslot.validation.reply_schemas import take_response_schemas
 
 
 async def run(ctx: RequestContext, backend: Backend) -> None:
-    """The client is answered in `generate`, and may leave at any time, so this runs in a task of its own.
-
-    The loop goes round again for a retry, a repair or a forced answer, and for each further batch of a pooling request.
-    """
+    """The client is answered in `generate`, and may leave at any time, so this runs in a task of its own."""
     await ctx.roster.start(backend.model.hooks, ctx.request)  # A reload may have replaced them during the load.
-    explanations: list[Explain] = []
     await give_way()
     async with backend.conversations.in_order(ctx):
         await give_way()
         backend = await backend.route(ctx)
         backend = backend.with_plugins(ctx.roster.joined(backend.model.hooks))
-        await rewrite_request(ctx, backend.model)
-        while not ctx.outcome.done():
-            try:
-                if explain := await attempt(ctx, backend):
-                    explanations.append(explain)
-            except RequestError as error:
-                if await backend.may_retry(ctx, error) or forced_answer.do_without(ctx, error):
-                    continue
-                if not await backend.model.repair(ctx.request, error):
-                    raise explained(error, ctx.endpoint) from None
+        ctx.conformance.prepare()
+        explanations = await ask(ctx, backend)
+        if ctx.conformance.second_ask:
+            await ask_again(ctx, backend)
     for explain in explanations:
         with contextlib.suppress(RequestError):  # The server may have gone since it answered.
             ctx.record.miss = ctx.record.miss or await explain()
+
+
+async def ask(ctx: RequestContext, backend: Backend) -> list[Explain]:
+    """The loop goes round again for a retry, a repair or a forced answer, and for each batch of a pooling request."""
+    explanations = []
+    await rewrite_request(ctx, backend.model)
+    while not (ctx.outcome.done() or ctx.conformance.second_ask):
+        try:
+            if explain := await attempt(ctx, backend):
+                explanations.append(explain)
+        except RequestError as error:
+            if await backend.may_retry(ctx, error) or forced_answer.do_without(ctx, error):
+                continue
+            if not await backend.model.repair(ctx.request, error):
+                raise explained(error, ctx.endpoint) from None
+    return explanations
+
+
+async def ask_again(ctx: RequestContext, backend: Backend) -> None:
+    """After a reply that broke its schema. If the longer request is refused, the client's own was not at fault."""
+    ctx.request = ctx.conformance.take_second_ask()
+    ctx.reasoning = None
+    try:
+        await ask(ctx, backend)
+    except RequestError as error:
+        if error.status == 400:
+            raise conformance.ViolationError(ctx.conformance.violations) from None
+        raise
 
 
 async def attempt(ctx: RequestContext, backend: Backend) -> Explain | None:
@@ -108,6 +127,8 @@ async def choose_model(ctx: RequestContext, cards: Mapping[str, ModelCard]) -> s
 async def rewrite_request(ctx: RequestContext, model: ServedModel) -> None:
     if ctx.endpoint.generates:
         await model.hooks.run("rewrite_request", request=ctx.request, model=model, after_each=take_options)
+        if not ctx.request.response_schemas:
+            take_response_schemas(ctx.request)  # A plugin may have set one.
 
 
 async def build_prompt(ctx: RequestContext, model: ServedModel) -> None:
@@ -120,8 +141,8 @@ async def build_prompt(ctx: RequestContext, model: ServedModel) -> None:
         body = request.body
     else:
         own, prompt, body = await model.build(request)
-    watchers = await model.hooks.watchers(request, prompt, model)
-    ctx.generation = Generation(request, own, prompt, body, watchers, ctx.stops, ctx.emit)
+    watchers = await model.hooks.watchers(request, prompt, model) + conformance.watchers(request)
+    ctx.generation = Generation(request, own, prompt, body, watchers, ctx.stops, ctx.conformance.emit)
 
 
 async def generate(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
@@ -134,8 +155,16 @@ async def generate(ctx: RequestContext, lease: Lease, model: ServedModel) -> Non
         await generation.run(lease, ctx.endpoint)
     finally:
         ctx.count(generation)
-    if not forced_answer.ask(ctx, generation):
-        ctx.answer(forced_answer.whole_reply(ctx, generation.turn))
+    if ctx.outcome.done() or forced_answer.ask(ctx, generation):
+        return
+    turn = ctx.reasoning or generation.turn
+    try:
+        reply = await ctx.conformance.accept(turn.request, forced_answer.whole_reply(ctx, generation.turn))
+    except conformance.ViolationError as error:
+        ctx.fail(error)
+    else:
+        if reply:
+            ctx.answer(reply)
 
 
 async def settle(ctx: RequestContext, lease: Lease) -> None:

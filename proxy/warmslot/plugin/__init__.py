@@ -18,7 +18,7 @@ from warmslot.plugin.picture import Picture
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.remedy import Change, Remedy
 from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Watcher
-from warmslot.plugin.request import Prompt, Request
+from warmslot.plugin.request import Prompt, Request, Schema
 from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
 from warmslot.plugin.texts import rewrite_text
@@ -54,6 +54,7 @@ __all__ = [
     "RequestError",
     "Rights",
     "Route",
+    "Schema",
     "Settings",
     "SlotOption",
     "Stop",

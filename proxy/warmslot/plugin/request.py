@@ -10,7 +10,21 @@ from warmslot.plugin.caller import Caller
 from warmslot.plugin.messages import JSON, Message
 
 MAX_PLACES = 16
+MAX_NOT_ENFORCED = 256
 MAX_USER_CHARS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    """A JSON Schema as the client sent it. The body has a simpler one, which the server can compile."""
+
+    encoded: bytes
+
+    param: str
+    """Where it stood in the request."""
+
+    is_strict: bool = False
+    """Whether a reply that breaks it is an error. Otherwise the breach is reported."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -39,6 +53,12 @@ class Request:
 
     allowed_tools: list[str] | None = None
     """The only tools that may be called, from an object `tool_choice`. The prompt still shows them all."""
+
+    response_schemas: list[Schema] = field(default_factory=list)
+    """What the answer is checked against. A plugin that replaces or lifts the body's schema empties this."""
+
+    tool_schemas: dict[str, Schema] = field(default_factory=dict)
+    """What the arguments of a call are checked against, by the function's name."""
 
     raw_stops: tuple[str, ...] = ()
     """Stop strings for all that the model writes in a chat. Those in `body` apply to its answer alone."""
@@ -91,6 +111,12 @@ class Request:
         places = self.notes.setdefault("repaired", {}).setdefault(repair, [])
         if len(places) < MAX_PLACES and place[:100] not in places:
             places.append(place[:100])
+
+    def report_not_enforced(self, place: str) -> None:
+        """Tell the client, in `warmslot.not_enforced`, that the reply is not held to what stands there."""
+        places = self.notes.get("not_enforced", [])
+        if len(places) < MAX_NOT_ENFORCED and place not in places:
+            self.notes["not_enforced"] = [*places, place]  # A new list, as the choices of a request share the old.
 
 
 @dataclass(frozen=True)

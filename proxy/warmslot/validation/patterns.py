@@ -1,17 +1,37 @@
 """The regular expressions that llama-server can turn into a grammar.
 
-Others crash it, or make it drop the whole grammar without a word.
+Others crash it, or make it drop the whole grammar without a word. It also applies a pattern to a string as
+JSON spells it, where a bare quote or backslash would break the reply.
 """
 
 import re
+import sys
+from typing import NamedTuple, TypeAlias
 
 MAX_REPEAT = 1000
 MAX_LENGTH = 2000
 MAX_DEPTH = 16
+BACKSLASH = r"[\x5c]"
 
-_SHORTHANDS = {"d": "0-9", "w": "A-Za-z0-9_", "s": " "}
+_Ranges: TypeAlias = list[tuple[int, int]]
+"""Of code points, with both ends included."""
+
+_SHORTHANDS: dict[str, _Ranges] = {
+    "d": [(0x30, 0x39)],
+    "w": [(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)],
+    "s": [(0x09, 0x0D), (0x20, 0x20)],
+}
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+_JSON_ESCAPES = {'"': r"\x22", "\\": r"\x5c", "\n": "n", "\r": "r", "\t": "t"}
+_NEVER_BARE: _Ranges = [(0x00, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
+
+_CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\.|[^\]\\]"
+_MEMBER = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?")
 _CLASS = re.compile(r"\[(\^?)((?:\\.|[^\]\\])+)\]")
-_LITERAL = re.compile(r'[^\\^$\[\]()|{}*+?"\x00-\x1f]|\\[.\[\]()|{}*+?]')
+_LITERAL = re.compile(r'[^\\^$\[\]()|{}*+?".\x00-\x1f]|\\[.\[\]()|{}*+?]')
+_ESCAPED = re.compile(r'\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\.|"')
+_TRANSLATED = re.compile(r"\[\\x5c\]\[(?:\\x22|\\x5c|[nrt])+\](?=\))")
+"""A JSON escape as we write one. A worker gets what its router has translated."""
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]{1,4})(,([0-9]{0,4}))?\})\??")
 
 
@@ -19,66 +39,144 @@ class _UnsupportedError(Exception):
     pass
 
 
+class _Piece(NamedTuple):
+    text: str
+    can_be_empty: bool = False
+    repeats: int = 1
+    """The most that any part of it is repeated."""
+
+
 def translate(pattern: str) -> str | None:
-    """The same pattern in the server's dialect, or None if it has none."""
-    if not (pattern.startswith("^") and pattern.endswith("$")) or len(pattern) > MAX_LENGTH:
+    """The same pattern in the server's dialect, or None if it has none.
+
+    One that may match anywhere has none: a model that did not think of it could never close its string.
+    """
+    if not pattern.startswith("^") or len(pattern) > MAX_LENGTH:
         return None
-    reader = _Reader(pattern[1:-1])
+    reader = _Reader(pattern[1:])
     try:
-        text, _, _ = reader.sequence(0)
+        text = reader.sequence(0).text
     except _UnsupportedError:
         return None
-    return f"^{text}$" if text and not reader.rest else None
+    if not text or reader.rest not in ("", "$"):
+        return None
+    if not reader.rest:
+        text = text.removesuffix(f"{_any_of(_line())}*") + f"{_any_of(_complement([]))}*"
+    return f"^{text}$"
 
 
 class _Reader:
-    """Each method returns a translation, whether it can match nothing, and how often it repeats at most."""
-
     def __init__(self, pattern: str) -> None:
         self.rest = pattern
 
-    def sequence(self, depth: int) -> tuple[str, bool, int]:
-        items = []
-        while self.rest and self.rest[0] not in "|)":
-            items.append(self._repeated(*self._atom(depth)))
-        return "".join(i[0] for i in items), all(i[1] for i in items), max((i[2] for i in items), default=1)
+    def sequence(self, depth: int) -> _Piece:
+        pieces = []
+        while self.rest and self.rest[0] not in "|)$":
+            pieces.append(self._repeated(self._atom(depth)))
+        text = "".join(piece.text for piece in pieces)
+        repeats = max((piece.repeats for piece in pieces), default=1)
+        return _Piece(text, all(piece.can_be_empty for piece in pieces), repeats)
 
     def _take(self, pattern: re.Pattern[str] | str) -> re.Match[str] | None:
         if match := re.match(pattern, self.rest):
             self.rest = self.rest[match.end() :]
         return match
 
-    def _atom(self, depth: int) -> tuple[str, bool, int]:
-        if depth < MAX_DEPTH and self._take(r"\((?:\?:)?"):
-            options = [self.sequence(depth + 1)]
-            while self._take(r"\|"):
-                options.append(self.sequence(depth + 1))
-            if self._take(r"\)") and all(text for text, _, _ in options):
-                text = "|".join(option[0] for option in options)
-                return f"({text})", any(option[1] for option in options), max(option[2] for option in options)
-        elif match := self._take(_CLASS):
-            members = re.sub(r"\\(.)", _in_class, match[2])
-            return f"[{match[1]}{members}]", False, 1
-        elif match := self._take(r"\\([dws/^$-])"):
-            return f"[{_in_class(match)}]", False, 1
-        elif match := self._take(_LITERAL):
-            return match[0], False, 1
+    def _atom(self, depth: int) -> _Piece:
+        if depth < MAX_DEPTH and self._take(r"\((?:\?:|\?P?<\w+>)?"):
+            return self._group(depth + 1)
+        if match := self._take(_LITERAL) or self._take(_TRANSLATED):
+            return _Piece(match[0])
+        if match := self._take(_CLASS):
+            members = _members(match[2])
+            return _Piece(_any_of(_complement(members) if match[1] else members))
+        if match := self._take(_ESCAPED):
+            return _Piece(_any_of(_members(match[0])))
+        if self._take(r"\."):
+            return _Piece(_any_of(_line()))
         raise _UnsupportedError
 
-    def _repeated(self, text: str, can_be_empty: bool, repeats: int) -> tuple[str, bool, int]:
-        if not (match := self._take(_QUANTIFIER)):
-            return text, can_be_empty, repeats
-        sign, least, _, most = match.groups()
-        repeats *= max(int(most or least or 1), 1)
-        if can_be_empty or repeats > MAX_REPEAT or (most and int(most) < max(int(least), 1)) or match[0] == "{0}":
+    def _group(self, depth: int) -> _Piece:
+        options = [self.sequence(depth)]
+        while self._take(r"\|"):
+            options.append(self.sequence(depth))
+        if not (self._take(r"\)") and all(option.text for option in options)):
             raise _UnsupportedError
-        return text + (sign or match[0].removesuffix("?")), sign in ("*", "?") or least == "0", repeats
+        text = "|".join(option.text for option in options)
+        repeats = max(option.repeats for option in options)
+        return _Piece(f"({text})", any(option.can_be_empty for option in options), repeats)
+
+    def _repeated(self, piece: _Piece) -> _Piece:
+        if not (match := self._take(_QUANTIFIER)):
+            return piece
+        sign, least, _, most = match.groups()
+        repeats = piece.repeats * max(int(most or least or 1), 1)
+        is_backwards = most and int(most) < max(int(least), 1)
+        if piece.can_be_empty or repeats > MAX_REPEAT or is_backwards or match[0] == "{0}":
+            raise _UnsupportedError
+        return _Piece(piece.text + (sign or match[0].removesuffix("?")), sign in ("*", "?") or least == "0", repeats)
 
 
-def _in_class(escape: re.Match[str]) -> str:
-    character = escape[1]
-    if character in _SHORTHANDS:
-        return _SHORTHANDS[character]
-    if character.isalnum() or not character.isascii() or character in '"\\':
+def _line() -> _Ranges:
+    return _complement(_members(r"\n\r"))
+
+
+def _members(text: str) -> _Ranges:
+    ranges: _Ranges = []
+    for first, last in _MEMBER.findall(text):
+        shorthand = _SHORTHANDS.get(first[1:].lower())
+        if shorthand and last:
+            ranges += shorthand if first.islower() else _complement(shorthand)
+            ranges += _members("-") + _members(last)
+        elif shorthand:
+            ranges += shorthand if first.islower() else _complement(shorthand)
+        else:
+            ranges.append((_code(first), _code(last or first)))
+    if any(first > last for first, last in ranges):
         raise _UnsupportedError
-    return f"\\x{ord(character):02x}"
+    return ranges
+
+
+def _code(character: str) -> int:
+    if len(character) > 2:
+        code = int(character[2:], 16)
+    elif len(character) == 2 and character[1].isalnum():
+        code = ord(_CONTROLS.get(character[1], "\ud800"))
+    else:
+        code = ord(character[-1])
+    if 0xD800 <= code <= 0xDFFF:  # An unknown escape, or half a character.
+        raise _UnsupportedError
+    return code
+
+
+def _complement(ranges: _Ranges) -> _Ranges:
+    gaps = []
+    start = 0
+    for first, last in sorted(ranges):
+        if first > start:
+            gaps.append((start, first - 1))
+        start = max(start, last + 1)
+    return [*gaps, (start, sys.maxunicode)] if start <= sys.maxunicode else gaps
+
+
+def _any_of(ranges: _Ranges) -> str:
+    """One of these characters, as it stands in a JSON string."""
+    bare = _complement(_complement(ranges) + _NEVER_BARE)
+    options = []
+    if bare and bare[-1][1] == sys.maxunicode:
+        options.append(f"[^{_spelled(_complement(bare))}]")
+    elif bare:
+        options.append(f"[{_spelled(bare)}]")
+    escapes = [escape for one, escape in _JSON_ESCAPES.items() if any(a <= ord(one) <= b for a, b in ranges)]
+    if escapes:
+        options.append(f"{BACKSLASH}[{''.join(escapes)}]")
+    if not options:
+        raise _UnsupportedError
+    return f"({'|'.join(options)})" if escapes else options[0]
+
+
+def _spelled(ranges: _Ranges) -> str:
+    def spell(code: int) -> str:
+        return f"\\x{code:02x}" if code < 0x20 or chr(code) in '"\\[]^-\x7f' else chr(code)
+
+    return "".join(spell(first) if first == last else f"{spell(first)}-{spell(last)}" for first, last in ranges)

@@ -3,23 +3,15 @@
 from warmslot.plugin import JSON, Request
 from warmslot.validation.fields import invalid
 from warmslot.validation.grammar_cost import affordable
-from warmslot.validation.schemas import compilable
+from warmslot.validation.reply_schemas import take_response_schemas, take_tool_schemas
 
 
 def check_sampling(body: JSON, origin: Request) -> None:
     form = body.get("response_format", {})
     tools = body.get("tools", []) if origin.kind == "chat" else []
-    holders = [
-        (body, "json_schema", "json_schema"),
-        (form, "schema", "response_format.schema"),
-        (form.get("json_schema") or {}, "schema", "response_format.json_schema.schema"),
-        *((tool["function"], "parameters", f"tools[{index}].function.parameters") for index, tool in enumerate(tools)),
-    ]
-    for holder, key, param in holders:
-        if holder.get(key) is not None:
-            holder[key], relaxed = compilable(holder[key], param, is_tool=key == "parameters")
-            if relaxed:
-                origin.notes.setdefault("not_enforced", []).extend(relaxed)
+    if tools:
+        take_tool_schemas(origin)
+    take_response_schemas(origin)
 
     must_end = "json_schema" in body or form.get("type", "text") != "text"
     must_end = must_end or (bool(tools) and body.get("tool_choice") != "none")

@@ -1,87 +1,92 @@
-"""Making JSON schemas safe for llama-server's grammar compiler.
+"""Making JSON schemas safe for llama-server's grammar compiler, and getting the most out of it.
 
 All tools compile into one grammar, so one keyword that it can't take would fail, or unconstrain, them all.
 """
 
 import functools
+import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 import orjson
 
 from warmslot.errors import RequestError
-from warmslot.plugin import JSON
+from warmslot.plugin import JSON, Schema
 from warmslot.validation import patterns
+from warmslot.validation.composition import CHOICES, resolve, simplify, walk
 from warmslot.validation.fields import invalid
 
 MAX_CACHED_BYTES = 256 * 1024
 MAX_EXACT_NUMBER = 2**53
+MAX_MULTIPLES = 128
 
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _COUNTS = (("minItems", "maxItems"), ("minLength", "maxLength"))
 _BOUNDS = (*_COUNTS, ("minimum", "maximum"))
 _RANGES = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_CHOICES = ("anyOf", "oneOf", "allOf")
-_NAMED = ("properties", "$defs", "definitions")
 
 
-def compilable(schema: JSON, param: str, *, is_tool: bool = False) -> tuple[JSON, list[str]]:
-    """The schema less what can't be enforced, which is described instead, and where each such keyword stood.
+def compilable(schema: Schema, *, is_tool: bool = False) -> tuple[JSON | None, list[str]]:
+    """The schema for the server, or None if it can have the client's. Then the places of what was taken out.
 
-    A tool's schema is seldom the user's to mend, so a malformed keyword of one is treated the same way.
+    A keyword that is taken out is described instead. A tool's schema is seldom the user's to mend, so unless it
+    is strict, a malformed keyword of one is treated the same way.
     """
-    encoded = orjson.dumps(schema)
-    changed, relaxed = (_cached if len(encoded) <= MAX_CACHED_BYTES else _compilable)(encoded, param, is_tool)
-    return orjson.loads(changed) if changed else schema, relaxed
+    convert = _cached if len(schema.encoded) <= MAX_CACHED_BYTES else _compilable
+    changed, relaxed = convert(schema, is_tool)
+    return orjson.loads(changed) if changed else None, relaxed
 
 
-def _compilable(encoded: bytes, param: str, is_tool: bool) -> tuple[bytes | None, list[str]]:
-    root = orjson.loads(encoded)
+def _compilable(given: Schema, is_tool: bool) -> tuple[bytes | None, list[str]]:
+    root = orjson.loads(given.encoded)
+    is_lenient = is_tool and not given.is_strict
     relaxed = []
     proven: set[int] = set()
-    for place, schema in _walk(root, param):
+    for place, schema in walk(root, given.param):
         for keyword, error in _malformed(schema, root, place, proven):
-            if not is_tool:
+            if not is_lenient:
                 raise error
-            relaxed.append(_describe(schema, keyword, place))
+            relaxed.append(take_out(schema, keyword, place))
         _refuse_contradictions(schema, place)
-        relaxed += [_describe(schema, keyword, place) for keyword in _unenforceable(schema)]
-    changed = orjson.dumps(root)
-    return changed if changed != encoded else None, relaxed
+        if not is_lenient:
+            _refuse_unknown_types(schema, place)
+        relaxed += [take_out(schema, keyword, place) for keyword in _unenforceable(schema)]
+        _drop_impossible(schema)
+    try:
+        simplify(root, is_tool=is_tool)
+        for _, schema in walk(root):
+            _spell_out_required(schema)
+            # A tool's schema is also its text in the prompt, which a long list would only clutter.
+            if not is_lenient:
+                _list_multiples(schema)
+        changed = orjson.dumps(root)
+    except (orjson.JSONEncodeError, RecursionError):
+        raise invalid(given.param, "is nested too deeply once its parts are joined") from None
+    return changed if changed != given.encoded else None, relaxed
 
 
 # An agent sends the same tools on every turn.
 _cached = functools.lru_cache(maxsize=256)(_compilable)
 
 
-def _walk(schema: JSON, place: str) -> Iterator[tuple[str, JSON]]:
-    yield place, schema
-    holders: list[tuple[Any, Any, str]] = []
-    for keyword, value in schema.items():
-        if keyword in _NAMED and isinstance(value, dict):
-            holders += [(value, name, f"{place}.{keyword}.{name[:64]}") for name in value]
-        elif keyword in (*_CHOICES, "items", "prefixItems") and isinstance(value, list):
-            holders += [(value, index, f"{place}.{keyword}[{index}]") for index in range(len(value))]
-        elif keyword == "items" or (keyword == "additionalProperties" and isinstance(value, dict)):
-            holders.append((schema, keyword, f"{place}.{keyword}"))
-    for holder, key, name in holders:
-        if holder[key] is True:
-            holder[key] = {}
-        if isinstance(holder[key], dict):
-            yield from _walk(holder[key], name)
-
-
-def _describe(schema: JSON, keyword: str, place: str) -> str:
-    hint = f"({keyword}: {schema.pop(keyword)})"
-    schema["description"] = f"{schema.get('description') or ''} {hint}".lstrip()
+def take_out(schema: JSON, keyword: str, place: str) -> str:
+    _describe(schema, keyword)
+    del schema[keyword]
     return f"{place}.{keyword}"
+
+
+def _describe(schema: JSON, keyword: str) -> None:
+    schema["description"] = f"{schema.get('description') or ''} ({keyword}: {schema[keyword]})".lstrip()
 
 
 def _malformed(schema: JSON, root: JSON, place: str, proven: set[int]) -> Iterator[tuple[str, RequestError]]:
     for keyword in (keyword for pair in _BOUNDS for keyword in pair):
-        value, is_count = schema.get(keyword, 0), keyword not in _RANGES
-        if type(value) not in (int, float) or (value < 0 and is_count):
+        value = schema.get(keyword, 0)
+        is_count = keyword not in _RANGES
+        if not _is_number(value) or (value < 0 and is_count):
             yield keyword, invalid(f"{place}.{keyword}", "must be a number" + ", 0 or more" * is_count)
-    for keyword in (*_CHOICES, "enum"):
+    for keyword in (*CHOICES, "enum"):
         if schema.get(keyword) == []:
             yield keyword, invalid(f"{place}.{keyword}", "is empty, so nothing could match")
     if "$ref" in schema:
@@ -97,40 +102,89 @@ def _refuse_contradictions(schema: JSON, place: str) -> None:
             raise invalid(f"{place}.{least}", f"is above `{most}`, so nothing could match")
 
 
-def _refuse_endless(schema: JSON, root: JSON, place: str, proven: set[int], session: tuple[int, ...]) -> None:
+def _refuse_unknown_types(schema: JSON, place: str) -> None:
+    """The server would too, but beside tools it is not shown the schema."""
+    kinds = schema.get("type", [])
+    for kind in kinds if isinstance(kinds, list) else [kinds]:
+        if kind not in _TYPES:
+            raise invalid(f"{place}.type", f"has an unrecognized type. The types are {', '.join(_TYPES)}")
+
+
+def _refuse_endless(schema: JSON, root: JSON, place: str, proven: set[int], trail: tuple[int, ...]) -> None:
     """A schema may hold itself inside an object or an array, but may not simply be itself."""
     if id(schema) in proven:
         return
-    if id(schema) in session or len(session) > patterns.MAX_DEPTH * 4:
+    if id(schema) in trail or len(trail) > patterns.MAX_DEPTH * 4:
         raise invalid(place, "refers to itself through `$ref`, with nothing in between")
-    options = [option for keyword in _CHOICES if isinstance(schema.get(keyword), list) for option in schema[keyword]]
+    options = [option for keyword in CHOICES if isinstance(schema.get(keyword), list) for option in schema[keyword]]
     if "$ref" in schema:
-        options.append(_resolve(schema["$ref"], root, place))
+        target = resolve(schema["$ref"], root)
+        if not isinstance(target, dict | bool):
+            raise invalid(f"{place}.$ref", "must point into this schema, as in #/$defs/name")
+        options.append(target)
     for option in options:
         if isinstance(option, dict):
-            _refuse_endless(option, root, place, proven, (*session, id(schema)))
+            _refuse_endless(option, root, place, proven, (*trail, id(schema)))
     proven.add(id(schema))
-
-
-def _resolve(reference: Any, root: JSON, place: str) -> Any:
-    target: Any = root
-    try:
-        start, *steps = reference.split("/")
-        if start != "#":
-            raise KeyError
-        for step in steps:
-            target = target[int(step) if isinstance(target, list) else step]
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise invalid(f"{place}.$ref", "must point into this schema, as in #/$defs/name") from None
-    return target
 
 
 def _unenforceable(schema: JSON) -> list[str]:
     keywords = [keyword for pair in _COUNTS for keyword in pair if schema.get(keyword, 0) > patterns.MAX_REPEAT]
-    keywords += [k for k in _RANGES if isinstance(schema.get(k), int | float) and abs(schema[k]) > MAX_EXACT_NUMBER]
-    if "pattern" in schema:
-        if translated := isinstance(schema["pattern"], str) and patterns.translate(schema["pattern"]):
-            schema["pattern"] = translated
-        else:
-            keywords.append("pattern")
+    keywords += [key for key in _RANGES if _is_number(schema.get(key)) and abs(schema[key]) > MAX_EXACT_NUMBER]
+    if "pattern" not in schema:
+        return keywords
+    translated = patterns.translate(schema["pattern"]) if isinstance(schema["pattern"], str) else None
+    if not translated:
+        return [*keywords, "pattern"]
+    if patterns.BACKSLASH in translated and translated != schema["pattern"]:
+        _describe(schema, "pattern")  # A translation that spells out JSON's escapes is no longer fit to read.
+    schema["pattern"] = translated
     return keywords
+
+
+def _drop_impossible(schema: JSON) -> None:
+    """The compiler refuses the schema `false`, and reads `{"not": {}}` as any value."""
+    nothing: tuple[object, ...] = (False, {"not": {}})
+    if isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = {name: member for name, member in properties.items() if member not in nothing}
+    if isinstance(choices := schema.get("anyOf"), list):
+        schema["anyOf"] = [choice for choice in choices if choice not in nothing] or choices
+    if schema.get("items") is False:
+        del schema["items"]
+        if "prefixItems" not in schema:
+            schema |= {"items": {}, "maxItems": 0}
+    elif "items" in schema and isinstance(schema.get("prefixItems"), list):
+        # It would hold the first items to `items` too.
+        schema["items"] = {"anyOf": [*schema.pop("prefixItems"), schema["items"]]}
+
+
+def _spell_out_required(schema: JSON) -> None:
+    """The compiler requires only names that are in `properties`. Zod's records have none there."""
+    match schema:
+        case {"required": list(names), "additionalProperties": dict(value)} if "properties" not in schema:
+            if len(names) * len(orjson.dumps(value)) <= MAX_CACHED_BYTES // 64 and "required" not in value:
+                schema["properties"] = dict.fromkeys(map(str, names), value)
+                if schema.get("propertyNames") in ({"enum": names}, {"type": "string", "enum": names}):
+                    schema["additionalProperties"] = False
+
+
+def _list_multiples(schema: JSON) -> None:
+    """A grammar can't divide, but it can list the few multiples in a range."""
+    step = schema.get("multipleOf")
+    least = schema.get("minimum", schema.get("exclusiveMinimum"))
+    most = schema.get("maximum", schema.get("exclusiveMaximum"))
+    kind = schema.get("type")
+    if "enum" in schema or kind not in ("integer", "number") or not all(map(_is_number, (step, least, most))):
+        return
+    step, least, most = (Fraction(str(number)) for number in (step, least, most))
+    if step <= 0 or (most - least) / step > MAX_MULTIPLES:
+        return
+    multiples = [step * factor for factor in range(math.ceil(least / step), math.floor(most / step) + 1)]
+    values = [int(one) if one.denominator == 1 else float(one) for one in multiples]
+    excluded = [schema[key] for key in ("exclusiveMinimum", "exclusiveMaximum") if _is_number(schema.get(key))]
+    if values := [one for one in values if one not in excluded and (kind == "number" or isinstance(one, int))]:
+        schema["enum"] = values
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)

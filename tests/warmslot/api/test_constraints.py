@@ -1,9 +1,12 @@
+import json
 import re
 
+import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warmslot.plugin import RequestError, Schema
 from warmslot.validation.grammar import Grammar
 from warmslot.validation.patterns import translate
 from warmslot.validation.schemas import compilable
@@ -61,32 +64,80 @@ def test_a_grammar_that_the_server_would_drop_is_refused(text, cause):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["[A-Z]+", "^*a$", "^(?=a)a$", "^(a*)*$", "^a{3000}$", "^(a{50}){50}$", "^a{3,2}$", "^a|b$", r"^\S$", "^a)$"],
+    [
+        "[A-Z]+",
+        "^*a$",
+        "^(?=a)a$",
+        "^(a*)*$",
+        "^a{3000}$",
+        "^(a{50}){50}$",
+        "^a{3,2}$",
+        "^a|b$",
+        r"^\b$",
+        r"^[z-a]$",
+        "^a)$",
+    ],
 )
 def test_a_pattern_beyond_the_server_has_no_translation(pattern):
     assert translate(pattern) is None
 
 
+PIECES = [*'a1-()|*+?."$', r"\d", r"\w", r"\s", r"\S", r"\-", r"\.", r"\\", "(?:", "{1,2}"]
+PIECES += [r"[a\-]", r"[^\d]", "[ -~]", r"[\w.-]", r"[\x22]"]
+
+
 @given(
-    st.lists(
-        st.sampled_from([*"a1-()|*+?.", r"\d", r"\w", r"\-", r"\.", r"[a\-]", r"[^\d]", "(?:", "{1,2}"]), max_size=6
-    ),
-    st.lists(st.text("a1-._", max_size=4), max_size=20),
+    st.lists(st.sampled_from(PIECES), max_size=5),
+    st.sampled_from(["", "$"]),
+    st.lists(st.text('a1-._ "\\\n', max_size=3), max_size=30),
 )
-def test_a_translation_matches_the_same_texts(pieces, texts):
-    pattern = f"^{''.join(pieces)}$"
+def test_a_translation_matches_the_same_texts_as_json_spells_them(pieces, end, texts):
+    pattern = f"^{''.join(pieces)}{end}"
     translated = translate(pattern)
     for text in texts if translated else ():
-        assert bool(re.match(translated, text)) == bool(re.match(pattern, text))
+        is_match = re.match(pattern.replace("$", r"\Z"), text)
+        assert bool(re.fullmatch(translated, json.dumps(text)[1:-1])) == bool(is_match)
+        assert not re.fullmatch(translated, f'{text}"'.replace("\\", ""))
+        assert translate(translated) == translated
+
+
+def for_server(schema, **options):
+    return compilable(Schema(orjson.dumps(schema), "p"), **options)
 
 
 def test_what_cannot_be_enforced_is_described_and_reported():
     schema = {"properties": {"code": {"pattern": "[A-Z]+", "description": "A code."}, "n": {"pattern": r"^\d$"}}}
-    relaxed, where = compilable(schema, "p")
+    relaxed, where = for_server(schema)
     assert relaxed["properties"] == {"code": {"description": "A code. (pattern: [A-Z]+)"}, "n": {"pattern": "^[0-9]$"}}
     assert where == ["p.properties.code.pattern"]
 
 
 def test_a_sound_schema_is_left_as_it_is():
-    tree = {"type": "object", "properties": {"pattern": {"type": "array", "items": {"$ref": "#"}, "maxItems": 3}}}
-    assert compilable(tree, "p") == (tree, [])
+    node = {"type": "object", "properties": {"pattern": {"type": "array", "items": {"$ref": "#/$defs/a"}}}}
+    assert for_server({"$defs": {"a": node}} | node) == (None, [])
+
+
+def test_definitions_that_double_at_each_step_are_merged_within_a_bound():
+    def twice(name):
+        return {"allOf": [{"$ref": f"#/$defs/{name}"}, {"required": []}]}
+
+    levels = {str(n): {"properties": {"a": twice(n + 1), "b": twice(n + 1)}} for n in range(40)}
+    merged, _ = for_server({"$defs": levels | {"40": {}}, "$ref": "#/$defs/0"})
+    assert len(orjson.dumps(merged)) < 2**20
+
+
+KEYWORDS = ["$ref", "allOf", "anyOf", "oneOf", "properties", "$defs", "required", "enum", "type", "items"]
+KEYWORDS += ["prefixItems", "additionalProperties", "multipleOf", "minimum", "maximum", "pattern", "a"]
+LEAVES = st.sampled_from(["#", "#/$defs/a", "#/allOf/0", "#/items", "a", "integer", "^.$", 0, 2.5, True, False, None])
+ANYTHING = st.recursive(
+    LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=3)
+)
+
+
+@given(st.dictionaries(st.sampled_from(KEYWORDS), ANYTHING, max_size=4), st.booleans())
+def test_any_schema_is_converted_or_refused_with_its_place(schema, is_tool):
+    try:
+        _, places = for_server(schema, is_tool=is_tool)
+    except RequestError as error:
+        places = [error.param]
+    assert all(place.startswith("p") for place in places)

@@ -17,9 +17,10 @@ def set_thinking(body: JSON, *, enabled: bool) -> None:
         body["chat_template_kwargs"] = {"enable_thinking": enabled, **variables}
 
 
-def function_tool(name: str, description: str, parameters: JSON | None) -> JSON:
+def function_tool(name: str, description: str, parameters: JSON | None, *, strict: bool = False) -> JSON:
     parameters = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function | {"strict": True} if strict else function}
 
 
 def function_call(identity: str, name: str, arguments: str) -> JSON:

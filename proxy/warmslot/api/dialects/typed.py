@@ -10,6 +10,9 @@ from warmslot.plugin import JSON, Typed
 class SchemaFormat(Typed):
     type: Literal["json_schema"] = "json_schema"
     definition: JSON = Field(alias="schema")
+    description: str = ""
+    strict: bool = False
 
     def for_chat(self) -> JSON:
-        return {"type": "json_schema", "json_schema": {"schema": self.definition}}
+        labels = self.model_dump(include={"description", "strict"}, exclude_defaults=True)
+        return {"type": "json_schema", "json_schema": labels | {"schema": self.definition}}

@@ -19,6 +19,7 @@ def translate_options(request: api.MessagesRequest, origin: Request) -> JSON:
     if request.output_config.effort:
         body["reasoning_effort"] = request.output_config.effort
     if form := request.output_config.format or request.output_format:
+        form.strict = True  # This API has no other kind.
         body["response_format"] = form.for_chat()
     match body.get("metadata"):
         case {"user_id": str(user)}:
@@ -31,7 +32,8 @@ def translate_options(request: api.MessagesRequest, origin: Request) -> JSON:
 def _translate_tools(request: api.MessagesRequest, body: JSON, origin: Request) -> None:
     for tool in request.tools:
         if isinstance(tool, api.Tool):
-            body.setdefault("tools", []).append(function_tool(tool.name, tool.description, tool.input_schema))
+            function = function_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict)
+            body.setdefault("tools", []).append(function)
         else:
             report_ignored(origin, f"tool {tool.type}")
     choice = request.tool_choice

@@ -119,6 +119,7 @@ class Tool(Typed):
     name: str
     description: str = ""
     input_schema: JSON | None = None
+    strict: bool = False
 
 
 class ToolMode(Typed):

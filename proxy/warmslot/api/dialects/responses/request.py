@@ -57,6 +57,7 @@ class Function(Named):
     type: Literal["function"]
     description: str = ""
     parameters: JSON | None = None
+    strict: bool = False
 
 
 class TextGrammar(Typed):

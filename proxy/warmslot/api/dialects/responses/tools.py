@@ -72,4 +72,4 @@ class Toolbox:
             parameters = custom_parameters(given.format.definition, self._origin, f"{param}.format")
             self.functions.append(function_tool(flat, description, parameters))
         else:
-            self.functions.append(function_tool(flat, description, given.parameters))
+            self.functions.append(function_tool(flat, description, given.parameters, strict=given.strict))
