@@ -16,6 +16,8 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # name -> {file name: bytes}
         self.refusals = {}  # name -> (status, error code)
+        self.flips = 0  # This many of the next downloads have a flipped bit.
+        self.lists_digests = False
         self.requests = []
         self.downloads = []
         self.stall = None  # A file that stops half way, until `resume` is set.
@@ -45,6 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_file(file, hub.repos[repo][file])
         else:
             siblings = [{"rfilename": name, "size": len(body)} for name, body in hub.repos[repo].items()]
+            for file in siblings if hub.lists_digests else []:
+                digest = hashlib.sha256(hub.repos[repo][file["rfilename"]]).hexdigest()
+                file["lfs"] = {"sha256": digest, "size": file["size"], "pointerSize": 130}
             body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
             self._begin(200, body, {"Content-Type": "application/json"})
             self.wfile.write(body)
@@ -58,6 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "HEAD":
             return
         hub.downloads.append(name)
+        if hub.flips:
+            hub.flips -= 1
+            body = body[:-1] + bytes([body[-1] ^ 1])
         half = len(body) // 2
         self.wfile.write(body[:half])
         if name == hub.stall:

@@ -1,3 +1,4 @@
+import pytest
 from typer.testing import CliRunner
 
 from tests.support.fake_hub import COMMIT
@@ -39,3 +40,17 @@ def test_what_llama_cpp_fetched_is_served_when_the_hub_is_away(hub, tmp_path):
     hub.refusals["org/a"] = (404, "RepoNotFound")
     write_tree(tmp_path / "hf/hub/models--org--a", {"refs/main": COMMIT.encode(), f"snapshots/{COMMIT}/a.gguf": stub()})
     assert f"{COMMIT}/a.gguf" in models("pull", "org/a")
+
+
+@pytest.mark.parametrize("lists_digests", [True, False], ids=["listed", "in the ETag"])
+def test_a_download_with_a_flipped_bit_is_never_kept(hub, tmp_path, lists_digests):
+    hub.repos["org/a"] = {"a.gguf": stub()}
+    hub.lists_digests, hub.flips = lists_digests, 3
+    refused = CliRunner().invoke(app, ["models", "pull", "org/a"])
+    assert (refused.exit_code, "SHA-256" in refused.output) == (1, True)
+    assert not [
+        path for path in (tmp_path / "hf/hub/models--org--a").rglob("*") if path.parent.name in ("blobs", COMMIT)
+    ]
+
+    models("pull", "org/a")
+    assert (hub.flips, next(tmp_path.glob("hf/**/a.gguf")).read_bytes()) == (0, stub())
