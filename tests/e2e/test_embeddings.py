@@ -37,6 +37,8 @@ def warmslot(tmp_path_factory, embedder, reranker):
     files["tiny-rank"] = encoders.write_bert(folder / "rank.gguf", pooling=None, context=64)
     models = {name: {"model": path, "args": "--threads 1"} for name, path in files.items()}
     models["long"]["truncate"] = True
+    models["unasked"] = dict(models["rank"])
+    models["rank"]["ignore_token_types"] = True
     with Warmslot(folder, models=models) as endpoint:
         yield endpoint
 
@@ -62,7 +64,12 @@ def test_scores_are_those_of_the_original_without_token_types(warmslot, reranker
     results = warmslot.ok("/v1/rerank", {"model": "rank", "query": QUERY, "documents": PASSAGES})["results"]
     expected = [reranker.score(QUERY, PASSAGES[result["index"]], token_types=False) for result in results]
     assert [result["relevance_score"] for result in results] == pytest.approx(expected, abs=0.02)
-    assert "token types" in warmslot.log
+
+
+def test_a_reranker_that_needs_token_types_is_refused_unless_allowed(warmslot):
+    status, answer = warmslot.call("/v1/rerank", {"model": "unasked", "query": QUERY, "documents": PASSAGES})
+    assert status == 503
+    assert all(word in answer["error"]["message"] for word in ("token types", "bge-reranker", "ignore_token_types"))
 
 
 def test_the_order_is_the_originals_for_passages_that_differ_clearly(warmslot, reranker):

@@ -33,7 +33,7 @@ def write(path, tokens, tensors, *, layers, heads, pooling):
     writer.add_tokenizer_model("bert")
     writer.add_token_list([one if one in _SPECIAL else f"\u2581{one}".removeprefix("\u2581##") for one in tokens])
     writer.add_token_types([gguf.TokenType.CONTROL if one in _SPECIAL else gguf.TokenType.NORMAL for one in tokens])
-    writer.add_token_type_count(2)
+    writer.add_token_type_count(len(tensors["token_types.weight"]))
     for role, token in _ROLES.items():
         getattr(writer, f"add_{role}_token_id")(tokens.index(token))
     # A pair is then [CLS] query [SEP] document [SEP].
@@ -51,7 +51,7 @@ def write(path, tokens, tensors, *, layers, heads, pooling):
 
 def _weights(vocabulary, context):
     random = np.random.default_rng(1)
-    tables = {"token_embd": vocabulary, "token_types": 2, "position_embd": context}
+    tables = {"token_embd": vocabulary, "token_types": 1, "position_embd": context}
     layers = {f"blk.0.{name}": WIDTH for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")}
     layers |= {"cls": WIDTH, "cls.output": 1}
     weights = {f"{name}.weight": random.normal(0, 0.2, (rows, WIDTH)) for name, rows in (tables | layers).items()}

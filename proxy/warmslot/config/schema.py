@@ -52,7 +52,7 @@ class KubernetesService(StrictModel):
     namespace: str | None = None
     """The Service's namespace. By default, this pod's own."""
     port: str | None = None
-    """The port's name or number. By default, the first."""
+    """The port's name or number. By default, the first; in a folder, the one that was found first."""
 
 
 _PLACES = ("model", "urls", "kubernetes")
@@ -77,6 +77,8 @@ class ModelConfig(StrictModel):
     """Tokens in a unified KV cache, which all slots draw on."""
     truncate: bool = False
     """Cut an input that is too long to embed or rerank, unless its request says otherwise."""
+    ignore_token_types: bool = False
+    """Load a reranker that needs token types, though its scores will differ from the original's."""
     replicas: Annotated[Count, Field(le=64)] = 1
     """How many llama-server processes run it."""
     shared_prompts: Annotated[list[ConfigPath], Flat] = Field(default_factory=list)
@@ -212,7 +214,7 @@ class Config(StrictModel):
     log_format: Literal["text", "json"] = "text"
     """`text`, or `json` for one object a line."""
     log_prompts: bool = False
-    """Quote the text around a miss, in the log and on the status page."""
+    """Let the log and the status page quote requests: around a miss, in notes, and in the messages of errors."""
     cache: CacheConfig = Field(default_factory=CacheConfig)
     limits: Limits = Field(default_factory=Limits)
     models: dict[str, ModelConfig] = Field(default_factory=dict)

@@ -11,6 +11,12 @@ from warmslot.llamacpp.metadata import read_header
 DEFAULT_INPUT_TOKENS = 2048
 """An input is evaluated in one micro-batch, whose buffers can grow with the square of its length."""
 
+MISRANKS = (
+    "this reranker needs token types, which tell it where the query ends, and llama-server does not pass them. Its "
+    "scores and their order would be wrong. Use a reranker that has none, such as bge-reranker-v2-m3 or "
+    "Qwen3-Reranker, or set `ignore_token_types: true` on this model to accept that."
+)
+
 _POOLING = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _UBATCH, _BATCH = ("-ub", "--ubatch-size"), ("-b", "--batch-size")
 
@@ -50,12 +56,9 @@ class Encoder:
             if not value_of(args, *names):
                 yield from (names[-1], tokens)
 
-    def advice(self, args: Sequence[str]) -> Iterator[str]:
-        if self.has_token_types and _pooling_in(args) == "rank":
-            yield (
-                "this reranker was trained with token types, which tell it where the document starts. llama-server "
-                "11669 and earlier leave them out, so its scores, and at times their order, differ from the original's."
-            )
+    def misranks(self, args: Sequence[str]) -> bool:
+        """llama-server gives every token the first type, so such a model can't tell where the document starts."""
+        return self.has_token_types and _pooling_in(args) == "rank"
 
 
 def outputs_of(encoder: Encoder | None, args: Sequence[str]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from warmslot.llamacpp import drafts, sizing
 from warmslot.llamacpp.advice import Machine, advice
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
+from warmslot.llamacpp.encoders import MISRANKS
 from warmslot.llamacpp.flags import UserFlags, number_of
 from warmslot.llamacpp.layout import Layout
 from warmslot.llamacpp.self_test import SHORT, SelfTest
@@ -149,7 +150,6 @@ class Launcher:
             if not self._launched_as:
                 lines, machine = list(first.log.lines), await Machine.inspect()
                 self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._line.uses_gpu))
-                self._advice += self.weights.encoder.advice(self._line.launch.args) if self.weights.encoder else ()
             if capabilities == Capabilities() or capabilities.build != first.build:
                 if self._line.has_ram_cache(capabilities):
                     first = await self._restart(first, Capabilities(), on_failure)
@@ -193,6 +193,8 @@ class Launcher:
         args, env = list(self._flags.passed), dict(self._config.env)
         if encoder := self.weights.encoder:
             args += encoder.flags(self._flags.passed, self._config.context)
+            if encoder.misranks(args) and not self._config.ignore_token_types:
+                raise SetupError(f"Model `{self._name}` did not start: {MISRANKS}")
         launch = Launch(model=self._name, args=args, env=env, template=self._find_template())
         try:
             await hooks.run("configure_launch", launch=launch)
