@@ -157,7 +157,8 @@ class Database:
             with database_file.attached(copy, source):
                 copy.execute(f"INSERT INTO entries SELECT * FROM old.entries WHERE NOT ({condition})", parameters)
             table = Table(copy, self._limit)
-            with self._lock:
+            # Freeing a large file's blocks takes long. While it is open, that waits until the lock is released.
+            with source.open("rb") if isinstance(source, Path) else contextlib.nullcontext(), self._lock:
                 self._table.connection.close()
                 if self.folder:
                     try:
