@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
+from warmslot import paths
 from warmslot.config.document import Document, read_text
 from warmslot.config.flag_keys import move_flags
 from warmslot.config.importing import is_llama_swap, is_presets
@@ -18,8 +21,9 @@ from warmslot.config.shared_prompts import read_shared_prompt
 from warmslot.config.values import flattened, parse_address
 from warmslot.errors import SetupError
 from warmslot.plugin_manager.discovery import ChosenPlugin, choose_plugins, choose_server_plugins
-from warmslot.provision import folders
+from warmslot.provision import folder_names, folders
 from warmslot.provision.folder_entries import add_entries
+from warmslot.provision.folder_names import FolderNames
 
 MAX_ROUNDS = 100
 SCAN_SECONDS = 1.0
@@ -41,6 +45,7 @@ class ResolvedConfig:
     """What the operator should be told."""
     unlisted: dict[str, str] = field(default_factory=dict)
     """More names that reach the models of `models_dir`."""
+    names: FolderNames | None = None
 
     @property
     def named_files(self) -> set[Path]:
@@ -60,6 +65,8 @@ class ConfigSource:
     model_name: str | None = None
     data: dict[str, Any] = field(default_factory=dict)
     """A configuration that is in no file. It names a folder's models as llama-server's router does."""
+    names: FolderNames | None = None
+    """Those in force, if this is a reload."""
 
     def load(self) -> ResolvedConfig:
         """With no file and no model, the result has no models."""
@@ -101,12 +108,18 @@ class ConfigSource:
         return document
 
     def _resolve(self, document: Document) -> ResolvedConfig:
-        data, scan, unlisted = document.data, folders.Scan(), {}
+        data = document.data
+        scan = folders.Scan()
+        unlisted = {}
+        names = self.names
         if isinstance(data, dict) and data.get("models_dir") and isinstance(data.get("models") or {}, dict):
-            own = document.validate(Config, {key: data.get(key) for key in ("models_dir", "folder_defaults")})
+            keys = ("models_dir", "folder_defaults", "state_dir", "cache")
+            own = document.validate(Config, {key: data.get(key) for key in keys})
             document.validate(ModelConfig, own.folder_defaults | {"model": ANY_MODEL}, ("folder_defaults",))
-            data, scan = data | {"models": dict(_models(data))}, folders.scan(own.models_dir)
-            unlisted = add_entries(data, scan, document.folder, as_router=bool(self.data))
+            data = data | {"models": dict(_models(data))}
+            scan = folders.scan(own.models_dir)
+            names = FolderNames(scan, self._names_record(own), self.names, as_router=bool(self.data))
+            unlisted = add_entries(data, names, document.folder)
         config = document.validate(Config, data) if data or self.path else Config.model_construct()
         if self.listen:
             try:
@@ -118,8 +131,15 @@ class ConfigSource:
             notes += [f"{folder} has no model yet. One that is put there is served." for folder in config.models_dir]
         plugins = choose_plugins(config, document), choose_server_plugins(config, document)
         return ResolvedConfig(
-            config, document.folder, *plugins, _shared_prompts(config, document), scan, notes, unlisted
+            config, document.folder, *plugins, _shared_prompts(config, document), scan, notes, unlisted, names
         )
+
+    def _names_record(self, config: Config) -> Path:
+        """A state folder has one user. The home is shared, so there each file or folder that is served has its own."""
+        if config.state_dir and config.cache.disk:
+            return config.state_dir / folder_names.FOLDER / "names.json"
+        served = (self.path or config.models_dir[0]).absolute()
+        return paths.home() / folder_names.FOLDER / f"{xxhash.xxh3_64_hexdigest(os.fsencode(served))}.json"
 
 
 async def follow_folders(in_force: Callable[[], ResolvedConfig], on_change: Callable[[], None]) -> None:

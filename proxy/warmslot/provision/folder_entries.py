@@ -8,16 +8,18 @@ import psutil
 
 from warmslot.config.values import flattened, words
 from warmslot.llamacpp.flags import ENCODER_FLAGS
-from warmslot.provision.folders import Found, Scan
+from warmslot.provision.folder_names import FolderNames
+from warmslot.provision.folders import Found
 
 MEMORY_SHARE = 0.75
 """With no limit, a client that tries each model of a folder in turn would fill the machine."""
 
 
-def add_entries(data: dict[str, Any], scan: Scan, folder: Path, *, as_router: bool) -> dict[str, str]:
+def add_entries(data: dict[str, Any], names: FolderNames, folder: Path) -> dict[str, str]:
     """An entry that says nothing of where it runs takes the file that has its name. Returns the unlisted names."""
-    models, named = data["models"], scan.by_name(as_router=as_router)
-    known = {name: found for found in reversed(scan.found) for name in _other_names(found)} | named
+    models = data["models"]
+    has_default = bool(models or data.get("default_model"))
+    known = names.found
     served: dict[Path, str] = {}
     for name, entry in models.items():
         if not isinstance(entry := entry or {}, dict):
@@ -27,20 +29,18 @@ def add_entries(data: dict[str, Any], scan: Scan, folder: Path, *, as_router: bo
         if model := (models[name] or {}).get("model"):
             served.setdefault((folder / Path(str(model)).expanduser()).absolute(), name)
     aliases = (flattened(entry.get("aliases") or []) for entry in models.values() if isinstance(entry, dict))
-    taken = {*models, *(str(alias) for names in aliases for alias in names)}
-    for name, found in named.items():
+    taken = {*models, *(str(alias) for listed in aliases for alias in listed)}
+    for name, found in sorted(names.listed.items(), key=lambda item: item[0].lower()):
         if found.model not in served:
             name = next(one for one in (name, *found.names) if one not in taken)
             is_default = name == data.get("default_model")
             models[name] = {"preload": is_default} | _entry(found, data.get("folder_defaults"), {})
             served[found.model] = name
+    if names.listed and not has_default:
+        data["default_model"] = next(iter(names.listed))
     if not (data.get("memory_budget") or data.get("max_loaded_models")):
         data["memory_budget"] = int(psutil.virtual_memory().total * MEMORY_SHARE)
     return {name: served[found.model] for name, found in known.items() if found.model in served}
-
-
-def _other_names(found: Found) -> tuple[str, ...]:
-    return (found.router_name, *found.names[:2], found.model.name)
 
 
 def _entry(found: Found, defaults: dict[str, Any] | None, own: dict[str, Any]) -> dict[str, Any]:

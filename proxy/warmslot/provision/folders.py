@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,18 +38,6 @@ class Found:
 class Scan:
     found: list[Found] = field(default_factory=list)
     skipped: dict[Path, str] = field(default_factory=dict)
-
-    def by_name(self, *, as_router: bool = False) -> dict[str, Found]:
-        """Each model under the first of its names that no other has."""
-        named: dict[str, Found] = {}
-        rest = {found: (found.router_name,) * as_router + found.names for found in self.found}
-        for level in range(4):
-            counts = Counter(names[level] for names in rest.values())
-            named |= {
-                name: one for one, names in rest.items() if counts[name := names[level]] == 1 and name not in named
-            }
-            rest = {found: names for found, names in rest.items() if named.get(names[level]) is not found}
-        return dict(sorted(named.items(), key=lambda item: item[0].lower()))
 
 
 def scan(roots: Sequence[Path], patience: float = 0.2) -> Scan:

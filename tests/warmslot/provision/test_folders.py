@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.gguf_stubs import stub, write_tree
+from tests.support.in_process import eventually
 from warmslot.config_loader import ConfigSource
 
 
@@ -84,3 +85,45 @@ def test_defaults_and_entries_of_the_same_name(tmp_path):
 
 def test_the_command_line_names_a_folder(tmp_path):
     assert list(ConfigSource(model=str(write_tree(tmp_path, ["x/a.gguf"]))).load().config.models) == ["a"]
+
+
+def started(root):
+    """What each name reaches after a start, and the default."""
+    setup = served(root, "state_dir: .state")
+    setup.names.save()
+    files = {name: file for name, (file,) in files_of(setup, root).items()}
+    return files | {name: files[listed] for name, listed in setup.unlisted.items()}, files[setup.config.default_model]
+
+
+def test_a_name_and_the_default_keep_their_file(tmp_path):
+    write_tree(tmp_path, ["m/qwen.gguf", "zeta.gguf"])
+    before, default = started(tmp_path)
+    assert (before["qwen"], before["qwen.gguf"], default) == ("m/qwen.gguf",) * 3
+    for file in ("qwen.gguf", "a/qwen.gguf", "aardvark.gguf"):
+        write_tree(tmp_path, [file])
+        after, new_default = started(tmp_path)
+        assert (before.items() <= after.items(), new_default, file in after.values()) == (True, default, True)
+        before = after
+
+
+def test_a_name_waits_for_its_file_and_follows_it_when_it_moves(tmp_path):
+    write_tree(tmp_path, ["m/qwen.gguf"])
+    started(tmp_path)
+    write_tree(tmp_path, ["a/qwen.gguf"])
+    started(tmp_path)
+    (tmp_path / "m").rename(tmp_path / ".away")
+    assert "qwen" not in started(tmp_path)[0]
+    (tmp_path / ".away").rename(tmp_path / "z")
+    names, default = started(tmp_path)
+    assert (names["qwen"], default, names["a/qwen"]) == ("z/qwen.gguf", "z/qwen.gguf", "a/qwen.gguf")
+
+
+async def test_a_running_server_keeps_the_names_and_so_does_its_next_start(in_process, tmp_path):
+    folder = write_tree(tmp_path / "folder", ["m/qwen.gguf"])
+    proxy = await in_process.start(models={}, models_dir=folder)
+    write_tree(folder, ["qwen.gguf", "aardvark.gguf"])
+    await eventually(lambda: len(proxy.engine.deployments) == 3)
+    kept = str(folder / "m/qwen.gguf")
+    assert [proxy.engine.find(name).config.model for name in ("qwen", None)] == [kept, kept]
+    config = ConfigSource(tmp_path / "warmslot.yaml").load().config
+    assert (config.models["qwen"].model, config.default_model) == (kept, "qwen")
