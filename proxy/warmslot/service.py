@@ -21,6 +21,7 @@ from warmslot.engine.core import Engine
 from warmslot.engine.resources import open_resources
 from warmslot.errors import SetupError
 from warmslot.file_watch import Stamps, stamps_of, until_saved
+from warmslot.observability import logs
 from warmslot.observability.example import example_request
 from warmslot.provision import fetch_default_model
 from warmslot.tasks import in_daemon_thread
@@ -103,6 +104,7 @@ class Service:
             self._source = replace(self._source, model=str(files.model), model_name=name)
             self._setup = self._source.load()
         await self.engine.start(self._setup)
+        self._adopt(self._setup)
         gc.freeze()  # What is loaded now lives for ever, and need not be looked at in each collection.
         self.ready.set()
         log.info(
@@ -111,6 +113,14 @@ class Service:
             self.url,
             self._example(),
         )
+
+    def _adopt(self, setup: ResolvedConfig) -> None:
+        """The engine has put this configuration in force."""
+        self._setup = setup
+        self._source = replace(self._source, names=setup.names)
+        if setup.names:
+            setup.names.save()
+        logs.allow_quotes(setup.config.log_prompts)
 
     def _check_exposure(self) -> None:
         warn_about_exposure(self._setup.config, self._api.keys)
@@ -133,7 +143,7 @@ class Service:
                 trace = None if isinstance(error, SetupError) else error
                 log.error("The new configuration is ignored, and the old one stays in force: %s", error, exc_info=trace)
             else:
-                self._setup = setup
+                self._adopt(setup)
                 self._stamps = self._watched() | self._stamps
                 log.info("The new configuration is in force.")
                 self._check_exposure()

@@ -1,4 +1,4 @@
-"""A server's log, less every entry that could quote a prompt or a reply."""
+"""A server's log: all of it until the server gets requests, and from then on only what is known to quote none."""
 
 import contextlib
 import re
@@ -7,20 +7,15 @@ from pathlib import Path
 
 import orjson
 
+from warmslot.llamacpp.safe_lines import last_words, safe_part
+
 LINES = 500
 MAX_LINE = 400
 MAX_RAW_LINE = 16 * 1024
+LEFT_OUT = "(left out, as it may quote a request)"
 
-_PREFIX = re.compile(r"^[\d.]+ (?=[A-Z] )")
+_TIME = re.compile(r"^[\d.]+ (?=[A-Z] )")
 _TROUBLE = re.compile(r"^E |error|failed|couldn't|out of memory|GGML_ASSERT|what\(\)", re.IGNORECASE)
-_QUOTES = re.compile(
-    r"^D "  # Debug entries hold whole requests.
-    r"|\| (old|new): |\|[\d ]+$"  # Where two prompts part, as text and as token ids.
-    r"|Failed to parse input|unparsed \S+ output|got exception|Tool call mismatch"
-    r"|downloading image"
-)
-_QUOTES_GRAMMAR = "error parsing grammar"
-"""This entry has no prefix, and goes on to print the grammar."""
 
 
 class ServerLog:
@@ -35,38 +30,51 @@ class ServerLog:
         """A new process is about to write."""
         self.trouble: deque[str] = deque(maxlen=6)
         self.last_lines: deque[str] = deque(maxlen=3)
+        self.is_serving = False
+        """It must be set before the server gets its first request."""
         self._unfinished = b""
-        self._is_quoting = False
+        self._last_words: deque[str] = deque(maxlen=4)
 
     def feed(self, chunk: bytes) -> None:
-        *lines, rest = (self._unfinished + chunk).split(b"\n")
+        *whole, rest = (self._unfinished + chunk).split(b"\n")
         self._unfinished = rest[:MAX_RAW_LINE]
-        kept = [line[:MAX_LINE] for raw in lines for line in self._safe_lines(raw)]
-        self.lines += kept
-        self.last_lines += kept
-        self.trouble += (
-            line.removeprefix("E ") for line in kept if _TROUBLE.search(line) and not line.startswith(("I ", " "))
-        )
-        if self._copy and kept:
+        lines = [line[:MAX_LINE] for raw in whole for line in _lines_of(raw) if line and not line.startswith("D ")]
+        kept = list(filter(None, map(self._screened, lines))) if self.is_serving else lines
+        self._keep(kept)
+        for line in kept:
+            if _TROUBLE.search(line) and not line.startswith(("I ", " ")) and LEFT_OUT not in line:
+                self.trouble.append(line.removeprefix("E "))
+
+    def end(self) -> None:
+        """The process has closed its log."""
+        self.feed(b"\n")
+        self._keep(list(self._last_words))
+        self.trouble += (line.removeprefix("E ") for line in self._last_words)
+
+    def _screened(self, line: str) -> str | None:
+        safe = safe_part(line)
+        if words := last_words(line):
+            self._last_words.append(words)
+        elif safe and not line.startswith("E "):
+            self._last_words.clear()  # The server has gone on.
+        if not safe and line.startswith(("W ", "E ")):
+            return f"{line[0]} {LEFT_OUT}"
+        return safe
+
+    def _keep(self, lines: list[str]) -> None:
+        self.lines += lines
+        self.last_lines += lines
+        if self._copy and lines:
             with contextlib.suppress(OSError), self._copy.open("a", encoding="utf-8") as file:
-                print(*kept, sep="\n", file=file)
-
-    def _safe_lines(self, raw: bytes) -> list[str]:
-        """An entry starts with its time and level, and may go on over further lines."""
-        if raw.startswith(b'{"type":'):
-            entry = _from_json(raw)
-            return [] if _QUOTES.search(entry.partition("\n")[0]) else entry.splitlines()
-        line, starts_entry = _PREFIX.subn("", raw[:MAX_LINE].decode(errors="replace").rstrip())
-        if starts_entry or "GGML_ASSERT" in line:
-            self._is_quoting = bool(_QUOTES.search(line))
-        self._is_quoting |= _QUOTES_GRAMMAR in line
-        return [line] if line and not self._is_quoting else []
+                print(*lines, sep="\n", file=file)
 
 
-def _from_json(raw: bytes) -> str:
-    """An entry of `--log-jsonl`, in the plain form. Empty if it was too long to be read whole."""
+def _lines_of(raw: bytes) -> list[str]:
+    """Without their time. An entry of `--log-jsonl` gets the plain form, unless it was too long to be read whole."""
+    if not raw.startswith(b'{"type":'):
+        return [_TIME.sub("", raw[:MAX_LINE].decode(errors="replace").rstrip())]
     try:
         entry = orjson.loads(raw)
-        return f"{entry['level'][0].upper()} {entry['msg']}".rstrip()
+        return f"{entry['level'][0].upper()} {entry['msg']}".rstrip().splitlines()
     except (ValueError, LookupError, TypeError):
-        return ""
+        return []

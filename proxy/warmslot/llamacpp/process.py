@@ -113,7 +113,7 @@ class Process:
         try:
             while chunk := await self._process.stdout.read(65536):
                 self._log.feed(chunk)
-            self._log.feed(b"\n")
+            self._log.end()
         finally:
             self._process.stdin.close()
         await self._process.wait()

@@ -133,6 +133,7 @@ class Server:
             answering.cancel()
             hanging.cancel()
         if answering.done():
+            self.log.is_serving = True
             self._become(up=True)
             return
         cause = f"llama-server has made no progress for {hanging.result():.0f} s" if hanging.done() else process.cause

@@ -4,8 +4,11 @@ import logging
 import re
 from dataclasses import asdict
 from datetime import UTC, datetime
+from typing import Any
 
 import orjson
+
+from warmslot.observability.quoting import traceback_without_text, without_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -18,7 +21,21 @@ def configure(log_format: str) -> None:
         logging.getLogger(name).setLevel(logging.INFO)
 
 
-class _Text(logging.Formatter):
+def allow_quotes(is_allowed: bool) -> None:
+    """For when requests begin to come, and each change of `log_prompts`."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler.formatter, _Formatter):
+            handler.formatter.may_quote = is_allowed
+
+
+class _Formatter(logging.Formatter):
+    may_quote = True
+
+    def formatException(self, ei: Any) -> str:  # noqa: N802
+        return super().formatException(ei) if self.may_quote or not ei[1] else traceback_without_text(ei[1])
+
+
+class _Text(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         record.label = "" if record.levelno == logging.INFO else f"{record.levelname}: "
         # Nothing that a client sent may steer the terminal, or pass for a line of its own.
@@ -26,11 +43,11 @@ class _Text(logging.Formatter):
         return text.replace("\n", "\\n") if hasattr(record, "request") else text
 
 
-class _Json(logging.Formatter):
+class _Json(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": datetime.fromtimestamp(record.created, UTC), "level": record.levelname.lower()}
         if request := getattr(record, "request", None):
-            line |= {"message": "request", **asdict(request)}
+            line |= {"message": "request", **asdict(request if self.may_quote else without_text(request))}
         else:
             line["message"] = record.getMessage().encode(errors="replace").decode()
         if record.exc_info:

@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import time
-from dataclasses import replace
 from importlib import resources
 
 from aiohttp import web
@@ -15,6 +14,7 @@ from warmslot.engine.deployment import Deployment
 from warmslot.engine.status import status
 from warmslot.errors import RequestError
 from warmslot.observability.example import example_request
+from warmslot.observability.quoting import without_text
 from warmslot.observability.request_log import MAX_RECORDS
 from warmslot.plugin import JSON, Record, Rights, Route
 from warmslot.validation.fields import Whole, invalid
@@ -124,8 +124,7 @@ def _records(engine: Engine, count: int) -> list[Record]:
     records = list(itertools.islice(newest_first, count))
     if engine.setup.config.log_prompts:
         return records
-    # The setting may have been on when they were made.
-    return [replace(one, miss=one.miss.unquoted()) if one.miss else one for one in records]
+    return list(map(without_text, records))
 
 
 ROUTES = [
