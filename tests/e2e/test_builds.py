@@ -124,10 +124,10 @@ def test_no_request_is_ever_pinned_to_a_busy_slot(tmp_path):
         assert warmslot.status()["restarts"] == 0
 
 
-@pytest.mark.parametrize(("quirk", "snapshots"), [("window", "none"), ("full_window", "extend-only")])
-def test_its_sliding_window_restores_are_found_out(tmp_path, quirk, snapshots):
+@pytest.mark.parametrize("quirk", ["window", "full_window"])
+def test_its_sliding_window_restores_are_found_out(tmp_path, quirk):
     with newest(tmp_path, quirk) as warmslot:
-        assert warmslot.status()["snapshots"] == snapshots
+        assert warmslot.status()["snapshots"] == "none"
         assert warmslot.chat(HELLO)["choices"]
 
 

@@ -70,6 +70,7 @@ class Pair:
 def test_a_full_window_cache_is_never_rewound_into_state_that_it_has_lost(tmp_path):
     shared = {"slots": 2, "shared_context": 4 * CONTEXT}
     with Pair(tmp_path, models.trained_sliding_model(FEW_LAYERS), [*EXACT, "--swa-full"], **shared) as pair:
+        assert pair.warmslot.status()["snapshots"] == "checkpoints"
         pair.send(prose("first", 700))
         pair.send(prose("second", 700))
         # In a full window cache, this turn would take the cells that have left the second slot's window.

@@ -3,8 +3,7 @@
 from collections import Counter
 
 from tests.simulation import template
-from warmslot.backends.local.lease import UNKNOWN_SCOPE
-from warmslot.scheduler.prefix import SHARED_SCOPE
+from warmslot.scheduler.prefix import SHARED_SCOPE, UNKNOWN_SCOPE
 from warmslot.snapshots.retention import Tier
 
 

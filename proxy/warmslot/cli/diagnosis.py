@@ -22,7 +22,6 @@ from warmslot.provision import find_llama_server
 FEATURES = {
     "--mmproj": "images",
     "--flash-attn": "flash attention",
-    "--swa-full": "full sliding-window cache",
     "--reasoning-budget": "reasoning",
     "--rerank": "reranking",
     "--rpc": "RPC",

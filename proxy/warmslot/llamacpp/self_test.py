@@ -45,6 +45,12 @@ def _require(condition: object, otherwise: str) -> None:
         raise _DisprovedError(otherwise)
 
 
+def _parting(prompt: list[int], at: int) -> list[int]:
+    """The start of a prompt, and four tokens with which it does not go on."""
+    other = next(token for token in prompt if token != prompt[at])
+    return prompt[:at] + [other] * 4
+
+
 @dataclass
 class _Outcome:
     content: str = ""
@@ -189,7 +195,7 @@ class SelfTest:
         await self._client.overwrite(0)
 
     async def _try_snapshots(self) -> None:
-        prompt, longer, *branches = await self._prompts()
+        prompt, longer, *_ = await self._prompts()
         # No checkpoint is made during a reply, so its tokens are all that these two differ in.
         generated = (await self._score(prompt, cold=True, n_predict=1 + REPLY_TOKENS, ignore_eos=True)).generated
         longer_size = await self._save()
@@ -199,30 +205,44 @@ class SelfTest:
         _require(min(live.counts.cached, restored.counts.cached) >= len(prompt), "a restored slot is not reused")
         _require(restored.scores_as(live), "a restored slot gives other log probabilities than a live one")
 
-        lives = await self._try_resuming()
-        outcomes = [await self._score(branch, restore=True) for branch in branches]
-        sound = [one if one.scores_as(live) else None for one, live in zip(outcomes, lives, strict=True)]
-        saved = self._resume(*sound) if self._found.live is not Resume.END else Resume.END
+        saved = await self._try_resuming_restored()
         token_bytes = max(longer_size - size, 0) / max(generated - 1, 1)
         checkpoints = {one.processed for one in cold.progress if 0 < one.processed < len(prompt)}
         states = 1 + min(len(checkpoints), 2) * (saved is Resume.CHECKPOINTS)
         state_bytes = max(round(size - len(prompt) * token_bytes), 0) // states
         self._found = replace(self._found, saved=saved, token_bytes=token_bytes, state_bytes=state_bytes)
 
-    async def _try_resuming(self) -> list[_Outcome]:
+    async def _try_resuming_restored(self) -> Resume:
+        """From where a restored slot goes on, and scores as a live one does."""
+        _, _, near_end, near_start = await self._prompts()
+        end = await self._score(near_end, restore=True)
+        start = await self._score(near_start, restore=True)
+        live_end, live_start = await self._try_resuming(end.counts.cached)
+        if self._found.live is Resume.END:
+            return Resume.END
+        # Nothing that Warmslot could send would keep the server from such a rewind.
+        is_wrong = start.counts.cached >= SHORT and not start.scores_as(live_start)
+        _require(not is_wrong, "a restored slot is rewound into state that it lacks, as happens with --swa-full")
+        return self._resume(end if end.scores_as(live_end) else None, start)
+
+    async def _try_resuming(self, restored_reuse: int = 0) -> tuple[_Outcome, _Outcome]:
         """On a live slot. The prompt is evaluated in one call, or a checkpoint would lie at each call's end."""
         prompt, _, near_end, near_start = await self._prompts()
         await self._score(prompt, cold=True)
-        outcomes = [await self._score(near_end), await self._score(near_start)]
-        self._found = replace(self._found, live=self._resume(*outcomes))
-        return outcomes
+        end = await self._score(near_end)
+        if 0 < restored_reuse < end.counts.cached:
+            # A restored slot goes back to a checkpoint. Scores depend on the batch, so this one must go as far back.
+            await self._score(_parting(near_end, restored_reuse))
+            end = await self._score(near_end)
+        start = await self._score(near_start)
+        self._found = replace(self._found, live=self._resume(end, start))
+        return end, start
 
     async def _prompts(self) -> list[list[int]]:
         """A prompt, one that goes on from it, and two that part from it: near its end, and near its start."""
         words: list[int] = (await self._client.post("/tokenize", {"content": _TEXT}))["tokens"]
         longer = [words[(index + index // len(words)) % len(words)] for index in range(self._length + 4)]
-        partings = [[*longer[:at], *[next(word for word in words if word != longer[at])] * 4] for at in (-6, SHORT)]
-        return [longer[:-4], longer, *partings]
+        return [longer[:-4], longer, _parting(longer, -6), _parting(longer, SHORT)]
 
     def _resume(self, near_end: _Outcome | None, near_start: _Outcome | None) -> Resume:
         if near_end and near_start and near_start.counts.cached >= SHORT:

@@ -17,6 +17,8 @@ T = TypeVar("T")
 MAX_DEPTH = 16
 SHARED_SCOPE = "shared"
 """Of the prompts that the operator has declared, which every scope may reuse. No caller's scope is spelled so."""
+UNKNOWN_SCOPE = "\0unknown"
+"""Of a slot whose tokens nobody may reuse."""
 _SHIFTED = "\0shifted"
 
 

@@ -9,7 +9,7 @@ from sortedcontainers import SortedKeyList
 
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import NEIGHBOURS, is_hinted
-from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
+from warmslot.scheduler.prefix import UNKNOWN_SCOPE, CachedPrefix, PrefixIndex
 from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot
 
 LOOKAHEAD = 64
@@ -120,6 +120,7 @@ class Scheduler(abc.ABC):
         slot.last_used = used
         if content and any(is_deleted(content) for is_deleted in job.deletions):
             content = None
+            slot.scope = UNKNOWN_SCOPE
         self.hold(slot, content)
         self._idle.add(slot)
 

@@ -62,6 +62,17 @@ async def test_a_deleted_response_is_in_no_snapshot_and_is_not_saved_again(serve
     assert not secret_files(proxy)
 
 
+async def test_a_slot_that_was_busy_at_a_deletion_reuses_none_of_the_text(serve):
+    proxy = await serve({"slots": 1})
+    _, response = await proxy.post("/v1/responses", {"input": OTHER, "max_output_tokens": 16})
+    running = proxy.send(OTHER, "Noted", "Go on", max_tokens=1000, fake_pause=0.01)
+    await proxy.until(lambda status: slot_states(status) == ["decode"])
+    async with proxy.session.delete(f"/v1/responses/{response['id']}") as deleted:
+        assert deleted.status == 200
+    running.cancel()
+    assert not await is_warm(proxy, OTHER)
+
+
 async def test_an_unload_writes_only_its_own_models_snapshots_to_disk(serve):
     model = {"slots": 1, "context": 2048}
     both = {"chat": model | {"model": models.one_layer_model()}, "other": model | {"model": models.tiny_model()}}

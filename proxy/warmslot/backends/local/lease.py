@@ -19,7 +19,7 @@ from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.planner import FEW_TOKENS
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.prefix import UNKNOWN_SCOPE, CachedPrefix
 from warmslot.scheduler.resume import after_prefill
 from warmslot.scheduler.state import Job, Phase, Plan, Slot
 from warmslot.tasks import Tasks
@@ -29,7 +29,6 @@ Eviction: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 GROWTH_TOKENS = 256
 """How much more of a unified KV cache a reply takes when it outgrows its share."""
-UNKNOWN_SCOPE = "\0unknown"
 
 
 class SlotLease(Lease, abc.ABC):

@@ -9,14 +9,14 @@ import contextlib
 import secrets
 
 from warmslot.backends.local.command_line import SIMILARITY
-from warmslot.backends.local.lease import UNKNOWN_SCOPE, Evicted, Eviction, SlotLease
+from warmslot.backends.local.lease import Evicted, Eviction, SlotLease
 from warmslot.backends.local.pinned import PinnedBackend
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Listener
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import JSON, Turn
 from warmslot.scheduler.planner import FEW_TOKENS
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.prefix import UNKNOWN_SCOPE, CachedPrefix
 from warmslot.scheduler.state import Job, Plan
 
 SURE_SHARE = (1 + SIMILARITY) / 2

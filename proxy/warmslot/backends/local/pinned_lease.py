@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
 from warmslot.backends.local.cuts import Cutter
-from warmslot.backends.local.lease import UNKNOWN_SCOPE, Evicted, Eviction, SlotLease
+from warmslot.backends.local.lease import Evicted, Eviction, SlotLease
 from warmslot.backends.local.prefill import Prefiller, Slice
 from warmslot.backends.local.snapshot_manager import SnapshotManager, is_left_behind
 from warmslot.backends.local.steps import Pace
@@ -17,7 +17,7 @@ from warmslot.llamacpp.client import Listener
 from warmslot.llamacpp.views import Progress
 from warmslot.plugin import JSON
 from warmslot.scheduler.planner import FEW_TOKENS
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.scheduler.prefix import UNKNOWN_SCOPE, CachedPrefix
 from warmslot.scheduler.resume import resume_point
 from warmslot.scheduler.state import Slot
 from warmslot.snapshots.retention import StoredSnapshot
@@ -62,6 +62,8 @@ class PinnedLease(SlotLease):
                 self.held, self.slot.scope = self._source.content, self._source.content.scope
             self._slots.events["restore" if self.restored else "failed_restore"] += 1
         self._pin.close()
+        if self._snapshots.has_changed():
+            self.slot.scope = UNKNOWN_SCOPE  # The job was queued before a write to the model's files.
 
     async def stream(self, path: str, body: JSON, listener: Listener) -> None:
         """The client sees one request, however many calls its prefill takes."""
