@@ -91,9 +91,9 @@ def test_a_router_passes_on_the_scope_the_notes_and_the_errors(cluster):
     assert reused(router.chat(secret, {"Authorization": "Bearer bob"})) == 0
 
     *_, last = router.events(
-        "/v1/chat/completions", {"messages": HELLO, "grammar": "root ::= <[260]>+", "ignore_eos": True}
+        "/v1/chat/completions", {"messages": HELLO, "grammar": 'root ::= "[]" [ \\n]*', "ignore_eos": True}
     )
-    assert last["warmslot"] == {"stopped": "repetition"}
+    assert last["warmslot"] == {"stopped": "whitespace"}
     status, answer = router.call("/v1/chat/completions", {"messages": [user(prose(0, 3000))], "stream": True})
     assert (status, answer["error"]["code"], answer["error"]["n_ctx"]) == (400, "context_length_exceeded", 2048)
     assert router.ok("/v1/models")["data"][0]["context_length"] == 2048

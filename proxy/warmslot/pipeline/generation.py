@@ -11,10 +11,11 @@ from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
 from warmslot.llamacpp.views import Progress, timing
 from warmslot.pipeline.accumulator import DeltaAccumulator
-from warmslot.pipeline.details import DetailGate
 from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.stops import StopFinder
-from warmslot.plugin import JSON, Delta, Prompt, Request, Stop, Turn, Watcher
+from warmslot.pipeline.watchers import Watchers
+from warmslot.plugin import JSON, Delta, Prompt, Request, Stop, Turn
+from warmslot.plugin_manager.hook_runner import GuardedWatcher
 from warmslot.tasks import Interrupter
 
 Emit: TypeAlias = Callable[[Delta], None]
@@ -34,7 +35,7 @@ class Generation:
         own: Prompt,
         prompt: Prompt,
         body: JSON,
-        watchers: Sequence[Watcher],
+        watchers: Sequence[GuardedWatcher],
         stops: Sequence[str],
         emit: Emit | None,
     ) -> None:
@@ -50,12 +51,10 @@ class Generation:
         self.sent_something = False
         self.first_token_at: float | None = None
         self.progress: Progress | None = None
-        self.stop: Stop | None = None
-        self._watchers = watchers
+        self.watchers = Watchers(watchers)
         self._named_stops = stops
         # The server would look for a chat's stop strings in its reasoning and its calls too.
         self._finder = StopFinder([*stops, *(body.get("stop") or ())] if request.kind == "chat" else stops)
-        self._details = DetailGate()
         self._emit = emit
         self._verbose: JSON = {}
         self._written: str | None = None
@@ -74,7 +73,7 @@ class Generation:
             self._finish()
         except UnparsableReplyError:
             await self._recover_unparsed()
-            self.stop = Stop("unparsable")
+            self.watchers.stop = Stop("unparsable")
             self._finish()
         except (ServerLostError, UpstreamError):
             self.is_turn = False
@@ -83,9 +82,9 @@ class Generation:
             self._close()
         if self._verbose and self.body.get("verbose"):
             self.turn.reply.extra["__verbose"] = await self._whole_verbose()
-        self._details.close(self.turn.reply)
-        if self._details.withheld:
-            self.turn.request.notes["withheld"] = sorted(self._details.withheld)
+        self.watchers.close(self.turn.reply)
+        if self.watchers.withheld:
+            self.turn.request.notes["withheld"] = sorted(self.watchers.withheld)
 
     def take(self, delta: Delta) -> bool:
         """Add a token to the reply. Returns whether that ends it."""
@@ -95,10 +94,8 @@ class Generation:
         content = self._finder.feed(delta.content, is_last=bool(delta.tool_calls))
         delta = replace(delta, content=content, tool_calls=() if self._finder.found else delta.tool_calls)
         self._written = None
-        self._details.enter(delta)
-        self._watch(delta)
         # An empty delta's text may still come: the server too holds back what could start a stop string.
-        self._details.leave(delta, is_partial=delta.is_empty or bool(self._finder.held))
+        self.watchers.show(delta, is_partial=delta.is_empty or bool(self._finder.held))
         if self.stop:
             self._finder.held = ""  # It comes after the place where a watcher ended the reply.
         self._pass_on(delta)
@@ -121,7 +118,7 @@ class Generation:
             self._show_silence(generated)
         return silent
 
-    def catch_up(self, generated: int, written: str | None = None) -> bool:
+    def catch_up(self, generated: int, written: str | None) -> bool:
         """Take the server's own count and text, and return whether they are news."""
         reply = self.turn.reply
         if generated <= reply.generated_tokens or not self._stream or self.accumulator.finished:
@@ -146,9 +143,12 @@ class Generation:
         return bool(self._finder.found)
 
     @property
+    def stop(self) -> Stop | None:
+        return self.watchers.stop
+
+    @property
     def is_rewritten(self) -> bool:
-        """Whether a watcher changed the reply."""
-        return self._details.is_rewritten
+        return self.watchers.is_rewritten
 
     @property
     def prompt_tokens_done(self) -> int:
@@ -204,11 +204,6 @@ class Generation:
             self.sent_something = True
             self._emit(delta)
 
-    def _watch(self, delta: Delta) -> None:
-        for watcher in self._watchers:
-            if stop := watcher(delta):
-                self.stop = self.stop or stop
-
     def _unparsed(self, written: str) -> str | None:
         """What has been written since the last delta, if the slot's text is known to be this reply's."""
         written = written.rstrip("\ufffd")  # The rest of that character is still to come.
@@ -220,9 +215,9 @@ class Generation:
         return written.removeprefix(shown) if shown and written.startswith(shown) else None
 
     def _show_silence(self, generated: int, unparsed: str | None = None) -> None:
-        """This runs in the monitor's task. What the watchers make of an empty delta is not sent."""
+        """This runs in the monitor's task."""
         try:
-            self._watch(Delta(generated=generated, unparsed=unparsed))
+            self.watchers.show_silence(Delta(generated=generated, unparsed=unparsed))
         except RequestError as error:
             refusal = error
             self._stream.interrupt(lambda: refusal)
@@ -259,7 +254,7 @@ class Generation:
         reply = self.turn.reply
         if self._finder.found:
             reply.finish_reason = "stop"
-            self.stop = None
+            self.watchers.stop = None
         elif self.stop:
             reply.finish_reason = "length"
             request.notes["stopped"] = self.stop.reason
@@ -276,9 +271,7 @@ class Generation:
         if not reply.finish_reason:
             return  # The client has left.
         last = Delta(self._finder.held, generated=reply.generated_tokens, finish_reason=reply.finish_reason)
-        self._details.enter(last)
-        self._watch(last)
-        self._details.leave(last, is_partial=False)
+        self.watchers.show(last, is_partial=False)
         if self.stop:
             self.turn.request.notes.setdefault("stopped", self.stop.reason)
         reply.finish_reason = last.finish_reason

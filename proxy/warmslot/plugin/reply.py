@@ -63,6 +63,9 @@ Watcher: TypeAlias = Callable[[Delta], Stop | None]
 class BufferingWatcher(abc.ABC):
     """A watcher that holds text or calls back. It gets the last delta even if that is empty, to release them in."""
 
+    keeps_raw = False
+    """True for one that only decodes what the model wrote, and hides nothing. It runs first, and is no rewrite."""
+
     @abc.abstractmethod
     def __call__(self, delta: Delta) -> Stop | None: ...
 

@@ -13,7 +13,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import pluggy
 
@@ -55,6 +55,13 @@ class PluginError(RequestError):
         super().__init__(message, status=500, code="plugin_error")
         self.cause = cause
         log.error("Plugin `%s` failed in %s", plugin, hook, exc_info=cause)
+
+
+class GuardedWatcher(NamedTuple):
+    """A plugin's watcher, whose failures name the plugin."""
+
+    watch: Watcher
+    keeps_raw: bool
 
 
 class HookRunner:
@@ -163,7 +170,7 @@ class HookRunner:
     def prioritize(self, request: Request) -> float:
         return sum(rank for _, rank in self.results("prioritize", float, request=request))
 
-    async def watchers(self, request: Request, prompt: Prompt, model: Model) -> list[Watcher]:
+    async def watchers(self, request: Request, prompt: Prompt, model: Model) -> list[GuardedWatcher]:
         arguments = {"request": request, "prompt": prompt, "model": model}
         return [
             self._guarded(impl, watcher)
@@ -171,14 +178,14 @@ class HookRunner:
             if (watcher := await self._await(impl, "watch_reply", arguments))
         ]
 
-    def _guarded(self, impl: pluggy.HookImpl, watcher: Watcher) -> Watcher:
+    def _guarded(self, impl: pluggy.HookImpl, watcher: Watcher) -> GuardedWatcher:
         def watch(delta: Delta) -> Stop | None:
             if delta.finish_reason and delta.is_empty and not isinstance(watcher, BufferingWatcher):
                 return None
             with self._blaming(impl, "watch_reply"):
                 return watcher(delta)
 
-        return watch
+        return GuardedWatcher(watch, keeps_raw=isinstance(watcher, BufferingWatcher) and watcher.keeps_raw)
 
     async def _await(
         self, impl: pluggy.HookImpl, hook: str, arguments: Mapping[str, Any], expected: type = object

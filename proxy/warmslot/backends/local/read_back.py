@@ -42,6 +42,8 @@ class ReadBack:
             checks.observe(Feature.SLOT_STATES, works=False)
             return is_whole and not is_in_doubt
         checks.observe(Feature.SLOT_STATES, works=True)
+        if view and view.held is not None:
+            self.generation.note_evaluated(view.held)
         if is_in_doubt:
             return is_whole and view is not None and self._is_unshifted(view, context)
         if finished and view and reply.raw is None and is_whole:
@@ -76,7 +78,7 @@ class ReadBack:
     def catch_up(self, views: list[SlotView]) -> bool:
         """Learn how many tokens a silent reply has. Returns whether there are new ones."""
         mine = [views[self.plan.slot.id]] if self.slots.pins else list(filter(self._is_ours, views))
-        return len(mine) == 1 and mine[0].is_busy and self.generation.catch_up(mine[0].decoded)
+        return len(mine) == 1 and mine[0].is_busy and self.generation.catch_up(mine[0].decoded, mine[0].written)
 
     def _is_unshifted(self, view: SlotView, context: int) -> bool:
         """The server goes on for an unknown number of tokens after a stream is closed, and counts no shifts."""

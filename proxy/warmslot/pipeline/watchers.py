@@ -1,11 +1,12 @@
-"""Keeping what a watcher took out of a reply out of its other fields.
+"""Showing a reply to its watchers, and keeping what they take out of it out of its other fields.
 
 A token's *details* are its `logprobs`, and every field of the server's that is not known to be free of its text.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from warmslot.plugin import JSON, Delta, Reply
+from warmslot.plugin import JSON, Delta, Reply, Stop, Watcher
+from warmslot.plugin_manager.hook_runner import GuardedWatcher
 
 _FREE_OF_TEXT = frozenset(
     {
@@ -27,32 +28,34 @@ _FREE_OF_TEXT = frozenset(
 )
 
 
-class DetailGate:
+class Watchers:
     """Details wait until their text has passed the watchers unchanged. After a change, none are sent.
 
     A watcher may hold text back, and change it later, so what was written is compared with what was sent as a whole.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, watchers: Sequence[GuardedWatcher]) -> None:
+        self.stop: Stop | None = None
+        """The first that a watcher returned."""
         self.is_rewritten = False
         self.withheld: set[str] = set()
         """The names of the fields that the client did not get."""
         self._unsent = ["", "", ""]
-        self._server_fields: Collection[str] = ()
+        self._decoders = [one.watch for one in watchers if one.keeps_raw]
+        self._others = [one.watch for one in watchers if not one.keeps_raw]
         self._logprobs: list[JSON] = []
         self._extra: JSON = {}
 
-    def enter(self, delta: Delta) -> None:
-        """Before the watchers see it."""
-        self._server_fields = tuple(delta.extra)
+    def show(self, delta: Delta, *, is_partial: bool) -> None:
+        """Make the delta fit to send. `is_partial` means that the model has written text that it does not have yet."""
+        server_fields = tuple(delta.extra)
+        self._run(self._decoders, delta)
+        written = _texts(delta)
+        self._run(self._others, delta)
         if not self.is_rewritten:
-            self._unsent = [unsent + text for unsent, text in zip(self._unsent, _texts(delta), strict=True)]
-
-    def leave(self, delta: Delta, *, is_partial: bool) -> None:
-        """After the watchers. `is_partial` means that the model has written text which they have not yet been given."""
-        self._compare(delta)
-        if delta.logprobs or not _FREE_OF_TEXT.issuperset(self._server_fields):
-            self._hold(delta)
+            self._compare(written, delta)
+        if delta.logprobs or not _FREE_OF_TEXT.issuperset(server_fields):
+            self._hold(delta, server_fields)
         if self.is_rewritten:
             self._drop_held()
         elif is_partial or any(self._unsent):
@@ -61,6 +64,10 @@ class DetailGate:
         delta.extra = self._extra | delta.extra
         self._logprobs = []
         self._extra = {}
+
+    def show_silence(self, delta: Delta) -> None:
+        """What the watchers make of this empty delta is not sent."""
+        self._run([*self._decoders, *self._others], delta)
 
     def close(self, reply: Reply) -> None:
         """A whole reply that was rewritten has no details, since those of one token hint at the next."""
@@ -72,17 +79,23 @@ class DetailGate:
         reply.logprobs = self._logprobs
         reply.extra = self._extra
 
-    def _compare(self, delta: Delta) -> None:
-        for place, text in enumerate(_texts(delta)):
-            self.is_rewritten |= not self._unsent[place].startswith(text)
-            self._unsent[place] = self._unsent[place].removeprefix(text)
+    def _run(self, watchers: Sequence[Watcher], delta: Delta) -> None:
+        for watcher in watchers:
+            stop = watcher(delta)
+            self.stop = self.stop or stop
+
+    def _compare(self, written: Sequence[str], delta: Delta) -> None:
+        for place, sent in enumerate(_texts(delta)):
+            unsent = self._unsent[place] + written[place]
+            self.is_rewritten |= not unsent.startswith(sent)
+            self._unsent[place] = unsent.removeprefix(sent)
         if delta.finish_reason and any(self._unsent):
             self.is_rewritten = True
 
-    def _hold(self, delta: Delta) -> None:
+    def _hold(self, delta: Delta, server_fields: Collection[str]) -> None:
         self._logprobs += delta.logprobs
         delta.logprobs = ()
-        for name in delta.extra.keys() & self._server_fields:
+        for name in delta.extra.keys() & server_fields:
             value = delta.extra.pop(name)
             if isinstance(value, list):
                 self._extra.setdefault(name, []).extend(value)
