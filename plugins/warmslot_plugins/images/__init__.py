@@ -32,6 +32,11 @@ class Images(Plugin):
         self._kinds: dict[str, bool] = {}
 
     @hook
+    async def request_started(self, request: Request) -> None:
+        if request.kind == "pooling":  # It does not meet `rewrite_request`.
+            await self._preparer.prepare(request, forms.gather_pooling(request.body, self.settings.max_images), {})
+
+    @hook
     def choose_model(self, request: Request, models: Mapping[str, ModelCard]) -> str | None:
         sees = models[request.model].vision
         request.state[self] = {"image_url": True} if sees else dict.fromkeys(history.SEEN, False)

@@ -41,6 +41,9 @@ class Place:
     message: int | None = None
     """In a chat, the index of the message that holds it."""
 
+    is_bare: bool = False
+    """Whether it takes base64 alone, and no data URI."""
+
     def fill(self, data: str) -> None:
         self.holder[self.key] = data
 
@@ -76,6 +79,22 @@ def gather(request: Request, limit: int) -> list[Place]:
     places = _gather_chat(request, sent) if request.kind == "chat" else _gather_completion(request.body, sent)
     if left_out := sent.left_out():
         request.notes["images_left_out"] = left_out
+    return places
+
+
+def gather_pooling(body: JSON, limit: int) -> list[Place]:
+    """The places of the images in inputs to embed, and of those that a decision is about."""
+    places = []
+    for number, one in enumerate(body["input"] if isinstance(body.get("input"), list) else []):
+        media = (one.get("multimodal_data") or []) if isinstance(one, dict) else []
+        for index, data in enumerate(media):
+            places.append(_native_place(_source(f"input[{number}].multimodal_data[{index}]", data), media, index))
+    for index, data in enumerate(body["images"] if isinstance(body.get("images"), list) else []):
+        source = _source(f"images[{index}]", data)
+        if clips.kind_of(source.data.partition(",")[2]) != "audio":
+            places.append(Place(source, body["images"], index))
+    if len(places) > limit:
+        raise invalid(places[limit].source.part, f"is past the limit of {limit} images in a request")
     return places
 
 
@@ -183,7 +202,11 @@ def _gather_completion(body: JSON, sent: _Sent) -> list[Place]:
     data = [source.data for source in placed]
     marked = "".join(piece if isinstance(piece, str) else MARKER for piece in pieces)
     body["prompt"] = {"prompt_string": marked, "multimodal_data": data}
-    return [Place(replace(source, clip=clips.kind_of(source.data)), data, index) for index, source in enumerate(placed)]
+    return [_native_place(source, data, index) for index, source in enumerate(placed)]
+
+
+def _native_place(source: Source, holder: list[str], index: int) -> Place:
+    return Place(replace(source, clip=clips.kind_of(source.data)), holder, index, is_bare=True)
 
 
 def _gather_chat(request: Request, sent: _Sent) -> list[Place]:

@@ -155,6 +155,6 @@ class _Batch:
             self.request.hold(data.decoded_bytes)
         for loss in getattr(data, "losses", ()):
             self.request.report_repair(loss, place.source.part)
-        if self.request.kind == "completion" and isinstance(data, Picture):  # The native form takes no data URI.
+        if place.is_bare and isinstance(data, Picture):
             data = Picture(data[data.find(",") + 1 :], data.digest, data.size)
         place.fill(data)

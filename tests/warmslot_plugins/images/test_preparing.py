@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.support.pictures import Gallery, b64, file_of, noise, opened, part, showing
+from tests.support.pictures import Gallery, b64, file_of, noise, opened, part, showing, uri
 from tests.support.templates import assistant, user
 from warmslot.plugin import ModelCard, Picture, Request, RequestError, attachments
 from warmslot.testing import Harness
@@ -154,6 +154,22 @@ async def test_work_that_nobody_waits_for_is_dropped():
 async def test_a_requests_pictures_are_bounded_in_sum():
     with pytest.raises(RequestError, match=r"content\[\d\].image_url.* past the limit of 0.04 MB"):
         await decoded(plugin(max_total_megabytes=0.04), *[noise(1)] * 3)
+
+
+async def test_the_pictures_of_embeddings_and_decisions_have_the_same_limits():
+    def pooling(image):
+        inputs = ["Text", {"prompt_string": "<__media__>", "multimodal_data": [b64(image)]}]
+        return Request(body={"input": inputs}, kind="pooling"), Request(body={"images": [uri(image)]}, kind="pooling")
+
+    images = plugin(max_pixels=64, max_source_pixels=64 * 64)
+    embedding, decision = pooling(noise(1))
+    for request in (embedding, decision):
+        await images.request_started(request)
+    (bare,), (whole,) = embedding.body["input"][1]["multimodal_data"], decision.body["images"]
+    assert (opened(bare).size, whole) == ((8, 8), f"data:image/png;base64,{bare}")
+    for request in pooling(noise(1, (65, 65))):
+        with pytest.raises(RequestError, match="limit of 4096 pixels"):
+            await images.request_started(request)
 
 
 async def test_sound_in_multimodal_data_is_left_alone():
