@@ -11,11 +11,14 @@ _LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 _SCHEMAS = ("response_format", "json_schema")
 _TEMPLATE_VARIABLES = "chat_template_kwargs"
 # Warmslot has acted on these by the time a plugin is asked, or they are the question itself.
-_FIXED = ("model", "messages", "prompt", "stream", "stream_options", "n", "n_cmpl", "id_slot", "return_progress")
+FIXED_FIELDS = ("model", "messages", "prompt", "stream", "stream_options", "n", "n_cmpl", "id_slot", "return_progress")
 
 
 class Rules(Settings):
-    """The fields have the names that `/v1/chat/completions` gives them, whichever API the client speaks."""
+    """The fields have the names that `/v1/chat/completions` gives them, whichever API the client speaks.
+
+    A name with dots is a path into an object, as in `chat_template_kwargs.enable_thinking`.
+    """
 
     strip: list[str] = Field(default_factory=list)
     """Fields to take out of the request."""
@@ -28,8 +31,10 @@ class Rules(Settings):
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
-        if fixed := [name for name in (*self.strip, *self.defaults, *self.set) if name in _FIXED]:
-            raise ValueError(f"`{fixed[0]}` can't be changed by this plugin")
+        for name in (*self.strip, *self.defaults, *self.set):
+            field, is_path, _ = name.partition(".")
+            if field in FIXED_FIELDS or (is_path and field in ("tools", "tool_choice")):
+                raise ValueError(f"`{name}` can't be changed by this plugin")
         for name, value in (*self.defaults.items(), *self.set.items()):
             if value is None:
                 raise ValueError(f"`{name}` needs a value. To remove it, list it under `strip`")
@@ -63,7 +68,12 @@ class Parameters(Plugin):
 
 
 def _strip(request: Request, name: str) -> None:
-    request.body.pop(name, None)
+    *path, last = name.split(".")
+    holder: Any = request.body
+    for step in path:
+        holder = holder.get(step) if isinstance(holder, dict) else None
+    if isinstance(holder, dict):
+        holder.pop(last, None)
     if name in _LIMITS:
         request.max_tokens = None
     elif name in ("tools", "tool_choice"):
@@ -87,5 +97,19 @@ def _put(request: Request, values: JSON, *, override: bool) -> None:
             if override or not request.response_schemas:
                 _strip(request, name)
                 body[name] = copy.deepcopy(value)
+        elif "." in name:
+            _put_at(body, name.split("."), copy.deepcopy(value), override=override)
         elif override or name not in body:
             body[name] = [value] if name == "stop" and isinstance(value, str) else copy.deepcopy(value)
+
+
+def _put_at(holder: JSON, path: list[str], value: Any, *, override: bool) -> None:
+    name, *rest = path
+    if not rest:
+        if override or name not in holder:
+            holder[name] = value
+        return
+    if holder.get(name) is None or (override and not isinstance(holder[name], dict)):
+        holder[name] = {}
+    if isinstance(holder[name], dict):
+        _put_at(holder[name], rest, value, override=override)

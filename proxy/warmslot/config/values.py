@@ -15,6 +15,7 @@ from warmslot.strict import ConfigPath, from_folder
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]?)(?:I?B)?", re.IGNORECASE)
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([smh]?)")
 # Quoted text, to be kept; then comments, and what sh, cmd and PowerShell end a line with to go on in the next.
+_WINDOWS_PATH = re.compile(r'(?<![^\s=])"?(?:[A-Za-z]:|\.\.?)\\\w')
 _NOT_WORDS = re.compile(
     r"""('[^']*'|"(?:\\.|[^"\\])*"|\\\S)|^[ \t]*#.*|(?<!\S)#[ \t].*|\\[ \t\r]*$|(?<!\S)[\\^`](?!\S)|\xa0""",
     re.MULTILINE,
@@ -103,12 +104,12 @@ def without_comments(command: str) -> str:
 
 
 def split_command(text: str) -> list[str]:
-    """The words of a command as people paste it. Backslashes are escapes, unless it has a path of Windows."""
-    lexer = shlex.shlex(without_comments(text), posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    lexer.escape = "" if re.search(r"(?<!\S)\"?(?:[A-Za-z]:|\.\.?)\\\w", text) else "\\"
+    """The words of a command as people paste it. With a path of Windows in it, a backslash escapes only a quote."""
+    text = without_comments(text)
+    if _WINDOWS_PATH.search(text):
+        text = re.sub(r'\\(?!\\*")', "\0", text)  # No command has a NUL, so that can stand in for a plain backslash.
     try:
-        return list(lexer)
+        return [word.replace("\0", "\\") for word in shlex.split(text)]
     except ValueError:
         raise ValueError("a quotation mark is not closed") from None
 

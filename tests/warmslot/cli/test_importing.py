@@ -1,10 +1,14 @@
 from pathlib import Path
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from warmslot.cli import app
+from warmslot.config.values import words
 from warmslot.config_loader import ConfigSource
+from warmslot.plugin import Request
+from warmslot_plugins.parameters import Parameters, ParametersSettings
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -83,3 +87,34 @@ def test_presets_for_a_folder(imported):
 def test_serve_and_check_point_to_import(command, sample):
     result = CliRunner().invoke(app, [command, "--config", str(SAMPLES / sample)])
     assert (result.exit_code, result.output.count("\n"), "warmslot import" in result.output) == (1, 1, True)
+
+
+def test_an_escaped_quote_beside_a_path_of_windows_is_a_quote(workplace):
+    command = r'llama-server.exe -m C:\llm\a.gguf --chat-template-kwargs "{\"enable_thinking\": false}" --lora \\nas\b'
+    (workplace / "c.yaml").write_text(f"models:\n  a:\n    cmd: |\n      {command}")
+    entry = yaml.safe_load(CliRunner().invoke(app, ["import", "c.yaml"]).stdout)["models"]["a"]
+    assert entry["model"] == r"C:\llm\a.gguf"
+    assert words(entry["args"]) == ["--chat-template-kwargs", '{"enable_thinking": false}', "--lora", r"\\nas\b"]
+
+
+def test_a_question_mark_makes_a_default_and_a_dot_is_a_path(imported):
+    config, report = imported("""models:
+  a:
+    cmd: llama-server -hf org/a
+    filters:
+      stripParams: chat_template_kwargs.style, stream
+      setParams: {"max_tokens?": 7, "chat_template_kwargs.deep.er?": 1, stream_options.include_usage: true}
+      setParamsByID:
+        quick: {chat_template_kwargs.enable_thinking: false, chat_template_kwargs: {tone: dry}, "top_k?": 3}
+""")
+    settings = {name: value for name, value in config.models["a"].plugins["parameters"].items() if name != "enabled"}
+
+    def sent(alias, **fields):
+        request = Request(body={"messages": []} | fields, requested_model=alias)
+        Parameters(ParametersSettings.model_validate(settings), None).rewrite_request(request)
+        return request.max_tokens, request.body.get("top_k"), request.body["chat_template_kwargs"]
+
+    own = {"style": "x", "deep": {"own": 2}}
+    assert sent("a", chat_template_kwargs=own) == (7, None, {"deep": {"own": 2, "er": 1}})
+    assert sent("quick", top_k=9) == (7, 9, {"deep": {"er": 1}, "enable_thinking": False, "tone": "dry"})
+    assert "stream, stream_options.include_usage" in report

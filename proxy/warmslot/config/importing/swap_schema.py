@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, model_validator
 
 from warmslot.config.values import Flat
+from warmslot_plugins.parameters import FIXED_FIELDS
 
 _CHILDREN = ("proxy", "checkEndpoint", "cmdStop", "startPort", "useModelName", "healthCheckTimeout", "timeouts")
 """How llama-swap reaches its servers, which is Warmslot's business now."""
@@ -31,17 +32,36 @@ class Filters(_Section):
 
     @property
     def rules(self) -> dict[str, Any]:
-        """The settings of the `parameters` plugin. llama-swap never touches `model` either."""
-
-        def settable(values: dict[str, Any]) -> dict[str, Any]:
-            return {name: value for name, value in values.items() if name != "model"}
-
+        """The settings of the `parameters` plugin."""
         rules = {
-            "strip": [name for word in self.strip.split(",") if (name := word.strip()) not in ("", "model")],
-            "set": settable(self.forced),
-            "aliases": {alias: {"set": settable(values)} for alias, values in self.by_alias.items()},
+            "strip": [name for name in self._stripped if not _is_fixed(name)],
+            **_settings(self.forced),
+            "aliases": {alias: _settings(values) for alias, values in self.by_alias.items()},
         }
         return {key: value for key, value in rules.items() if value}
+
+    def left_out(self) -> list[str]:
+        names = [*self._stripped, *self.forced, *(name for values in self.by_alias.values() for name in values)]
+        # llama-swap never touches `model` either.
+        fixed = ", ".join(dict.fromkeys(name for name in names if _is_fixed(name) and name != "model"))
+        return super().left_out() + ([f"filters on {fixed}: Warmslot can't change those"] if fixed else [])
+
+    @property
+    def _stripped(self) -> list[str]:
+        return [word.strip() for word in self.strip.split(",") if word.strip()]
+
+
+def _is_fixed(name: str) -> bool:
+    return name.removesuffix("?").partition(".")[0] in FIXED_FIELDS
+
+
+def _settings(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A key that ends in `?` is set only if the request lacks it. A dot is a path, here as in the plugin."""
+    rules: dict[str, dict[str, Any]] = {}
+    for name, value in values.items():
+        if not _is_fixed(name):
+            rules.setdefault("defaults" if name.endswith("?") else "set", {})[name.removesuffix("?")] = value
+    return rules
 
 
 class Model(_Section):
