@@ -64,6 +64,8 @@ def render(body, *, is_wrapped=True):
     history = exact.get("warmslot_history")
     if history is None:
         history = "".join(f"<|im_start|>{one['role']}\n{_text(one)}<|im_end|>\n" for one in body["messages"])
+        if body.get("tools"):
+            history = f"<|im_start|>tools\n{orjson.dumps(body['tools']).decode()}<|im_end|>\n{history}"
     return history + (exact.get("warmslot_opening", OPENING) if body.get("add_generation_prompt", True) else "")
 
 
