@@ -17,6 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fidelity", description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds the templates, as *.jinja")
     parser.add_argument("--seeds", type=int, default=12, help="chats for each template")
+    parser.add_argument("--plain", action="store_true", help="give the model no tokens for the template's tags")
     options = parser.parse_args()
     templates = {path.stem: path.read_text("utf-8-sig") for path in sorted(options.folder.glob("*.jinja"))}
     if not templates:
@@ -26,7 +27,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         models = {
-            name: marked_chats.scripted(folder, name, template, canonicalize={"prefill": False})
+            name: marked_chats.scripted(
+                folder, name, template, has_tokens=not options.plain, canonicalize={"prefill": False}
+            )
             for name, template in templates.items()
         }
         with Warmslot(folder, models=models, plugins=witness(folder), max_loaded_models=1) as server:

@@ -17,9 +17,9 @@ def tags_of(template):
     return sorted({*_TAG.findall(template), "</s>", "<|in no template|>"})
 
 
-def scripted(folder, name, template, **plugins):
-    """A model's configuration. Every tag of its template is a control token."""
-    path = scripted_model.write(folder / f"{name}.gguf", template, controls=tags_of(template))
+def scripted(folder, name, template, *, has_tokens=True, **plugins):
+    """A model's configuration. Every tag of its template is a control token, or else none is a token at all."""
+    path = scripted_model.write(folder / f"{name}.gguf", template, controls=tags_of(template) if has_tokens else ())
     return {"model": path, "slots": 1, "context": 16384, "args": scripted_model.ARGS, "plugins": plugins}
 
 
@@ -112,7 +112,8 @@ def faults(server, model, template, seed):
             return lost
         asked = {"model": model, "content": prompt, "with_pieces": True, "add_special": True}
         pieces = [token["piece"] for token in server.ok("/tokenize", asked)["tokens"]]
-        if len(pieces) != answer["usage"]["prompt_tokens"]:
+        # The server gives no count if its parser refuses the template's own generation prompt.
+        if answer["usage"]["prompt_tokens"] not in (len(pieces), 0):
             return {"the server evaluated another prompt"}
         controls.append([piece for piece in pieces if piece in tags])
     return set() if controls[0] == controls[1] else {"quoted text became a control token"}

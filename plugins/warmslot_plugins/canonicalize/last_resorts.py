@@ -10,13 +10,12 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from warmslot.plugin import Message, Model, Request, RequestError, rewrite_text, text_of
+from warmslot.plugin import Message, Model, Request, RequestError, text_of
 from warmslot_plugins.canonicalize import call_ids, repairs
 from warmslot_plugins.canonicalize.probe import said
 from warmslot_plugins.canonicalize.repairs import Site
 from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of, paired, steps
 
-_MARKER = re.compile(r"<(?=[|/\w][^<>\s\u200b]{0,40}>)|\[(?=/?[A-Z_]{3,40}\])")
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 
@@ -33,18 +32,6 @@ async def repair(request: Request, model: Model) -> bool:
                 resort(request)
             return True
     return False
-
-
-def _break_markers(*roles: str) -> Callable[[Request], None]:
-    def resort(request: Request) -> None:
-        for index, message in enumerate(request.messages):
-            if message["role"] in roles and _MARKER.search(before := str(message)):
-                alone = Request(body={"messages": [message]})
-                rewrite_text(alone, lambda text: _MARKER.sub("\\g<0>\u200b", text))
-                if str(message) != before:
-                    request.report_repair("markers_broken", f"messages[{index}]")
-
-    return resort
 
 
 def _drop_reasoning(request: Request) -> None:
@@ -85,24 +72,20 @@ def _flatten(*kept: str) -> Callable[[Request], None]:
     return resort
 
 
-_ALL_MARKERS = _break_markers("assistant", "user", "tool", "system", "developer")
 _ATTEMPTS: list[list[Callable[[Request], object]]] = [
-    [_break_markers("assistant")],
-    [_ALL_MARKERS],
     [_name_results],
     [call_ids.shorten],
     [_drop_reasoning],
-    [_ALL_MARKERS, call_ids.shorten, _name_results, _drop_reasoning],
+    [call_ids.shorten, _name_results, _drop_reasoning],
     [_flatten(*INSTRUCTING)],
     [_flatten()],
-    [_ALL_MARKERS, _flatten()],
 ]
 
 
 async def _shows(model: Model, request: Request, messages: list[Message]) -> bool:
     """Templates trim and escape text, so a message counts as shown if its last word is."""
     try:
-        trial = replace(request, body=request.body | {"messages": messages}, notes={}, state={})
+        trial = replace(request, body=request.body | {"messages": messages}, notes={}, state=dict(request.state))
         prompt = (await model.own_prompt(trial)).text
     except RequestError as error:
         if error.status >= 500:

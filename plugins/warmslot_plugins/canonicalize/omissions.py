@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 
 from warmslot.plugin import Message, Request, text_of
-from warmslot_plugins.canonicalize import numbers, repairs
+from warmslot_plugins.canonicalize import arguments, repairs
 from warmslot_plugins.canonicalize.probe import TemplateProbe, call, result, said
 from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of
 
@@ -37,7 +37,7 @@ class Omissions:
             if message.get("name") and message.get("content") and message["role"] != "tool":
                 await self._write_name(index)
             if calls_of(message):
-                await self._quote_numbers(index)
+                await self._quote_values(index)
                 if text_of(message).strip() and not is_verbatim(message):
                     later = [role for role in ("assistant", "user") if index < last_places.get(role, 0) < self._end]
                     await self._move_aside(index, later)
@@ -59,15 +59,15 @@ class Omissions:
         if await self._drops(_around(message["role"], {"name": _MARK})):
             self._replace(index, repairs.with_name_as_text(message), "name_as_text")
 
-    async def _quote_numbers(self, index: int) -> None:
-        for kind in numbers.KINDS:
-            message = self._messages[index]
-            calls = [numbers.quoted(one, kind) for one in calls_of(message)]
-            if calls == calls_of(message):
-                continue
+    async def _quote_values(self, index: int) -> None:
+        for kind in dict.fromkeys(kind for one in calls_of(self._messages[index]) for kind in arguments.kinds_in(one)):
             sample = [_QUESTION, call(f'{{"x": {kind.sample}}}'), result("Qz2")]
-            if await self._probe.drops([kind.sample], sample, has_tools=self._has_tools):
-                self._replace(index, message | {"tool_calls": calls}, "numbers_quoted")
+            if not await self._probe.drops([kind.sign], sample, has_tools=self._has_tools):
+                continue
+            message = self._messages[index]
+            calls = [arguments.quoted(one, kind) for one in calls_of(message)]
+            if calls != calls_of(message):
+                self._replace(index, message | {"tool_calls": calls}, "values_quoted")
 
     async def _move_aside(self, index: int, later_roles: list[str]) -> None:
         """Text beside calls goes ahead of their results: a message of its own would upset the order of turns."""

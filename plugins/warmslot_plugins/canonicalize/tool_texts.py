@@ -1,6 +1,5 @@
 """Showing the model all that its tools say. Many templates write a schema their own way, and skip nested parts."""
 
-import copy
 import hashlib
 import re
 from collections.abc import Iterator
@@ -54,7 +53,7 @@ class ToolTexts:
             request.report_repair("schema_described", f"tools[{index}]")
 
     async def _try(self, tools: list[JSON]) -> _Finding:
-        marked = copy.deepcopy(tools)
+        marked = orjson.loads(orjson.dumps(tools))
         facts = [list(_marked(tool["function"].get("parameters"), f"Qz{at}t")) for at, tool in enumerate(marked)]
         for index, tool in enumerate(marked):
             tool["function"]["description"] = f"Qz{index}tz"

@@ -8,6 +8,7 @@ import orjson
 import regex
 
 from warmslot.plugin import JSON, Message, RequestError
+from warmslot_plugins.control_tokens.vocabulary import Patterns
 
 Rewrite: TypeAlias = Callable[[str], str]
 
@@ -18,26 +19,29 @@ _SHOWN_FIELDS = ("tools", "chat_template_kwargs", "reasoning_effort", "response_
 _AUTHORS = ("system", "developer", "assistant")
 """A system prompt may teach the template's markup, and clients send an assistant's reasoning back in it."""
 _JSON_STRING = regex.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', regex.DOTALL)
+_OPENING_BLOCK = regex.compile(r"\s*+[<\[]([\w:]{1,40})[>\]].*?[<\[]/\1[>\]]", regex.DOTALL)
 _POSSIBLE_MARK = regex.compile(r"[\u2061-\u206f\ue000-\uf8ff]|\\u(?i:206[0-9a-f]|[ef][0-9a-f]{3})")
 
 
 class Escaper:
-    def __init__(self, body: JSON, controls: regex.Pattern[str], markup: regex.Pattern[str]) -> None:
+    def __init__(self, body: JSON, patterns: Patterns) -> None:
         self.found: set[str] = set()
         self._body = body
-        self._controls = controls
-        self._markup = markup
+        self._patterns = patterns
 
     def fields(self) -> JSON:
         """Escaped copies of the fields that a template may show."""
-        own = functools.partial(self._escape, self._controls)
-        quoted = functools.partial(self._escape, self._markup)
+        own = functools.partial(self._escape, self._patterns.controls)
+        quoted = functools.partial(self._escape, self._patterns.markup)
         *earlier, last = self._body["messages"]
         # In the content of a prefill, the client writes control tokens on purpose.
         is_prefill = last["role"] == "assistant"
         messages = [*earlier, last | {"content": ""} if is_prefill else last]
         fields = rewritten_chat(self._body | {"messages": messages}, own, quoted)
-        fields["messages"] = list(map(self._with_parts_apart, fields["messages"]))
+        for message in fields["messages"]:
+            if message["role"] == "assistant" and message.get("content"):
+                message["content"] = _rewritten_content(message["content"], self._escape_reply)
+            self._keep_parts_apart(message)
         if is_prefill:
             fields["messages"][-1]["content"] = last.get("content")
         return fields
@@ -68,19 +72,22 @@ class Escaper:
             copied = match.start() + 1
         return self.mark.join([*pieces, text[copied:]]) if pieces else text
 
-    def _with_parts_apart(self, message: Message) -> Message:
+    def _escape_reply(self, text: str) -> str:
+        """A block such as `<think>` that opens a reply is its reasoning, which the template may drop."""
+        block = _OPENING_BLOCK.match(text, concurrent=True)
+        start = block.end() if block else 0
+        return text[:start] + self._escape(self._patterns.in_replies, text[start:])
+
+    def _keep_parts_apart(self, message: Message) -> None:
         """Some templates join a message's parts with nothing between, which could complete a token."""
         parts = message.get("content")
         if not isinstance(parts, list) or len(parts) < 2:
-            return message
-        tokens = self._controls if message["role"] in _AUTHORS else self._markup
+            return
+        tokens = self._patterns.controls if message["role"] in _AUTHORS else self._patterns.markup
         joined = "".join(part["text"].strip() for part in parts if part["type"] == "text")
-        found = tokens.findall(joined, concurrent=True)
-        if not found:
-            return message
-        self.found.update(found)
-        apart = [part | {"text": part["text"] + self.mark} if part["type"] == "text" else part for part in parts]
-        return message | {"content": apart}
+        if found := tokens.findall(joined, concurrent=True):
+            self.found.update(found)
+            message["content"] = _rewritten_content(parts, lambda text: text + self.mark)
 
 
 def rewritten_chat(body: JSON, own: Rewrite, quoted: Rewrite) -> JSON:
@@ -94,8 +101,8 @@ def _rewritten_message(message: Message, own: Rewrite, quoted: Rewrite) -> Messa
     rewrite = own if message["role"] in _AUTHORS else quoted
     rewritten: Message = {}
     for name, value in message.items():
-        if name == "content" and isinstance(value, list):
-            rewritten[name] = [_rewritten_part(part, rewrite) for part in value]
+        if name == "content" and value:
+            rewritten[name] = _rewritten_content(value, rewrite)
         elif name == "tool_calls" and value:
             rewritten[name] = [_rewritten_call(call, quoted) for call in value]
         else:
@@ -103,8 +110,10 @@ def _rewritten_message(message: Message, own: Rewrite, quoted: Rewrite) -> Messa
     return rewritten
 
 
-def _rewritten_part(part: JSON, rewrite: Rewrite) -> JSON:
-    return part | {"text": rewrite(part["text"])} if part["type"] == "text" else part
+def _rewritten_content(content: str | list[JSON], rewrite: Rewrite) -> str | list[JSON]:
+    if isinstance(content, str):
+        return rewrite(content)
+    return [part | {"text": rewrite(part["text"])} if part["type"] == "text" else part for part in content]
 
 
 def _rewritten_call(call: JSON, rewrite: Rewrite) -> JSON:

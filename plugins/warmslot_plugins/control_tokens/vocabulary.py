@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Collection, Iterable
-from typing import Self
+from typing import NamedTuple, Self
 
 import regex
 from cachetools import LRUCache
@@ -13,19 +13,37 @@ from warmslot.plugin import Model, RequestError
 TAGS_A_CALL = 2000
 """Bounds the text that the server is given to tokenize at once."""
 MAX_TRIED = 20_000
-_TAG = regex.compile(r"<[^<>\s]{1,60}>|\[/?[a-z]?[A-Z_]{2,30}\]")
+_TAG = regex.compile(r"<[^<>\s\u2061-\u206f\ue000-\uf8ff]{1,60}>|\[/?[a-z]?[A-Z_]{2,30}\]")
+_PIPED = regex.compile(r"<\|.+\|>")
+"""The server demotes some control tokens of this form, so that its parser sees them."""
 _SAMPLE = [{"role": role, "content": f"Qz{place}"} for place, role in enumerate(("user", "assistant", "user"))]
+
+
+class Patterns(NamedTuple):
+    """What to escape, by where it stands."""
+
+    controls: regex.Pattern[str]
+    """Anywhere: control tokens, and any other token that ends a turn or starts one."""
+
+    markup: regex.Pattern[str]
+    """Except in system prompts and replies: also the other tokens that the template gives a meaning."""
+
+    in_replies: regex.Pattern[str]
+    """The tags, tokens or not, before which the template drops a reply's text, taking that for reasoning."""
+
+    def widened(self) -> list["Patterns"]:
+        """For a template that refuses a chat: with every tag in replies, and then with every tag anywhere."""
+        anywhere = regex.compile(f"{self.markup.pattern}|{_TAG.pattern}")
+        return [self._replace(in_replies=_TAG), Patterns(anywhere, anywhere, _TAG)]
 
 
 class Vocabulary:
     def __init__(self) -> None:
-        self.controls = _any_of(())
-        """Finds control tokens, and any other token that ends a turn or starts one."""
-        self.markup = _any_of(())
-        """Finds those, and the other tokens that the template gives a meaning, such as `</think>`."""
         self._controls: set[str] = set()
         self._markup: set[str] = set()
         self._tried: LRUCache[str, bool] = LRUCache(MAX_TRIED)
+        self._splitters: list[str] = []
+        self._compile()
 
     @classmethod
     async def of(cls, model: Model) -> Self:
@@ -38,7 +56,8 @@ class Vocabulary:
         vocabulary = cls()
         used = {token for token in model.special_tokens if token in own}
         vocabulary._markup = await _whole_tokens({*used, *_TAG.findall(own)}, model)
-        vocabulary._controls = {token for token in vocabulary._markup if token in between_turns}
+        vocabulary._controls = {one for one in vocabulary._markup if one in between_turns or _PIPED.fullmatch(one)}
+        vocabulary._splitters = await _splitters({tag for tag in _TAG.findall(own) if tag[1] == "/"}, model)
         # With no list of tokens, only the template shows those that don't look like tags.
         suspects = await _pieces(own, model) - await _pieces(own, model, special=False)
         await vocabulary._learn({*model.special_tokens, *suspects}, model)
@@ -61,8 +80,23 @@ class Vocabulary:
         self._controls |= tokens - plain
 
     def _compile(self) -> None:
-        self.controls = _any_of(self._controls)
-        self.markup = _any_of(self._controls | self._markup)
+        markup = self._controls | self._markup
+        self.patterns = Patterns(_any_of(self._controls), _any_of(markup), _any_of(self._splitters))
+
+
+async def _splitters(closing_tags: set[str], model: Model) -> list[str]:
+    """A reply has a word before each tag. The last word that the template drops is the one before a splitter."""
+    tags = sorted(closing_tags)
+    found: list[str] = []
+    with contextlib.suppress(RequestError):
+        while tags:
+            reply = "".join(f"Qz{place}z {tag} " for place, tag in enumerate(tags))
+            prompt = await model.render({"messages": [_SAMPLE[0], _SAMPLE[1] | {"content": f"{reply}Qz1"}, _SAMPLE[2]]})
+            dropped = [place for place in range(len(tags)) if f"Qz{place}z" not in prompt]
+            if not dropped:
+                break
+            found.append(tags.pop(dropped[-1]))
+    return found
 
 
 async def _whole_tokens(candidates: Collection[str], model: Model, *, special: bool = True) -> set[str]:

@@ -77,6 +77,7 @@ class LocalBackend(Backend):
                 name=checks.model,
                 context=min(most, config.context or most),
                 template=launched.template,
+                special_tokens=launched.special_tokens,
                 exact_prompts=is_exact,
                 hooks=hooks,
                 renderer=Renderer(slots.post, launched.marker, is_wrapped=is_exact),

@@ -47,6 +47,7 @@ class RunningServers:
 
     layout: Layout
     template: str | None
+    special_tokens: frozenset[str]
     marker: str
     default_max_tokens: int | None
     batch_tokens: int
@@ -167,6 +168,7 @@ class Launcher:
             identity=identity,
             layout=self._config.layout,
             template=self._line.launch.template,
+            special_tokens=self.weights.special_tokens,
             marker=first.props.get("media_marker", "<__media__>"),
             default_max_tokens=self._flags.default_max_tokens,
             batch_tokens=number_of(self._line.launch.args, "-b", "--batch-size", default=2048),
