@@ -1,6 +1,11 @@
 """Who gives way when a store that scopes share is full."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+K = TypeVar("K", bound=tuple[Any, ...])
+V = TypeVar("V")
 
 LARGE_SHARE = 1 / 8
 
@@ -42,3 +47,47 @@ class Shares:
     def next_to_give_way(self) -> str:
         largest = self.largest()
         return next(iter(self._sizes)) if largest is None else largest
+
+
+class ScopedCache(Generic[K, V]):
+    """Values in memory, under keys that start with a scope. No scope can push out all that the others have.
+
+    `limit` bounds the sum of `size_of` over the values. A value that is larger than that is not kept.
+    """
+
+    def __init__(self, limit: int, size_of: Callable[[V], int] = lambda value: 1) -> None:
+        self._limit = limit
+        self._size_of = size_of
+        self._shares = Shares(limit)
+        self._scopes: dict[str, OrderedDict[K, V]] = {}
+        self.size = 0
+
+    def __contains__(self, key: K) -> bool:
+        return key in self._scopes.get(key[0], ())
+
+    def get(self, key: K) -> V | None:
+        if key not in self:
+            return None
+        values = self._scopes[key[0]]
+        values.move_to_end(key)
+        return values[key]
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self.discard(key)
+        if self._size_of(value) > self._limit:
+            return
+        self._scopes.setdefault(key[0], OrderedDict())[key] = value
+        self._count(key[0], self._size_of(value))
+        while self.size > self._limit:
+            self.discard(next(iter(self._scopes[self._shares.next_to_give_way()])))
+
+    def discard(self, key: K) -> None:
+        if key in self:
+            values = self._scopes[key[0]]
+            self._count(key[0], -self._size_of(values.pop(key)))
+            if not values:
+                del self._scopes[key[0]]
+
+    def _count(self, scope: str, size: int) -> None:
+        self.size += size
+        self._shares.add(scope, size)

@@ -23,6 +23,7 @@ class Diary(Plugin):
     @hook
     def turn_ended(self, turn):
         self.storage.put(turn.request.scope, text_of(turn.request.messages[-1])[:40], True)
+        self.storage.put(turn.request.scope, "turns", (self.storage.get(turn.request.scope, "turns") or 0) + 1)
 
 
 def holders(proxy, word):
@@ -79,6 +80,7 @@ async def test_a_response_whose_list_of_plugin_values_was_evicted_is_erased_all_
     proxy.engine.resources.database.write(("", ":places", ""), secret["id"][5:], 1, None)
     assert await delete(proxy, secret) == 200
     assert holders(proxy, "zqsecret") == []
+    assert proxy.engine.resources.database.read(("chat", "Diary", ""), ["turns"]) == [("turns", 1, b"2")]
     assert (await proxy.get(f"/v1/responses/{kept['id']}"))[0] == 200
 
 

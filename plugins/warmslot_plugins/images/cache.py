@@ -1,13 +1,13 @@
 """Prepared images and clips, each made once however many requests want it at the same moment."""
 
 import asyncio
-import contextlib
 import math
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from cachetools import TLRUCache
+from warmslot.plugin import ScopedCache
 
 ENTRY_BYTES = 1024
 """Allowed for an entry's own objects, so that tiny images are bounded in number."""
@@ -17,26 +17,28 @@ Key: TypeAlias = tuple[str, bytes]
 
 
 class MediaCache:
-    """The images that were used longest ago go first."""
+    """The images that were used longest ago go first, of the scope that holds most."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._kept: TLRUCache[Key, tuple[str, float]] = TLRUCache(
-            max_bytes, lambda _, entry, now: now + entry[1], getsizeof=lambda entry: len(entry[0]) + ENTRY_BYTES
-        )
+        self._kept = ScopedCache[Key, tuple[str, float]](max_bytes, lambda entry: len(entry[0]) + ENTRY_BYTES)
+        """Each with the time at which it expires."""
         self._making: dict[Key, asyncio.Task[str]] = {}
         self._waiters: Counter[Key] = Counter()
 
     @property
     def size(self) -> float:
-        return self._kept.currsize
+        return self._kept.size
 
     def find(self, key: Key) -> str | None:
-        kept = self._kept.get(key)
-        return kept[0] if kept else None
+        media, expiry = self._kept.get(key) or (None, 0)
+        if expiry > time.monotonic():
+            return media
+        self._kept.discard(key)
+        return None
 
     def keep(self, key: Key, media: str, seconds: float = math.inf) -> None:
-        with contextlib.suppress(ValueError):  # It is larger than the whole cache.
-            self._kept[key] = media, seconds
+        if seconds > 0:
+            self._kept[key] = media, time.monotonic() + seconds
 
     async def get(self, key: Key, make: Callable[[], Awaitable[tuple[str, float]]]) -> str:
         """`make` also tells for how many seconds its result may be kept."""

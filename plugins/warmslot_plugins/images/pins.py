@@ -3,9 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from cachetools import LRUCache
-
-from warmslot.plugin import Message, Request, Turn, text_of
+from warmslot.plugin import Message, Request, ScopedCache, Turn, text_of
 from warmslot_plugins.images.cache import MediaCache
 from warmslot_plugins.images.forms import Place
 
@@ -45,7 +43,7 @@ class Mention:
 class Pins:
     def __init__(self, cache: MediaCache) -> None:
         self._cache = cache
-        self._pins: LRUCache[tuple[str, int], bytes] = LRUCache(MAX_PINS)
+        self._pins = ScopedCache[tuple[str, int], bytes](MAX_PINS)
 
     def find(self, mention: Mention) -> str | None:
         """What the model saw when it answered."""
@@ -66,7 +64,8 @@ class Pins:
             self._pin(replace(mention, reply=_gist(turn.reply.message)), name)
 
     def _pin(self, mention: Mention, name: bytes) -> None:
-        self._pins.update(dict.fromkeys(mention.keys, name))
+        for key in mention.keys:
+            self._pins[key] = name
 
 
 def _gist(reply: Message) -> str:

@@ -23,6 +23,7 @@ from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
 from warmslot.plugin.texts import rewrite_text
 from warmslot.plugin.typed import Typed
+from warmslot.shares import ScopedCache
 from warmslot.strict import ConfigPath
 from warmslot.text import common_length
 
@@ -55,6 +56,7 @@ __all__ = [
     "Rights",
     "Route",
     "Schema",
+    "ScopedCache",
     "Settings",
     "SlotOption",
     "Stop",

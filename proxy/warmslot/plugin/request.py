@@ -76,7 +76,7 @@ class Request:
     stored_conversation: str = ""
     """In the Responses API, the `id` of its conversation's first request, if any of the conversation is stored.
 
-    Deleting one of its responses erases the values that plugins wrote or found in `storage` for any of its requests.
+    Deleting one of its responses erases what plugins wrote or found in `storage` for it, apart from plain numbers.
     """
 
     notes: JSON = field(default_factory=dict)

@@ -34,6 +34,7 @@ _MODEL = f"""CASE WHEN plugin = '{RESPONSES}' AND json_valid(CAST(value AS TEXT)
 _LISTED = """(model, plugin, key) IN (
     SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?)
 )"""
+_IS_NUMBER = "CAST(substr(value, 1, 1) AS TEXT) GLOB '[0-9-]'"
 _MOVE = """INSERT OR REPLACE INTO entries
     SELECT account, model, plugin, scope, key, version, used + ?, checksum, value FROM old.entries"""
 
@@ -96,10 +97,11 @@ class Database:
     async def erase(self, scope: str, places: Collection[Place], *, with_plugins: bool = False) -> None:
         """Leave no trace of these values in the folder. `with_plugins` adds all that plugins store in the scope.
 
+        A plain number stays: it holds no text, and may count what the scope has spent.
         Raises OSError or sqlite3.Error, and then nothing is erased.
         """
         # Warmslot's own values are under names that start with a colon, as no plugin's can.
-        condition = f"scope = ? AND ({_LISTED} OR ? AND plugin NOT LIKE ':%')"
+        condition = f"scope = ? AND ({_LISTED} OR ? AND plugin NOT LIKE ':%') AND NOT {_IS_NUMBER}"
         listed = orjson.dumps(list(map(tuple, places))).decode()
         await asyncio.wrap_future(self._worker.submit(self._copy_without, condition, [scope, listed, with_plugins]))
 

@@ -113,7 +113,7 @@ async def test_values_are_read_and_written_while_others_are_erased(tmp_path, mon
     with contextlib.closing(Database(tmp_path if is_on_disk else None, 2**20)) as database:
         storage = PluginStorage(database, "m", "p", Plugin)
         for key in ("erased", "kept", "removed"):
-            storage.put("", key, 1)
+            storage.put("", key, "old")
         erasing = asyncio.create_task(database.erase("", [Place("m", "p", "erased")]))
         await asyncio.to_thread(copying.wait, 20)
         storage.put("", "added", 2)
@@ -121,7 +121,7 @@ async def test_values_are_read_and_written_while_others_are_erased(tmp_path, mon
         meanwhile = storage.get_many("", ["kept", "removed", "added"])
         may_go_on.set()
         await erasing
-        assert meanwhile == storage.get_many("", ["erased", "kept", "removed", "added"]) == {"kept": 1, "added": 2}
+        assert meanwhile == storage.get_many("", ["erased", "kept", "removed", "added"]) == {"kept": "old", "added": 2}
 
 
 def test_an_older_value_is_migrated_and_a_newer_one_ignored(tmp_path):

@@ -10,6 +10,7 @@ from warmslot.llamacpp.views import Progress
 from warmslot.pipeline.accumulator import held_text
 from warmslot.plugin import JSON, Reply
 from warmslot.scheduler.prefix import CachedPrefix, Point, PrefixIndex
+from warmslot.shares import Shares
 
 MAX_BYTES = 32 * 1024**2
 RELATIVES = 4
@@ -37,6 +38,7 @@ class OwnReuse:
     def __init__(self) -> None:
         self._index = PrefixIndex[_Turn]()
         self._sizes: dict[_Turn, int] = {}
+        self._shares = Shares(MAX_BYTES)
         self._size = 0
 
     def tokens(self, prompt: CachedPrefix) -> int:
@@ -51,9 +53,13 @@ class OwnReuse:
         self._index.put(turn, content)
         self._sizes[turn] = len(content.text) + _OVERHEAD_BYTES
         self._size += self._sizes[turn]
+        self._shares.add(content.owner, self._sizes[turn])
         while self._size > MAX_BYTES:
-            oldest = next(iter(self._sizes))
-            self._size -= self._sizes.pop(oldest)
+            owner = self._shares.largest()
+            oldest = next(one for one in self._sizes if owner in (None, one.content.owner))
+            size = self._sizes.pop(oldest)
+            self._size -= size
+            self._shares.add(oldest.content.owner, -size)
             self._index.put(oldest, None)
 
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import xxhash
-from cachetools import LRUCache
 
 from warmslot.plugin import Request
+from warmslot.shares import ScopedCache
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class SessionTable:
     """On a worker: the conversations that routers have sent here."""
 
     def __init__(self) -> None:
-        self._known: LRUCache[tuple[str, str], None] = LRUCache(MAX_SESSIONS)
+        self._known = ScopedCache[tuple[str, str], None](MAX_SESSIONS)
         self._arrivals: deque[float] = deque(maxlen=MAX_RECENT)
 
     def note(self, request: Request) -> None:
