@@ -10,8 +10,9 @@ import orjson
 
 from warmslot.errors import RequestError
 from warmslot.pipeline.generation import Emit
-from warmslot.plugin import JSON, Delta, Message, Reply, Request, Stop, Watcher, text_of
+from warmslot.plugin import JSON, Delta, Message, Reply, Request, Stop, text_of
 from warmslot.plugin.request import MAX_PLACES
+from warmslot.plugin_manager.hook_runner import GuardedWatcher
 from warmslot.validation import checker
 from warmslot.validation.checker import Violation
 
@@ -129,9 +130,10 @@ class Conformance:
         self._held.clear()
 
 
-def watchers(request: Request) -> list[Watcher]:
+def watchers(request: Request) -> list[GuardedWatcher]:
     """They come after the plugins' watchers, which may make calls of their own."""
-    return [_OneCall()] if request.body.get("parallel_tool_calls") is False and _may_call(request) else []
+    wants_one_call = request.body.get("parallel_tool_calls") is False and _may_call(request)
+    return [GuardedWatcher(_OneCall(), keeps_raw=False)] if wants_one_call else []
 
 
 class _OneCall:
