@@ -22,15 +22,14 @@ from typing import Annotated, Any, Literal
 import jsonschema
 from pydantic import BaseModel, ConfigDict, Field
 
-from tests.support import four_apis, models
+from tests.support import forcing, four_apis, models
 from tests.support.serving import Warmslot
 from warmslot.plugin import JSON
 
 SLOTS = 4
-LIMIT = 160
+LIMIT = 300
 OUTCOMES = ("valid", "invalid", "failed", "hit the limit", "asked again")
 TOPICS = ("a bakery", "a bicycle", "a hotel in Oslo", "a chess club", "a garden", "a train journey", "a library")
-MODELS = {"full": models.full_model, "one-layer": models.one_layer_model, "tiny": models.tiny_model}
 ZOD = Path(__file__).with_name("zod_schemas.json")
 """What `z.toJSONSchema` of Zod 4.6.7 wrote, and `zod-to-json-schema` 3.25.2 for Zod 3."""
 
@@ -103,6 +102,17 @@ def is_valid(text: str, schema: JSON) -> bool:
         return False
 
 
+def serve(folder: Path, model: str) -> Any:
+    """`trained` is SmolLM2-135M. `random` writes any ASCII that the grammar allows, and so finds its gaps."""
+    if model == "trained":
+        return Warmslot(folder, {"model": models.full_model(), "slots": SLOTS, "context": 2048, "args": "--threads 1"})
+    first_byte = 3  # The scripted model's token for the byte 0.
+    closing = [[first_byte + byte, 250] for byte in b'"]},']
+    banned = [[first_byte + byte, False] for byte in range(128, 256)]
+    sampling = {"temperature": 100, "top_k": 0, "top_p": 1, "min_p": 0, "logit_bias": closing + banned}
+    return Warmslot(folder, forcing.scripted(folder, "steady", parameters={"set": sampling}) | {"slots": SLOTS})
+
+
 def measure(server: Any, count: int, seed: int = 0) -> Iterator[tuple[str, bool, list[str]]]:
     """Each reply's API, whether it was streamed, and its outcomes."""
     chance = random.Random(seed)
@@ -129,11 +139,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.schemas", description=__doc__.splitlines()[0])
     parser.add_argument("--replies", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--model", choices=MODELS, default="full")
+    parser.add_argument("--model", choices=("random", "trained"), default="random")
     options = parser.parse_args()
-    model = {"model": MODELS[options.model](), "slots": SLOTS, "context": 2048, "args": "--threads 1"}
     rows: dict[str, Counter[str]] = {"Whole": Counter(), "Streamed": Counter()}
-    with tempfile.TemporaryDirectory() as folder, Warmslot(Path(folder), model) as server:
+    with tempfile.TemporaryDirectory() as folder, serve(Path(folder), options.model) as server:
         for api, stream, outcomes in measure(server, options.replies, options.seed):
             print(api, stream, *outcomes, sep="\t", file=sys.stderr, flush=True)
             rows["Streamed" if stream else "Whole"].update(outcomes)

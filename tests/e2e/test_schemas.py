@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks import schemas as benchmark
-from tests.support import four_apis, models
+from tests.support import four_apis
 from tests.support.forcing import scripted, witness
 from tests.support.four_apis import APIS, body_for
 from tests.support.serving import Warmslot
@@ -313,10 +313,10 @@ def test_a_new_schema_keeps_the_chat_warm(warmslot):
 
 
 def test_no_strict_reply_to_pydantics_or_zods_schemas_is_invalid(tmp_path):
-    model = {"model": models.full_model(), "slots": benchmark.SLOTS, "context": 2048, "args": "--threads 1"}
-    with Warmslot(tmp_path, model) as server:
-        outcomes = Counter(outcome for *_, some in benchmark.measure(server, 8) for outcome in some)
-    assert outcomes["valid"] >= 2
+    with benchmark.serve(tmp_path, "random") as server:
+        outcomes = Counter(outcome for *_, some in benchmark.measure(server, 32) for outcome in some)
+    assert outcomes["valid"] >= 5
+    assert outcomes["failed"] >= 1
     assert not outcomes["invalid"]
 
 
