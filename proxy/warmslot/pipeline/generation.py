@@ -227,7 +227,10 @@ class Generation:
 
     async def _recover_unparsed(self) -> None:
         """Pass on the text of an unparsable reply that the server's parser kept back."""
-        reply, sent = self.accumulator.close(), 0
+        if not (self.first_token_at or (self.progress and self.progress.is_done)):
+            return  # The slot may still show the reply before this one.
+        reply = self.accumulator.close()
+        sent = 0
         raw, tokens = await self._lease.raw_reply() or ("", 0)
         reply.generated_tokens = max(reply.generated_tokens, tokens)
         for text in (reply.reasoning.strip(), (reply.content + self._finder.held).rstrip()):
