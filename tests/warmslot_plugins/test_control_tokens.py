@@ -10,12 +10,19 @@ from tests.support.templates import assistant, call, result, system, user
 from warmslot.plugin import Delta, Plugin, RequestError, hook
 from warmslot.testing import Harness
 from warmslot_plugins.control_tokens import ControlTokens
-from warmslot_plugins.control_tokens.escaping import MARKS
+from warmslot_plugins.control_tokens.escaping import MARKS, Escaper
+from warmslot_plugins.control_tokens.vocabulary import Patterns
 
 END = "<|im_end|>"
 MARK = MARKS[0]
 ESCAPED = f"<{MARK}|im_end|>"
 HARNESS = Harness(ControlTokens)
+PIECES = [END, "<", "|im_end|>", "\u200b", *MARKS[:3], "\\u2063", "\\u2064", "\\", '"', "a"]
+SPELLINGS = [
+    lambda text: json.dumps(text, ensure_ascii=False),
+    json.dumps,
+    lambda text: '"' + "".join(f"\\u{ord(character):04X}" for character in text) + '"',
+]
 
 
 def quoted(text):
@@ -43,6 +50,15 @@ def test_every_place_that_holds_text_is_escaped_in_the_prompt_and_not_in_the_req
     assert outcome.request.body == {"messages": messages, "tools": tools}
 
 
+@pytest.mark.parametrize("token", ['<|"|>', "<\uff5cUser\uff5c>", "\uff5cDSML\uff5c", "</s>", "]~b]"])
+@pytest.mark.parametrize("spell", [*SPELLINGS, lambda text: json.dumps(text).replace("/", "\\/")])
+def test_a_token_of_any_characters_is_found_in_any_spelling_of_arguments(token, spell):
+    messages = [assistant("", tool_calls=[call(f'{{"x": {spell(token)}}}')]), result(token)]
+    asked, answered = Escaper({"messages": messages}, Patterns.of([token])).fields()["messages"]
+    escaped = token[0] + MARK + token[1:]
+    assert json.loads(asked["tool_calls"][0]["function"]["arguments"])["x"] == answered["content"] == escaped
+
+
 def test_text_that_a_later_plugin_adds_is_escaped_too():
     class Retrieval(Plugin):
         @hook
@@ -58,14 +74,6 @@ def test_text_that_quotes_none_a_prefill_and_a_raw_prompt_are_left():
     assert (MARK in outcome.prompt.text, outcome.request.notes) == (False, {})
     assert HARNESS.complete(END).prompt.text == END
     assert MARK not in Harness(ControlTokens, {"escape": False}).chat(END).prompt.text
-
-
-PIECES = [END, "<", "|im_end|>", "\u200b", *MARKS[:3], "\\u2063", "\\u2064", "\\", '"', "a"]
-SPELLINGS = [
-    lambda text: json.dumps(text, ensure_ascii=False),
-    json.dumps,
-    lambda text: '"' + "".join(f"\\u{ord(character):04X}" for character in text) + '"',
-]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.sampled_from(SPELLINGS), st.integers(1, 9))

@@ -62,7 +62,7 @@ NUMBERS = (
     Kind("9223372036854775809", "9223372036854775809", _exceeds_64_bits),
     Kind("0.123456789", "0.123456789", _exceeds_six_decimals),
 )
-_ODD_NUMBER = re.compile(r"\d(?:[\d.]{17}|\.\d{7}|[eE]-)")
+_ODD_NUMBER = re.compile(r"[0-9](?:[0-9.]{17}|\.[0-9]{7}|[eE]-)")
 
 
 def kinds_in(call: JSON) -> tuple[Kind, ...]:

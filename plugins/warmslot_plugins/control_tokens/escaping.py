@@ -15,6 +15,9 @@ Rewrite: TypeAlias = Callable[[str], str]
 MARKS = [chr(code) for code in (0x2063, 0x2064, 0x2062, 0x2061, *range(0x206A, 0x2070), *range(0xE000, 0xF900))]
 """Invisible and rare, since a chat misses once if its mark turns up in a later message. Then those for private use."""
 
+MAX_HINTED_BYTES = 1024**2
+"""The quick search holds the interpreter's lock, and the full one does not."""
+
 _SHOWN_FIELDS = ("tools", "chat_template_kwargs", "reasoning_effort", "response_format", "json_schema")
 _AUTHORS = ("system", "developer", "assistant")
 """A system prompt may teach the template's markup, and clients send an assistant's reasoning back in it."""
@@ -31,36 +34,47 @@ class Escaper:
 
     def fields(self) -> JSON:
         """Escaped copies of the fields that a template may show."""
-        own = functools.partial(self._escape, self._patterns.controls)
-        quoted = functools.partial(self._escape, self._patterns.markup)
+        fields = {name: self._body[name] for name in _SHOWN_FIELDS if name in self._body}
+        if self._may_quote(fields):
+            fields = _rewritten(fields, self._escape_quoted)
         *earlier, last = self._body["messages"]
-        # In the content of a prefill, the client writes control tokens on purpose.
-        is_prefill = last["role"] == "assistant"
-        messages = [*earlier, last | {"content": ""} if is_prefill else last]
-        fields = rewritten_chat(self._body | {"messages": messages}, own, quoted)
-        for message in fields["messages"]:
-            if message["role"] == "assistant" and message.get("content"):
-                message["content"] = _rewritten_content(message["content"], self._escape_reply)
-            self._keep_parts_apart(message)
-        if is_prefill:
-            fields["messages"][-1]["content"] = last.get("content")
-        return fields
+        messages = list(map(self._escaped, earlier))
+        if last["role"] == "assistant":
+            # In the content of a prefill, the client writes control tokens on purpose.
+            messages.append(self._escaped(last | {"content": ""}) | {"content": last.get("content")})
+        else:
+            messages.append(self._escaped(last))
+        return fields | {"messages": messages}
 
     @functools.cached_property
     def mark(self) -> str:
         """The first that the chat has neither as a character nor spelled as in JSON."""
-        present: set[str] = set()
-
-        def collect(text: str) -> str:
-            present.update(_POSSIBLE_MARK.findall(text, concurrent=True))
-            return text
-
-        rewritten_chat(self._body, collect, collect)
+        present = set(_POSSIBLE_MARK.findall(all_text(self._body), concurrent=True))
         taken = {chr(int(one[2:], 16)) if one[1:] else one for one in present}
         for mark in MARKS:
             if mark not in taken:
                 return mark
         raise RequestError("The request quotes control tokens, and holds every character that could escape them.")
+
+    def _may_quote(self, value: JSON) -> bool:
+        spelled = orjson.dumps(value)
+        return len(spelled) > MAX_HINTED_BYTES or bool(self._patterns.hint.search(spelled))
+
+    def _escaped(self, message: Message) -> Message:
+        # Parts may be large pictures, or hold a token between them.
+        if not isinstance(message.get("content"), list) and not self._may_quote(message):
+            return message
+        message = _rewritten_message(message, self._escape_own, self._escape_quoted)
+        if message["role"] == "assistant" and message.get("content"):
+            message["content"] = _rewritten_content(message["content"], self._escape_reply)
+        self._keep_parts_apart(message)
+        return message
+
+    def _escape_own(self, text: str) -> str:
+        return self._escape(self._patterns.controls, text)
+
+    def _escape_quoted(self, text: str) -> str:
+        return self._escape(self._patterns.markup, text)
 
     def _escape(self, tokens: regex.Pattern[str], text: str) -> str:
         pieces = []
@@ -90,14 +104,22 @@ class Escaper:
             message["content"] = _rewritten_content(parts, lambda text: text + self.mark)
 
 
-def rewritten_chat(body: JSON, own: Rewrite, quoted: Rewrite) -> JSON:
-    """`own` is for what system prompts and replies say, and `quoted` for all else. The body is not changed."""
-    fields = {name: _rewritten(body[name], quoted) for name in _SHOWN_FIELDS if name in body}
-    fields["messages"] = [_rewritten_message(message, own, quoted) for message in body["messages"]]
-    return fields
+def all_text(body: JSON) -> str:
+    """Of all that a template may show, decoded."""
+    texts: list[str] = []
+
+    def collect(text: str) -> str:
+        texts.append(text)
+        return text
+
+    _rewritten([body.get(name) for name in _SHOWN_FIELDS], collect)
+    for message in body["messages"]:
+        _rewritten_message(message, collect, collect)
+    return "".join(texts)
 
 
 def _rewritten_message(message: Message, own: Rewrite, quoted: Rewrite) -> Message:
+    """A copy. `own` is for what system prompts and replies say, and `quoted` for all else."""
     rewrite = own if message["role"] in _AUTHORS else quoted
     rewritten: Message = {}
     for name, value in message.items():

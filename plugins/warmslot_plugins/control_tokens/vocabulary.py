@@ -1,7 +1,9 @@
 """Which of a model's tokens give a prompt its structure."""
 
+import asyncio
 import contextlib
 import itertools
+import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
@@ -16,6 +18,9 @@ MAX_TRIED = 20_000
 _TAG = regex.compile(r"<[^<>\s\u2061-\u206f\ue000-\uf8ff]{1,60}>|\[/?[a-z]?[A-Z_]{2,30}\]")
 _PIPED = regex.compile(r"<\|.+\|>")
 """The server demotes some control tokens of this form, so that its parser sees them."""
+_NOT_PLAIN_IN_JSON = re.compile(r'["\\]|[^ -~]')
+_RESPELLED = (r"\\u00", r"\\/")
+"""Arguments may spell any ASCII character so."""
 _SAMPLE = [{"role": role, "content": f"Qz{place}"} for place, role in enumerate(("user", "assistant", "user"))]
 
 
@@ -31,10 +36,20 @@ class Patterns(NamedTuple):
     in_replies: regex.Pattern[str]
     """The tags, tokens or not, before which the template drops a reply's text, taking that for reasoning."""
 
+    hint: re.Pattern[bytes]
+    """Matches the JSON of any value that has one of those. Most have none, and this is far quicker to search."""
+
+    @classmethod
+    def of(cls, controls: Collection[str] = (), markup: Collection[str] = (), in_replies: Collection[str] = ()) -> Self:
+        starts = {start for token in (*controls, *markup, *in_replies) for start in _starts_in_json(token)}
+        hint = re.compile(_tree(sorted({*starts, *_RESPELLED})).encode())
+        return cls(_any_of(controls), _any_of({*controls, *markup}), _any_of(in_replies), hint)
+
     def widened(self) -> list["Patterns"]:
         """For a template that refuses a chat: with every tag in replies, and then with every tag anywhere."""
+        in_replies = self._replace(in_replies=_TAG, hint=re.compile(b""))
         anywhere = regex.compile(f"{self.markup.pattern}|{_TAG.pattern}")
-        return [self._replace(in_replies=_TAG), Patterns(anywhere, anywhere, _TAG)]
+        return [in_replies, in_replies._replace(controls=anywhere, markup=anywhere)]
 
 
 class Vocabulary:
@@ -42,8 +57,9 @@ class Vocabulary:
         self._controls: set[str] = set()
         self._markup: set[str] = set()
         self._tried: LRUCache[str, bool] = LRUCache(MAX_TRIED)
+        self._learning = asyncio.Lock()
         self._splitters: list[str] = []
-        self._compile()
+        self.patterns = Patterns.of()
 
     @classmethod
     async def of(cls, model: Model) -> Self:
@@ -61,17 +77,21 @@ class Vocabulary:
         # With no list of tokens, only the template shows those that don't look like tags.
         suspects = await _pieces(own, model) - await _pieces(own, model, special=False)
         await vocabulary._learn({*model.special_tokens, *suspects}, model)
-        vocabulary._compile()
+        await vocabulary._compile()
         return vocabulary
 
     async def learn_from(self, text: str, model: Model) -> None:
         """For a model whose list of tokens is unknown: the server has no call that gives it."""
         tags = {tag for tag in set(_TAG.findall(text, concurrent=True)) if tag not in self._tried}
-        known = len(self._controls)
-        await self._learn(tags, model)
-        self._tried.update(dict.fromkeys(tags, True))
-        if len(self._controls) > known:
-            self._compile()
+        if not tags:
+            return
+        # Another request that quotes the same tag must not go on before the patterns have it.
+        async with self._learning:
+            known = len(self._controls)
+            await self._learn(tags, model)
+            if len(self._controls) > known:
+                await self._compile()
+            self._tried.update(dict.fromkeys(tags, True))
 
     async def _learn(self, candidates: Collection[str], model: Model) -> None:
         """A control token is one token only while the server looks for such."""
@@ -79,9 +99,8 @@ class Vocabulary:
         plain = await _whole_tokens(tokens, model, special=False)
         self._controls |= tokens - plain
 
-    def _compile(self) -> None:
-        markup = self._controls | self._markup
-        self.patterns = Patterns(_any_of(self._controls), _any_of(markup), _any_of(self._splitters))
+    async def _compile(self) -> None:
+        self.patterns = await asyncio.to_thread(Patterns.of, set(self._controls), self._markup, self._splitters)
 
 
 async def _splitters(closing_tags: set[str], model: Model) -> list[str]:
@@ -110,6 +129,15 @@ async def _whole_tokens(candidates: Collection[str], model: Model, *, special: b
 
 async def _pieces(text: str, model: Model, *, special: bool = True) -> set[str]:
     return {piece.decode(errors="ignore").strip() for piece in await model.tokenize(text, special=special)}
+
+
+def _starts_in_json(token: str) -> list[str]:
+    """How a token can start in JSON, and in arguments, which are JSON inside JSON."""
+    odd = _NOT_PLAIN_IN_JSON.search(token)
+    if not odd:
+        return [token]
+    start = token[: odd.start()]
+    return [start + "\\"] if odd[0].isascii() else [start + odd[0], start + r"\\u"]
 
 
 def _any_of(tokens: Iterable[str]) -> regex.Pattern[str]:
