@@ -131,6 +131,12 @@ def test_its_sliding_window_restores_are_found_out(tmp_path, quirk):
         assert warmslot.chat(HELLO)["choices"]
 
 
+@pytest.mark.parametrize(("quirks", "snapshots"), [("rounding", "full"), ("rounding wrong_restore", "none")])
+def test_a_restored_slot_may_round_as_far_as_a_live_one_does(tmp_path, quirks, snapshots):
+    with newest(tmp_path, quirks) as warmslot:
+        assert warmslot.status()["snapshots"] == snapshots
+
+
 def test_the_doctor_reads_its_version_and_its_empty_list_of_devices(tmp_path):
     model = {"model": str(models.one_layer_model())}
     config = {"llama_server": str(fake_server.program(tmp_path)), "models": {"chat": model}}

@@ -202,6 +202,8 @@ class Fake:
         cached = min(shared, count(prompt) - 1) * body.get("cache_prompt", True)
         is_wrong = has("wrong_restore") or (has("full_window") and not prompt.startswith(slot.text))
         drift = 0.2 * (slot.restored and is_wrong)
+        if has("rounding"):
+            drift += 0.05 * (slot.restored or not cached)
         slot.text = slot.prompt = prompt
         slot.decoded, slot.busy, slot.restored, slot.has_next_token = 0, True, False, True
         try:

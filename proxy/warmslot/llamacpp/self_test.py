@@ -6,6 +6,7 @@ what the server really evaluated.
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -31,6 +32,9 @@ CHECKPOINT_TOKENS = 8
 """The server makes a checkpoint within this many tokens of a prompt's end."""
 TOLERANCE = 0.02
 """How far a log probability may move. The batches are the same in both runs, so only noise is allowed for."""
+NOISE_MARGIN = 2
+"""Or this many times as far as a live slot's own do. Quantized weights magnify the order of cells into gaps of 0.1."""
+NOISE_REWINDS = (12, 28)
 _TEXT = "The harbour froze early that year, and 17 ships lay waiting for the thaw. Nobody kept count. "
 _MESSAGE = {"role": "user", "content": _TEXT}
 _REPLY = "Yes it did"
@@ -74,9 +78,9 @@ class _Outcome:
             self.logprobs += [top["logprob"] for top in step["top_logprobs"]]
         return False
 
-    def scores_as(self, other: "_Outcome") -> bool:
+    def gap_to(self, other: "_Outcome") -> float:
         pairs = zip(self.logprobs, other.logprobs, strict=False)
-        return all(abs(ours - theirs) <= TOLERANCE for ours, theirs in pairs)
+        return max((abs(ours - theirs) for ours, theirs in pairs), default=0.0)
 
 
 class SelfTest:
@@ -203,7 +207,7 @@ class SelfTest:
         size = await self._save()
         live, restored = await self._score(longer), await self._score(longer, restore=True)
         _require(min(live.counts.cached, restored.counts.cached) >= len(prompt), "a restored slot is not reused")
-        _require(restored.scores_as(live), "a restored slot gives other log probabilities than a live one")
+        _require(await self._agree(restored, live), "a restored slot gives other log probabilities than a live one")
 
         saved = await self._try_resuming_restored()
         token_bytes = max(longer_size - size, 0) / max(generated - 1, 1)
@@ -221,9 +225,9 @@ class SelfTest:
         if self._found.live is Resume.END:
             return Resume.END
         # Nothing that Warmslot could send would keep the server from such a rewind.
-        is_wrong = start.counts.cached >= SHORT and not start.scores_as(live_start)
+        is_wrong = start.counts.cached >= SHORT and not await self._agree(start, live_start)
         _require(not is_wrong, "a restored slot is rewound into state that it lacks, as happens with --swa-full")
-        return self._resume(end if end.scores_as(live_end) else None, start)
+        return self._resume(end if await self._agree(end, live_end) else None, start)
 
     async def _try_resuming(self, restored_reuse: int = 0) -> tuple[_Outcome, _Outcome]:
         """On a live slot. The prompt is evaluated in one call, or a checkpoint would lie at each call's end."""
@@ -237,6 +241,19 @@ class SelfTest:
         start = await self._score(near_start)
         self._found = replace(self._found, live=self._resume(end, start))
         return end, start
+
+    async def _agree(self, restored: _Outcome, live: _Outcome) -> bool:
+        gap = restored.gap_to(live)
+        return gap <= TOLERANCE or gap <= NOISE_MARGIN * await self._noise()
+
+    async def _noise(self) -> float:
+        """How far one prompt's scores move in a live slot, when its end is evaluated again in other batches."""
+        prompt, *_ = await self._prompts()
+        outcomes = [await self._score(prompt, cold=True)]
+        for tokens in NOISE_REWINDS:
+            await self._score(_parting(prompt, -tokens))
+            outcomes.append(await self._score(prompt))
+        return max(one.gap_to(other) for one, other in itertools.combinations(outcomes, 2))
 
     async def _prompts(self) -> list[list[int]]:
         """A prompt, one that goes on from it, and two that part from it: near its end, and near its start."""
