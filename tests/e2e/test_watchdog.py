@@ -10,7 +10,7 @@ import pytest
 from tests.support import fake_server, models
 from tests.support.in_process import eventually
 from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import ENDLESS, QUICK, Conversation, hanging_request, prose, slot_states, user
+from tests.support.talk import ENDLESS, QUICK, Conversation, prose, slot_states, user
 from warmslot.llamacpp import watchdog
 
 IMPATIENT = QUICK | {"hang_seconds": 1}
@@ -97,14 +97,17 @@ def test_time_in_which_both_were_stopped_does_not_count(tmp_path):
 
 
 @pytest.mark.parametrize("hold", ["fake_launch", "fake_compute"], ids=["before-its-prompt", "after-its-prompt"])
-def test_a_server_that_is_held_is_unhealthy_and_is_replaced_once_its_client_leaves(tmp_path, hold):
-    """The hold outlasts the test, and `hang_seconds` plays no part."""
-    with Warmslot(tmp_path, QUICK | {"hang_seconds": 600}, llama_server=fake_server.program(tmp_path)) as warmslot:
-        with hanging_request(warmslot, {"messages": [user("Hi")], hold: 600}):
-            wait_for(lambda: warmslot.health() == 503, "the hold to show")
-            assert restarts(warmslot) == 0
-        assert warmslot.chat([user("Anyone there?")])["choices"]
-        assert (restarts(warmslot), warmslot.health()) == (1, 200)
+async def test_a_held_server_is_unhealthy_and_is_replaced_once_its_client_leaves(serve, monkeypatch, caplog, hold):
+    monkeypatch.setattr(watchdog, "HELD_SECONDS", 0.2)
+    warmslot = await serve({"hang_seconds": 2})
+    (server,) = warmslot.deployment.servers
+    leaving = warmslot.send("Hi", **{hold: 600})
+    await warmslot.until(lambda status: not status["servers"][0]["up"])
+    assert ((await warmslot.get("/health"))[0], server.restarts) == (503, 0)
+    leaving.cancel()
+    assert (await warmslot.chat("Anyone there?"))[0] == 200
+    assert ((await warmslot.get("/health"))[0], server.restarts) == (200, 1)
+    assert "for a client that has left" in caplog.text
 
 
 async def test_a_long_batch_is_left_to_end_though_its_client_has_left(serve, monkeypatch):

@@ -163,9 +163,7 @@ class CommandLine:
             args += ["--log-prompts-dir", self._user_flags.prompts_folder]
         elif self._user_flags.prompts_folder:
             log.warning("%s: --log-prompts-dir is ignored, as `log_prompts` is off.", self._name)
-        optional = ["--log-prefix", "--log-timestamps", "--slots"]
-        if not self.has_ram_cache(capabilities):
-            optional.append("--no-cache-idle-slots")
+        optional = ("--no-cache-idle-slots", "--log-prefix", "--log-timestamps", "--slots")
         return [*args, *(flag for flag in optional if flag in self._binary.flags), "--log-colors", "off"]
 
     @property

@@ -14,7 +14,7 @@ from warmslot.backends.local.pinned import PinnedBackend
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Listener
 from warmslot.pipeline.context import RequestContext
-from warmslot.plugin import JSON, Turn
+from warmslot.plugin import JSON, SlotOption, Turn
 from warmslot.scheduler.planner import FEW_TOKENS
 from warmslot.scheduler.prefix import UNKNOWN_SCOPE, CachedPrefix
 from warmslot.scheduler.state import Job, Plan
@@ -26,6 +26,7 @@ SURE_SHARE = (1 + SIMILARITY) / 2
 class PassThroughBackend(PinnedBackend):
     async def _job(self, turn: Turn) -> Job:
         job = await super()._job(turn)
+        job.score = _as_the_server_would
         _, past = self._misses.turns.nearest(job.content)
         if self.launched.has_ram_cache and past and past.content.conversation_key == job.content.conversation_key:
             job.home = past.slot.replica
@@ -91,6 +92,13 @@ class PassThroughLease(SlotLease):
         """A prompt that is like no other takes the slot that has been idle longest, whose state goes to the cache."""
         with contextlib.suppress(RequestError):
             await self.client.overwrite(None, prompt=secrets.token_hex(4))
+
+
+def _as_the_server_would(option: SlotOption) -> float:
+    """It takes a slot that holds most of the prompt, or else the one idle longest. So we know how full its pool is."""
+    if option.reused_tokens > SIMILARITY * option.prompt_tokens:
+        return (option.prompt_tokens - option.reused_tokens) * option.seconds_per_token
+    return (option.prompt_tokens + 1 / (1 + option.evicted_age)) * option.seconds_per_token
 
 
 def _would_be_overlooked(held: CachedPrefix, wanted: CachedPrefix) -> bool:
