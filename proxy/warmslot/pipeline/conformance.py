@@ -91,6 +91,8 @@ class Conformance:
     def _ask_again(self, original: Request, reply: Reply, found: list[list[Violation]]) -> None:
         self.violations = [violation for some in found for violation in some]
         _add_correction(original, reply, found)
+        if original.body.get("seed", -1) >= 0:
+            original.body["seed"] ^= 1 << 30  # The same draws would tend to repeat the mistake.
         notes = self._request.notes  # The client and the record are given this very object.
         notes.clear()
         notes.update(original.notes)

@@ -13,7 +13,7 @@ import json
 import resource
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from fractions import Fraction
 from typing import Any, NoReturn
 
@@ -82,7 +82,8 @@ def _likely_draft(encoded: bytes) -> Any:
 
 @functools.cache
 def _extended(draft: Any) -> Any:
-    return jsonschema.validators.extend(draft, {"pattern": _pattern, "multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+    keywords = {"pattern": _pattern, "multipleOf": _multiple_of, "uniqueItems": _unique_items}
+    return jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
 
 
 def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
@@ -95,6 +96,21 @@ def _multiple_of(validator: Any, step: float, value: Any, _schema: Any) -> Itera
     """In decimals. The library divides floats, and finds that 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _unique_items(_validator: Any, is_wanted: bool, value: Any, _schema: Any) -> Iterator[ValidationError]:
+    """By hashing. The library compares each object with every other, and runs out of time at a thousand."""
+    if is_wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError(f"{value!r} has items that repeat")
+
+
+def _hashable(value: Any) -> Hashable:
+    """Equal where JSON Schema's values are: 1 is 1.0, and is not `true`."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(member)) for key, member in value.items())
+    if isinstance(value, list):
+        return "array", tuple(map(_hashable, value))
+    return isinstance(value, bool), value
 
 
 @_FORMATS.checks("date-time", raises=ValueError)

@@ -13,6 +13,7 @@ from warmslot.plugin import JSON
 
 MAX_COPIED_BYTES = 256 * 1024
 """Definitions that hold each other twice would double at each step."""
+MAX_PARTS = 32
 
 CHOICES = ("anyOf", "oneOf", "allOf")
 _DEFINITIONS = ("$defs", "definitions")
@@ -99,6 +100,8 @@ class _Merger:
     def merge_all_of(self, schema: JSON) -> None:
         parts = schema.get("allOf")
         if not (isinstance(parts, list) and all(isinstance(part, dict) for part in parts)):
+            return
+        if len(parts) > MAX_PARTS:
             return
         is_wrapper = len(parts) == 1 and "properties" not in schema and "$ref" not in schema
         if not is_wrapper:

@@ -4,6 +4,7 @@ Others crash it, or make it drop the whole grammar without a word. It also appli
 JSON spells it, where a bare quote or backslash would break the reply.
 """
 
+import functools
 import re
 import sys
 from typing import NamedTuple, TypeAlias
@@ -29,7 +30,7 @@ _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\.|[^\]\\]"
 _MEMBER = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?")
 _CLASS = re.compile(r"\[(\^?)((?:\\.|[^\]\\])+)\]")
 _LITERAL = re.compile(r'[^\\^$\[\]()|{}*+?".\x00-\x1f]|\\[.\[\]()|{}*+?]')
-_ESCAPED = re.compile(r'\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\.|"')
+_ESCAPED = re.compile(r'\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\.|[".]')
 _TRANSLATED = re.compile(r"\[\\x5c\]\[(?:\\x22|\\x5c|[nrt])+\](?=\))")
 """A JSON escape as we write one. A worker gets what its router has translated."""
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]{1,4})(,([0-9]{0,4}))?\})\??")
@@ -61,7 +62,7 @@ def translate(pattern: str) -> str | None:
     if not text or reader.rest not in ("", "$"):
         return None
     if not reader.rest:
-        text = text.removesuffix(f"{_any_of(_line())}*") + f"{_any_of(_complement([]))}*"
+        text = text.removesuffix(f"{_one_character('.')}*") + f"{_any_of(_complement([]))}*"
     return f"^{text}$"
 
 
@@ -87,13 +88,8 @@ class _Reader:
             return self._group(depth + 1)
         if match := self._take(_LITERAL) or self._take(_TRANSLATED):
             return _Piece(match[0])
-        if match := self._take(_CLASS):
-            members = _members(match[2])
-            return _Piece(_any_of(_complement(members) if match[1] else members))
-        if match := self._take(_ESCAPED):
-            return _Piece(_any_of(_members(match[0])))
-        if self._take(r"\."):
-            return _Piece(_any_of(_line()))
+        if match := self._take(_CLASS) or self._take(_ESCAPED):
+            return _Piece(_one_character(match[0]))
         raise _UnsupportedError
 
     def _group(self, depth: int) -> _Piece:
@@ -117,21 +113,24 @@ class _Reader:
         return _Piece(piece.text + (sign or match[0].removesuffix("?")), sign in ("*", "?") or least == "0", repeats)
 
 
-def _line() -> _Ranges:
-    return _complement(_members(r"\n\r"))
+@functools.lru_cache(maxsize=256)
+def _one_character(source: str) -> str:
+    """For a class, an escape or a dot."""
+    match = _CLASS.fullmatch(r"[^\n\r]" if source == "." else source)
+    members = _members(match[2] if match else source)
+    return _any_of(_complement(members) if match and match[1] else members)
 
 
 def _members(text: str) -> _Ranges:
     ranges: _Ranges = []
     for first, last in _MEMBER.findall(text):
         shorthand = _SHORTHANDS.get(first[1:].lower())
-        if shorthand and last:
-            ranges += shorthand if first.islower() else _complement(shorthand)
-            ranges += _members("-") + _members(last)
-        elif shorthand:
-            ranges += shorthand if first.islower() else _complement(shorthand)
-        else:
+        if not shorthand:
             ranges.append((_code(first), _code(last or first)))
+            continue
+        ranges += shorthand if first.islower() else _complement(shorthand)
+        if last:  # After a shorthand, a hyphen is only itself.
+            ranges += _members("-") + _members(last)
     if any(first > last for first, last in ranges):
         raise _UnsupportedError
     return ranges

@@ -9,18 +9,22 @@ from warmslot.plugin import JSON, Request, Schema
 from warmslot.validation.fields import invalid
 from warmslot.validation.schemas import compilable
 
+MAX_BYTES = 1024**2
+"""For all the tools together, and for the answer."""
+
 _LABELS = {"name", "description", "strict", "schema"}
 """The fields of OpenAI's wrapper around a schema."""
 
 
 def take_tool_schemas(request: Request) -> None:
+    converter = _Converter(request)
     request.tool_schemas = {}
     for index, tool in enumerate(request.body.get("tools") or ()):
         function = tool["function"]
         place = f"tools[{index}].function"
         is_strict = _take_strict(function, place) | _take_strict(tool, f"tools[{index}]")
         schema = Schema(orjson.dumps(function["parameters"]), f"{place}.parameters", is_strict)
-        function["parameters"] = _for_server(schema, request, is_tool=True) or function["parameters"]
+        function["parameters"] = converter.for_server(schema, function["parameters"], is_tool=True)
         request.tool_schemas.setdefault(function["name"], schema)
 
 
@@ -39,7 +43,7 @@ def take_response_schemas(request: Request) -> None:
 
     # There is one grammar. Any further schema is only checked.
     first = request.response_schemas[0]
-    definition = _for_server(first, request) or given[first.param]
+    definition = _Converter(request).for_server(first, given[first.param])
     body.pop("json_schema", None)
     if request.kind != "chat" or first.param == "json_schema":
         body.pop("response_format", None)
@@ -68,12 +72,26 @@ def _settle_grammar(request: Request) -> None:
         request.report_not_enforced("grammar")
 
 
-def _for_server(schema: Schema, request: Request, *, is_tool: bool = False) -> JSON | None:
-    changed, relaxed = compilable(schema, is_tool=is_tool)
-    if not schema.is_strict:
-        for place in relaxed:
-            request.report_not_enforced(place)
-    return changed
+class _Converter:
+    """Bounds the work for one request's schemas, which may grow as they are spelled out."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._room = MAX_BYTES
+
+    def for_server(self, schema: Schema, given: JSON, *, is_tool: bool = False) -> JSON:
+        self._check_room(schema, len(schema.encoded))
+        converted = compilable(schema, is_tool=is_tool)
+        self._check_room(schema, len(converted.encoded))
+        self._room -= max(len(schema.encoded), len(converted.encoded))
+        if not schema.is_strict:
+            for place in converted.taken_out:
+                self._request.report_not_enforced(place)
+        return given if converted.encoded == schema.encoded else orjson.loads(converted.encoded)
+
+    def _check_room(self, schema: Schema, size: int) -> None:
+        if size > self._room:
+            raise invalid(schema.param, f"makes the request's schemas too large: the limit is {MAX_BYTES} bytes")
 
 
 def _take_strict(holder: JSON, place: str) -> bool:

@@ -3,12 +3,13 @@
 All tools compile into one grammar, so one keyword that it can't take would fail, or unconstrain, them all.
 """
 
-import functools
 import math
+import threading
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
+import cachetools
 import orjson
 
 from warmslot.errors import RequestError
@@ -18,6 +19,7 @@ from warmslot.validation.composition import CHOICES, resolve, simplify, walk
 from warmslot.validation.fields import invalid
 
 MAX_CACHED_BYTES = 256 * 1024
+MAX_REMEMBERED_BYTES = 16 * 1024**2
 MAX_EXACT_NUMBER = 2**53
 MAX_MULTIPLES = 128
 
@@ -27,18 +29,21 @@ _BOUNDS = (*_COUNTS, ("minimum", "maximum"))
 _RANGES = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
-def compilable(schema: Schema, *, is_tool: bool = False) -> tuple[JSON | None, list[str]]:
-    """The schema for the server, or None if it can have the client's. Then the places of what was taken out.
+class Compilable(NamedTuple):
+    encoded: bytes
+    """The schema for the server."""
 
-    A keyword that is taken out is described instead. A tool's schema is seldom the user's to mend, so unless it
-    is strict, a malformed keyword of one is treated the same way.
-    """
-    convert = _cached if len(schema.encoded) <= MAX_CACHED_BYTES else _compilable
-    changed, relaxed = convert(schema, is_tool)
-    return orjson.loads(changed) if changed else None, relaxed
+    taken_out: list[str]
+    """The places of the keywords that it only describes."""
+
+    size: int
+    """What is kept to remember it."""
 
 
-def _compilable(given: Schema, is_tool: bool) -> tuple[bytes | None, list[str]]:
+# An agent sends the same tools on every turn.
+@cachetools.cached(cachetools.LRUCache(MAX_REMEMBERED_BYTES, lambda one: one.size), lock=threading.Lock())
+def compilable(given: Schema, *, is_tool: bool = False) -> Compilable:
+    """A tool's schema is seldom the user's to mend, so unless it is strict, a malformed keyword is taken out too."""
     root = orjson.loads(given.encoded)
     is_lenient = is_tool and not given.is_strict
     relaxed = []
@@ -63,11 +68,7 @@ def _compilable(given: Schema, is_tool: bool) -> tuple[bytes | None, list[str]]:
         changed = orjson.dumps(root)
     except (orjson.JSONEncodeError, RecursionError):
         raise invalid(given.param, "is nested too deeply once its parts are joined") from None
-    return changed if changed != given.encoded else None, relaxed
-
-
-# An agent sends the same tools on every turn.
-_cached = functools.lru_cache(maxsize=256)(_compilable)
+    return Compilable(changed, relaxed, len(given.encoded) + len(changed) + sum(map(len, relaxed)) + 256)
 
 
 def take_out(schema: JSON, keyword: str, place: str) -> str:

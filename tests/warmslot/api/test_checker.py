@@ -19,6 +19,7 @@ async def violations(schema, text):
     [
         ({}, "1", "NaN", "p"),
         ({"multipleOf": 0.01}, "19.99", "19.995", "p.multipleOf"),
+        ({"uniqueItems": True}, '[1, true, [1], {"a": 1}]', '[{"a": 1, "b": 2}, {"b": 2, "a": 1.0}]', "p.uniqueItems"),
         ({"minimum": 1, "exclusiveMinimum": True}, "1.5", "1", "p.minimum"),
         ({"items": [{"const": 1}]}, "[1, 2]", "[2]", "p.items[0].const"),
         ({"format": "date-time"}, '"2024-02-29T10:00:00Z"', '"2023-02-29T10:00:00Z"', "p.format"),
@@ -34,6 +35,10 @@ async def violations(schema, text):
 async def test_a_violation_names_the_broken_rule(schema, good, bad, place):
     assert await violations(schema, good) == []
     assert [violation.place for violation in await violations(schema, bad)] == [place]
+
+
+async def test_a_long_list_of_distinct_objects_is_checked_in_time():
+    assert await violations({"uniqueItems": True}, orjson.dumps([{"a": n} for n in range(5000)]).decode()) == []
 
 
 async def test_no_reference_is_fetched():

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.plugin import RequestError, Schema
+from warmslot.plugin import Request, RequestError, Schema
 from warmslot.validation.grammar import Grammar
 from warmslot.validation.patterns import translate
+from warmslot.validation.reply_schemas import take_tool_schemas
 from warmslot.validation.schemas import compilable
 
 JSON_GRAMMAR = r"""
@@ -102,7 +103,8 @@ def test_a_translation_matches_the_same_texts_as_json_spells_them(pieces, end, t
 
 
 def for_server(schema, **options):
-    return compilable(Schema(orjson.dumps(schema), "p"), **options)
+    converted = compilable(Schema(orjson.dumps(schema), "p"), **options)
+    return orjson.loads(converted.encoded), converted.taken_out
 
 
 def test_what_cannot_be_enforced_is_described_and_reported():
@@ -114,7 +116,8 @@ def test_what_cannot_be_enforced_is_described_and_reported():
 
 def test_a_sound_schema_is_left_as_it_is():
     node = {"type": "object", "properties": {"pattern": {"type": "array", "items": {"$ref": "#/$defs/a"}}}}
-    assert for_server({"$defs": {"a": node}} | node) == (None, [])
+    tree = {"$defs": {"a": node}} | node
+    assert for_server(tree) == (tree, [])
 
 
 def test_definitions_that_double_at_each_step_are_merged_within_a_bound():
@@ -124,6 +127,13 @@ def test_definitions_that_double_at_each_step_are_merged_within_a_bound():
     levels = {str(n): {"properties": {"a": twice(n + 1), "b": twice(n + 1)}} for n in range(40)}
     merged, _ = for_server({"$defs": levels | {"40": {}}, "$ref": "#/$defs/0"})
     assert len(orjson.dumps(merged)) < 2**20
+
+
+def test_tools_that_together_grow_too_large_are_refused():
+    schema = {"properties": {"a": {"pattern": f"^{'.' * 1000}$"}}}
+    tools = [{"function": {"name": str(number), "parameters": dict(schema)}} for number in range(1000)]
+    with pytest.raises(RequestError, match="too large"):
+        take_tool_schemas(Request(body={"tools": tools}))
 
 
 KEYWORDS = ["$ref", "allOf", "anyOf", "oneOf", "properties", "$defs", "required", "enum", "type", "items"]
