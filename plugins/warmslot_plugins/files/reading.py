@@ -1,6 +1,7 @@
 """From a file as a client sends it to its text. The type is read from the bytes."""
 
 import asyncio
+import contextlib
 import re
 import sys
 from dataclasses import dataclass, field
@@ -82,11 +83,10 @@ def _decoded(data: str) -> bytes:
 def _plain_text(file: bytes) -> str:
     import charset_normalizer
 
-    if b"\0" not in file:
-        try:
-            return file.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            pass
+    # A log may have a stray NUL. UTF-16 and programs have many.
+    if file.count(0) <= 1 + len(file) // 1000:
+        with contextlib.suppress(UnicodeDecodeError):
+            return file.decode("utf-8-sig").replace("\0", "\ufffd")
     sample = file[:_SAMPLE_BYTES]
     if sample != file and (lines := _WHOLE_LINES.match(sample)):
         sample = lines[0]  # Half a character would rule its encoding out.

@@ -38,6 +38,10 @@ def test_western_text_that_fits_other_code_pages_is_read_as_western(text):
     assert read(text.encode("cp1252")) == text
 
 
+def test_a_stray_nul_does_not_make_text_unreadable():
+    assert read(f"{TEXT}\0{TEXT}".encode()) == f"{TEXT}\ufffd{TEXT}"
+
+
 def test_utf_8_is_never_taken_for_another_encoding():
     assert read(TEXT.encode() * 20) == TEXT * 20
 
