@@ -173,13 +173,14 @@ def test_streams_flow_while_a_large_photograph_is_prepared_and_a_later_turn_does
             arrivals.append(sent.is_set())
         stream.close()
     assert sum(arrivals) >= 10
-    assert first.result()["warmslot"] == {"images_decoded": 1}
+    shrunk = {"repaired": {"image_shrunk": ["messages[0].content[0].image_url"]}}
+    assert first.result()["warmslot"] == {"images_decoded": 1, **shrunk}
 
     inline = [showing(part(uri(data)), "What is it?")]
-    assert warmslot.chat(inline, grammar=SCORED["grammar"])["warmslot"] == {"images_decoded": 1}
+    assert warmslot.chat(inline, grammar=SCORED["grammar"])["warmslot"] == {"images_decoded": 1, **shrunk}
     for opening in (messages, inline):
         later = warmslot.chat([*opening, SAID, user("More?")], model="see", grammar=SCORED["grammar"])
-        assert "warmslot" not in later
+        assert later["warmslot"] == shrunk
         assert reused(later) >= first.result()["usage"]["prompt_tokens"]
 
 

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
+from warmslot.backends.remote.backend import RemoteBackend
 from warmslot.backends.remote.routing import SessionTable
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine import forgetting
@@ -127,7 +128,10 @@ class Engine:
         try:
             async with pipeline.unrecorded(ctx), self.using(deployment.name) as backend:
                 await ctx.roster.start(backend.model.hooks, request)
-                yield backend.with_plugins(ctx.roster.joined(backend.model.hooks))
+                ready = backend
+                if isinstance(backend, RemoteBackend) and request.kind == "chat":
+                    ready = await backend.for_rendering()
+                yield ready.with_plugins(ctx.roster.joined(ready.model.hooks))
         finally:
             self._previews.remove(ctx)
             self.registry.plugins.collect()

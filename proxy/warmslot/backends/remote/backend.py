@@ -93,13 +93,23 @@ class RemoteBackend(Backend):
             routed._workers = await self.router.order(session, routed._headers, has_images=has_images)
         else:
             routed._workers = await self.router.any_order(has_images=has_images)
-        self.refresh()
-        routed.model = model = self._for_warmslot if routed._workers[0].is_warmslot else self._for_bare
-        async with self._starting:
-            if ctx.endpoint.generates and model not in self._started:
-                await model.hooks.run("model_started", model=model)
-                self._started.append(model)
+        await routed._choose_plugins(start=ctx.endpoint.generates)
         return routed
+
+    async def for_rendering(self) -> Self:
+        """Like `route`, for a request that any worker may render or count."""
+        routed = copy.copy(self)
+        routed._workers = await self.router.any_order()
+        await routed._choose_plugins(start=True)
+        return routed
+
+    async def _choose_plugins(self, *, start: bool) -> None:
+        self.refresh()
+        self.model = self._for_warmslot if self._workers[0].is_warmslot else self._for_bare
+        async with self._starting:
+            if start and self.model not in self._started:
+                await self.model.hooks.run("model_started", model=self.model)
+                self._started.append(self.model)
 
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[Lease]:
