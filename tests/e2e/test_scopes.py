@@ -155,29 +155,27 @@ def test_a_lone_user_has_the_servers_own_cache_until_a_second_scope_appears(tmp_
         assert [reused(warmslot.chat(messages, bob, **PLAIN)) < 40 for messages in openings] == [True] * 3
 
 
-@pytest.mark.parametrize("projector", [False, True], ids=["snapshots", "none"])
-def test_an_embedding_reuses_nothing_of_another_scope(tmp_path, projector):
+def test_an_embedding_reuses_nothing_of_another_scope(tmp_path):
     """Build 9222 reuses prompts for a causal embedding model. No answer shows that, but its speed does, and the log."""
-    pooling = without_snapshots(args=["--threads", "1", "--embeddings", "--pooling", "last"])
-    if not projector:
-        del pooling["mmproj"]
-    with Warmslot(tmp_path, pooling, api_keys=KEYS, key="ops") as warmslot:
+    args = ["--threads", "1", "--embeddings", "--pooling", "last"]
+    seeing = without_snapshots(model=models.one_layer_model(), args=args)
+    both = {"snapshots": seeing | {"mmproj": "none"}, "none": seeing}
+    text = prose("embedded", 200)
+    with Warmslot(tmp_path, models=both, api_keys=KEYS, key="ops") as warmslot:
 
-        def log():
-            return "\n".join(warmslot.ok("/admin/logs")["chat"])
+        def choices(model):
+            return [line for line in warmslot.ok("/admin/logs").get(model, ()) if "selected slot by" in line]
 
-        def is_found(key):
-            warmslot.settle()
-            before = log()
-            warmslot.ok("/v1/embeddings", {"input": text}, bearer(key))
-            tasks = set(re.findall(r"task \d+", before))
-            wait_for(lambda: set(re.findall(r"(task \d+) . stop processing: n_tokens = 200", log())) - tasks, "the log")
-            return log().count("by LCP similarity") > before.count("by LCP similarity")
+        def is_found(model, key):
+            before = len(choices(model))
+            warmslot.ok("/v1/embeddings", {"model": model, "input": text}, bearer(key))
+            warmslot.settle(model)
+            return any("similarity" in line for line in wait_for(lambda: choices(model)[before:], "the log"))
 
-        text = prose("embedded", 200)
-        assert [is_found(key) for key in ("ann", "ann", "bob", "ann")] == [False, True, False, False]
-        warmslot.ok("/completion", {"prompt": text, **PLAIN}, bearer("bob"))
-        assert not is_found("ann")
+        for model in both:
+            warmslot.ok("/completion", {"model": model, "prompt": text, **PLAIN}, bearer("bob"))
+            warmslot.settle(model)
+            assert [is_found(model, key) for key in ("ann", "ann", "bob", "ann")] == [False, True, False, False]
 
 
 @pytest.mark.parametrize(
