@@ -17,7 +17,7 @@ from warmslot.llamacpp.advice import Machine, advice
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
 from warmslot.llamacpp.encoders import MISRANKS
-from warmslot.llamacpp.flags import UserFlags, number_of
+from warmslot.llamacpp.flags import UserFlags, number_of, value_of
 from warmslot.llamacpp.layout import Layout
 from warmslot.llamacpp.self_test import SHORT, SelfTest
 from warmslot.llamacpp.supervisor import Server
@@ -54,7 +54,6 @@ class RunningServers:
 
     shift_tokens: int
     can_shift: bool
-    """Only with a KV cache that can be cut anywhere, no projector, and snapshots: the RAM cache would mix states."""
 
     shifts_context: bool
 
@@ -92,6 +91,11 @@ class RunningServers:
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop() for server in self.servers))
         await self.identity.close()
+
+
+def _aborts_on_a_shift(args: list[str]) -> bool:
+    """Moving a token rotates its keys, which llama.cpp has no code to do in bf16."""
+    return value_of(args, "-ctk", "--cache-type-k") == "bf16"
 
 
 class Launcher:
@@ -173,13 +177,19 @@ class Launcher:
             default_max_tokens=self._flags.default_max_tokens,
             batch_tokens=number_of(self._line.launch.args, "-b", "--batch-size", default=2048),
             shift_tokens=number_of(self._line.launch.args, "--cache-reuse"),
-            can_shift=capabilities.snapshots and capabilities.rewinds and not self.weights.mmproj,
+            can_shift=self._can_shift(capabilities),
             shifts_context="--context-shift" in self._line.launch.args,
             has_ram_cache=self._line.has_ram_cache(capabilities),
             pools_drafts=self._line.pools_drafts,
             placements=self._line.placements,
             advice=self._advice,
         )
+
+    def _can_shift(self, capabilities: Capabilities) -> bool:
+        """Without snapshots, the server's RAM cache would hand shifted states to any request."""
+        if self.weights.mmproj or _aborts_on_a_shift(self._line.launch.args):
+            return False
+        return capabilities.snapshots and capabilities.rewinds
 
     def _with_flags(self, capabilities: Capabilities) -> Capabilities:
         args = self._line.launch.args
@@ -209,6 +219,9 @@ class Launcher:
         if "--swa-full" in launch.args:
             log.info("%s: --swa-full is left out, as it gives wrong answers after an edit.", self._name)
             launch.args = [word for word in launch.args if word != "--swa-full"]
+        if "--context-shift" in launch.args and _aborts_on_a_shift(launch.args):
+            log.info("%s: replies end where the context does, as a bf16 KV cache can't be shifted.", self._name)
+            launch.args = [word for word in launch.args if word != "--context-shift"]
         return launch
 
     async def _restart(
