@@ -17,6 +17,7 @@ import orjson
 from benchmarks.tables import markdown
 from tests.support import fake_server, serving
 from warmslot.plugin import JSON
+from warmslot.validation.text_size import MAX_HISTORY, MAX_REST
 
 MB = 1024**2
 CHAT = "/v1/chat/completions"
@@ -109,6 +110,64 @@ SHAPES: dict[str, Shape] = {
 }
 
 
+def _turns(size: int, count: int = 9_999) -> JSON:
+    return _chat(*(f"{at} {_text(size // count - 48)}" for at in range(count)))
+
+
+def _described(size: int, count: int = 1_000) -> list[JSON]:
+    return [{"name": f"t{at}", "description": _text(size // count - 128)} for at in range(count)]
+
+
+def _functions(size: int) -> JSON:
+    return _chat("Hi", tools=[{"type": "function", "function": one} for one in _described(size)])
+
+
+def _data(kind: str, size: int) -> str:
+    return f"data:{kind};base64,{'YSBi' * (size // 4)}"
+
+
+def _as_input(body: JSON) -> JSON:
+    return {"input": body["messages"]}
+
+
+def _called(size: int) -> JSON:
+    body = _agent(1)
+    function = body["messages"][1]["tool_calls"][0]["function"]
+    function["arguments"] = orjson.dumps({"text": "a b " * (size // 4)}).decode()
+    return body
+
+
+FULL: dict[str, tuple[str, Callable[[int], JSON]]] = {
+    "Chat: an emoji in one message": (CHAT, lambda n: _chat(_text(n) + "🙂")),
+    "Chat: 9,999 messages": (CHAT, _turns),
+    "Chat: 1,000 tools": (CHAT, _functions),
+    "Chat: `n: 64`": (CHAT, lambda n: _turns(n) | {"n": 64}),
+    "Chat: a call's arguments": (CHAT, _called),
+    "Chat: a picture": (CHAT, lambda n: _chat([{"type": "image_url", "image_url": {"url": _data("image/png", n)}}])),
+    "Chat: a file": (CHAT, lambda n: _chat([{"type": "file", "file": {"file_data": _data("text/plain", n)}}])),
+    "Chat: an unknown field": (CHAT, lambda n: _chat("Hi", unknown=_text(n))),
+    "Chat: the longest text that is read": (CHAT, lambda _: _chat("河" * (MAX_HISTORY - 100))),
+    "Chat: the most tools that are read": (CHAT, lambda _: _functions(MAX_REST)),
+    "Messages: one message": ("/v1/messages", lambda n: _chat(_text(n))),
+    "Messages: 9,999 messages": ("/v1/messages", _turns),
+    "Messages: 1,000 tools": ("/v1/messages", lambda n: _chat("Hi", tools=_described(n))),
+    "Responses: one message": ("/v1/responses", lambda n: {"input": _text(n)}),
+    "Responses: 9,999 messages": ("/v1/responses", lambda n: _as_input(_turns(n))),
+    "Responses: 1,000 tools": (
+        "/v1/responses",
+        lambda n: {"input": "Hi", "tools": [{"type": "function", **one} for one in _described(n)]},
+    ),
+    "Ollama: one message": ("/api/chat", lambda n: _chat(_text(n), model="chat", stream=False)),
+    "Ollama: 9,999 messages": ("/api/chat", lambda n: _turns(n) | {"model": "chat", "stream": False}),
+    "Ollama: 1,000 tools": ("/api/chat", lambda n: _functions(n) | {"model": "chat", "stream": False}),
+    "A raw prompt": ("/completion", lambda n: {"prompt": _text(n)}),
+    "Counting tokens": ("/v1/messages/count_tokens", lambda n: _chat(_text(n))),
+    "2,048 inputs to embed": ("/v1/embeddings", lambda n: {"input": [_text(n // 2048)] * 2048}),
+    "Rendering": ("/apply-template", lambda n: _chat(_text(n))),
+}
+"""Further ways to fill a body to its limit."""
+
+
 @contextlib.contextmanager
 def _warmslot() -> Any:
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
@@ -119,7 +178,7 @@ def _warmslot() -> Any:
             yield warmslot
 
 
-def _peak_megabytes(warmslot: Any) -> int:
+def peak_megabytes(warmslot: Any) -> int:
     status = Path(f"/proc/{warmslot.process.pid}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) // 1024
 
@@ -135,7 +194,7 @@ def measure(path: str, make: Callable[[int], JSON], size: int) -> str:
         warmslot.settle()
         held = warmslot.ok("/stopwatch")["seconds"]
         refusal = "" if status == 200 else f" ({status})"
-        return f"{size:,}: {1000 * held:.0f} ms, {_peak_megabytes(warmslot)} MB{refusal}"
+        return f"{size:,}: {1000 * held:.0f} ms, {peak_megabytes(warmslot)} MB{refusal}"
 
 
 def stalled_uploads(count: int = 30, size: int = 30 * MB) -> str:
@@ -144,7 +203,7 @@ def stalled_uploads(count: int = 30, size: int = 30 * MB) -> str:
         for _ in range(count):
             stack.enter_context(socket.create_connection(("127.0.0.1", warmslot.port))).sendall(head + b" " * size)
         status, _ = warmslot.call(CHAT, _chat("Hi", max_tokens=1))
-        peak = _peak_megabytes(warmslot)
+        peak = peak_megabytes(warmslot)
         return f"{count} uploads of {size // MB} MB that stop short: {peak} MB. A chat beside them: {status}."
 
 
@@ -152,7 +211,7 @@ def crowd(count: int = 12, size: int = 63 * MB) -> str:
     body = orjson.dumps(_chat(_text(size), max_tokens=1))
     with _warmslot() as warmslot, ThreadPoolExecutor(count) as pool:
         statuses = sorted(pool.map(lambda _: warmslot.call(CHAT, body)[0], range(count)))
-        return f"{count} bodies of {size // MB} MB at once: {_peak_megabytes(warmslot)} MB. Statuses: {statuses}."
+        return f"{count} bodies of {size // MB} MB at once: {peak_megabytes(warmslot)} MB. Statuses: {statuses}."
 
 
 def report() -> str:
@@ -161,4 +220,5 @@ def report() -> str:
         for name, (path, make, sizes) in SHAPES.items()
     ]
     table = markdown(["Size: longest hold, peak memory (status)", "Usual", "Ten times", "Largest"], rows)
-    return f"{table}\n\n{stalled_uploads()}\n\n{crowd()}"
+    full = markdown(["Body", "Hold, memory"], [[name, measure(*shape, 63 * MB)] for name, shape in FULL.items()])
+    return f"{table}\n\n{full}\n\n{stalled_uploads()}\n\n{crowd()}"

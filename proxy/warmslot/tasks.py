@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SLICE_SECONDS = 0.01
+LONG_STEP_SECONDS = 0.03
 _slices: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, float] = weakref.WeakKeyDictionary()
 """When `give_way` was first called in a loop's present round."""
 _computing = ThreadPoolExecutor(1, "computing")
@@ -101,8 +102,9 @@ async def nap(seconds: float) -> float:
 async def give_way() -> None:
     """Call this between steps of work. Once all tasks together have had a slice of time, sockets get their turn."""
     loop = asyncio.get_running_loop()
-    while loop in _slices and time.monotonic() - _slices[loop] > SLICE_SECONDS:  # noqa: ASYNC110
-        await asyncio.sleep(0)
+    while loop in _slices and (spent := time.monotonic() - _slices[loop]) > SLICE_SECONDS:  # noqa: ASYNC110
+        # Answering a socket takes the loop several rounds. After a long step, it gets them all.
+        await asyncio.sleep(0.002 if spent > LONG_STEP_SECONDS else 0)
     if loop not in _slices:
         _slices[loop] = time.monotonic()
         loop.call_soon(_slices.pop, loop)

@@ -1,12 +1,10 @@
 """Reading a JSON body within bounds."""
 
-import codecs
 from typing import Any
 
-import orjson
 from aiohttp import web
 
-from warmslot.api.surrogates import without_broken_characters
+from warmslot.api.json_text import JsonText
 from warmslot.api.uploads import UPLOAD
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
@@ -20,14 +18,7 @@ PIECE_BYTES = 256 * 1024
 
 async def read_json(http: web.Request, limit: int, notes: JSON | None = None) -> JSON:
     data = await _read(http, limit)
-    try:
-        return await http[UPLOAD].work(parse_json, data)
-    except RequestError as error:
-        if error.code != "invalid_json" or "surrogate" not in error.message:
-            raise
-    if notes is not None:
-        notes["repaired"] = {"characters_replaced": ["body"]}
-    return await http[UPLOAD].work(lambda: parse_json(without_broken_characters(bytes(data))))
+    return await http[UPLOAD].work(parse_json, data, notes)
 
 
 async def read_body(http: web.Request, limit: int) -> Any:
@@ -56,15 +47,11 @@ def _too_large(limit: int) -> RequestError:
     return RequestError(f"The body is larger than {limit} bytes.", status=413, code="body_too_large")
 
 
-def parse_json(data: bytes | bytearray) -> JSON:
-    try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise RequestError("The body is UTF-16. JSON must be sent as UTF-8.", code="invalid_json")
-        body = orjson.loads(data[3:] if data.startswith(codecs.BOM_UTF8) else data)
-    except orjson.JSONDecodeError as error:
-        if "memory" in error.msg.lower():  # orjson reports a failed allocation as a fault of the text.
-            raise MemoryError from None
-        raise RequestError(f"The body is not valid JSON: {error}", code="invalid_json") from None
+def parse_json(data: bytes | bytearray, notes: JSON | None = None) -> JSON:
+    text = JsonText(data)
+    body = text.parse()
+    if text.was_mended and notes is not None:
+        notes["repaired"] = {"characters_replaced": ["body"]}
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
     if is_too_deep(body):

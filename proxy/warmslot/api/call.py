@@ -1,5 +1,6 @@
 """One HTTP call, as its route's handler gets it."""
 
+import asyncio
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from warmslot.plugin import JSON, Caller, Dialect, ModelCard, Record, Request, R
 from warmslot.tasks import compute
 from warmslot.validation.choices import MAX_COPIED_BYTES, fan_out, is_slow_to_check
 from warmslot.validation.generation import Delivery
+from warmslot.validation.text_size import MAX_REST, check_text_size
 
 
 @dataclass
@@ -103,16 +105,25 @@ class HttpCall:
         origin = self.origin()
         upload = self.http[UPLOAD]
         if isinstance(dialect, BuiltInDialect):
+            await self._check_text_size(body)  # Translating may already copy it.
             body = await upload.work(dialect.parse, body, origin)
         else:  # A plugin's own code may count on running in the event loop.
             body = dialect.parse(body, origin)
-        if is_slow_to_check(body):
-            requests = await compute(requests_of, dialect, body, origin)
+        await self._check_text_size(body)
+        if upload.is_small and is_slow_to_check(body):
+            # Not in the one thread for large bodies, where an agent's every turn would wait for them.
+            requests = await asyncio.to_thread(requests_of, dialect, body, origin)
         else:
             requests = await upload.work(requests_of, dialect, body, origin)
         if len(requests) > 1:
             upload.hold(min(upload.held * (len(requests) - 1), MAX_COPIED_BYTES))
         return requests
+
+    async def _check_text_size(self, body: JSON) -> None:
+        if self.http[UPLOAD].held > MAX_REST:
+            model = body.get("model") or ""
+            context = self.model(model).context if isinstance(model, str) else None
+            await compute(check_text_size, body, context)
 
 
 def parse(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:

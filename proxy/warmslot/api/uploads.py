@@ -61,9 +61,13 @@ class Upload:
             raise RequestError(message, status=413, code="body_too_large")
         self.hold(size)
 
+    @property
+    def is_small(self) -> bool:
+        return self.held <= SMALL_BYTES
+
     async def work(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function whose time grows with the body: on the event loop only if that is small."""
-        return await compute(function, *arguments) if self.held > SMALL_BYTES else function(*arguments)
+        return function(*arguments) if self.is_small else await compute(function, *arguments)
 
     @contextlib.asynccontextmanager
     async def arriving(self) -> AsyncIterator[None]:

@@ -1,0 +1,94 @@
+"""Parsing a body's JSON. A parser holds the GIL until it is done, so a large text goes to it in short pieces."""
+
+import codecs
+import re
+from typing import Any
+
+import orjson
+
+from warmslot.api.surrogates import without_broken_characters
+from warmslot.errors import RequestError
+from warmslot.validation.text_size import MAX_HISTORY, too_much_text
+
+MAX_WHOLE_BYTES = 4 * 1024**2
+
+_STRING_PIECE = re.compile(
+    rb"""(?: [^"\\]{1,1024}+ [\x80-\xbf]{0,3}+ | \\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w | \\u\w{4} | \\. ){0,256}+""",
+    re.VERBOSE | re.DOTALL,
+)
+"""It ends between two characters, however they are spelled."""
+
+
+class JsonText:
+    def __init__(self, data: bytes | bytearray) -> None:
+        self.was_mended = False
+        """Whether a character that the client had cut in two was replaced."""
+        self._data = data
+        self._at = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+
+    def parse(self) -> Any:
+        if self._data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise RequestError("The body is UTF-16. JSON must be sent as UTF-8.", code="invalid_json")
+        is_large = len(self._data) > MAX_WHOLE_BYTES
+        try:
+            return self._in_pieces() if is_large else self._loads(self._data[self._at :])
+        except orjson.JSONDecodeError as error:
+            if "memory" in error.msg.lower():  # orjson reports a failed allocation as a fault of the text.
+                raise MemoryError from None
+            problem = f"{error.msg}, before byte {self._at}" if is_large else error
+            raise RequestError(f"The body is not valid JSON: {problem}", code="invalid_json") from None
+
+    def _loads(self, text: bytes | bytearray) -> Any:
+        try:
+            return orjson.loads(text)
+        except orjson.JSONDecodeError as error:
+            if "surrogate" not in error.msg:
+                raise
+        self.was_mended = True
+        return orjson.loads(without_broken_characters(bytes(text)))
+
+    def _in_pieces(self) -> Any:
+        """Each string is parsed by itself. In the outline that is left, its number stands in for it."""
+        strings: list[str] = []
+        outline = bytearray()
+        while True:
+            self._copy_to_quote(outline)
+            if self._at == len(self._data):
+                break
+            outline += b'"%d"' % len(strings)
+            strings.append(self._string())
+        try:
+            return _filled(orjson.loads(outline), strings)
+        except RecursionError:
+            raise orjson.JSONDecodeError("it is nested too deeply", "", 0) from None
+
+    def _copy_to_quote(self, outline: bytearray) -> None:
+        quote = self._data.find(b'"', self._at)
+        end = len(self._data) if quote < 0 else quote
+        for start in range(self._at, end, MAX_WHOLE_BYTES):
+            outline += self._data[start : min(start + MAX_WHOLE_BYTES, end)]
+        self._at = end
+
+    def _string(self) -> str:
+        pieces = []
+        self._at += 1
+        while not self._data.startswith(b'"', self._at):
+            match = _STRING_PIECE.match(self._data, self._at)
+            if not match or match.end() == self._at:
+                raise orjson.JSONDecodeError("a string has no end", "", 0)
+            self._at = match.end()
+            pieces.append(self._loads(b'"%b"' % match[0]))
+        self._at += 1
+        length = sum(map(len, pieces))
+        # Only a file in base64 has reason to be longer. Other text may take four bytes a character to join.
+        if length > MAX_HISTORY and not all(map(str.isascii, pieces)):
+            raise too_much_text("The prompt", length, MAX_HISTORY)
+        return "".join(pieces)
+
+
+def _filled(outline: Any, strings: list[str]) -> Any:
+    if type(outline) is dict:
+        return {strings[int(name)]: _filled(member, strings) for name, member in outline.items()}
+    if type(outline) is list:
+        return [_filled(member, strings) for member in outline]
+    return strings[int(outline)] if type(outline) is str else outline
