@@ -66,6 +66,12 @@ class PrefillError(UpstreamError):
     wording = "^Failed to initialize samplers: (std::exception|Unexpected empty grammar stack)"
 
 
+class DeadEndError(UpstreamError):
+    """In the middle of a reply, the grammar allowed none of the tokens that were left."""
+
+    wording = "^got exception: Unexpected empty grammar stack"
+
+
 class BatchTooSmallError(UpstreamError):
     """An input that can't be split, as for an embedding, is longer than a micro-batch."""
 

@@ -1,7 +1,7 @@
 """A server's refusal, in words that a client can act on."""
 
 from warmslot.errors import RequestError
-from warmslot.llamacpp.errors import BatchTooSmallError, NoProjectorError, UpstreamError
+from warmslot.llamacpp.errors import BatchTooSmallError, DeadEndError, NoProjectorError, UpstreamError
 from warmslot.pipeline.context import Endpoint
 from warmslot.pipeline.pooling import INPUTS
 
@@ -11,6 +11,9 @@ def explained(error: RequestError, endpoint: Endpoint) -> RequestError:
         return error
     if error.status == 501:
         return RequestError(error.message.strip(), status=501, code="not_supported")
+    if isinstance(error, DeadEndError):
+        message = "No token could go on with the reply. Check `grammar`, the schema and `logit_bias`."
+        return RequestError(message, code="invalid_grammar")
     if endpoint.generates:
         is_overflow, counts = error.code == "exceed_context_size_error", error.details
         return RequestError.context_overflow(counts["n_prompt_tokens"], counts["n_ctx"]) if is_overflow else error

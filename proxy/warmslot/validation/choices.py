@@ -1,23 +1,27 @@
 """From one checked body to a request for each reply that it asks for."""
 
 import itertools
+import re
 from dataclasses import replace
 from typing import Any
 
+import orjson
+
 from warmslot.plugin import JSON, Request
 from warmslot.validation.chat import ChatBody
+from warmslot.validation.constraints import check_constraints
 from warmslot.validation.fields import invalid
 from warmslot.validation.generation import MAX_CHOICES, Generation
 from warmslot.validation.json_size import characters_in, levels
 from warmslot.validation.options import take_options
 from warmslot.validation.raw import CompletionBody, InfillBody, as_several
-from warmslot.validation.sampling import check_sampling
 
 RANDOM_SEED = 2**32 - 1
 """The server keeps 32 bits of a seed, and draws one of its own for this value, which is also -1."""
 MAX_COPIED_VALUES = 2**19
 MAX_COPIED_BYTES = 64 * 1024**2
 """Plugins change a body in place, so each choice gets a copy, and then a prompt of its own."""
+_SEARCHED_KEYWORD = re.compile(rb'"(?:pattern":"|anyOf"|oneOf"|allOf")')
 
 
 def fan_out(body: JSON, origin: Request, *, is_infill: bool = False) -> list[Request]:
@@ -31,7 +35,7 @@ def fan_out(body: JSON, origin: Request, *, is_infill: bool = False) -> list[Req
         raise invalid("n", f"must be from 1 to {MAX_CHOICES}, counting every prompt")
     origin = replace(origin, body=body)
     take_options(origin)
-    check_sampling(body, origin)
+    check_constraints(body, origin)
     seed = checked.seed % 2**32
     requests: list[Request] = []
     for index, own in enumerate(_unshared([body | prompt for prompt in prompts for _ in range(choices)])):
@@ -43,8 +47,11 @@ def fan_out(body: JSON, origin: Request, *, is_infill: bool = False) -> list[Req
 
 
 def is_slow_to_check(body: JSON) -> bool:
-    """Whether `fan_out` may take long even for a small body."""
-    return bool(body.get("grammar")) or any(body.get(name) not in (None, 1) for name in ("n", "n_cmpl"))
+    """Whether `fan_out` may take long even for a small body, as it has copies to make or a grammar to search."""
+    if body.get("grammar") or any(body.get(name) not in (None, 1) for name in ("n", "n_cmpl")):
+        return True
+    schemas = [body[name] for name in ("tools", "response_format", "json_schema") if name in body]
+    return bool(schemas) and bool(_SEARCHED_KEYWORD.search(orjson.dumps(schemas)))
 
 
 def _model_for(origin: Request, is_infill: bool) -> type[Generation]:

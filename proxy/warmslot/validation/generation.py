@@ -38,6 +38,7 @@ MAX_INFILL_CANDIDATES = 256
 """The `infill` sampler compares each candidate with every other."""
 MAX_MARKERS = 64
 MAX_BIASES = 2**16
+"""Each character of a text in `logit_bias` may become a token with a bias of its own."""
 
 _SAMPLER_LETTERS = {"k": "topk", "i": "infill", "d": "dry"}
 """Of the samplers whose place or number matters."""
@@ -195,6 +196,14 @@ class Generation(Options):
     timings_per_token: bool = False
     verbose: bool = False
     response_fields: ResponseFields = Field([])
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _few_tokens(cls, biases: Any) -> Any:
+        targets = biases if isinstance(biases, dict) else [pair[0] for pair in biases if pair]
+        texts = [target for target in targets if isinstance(target, str) and not target.isdecimal()]
+        Size(MAX_BIASES).check(texts)
+        return biases
 
     @field_validator("samplers")
     @classmethod

@@ -49,7 +49,7 @@ def affordable(text: str) -> tuple[str, bool]:
     try:
         search(grammar.rules)
     except TooCostlyError:
-        rules = {name: _factored(rule) for name, rule in grammar.rules.items()}
+        rules = {name: factored(rule) for name, rule in grammar.rules.items()}
         if rules == grammar.rules:
             raise
         search(rules)
@@ -72,7 +72,7 @@ def _elements(item: Item) -> int:
     return once * (item.most or item.least + 1)
 
 
-def _factored(item: Item) -> Item:
+def factored(item: Item) -> Item:
     """`a b | a c` becomes `a (b | c)`, which needs one stack for `a`."""
     if not item.options:
         return item
@@ -85,7 +85,7 @@ def _factored(item: Item) -> Item:
         items = [column[0] for column in shared]
         if len(alike) > 1:
             items.append(Item(options=tuple(one[len(shared) :] for one in alike)))
-        options.append(tuple(map(_factored, items)))
+        options.append(tuple(map(factored, items)))
     return Item(options=tuple(options), least=item.least, most=item.most)
 
 
@@ -169,7 +169,10 @@ def _terminals(text: str) -> Iterator[Ranges]:
     elif text.startswith("["):
         members = _RANGES.findall(text[1:-1].removeprefix("^"))
         ranges = sorted((_code_point(first), _code_point(last or first)) for first, last in members)
-        yield tuple(_complement(ranges) if text.startswith("[^") else ranges)
+        taken = tuple(_complement(ranges) if text.startswith("[^") else ranges)
+        if all(first > last for first, last in taken):
+            raise ValueError(f"no character matches {text[:64]}")
+        yield taken
     elif text.startswith("<"):  # A token stands for itself, as a character beyond Unicode.
         code = sys.maxunicode + 1 + int.from_bytes(text.encode())
         yield ((code, code),)
@@ -200,14 +203,16 @@ class _Search:
         self._max_steps = max_steps
         self._steps = 0
         self._seen: set[int] = set()
-        self._waiting: list[tuple[int, int, int, dict[Stack, int]]] = []
+        self._waiting: list[tuple[bool, int, int, int, dict[Stack, int]]] = []
 
     def run(self) -> int:
         for place, symbol in enumerate(self._program.places):
             if isinstance(symbol, int):
                 self._visit(dict.fromkeys(self._expand((place,)), 1), 0)
         while self._waiting:
-            _, _, characters, state = heapq.heappop(self._waiting)
+            is_familiar, _, _, characters, state = heapq.heappop(self._waiting)
+            if is_familiar and self._steps > self._max_steps // 4:
+                break
             for stacks in self._matches(state):
                 following: Counter[Stack] = Counter()
                 for stack in stacks:
@@ -226,12 +231,13 @@ class _Search:
             parses = len(state)
             characters = 0
         # Recursion makes endless states. We go on from one only if it has new tops, or many more stacks under them.
+        # Familiar tops on new bottoms may still lead elsewhere, and get what time is left.
         tops = Counter(stack[-2:] for stack in state)
-        outline = frozenset((top, _magnitude(count)) for top, count in tops.items())
-        key = hash((outline, _magnitude(parses)))
-        if state and key not in self._seen:
-            self._seen.add(key)
-            heapq.heappush(self._waiting, (-parses, len(self._seen), characters, state))
+        outline = hash((_magnitude(parses), frozenset((top, _magnitude(count)) for top, count in tops.items())))
+        placed = hash((outline, frozenset(stack[0] for stack in state)))
+        if state and placed not in self._seen:
+            heapq.heappush(self._waiting, (outline in self._seen, -parses, len(self._seen), characters, state))
+            self._seen |= {outline, placed}
 
     def _expand(self, stack: Stack) -> set[Stack]:
         """The stacks with a terminal on top that this one stands for."""

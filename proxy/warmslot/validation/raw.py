@@ -12,6 +12,10 @@ from warmslot.validation.json_size import characters_in
 
 MAX_TEXT = 4 * 1024**2
 """Tokenizing takes 50 bytes of the server's memory a character."""
+MAX_TOKENIZED = 2**21
+MAX_TOKENIZED_WITH_PIECES = 2**19
+"""Each byte may become a token, which takes us 60 bytes to pass on, or 300 with its piece."""
+MAX_DETOKENIZED = 2**19
 MAX_INPUTS = 2048
 MAX_INPUT = 1024**2
 MAX_QUESTIONS = 256
@@ -84,14 +88,23 @@ class ForModel(Typed):
 
 
 class TokenizeBody(ForModel):
-    content: Annotated[str | Pieces, ByShape("a string, or an array of strings and token ids"), Size(MAX_TEXT)] = ""
+    content: Annotated[str | Pieces, ByShape("a string, or strings and token ids"), Size(MAX_TOKENIZED)] = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
+    @model_validator(mode="after")
+    def _not_too_long(self) -> Self:
+        pieces = [self.content] if isinstance(self.content, str) else self.content
+        size = sum(len(piece.encode()) if isinstance(piece, str) else 1 for piece in pieces)
+        limit = MAX_TOKENIZED_WITH_PIECES if self.with_pieces else MAX_TOKENIZED
+        if size > limit:
+            raise invalid("content", f"has {size} bytes or tokens, and the limit is {limit}")
+        return self
+
 
 class DetokenizeBody(ForModel):
-    tokens: Annotated[list[TokenId], at_most(MAX_TEXT)] = Field([])
+    tokens: Annotated[list[TokenId], at_most(MAX_DETOKENIZED)] = Field([])
 
 
 def _embeddable(prompt: str | list[int | str] | MediaPrompt) -> Any:

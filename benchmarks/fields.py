@@ -1,0 +1,275 @@
+"""Generated requests over every field that is passed on, sent to real servers beside a bystander.
+
+The values come from the JSON Schema of the models that check a body, so a field that is added there is tried here.
+"""
+
+import collections
+import contextlib
+import functools
+import random
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+import psutil
+
+from benchmarks import thinker
+from benchmarks.costly import GRAMMARS, SCHEMAS
+from benchmarks.largest import peak_megabytes
+from benchmarks.tables import markdown
+from tests.support import encoders, models, serving
+from warmslot.plugin import JSON, Typed
+from warmslot.validation.chat import ChatBody
+from warmslot.validation.raw import (
+    CompletionBody,
+    DecisionBody,
+    DetokenizeBody,
+    EmbeddingBody,
+    InfillBody,
+    RerankBody,
+    TokenizeBody,
+)
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SHORT = {"n_predict": 6}
+LARGE = 100_000
+"""The length of a large string or array whose model sets no bound."""
+CHARACTERS = 2**22
+"""Once a body holds this many, its further values are small."""
+
+ROUTES: list[tuple[str, type[Typed], JSON, int]] = [
+    ("/v1/chat/completions", ChatBody, {"messages": HELLO, **SHORT}, 8),
+    ("/v1/messages", ChatBody, {"messages": HELLO, **SHORT}, 1),
+    ("/v1/responses", ChatBody, {"input": "Hello", **SHORT}, 1),
+    ("/apply-template", ChatBody, {"messages": HELLO}, 1),
+    ("/completion", CompletionBody, {"prompt": "Hello", **SHORT}, 8),
+    ("/v1/completions", CompletionBody, {"prompt": "Hello", **SHORT}, 1),
+    ("/infill", InfillBody, {"input_prefix": "def ", **SHORT}, 2),
+    ("/tokenize", TokenizeBody, {}, 1),
+    ("/detokenize", DetokenizeBody, {}, 1),
+    ("/v1/embeddings", EmbeddingBody, {"model": "embed", "input": "a"}, 1),
+    ("/v1/rerank", RerankBody, {"model": "rank", "query": "a", "documents": ["b"]}, 1),
+    ("/v1/systemone", DecisionBody, {"state": "a", "questions": {"a": {"type": "noul"}}}, 1),
+]
+"""A path, the model of its body, a body that is served, and the route's share of the requests."""
+
+WORDS = ["", "a", " river", "\n", "é", "🙂", "\0", "<|im_start|>", "<|im_end|>", "<think>", "</think>", "(a*)*b", "7"]
+NUMBERS = [0, 1, -1, 2, 0.5, 1e-38, 1e-30, -1e-30, 0.99, 40, 100, 1e6, -1e6]
+SAMPLERS = ["dry", "top_k", "top_p", "top_n_sigma", "typ_p", "min_p", "temperature", "xtc", "infill", "penalties"]
+MEANINGFUL: dict[str, list[Any]] = {
+    "role": ["user", "assistant", "system", "tool"],
+    "samplers": [*SAMPLERS, "adaptive_p", "ki", "edskypmxta"],
+    "grammar": list(GRAMMARS.values()),
+    "grammar_type": ["tool_calls"],
+    "reasoning_format": ["none", "auto", "deepseek", "deepseek-legacy"],
+    "reasoning_effort": ["none", "high"],
+    "continue_final_message": ["content", "reasoning_content"],
+    "type": ["function", "text", "json_object", "json_schema"],
+    **{name: list(SCHEMAS.values()) for name in ("json_schema", "schema", "parameters")},
+}
+"""Values that the server acts on, for fields whose type alone would never give one."""
+
+FAMILIES = ("dry_", "mirostat", "grammar", "reasoning_", "xtc_", "dynatemp_", "adaptive_", "top_", "n_", "tool")
+"""The server reads some fields only beside others of their family."""
+
+
+@functools.cache
+def _schema_of(model: type[Typed]) -> JSON:
+    return model.model_json_schema()
+
+
+class Bodies:
+    """Most values are valid, and many lie on a bound. A few lie just beyond it, or have another type."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._definitions: JSON = {}
+        self._room = 0
+
+    def draw(self) -> tuple[str, JSON]:
+        draw = self._random
+        path, model, served, _ = draw.choices(ROUTES, [route[-1] for route in ROUTES])[0]
+        schema = _schema_of(model)
+        self._definitions = schema.get("$defs", {})
+        self._room = CHARACTERS
+        fields = [name for name in schema["properties"] if name != "model"]
+        family = draw.choice(FAMILIES)
+        names = draw.sample(fields, min(draw.randint(1, 4), len(fields)))
+        names += [name for name in fields if name.startswith(family) and draw.random() < 0.5]
+        body = served | {name: self._value(schema["properties"][name], name) for name in names}
+        return path, body | {"stream": draw.random() < 0.3}
+
+    def _value(self, schema: JSON, name: str) -> Any:
+        draw = self._random
+        if "$ref" in schema:
+            return self._value(self._definitions[schema["$ref"].rpartition("/")[2]], name)
+        if options := schema.get("anyOf") or schema.get("oneOf"):
+            bound = {key: schema[key] for key in schema.keys() & {"maxLength"}}
+            return self._value(draw.choice([one for one in options if one != {"type": "null"}]) | bound, name)
+        if "const" in schema or "enum" in schema:
+            return draw.choice(schema.get("enum") or [schema["const"]])
+        kind = schema.get("type")
+        if kind is None or draw.random() < 0.01:
+            return draw.choice([None, True, -1, 2**63, 1e300, "a", [], [[]], {}, {"a": None}])
+        known = [one for one in MEANINGFUL.get(name, ()) if kind == ("string" if isinstance(one, str) else "object")]
+        if known and "properties" not in schema and draw.random() < 0.9:
+            self._room -= len(str(value := draw.choice(known)))
+            return value
+        make = {"string": self._text, "array": self._array, "object": self._object, "boolean": self._switch}
+        return make.get(kind, self._number)(schema, name)
+
+    def _switch(self, _schema: JSON, _name: str) -> bool:
+        return self._random.random() < 0.7
+
+    def _number(self, schema: JSON, _name: str) -> float:
+        least = schema.get("minimum", schema.get("exclusiveMinimum", -(2**63)))
+        most = schema.get("maximum", 2**63 - 1)
+        if self._random.random() < 0.03:
+            return float(self._random.choice([least - 1, most + 1]))
+        numbers = [one for one in (*NUMBERS, least, most) if least <= one <= most]
+        if schema["type"] == "integer":
+            numbers = [int(one) for one in numbers]
+        return self._random.choice(numbers)
+
+    def _length(self, most: int, cost: int = 1) -> int:
+        if self._random.random() > 0.12 or self._room <= 0:
+            return min(self._random.randint(1, 3), most)
+        return min(self._random.choice([0, most // 16, most, most, most + 1]), self._room // cost)
+
+    def _text(self, schema: JSON, _name: str) -> str:
+        word = self._random.choice(WORDS)
+        length = self._length(schema.get("maxLength", LARGE))
+        self._room -= length
+        return word if length <= 3 else (word * (length // max(len(word), 1)))[:length]
+
+    def _array(self, schema: JSON, name: str) -> list[Any]:
+        length = self._length(min(schema.get("maxItems", LARGE), LARGE), cost=64)
+        self._room -= 64 * length
+        if length <= 64:
+            return [self._value(schema["items"], name) for _ in range(length)]
+        member = self._value(schema["items"], name)
+        return [member] * min(length, CHARACTERS // len(str(member) + "  "))
+
+    def _object(self, schema: JSON, name: str) -> JSON:
+        if "properties" in schema:
+            required = schema.get("required", ())
+            chosen = [one for one in schema["properties"] if one in required or self._random.random() < 0.6]
+            return {one: self._value(schema["properties"][one], one) for one in chosen}
+        members = schema.get("additionalProperties")
+        value = self._value(members if isinstance(members, dict) else {}, name)
+        length = self._length(schema.get("maxProperties", LARGE), cost=64)
+        return dict.fromkeys([self._text({}, name), *map(str, range(length - 1))], value)
+
+
+@dataclass
+class Outcome:
+    statuses: collections.Counter[int] = field(default_factory=collections.Counter)
+    bystander: collections.Counter[int] = field(default_factory=collections.Counter)
+    longest_wait: float = 0
+    """The bystander's, in seconds of the chat server's CPU time."""
+    ended: list[str] = field(default_factory=list)
+    """The requests after which a server was gone."""
+    failed: list[str] = field(default_factory=list)
+    """Those that got a 500, or no answer."""
+    costs: list[tuple[float, str]] = field(default_factory=list)
+    """Of each request, in seconds of the servers' CPU time."""
+    peak_megabytes: int = 0
+
+
+@contextlib.contextmanager
+def _warmslot() -> Iterator[Any]:
+    marks = [f"tokenizer.ggml.fim_{name}_token_id=int:{300 + at}" for at, name in enumerate(("pre", "suf", "mid"))]
+    flags = ["--threads", "1", "--override-kv", ",".join(marks), "--chat-template-file", thinker.TEMPLATE]
+    with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
+        folder = Path(scratch)
+        bert = {"model": encoders.write_bert(folder / "bert.gguf"), "preload": True}
+        configured = {
+            "chat": {"model": models.tiny_model(), "slots": 2, "context": 256, "args": flags},
+            "embed": bert | {"args": ["--threads", "1", "--embeddings"]},
+            "rank": bert | {"args": ["--threads", "1", "--rerank"]},
+        }
+        with serving.Warmslot(folder, models=configured, key="sender", api_keys=_KEYS) as warmslot:
+            yield warmslot
+
+
+_KEYS = [{"key": "sender", "name": "sender", "admin": True}, {"key": "bystander", "name": "bystander"}]
+
+
+def _cpu_seconds(servers: list[psutil.Process]) -> float:
+    seconds = 0.0
+    for server in servers:
+        with contextlib.suppress(psutil.Error):
+            seconds += sum(server.cpu_times()[:2])
+    return seconds
+
+
+def _stand_by(warmslot: Any, outcome: Outcome, done: threading.Event) -> None:
+    body = {"messages": HELLO, "max_tokens": 2}
+    servers = [server for server in warmslot.servers() if "--chat-template-file" in server.cmdline()]
+    while not done.wait(0.5):
+        before = _cpu_seconds(servers)
+        status, _ = warmslot.call("/v1/chat/completions", body, {"Authorization": "Bearer bystander"})
+        outcome.bystander[status] += 1
+        outcome.longest_wait = max(outcome.longest_wait, _cpu_seconds(servers) - before)
+
+
+def _send(warmslot: Any, path: str, body: JSON) -> tuple[int, bytes]:
+    """The status is 0 for a request that got no answer."""
+    try:
+        with warmslot.open(path, orjson.dumps(body)) as response:
+            return response.status, response.read()
+    except OSError as error:
+        return 0, str(error).encode()
+
+
+def _outline(path: str, body: JSON) -> str:
+    return f"{path} " + " ".join(f"{name}={value!r:.60}" for name, value in body.items())
+
+
+def run(count: int, seed: int) -> Outcome:
+    outcome = Outcome()
+    bodies = Bodies(seed)
+    done = threading.Event()
+    with _warmslot() as warmslot:
+        bystander = threading.Thread(target=_stand_by, args=(warmslot, outcome, done))
+        bystander.start()
+        try:
+            servers = warmslot.servers()
+            for _ in range(count):
+                path, body = bodies.draw()
+                before = _cpu_seconds(servers)
+                status, answer = _send(warmslot, path, body)
+                outline = _outline(path, body)
+                cost = _cpu_seconds(servers) - before
+                outcome.statuses[status] += 1
+                outcome.costs.append((cost, outline))
+                if status in (0, 500):
+                    outcome.failed.append(f"{outline}: {answer[:200]!r}")
+                if not all(map(serving.is_alive, servers)):
+                    outcome.ended.append(outline)
+                    serving.wait_for(lambda: len(warmslot.servers()) == 3 and warmslot.health() == 200, "a restart")
+                    servers = warmslot.servers()
+        finally:
+            done.set()
+            bystander.join()
+        outcome.peak_megabytes = peak_megabytes(warmslot)
+    return outcome
+
+
+def report(seed: int, count: int = 5000) -> str:
+    outcome = run(count, seed)
+    cost, costliest = max(outcome.costs)
+    rows = {
+        "Requests, by status": dict(sorted(outcome.statuses.items())),
+        "Servers that ended": len(outcome.ended),
+        "The bystander's requests, by status": dict(outcome.bystander),
+        "The bystander's longest wait, in the server's CPU time": f"{outcome.longest_wait:.2f} s",
+        "The costliest request, in the servers' CPU time": f"{cost:.2f} s",
+        "Warmslot's peak memory": f"{outcome.peak_megabytes} MB",
+    }
+    notes = [f"Costliest: {costliest}", *(f"Ended a server: {one}" for one in outcome.ended), *outcome.failed]
+    return "\n\n".join([markdown(["Of generated requests", "Result"], rows.items()), *notes])
