@@ -1,11 +1,14 @@
 import asyncio
 import shlex
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.support import models
 from tests.support.gguf_stubs import write_tree
+from tests.support.serving import free_port
 from warmslot.cli import drop_in
 from warmslot.cli.checking import checked
 from warmslot.config.values import Address
@@ -89,3 +92,17 @@ def test_each_server_finds_its_own_state_again(tmp_path):
         assert len({first, second, other}) == 3
     with state(2) as again, state(4) as moved:
         assert (again, moved) == (second, first)
+
+
+def test_a_server_waits_for_the_folder_of_one_that_has_just_left_its_address(tmp_path):
+    address, has_folder = Address("127.0.0.1", free_port()), threading.Event()
+
+    def saving():
+        with drop_in._own_state(tmp_path, "a", address):
+            has_folder.set()
+            time.sleep(0.2)
+
+    threading.Thread(target=saving).start()
+    has_folder.wait(20)
+    with drop_in._own_state(tmp_path, "a", address) as folder:
+        assert list(folder.parent.iterdir()) == [folder]
