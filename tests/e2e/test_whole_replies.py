@@ -103,7 +103,12 @@ def test_a_loop_that_the_parser_holds_back_is_cut(warmslot, cued):
     assert chat(warmslot, *cued(call_of("ab" * 3900)))[2] == {"stopped": "repetition"}
 
 
-REGULAR = [(name, text.strip()) for name, text in regular_replies.generate(26, lambda text: len(text.encode()))]
+# The scripted model has a token a byte, so rows of long tokens would pass the bound on exact repeats.
+REGULAR = [
+    (name, text.strip())
+    for name, text in regular_replies.generate(26, lambda text: len(text.encode()))
+    if not name.startswith("long_tokens")
+]
 
 
 @pytest.mark.slow
