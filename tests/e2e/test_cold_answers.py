@@ -108,7 +108,7 @@ def test_a_slot_whose_context_was_shifted_serves_nobody(tmp_path):
             body = {"prompt": " ".join(words), "n_keep": 50, "n_discard": 400, "n_predict": 20, **WORDS}
             if is_left:
                 events = pair.warmslot.events("/completion", body | {"n_predict": 5000})
-                next(event for event in events if event["tokens_predicted"] > 20)
+                next(event for event in events if event.get("tokens_predicted", 0) > 20)
                 events.close()
             else:
                 assert pair.warmslot.ok("/completion", body)["truncated"]

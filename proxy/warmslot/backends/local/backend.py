@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import time
+import weakref
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -90,6 +91,8 @@ class LocalBackend(Backend):
         self._misses = MissAnalyzer(slots.scheduler, store, launched.fingerprint)
         self.past_turns = self._misses.turns
         self._crashes = CrashTracker()
+        self._leases: weakref.WeakSet[SlotLease] = weakref.WeakSet()
+        """A turn is concluded only after its slot is free, and may be erased in between."""
         self._served = {Endpoint.CHAT, Endpoint.COMPLETION} if launched.capabilities.generates else set()
         # Progress is reported for each batch. Without it, a whole prompt passes in silence.
         silent_tokens = launched.batch_tokens if launched.capabilities.has(Feature.PROGRESS) else self.model.context
@@ -125,6 +128,7 @@ class LocalBackend(Backend):
             ctx.record.queued_seconds += time.monotonic() - queued
             await self.model.hooks.run("slot_granted", record=ctx.record, tokens=job.unevaluated)
             ctx.request.state[Known] = self._misses.known(job, lease.plan)
+            self._leases.add(lease)
             with self._monitor.watching(lease):
                 try:
                     yield lease
@@ -160,6 +164,8 @@ class LocalBackend(Backend):
         if held := lease.held:
             turns = self.past_turns
             past = turns.add(inquiry.asked, turn.reply, held, lease.slot, inquiry.known.past)
+            if any(is_deleted(held) for is_deleted in lease.job.deletions):
+                past.fate = "erased"
             is_ours = not lease.slot.job and lease.slot.content is held
             if is_ours and turn.reply.finish_reason and not generation.stop and self.slots.pins:
                 plan = functools.partial(plan_slices, generation, held, self.model, self.slots.scheduler)
@@ -217,9 +223,10 @@ class LocalBackend(Backend):
     def forget(self, which: Selector) -> None:
         """See that no slot saves such content from now on. Running requests go on, and are not waited for."""
         self._misses.erased(which)
+        running = {slot.job for slot in self._all_slots() if slot.job}
+        for holder in running | {lease.job for lease in self._leases}:
+            holder.deletions.append(which)
         for slot in self._all_slots():
-            if slot.job:
-                slot.job.deletions.append(which)
             if slot.content and which(slot.content):
                 self.slots.stop_idle_work(slot)
                 if job := self.slots.scheduler.borrow(slot):
