@@ -48,19 +48,29 @@ class Conversations:
     def __init__(self) -> None:
         self._running: dict[RequestContext, tuple[SessionKey, asyncio.Event]] = {}
 
+    @property
+    def settling(self) -> int:
+        """Turns that have been answered, and may yet start a prefill."""
+        return sum(map(_is_settling, self._running))
+
     @contextlib.asynccontextmanager
     async def in_order(self, ctx: RequestContext) -> AsyncIterator[None]:
         """Wait for the conversation's last turn to settle, and make its next turn wait for this block."""
         session = SessionKey.of(ctx.request)
-        for earlier, (theirs, settled) in list(self._running.items()) if not session.is_opening else ():
-            is_settling = earlier.outcome.done() and earlier.endpoint.generates
-            if is_settling and (theirs.current in (session.previous, session.current) or _quotes(ctx, earlier)):
-                await settled.wait()
+        if not session.is_opening:
+            for earlier, (theirs, settled) in list(self._running.items()):
+                is_same = theirs.current in (session.previous, session.current)
+                if _is_settling(earlier) and (is_same or _quotes(ctx, earlier)):
+                    await settled.wait()
         self._running[ctx] = session, asyncio.Event()
         try:
             yield
         finally:
             self._running.pop(ctx)[1].set()
+
+
+def _is_settling(ctx: RequestContext) -> bool:
+    return ctx.outcome.done() and ctx.endpoint.generates
 
 
 def _quotes(later: RequestContext, earlier: RequestContext) -> bool:
