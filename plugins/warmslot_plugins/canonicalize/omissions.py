@@ -15,6 +15,7 @@ from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of
 ASIDE_LABEL = "[Said with the call]"
 _MARK = "Qz9shown9zQ"
 _QUESTION, _ANSWER = said("user", "Qz0"), said("assistant", "Qz1")
+_ROUND = [call(), result("Qz3")]
 _BEFORE = {"system": [], "developer": [], "user": [], "assistant": [_QUESTION], "tool": [_QUESTION, call()]}
 """The shortest history that leads to a message of each role."""
 
@@ -30,24 +31,29 @@ class Omissions:
 
     async def mended(self, is_verbatim: Callable[[Message], bool]) -> list[Message]:
         """`is_verbatim` tells the replies that will enter the prompt as the model wrote them."""
-        last_places = {message["role"]: index for index, message in enumerate(self._messages) if not calls_of(message)}
-        for index, message in enumerate(self._request.messages[: self._end]):
-            if isinstance(message.get("content"), list):
-                await self._join_parts(index)
+        history = self._request.messages[: self._end]
+        last_places = {message["role"]: index for index, message in enumerate(history) if not calls_of(message)}
+        earlier: list[Message] = []
+        for index, message in enumerate(history):
+            await self._join_parts(index)
             if message.get("name") and message.get("content") and message["role"] != "tool":
                 await self._write_name(index)
-            if calls_of(message):
-                await self._quote_values(index)
-                if text_of(message).strip() and not is_verbatim(message):
-                    later = [role for role in ("assistant", "user") if index < last_places.get(role, 0) < self._end]
-                    await self._move_aside(index, later)
+            if not calls_of(message):
+                continue
+            await self._quote_values(index)
+            if text_of(message).strip() and not is_verbatim(message):
+                later = [_ANSWER, *_ROUND] if index < last_places.get("assistant", 0) else []
+                if index < last_places.get("user", 0):
+                    later = [_ANSWER, _QUESTION]
+                await self._move_aside(index, earlier, later)
+            earlier = _ROUND
         await self._move_system_text()
         return self._messages
 
     async def _join_parts(self, index: int) -> None:
         message = self._messages[index]
-        parts = message["content"]
-        if len(parts) < 2 or any(part["type"] != "text" for part in parts):
+        parts = message.get("content")
+        if not isinstance(parts, list) or len(parts) < 2 or any(part["type"] != "text" for part in parts):
             return
         marks = [f"{_MARK}{number}" for number in range(3)]
         sample = _around(message["role"], {"content": [{"type": "text", "text": mark} for mark in marks]})
@@ -69,10 +75,13 @@ class Omissions:
             if calls != calls_of(message):
                 self._replace(index, message | {"tool_calls": calls}, "values_quoted")
 
-    async def _move_aside(self, index: int, later_roles: list[str]) -> None:
-        """Text beside calls goes ahead of their results: a message of its own would upset the order of turns."""
-        later = [_ANSWER, _QUESTION] if "user" in later_roles else [_ANSWER, call(), result("Qz3")] * bool(later_roles)
-        if index + 1 == self._end or not await self._drops([_QUESTION, call(content=_MARK), result("Qz2"), *later]):
+    async def _move_aside(self, index: int, earlier: list[Message], later: list[Message]) -> None:
+        """Text beside calls goes ahead of their results: a message of its own would upset the order of turns.
+
+        `earlier` and `later` stand for the history around it, by which some templates decide whether to show it.
+        """
+        sample = [_QUESTION, *earlier, call(content=_MARK), result("Qz2"), *later]
+        if index + 1 == self._end or not await self._drops(sample):
             return
         aside = said("assistant", f"{ASIDE_LABEL} {text_of(self._messages[index]).strip()}")
         following = self._messages[index + 1]
