@@ -2,6 +2,7 @@ import pydantic
 import pytest
 
 from warmslot.plugin import Request
+from warmslot.testing import Harness
 from warmslot_plugins.parameters import Parameters, ParametersSettings
 
 RULES = {
@@ -52,3 +53,10 @@ def test_a_rule_that_cannot_work_is_refused_by_name(rules):
     (names,) = rules.values()
     with pytest.raises(pydantic.ValidationError, match=f"`{next(iter(names))}`"):
         ParametersSettings(aliases={"quick": rules})
+
+
+@pytest.mark.parametrize("rule", ["set", "defaults"])
+def test_the_reply_is_checked_against_a_schema_from_the_rules(rule):
+    harness = Harness(Parameters, {rule: {"json_schema": {"const": 1}}})
+    assert harness.chat("Go", "1").request.notes == {}
+    assert harness.chat("Go", "2").request.notes["violations"] == ["json_schema.const"]
