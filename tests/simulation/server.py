@@ -104,6 +104,9 @@ class Server:
         world, reused = self.world, state.text[: 4 * task.cached]
         world.counts["reused tokens"] += task.cached
         strangers = set(state.owners[: task.cached]) - {task.scope, SHARED_SCOPE}
+        if self.flags["--cache-ram"] != "0" and task.scope:  # Its lone user's chats and embeddings share the slots.
+            owner = task.scope.partition("\0")[0]
+            strangers -= {owner, f"{owner}\0pooling"}
         world.require(not strangers, f"{task.scope!r} reuses tokens of {sorted(strangers)}")
         if self.kind.live is not Resume.ANYWHERE and 0 < task.cached < state.tokens:
             world.require(reused in state.checkpoints, "a request resumes from another conversation's checkpoint")
