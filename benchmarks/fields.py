@@ -10,6 +10,7 @@ import random
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"n_predict": 6}
 LARGE = 100_000
 """The length of a large string or array whose model sets no bound."""
+SENDERS = 4
 CHARACTERS = 2**22
 """Once a body holds this many, its further values are small."""
 
@@ -73,7 +75,7 @@ MEANINGFUL: dict[str, list[Any]] = {
 }
 """Values that the server acts on, for fields whose type alone would never give one."""
 
-FAMILIES = ("dry_", "mirostat", "grammar", "reasoning_", "xtc_", "dynatemp_", "adaptive_", "top_", "n_", "tool")
+FAMILIES = ("dry_", "mirostat", "grammar", "reasoning_", "xtc_", "dynatemp_", "adaptive_", "top_", "n_keep", "tool")
 """The server reads some fields only beside others of their family."""
 
 
@@ -101,6 +103,8 @@ class Bodies:
         names = draw.sample(fields, min(draw.randint(1, 4), len(fields)))
         names += [name for name in fields if name.startswith(family) and draw.random() < 0.5]
         body = served | {name: self._value(schema["properties"][name], name) for name in names}
+        if "n" in body or "n_cmpl" in body:
+            body |= SHORT  # Each of 64 choices would otherwise write to the end of the context.
         return path, body | {"stream": draw.random() < 0.3}
 
     def _value(self, schema: JSON, name: str) -> Any:
@@ -171,12 +175,10 @@ class Outcome:
     bystander: collections.Counter[int] = field(default_factory=collections.Counter)
     longest_wait: float = 0
     """The bystander's, in seconds of the chat server's CPU time."""
-    ended: list[str] = field(default_factory=list)
-    """The requests after which a server was gone."""
+    ended: int = 0
+    """Servers."""
     failed: list[str] = field(default_factory=list)
-    """Those that got a 500, or no answer."""
-    costs: list[tuple[float, str]] = field(default_factory=list)
-    """Of each request, in seconds of the servers' CPU time."""
+    """The requests that got a 500, lost their server, or got no answer."""
     peak_megabytes: int = 0
 
 
@@ -188,7 +190,7 @@ def _warmslot() -> Iterator[Any]:
         folder = Path(scratch)
         bert = {"model": encoders.write_bert(folder / "bert.gguf"), "preload": True}
         configured = {
-            "chat": {"model": models.tiny_model(), "slots": 2, "context": 256, "args": flags},
+            "chat": {"model": models.tiny_model(), "slots": SENDERS, "context": 256, "args": flags},
             "embed": bert | {"args": ["--threads", "1", "--embeddings"]},
             "rank": bert | {"args": ["--threads", "1", "--rerank"]},
         }
@@ -233,43 +235,38 @@ def _outline(path: str, body: JSON) -> str:
 def run(count: int, seed: int) -> Outcome:
     outcome = Outcome()
     bodies = Bodies(seed)
+    lock = threading.Lock()
     done = threading.Event()
-    with _warmslot() as warmslot:
-        bystander = threading.Thread(target=_stand_by, args=(warmslot, outcome, done))
-        bystander.start()
+
+    def send_one(_number: int) -> None:
+        with lock:
+            path, body = bodies.draw()
+        status, answer = _send(warmslot, path, body)
+        with lock:
+            outcome.statuses[status] += 1
+            if status in (0, 500, 502):
+                outcome.failed.append(f"{_outline(path, body)}: {answer[:200]!r}")
+
+    with _warmslot() as warmslot, ThreadPoolExecutor(1) as beside, ThreadPoolExecutor(SENDERS) as senders:
+        servers = warmslot.servers()
+        bystander = beside.submit(_stand_by, warmslot, outcome, done)
         try:
-            servers = warmslot.servers()
-            for _ in range(count):
-                path, body = bodies.draw()
-                before = _cpu_seconds(servers)
-                status, answer = _send(warmslot, path, body)
-                outline = _outline(path, body)
-                cost = _cpu_seconds(servers) - before
-                outcome.statuses[status] += 1
-                outcome.costs.append((cost, outline))
-                if status in (0, 500):
-                    outcome.failed.append(f"{outline}: {answer[:200]!r}")
-                if not all(map(serving.is_alive, servers)):
-                    outcome.ended.append(outline)
-                    serving.wait_for(lambda: len(warmslot.servers()) == 3 and warmslot.health() == 200, "a restart")
-                    servers = warmslot.servers()
+            list(senders.map(send_one, range(count)))
         finally:
             done.set()
-            bystander.join()
+        bystander.result()
+        outcome.ended = sum(not serving.is_alive(server) for server in servers)
         outcome.peak_megabytes = peak_megabytes(warmslot)
     return outcome
 
 
 def report(seed: int, count: int = 5000) -> str:
     outcome = run(count, seed)
-    cost, costliest = max(outcome.costs)
     rows = {
         "Requests, by status": dict(sorted(outcome.statuses.items())),
-        "Servers that ended": len(outcome.ended),
+        "Servers that ended": outcome.ended,
         "The bystander's requests, by status": dict(outcome.bystander),
         "The bystander's longest wait, in the server's CPU time": f"{outcome.longest_wait:.2f} s",
-        "The costliest request, in the servers' CPU time": f"{cost:.2f} s",
         "Warmslot's peak memory": f"{outcome.peak_megabytes} MB",
     }
-    notes = [f"Costliest: {costliest}", *(f"Ended a server: {one}" for one in outcome.ended), *outcome.failed]
-    return "\n\n".join([markdown(["Of generated requests", "Result"], rows.items()), *notes])
+    return "\n\n".join([markdown(["Of generated requests", "Result"], rows.items()), *outcome.failed])

@@ -54,7 +54,8 @@ def parse_json(data: bytes | bytearray, notes: JSON | None = None) -> JSON:
         notes["repaired"] = {"characters_replaced": ["body"]}
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
-    if is_too_deep(body):
+    is_plainly_shallow = len(data) < PIECE_BYTES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH
+    if not is_plainly_shallow and is_too_deep(body):
         name = next(name for name, value in body.items() if is_too_deep([value]))
         raise invalid(name[:100], f"is nested more than {MAX_DEPTH} levels deep")
     return body

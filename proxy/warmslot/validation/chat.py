@@ -1,9 +1,9 @@
 """The body of a chat, in the shape that the pipeline may count on."""
 
-import abc
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Literal, NotRequired, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from typing_extensions import TypedDict
 
 from warmslot.llamacpp import wrapper
 from warmslot.plugin import JSON, Typed
@@ -14,31 +14,11 @@ from warmslot.validation.options import MAX_TOOLS
 
 MAX_MESSAGES = 10_000
 MAX_PARTS = 1_000
-MAX_VARIABLES = 4 * 1024**2
+MAX_VARIABLES = 2**21
 PART_TYPES = ("text", "image_url", "input_audio", "input_video", "video_url", "file")
 
 _RESERVED_VARIABLES = ("messages", "tools", "bos_token", "eos_token", wrapper.HISTORY, wrapper.OPENING)
 """The server lets a request's variables replace its own, and no check or plugin would have seen what they hold."""
-
-
-class Completed(Typed):
-    """An object that is put in order in place, because the pipeline and the server read the body, not its model."""
-
-    @classmethod
-    @abc.abstractmethod
-    def complete(cls, data: JSON) -> JSON:
-        """Fill in what a client may leave out. Returns what is to be checked."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        """SDKs send nulls for fields that a reply lacked, some of which the server refuses."""
-        if not isinstance(data, dict):
-            return data
-        if None in data.values():
-            for name in [name for name, value in data.items() if value is None and name != "content"]:
-                del data[name]
-        return cls.complete(data)
 
 
 class TextPart(Typed):
@@ -105,75 +85,57 @@ def _function_only(kind: str) -> str:
     return kind
 
 
+Arguments: TypeAlias = Annotated[str, AfterValidator(_shallow)]
+NoArguments: TypeAlias = Annotated[list[str], at_most(0)]
+"""Some languages write an empty object as an empty array."""
+Parts: TypeAlias = Annotated[list[Part], at_most(MAX_PARTS)]
 FunctionType: TypeAlias = Annotated[str, AfterValidator(_function_only), Field(examples=["function"])]
 
 
-class CalledFunction(Completed):
+# Every turn brings hundreds of the following objects. As TypedDicts they are checked with no call into Python.
+
+
+class CalledFunction(TypedDict):
     name: str
-    arguments: Annotated[Annotated[str, AfterValidator(_shallow)] | JSON, ByShape("a string")]
-
-    @classmethod
-    def complete(cls, data: JSON) -> JSON:
-        if data.get("arguments") in (None, []):  # Some languages write an empty object as an empty array.
-            data["arguments"] = "{}"
-        return data
+    arguments: NotRequired[Annotated[Arguments | JSON | NoArguments, ByShape("a string")] | None]
 
 
-class ToolCall(Completed):
-    type: FunctionType
-    id: str = ""
+class ToolCall(TypedDict):
+    type: NotRequired[Literal["function", ""] | None]
+    id: NotRequired[str | None]
     function: CalledFunction
 
-    @classmethod
-    def complete(cls, data: JSON) -> JSON:
-        data["type"] = data.get("type") or "function"
-        return data
 
-
-class Message(Completed):
+class Message(TypedDict):
     role: str
-    content: Annotated[str | Annotated[list[Part], at_most(MAX_PARTS)], ByShape("a string or an array of parts")] | None
-    name: str = ""
-    reasoning_content: str = ""
-    tool_call_id: str = ""
-    tool_calls: Annotated[list[ToolCall], at_most(MAX_TOOLS)] | None = None
-
-    @classmethod
-    def complete(cls, data: JSON) -> JSON:
-        if data.get("content") is not None:
-            return data
-        role = data.get("role")
-        if role == "assistant" and data.get("tool_calls"):
-            return data | {"content": None}
-        if "content" in data or role in ("assistant", "tool"):
-            data["content"] = ""
-        return data
+    content: NotRequired[Annotated[str | Parts, ByShape("a string or an array of parts")] | None]
+    name: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
+    tool_call_id: NotRequired[str | None]
+    tool_calls: NotRequired[Annotated[list[ToolCall], at_most(MAX_TOOLS)] | None]
 
 
-class Function(Completed):
+class Function(TypedDict):
     name: Word
-    description: str = ""
-    parameters: JSON | None = None
-
-    @classmethod
-    def complete(cls, data: JSON) -> JSON:
-        """Plugins count on both being there."""
-        data.setdefault("description", "")
-        data.setdefault("parameters", {})
-        return data
+    description: NotRequired[str | None]
+    parameters: NotRequired[JSON | None]
 
 
-class Tool(Typed):
+class Tool(TypedDict):
     type: FunctionType
     function: Function
 
 
+Tools: TypeAlias = Annotated[list[Tool], at_most(MAX_TOOLS), BeforeValidator(lambda tools: tools or [])]
+"""Some languages write an empty array as an empty object."""
+
+
 class ChatBody(Generation):
     messages: Annotated[list[Message], at_most(MAX_MESSAGES), Field(min_length=1)]
-    tools: Annotated[list[Tool], at_most(MAX_TOOLS)] = Field([])
+    tools: Tools = Field(default_factory=list)
     parallel_tool_calls: bool = False
     add_generation_prompt: bool = True
-    chat_template_kwargs: Annotated[JSON, Size(MAX_VARIABLES)] = Field({})
+    chat_template_kwargs: Annotated[JSON, Size(MAX_VARIABLES)] = Field(default_factory=dict)
     reasoning_effort: Word = ""
     thinking_budget_tokens: CountOrNone = -1
     top_logprobs: Logprobs | None = None
@@ -186,3 +148,32 @@ class ChatBody(Generation):
         if self.top_logprobs is not None and not self.logprobs:
             raise invalid("top_logprobs", "needs `logprobs: true`")
         return self
+
+    @classmethod
+    def check(cls, body: JSON) -> Self:
+        """What a client may leave out, and plugins count on, is filled in."""
+        checked = super().check(body)
+        for index, message in enumerate(body["messages"]):
+            _complete_message(message, index)
+        for tool in body.get("tools") or ():
+            function = tool["function"]
+            function["description"] = function.get("description") or ""
+            function["parameters"] = function.get("parameters") or {}
+        return checked
+
+
+def _complete_message(message: JSON, index: int) -> None:
+    if "content" not in message and message["role"] not in ("assistant", "tool"):
+        raise invalid(f"messages[{index}].content", "is required")
+    # SDKs send nulls for fields that a reply lacked, some of which the server refuses.
+    if None in message.values():
+        for name in [name for name, value in message.items() if value is None and name != "content"]:
+            del message[name]
+    for call in message.get("tool_calls", ()):
+        call["type"] = "function"
+        if call.get("id") is None:
+            call.pop("id", None)
+        if call["function"].get("arguments") in (None, []):
+            call["function"]["arguments"] = "{}"
+    if message.get("content") is None and not (message["role"] == "assistant" and message.get("tool_calls")):
+        message["content"] = ""

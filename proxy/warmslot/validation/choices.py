@@ -21,7 +21,7 @@ RANDOM_SEED = 2**32 - 1
 MAX_COPIED_VALUES = 2**19
 MAX_COPIED_BYTES = 64 * 1024**2
 """Plugins change a body in place, so each choice gets a copy, and then a prompt of its own."""
-_SEARCHED_KEYWORD = re.compile(rb'"(?:pattern":"|anyOf"|oneOf"|allOf")')
+_SEARCHED_KEYWORD = re.compile(rb'"(?:pattern":"|anyOf"|oneOf"|allOf"|multipleOf")')
 
 
 def fan_out(body: JSON, origin: Request, *, is_infill: bool = False) -> list[Request]:

@@ -64,6 +64,13 @@ Samplers: TypeAlias = Annotated[
 ]
 
 
+def _names_of(samplers: list[str] | str) -> list[str]:
+    """The server takes several spellings of each."""
+    if isinstance(samplers, str):
+        return [_SAMPLER_LETTERS.get(letter, letter) for letter in samplers]
+    return [name.lower().replace("_", "").replace("-", "") for name in samplers]
+
+
 class Adapter(Typed):
     id: Count
     scale: Number
@@ -106,14 +113,14 @@ class Delivery(Typed):
 
 
 class Generation(Options):
-    """A default here only says that the field may be absent. Fields that are not named go to the server unread."""
+    """An absent field is not filled in: the server has its own defaults. Fields that are not named go on unread."""
 
     n: Annotated[int, between(1, MAX_CHOICES), WHOLE] | None = None
     n_cmpl: Annotated[int, between(1, MAX_CHOICES), WHOLE] = 1
     seed: Whole = -1
 
     # When to stop.
-    stop: Annotated[list[Stop], at_most(MAX_STOPS), or_string(lambda one: [one])] = Field([])
+    stop: Annotated[list[Stop], at_most(MAX_STOPS), or_string(lambda one: [one])] = Field(default_factory=list)
     ignore_eos: bool = False
     n_indent: Count = 0
     t_max_predict_ms: Annotated[int, between(-1, 2**53), WHOLE] = -1
@@ -123,8 +130,8 @@ class Generation(Options):
     n_keep: CountOrNone = 0
     n_discard: Annotated[int, between(-1, 2**24), WHOLE] = 0
     n_cache_reuse: Count = 0
-    message_delimiters: Annotated[list[Delimiter], at_most(MAX_MARKERS)] = Field([])
-    lora: Adapters = Field([])
+    message_delimiters: Annotated[list[Delimiter], at_most(MAX_MARKERS)] = Field(default_factory=list)
+    lora: Adapters = Field(default_factory=list)
 
     # Sampling.
     temperature: Number = 1
@@ -151,9 +158,9 @@ class Generation(Options):
     dry_base: Number = 1
     dry_allowed_length: Count = 0
     dry_penalty_last_n: Window = 0
-    dry_sequence_breakers: Annotated[list[Word], at_most(MAX_BREAKERS)] = Field([])
-    logit_bias: Biases = Field([])
-    samplers: Samplers = Field([])
+    dry_sequence_breakers: Annotated[list[Word], at_most(MAX_BREAKERS)] = Field(default_factory=list)
+    logit_bias: Biases = Field(default_factory=list)
+    samplers: Samplers = Field(default_factory=list)
     backend_sampling: bool = False
 
     # Speculation, which only older builds take from a request.
@@ -167,8 +174,8 @@ class Generation(Options):
     grammar: str = ""
     grammar_type: Word = ""
     grammar_lazy: bool = False
-    grammar_triggers: Annotated[list[Trigger], at_most(MAX_MARKERS)] = Field([])
-    preserved_tokens: Annotated[list[Word], at_most(1024)] = Field([])
+    grammar_triggers: Annotated[list[Trigger], at_most(MAX_MARKERS)] = Field(default_factory=list)
+    preserved_tokens: Annotated[list[Word], at_most(1024)] = Field(default_factory=list)
 
     # Reasoning.
     reasoning_format: Word = ""
@@ -176,7 +183,7 @@ class Generation(Options):
     reasoning_budget_tokens: CountOrNone = -1
     reasoning_budget_start_tag: Word = ""
     reasoning_budget_end_tag: Word = ""
-    reasoning_budget_end_tags: Markers = Field([])
+    reasoning_budget_end_tags: Markers = Field(default_factory=list)
     reasoning_budget_message: Passage = ""
 
     # How the server parses the reply. For a chat, it takes these from the template.
@@ -195,7 +202,7 @@ class Generation(Options):
     return_progress: bool = False
     timings_per_token: bool = False
     verbose: bool = False
-    response_fields: ResponseFields = Field([])
+    response_fields: ResponseFields = Field(default_factory=list)
 
     @field_validator("logit_bias")
     @classmethod
@@ -208,10 +215,7 @@ class Generation(Options):
     @field_validator("samplers")
     @classmethod
     def _affordable(cls, samplers: list[str] | str, info: ValidationInfo) -> list[str] | str:
-        if isinstance(samplers, str):
-            names = [_SAMPLER_LETTERS.get(letter, letter) for letter in samplers]
-        else:
-            names = [name.lower().replace("_", "").replace("-", "") for name in samplers]
+        names = _names_of(samplers)
         if names.count("dry") > 1 or names.count("infill") > 1:
             raise ValueError("may name `dry` and `infill` only once")
         if "infill" in names:
@@ -230,6 +234,8 @@ class Generation(Options):
             elif type(value) in (int, float) and name in checked.__dict__:
                 read = checked.__dict__[name]
                 body[name] = read if type(read) is int else value
+        if "infill" in _names_of(checked.samplers):
+            body.setdefault("top_k", int(checked.top_k))  # The server's own default may be no limit.
         if "stop" in body:
             body["stop"] = [stop for stop in checked.stop if stop]
         return checked

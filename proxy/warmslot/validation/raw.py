@@ -28,7 +28,7 @@ Positive: TypeAlias = Annotated[int, between(1, MAX_INT), WHOLE]
 
 class MediaPrompt(Typed):
     prompt_string: str
-    multimodal_data: Annotated[list[str], at_most(MAX_PARTS)] = Field([])
+    multimodal_data: Annotated[list[str], at_most(MAX_PARTS)] = Field(default_factory=list)
 
 
 Prompt: TypeAlias = Annotated[str | Pieces | MediaPrompt, ByShape(_PROMPT_SHAPES)]
@@ -65,7 +65,7 @@ class InfillBody(Generation):
     input_prefix: str = ""
     input_suffix: str = ""
     prompt: str = ""
-    input_extra: Annotated[list[InfillFile], at_most(MAX_PARTS)] = Field([])
+    input_extra: Annotated[list[InfillFile], at_most(MAX_PARTS)] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _not_too_long(self) -> Self:
@@ -104,7 +104,7 @@ class TokenizeBody(ForModel):
 
 
 class DetokenizeBody(ForModel):
-    tokens: Annotated[list[TokenId], at_most(MAX_DETOKENIZED)] = Field([])
+    tokens: Annotated[list[TokenId], at_most(MAX_DETOKENIZED)] = Field(default_factory=list)
 
 
 def _embeddable(prompt: str | list[int | str] | MediaPrompt) -> Any:

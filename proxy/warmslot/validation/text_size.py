@@ -6,13 +6,13 @@ from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.validation.json_size import characters_in
 
-MAX_HISTORY = 2**24
-"""Characters of the messages or the prompt. It is far above any context, as `overflow` may be set to trim them."""
-MAX_REST = 2**22
+MAX_HISTORY = 2**23
+"""Characters of the messages or the prompt. It is above any context, as `overflow` may be set to trim them."""
+MAX_REST = 2**21
 """Of all other fields together, such as `tools`."""
 CHARACTERS_A_TOKEN = 4
 
-_HISTORY = ("messages", "prompt", "input", "instructions", "system")
+_HISTORY = ("messages", "prompt", "input", "instructions", "system", "input_prefix", "input_suffix", "input_extra")
 _CHAT_MEDIA = ("image_url", "input_audio", "input_video", "video_url", "file", "multimodal_data", "image_data")
 _MEDIA = frozenset({*_CHAT_MEDIA, "audio_url", "file_data", "source"})
 """Both hold the names of every built-in API."""

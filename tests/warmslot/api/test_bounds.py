@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.support.dialects import parsed
 from warmslot import tasks
-from warmslot.api import call
+from warmslot.api import call, json_text
 from warmslot.api.body import parse_json
 from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.responses import as_request_error
@@ -123,9 +123,10 @@ def test_too_many_values_are_refused_unparsed_but_not_within_a_string(text):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
-def test_a_lack_of_memory_is_not_blamed_on_the_body():
-    data, before = orjson.dumps({"text": "a" * 4_000_000}), resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**24, before[1]))
+def test_a_lack_of_memory_is_not_blamed_on_the_body(monkeypatch):
+    monkeypatch.setattr(json_text, "MAX_WHOLE_BYTES", 2**30)
+    data, before = orjson.dumps({"text": "a" * 2**25}), resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**26, before[1]))
     try:
         with pytest.raises(MemoryError) as caught:
             parse_json(data)

@@ -140,6 +140,10 @@ def test_what_editors_and_chat_pages_send_goes_on_unchanged(fields):
     assert completion(**fields).body == {"prompt": "Hi"} | fields
 
 
+def test_the_infill_sampler_does_not_count_on_the_servers_own_top_k():
+    assert completion(samplers="ki").body["top_k"] == 40
+
+
 def test_a_template_variable_may_not_replace_the_messages():
     body = {"messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": {"messages": []}}
     with pytest.raises(RequestError, match="reserved"):

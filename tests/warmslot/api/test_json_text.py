@@ -51,9 +51,9 @@ def test_the_parser_never_gets_much_of_a_large_body_at_once(monkeypatch):
 async def test_more_text_than_any_model_reads_is_refused_before_the_pipeline(serve):
     warmslot = await serve()
     for fields in (
-        {"messages": [{"role": "user", "content": "é" + "a" * 2**24}]},
-        {"messages": [{"role": "user", "content": "Hi", "reasoning": "a" * 2**24}]},
-        {"tools": [{"type": "function", "function": {"name": "t", "description": "a" * 2**22}}]},
+        {"messages": [{"role": "user", "content": "é" + "a" * 2**23}]},
+        {"messages": [{"role": "user", "content": "Hi", "reasoning": "a" * 2**23}]},
+        {"tools": [{"type": "function", "function": {"name": "t", "description": "a" * 2**21}}]},
     ):
         status, answer = await warmslot.chat("Hi", **fields)
         assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")

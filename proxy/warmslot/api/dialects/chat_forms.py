@@ -24,6 +24,8 @@ from warmslot.validation.chat import PART_TYPES, Function
 from warmslot.validation.fields import at_most, invalid
 from warmslot.validation.options import MAX_TOOLS, FunctionName
 
+_PLAIN = (str, type(None))
+
 
 class Functions(Typed):
     functions: Annotated[list[Function], at_most(MAX_TOOLS)]
@@ -119,9 +121,9 @@ def rewrite_history(body: JSON, origin: Request) -> None:
             message["tool_calls"] = [function_call(call_id, call.name, call.arguments or "{}")]
         elif message.get("role") == "function":
             message |= {"role": "tool", "tool_call_id": call_id}
-        elif _is_objects(message.get("tool_calls")):
+        elif "tool_calls" in message and _is_objects(message["tool_calls"]):
             _rewrite_custom_calls(message, name)
-        if not isinstance(message.get("content"), str):
+        if not isinstance(message.get("content"), _PLAIN):
             _rewrite_content(message, name, origin)
             if isinstance(message.get("content"), list) and not _is_objects(message["content"]):
                 return
