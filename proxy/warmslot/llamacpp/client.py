@@ -116,8 +116,10 @@ class Client:
         """It waits for a slot that is busy."""
         try:
             await self.post(f"/slots/{slot}?action=erase", {})
-        except UpstreamError:
-            await self.overwrite(slot)  # Build 9222 can't erase with a projector.
+        except UpstreamError as error:
+            if error.status != 501:
+                raise
+            await self.overwrite(slot)  # Build 9222 can't erase with a projector. There, this waits too.
 
     def _note_prefill(self, stream: object, event: JSON) -> None:
         progress = Progress.of(event.get("prompt_progress"))

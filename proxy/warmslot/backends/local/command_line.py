@@ -99,7 +99,8 @@ class CommandLine:
         has_adapters = any(flag.startswith("--lora") for flag in args)
         shifts = "--context-shift" in args and not self._weights.mmproj
         is_safe = not (self._is_shared or has_adapters or shifts)
-        return is_safe and capabilities.generates and not capabilities.snapshots
+        has_room = self._ram_cache_megabytes > 0
+        return is_safe and has_room and capabilities.generates and not capabilities.snapshots
 
     @property
     def pools_drafts(self) -> bool:
@@ -151,8 +152,7 @@ class CommandLine:
         args = ["--alias", "model"]  # Without one, replies hold the file's path.
         args += ["--slot-save-path", str(self._paths.snapshots)]  # Erasing a slot needs it too.
         if self.has_ram_cache(capabilities):
-            megabytes = self._paths.cache_memory // self._config.replicas // 1024**2
-            args += ["--cache-ram", str(megabytes), "--slot-prompt-similarity", str(SIMILARITY)]
+            args += ["--cache-ram", str(self._ram_cache_megabytes), "--slot-prompt-similarity", str(SIMILARITY)]
         else:
             args += ["--cache-ram", "0"]
         if sizing.CHECKPOINT_FLAGS[0] in self._binary.flags and not value_of(
@@ -165,6 +165,10 @@ class CommandLine:
             log.warning("%s: --log-prompts-dir is ignored, as `log_prompts` is off.", self._name)
         optional = ("--no-cache-idle-slots", "--log-prefix", "--log-timestamps", "--slots")
         return [*args, *(flag for flag in optional if flag in self._binary.flags), "--log-colors", "off"]
+
+    @property
+    def _ram_cache_megabytes(self) -> int:
+        return self._paths.cache_memory // self._config.replicas // 1024**2
 
     @property
     def _uses_jinja(self) -> bool:

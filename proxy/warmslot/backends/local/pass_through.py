@@ -17,7 +17,7 @@ from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import JSON, SlotOption, Turn
 from warmslot.scheduler.planner import FEW_TOKENS
 from warmslot.scheduler.prefix import UNKNOWN_SCOPE, CachedPrefix
-from warmslot.scheduler.state import Job, Plan
+from warmslot.scheduler.state import Job, Plan, Slot
 
 SURE_SHARE = (1 + SIMILARITY) / 2
 """The server finds a slot that holds this much of a prompt, even if our estimate of its new tokens is half too low."""
@@ -35,10 +35,15 @@ class PassThroughBackend(PinnedBackend):
     def _lease(self, ctx: RequestContext, job: Job, plan: Plan) -> SlotLease:
         _, past = self._misses.turns.nearest(job.content)
         known = [plan.displaced, past.content if past else None]
+        has_choice = len(plan.slot.replica.slots) > 1
         return PassThroughLease(self.slots, ctx, self.model, job, plan).reserving(
             has_ram_cache=self.launched.has_ram_cache,
-            needs_flush=any(_would_be_overlooked(held, job.content) for held in known if held),
+            needs_flush=has_choice and any(_would_be_overlooked(held, job.content) for held in known if held),
         )
+
+    async def _erase(self, slot: Slot) -> None:
+        """The server may be using the slot of this number. An erase waits for it, where an overwrite could harm it."""
+        await self.slots.client_of(slot).erase(slot.id)
 
 
 class PassThroughLease(SlotLease):
