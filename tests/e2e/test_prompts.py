@@ -7,8 +7,9 @@ import pytest
 from tests.support import marked_chats, templates
 from tests.support.forcing import scripted, talk, witness
 from tests.support.serving import Warmslot
-from tests.support.templates import LONG, assistant, call, result, system, user
+from tests.support.templates import LONG, JinjaModel, Stage, assistant, call, result, system, user
 from warmslot.cli.template_check import scripted_model
+from warmslot_plugins.canonicalize import Canonicalize
 from warmslot_plugins.control_tokens.escaping import MARKS
 
 CHAT = "/v1/chat/completions"
@@ -107,6 +108,19 @@ def test_a_tag_that_the_template_refuses_is_escaped_and_a_copy_has_its_own_bytes
     said = talk(proxy, "toolless", history, f"Write <{MARKS[0]}|header|>.")
     assert said.message["content"] == "Write <|header|>."
     assert said.answer["warmslot"]["repaired"] == {"markers_broken": ["messages"]}
+
+
+def test_tools_that_a_template_shows_only_beside_a_string_are_shown_beside_parts():
+    class StringsOnly(JinjaModel):
+        async def render(self, body):
+            is_string = isinstance(body["messages"][-1]["content"], str)
+            return await super().render(body if is_string else body | {"tools": None})
+
+    stage = Stage("steady", Canonicalize)
+    stage.model.render = StringsOnly("steady").render
+    text, picture = {"type": "text", "text": "Aa"}, {"type": "image_url", "image_url": {"url": "data:,"}}
+    for parts in ([text], [text, picture]):
+        assert stage.prompt([user(parts)], tools=[tool(x=TEXT)]).count('"save"') == 1
 
 
 def test_a_template_that_reads_tools_and_shows_none_refuses_them(proxy):

@@ -7,14 +7,19 @@ show text. This is done on the copy that is sent, so a history is still recognis
 import itertools
 from collections.abc import Callable
 
+import orjson
+
 from warmslot.plugin import Message, Request, text_of
 from warmslot_plugins.canonicalize import arguments, repairs
-from warmslot_plugins.canonicalize.probe import TemplateProbe, call, result, said
+from warmslot_plugins.canonicalize.probe import TOOL_NAME, TemplateProbe, call, result, said
 from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of
 
 ASIDE_LABEL = "[Said with the call]"
 _MARK = "Qz9shown9zQ"
 _QUESTION, _ANSWER = said("user", "Qz0"), said("assistant", "Qz1")
+_PART_MARKS = [f"{_MARK}\n{number}" for number in range(3)]
+"""A line break does not survive a template that prints the list of parts as JSON."""
+_PARTS = [{"type": "text", "text": mark} for mark in _PART_MARKS]
 _ROUND = [call(), result("Qz3")]
 _BEFORE = {"system": [], "developer": [], "user": [], "assistant": [_QUESTION], "tool": [_QUESTION, call()]}
 """The shortest history that leads to a message of each role."""
@@ -47,18 +52,32 @@ class Omissions:
                     later = [_ANSWER, _QUESTION]
                 await self._move_aside(index, earlier, later)
             earlier = _ROUND
+        if "user" in last_places:
+            await self._write_tools(last_places["user"])
         await self._move_system_text()
         return self._messages
 
     async def _join_parts(self, index: int) -> None:
         message = self._messages[index]
         parts = message.get("content")
-        if not isinstance(parts, list) or len(parts) < 2 or any(part["type"] != "text" for part in parts):
+        if not isinstance(parts, list) or any(part["type"] != "text" for part in parts):
             return
-        marks = [f"{_MARK}{number}" for number in range(3)]
-        sample = _around(message["role"], {"content": [{"type": "text", "text": mark} for mark in marks]})
-        if await self._probe.drops(marks, sample, has_tools=self._has_tools):
+        sample = _around(message["role"], {"content": _PARTS[: len(parts)]})
+        drops_parts = await self._probe.drops(_PART_MARKS[: len(parts)], sample, has_tools=self._has_tools)
+        if drops_parts or (message["role"] == "user" and await self._parts_hide_tools()):
             self._replace(index, message | {"content": text_of(message)}, "parts_joined")
+
+    async def _write_tools(self, index: int) -> None:
+        """A question with media must stay in parts."""
+        message = self._messages[index]
+        if message["role"] == "user" and isinstance(message["content"], list) and await self._parts_hide_tools():
+            offer = said("user", f"You may call these tools:\n{orjson.dumps(self._request.body['tools']).decode()}\n")
+            self._replace(index, message | {"content": repairs.joined([offer, message], "\n")}, "tools_as_text")
+
+    async def _parts_hide_tools(self) -> bool:
+        """Some templates put the tools before the newest question, and can't find that if it is in parts."""
+        sample = [said("system", "Qz3"), *_around("user", {"content": _PARTS})]
+        return self._has_tools and await self._probe.drops([TOOL_NAME], sample, has_tools=True)
 
     async def _write_name(self, index: int) -> None:
         message = self._messages[index]

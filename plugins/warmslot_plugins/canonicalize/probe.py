@@ -15,7 +15,8 @@ PLACEHOLDER = "Qz7placeholder9zQ"
 MAX_FINDINGS = 512
 MAX_CLOSING = 80
 
-_NAMES = ("alpha", "omega")
+TOOL_NAME = "alpha"
+_NAMES = (TOOL_NAME, "omega")
 _TOOLS = [
     {
         "type": "function",
