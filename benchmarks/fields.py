@@ -130,8 +130,8 @@ class Bodies:
         return self._random.random() < 0.7
 
     def _number(self, schema: JSON, _name: str) -> float:
-        least = schema.get("minimum", schema.get("exclusiveMinimum", -(2**63)))
-        most = schema.get("maximum", 2**63 - 1)
+        least: float = schema["exclusiveMinimum"] if "exclusiveMinimum" in schema else schema.get("minimum", -(2**63))
+        most: float = schema.get("maximum", 2**63 - 1)
         if self._random.random() < 0.03:
             return float(self._random.choice([least - 1, most + 1]))
         numbers = [one for one in (*NUMBERS, least, most) if least <= one <= most]

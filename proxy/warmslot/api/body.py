@@ -4,13 +4,13 @@ from typing import Any
 
 from aiohttp import web
 
-from warmslot.api.json_text import JsonText
+from warmslot.api.json_text import MAX_WHOLE_BYTES, JsonText
 from warmslot.api.uploads import UPLOAD
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.tasks import give_way
 from warmslot.validation.fields import invalid
-from warmslot.validation.json_size import MAX_DEPTH, JsonSize, is_too_deep
+from warmslot.validation.json_size import MAX_DEPTH, MAX_NAMES, JsonSize, is_too_deep, is_too_wide
 
 PIECE_BYTES = 256 * 1024
 """A body is measured in pieces of this size, and other streams go on between them."""
@@ -58,4 +58,8 @@ def parse_json(data: bytes | bytearray, notes: JSON | None = None) -> JSON:
     if not is_plainly_shallow and is_too_deep(body):
         name = next(name for name, value in body.items() if is_too_deep([value]))
         raise invalid(name[:100], f"is nested more than {MAX_DEPTH} levels deep")
+    may_be_wide = len(data) > MAX_WHOLE_BYTES or (len(data) > MAX_NAMES and data.count(b":") > MAX_NAMES)
+    if may_be_wide and is_too_wide(body):
+        name = next((name for name, value in body.items() if is_too_wide(value)), "body")
+        raise invalid(name[:100], f"has an object of more than {MAX_NAMES} fields")
     return body

@@ -9,6 +9,8 @@ import orjson
 from warmslot.errors import RequestError
 
 MAX_DEPTH = 128
+MAX_NAMES = 2**14
+"""In one object. The server's parser compares each name with all before it."""
 MAX_VALUES = 2**20
 MAX_LARGE_VALUES = 2**18
 """Strings, names, arrays and objects, which each cost several times what a number does."""
@@ -64,6 +66,10 @@ def levels(value: Any) -> Iterator[list[Any]]:
 
 def is_too_deep(value: Any) -> bool:
     return any(depth > MAX_DEPTH for depth, _ in enumerate(levels(value), start=1))
+
+
+def is_too_wide(value: Any) -> bool:
+    return any(type(one) is dict and len(one) > MAX_NAMES for level in levels(value) for one in level)
 
 
 def holds_deep_json(text: str) -> bool:

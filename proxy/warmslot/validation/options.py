@@ -93,5 +93,5 @@ def _take_tool_choice(choice: ChosenTools, body: JSON, request: Request) -> None
     else:
         raise invalid("tool_choice.function", "is required")
     offered = {tool["function"]["name"] for tool in body.get("tools") or ()}
-    if not offered.issuperset(request.allowed_tools):
+    if not (offered and offered.issuperset(request.allowed_tools)):
         raise invalid("tool_choice", "names a function that is not in `tools`")

@@ -34,6 +34,18 @@ def test_a_body_may_be_as_deep_as_the_limit_and_no_deeper(opening, closing):
         parse_json(body(MAX_DEPTH + 1))
 
 
+def test_an_object_that_the_server_would_take_seconds_to_parse_is_refused():
+    assert parse_json(orjson.dumps({"many": [{"a": 1}] * 20_000}))
+    with pytest.raises(RequestError, match="`wide` has an object"):
+        parse_json(orjson.dumps({"wide": [dict.fromkeys(map(str, range(20_000)))]}))
+
+
+def test_a_choice_among_no_tools_is_refused():
+    body = {"messages": [{"role": "user", "content": "a"}], "tool_choice": {"allowed_tools": {"tools": []}}}
+    with pytest.raises(RequestError, match="`tool_choice`"):
+        parsed(Chat(), body)
+
+
 def test_each_choice_of_each_prompt_has_its_own_body_seed_and_id():
     body = {"prompt": [[1, 2], "b"], "n": 2, "seed": 7, "logit_bias": [[3, 1]]}
     first, *others = requests = parsed(TextCompletion(), body, id="r").requests
