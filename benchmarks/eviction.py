@@ -7,10 +7,10 @@ from pathlib import Path
 import orjson
 
 from benchmarks.tables import markdown
+from warmslot.cache.retention import StoredSnapshot
+from warmslot.cache.store import RELATIVES
 from warmslot.plugin import JSON
-from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
-from warmslot.snapshots.retention import StoredSnapshot
-from warmslot.snapshots.store import RELATIVES
+from warmslot.prefix.prefix import CachedPrefix, PrefixIndex
 
 ID = struct.Struct(">I")
 Rank = Callable[[StoredSnapshot, float], float]

@@ -12,9 +12,9 @@ from benchmarks.tables import markdown
 from warmslot.bench.prose import paragraphs
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.plugin import Storage
+from warmslot.prefix.prefix import CachedPrefix, PrefixIndex
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
 from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 

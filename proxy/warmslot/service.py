@@ -18,9 +18,9 @@ from warmslot.api.exposure import warn_about_exposure
 from warmslot.config.values import Address
 from warmslot.config_loader import ConfigSource, ResolvedConfig, follow_folders
 from warmslot.engine.core import Engine
-from warmslot.engine.resources import open_resources
 from warmslot.errors import SetupError
 from warmslot.file_watch import Stamps, stamps_of, until_saved
+from warmslot.models.resources import open_resources
 from warmslot.observability import logs
 from warmslot.observability.example import example_request
 from warmslot.provision import fetch_default_model

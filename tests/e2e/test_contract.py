@@ -8,7 +8,6 @@ import pytest
 from tests.support import fake_server, models
 from tests.support.forcing import scripted_file
 from tests.support.talk import ENDLESS, prose, user
-from warmslot.backends.local.prefill import Prefiller, Slice
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities, Feature
@@ -18,7 +17,8 @@ from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.self_test import SelfTest
 from warmslot.llamacpp.supervisor import Server
 from warmslot.llamacpp.views import Progress
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.prefix.prefix import CachedPrefix
+from warmslot.slots.prefill import Prefiller, Slice
 
 CHAT = "/v1/chat/completions"
 BINARIES = {

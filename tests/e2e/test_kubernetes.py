@@ -10,9 +10,9 @@ import yaml
 from tests.support.kubernetes import ApiServer
 from tests.support.serving import Warmslot, wait_for
 from tests.support.talk import QUICK, user
-from warmslot.backends.remote.kubernetes import follow
 from warmslot.config.schema import KubernetesService
 from warmslot.config_loader import ConfigSource
+from warmslot.remote.kubernetes import follow
 
 FILES = sorted((Path(__file__).parents[2] / "deploy/kubernetes").glob("*.yaml"))
 MANIFESTS = [manifest for path in FILES for manifest in yaml.safe_load_all(path.read_text())]

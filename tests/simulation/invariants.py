@@ -3,8 +3,8 @@
 from collections import Counter
 
 from tests.simulation import template
-from warmslot.scheduler.prefix import SHARED_SCOPE, UNKNOWN_SCOPE
-from warmslot.snapshots.retention import Tier
+from warmslot.cache.retention import Tier
+from warmslot.prefix.prefix import SHARED_SCOPE, UNKNOWN_SCOPE
 
 
 def wrong_beliefs(backend):

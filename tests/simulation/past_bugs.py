@@ -3,8 +3,8 @@
 import contextlib
 from unittest import mock
 
-from warmslot.backends.local.lease import SlotLease
-from warmslot.snapshots.store import SnapshotStore
+from warmslot.cache.store import SnapshotStore
+from warmslot.slots.lease import SlotLease
 
 
 def lease_follows_its_server():

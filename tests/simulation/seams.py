@@ -8,19 +8,19 @@ from types import SimpleNamespace
 from unittest import mock
 
 from tests.simulation.process import SCOPE, Process, Session
-from warmslot.backends.local.lease import SlotLease
-from warmslot.backends.local.prefill import Prefiller
-from warmslot.backends.local.slot_manager import SlotManager
-from warmslot.engine.deployment import Deployment
 from warmslot.llamacpp.advice import Machine
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.runtime_folder import RuntimeFolder
+from warmslot.models.deployment import Deployment
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin_manager.database import Database
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.provision.weights import Weights
 from warmslot.scheduler.state import Job
+from warmslot.slots.lease import SlotLease
+from warmslot.slots.prefill import Prefiller
+from warmslot.slots.slot_manager import SlotManager
 
 UNORDERED = (Job, SlotLease, Client, RequestContext, Deployment, HookRunner)
 """Classes whose instances the real code keeps in sets, and goes through."""
@@ -69,20 +69,20 @@ def seams(world):
         "warmslot.llamacpp.supervisor.Process": SimpleNamespace(start=start),
         "warmslot.llamacpp.binary.Binary.probe": _returning(Binary(Path("/none/server"), frozenset(), [], None, [])),
         "warmslot.llamacpp.advice.Machine.inspect": _returning(Machine(None, [], [])),
-        "warmslot.engine.vetting.refusals": _returning([]),
-        "warmslot.backends.local.launcher.CapabilitiesFile": lambda *_: self_test,
-        "warmslot.engine.local.find_llama_server": lambda _: Path("/none/server"),
+        "warmslot.models.vetting.refusals": _returning([]),
+        "warmslot.launch.launcher.CapabilitiesFile": lambda *_: self_test,
+        "warmslot.models.local.find_llama_server": lambda _: Path("/none/server"),
         "warmslot.provision.weights.Weights.fetch": lambda model, _: Weights(Path(model), None, [], 1, {}, False, None),
-        "warmslot.engine.resources.runtime_folder": runtime_folder,
-        "warmslot.engine.resources.Database": lambda _, limit: Database(None, limit),
-        "warmslot.backends.local.prefill.Prefiller.evaluate": in_its_scope,
-        "warmslot.backends.local.slot_manager.SlotManager.release": checked_release,
-        "warmslot.backends.local.lease.SlotLease.__init__": announced_grant,
+        "warmslot.models.resources.runtime_folder": runtime_folder,
+        "warmslot.models.resources.Database": lambda _, limit: Database(None, limit),
+        "warmslot.slots.prefill.Prefiller.evaluate": in_its_scope,
+        "warmslot.slots.slot_manager.SlotManager.release": checked_release,
+        "warmslot.slots.lease.SlotLease.__init__": announced_grant,
         "warmslot.tasks.SLICE_SECONDS": math.inf,
         "warmslot.engine.core.SETTLE_SECONDS": scenario.patience,
-        "warmslot.engine.local.SAVE_SECONDS": scenario.patience,
-        "warmslot.snapshots.store.QUIET_SECONDS": scenario.quiet_seconds,
-        "warmslot.snapshots.store.SWEEP_SECONDS": min(scenario.quiet_seconds, 5),
+        "warmslot.models.local.SAVE_SECONDS": scenario.patience,
+        "warmslot.cache.store.QUIET_SECONDS": scenario.quiet_seconds,
+        "warmslot.cache.store.SWEEP_SECONDS": min(scenario.quiet_seconds, 5),
     }
     with contextlib.ExitStack() as stack:
         for target, stand_in in stand_ins.items():

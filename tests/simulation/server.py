@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.simulation import template
 from tests.simulation.completion import Completion, Embedding, State
 from warmslot.llamacpp.capabilities import Resume
-from warmslot.scheduler.prefix import SHARED_SCOPE
+from warmslot.prefix.prefix import SHARED_SCOPE
 from warmslot.text import common_length
 
 TOKEN_BYTES, STATE_BYTES = 8, 100

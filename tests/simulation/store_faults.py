@@ -13,9 +13,9 @@ from unittest import mock
 from tests.simulation import invariants
 from tests.simulation.clock import Clock
 from tests.simulation.disk import Disk
-from warmslot.scheduler.prefix import CachedPrefix
-from warmslot.snapshots.retention import StoredSnapshot, Tier
-from warmslot.snapshots.store import QUIET_SECONDS, SWEEP_SECONDS, SnapshotStore
+from warmslot.cache.retention import StoredSnapshot, Tier
+from warmslot.cache.store import QUIET_SECONDS, SWEEP_SECONDS, SnapshotStore
+from warmslot.prefix.prefix import CachedPrefix
 
 MODES = ("once", "for good", "die")
 SIZE = 100

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 
 from tests.simulation.store_faults import MODES, Life
-from warmslot.snapshots.disk import DiskTier
+from warmslot.cache.disk import DiskTier
 
 STEP = 7
 """`python -m benchmarks seeds` tries every operation."""

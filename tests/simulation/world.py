@@ -14,7 +14,7 @@ from tests.simulation.scenario import Scenario
 from tests.simulation.seams import UNORDERED, seams
 from tests.simulation.traffic import User
 from warmslot.engine.core import Engine
-from warmslot.engine.resources import open_resources
+from warmslot.models.resources import open_resources
 from warmslot.tasks import until
 
 PATIENCE_SECONDS = 1500

@@ -36,7 +36,7 @@ async def test_the_first_releases_state_folder_opens_whole(in_process, tmp_path,
     monkeypatch.setattr(fake_server, "program", lambda _: binary)
     first_release.copy_state(tmp_path / "state", models.one_layer_model(), binary)
     warmslot = await in_process.start()
-    database = warmslot.engine.resources.database
+    database = warmslot.models.resources.database
     for *owner, key, version, value in (rows := first_release.rows_of(first_release.STATE)):
         assert database.read(tuple(owner), [key]) == [(key, version, value)]
     assert len(rows) == 5

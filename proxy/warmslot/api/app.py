@@ -20,8 +20,8 @@ from warmslot.api.routing import RouteTable
 from warmslot.api.uploads import UPLOAD, BodyBudget
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine.core import Engine
-from warmslot.engine.deployment import Commit
 from warmslot.errors import RequestError, openai_error
+from warmslot.models.deployment import Commit
 from warmslot.plugin import JSON, Caller, Rights, Route
 from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.plugin_manager.hook_runner import HookRunner

@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from warmslot.backends.remote.backend import SCOPE_HEADER
 from warmslot.config.access import KeyEntry
 from warmslot.errors import RequestError
 from warmslot.plugin import Caller
 from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.remote.backend import SCOPE_HEADER
 
 
 class Keys:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from warmslot import paths
-from warmslot.backends.local.command_line import environment
 from warmslot.bench.cases import DRAFTING
 from warmslot.bench.fitting import Machine, fit, pool_tokens
 from warmslot.bench.lineup import Entry, entries_of
 from warmslot.bench.servers import Bare, Contender, Proxy, Subject, pool_flags
 from warmslot.bench.stage import Run, Sizes, Stage
 from warmslot.errors import RequestError, SetupError
+from warmslot.launch.command_line import environment
 from warmslot.llamacpp.binary import Binary
 
 MOST_ROUNDS = 5

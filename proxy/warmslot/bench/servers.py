@@ -16,10 +16,10 @@ from typing import Self
 import psutil
 import yaml
 
-from warmslot.backends.local.command_line import environment
 from warmslot.config.schema import CacheConfig, ModelConfig
 from warmslot.config_loader import ConfigSource
 from warmslot.errors import SetupError
+from warmslot.launch.command_line import environment
 from warmslot.llamacpp.binary import command_of
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.flags import UserFlags, value_of

@@ -47,7 +47,7 @@ def _list(state: Path, model: str | None) -> None:
     from rich.filesize import decimal
     from rich.table import Table
 
-    from warmslot.snapshots.disk import DiskTier
+    from warmslot.cache.disk import DiskTier
 
     snapshots = [snapshot for snapshot in DiskTier(state).read()[::-1] if model in (None, snapshot.model)]
     table = Table("Snapshot", "Model", "Scope", "Tokens", "Size", "Last used", box=None)
@@ -67,11 +67,11 @@ def _clear(state: Path, model: str | None) -> int:
     import shutil
     import sqlite3
 
-    from warmslot.engine.resources import locked
+    from warmslot.cache.disk import DiskTier
     from warmslot.llamacpp import capabilities
+    from warmslot.models.resources import locked
     from warmslot.plugin_manager.database import Database
     from warmslot.provision import digests
-    from warmslot.snapshots.disk import DiskTier
 
     with locked(state):
         try:
@@ -94,7 +94,7 @@ def _clear(state: Path, model: str | None) -> int:
 
 def _state_folders(config: Path | None) -> list[Path]:
     from warmslot.config_loader import ConfigSource
-    from warmslot.engine.resources import state_folder
+    from warmslot.models.resources import state_folder
 
     instances = [] if config else sorted(paths.instances().glob("*/*/"))
     return [state_folder(ConfigSource(config).load().config), *instances]

@@ -5,16 +5,16 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from warmslot.backends.local.command_line import environment
 from warmslot.config.document import Document
 from warmslot.config.mistakes import ConfigError, KeyPath, Mistake
 from warmslot.config.schema import ModelConfig
 from warmslot.config.values import NO_PROJECTOR
 from warmslot.config_loader import ConfigSource, ResolvedConfig
-from warmslot.engine.vetting import faults
 from warmslot.errors import SetupError
+from warmslot.launch.command_line import environment
 from warmslot.llamacpp.flags import UserFlags
 from warmslot.llamacpp.options import Options
+from warmslot.models.vetting import faults
 from warmslot.provision import gguf_files
 from warmslot.provision.server import present_llama_server
 

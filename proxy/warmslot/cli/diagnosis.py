@@ -5,17 +5,17 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
-from warmslot.backends.local.command_line import environment
 from warmslot.config_loader import ResolvedConfig
-from warmslot.engine.deployment import ModelSpec
-from warmslot.engine.local import LocalDeployment
-from warmslot.engine.remote import RemoteDeployment
-from warmslot.engine.resources import Resources, open_resources
 from warmslot.errors import RequestError, SetupError
+from warmslot.launch.command_line import environment
 from warmslot.llamacpp.advice import Machine, advice
 from warmslot.llamacpp.binary import Binary, ask
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.devices import usable_cores
+from warmslot.models.deployment import ModelSpec
+from warmslot.models.local import LocalDeployment
+from warmslot.models.remote import RemoteDeployment
+from warmslot.models.resources import Resources, open_resources
 from warmslot.plugin_manager.instances import PluginInstances
 from warmslot.provision import find_llama_server
 

@@ -20,7 +20,7 @@ def doctor(config: ConfigOption = None, model: ModelOption = None) -> None:
     from warmslot.config_loader import ConfigSource
 
     examiner = Doctor(ConfigSource(config, model).load())
-    logging.getLogger("warmslot.engine").setLevel(logging.ERROR)  # The report says it all.
+    logging.getLogger("warmslot.models").setLevel(logging.ERROR)  # The report says it all.
 
     async def show() -> None:
         async for line in examiner.report():

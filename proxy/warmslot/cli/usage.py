@@ -47,7 +47,7 @@ def _fetch(config: Path | None, url: str | None, query: dict[str, str], *, mine:
     try:
         return client.get(settings, url, f"/{'v1' if mine else 'admin'}/usage?{urlencode(query)}")
     except client.NotRunningError:
-        from warmslot.engine.resources import state_folder
+        from warmslot.models.resources import state_folder
         from warmslot.usage.report import report
         from warmslot.usage.store import FOLDER, UsageStore
 

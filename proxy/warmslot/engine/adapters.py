@@ -7,10 +7,10 @@ the scales are kept here, and go with each request, as a `lora` of the client's 
 from collections.abc import Mapping
 from pathlib import PurePath
 
-from warmslot.backends.local.backend import LocalBackend
 from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
+from warmslot.slots.backend import LocalBackend
 
 
 async def list_adapters(engine: Engine, model: str | None) -> list[JSON]:

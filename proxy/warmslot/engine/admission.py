@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from warmslot.engine.deployment import Deployment
+from warmslot.models.deployment import Deployment
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import Request
 

@@ -6,15 +6,13 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from warmslot.backends.remote.backend import RemoteBackend
-from warmslot.backends.remote.routing import SessionTable
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine import forgetting
 from warmslot.engine.admission import displaced_by, is_waiting
-from warmslot.engine.deployment import Deployment
-from warmslot.engine.registry import AnyBackend, ModelRegistry
-from warmslot.engine.resources import Resources
 from warmslot.errors import RequestError, SetupError, ShuttingDownError
+from warmslot.models.deployment import Deployment
+from warmslot.models.registry import AnyBackend, ModelRegistry
+from warmslot.models.resources import Resources
 from warmslot.observability.request_log import RequestLog
 from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import Endpoint, RequestContext
@@ -23,6 +21,8 @@ from warmslot.plugin import Message, ModelCard, Reply, Request
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.journal import Journal
 from warmslot.plugin_manager.retention import journaled
+from warmslot.remote.backend import RemoteBackend
+from warmslot.remote.routing import SessionTable
 from warmslot.tasks import Interrupter, Tasks, until
 from warmslot.usage.quota import quota_refusal
 

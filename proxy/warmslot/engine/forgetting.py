@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from warmslot.engine.loader import ModelLoader
+from warmslot.cache.store import SnapshotStore
+from warmslot.models.loader import ModelLoader
 from warmslot.plugin import Message, reasoning_of, text_of
-from warmslot.scheduler.prefix import CachedPrefix
-from warmslot.snapshots.store import SnapshotStore
+from warmslot.prefix.prefix import CachedPrefix
 
 SEARCHED_CHARS = 4096
 MARK_CHARS = 48

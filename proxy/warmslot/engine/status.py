@@ -4,17 +4,17 @@ import asyncio
 import time
 from dataclasses import asdict
 
-from warmslot.backends.local.backend import LocalBackend
-from warmslot.backends.remote.worker import Worker
+from warmslot.cache.retention import Tier
 from warmslot.engine.core import Engine
-from warmslot.engine.deployment import Deployment
-from warmslot.engine.remote import RemoteDeployment
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.llamacpp.supervisor import Server
+from warmslot.models.deployment import Deployment
+from warmslot.models.remote import RemoteDeployment
 from warmslot.observability.stats import Stats
 from warmslot.plugin import JSON
+from warmslot.remote.worker import Worker
 from warmslot.scheduler.state import Phase, Replica, Slot
-from warmslot.snapshots.retention import Tier
+from warmslot.slots.backend import LocalBackend
 
 _STATES = {Phase.PREFILL: "prefill", Phase.DECODE: "decode", Phase.RELEASING: "brief"}
 _SNAPSHOTS = {Resume.ANYWHERE: "full", Resume.CHECKPOINTS: "checkpoints", Resume.END: "extend-only"}

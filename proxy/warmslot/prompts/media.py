@@ -12,7 +12,7 @@ import xxhash
 
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Message, Picture, Request, attachments
-from warmslot.scheduler.media import TAG, WEIGHT, tag
+from warmslot.prefix.media import TAG, WEIGHT, tag
 
 PUBLIC_MARKER = "<__media__>"
 _RANDOM_MARKER = re.compile(r"<__media_[0-9A-Za-z]{16,}__>")

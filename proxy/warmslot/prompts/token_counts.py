@@ -11,10 +11,10 @@ import xxhash
 
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Request, text_of
+from warmslot.prefix.media import TAG, WEIGHT, MediaCosts, Tokens
+from warmslot.prefix.prefix import CachedPrefix, cache_scope
 from warmslot.prompts.media import Media
 from warmslot.scheduler.cost_model import Ewma
-from warmslot.scheduler.media import TAG, WEIGHT, MediaCosts, Tokens
-from warmslot.scheduler.prefix import CachedPrefix, cache_scope
 
 Post: TypeAlias = Callable[[str, JSON], Awaitable[Any]]
 

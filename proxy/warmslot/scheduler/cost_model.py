@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.plugin import Reply
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.prefix.prefix import CachedPrefix
 
 DECAY = 0.9
 CALL_SECONDS = 0.001

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from warmslot.llamacpp.capabilities import Feature
+from warmslot.prefix.prefix import CachedPrefix, Point, PrefixIndex
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import FEW_TOKENS, NEIGHBOURS, Planner
-from warmslot.scheduler.prefix import CachedPrefix, Point, PrefixIndex
 from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
 

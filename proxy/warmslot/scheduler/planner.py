@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.plugin import SlotOption
+from warmslot.prefix.prefix import CachedPrefix, Point, shiftable_length
+from warmslot.prefix.resume import START, resume_point
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.prefix import CachedPrefix, Point, shiftable_length
-from warmslot.scheduler.resume import START, resume_point
 from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot, Snapshot
 
 NEIGHBOURS = 3

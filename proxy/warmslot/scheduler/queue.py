@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from sortedcontainers import SortedKeyList
 
+from warmslot.prefix.prefix import UNKNOWN_SCOPE, CachedPrefix, PrefixIndex
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import NEIGHBOURS, is_hinted
-from warmslot.scheduler.prefix import UNKNOWN_SCOPE, CachedPrefix, PrefixIndex
 from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot
 
 LOOKAHEAD = 64

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmslot.plugin import SlotOption
-from warmslot.scheduler.prefix import CachedPrefix, Point, Selector
+from warmslot.prefix.prefix import CachedPrefix, Point, Selector
 
 
 class Phase(enum.Enum):

@@ -90,7 +90,7 @@ async def test_large_bodies_share_a_budget_and_leave_room_for_small_ones(serve, 
 
     status, answer = await warmslot.post("/v1/responses", {"input": "a" * 4000, "max_output_tokens": 1})
     assert (status, answer["store"]) == (200, True)
-    warmslot.engine.resources.database._table.connection.execute("PRAGMA max_page_count = 1")
+    warmslot.models.resources.database._table.connection.execute("PRAGMA max_page_count = 1")
     status, answer = await warmslot.post("/v1/responses", {"input": "b" * 6000, "max_output_tokens": 1})
     assert (status, answer["store"]) == (200, False)
     assert "disk may be full" in answer["warmslot"]["not_stored"]

@@ -7,8 +7,8 @@ import socket
 
 from tests.support import models
 from tests.support.in_process import eventually
-from warmslot.engine import loader
 from warmslot.llamacpp import supervisor, watchdog
+from warmslot.models import loader
 
 
 async def test_a_slow_rendering_is_waited_for_both_times(serve, monkeypatch):

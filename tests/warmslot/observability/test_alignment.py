@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from warmslot.observability.misses.alignment import Strictness, likeness, rejoined
 from warmslot.observability.misses.near_copies import ANY_OTHER, Held, nearest_copy
-from warmslot.scheduler.media import WEIGHT, tag
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.prefix.media import WEIGHT, tag
+from warmslot.prefix.prefix import CachedPrefix
 from warmslot.text import common_length
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)

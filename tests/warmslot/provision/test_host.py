@@ -6,7 +6,7 @@ import pytest
 
 from warmslot.llamacpp.builds import TESTED_TAG, Backend
 from warmslot.provision.jobs import host as module
-from warmslot.provision.jobs import pinned
+from warmslot.provision.jobs import known_releases
 from warmslot.provision.jobs.host import Host, Nvidia
 
 OTHERS = ["ubuntu-sycl-fp16-x64.tar.gz", "ubuntu-openvino-2026.4.1-x64.tar.gz", "android-arm64.tar.gz"]
@@ -14,7 +14,7 @@ PREFIX = f"llama-{TESTED_TAG}-bin-"
 
 
 def chosen(host, backend):
-    names = host.archives([*pinned.FILES, *(PREFIX + other for other in OTHERS)], Backend(backend))
+    names = host.archives([*known_releases.FILES, *(PREFIX + other for other in OTHERS)], Backend(backend))
     return [name.removeprefix(PREFIX).removesuffix(".tar.gz") for name in names]
 
 

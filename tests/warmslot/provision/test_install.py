@@ -21,7 +21,7 @@ from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import TESTED_TAG, Backend
 from warmslot.provision import find_llama_server
 from warmslot.provision.installs import CondaPrefix, Selection
-from warmslot.provision.jobs import pinned, releases, upstream
+from warmslot.provision.jobs import known_releases, releases, upstream
 from warmslot.provision.jobs.host import Host, Nvidia
 from warmslot.provision.jobs.install import install
 
@@ -282,17 +282,21 @@ def test_a_damaged_build_is_fetched_again(site):
 
 def test_the_tested_build_is_held_to_its_pinned_digest_and_needs_no_api(github, monkeypatch):
     body = github.files[name := publish(github)]
-    monkeypatch.setitem(pinned.FILES, name, (len(body), pinned.FILES[name][1]))
-    with pytest.raises(SetupError, match=f"should be {pinned.FILES[name][1]}"):
+    monkeypatch.setitem(known_releases.FILES, name, (len(body), known_releases.FILES[name][1]))
+    with pytest.raises(SetupError, match=f"should be {known_releases.FILES[name][1]}"):
         install(TESTED_TAG, None)
-    monkeypatch.setitem(pinned.FILES, name, (len(body), hashlib.sha256(body).hexdigest()))
+    monkeypatch.setitem(known_releases.FILES, name, (len(body), hashlib.sha256(body).hexdigest()))
     assert first_run() == "x64"
     assert {path for path, _ in github.requests} == {f"/download/{TESTED_TAG}/{name}", f"/storage/{name}"}
 
 
 def test_the_pins_are_of_the_tested_build_and_each_cuda_build_has_its_runtime():
-    assert all(f"llama-{TESTED_TAG}-bin-" in name for name in pinned.FILES)
-    assert all(f"cudart-{name}" in pinned.FILES for name in pinned.FILES if name.startswith("llama") and "cuda" in name)
+    assert all(f"llama-{TESTED_TAG}-bin-" in name for name in known_releases.FILES)
+    assert all(
+        f"cudart-{name}" in known_releases.FILES
+        for name in known_releases.FILES
+        if name.startswith("llama") and "cuda" in name
+    )
 
 
 def test_the_token_goes_to_githubs_api_alone(github, monkeypatch):

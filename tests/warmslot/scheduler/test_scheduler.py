@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
+from warmslot.prefix.prefix import CachedPrefix, PrefixIndex
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.prefix import CachedPrefix, PrefixIndex
 from warmslot.scheduler.state import Job, Phase, Slot, Snapshot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 

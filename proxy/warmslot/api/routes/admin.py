@@ -8,15 +8,15 @@ from importlib import resources
 from aiohttp import web
 
 from warmslot.api.call import HttpCall
-from warmslot.backends.local.backend import LocalBackend
 from warmslot.engine.core import Engine
-from warmslot.engine.deployment import Deployment
 from warmslot.engine.status import status
 from warmslot.errors import RequestError
+from warmslot.models.deployment import Deployment
 from warmslot.observability.example import example_request
 from warmslot.observability.quoting import without_text
 from warmslot.observability.request_log import MAX_RECORDS
 from warmslot.plugin import JSON, Record, Rights, Route
+from warmslot.slots.backend import LocalBackend
 from warmslot.validation.fields import Whole, invalid
 from warmslot.validation.raw import ForModel
 

@@ -4,7 +4,7 @@ import datetime
 from typing import Any
 
 from warmslot.api.call import HttpCall
-from warmslot.engine.deployment import Deployment
+from warmslot.models.deployment import Deployment
 from warmslot.plugin import JSON, Route
 
 _MODALITIES = {"vision": "image", "audio": "audio", "video": "video"}

@@ -1,8 +1,8 @@
 """The route by which a router checks on this Warmslot, and asks it about a conversation."""
 
 from warmslot.api.call import HttpCall
-from warmslot.backends.remote.worker import PEER_ROUTE
 from warmslot.plugin import JSON, Route
+from warmslot.remote.worker import PEER_ROUTE
 
 
 async def _load(call: HttpCall) -> JSON:

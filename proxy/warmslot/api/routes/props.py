@@ -1,9 +1,9 @@
 """What clients may see of a server itself."""
 
 from warmslot.api.call import HttpCall
-from warmslot.backends.local.backend import LocalBackend
 from warmslot.plugin import JSON, Route
 from warmslot.prompts.media import PUBLIC_MARKER
+from warmslot.slots.backend import LocalBackend
 
 # Listed one by one, so that a field which a later build adds can't leak a path.
 _SHOWN = (

@@ -8,14 +8,14 @@ from warmslot.api.call import HttpCall
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.openai import Chat
 from warmslot.api.uploads import UPLOAD
-from warmslot.backends.local.backend import LocalBackend
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UnknownTokenError, UpstreamError
 from warmslot.plugin import JSON, Dialect, Request, Route
 from warmslot.plugin_manager.hook_runner import is_built_in
+from warmslot.prefix.media import TAG
 from warmslot.prompts.media import PUBLIC_MARKER, Media, refuse_urls
 from warmslot.prompts.model import ServedModel
-from warmslot.scheduler.media import TAG
+from warmslot.slots.backend import LocalBackend
 from warmslot.validation.options import take_options
 from warmslot.validation.raw import DetokenizeBody, TokenizeBody
 

@@ -10,10 +10,10 @@ from aiohttp import web
 from warmslot.api.call import HttpCall
 from warmslot.api.routes.admin import PAGE_HEADERS
 from warmslot.api.streaming import MAX_UNREAD_SECONDS
-from warmslot.backends.local.backend import LocalBackend
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import ServerLostError
 from warmslot.plugin import Rights, Route
+from warmslot.slots.backend import LocalBackend
 
 _NAME = r"[A-Za-z0-9_-][A-Za-z0-9_.-]*"
 _FILE = rf"(?:_app/(?:{_NAME}/)*)?{_NAME}\.(?:html|js|css|json|webmanifest|ico|png|svg|woff2|wasm)"

@@ -11,9 +11,9 @@ import orjson
 
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine.core import Engine
-from warmslot.engine.resources import open_resources
 from warmslot.errors import RequestError, SetupError
 from warmslot.llamacpp.layout import DEFAULT_SLOTS
+from warmslot.models.resources import open_resources
 from warmslot.plugin import JSON, Message, Request
 from warmslot.provision import has_projector
 

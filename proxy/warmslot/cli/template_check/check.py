@@ -11,7 +11,6 @@ from pathlib import Path
 
 import yaml
 
-from warmslot.backends.local.command_line import environment
 from warmslot.cli.template_check import scripted_model
 from warmslot.cli.template_check.reply_search import (
     Conversation,
@@ -25,6 +24,7 @@ from warmslot.cli.template_check.reply_search import (
 from warmslot.cli.template_check.scenarios import SCENARIOS, Scenario
 from warmslot.config_loader import ConfigSource
 from warmslot.errors import SetupError
+from warmslot.launch.command_line import environment
 from warmslot.llamacpp.binary import command_of
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import UpstreamError

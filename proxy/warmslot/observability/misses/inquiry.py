@@ -10,8 +10,8 @@ from warmslot.observability.misses.near_copies import Held, NearCopy, nearest_co
 from warmslot.observability.misses.remedies import to_paste, with_plugins_remedy
 from warmslot.observability.misses.turns import PastTurn
 from warmslot.plugin import JSON, Change, Miss, Turn
+from warmslot.prefix.media import TAG, WEIGHT
 from warmslot.prompts.model import ServedModel
-from warmslot.scheduler.media import TAG, WEIGHT
 from warmslot.scheduler.state import Job, Plan
 from warmslot.text import common_length
 

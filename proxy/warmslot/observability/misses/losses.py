@@ -4,16 +4,16 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from warmslot.cache.retention import Tier
+from warmslot.cache.store import SnapshotStore
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.observability.misses.changes import Cause
 from warmslot.observability.misses.near_copies import Held
 from warmslot.observability.misses.remedies import to_paste
 from warmslot.observability.misses.turns import PastTurn, PastTurns
+from warmslot.prefix.resume import resume_point
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.resume import resume_point
 from warmslot.scheduler.state import Job, Plan
-from warmslot.snapshots.retention import Tier
-from warmslot.snapshots.store import SnapshotStore
 
 SPARE_CHECKPOINTS = 4
 """The server makes some that its reports of progress do not show."""

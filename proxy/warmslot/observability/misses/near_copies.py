@@ -10,8 +10,8 @@ from warmslot.observability.misses.alignment import Strictness, likeness, rejoin
 from warmslot.observability.misses.changes import Chats
 from warmslot.observability.misses.turns import PastTurn
 from warmslot.plugin import JSON
-from warmslot.scheduler.media import TAG, WEIGHT
-from warmslot.scheduler.prefix import CachedPrefix
+from warmslot.prefix.media import TAG, WEIGHT
+from warmslot.prefix.prefix import CachedPrefix
 
 ALIGNED = 4
 """How many of the likeliest texts are compared in full."""

@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 import orjson
 
 from warmslot.plugin import JSON, Message, Reply, Request
+from warmslot.prefix.prefix import CachedPrefix, Point, PrefixIndex, Selector
 from warmslot.prompts.media import Media
-from warmslot.scheduler.prefix import CachedPrefix, Point, PrefixIndex, Selector
 from warmslot.scheduler.state import Slot
 from warmslot.shares import Shares
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from warmslot.errors import SetupError
 from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import LATEST, TESTED_TAG
-from warmslot.provision.jobs import pinned
+from warmslot.provision.jobs import known_releases
 
 API = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
 DOWNLOADS = "https://github.com/ggml-org/llama.cpp/releases/download"
@@ -79,7 +79,7 @@ def find(tag: str) -> Release:
 def _pinned() -> Release:
     assets = {
         name: Asset(name=name, size=size, browser_download_url=name, digest=f"sha256:{sha256}")
-        for name, (size, sha256) in pinned.FILES.items()
+        for name, (size, sha256) in known_releases.FILES.items()
     }
     return Release(TESTED_TAG, assets, f"{DOWNLOADS}/{TESTED_TAG}/")
 

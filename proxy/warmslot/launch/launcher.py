@@ -1,0 +1,264 @@
+"""Starting a model's servers with the flags that suit what they turn out to be able to do."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from warmslot.checksums import digest
+from warmslot.config.schema import ModelConfig
+from warmslot.errors import RequestError, SetupError
+from warmslot.launch.command_line import CommandLine, RuntimePaths
+from warmslot.launch.fingerprint import Fingerprint
+from warmslot.llamacpp import drafts, sizing
+from warmslot.llamacpp.advice import Machine, advice
+from warmslot.llamacpp.binary import Binary
+from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
+from warmslot.llamacpp.encoders import MISRANKS
+from warmslot.llamacpp.flags import UserFlags, number_of, value_of
+from warmslot.llamacpp.layout import Layout
+from warmslot.llamacpp.self_test import SHORT, SelfTest
+from warmslot.llamacpp.supervisor import Server
+from warmslot.plugin import Launch, Request
+from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.provision.weights import Weights
+
+log = logging.getLogger(__name__)
+
+PROBE_TOKENS = 96
+"""Build 9222 makes no checkpoint in a prompt of under 64 tokens."""
+CPU_BATCH = 128
+WINDOW_SLACK = 320
+"""A sliding-window cache keeps a micro-batch more than its window, rounded up to 256."""
+
+
+@dataclass(frozen=True)
+class RunningServers:
+    servers: list[Server]
+    capabilities: Capabilities
+    capabilities_file: CapabilitiesFile
+
+    fingerprint: str
+    """Equal for servers whose snapshots mean the same."""
+
+    identity: Fingerprint
+
+    layout: Layout
+    template: str | None
+    special_tokens: frozenset[str]
+    marker: str
+    default_max_tokens: int | None
+    batch_tokens: int
+
+    shift_tokens: int
+    can_shift: bool
+
+    shifts_context: bool
+
+    has_ram_cache: bool
+    pools_drafts: bool
+    """With either, the servers keep text of all their requests in one place, and so may serve only one scope."""
+
+    placements: list[list[str]]
+    """Each replica's flags for its devices or threads."""
+
+    advice: list[str]
+    """How the servers leave the machine's speed unused."""
+
+    @property
+    def passes_through(self) -> bool:
+        """Whether the servers choose the slots."""
+        return self.has_ram_cache or Feature.PINS in self.capabilities.lost
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether a file has changed since the launch, or a server has turned out to be another build.
+
+        A server maps its files into memory, so that a write to one changes the weights that it is running on.
+        """
+        started_otherwise = (one.has_other_files or one.build != self.capabilities.build for one in self.servers)
+        return any(started_otherwise) or self.identity.files.have_changed()
+
+    def shift_for(self, request: Request) -> int:
+        """The shortest run of cached tokens that the server may move back for this request. With 0 it moves none."""
+        run = request.body.get("n_cache_reuse")
+        if not isinstance(run, int):
+            run = self.shift_tokens
+        return max(run, 0) if self.can_shift else 0
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(server.stop() for server in self.servers))
+        await self.identity.close()
+
+
+def _aborts_on_a_shift(args: list[str]) -> bool:
+    """Moving a token rotates its keys, which llama.cpp has no code to do in bf16."""
+    return value_of(args, "-ctk", "--cache-type-k") == "bf16"
+
+
+class Launcher:
+    _line: CommandLine
+
+    def __init__(self, name: str, config: ModelConfig, weights: Weights, binary: Binary, paths: RuntimePaths) -> None:
+        self._name = name
+        self._config = config
+        self.weights = weights
+        self._binary = binary
+        self._paths = paths
+        self._flags = UserFlags.parse(config.args)
+        self._marker = f"<__media_{secrets.token_hex(12)}__>"
+        self._metadata = weights.metadata
+        self._advice: list[str] = []
+        self._launched_as: str | None = None
+
+    def can_launch_again(self, binary: Path) -> bool:
+        """Whether no file has changed since its last launch."""
+        return binary == self._binary.path and self._launched_as == self._line.files().by_version
+
+    async def suits(self, hooks: HookRunner) -> bool:
+        """Whether other plugins would have had the servers started just as they were."""
+        return await self._configured(hooks) == self._line.launch
+
+    async def launch(self, hooks: HookRunner, *, is_shared: bool) -> RunningServers:
+        """`is_shared` is whether the servers must keep scopes apart."""
+        quantized_kv = bool(self._launched_as) and self._line.quantizes_kv
+        launch = await self._configured(hooks)
+        if is_shared:
+            for flag in drafts.pooling_flags(launch.args):
+                message = "%s: %s would show one scope's text to another, so only %s makes drafts from text."
+                log.warning(message, self._name, flag, drafts.PRIVATE_TYPE)
+        self._line = CommandLine(self._config, launch, self.weights, self._binary, self._paths, is_shared=is_shared)
+        self._line.quantizes_kv = quantized_kv
+        if not self._launched_as and self._line.gains_by_quantized_kv:
+            self._line.quantizes_kv = True
+            with contextlib.suppress(SetupError):  # Not every model's heads divide into blocks of 32.
+                launched = await self._launch_servers()
+                log.info(
+                    "%s: using a q8_0 KV cache, with which this llama-server generates several times faster. "
+                    "`-ctk f16 -ctv f16` in `args` undoes that.",
+                    self._name,
+                )
+                return launched
+            self._line.quantizes_kv = False
+        return await self._launch_servers()
+
+    async def _launch_servers(self) -> RunningServers:
+        self._identity = identity = Fingerprint(files := self._line.files(), self._paths.state)
+        key = digest(files.by_date, self._metadata, self._line.launch.template, bool(self._line.template_args))
+        stored = CapabilitiesFile(self._paths.state, key)
+        async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(identity.close)
+            capabilities = stored.read() or Capabilities()
+            first = await self._start(0, capabilities, on_failure)
+            if not self._launched_as:
+                lines, machine = list(first.log.lines), await Machine.inspect()
+                self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._line.uses_gpu))
+            if capabilities == Capabilities() or capabilities.build != first.build:
+                if self._line.has_ram_cache(capabilities):
+                    first = await self._restart(first, Capabilities(), on_failure)
+                capabilities = await self._self_test(first, stored)
+                if self._line.has_ram_cache(capabilities):
+                    first = await self._restart(first, capabilities, on_failure)
+            others = [await self._start(n, capabilities, on_failure) for n in range(1, self._config.replicas)]
+            on_failure.pop_all()
+        self._launched_as = files.by_version
+        return RunningServers(
+            servers=[first, *others],
+            capabilities=self._with_flags(capabilities),
+            capabilities_file=stored,
+            fingerprint=identity.settle(first.build),
+            identity=identity,
+            layout=self._config.layout,
+            template=self._line.launch.template,
+            special_tokens=self.weights.special_tokens,
+            marker=first.props.get("media_marker", "<__media__>"),
+            default_max_tokens=self._flags.default_max_tokens,
+            batch_tokens=number_of(self._line.launch.args, "-b", "--batch-size", default=2048),
+            shift_tokens=number_of(self._line.launch.args, "--cache-reuse"),
+            can_shift=self._can_shift(capabilities),
+            shifts_context="--context-shift" in self._line.launch.args,
+            has_ram_cache=self._line.has_ram_cache(capabilities),
+            pools_drafts=self._line.pools_drafts,
+            placements=self._line.placements,
+            advice=self._advice,
+        )
+
+    def _can_shift(self, capabilities: Capabilities) -> bool:
+        """Without snapshots, the server's RAM cache would hand shifted states to any request."""
+        if self.weights.mmproj or _aborts_on_a_shift(self._line.launch.args):
+            return False
+        return capabilities.snapshots and capabilities.rewinds
+
+    def _with_flags(self, capabilities: Capabilities) -> Capabilities:
+        args = self._line.launch.args
+        chosen = number_of(args, "-ub", "--ubatch-size")
+        return replace(
+            capabilities,
+            max_checkpoints=sizing.checkpoints(self._metadata, args),
+            micro_batch=chosen or 512,
+            efficient_batch=chosen or (512 if self._binary.gpus else CPU_BATCH),
+        )
+
+    async def _configured(self, hooks: HookRunner) -> Launch:
+        args, env = list(self._flags.passed), dict(self._config.env)
+        if encoder := self.weights.encoder:
+            args += encoder.flags(self._flags.passed, self._config.context)
+            if encoder.misranks(args) and not self._config.ignore_token_types:
+                raise SetupError(f"Model `{self._name}` did not start: {MISRANKS}")
+        launch = Launch(model=self._name, args=args, env=env, template=self._find_template())
+        try:
+            await hooks.run("configure_launch", launch=launch)
+        except RequestError as error:
+            raise SetupError(f"Model `{self._name}` did not start: {error}") from None
+        if hidden := [name for name in launch.env if name.startswith("LLAMA_ARG_")]:
+            raise SetupError(f"Model `{self._name}` did not start: a plugin must give {hidden[0]} as a flag.")
+        # With a full window cache, the server rewinds a slot without checking that the window's cells are still there.
+        # A snapshot lacks them, and in a unified KV cache other slots overwrite them.
+        if "--swa-full" in launch.args:
+            log.info("%s: --swa-full is left out, as it gives wrong answers after an edit.", self._name)
+            launch.args = [word for word in launch.args if word != "--swa-full"]
+        if "--context-shift" in launch.args and _aborts_on_a_shift(launch.args):
+            log.info("%s: replies end where the context does, as a bf16 KV cache can't be shifted.", self._name)
+            launch.args = [word for word in launch.args if word != "--context-shift"]
+        return launch
+
+    async def _restart(
+        self, first: Server, capabilities: Capabilities, on_failure: contextlib.AsyncExitStack
+    ) -> Server:
+        await first.stop()
+        return await self._start(0, capabilities, on_failure)
+
+    async def _start(self, number: int, capabilities: Capabilities, on_failure: contextlib.AsyncExitStack) -> Server:
+        name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
+        has_changed = self._identity.files.have_changed
+        command = self._line.command(number, capabilities, self._marker, has_changed, is_again=bool(self._launched_as))
+        server = Server(name, command, self._paths.runtime.path, self._config.hang_seconds)
+        on_failure.push_async_callback(server.stop)
+        await server.start()
+        return server
+
+    def _find_template(self) -> str | None:
+        flags = self._flags
+        if flags.template_file:
+            try:
+                return (self._paths.folder / flags.template_file).read_text("utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise SetupError(f"Model `{self._name}`: can't read --chat-template-file: {error}") from None
+        if flags.template:
+            return flags.template if "{" in flags.template else None
+        return self._metadata.get("tokenizer.chat_template")
+
+    async def _self_test(self, server: Server, stored: CapabilitiesFile) -> Capabilities:
+        window = self._metadata.get(f"{self._metadata.get('general.architecture')}.attention.sliding_window")
+        length = PROBE_TOKENS
+        if isinstance(window, int) and 0 < window < server.context:
+            length = window + number_of(self._line.launch.args, "-ub", "--ubatch-size", default=512) + WINDOW_SLACK
+            log.info("%s: trying whether snapshots work. This is done once.", self._name)
+        length = max(min(length, server.context - 16), SHORT + 8)
+        test = SelfTest(server, self._paths.snapshots, self._paths.state, length, is_wrapped=self._line.wraps_template)
+        capabilities = await test.run()
+        if test.is_conclusive:
+            stored.write(capabilities)
+        return capabilities

@@ -1,0 +1,227 @@
+"""Loading and unloading models as `swap_policy` decides, and holding requests meanwhile."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from warmslot.cache.store import SnapshotStore
+from warmslot.config.schema import Config
+from warmslot.errors import SetupError
+from warmslot.file_watch import Stamps, stamps_of
+from warmslot.models.local import LocalDeployment
+from warmslot.models.swap_policy import Budget, ModelState, State, decide
+from warmslot.slots.backend import LocalBackend
+from warmslot.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+FAILURE_SECONDS = 5
+"""A model that failed to load is not tried again for this long."""
+COSTLY_FAILURE_SECONDS = 600
+"""Nor for this long, if another would have to make way and its files have not changed."""
+
+
+@dataclass(eq=False, kw_only=True)
+class _Entry(ModelState):
+    deployment: LocalDeployment
+    waiters: dict[asyncio.Future[None], float] = field(default_factory=dict)
+    unloaded: asyncio.Event = field(default_factory=asyncio.Event)
+    failed_at: float = -math.inf
+    failed_files: Stamps = field(default_factory=dict)
+
+
+class ModelLoader:
+    def __init__(self, store: SnapshotStore) -> None:
+        self._store = store
+        self._budget = Budget()
+        self._entries: dict[LocalDeployment, _Entry] = {}
+        self._loads, self._unloads = Tasks(), Tasks()
+        self._displaced: list[_Entry] = []
+        """Those that have made way for the next load."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped = False
+        self._is_settled = False
+        """Whether nothing waits for a model to fall idle."""
+
+    @property
+    def deployments(self) -> list[LocalDeployment]:
+        """Those that have been asked for, and have not both left the configuration and been unloaded."""
+        return list(self._entries)
+
+    def configure(self, config: Config) -> None:
+        self._budget = Budget(config.max_loaded_models or math.inf, config.memory_budget or math.inf)
+        for entry in self._entries.values():
+            entry.failed_at = -math.inf
+        self._review()
+
+    def state(self, deployment: LocalDeployment) -> State:
+        """A model that only waits for its requests to end counts as unloading."""
+        if not (entry := self._entries.get(deployment)):
+            return State.UNLOADED
+        return State.UNLOADING if entry.state is State.LOADED and entry.dismissed else entry.state
+
+    def has_room(self, deployment: LocalDeployment) -> bool:
+        present = {other for other in self._entries if self.state(other) is not State.UNLOADED} | {deployment}
+        return len(present) == 1 or self._budget.holds([ModelState(size=other.size) for other in present])
+
+    @contextlib.asynccontextmanager
+    async def using(self, deployment: LocalDeployment) -> AsyncIterator[LocalBackend]:
+        """Raises `SetupError` if the model does not load."""
+        await deployment.prepare()  # Its size is known only then.
+        if self.state(deployment) is State.UNLOADED:
+            await self._vet(deployment)
+        if not (entry := self._entries.get(deployment)):
+            entry = self._entries[deployment] = _Entry(deployment=deployment)
+        entry.ask(time.monotonic())
+        if entry.state is State.LOADED and not (entry.closed or deployment.is_outdated):
+            entry.users += 1
+        else:
+            await self._wait(entry)
+        try:
+            assert deployment.local
+            yield deployment.local
+        finally:
+            self._leave(entry)
+
+    async def unload(self, deployment: LocalDeployment) -> None:
+        """Let its running requests end first. Any that wait will load it again."""
+        if (entry := self._entries.get(deployment)) and entry.state is not State.UNLOADED:
+            entry.dismissed = True
+            self._review()
+            await entry.unloaded.wait()
+
+    async def backends(self) -> list[LocalBackend]:
+        """Of the loaded models, once those that are being unloaded have saved their slots."""
+        await self._unloads.wait()
+        return [deployment.local for deployment in self._entries if deployment.local]
+
+    async def stop(self) -> None:
+        self._stopped = True
+        await self._loads.cancel()
+        await asyncio.gather(self._unloads.wait(), *(deployment.unload() for deployment in self._entries))
+
+    async def _vet(self, deployment: LocalDeployment) -> None:
+        if deployment.failure and (entry := self._entries.get(deployment)):  # Preparing anew clears the failure.
+            is_costly = not self.has_room(deployment) and stamps_of(entry.failed_files) == entry.failed_files
+            if time.monotonic() < entry.failed_at + (COSTLY_FAILURE_SECONDS if is_costly else FAILURE_SECONDS):
+                raise SetupError(deployment.failure)
+        try:
+            await deployment.vet()
+        except SetupError as error:
+            deployment.failure = str(error)
+            raise
+        await deployment.prepare()
+
+    async def _wait(self, entry: _Entry) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        entry.waiters[waiter] = time.monotonic()
+        self._review()
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            if not waiter.cancelled() and not waiter.exception():
+                self._leave(entry)
+            else:
+                entry.waiters.pop(waiter, None)
+                self._review()
+            raise
+
+    def _leave(self, entry: _Entry) -> None:
+        entry.users -= 1
+        entry.last_used = time.monotonic()
+        if not (entry.users or self._is_settled):
+            self._review()
+
+    def _review(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._stopped:
+            return
+        for deployment, entry in list(self._entries.items()):
+            entry.size, entry.pinned = deployment.size, deployment.config.pinned
+            entry.unload_after = deployment.config.unload_after
+            entry.waiting_since = next(iter(entry.waiters.values()), None)
+            entry.dismissed |= deployment.is_outdated or (deployment.is_retired and not entry.waiters)
+            if deployment.is_retired and entry.state is State.UNLOADED and not entry.waiters:
+                del self._entries[deployment]
+        decision = decide(self._entries.values(), self._budget, now := time.monotonic())
+        for entry in self._entries.values():
+            entry.closed = entry in decision.close
+            if entry is decision.load:
+                entry.state, entry.dismissed = State.LOADING, False
+                self._loads.spawn(self._load(entry))
+            elif entry.closed and not entry.users:
+                self._begin_unload(entry, now)
+            elif entry.state is State.LOADED and not entry.closed:
+                _admit(entry)
+        is_awaited = any(entry.waiters or entry.unload_after for entry in self._entries.values())
+        self._is_settled = not (is_awaited or decision.close or decision.review_at < math.inf)
+        if decision.review_at < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(max(decision.review_at - now, 0.01), self._review)
+
+    def _begin_unload(self, entry: _Entry, now: float) -> None:
+        entry.state = State.UNLOADING
+        if not entry.dismissed and entry.expires > now and entry not in self._displaced:
+            self._displaced.append(entry)
+        self._unloads.spawn(self._unload(entry))
+
+    async def _load(self, entry: _Entry) -> None:
+        started, displaced, self._displaced = time.monotonic(), self._displaced, []
+        spec = entry.deployment.spec
+        try:
+            await entry.deployment.load()
+        except Exception as error:
+            if not isinstance(error, SetupError):
+                log.exception("%s could not be loaded", entry.deployment.name)
+            entry.deployment.failure = str(error)
+            # A reload may have changed the settings meanwhile, and those have not been tried.
+            entry.failed_at = time.monotonic() if entry.deployment.spec is spec else -math.inf
+            entry.failed_files = stamps_of(entry.deployment.files)
+            for waiter in _take_waiters(entry):
+                waiter.set_exception(SetupError(str(error)))
+            _vacate(entry)
+            self._loads.spawn(self._bring_back([other.deployment for other in displaced]))
+        else:
+            entry.state, entry.deployment.failure = State.LOADED, None
+            entry.loaded_at = entry.last_used = time.monotonic()
+            entry.swap_seconds = entry.loaded_at - started
+            _admit(entry)  # Before any other model can claim the room.
+        self._review()
+
+    async def _bring_back(self, deployments: list[LocalDeployment]) -> None:
+        for deployment in deployments:
+            is_room_wanted = any(entry.waiters for entry in self._entries.values())
+            if self.has_room(deployment) and not (is_room_wanted or deployment.is_retired):
+                with contextlib.suppress(SetupError):
+                    async with self.using(deployment):
+                        log.info("%s is back in the place that it gave up", deployment.name)
+
+    async def _unload(self, entry: _Entry) -> None:
+        try:
+            await entry.deployment.unload()
+            log.info("%s is unloaded", entry.deployment.name)
+        finally:
+            _vacate(entry)
+            self._review()
+        await self._store.flush(entry.deployment.name)
+
+
+def _take_waiters(entry: _Entry) -> list[asyncio.Future[None]]:
+    waiters, entry.waiters = entry.waiters, {}
+    return [waiter for waiter in waiters if not waiter.done()]
+
+
+def _admit(entry: _Entry) -> None:
+    for waiter in _take_waiters(entry):
+        entry.users += 1
+        waiter.set_result(None)
+
+
+def _vacate(entry: _Entry) -> None:
+    entry.state = State.UNLOADED
+    entry.unloaded.set()
+    entry.unloaded.clear()

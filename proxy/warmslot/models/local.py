@@ -1,0 +1,236 @@
+"""A model whose servers Warmslot runs: starting them, changing their plugins, and ending them."""
+
+import asyncio
+import contextlib
+import logging
+from pathlib import Path
+
+from warmslot.errors import RequestError, SetupError
+from warmslot.launch.command_line import environment
+from warmslot.launch.launcher import Launcher, RunningServers
+from warmslot.llamacpp import sizing
+from warmslot.llamacpp.binary import Binary
+from warmslot.llamacpp.capabilities import Capabilities
+from warmslot.llamacpp.encoders import outputs_of
+from warmslot.llamacpp.feature_checks import FeatureChecks
+from warmslot.llamacpp.flags import UserFlags
+from warmslot.models.deployment import Commit, Deployment, ModelSpec
+from warmslot.models.resources import Resources
+from warmslot.models.vetting import faults
+from warmslot.plugin import ModelCard
+from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.provision import find_llama_server, has_projector
+from warmslot.provision.weights import Weights
+from warmslot.scheduler.cost_model import CostModel
+from warmslot.slots.backend import LocalBackend
+from warmslot.slots.pass_through import PassThroughBackend
+from warmslot.slots.pinned import PinnedBackend
+from warmslot.tasks import in_daemon_thread
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 60
+"""How long an unload waits for its slots to be saved."""
+
+
+class LocalDeployment(Deployment):
+    def __init__(self, name: str, spec: ModelSpec, resources: Resources) -> None:
+        super().__init__(name, spec, resources)
+        self.size = 0
+        """Bytes that its servers are expected to take."""
+        self._launcher: Launcher | None = None
+        self._proven: ModelSpec | None = None
+        """The spec that last loaded."""
+        self._vetted: ModelSpec | None = None
+        self._announced: Capabilities | None = None
+        self._costs: dict[str, CostModel] = {}
+        self._preparing = asyncio.Lock()
+        self._adopt(spec, None)
+
+    @property
+    def card(self) -> ModelCard:
+        return self._card
+
+    @property
+    def slots(self) -> int:
+        return self._layout.slots * self.config.replicas
+
+    @property
+    def is_outdated(self) -> bool:
+        if not self.local:
+            return False
+        return self._proven is not self.spec or self.local.launched.has_changed or self._would_leak
+
+    @property
+    def _would_leak(self) -> bool:
+        """Whether its servers were started for one scope, and it now has several."""
+        launched = self.local.launched if self.local else None
+        return bool(launched and self.is_shared and (launched.has_ram_cache or launched.pools_drafts))
+
+    @property
+    def hooks_in_use(self) -> list[HookRunner]:
+        return [self._proven.hooks] if self._proven else []
+
+    @property
+    def is_prepared(self) -> bool:
+        return self._weights is not None
+
+    @property
+    def files(self) -> list[Path]:
+        return self._weights.parts if self._weights else []
+
+    async def prepare(self) -> None:
+        while not self._weights:
+            async with self._preparing:
+                spec = self.spec
+                try:
+                    weights = self._weights or await _fetch(spec)
+                except SetupError as error:
+                    self.failure = str(error)
+                    raise
+                if spec is self.spec:
+                    self.failure = None
+                    self._adopt(spec, weights)
+
+    async def vet(self) -> None:
+        """Raise what can be known to stop a load, before any other model makes way for it."""
+        async with self._preparing:  # Requests that come together ask the binary once, and keep their order.
+            try:
+                await self._vet(self.spec)
+            except SetupError as error:
+                self._fall_back(error)
+            await _fetch(self.spec)  # Its files may have gone since it was prepared.
+
+    async def _vet(self, spec: ModelSpec) -> None:
+        if spec is not self._vetted and spec is not self._proven:
+            path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
+            if found := [fault async for _, fault in faults(spec.config, path, self.resources.paths.folder)]:
+                raise SetupError("\n  ".join([f"Model `{self.name}` can't start:", *found]))
+            self._vetted = spec
+
+    def _fall_back(self, error: SetupError) -> None:
+        if not self._proven or self._proven is self.spec:
+            raise error
+        log.error("%s\n  Its earlier settings stay in force.", error)
+        self._adopt(self._proven, None)
+
+    async def load(self) -> None:
+        try:
+            await self._load(self.spec)
+        except SetupError as error:
+            self._fall_back(error)
+            await self._load(self.spec)
+        if self._would_leak:  # A second scope came during the load, and its request is about to be let in.
+            await self.unload()
+            await self.load()
+
+    async def unload(self) -> None:
+        """Save the slots, and end the servers. The caller has let the requests end."""
+        backend, self._past_restarts, self.local = self.local, self.restarts, None
+        if not backend:
+            return
+        if backend.launched.has_changed:
+            self._launcher = None
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(SAVE_SECONDS):
+                    await backend.save_all()
+        finally:
+            await backend.close()
+        await backend.model.hooks.notify("model_stopped", model=backend.model)
+
+    async def stage(self, spec: ModelSpec) -> Commit:
+        backend, running = self.local, self._proven
+        if not (backend and running and self._launcher):
+            return lambda: self._adopt(spec, None)
+        weights = await _fetch(spec)  # The old servers go on serving during a download.
+        try:
+            if not spec.has_servers_of(running):
+                await self._vet(spec)
+        except SetupError as error:
+            log.error("%s\n  Its earlier settings stay in force.", error)
+            return lambda: None
+        successor = None
+        if spec.has_servers_of(running) and spec.hooks is running.hooks:
+            successor = backend
+        elif spec.has_servers_of(running) and await self._launcher.suits(spec.hooks):
+            successor = await self._start_plugins(backend.with_plugins(spec.hooks))
+
+        def commit() -> None:
+            if successor and self.local is backend:
+                self.local, self._proven = successor, spec
+                successor.share(spec.shared_prompts)
+            self._adopt(spec, weights)
+
+        return commit
+
+    def _adopt(self, spec: ModelSpec, weights: Weights | None) -> None:
+        if not spec.has_servers_of(self.spec):
+            self.adapters = []  # Their numbers may now mean other files.
+        self.spec, self._weights = spec, weights
+        config, flags = spec.config, UserFlags.parse(spec.config.args)
+        self._layout = config.layout
+        if weights:
+            estimate = sizing.server_bytes(weights.size, self._layout, weights.metadata, flags.passed)
+            self.size = config.memory or estimate * config.replicas
+        context = config.context or sizing.conversation_tokens(self._layout, weights.metadata if weights else {})
+        self._card = ModelCard(
+            name=self.name,
+            aliases=tuple(config.aliases),
+            vision=bool(weights.sees if weights else has_projector(config.model or "", config.mmproj)),
+            outputs=outputs_of(weights.encoder if weights else None, flags.passed),
+            context=self.local.model.context if self.local and not self.is_outdated else context,
+            files=tuple(weights.parts) if weights else (),
+            metadata=weights.metadata if weights else {},
+        )
+
+    async def _load(self, spec: ModelSpec) -> None:
+        launcher = await self._launcher_for(spec)
+        self._launcher = None  # It knows the binary as it was, which may be why a launch fails.
+        launched = await launcher.launch(spec.hooks, is_shared=self.is_shared)
+        backend = self._backend(spec, launched)
+        async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(backend.close)
+            await launched.identity.adopt(self.resources.store.adopt)
+            await self._start_plugins(backend)
+            on_failure.pop_all()
+        is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))
+        self.local = backend
+        backend.share(spec.shared_prompts)
+        self._launcher, self._proven, self._announced = launcher, spec, launched.capabilities
+        self.events["load"] += 1
+        if spec is self.spec:
+            self._adopt(spec, launcher.weights)
+        log.info("%s is ready: %s", self.name, self.local)
+        for advice in launched.advice if is_first else ():
+            log.warning("%s: %s", self.name, advice)
+        for loss in backend.slots.checks.lost.values() if is_first else ():
+            log.warning("%s has lost %s", self.name, loss)
+
+    async def _launcher_for(self, spec: ModelSpec) -> Launcher:
+        path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
+        if self._launcher and spec is self._proven and self._launcher.can_launch_again(path):
+            return self._launcher
+        binary, weights = await asyncio.gather(Binary.probe(path, environment(spec.config.env)), _fetch(spec))
+        return Launcher(self.name, spec.config, weights, binary, self.resources.paths)
+
+    def _backend(self, spec: ModelSpec, launched: RunningServers) -> LocalBackend:
+        # What was measured before a swap still holds after it.
+        costs = self._costs.get(launched.fingerprint) or CostModel(launched.capabilities)
+        costs.capabilities = launched.capabilities
+        self._costs = {launched.fingerprint: costs}
+        # A verdict that serving contradicts is forgotten, so that the next load runs the self-test again.
+        checks = FeatureChecks(self.name, launched.capabilities, self.events, launched.capabilities_file.remove)
+        placement = PassThroughBackend if launched.passes_through else PinnedBackend
+        return placement(launched, spec.config, spec.hooks, self.resources.store, costs, checks)
+
+    async def _start_plugins(self, backend: LocalBackend) -> LocalBackend:
+        try:
+            await backend.model.hooks.run("model_started", model=backend.model)
+        except RequestError as error:
+            raise SetupError(f"Model `{self.name}` did not start: {error}") from None
+        return backend
+
+
+async def _fetch(spec: ModelSpec) -> Weights:
+    return await in_daemon_thread(lambda: Weights.fetch(spec.config.model or "", spec.config.mmproj))

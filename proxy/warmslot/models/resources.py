@@ -1,0 +1,126 @@
+"""Opening and closing what all models share: the state folder, the snapshots, the plugins' database, usage."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import psutil
+
+from warmslot import paths
+from warmslot.cache.disk import DiskTier
+from warmslot.cache.store import SnapshotStore
+from warmslot.config.schema import GB, Config
+from warmslot.config_loader import ResolvedConfig
+from warmslot.errors import SetupError
+from warmslot.launch.command_line import RuntimePaths
+from warmslot.llamacpp.runtime_folder import runtime_folder
+from warmslot.plugin_manager.database import Database
+from warmslot.usage.store import UsageStore, kept_usage
+from warmslot.usage.totals import Usage
+
+log = logging.getLogger(__name__)
+
+MAX_DEFAULT_MEMORY = 8 * GB
+"""What a bare server allows its own prompt cache."""
+LOCK_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Resources:
+    paths: RuntimePaths
+    store: SnapshotStore
+    database: Database
+    usage: Usage
+
+
+class StateInUseError(SetupError):
+    pass
+
+
+def state_folder(config: Config) -> Path:
+    return config.state_dir or paths.home() / "state"
+
+
+@contextlib.contextmanager
+def locked(state: Path) -> Iterator[Path]:
+    lock = filelock.FileLock(state / "lock", mode=0o600)
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise StateInUseError(f"Another Warmslot is using {state}.") from None
+    except OSError as error:
+        raise SetupError(f"Can't use {state} as `state_dir`: {error.strerror}") from None
+    try:
+        yield state
+    finally:
+        lock.release()
+
+
+@contextlib.asynccontextmanager
+async def open_resources(setup: ResolvedConfig) -> AsyncIterator[Resources]:
+    config = setup.config
+    memory = config.cache.memory
+    if memory is None:
+        memory = min(psutil.virtual_memory().total // 4, MAX_DEFAULT_MEMORY)
+    # The lock is released last, also if it is taken late.
+    async with contextlib.AsyncExitStack() as held, contextlib.AsyncExitStack() as stack:
+        state = None
+        try:
+            state = held.enter_context(locked(state_folder(config))) if config.cache.disk else None
+        except StateInUseError as error:
+            if config.state_dir:
+                raise SetupError(f"{error} Give this one a `state_dir` of its own.") from None
+            log.warning("%s This one keeps its cache in memory until that is free, or has a `state_dir`.", error)
+        runtime = stack.enter_context(runtime_folder())
+        database = await asyncio.to_thread(Database, state, config.cache.plugins)
+        stack.callback(database.close)
+        store = SnapshotStore(runtime.path, state, memory=memory, disk=config.cache.disk)
+        await store.open()
+        stack.push_async_callback(store.close)
+        places = RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts)
+        resources = Resources(places, store, database, Usage())
+        if state:
+            await held.enter_async_context(kept_usage(state, resources.usage, known=Usage()))
+        elif config.cache.disk:
+            await stack.enter_async_context(_taking_over(config, resources, held))
+        yield resources
+
+
+@contextlib.asynccontextmanager
+async def _taking_over(config: Config, resources: Resources, held: contextlib.AsyncExitStack) -> AsyncIterator[None]:
+    """Wait in the background for the state folder. Its usage so far counts at once, so that no quota is fresh."""
+    state = state_folder(config)
+    known = await asyncio.to_thread(UsageStore(state).read)
+    resources.usage.catch_up(Usage(), known)
+    is_ending = asyncio.Event()
+
+    async def take_over() -> None:
+        while not _try_lock(state, held):
+            if is_ending.is_set():
+                return
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(is_ending.wait(), LOCK_POLL_SECONDS)
+        await resources.database.move_to(state)
+        await held.enter_async_context(kept_usage(state, resources.usage, known))
+        await resources.store.open_disk(DiskTier(state), config.cache.disk)
+        log.info("%s has become free, and this Warmslot now keeps its state there.", state)
+
+    task = asyncio.create_task(take_over())
+    try:
+        yield
+    finally:
+        is_ending.set()
+        await task
+
+
+def _try_lock(state: Path, held: contextlib.AsyncExitStack) -> bool:
+    try:
+        held.enter_context(locked(state))
+    except SetupError:
+        return False
+    return True

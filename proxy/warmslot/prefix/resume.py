@@ -1,0 +1,61 @@
+"""Resume points: the positions from which a slot or a snapshot can go on.
+
+Plain attention can be cut at any token. A recurrent state or a sliding window can't, so it goes on only from its end,
+or from a checkpoint: a copy of that state which the server made at an earlier position.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from warmslot.llamacpp.capabilities import Capabilities, Resume
+from warmslot.llamacpp.views import Progress
+from warmslot.prefix.prefix import CachedPrefix, Point
+
+START = Point(0, 0)
+OPENING_TOKENS = 8
+
+
+def resume_point(held: CachedPrefix | None, wanted: CachedPrefix, resume: Resume) -> Point:
+    """The last one within the text that they share."""
+    if held is None:
+        return START
+    shared = held.shared_with(wanted)
+    if resume is Resume.ANYWHERE:
+        return Point(shared, held.tokens_in(shared))
+    # The server must evaluate at least one token.
+    points = [Point(len(held.text), held.tokens), *(held.checkpoints if resume is Resume.CHECKPOINTS else ())]
+    return max((point for point in points if point.length <= min(shared, len(wanted.text) - 1)), default=START)
+
+
+def with_checkpoints_of(held: CachedPrefix, prompt: CachedPrefix) -> CachedPrefix:
+    """What a slot is sure to hold after `prompt`, for those who must decide meanwhile whether to wait for it."""
+    shared = held.shared_with(prompt)
+    return replace(prompt, checkpoints=tuple(point for point in held.checkpoints if point.length <= shared))
+
+
+def after_prefill(
+    held: CachedPrefix | None, prompt: CachedPrefix, progress: Sequence[Progress], capabilities: Capabilities
+) -> CachedPrefix:
+    """What a slot holds once it has evaluated `prompt`, as its reports of `progress` tell.
+
+    The server makes a checkpoint before each batch that ends within a micro-batch of the prompt's end, and drops the
+    oldest when it has too many. It reports each batch, in tokens; their places in the text are estimates.
+    """
+    total, cached = progress[0].total, progress[0].cached
+    prompt = prompt.counted(total)
+    if capabilities.live is not Resume.CHECKPOINTS:
+        return prompt
+    start = resume_point(held, prompt, Resume.CHECKPOINTS)
+    if start.tokens != cached:
+        start = Point(min(len(prompt.text) * cached // total, held.shared_with(prompt) if held else 0), cached)
+
+    def point(tokens: int) -> Point:
+        length = start.length + (len(prompt.text) - start.length) * (tokens - cached) // (total - cached)
+        # The last one is there for templates that rewrite their generation prompt.
+        return Point(min(length, prompt.history_length) if total - tokens <= OPENING_TOKENS else length, tokens)
+
+    batches = itertools.pairwise(sorted({cached, *(one.processed for one in progress if one.processed > cached)}))
+    made = [point(begin) for begin, end in batches if begin and total - end < capabilities.micro_batch]
+    kept = [one for one in held.checkpoints if one.tokens <= cached] if held else []
+    return replace(prompt, checkpoints=(*kept, *made)[-max(capabilities.max_checkpoints - 1, 1) :])

@@ -1,0 +1,50 @@
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.templates import assistant, system, user
+from warmslot.pipeline.conversations import SessionKey
+from warmslot.plugin import Request
+from warmslot.remote import routing
+from warmslot.remote.routing import HEADER, SessionTable, WorkerLoad, best, ranked
+
+
+def session_key(*messages, scope=""):
+    return SessionKey.of(Request(body={"messages": list(messages)}, scope=scope))
+
+
+@given(st.text(), st.lists(st.text(), min_size=2, unique=True))
+def test_a_new_worker_changes_no_order_among_the_others(key, names):
+    everyone = ranked(key, {name: name for name in names})
+    assert ranked(key, {name: name for name in reversed(names[1:])}) == [name for name in everyone if name != names[0]]
+
+
+def test_conversations_spread_evenly():
+    workers = {name: name for name in "abcd"}
+    shares = Counter(ranked(session_key(user(str(number))).first, workers)[0] for number in range(4000))
+    assert all(900 < share < 1100 for share in shares.values())
+
+
+def test_a_session_key_outlasts_what_clients_change_but_not_its_scope():
+    first = session_key(system("It is 10:00."), user("Hi"))
+    second = session_key(system("It is 10:05."), user("Hi"), assistant("Hello"), user("More"))
+    assert (second.first, second.previous) == (first.first, first.current)
+    assert (first.is_opening, second.is_opening) == (True, False)
+    assert session_key(user("Hi"), scope="other").first != first.first
+
+
+def test_the_holder_wins_unless_it_only_knows_a_common_opening():
+    loads = [WorkerLoad(0, busy=3), WorkerLoad(3, busy=5), WorkerLoad(0, busy=1)]
+    assert (best(loads, is_opening=False), best(loads, is_opening=True)) == (1, 2)
+    assert best([WorkerLoad(0, 0), WorkerLoad(3, 1)], is_opening=True) == 1
+    assert best([WorkerLoad(0, 9), WorkerLoad(0, 0)], is_opening=False) == 0
+
+
+def test_sessions_are_bounded_and_kept_apart_by_scope(monkeypatch):
+    monkeypatch.setattr(routing, "MAX_SESSIONS", 4)
+    sessions = SessionTable()
+    for keys in ("a,a,a", "b,a,a", "x,y,z"):
+        sessions.note(Request(body={}, scope="s", headers={HEADER: keys}))
+    assert [sessions.match("s", keys) for keys in ("x,y,z", "q,x,z", "q,r,a", "q,b,r")] == [3, 2, 1, 0]
+    assert (sessions.match("t", "x,y,z"), sessions.recent_conversations()) == (0, 2)
