@@ -18,7 +18,8 @@ LAST_RESPONSE = "resp_826c50f02f6c1f3e"
 
 @functools.cache
 def rows_of(state):
-    with contextlib.closing(sqlite3.connect(f"file:{state}/plugins.v1.sqlite?immutable=1", uri=True)) as connection:
+    (file,) = state.glob("plugins.v*.sqlite")
+    with contextlib.closing(sqlite3.connect(f"file:{file}?immutable=1", uri=True)) as connection:
         return connection.execute("SELECT model, plugin, scope, key, version, value FROM entries").fetchall()
 
 

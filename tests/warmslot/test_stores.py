@@ -5,12 +5,15 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from tests.support import fake_server, file_faults, first_release, models
-from warmslot.checksums import verified, with_checksum
+from tests.support import fake_server, file_faults, first_release, models, second_release
+from warmslot.checksums import of_file, verified, with_checksum
 from warmslot.cli import app
+from warmslot.config.reference import HubReference
 from warmslot.plugin import Plugin
 from warmslot.plugin_manager.database import Database, PluginStorage
 from warmslot.plugin_manager.database_file import FILE_NAME
+from warmslot.provision.installs import Selection
+from warmslot.provision.store import Receipt, Role
 
 
 def test_no_flipped_bit_changes_a_small_files_value():
@@ -36,7 +39,7 @@ async def test_the_first_releases_state_folder_opens_whole(in_process, tmp_path,
     monkeypatch.setattr(fake_server, "program", lambda _: binary)
     first_release.copy_state(tmp_path / "state", models.one_layer_model(), binary)
     warmslot = await in_process.start()
-    database = warmslot.models.resources.database
+    database = warmslot.engine.resources.database
     for *owner, key, version, value in (rows := first_release.rows_of(first_release.STATE)):
         assert database.read(tuple(owner), [key]) == [(key, version, value)]
     assert len(rows) == 5
@@ -48,6 +51,36 @@ async def test_the_first_releases_state_folder_opens_whole(in_process, tmp_path,
     assert answer["usage"]["input_tokens_details"]["cached_tokens"] >= 182
     assert (await warmslot.record(1)).restored
     assert not list((tmp_path / "state").glob("plugins.v1*"))
+
+
+async def test_the_second_releases_state_folder_opens_whole(in_process, tmp_path):
+    model, binary = second_release.copy_home(tmp_path)
+    ann = {"x-api-key": "ann-secret"}
+    keys = [{"key": "ann-secret", "name": "ann"}]
+    warmslot = await in_process.start({"model": model}, llama_server=binary, api_keys=keys)
+    database = warmslot.engine.resources.database
+    rows = first_release.rows_of(second_release.STATE)
+    assert {row[1] for row in rows} == {"canonicalize", ":responses", "notes"}
+    for *owner, key, version, value in rows:
+        assert database.read(tuple(owner), [key]) == [(key, version, value)]
+    _, usage = await warmslot.get("/v1/usage", ann)
+    assert [tuple(row.values()) for row in usage["data"]] == [("2027-01-01", "ann", "chat", 2, 188, 203, 8)]
+
+    body = {"input": "And so?", "previous_response_id": second_release.LAST_RESPONSE, "max_output_tokens": 2}
+    status, answer = await warmslot.post("/v1/responses", body, ann)
+    assert status == 200
+    assert answer["usage"]["input_tokens_details"]["cached_tokens"] >= 206
+    assert (await warmslot.record(1)).restored
+    # Its self-test's results are passed over, and the test has run again.
+    assert {folder.name for folder in tmp_path.glob("state/probes/*")} == {"v2", "v3"}
+
+
+def test_the_second_releases_records_of_files_models_and_servers_are_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMSLOT_HOME", str(second_release.HOME))
+    digests = {verified(path.read_bytes())["digest"] for path in second_release.STATE.glob("digests/v1/*")}
+    assert digests == set(map(of_file, second_release.write_programs(tmp_path)))
+    assert [file.name for file in Receipt(HubReference("org/chat"), Role.MODEL).files] == ["chat.gguf"]
+    assert Selection.read() == Selection("b11669-cpu", explicit=True)
 
 
 def clear(folder):
