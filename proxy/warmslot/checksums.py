@@ -1,6 +1,7 @@
-"""Small JSON files that carry their own checksum, so that a damaged or half-written one reads as missing."""
+"""The checksums of every stored format. Users' files hold them, so none of these functions may change its result."""
 
 import contextlib
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,29 @@ import xxhash
 
 
 def digest(*parts: object) -> str:
+    """Of JSON values."""
     return xxhash.xxh3_128_hexdigest(orjson.dumps(parts))
 
 
+def of_bytes(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def of_file(path: Path) -> str:
+    """Blocks, and raises OSError."""
+    with path.open("rb", buffering=0) as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def of_row(columns: tuple[object, ...], blob: bytes = b"") -> bytes:
+    """Of a database's row. Give it the row's key too, so that no damage can hand a value to another owner."""
+    checksum = xxhash.xxh3_64(ascii(columns).encode())
+    checksum.update(blob)
+    return checksum.digest()
+
+
 def with_checksum(value: Any) -> bytes:
+    """JSON that carries its own checksum, so that a damaged or half-written file is not believed."""
     return orjson.dumps({"checksum": digest(value), "value": value})
 
 
@@ -25,7 +45,7 @@ def verified(data: bytes) -> Any:
 
 
 class CacheFile:
-    """It holds what can be worked out again, so no failure to read or write it is an error. With no path, nothing."""
+    """A small value that can be worked out again, so a failed read or write is no error. It may have no path."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path

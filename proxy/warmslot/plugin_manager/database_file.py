@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import xxhash
+from warmslot import checksums
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +38,6 @@ CREATE TABLE entries (
 CREATE INDEX by_use ON entries (account, scope, used);
 """
 INSERT = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-
-
-def checksum(model: str, plugin: str, scope: str, key: str, version: int, value: bytes) -> bytes:
-    """It covers whose value it is, so that no damage can give it to another."""
-    digest = xxhash.xxh3_64(ascii((model, plugin, scope, key, version)).encode())
-    digest.update(value)
-    return digest.digest()
 
 
 def is_damage(error: Exception) -> bool:
@@ -184,7 +177,7 @@ def _whole(row: tuple[Any, ...], *, has_checksum: bool) -> tuple[Any, ...] | Non
     match row[-8:]:
         case [bytes(), bytes(), bytes(), bytes(), int(version), int() | float() as used, stored, bytes(value)]:
             model, plugin, scope, key = (text.decode(errors="replace") for text in row[-8:-4])
-            right = checksum(model, plugin, scope, key, version, value)
+            right = checksums.of_row((model, plugin, scope, key, version), value)
             if stored == right or not has_checksum:
                 return scope, model, plugin, scope, key, version, used, right, value
     return None

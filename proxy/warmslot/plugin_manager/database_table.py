@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from warmslot.plugin_manager.database_file import INSERT, checksum
+from warmslot import checksums
+from warmslot.plugin_manager.database_file import INSERT
 from warmslot.shares import Shares
 
 Owner: TypeAlias = tuple[str, str, str]
@@ -68,14 +69,15 @@ class Table:
 
     def read(self, owner: Owner, keys: Sequence[str]) -> tuple[list[tuple[str, int, bytes]], list[int]]:
         """Each key that has a value, with its version and data; and the rows that are due for a `touch`."""
-        found, stale = [], []
+        found = []
+        stale = []
         long_ago = self.clock - TOUCH_SHARE * self._limit
         for start in range(0, len(keys), _KEYS_A_READ):
             some = keys[start : start + _KEYS_A_READ]
             rows = self.connection.execute(_READ.format(",".join("?" * len(some))), (long_ago, *owner, *some))
             for name, version, value, stored, is_stale, rowid in rows:
                 key = _text(name)
-                if not isinstance(value, bytes) or stored != checksum(*owner, key, version, value):
+                if not isinstance(value, bytes) or stored != checksums.of_row((*owner, key, version), value):
                     self.has_met_damage = True
                     continue
                 found.append((key, version, value))
@@ -99,8 +101,8 @@ class Table:
         if size > self._limit:
             return False
         self.clock += size
-        digest = checksum(*owner, key, value.version, value.data)
-        self.connection.execute(INSERT, (value.account, *owner, key, value.version, self.clock, digest, value.data))
+        checksum = checksums.of_row((*owner, key, value.version), value.data)
+        self.connection.execute(INSERT, (value.account, *owner, key, value.version, self.clock, checksum, value.data))
         self._change_size(value.account, scope, size)
         return not self.evict() or bool(self.connection.execute(query, (*owner, key)).fetchall())
 

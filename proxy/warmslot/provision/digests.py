@@ -1,7 +1,6 @@
 """A digest of all of a file's bytes, worked out once for each version of the file: format 1."""
 
 import functools
-import hashlib
 import os
 import threading
 from collections import defaultdict
@@ -10,7 +9,7 @@ from typing import TypeAlias
 
 import xxhash
 
-from warmslot.checksums import CacheFile
+from warmslot.checksums import CacheFile, of_file
 
 FOLDER = "digests"
 FORMAT = 1
@@ -41,8 +40,7 @@ def _remembered(path: Path, version: Version, state: Path | None) -> str:
     record = CacheFile(state and state / FOLDER / f"v{FORMAT}" / f"{name}.json")
     if (known := record.read()) and known["version"] == str(version):
         return str(known["digest"])
-    with path.open("rb", buffering=0) as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    digest = of_file(path)
     if version_of(path) != version:
         raise OSError(f"{path} has changed")
     record.write({"version": str(version), "digest": digest})

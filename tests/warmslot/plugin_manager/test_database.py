@@ -8,10 +8,11 @@ import time
 
 import pytest
 
+from warmslot.checksums import of_row
 from warmslot.plugin import Plugin
 from warmslot.plugin_manager import database_file
 from warmslot.plugin_manager.database import Database, PluginStorage
-from warmslot.plugin_manager.database_file import DAMAGED_NAME, FILE_NAME, SECOND_FILE_NAME, checksum
+from warmslot.plugin_manager.database_file import DAMAGED_NAME, FILE_NAME, SECOND_FILE_NAME
 from warmslot.plugin_manager.journal import Place, account
 
 PAGE = 4096
@@ -201,7 +202,7 @@ def test_a_file_of_the_second_format_is_converted_whole(tmp_path):
         old.execute("CREATE TABLE entries (model, plugin, scope, key, version, used REAL, checksum, value)")
         for used, ((scope, key), text) in enumerate(VALUES.items()):
             place, value = ("m", "p", scope, key, 1), json.dumps(text).encode()
-            old.execute(f"INSERT INTO entries VALUES ({'?,' * 7}?)", (*place, used, checksum(*place, value), value))
+            old.execute(f"INSERT INTO entries VALUES ({'?,' * 7}?)", (*place, used, of_row(place, value), value))
     with contextlib.closing(Database(tmp_path, 2**20)) as database:
         assert survivors(database) == len(VALUES)
     assert [path.name for path in tmp_path.iterdir()] == [FILE_NAME]
