@@ -5,6 +5,7 @@ import contextlib
 import gc
 import itertools
 import selectors
+import threading
 import time
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,7 +65,7 @@ class Clock(selectors.SelectSelector):
                 mock.patch.multiple(time, monotonic=self._time, perf_counter=self._time, time=self._wall_time),
                 mock.patch.multiple("secrets", token_hex=token, token_urlsafe=token),
                 mock.patch.object(ThreadPoolExecutor, "submit", lambda *arguments: self._submit(*arguments)),
-                mock.patch("warmslot.tasks.threading", SimpleNamespace(Thread=thread)),
+                mock.patch.object(threading, "Thread", thread),
                 *(mock.patch.object(one, "__hash__", serial) for one in (Task, *unordered)),
             ):
                 stack.enter_context(patch)

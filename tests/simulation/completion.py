@@ -50,6 +50,10 @@ class Completion:
         self._limit = max(body.get("n_predict", len(self._reply)), 1)
         self._decoded, self._has_ended = 0, False
 
+    @property
+    def is_prefill(self):
+        return self.call.body.get("n_predict") == 0
+
     def start(self, slot, now):
         self._slot, self._started, self._evaluated = slot, now, now
         self._report(self.cached)

@@ -115,6 +115,7 @@ class Call:
             raise aiohttp.ClientOSError
         process.calls[self] = None
         world.note(process.pid, self.path, self.body.get("id_slot", ""), self.scope or "", str(self.body)[-60:])
+        world.check_beliefs()
         world.clock.announce("call")
         # Even a call that is closed at once arrives.
         asyncio.get_running_loop().call_later(world.random.expovariate(1000), process.receive, self)

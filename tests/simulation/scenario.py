@@ -1,15 +1,18 @@
 """What a seed chooses before its run: the kind of server, the configuration, and which faults occur."""
 
 import asyncio
+import contextvars
 from dataclasses import dataclass
 
 from tests.simulation import template
+from tests.simulation.process import SCOPE
 from tests.simulation.server import MAX_CHECKPOINTS, STATE_BYTES, TOKEN_BYTES
 from warmslot.config.schema import Config
 from warmslot.config_loader import ResolvedConfig
 from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
 from warmslot.plugin import Plugin, Settings, Stop, hook
 from warmslot.plugin_manager.discovery import ChosenPlugin
+from warmslot.prefix.prefix import SHARED_SCOPE
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 from warmslot_plugins.fair_share import FairShare, FairShareSettings
 
@@ -18,6 +21,8 @@ SCOPES = ("ann", "bob", "eve")
 SYSTEM_PROMPTS = ("", "Be brief. Be kind. .", "Use the tools well. " * 24, "Use the tools well. " * 15 + "Now!" * 60)
 CONTEXT, BATCH, MICRO_BATCH = 1024, 128, 32
 MAX_THOUGHTS = 5
+WORLD = contextvars.ContextVar("world")
+"""The run that a plugin is in."""
 
 
 class PolicySettings(Settings):
@@ -37,7 +42,15 @@ class Policy(Plugin):
         )
 
     @hook
-    async def slot_granted(self):
+    async def rewrite_request(self, request):
+        if request.scope == SHARED_SCOPE:  # A shared prompt has no client to say so.
+            SCOPE.set(SHARED_SCOPE)
+
+    @hook
+    async def slot_granted(self, record, tokens):
+        world = WORLD.get()
+        world.note("granted", record.id, tokens)
+        world.clock.announce("grant")
         await asyncio.sleep(self.settings.seconds / 10)
 
     @hook

@@ -86,6 +86,7 @@ class Server:
         if task.pin is None and self.flags["--cache-ram"] != "0" and not isinstance(task, Embedding):
             self._ram_cache = [slot.state, *self._ram_cache[: RAM_CACHE_STATES - 1]]
             slot.state = max(self._ram_cache, key=lambda state: self._resume_point(state, task))
+        task.scope = self._owner(slot.state, task)
         if task.lora and task.lora != slot.lora:
             slot.state = State()
         task.cached, slot.lora = self._resume_point(slot.state, task), task.lora
@@ -93,6 +94,16 @@ class Server:
         slot.state, slot.task, slot.last = slot.state.cut(task.cached, task.call), task, task
         task.start(slot.id, self.world.clock.now)
         return True
+
+    def _owner(self, state, task):
+        """A request that evicts a conversation may first finish its prefill, which is then still that conversation's.
+
+        No client sees what a prefill reuses. A reply that goes on from a stranger's tokens is found all the same.
+        """
+        held_for = state.call and state.call.scope
+        if task.is_prefill and not task.is_cold and held_for not in (None, SHARED_SCOPE):
+            task.call.scope = held_for
+        return task.call.scope
 
     def _resume_point(self, state, task):
         shared = 0 if task.is_cold else min(common_length(state.text, task.prompt) // 4, task.total - 1)
@@ -146,7 +157,7 @@ class Server:
             if slot.task:
                 break
             self.world.counts["slots dropped by a server"] += bool(slot.state.text)
-            slot.state = State(is_dropped=True)
+            slot.state = State(call=slot.state.call, is_dropped=True)
         for slot in self.slots:
             if slot.task:
                 slot.task.call.refuse(500, "Context size has been exceeded.")

@@ -5,19 +5,29 @@ import contextlib
 import logging
 import random
 from collections import Counter
+from unittest import mock
 
 from tests.simulation import invariants
 from tests.simulation.clock import START, Clock
 from tests.simulation.disk import Disk
 from tests.simulation.faults import Faults
-from tests.simulation.scenario import Scenario
-from tests.simulation.seams import UNORDERED, seams
+from tests.simulation.host import SimulatedHost
+from tests.simulation.scenario import WORLD, Scenario
 from tests.simulation.traffic import User
+from warmslot.cache import store
 from warmslot.engine.core import Engine
+from warmslot.llamacpp.client import Client
+from warmslot.models.deployment import Deployment
 from warmslot.models.resources import open_resources
+from warmslot.pipeline.context import RequestContext
+from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.scheduler.state import Job
+from warmslot.slots.lease import SlotLease
 from warmslot.tasks import until
 
 PATIENCE_SECONDS = 1500
+UNORDERED = (Job, SlotLease, Client, RequestContext, Deployment, HookRunner)
+"""Classes whose instances the real code keeps in sets, and goes through."""
 
 
 class World(logging.Handler):
@@ -31,13 +41,19 @@ class World(logging.Handler):
         self.disk = Disk()
         self.faults = Faults(self)
         self.users = [User(self) for _ in range(self.random.randint(2, 4))]
-        self.processes, self.saved = [], {}
-        self.counts, self.trace, self.failure = Counter(), [], None
+        self.engine = None
+        self.processes = []
+        self.saved = {}
+        self.counts = Counter()
+        self.trace = []
+        self.failure = None
 
     def run(self, script=None):
         """A `script` is an asynchronous function that takes the place of the seed's traffic and faults."""
         self._script = script or self._play_seed
-        with seams(self), self.disk.mounted() as self.folder:
+        quiet = self.scenario.quiet_seconds
+        sweeps = mock.patch.multiple(store, QUIET_SECONDS=quiet, SWEEP_SECONDS=min(quiet, 5))
+        with sweeps, self._taking_logs(), self.disk.mounted() as self.folder:
             try:
                 self.clock.run(self._until_failure(), UNORDERED)
             except AssertionError as error:
@@ -73,8 +89,11 @@ class World(logging.Handler):
         return sorted([*self.store.folder.glob("*"), *self.folder.glob("state/snapshots/*/*")])
 
     async def start(self):
-        setup, self._resources = self.scenario.config(self.folder), contextlib.AsyncExitStack()
-        self.engine = Engine(setup, await self._resources.enter_async_context(open_resources(setup)))
+        setup = self.scenario.config(self.folder)
+        self._resources = contextlib.AsyncExitStack()
+        resources = await self._resources.enter_async_context(open_resources(setup, SimulatedHost(self)))
+        resources.patience = self.scenario.patience
+        self.engine = Engine(setup, resources)
         await self.engine.start(setup)
 
     async def shut_down(self):
@@ -91,7 +110,15 @@ class World(logging.Handler):
         for deployment in self.engine.deployments.values():
             self.counts += deployment.events
 
+    @contextlib.contextmanager
+    def _taking_logs(self):
+        with contextlib.ExitStack() as stack:
+            for name in ("warmslot", "asyncio"):
+                stack.enter_context(mock.patch.multiple(logging.getLogger(name), handlers=[self], propagate=False))
+            yield
+
     async def _until_failure(self):
+        WORLD.set(self)
         self._main = asyncio.create_task(self._play())
         await asyncio.wait([self._main])
         if not self._main.cancelled() and (error := self._main.exception()):
@@ -137,15 +164,24 @@ class World(logging.Handler):
             await asyncio.sleep(pause := 1.5 * pause)
         self.require_no(left)
         self.check_beliefs()
+        self._count_guesses()
         self._check_store()
 
     def check_beliefs(self):
-        """Where the server chooses the slots, which one it took is a guess. Those are only counted."""
-        for backend in filter(None, (deployment.local for deployment in self.engine.deployments.values())):
+        """This runs at each call to a server, and so before any request can be planned on a wrong belief."""
+        for backend in self._backends():
             if backend.slots.pins:
                 self.require_no(invariants.wrong_beliefs(backend))
-            else:
-                self.counts.update(guesses=1, **{"wrong guesses": any(invariants.wrong_beliefs(backend))})
+
+    def _count_guesses(self):
+        """Where the server chooses the slots, which one it took is a guess. Those are only counted."""
+        for backend in self._backends():
+            if not backend.slots.pins:
+                self.counts["guesses"] += 1
+                self.counts["wrong guesses"] += any(invariants.wrong_beliefs(backend))
+
+    def _backends(self):
+        return [deployment.local for deployment in self.engine.deployments.values() if deployment.local]
 
     def _check_store(self):
         with self.disk.unwatched():

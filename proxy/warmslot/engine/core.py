@@ -28,9 +28,6 @@ from warmslot.usage.quota import quota_refusal
 
 log = logging.getLogger(__name__)
 
-SETTLE_SECONDS = 60
-"""How long a shutdown waits for requests that nobody waits for to give back their slots."""
-
 
 class Engine:
     def __init__(self, setup: ResolvedConfig, resources: Resources) -> None:
@@ -81,7 +78,7 @@ class Engine:
     async def stop(self) -> None:
         self.ready = False
         try:
-            await self._tasks.wait(SETTLE_SECONDS)
+            await self._tasks.wait(self.resources.patience)
         finally:
             await self._tasks.cancel()
             await self.registry.stop()
@@ -160,7 +157,7 @@ class Engine:
         # A request that has been answered is still to be remembered, by plugins too.
         settling = [task for ctx, task in self._running.items() if ctx.record.scope == scope and ctx.outcome.done()]
         if settling:
-            await asyncio.wait(settling, timeout=SETTLE_SECONDS)
+            await asyncio.wait(settling, timeout=self.resources.patience)
         await forgetting.forget(self.resources.store, self.registry.loader, scope, messages)
         self.request_log.unquote(scope)
 

@@ -12,8 +12,9 @@ from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError, SetupError
 from warmslot.launch.command_line import CommandLine, RuntimePaths
 from warmslot.launch.fingerprint import Fingerprint
+from warmslot.launch.host import Host
 from warmslot.llamacpp import drafts, sizing
-from warmslot.llamacpp.advice import Machine, advice
+from warmslot.llamacpp.advice import advice
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
 from warmslot.llamacpp.encoders import MISRANKS
@@ -101,7 +102,10 @@ def _aborts_on_a_shift(args: list[str]) -> bool:
 class Launcher:
     _line: CommandLine
 
-    def __init__(self, name: str, config: ModelConfig, weights: Weights, binary: Binary, paths: RuntimePaths) -> None:
+    def __init__(
+        self, name: str, config: ModelConfig, weights: Weights, binary: Binary, paths: RuntimePaths, host: Host
+    ) -> None:
+        self._host = host
         self._name = name
         self._config = config
         self.weights = weights
@@ -147,13 +151,14 @@ class Launcher:
     async def _launch_servers(self) -> RunningServers:
         self._identity = identity = Fingerprint(files := self._line.files(), self._paths.state)
         key = digest(files.by_date, self._metadata, self._line.launch.template, bool(self._line.template_args))
-        stored = CapabilitiesFile(self._paths.state, key)
+        stored = self._host.capabilities_file(self._paths.state, key)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(identity.close)
             capabilities = stored.read() or Capabilities()
             first = await self._start(0, capabilities, on_failure)
             if not self._launched_as:
-                lines, machine = list(first.log.lines), await Machine.inspect()
+                lines = list(first.log.lines)
+                machine = await self._host.hardware()
                 self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._line.uses_gpu))
             if capabilities == Capabilities() or capabilities.build != first.build:
                 if self._line.has_ram_cache(capabilities):
@@ -234,7 +239,7 @@ class Launcher:
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
         has_changed = self._identity.files.have_changed
         command = self._line.command(number, capabilities, self._marker, has_changed, is_again=bool(self._launched_as))
-        server = Server(name, command, self._paths.runtime.path, self._config.hang_seconds)
+        server = self._host.server(name, command, self._paths.runtime.path, self._config.hang_seconds)
         on_failure.push_async_callback(server.stop)
         await server.start()
         return server

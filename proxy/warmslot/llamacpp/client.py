@@ -27,17 +27,28 @@ REUSE_SECONDS = 2
 _WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
 
 
+def _open_session(place: Path | str, key: str | None) -> aiohttp.ClientSession:
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
+    return aiohttp.ClientSession(
+        connector=_connector(place),
+        headers=headers,
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
 class Client:
-    def __init__(self, place: Path | str, key: str | None) -> None:
+    def __init__(
+        self,
+        place: Path | str,
+        key: str | None,
+        open_session: Callable[[Path | str, str | None], aiohttp.ClientSession] = _open_session,
+    ) -> None:
         """`place` is a Unix socket, or a URL."""
         self._url = place if isinstance(place, str) else "http://localhost"
-        self._session = aiohttp.ClientSession(
-            connector=_connector(place),
-            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"}
-            | ({"Authorization": f"Bearer {key}"} if key else {}),
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        self._session = open_session(place, key)
         self._calls = Interrupter()
         self.progress = 0
         """Rises whenever the server's inference loop shows that it has moved on."""

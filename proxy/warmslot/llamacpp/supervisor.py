@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,11 +40,22 @@ class Server:
     client: Client
     socket: Path
 
-    def __init__(self, name: str, command: Command, runtime: Path, hang_seconds: float = 30) -> None:
+    def __init__(
+        self,
+        name: str,
+        command: Command,
+        runtime: Path,
+        hang_seconds: float = 30,
+        *,
+        start_process: Callable[[Command, ServerLog], Awaitable[Process]] = Process.start,
+        connect: Callable[[Path, str], Client] = Client,
+    ) -> None:
         self.name = name
         self.hang_seconds = hang_seconds
         self._command = command
         self._runtime = runtime
+        self._start_process = start_process
+        self._connect = connect
         self._supervision: asyncio.Task[None] | None = None
         self.process: Process | None = None
         self.log = ServerLog(command.log_file)
@@ -120,11 +131,12 @@ class Server:
         argv, env = [*self._command.argv, "--host", str(socket)], {**self._command.env, "LLAMA_API_KEY": key}
         try:
             self._command.prepare()
-            self.process = process = await Process.start(replace(self._command, argv=argv, env=env), self.log)
+            self.process = process = await self._start_process(replace(self._command, argv=argv, env=env), self.log)
         except OSError as error:
             cause = f"{error.strerror or error}: {error.filename or self._runtime}"
             raise SetupError(f"Model `{self.name}` did not start: {cause}") from None
-        self.socket, self.client = socket, Client(socket, key)
+        self.socket = socket
+        self.client = self._connect(socket, key)
         answering = asyncio.create_task(self._until_answering())
         hanging = asyncio.create_task(self._until_start_hangs(process))
         try:

@@ -9,7 +9,6 @@ from warmslot.errors import RequestError, SetupError
 from warmslot.launch.command_line import environment
 from warmslot.launch.launcher import Launcher, RunningServers
 from warmslot.llamacpp import sizing
-from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.llamacpp.encoders import outputs_of
 from warmslot.llamacpp.feature_checks import FeatureChecks
@@ -19,7 +18,7 @@ from warmslot.models.resources import Resources
 from warmslot.models.vetting import faults
 from warmslot.plugin import ModelCard
 from warmslot.plugin_manager.hook_runner import HookRunner
-from warmslot.provision import find_llama_server, has_projector
+from warmslot.provision import has_projector
 from warmslot.provision.weights import Weights
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.slots.backend import LocalBackend
@@ -28,9 +27,6 @@ from warmslot.slots.pinned import PinnedBackend
 from warmslot.tasks import in_daemon_thread
 
 log = logging.getLogger(__name__)
-
-SAVE_SECONDS = 60
-"""How long an unload waits for its slots to be saved."""
 
 
 class LocalDeployment(Deployment):
@@ -84,7 +80,7 @@ class LocalDeployment(Deployment):
             async with self._preparing:
                 spec = self.spec
                 try:
-                    weights = self._weights or await _fetch(spec)
+                    weights = self._weights or await self._fetch(spec)
                 except SetupError as error:
                     self.failure = str(error)
                     raise
@@ -99,12 +95,13 @@ class LocalDeployment(Deployment):
                 await self._vet(self.spec)
             except SetupError as error:
                 self._fall_back(error)
-            await _fetch(self.spec)  # Its files may have gone since it was prepared.
+            await self._fetch(self.spec)  # Its files may have gone since it was prepared.
 
     async def _vet(self, spec: ModelSpec) -> None:
         if spec is not self._vetted and spec is not self._proven:
-            path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
-            if found := [fault async for _, fault in faults(spec.config, path, self.resources.paths.folder)]:
+            path = await self._find_binary(spec)
+            vetting = faults(spec.config, path, self.resources.paths.folder, self.resources.host)
+            if found := [fault async for _, fault in vetting]:
                 raise SetupError("\n  ".join([f"Model `{self.name}` can't start:", *found]))
             self._vetted = spec
 
@@ -133,7 +130,7 @@ class LocalDeployment(Deployment):
             self._launcher = None
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(SAVE_SECONDS):
+                async with asyncio.timeout(self.resources.patience):
                     await backend.save_all()
         finally:
             await backend.close()
@@ -143,7 +140,7 @@ class LocalDeployment(Deployment):
         backend, running = self.local, self._proven
         if not (backend and running and self._launcher):
             return lambda: self._adopt(spec, None)
-        weights = await _fetch(spec)  # The old servers go on serving during a download.
+        weights = await self._fetch(spec)  # The old servers go on serving during a download.
         try:
             if not spec.has_servers_of(running):
                 await self._vet(spec)
@@ -208,11 +205,12 @@ class LocalDeployment(Deployment):
             log.warning("%s has lost %s", self.name, loss)
 
     async def _launcher_for(self, spec: ModelSpec) -> Launcher:
-        path = await in_daemon_thread(lambda: find_llama_server(spec.llama_server))
+        path = await self._find_binary(spec)
         if self._launcher and spec is self._proven and self._launcher.can_launch_again(path):
             return self._launcher
-        binary, weights = await asyncio.gather(Binary.probe(path, environment(spec.config.env)), _fetch(spec))
-        return Launcher(self.name, spec.config, weights, binary, self.resources.paths)
+        host = self.resources.host
+        binary, weights = await asyncio.gather(host.probe(path, environment(spec.config.env)), self._fetch(spec))
+        return Launcher(self.name, spec.config, weights, binary, self.resources.paths, host)
 
     def _backend(self, spec: ModelSpec, launched: RunningServers) -> LocalBackend:
         # What was measured before a swap still holds after it.
@@ -231,6 +229,9 @@ class LocalDeployment(Deployment):
             raise SetupError(f"Model `{self.name}` did not start: {error}") from None
         return backend
 
+    async def _find_binary(self, spec: ModelSpec) -> Path:
+        return await in_daemon_thread(lambda: self.resources.host.find_binary(spec.llama_server))
 
-async def _fetch(spec: ModelSpec) -> Weights:
-    return await in_daemon_thread(lambda: Weights.fetch(spec.config.model or "", spec.config.mmproj))
+    async def _fetch(self, spec: ModelSpec) -> Weights:
+        config = spec.config
+        return await in_daemon_thread(lambda: self.resources.host.fetch_weights(config.model or "", config.mmproj))

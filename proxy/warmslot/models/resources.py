@@ -17,7 +17,7 @@ from warmslot.config.schema import GB, Config
 from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import SetupError
 from warmslot.launch.command_line import RuntimePaths
-from warmslot.llamacpp.runtime_folder import runtime_folder
+from warmslot.launch.host import Host
 from warmslot.plugin_manager.database import Database
 from warmslot.usage.store import UsageStore, kept_usage
 from warmslot.usage.totals import Usage
@@ -29,12 +29,16 @@ MAX_DEFAULT_MEMORY = 8 * GB
 LOCK_POLL_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
+@dataclass
 class Resources:
+    host: Host
     paths: RuntimePaths
     store: SnapshotStore
     database: Database
     usage: Usage
+
+    patience: float = 60
+    """Seconds that a shutdown or an unload waits for slots to be given back, or to be saved."""
 
 
 class StateInUseError(SetupError):
@@ -62,7 +66,8 @@ def locked(state: Path) -> Iterator[Path]:
 
 
 @contextlib.asynccontextmanager
-async def open_resources(setup: ResolvedConfig) -> AsyncIterator[Resources]:
+async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> AsyncIterator[Resources]:
+    host = host or Host()
     config = setup.config
     memory = config.cache.memory
     if memory is None:
@@ -76,14 +81,14 @@ async def open_resources(setup: ResolvedConfig) -> AsyncIterator[Resources]:
             if config.state_dir:
                 raise SetupError(f"{error} Give this one a `state_dir` of its own.") from None
             log.warning("%s This one keeps its cache in memory until that is free, or has a `state_dir`.", error)
-        runtime = stack.enter_context(runtime_folder())
+        runtime = stack.enter_context(host.runtime_folder())
         database = await asyncio.to_thread(Database, state, config.cache.plugins)
         stack.callback(database.close)
         store = SnapshotStore(runtime.path, state, memory=memory, disk=config.cache.disk)
         await store.open()
         stack.push_async_callback(store.close)
         places = RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts)
-        resources = Resources(places, store, database, Usage())
+        resources = Resources(host, places, store, database, Usage())
         if state:
             await held.enter_async_context(kept_usage(state, resources.usage, known=Usage()))
         elif config.cache.disk:

@@ -6,17 +6,22 @@ from pathlib import Path
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import SetupError
 from warmslot.launch.command_line import environment
+from warmslot.launch.host import Host
 from warmslot.llamacpp.binary import ask
 from warmslot.llamacpp.devices import gpus_in, placements
-from warmslot.llamacpp.flag_check import refusals
 from warmslot.llamacpp.flags import UserFlags
 
 
-async def faults(config: ModelConfig, binary: Path, folder: Path) -> AsyncIterator[tuple[str, str]]:
+async def faults(
+    config: ModelConfig, binary: Path, folder: Path, host: Host | None = None
+) -> AsyncIterator[tuple[str, str]]:
     """Each with the key that it is in."""
-    flags, env = UserFlags.parse(config.args), environment(config.env)
-    for refusal in await refusals(binary, flags.passed, env, folder) if flags.passed else ():
-        yield "args", refusal
+    host = host or Host()
+    flags = UserFlags.parse(config.args)
+    env = environment(config.env)
+    if flags.passed:
+        for refusal in await host.refusals(binary, flags.passed, env, folder):
+            yield "args", refusal
     if flags.template_file and not (file := folder / flags.template_file).is_file():
         yield "args", f"--chat-template-file: no such file: {file}"
     if config.devices:

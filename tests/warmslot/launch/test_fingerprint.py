@@ -68,7 +68,7 @@ def test_a_write_to_any_file_that_a_server_loads_is_noticed_though_its_date_is_p
 async def test_an_earlier_releases_snapshot_is_not_used_if_its_flags_may_have_made_it_inexact(
     in_process, tmp_path, monkeypatch, args, is_used
 ):
-    monkeypatch.setattr("warmslot.models.vetting.refusals", AsyncMock(return_value=[]))
+    monkeypatch.setattr("warmslot.launch.host.refusals", AsyncMock(return_value=[]))
     first_release.copy_state(tmp_path / "state", models.one_layer_model(), fake_server.program(tmp_path), args)
     monkeypatch.setattr(fake_server, "program", lambda folder: folder / "fake-server")
     warmslot = await in_process.start({"args": args})

@@ -60,9 +60,9 @@ async def test_a_lease_that_outlives_its_server_never_reaches_the_next_one(serve
     assert ((await stranger)[0], reused(await returning) > 190, server.restarts) == (200, True, 1)
 
 
-async def test_a_lease_that_is_cancelled_before_its_save_holds_up_no_shutdown(serve, held_save, monkeypatch):
-    monkeypatch.setattr("warmslot.engine.core.SETTLE_SECONDS", 0.05)
+async def test_a_lease_that_is_cancelled_before_its_save_holds_up_no_shutdown(serve, held_save):
     proxy = await serve({"slots": 1}, limits={"drain_seconds": 0})
+    proxy.engine.resources.patience = 0.05
     await proxy.chat(ANN)
     evicting = proxy.send(BOB)
     await held_save[0].wait()
