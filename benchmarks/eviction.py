@@ -10,7 +10,8 @@ from benchmarks.tables import markdown
 from warmslot.cache.retention import StoredSnapshot
 from warmslot.cache.store import RELATIVES
 from warmslot.plugin import JSON
-from warmslot.prefix.prefix import CachedPrefix, PrefixIndex
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Prefix
 
 ID = struct.Struct(">I")
 Rank = Callable[[StoredSnapshot, float], float]
@@ -31,7 +32,7 @@ def reused_share(requests: list[JSON], capacity: float, rank: Rank, *, supersede
     for request in requests:
         ids, now = request["hash_ids"], request["timestamp"] / 1000
         # The last block is partly filled, so the next turn has another in its place.
-        content = CachedPrefix("", b"".join(map(ID.pack, ids)), len(ids), tail=ID.size * (len(ids) > 2))
+        content = Prefix("", b"".join(map(ID.pack, ids)), len(ids), tail=ID.size * (len(ids) > 2))
         for shared, source in index.nearest(content, 1):
             reused += shared // ID.size
             source.used, source.returns = now, source.returns + 1

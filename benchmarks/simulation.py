@@ -12,7 +12,8 @@ from benchmarks.tables import markdown
 from warmslot.bench.prose import paragraphs
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.plugin import Storage
-from warmslot.prefix.prefix import CachedPrefix, PrefixIndex
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
@@ -51,7 +52,7 @@ class Simulation:
 
         systems = [self._text(6) for _ in range(SYSTEM_PROMPTS)]
         self._latest = [
-            _extended(CachedPrefix("", b"", 0, str(number)), self._random.choice(systems) + self._text(3))
+            _extended(Prefix("", b"", 0, str(number)), self._random.choice(systems) + self._text(3))
             for number in range(conversations)
         ]
         self._snapshots = [Snapshot(content) for content in self._latest]
@@ -124,7 +125,7 @@ def measure(slots: int, conversations: int, turns: int, seed: int) -> Scaling:
     )
 
 
-def _extended(content: CachedPrefix, text: bytes) -> CachedPrefix:
+def _extended(content: Prefix, text: bytes) -> Prefix:
     return replace(content, text=content.text + text, tokens=content.tokens + len(text) // TOKEN_BYTES)
 
 

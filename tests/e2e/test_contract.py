@@ -17,7 +17,7 @@ from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.self_test import SelfTest
 from warmslot.llamacpp.supervisor import Server
 from warmslot.llamacpp.views import Progress
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 from warmslot.slots.prefill import Prefiller, Slice
 
 CHAT = "/v1/chat/completions"
@@ -90,7 +90,7 @@ async def test_half_a_character_fails_no_call_that_wants_no_reply(binary, folder
             client, "_request", lambda path, body, _: send(path, body | {"logit_bias": [[tail, 99]]}, _)
         )
         await client.overwrite(1)
-        piece = Slice(text := prose(0, 50), CachedPrefix("", text.encode(), 50))
+        piece = Slice(text := prose(0, 50), Prefix("", text.encode(), 50))
         held, progress = await Prefiller(client, 1, Capabilities()).evaluate(piece, None)
     assert held.tokens == progress.processed >= 50
 

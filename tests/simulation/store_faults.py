@@ -15,7 +15,7 @@ from tests.simulation.clock import Clock
 from tests.simulation.disk import Disk
 from warmslot.cache.retention import StoredSnapshot, Tier
 from warmslot.cache.store import QUIET_SECONDS, SWEEP_SECONDS, SnapshotStore
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 
 MODES = ("once", "for good", "die")
 SIZE = 100
@@ -109,7 +109,7 @@ class Life(logging.Handler):
         return SnapshotStore(runtime, state, memory=SIZE, disk=disk)
 
     async def _save(self, store, text, *, fingerprint="f", seconds=1, tier=Tier.MEMORY, is_written=True):
-        content = CachedPrefix(f"scope {text[0]}", text.encode(), len(text))
+        content = Prefix(f"scope {text[0]}", text.encode(), len(text))
         described = StoredSnapshot(
             content, model="m", fingerprint=fingerprint, size=SIZE, seconds=seconds, used=time.monotonic(), tier=tier
         )

@@ -18,7 +18,7 @@ import xxhash
 
 from warmslot.cache.retention import StoredSnapshot, Tier
 from warmslot.plugin import JSON
-from warmslot.prefix.prefix import CachedPrefix, Point
+from warmslot.prefix.prefix import Point, Prefix
 from warmslot.scheduler.state import Snapshot
 
 FORMAT = 2
@@ -106,7 +106,7 @@ def _parse(manifest: Path) -> Iterator[StoredSnapshot]:
         is_sound = digest == _digest(fields) if digest else fields["format"] == 1
         if not is_sound or fields["format"] > FORMAT or manifest.with_suffix(".kv").stat().st_size != fields["size"]:
             return
-        content = CachedPrefix(
+        content = Prefix(
             str(fields["scope"]),
             fields["text"].encode(),
             int(fields["tokens"]),

@@ -52,7 +52,7 @@ class StoredSnapshot(Snapshot):
         return 0.0 if self.is_stale else chance * self.seconds / max(self.size, 1)
 
     def is_superseded_by(self, later: "StoredSnapshot") -> bool:
-        if self.is_branch != later.is_branch or not later.content.goes_on_from(self.content):
+        if self.is_branch != later.is_branch or not later.content.continues(self.content):
             return False
         # A branch point that several conversations share has no key.
         key = self.content.conversation_key

@@ -14,7 +14,8 @@ from warmslot.cache.disk import DiskTier
 from warmslot.cache.files import SnapshotFiles
 from warmslot.cache.retention import StoredSnapshot, Tier, eviction_order
 from warmslot.file_watch import Stamp
-from warmslot.prefix.prefix import PrefixIndex, Selector
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Selector
 from warmslot.scheduler.state import Snapshot
 from warmslot.tasks import Tasks, give_way
 

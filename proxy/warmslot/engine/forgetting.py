@@ -8,7 +8,7 @@ from typing import Self
 from warmslot.cache.store import SnapshotStore
 from warmslot.models.loader import ModelLoader
 from warmslot.plugin import Message, reasoning_of, text_of
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 
 SEARCHED_CHARS = 4096
 MARK_CHARS = 48
@@ -27,7 +27,7 @@ async def forget(store: SnapshotStore, loader: ModelLoader, scope: str, messages
     for backend in backends:
         holders += filter(marks.are_in, backend.held())
 
-    def is_deleted(content: CachedPrefix) -> bool:
+    def is_deleted(content: Prefix) -> bool:
         return marks.are_in(content) or any(holder.has_history_of(content) for holder in holders)
 
     for backend in backends:
@@ -60,7 +60,7 @@ class Marks:
         distinctive = (mark for mark in asked | answered if len(mark) >= DISTINCTIVE_BYTES)
         return cls(owner, frozenset(asked), frozenset(distinctive))
 
-    def are_in(self, content: CachedPrefix) -> bool:
+    def are_in(self, content: Prefix) -> bool:
         """In doubt they are: a question with no text matches all that its owner has cached."""
         if content.owner != self.owner:
             return False

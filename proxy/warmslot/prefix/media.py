@@ -11,7 +11,7 @@ TAG = re.compile(r"<__media:[0-9a-f]{32}(?::[1-9]\d{0,4}x[1-9]\d{0,4})?__>")
 """A digest of the content, and an image's size where that is known."""
 
 WEIGHT = b"\0" * 1000
-"""Follows each tag in a `CachedPrefix`, so that sharing an image outweighs sharing a few sentences."""
+"""Follows each tag in a `Prefix`, so that sharing an image outweighs sharing a few sentences."""
 
 MAX_COSTS = 4096
 _SIZE = re.compile(r":(\d+)x(\d+)__>")

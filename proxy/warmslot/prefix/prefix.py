@@ -1,20 +1,15 @@
-"""Finding the texts that start most like a given one."""
+"""The text that a slot or a snapshot holds, or that a request needs."""
 
-import bisect
-import itertools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 import orjson
 
+from warmslot.llamacpp.capabilities import Resume
 from warmslot.prefix.media import WEIGHT
 from warmslot.text import common_length
 
-T = TypeVar("T")
-
-MAX_DEPTH = 16
 SHARED_SCOPE = "shared"
 """Of the prompts that the operator has declared, which every scope may reuse. No caller's scope is spelled so."""
 UNKNOWN_SCOPE = "\0unknown"
@@ -35,8 +30,11 @@ class Point(NamedTuple):
     tokens: int
 
 
+START = Point(0, 0)
+
+
 @dataclass(frozen=True, slots=True)
-class CachedPrefix:
+class Prefix:
     """What a slot or a snapshot holds, or a request needs. Text stands in for tokens: it needs no server."""
 
     scope: str
@@ -90,29 +88,40 @@ class CachedPrefix:
         """How many images or sounds lie beyond the first `start` bytes."""
         return self.text.count(WEIGHT, start) if self.media_tokens else 0
 
-    def counted(self, tokens: int) -> "CachedPrefix":
+    def counted(self, tokens: int) -> "Prefix":
         """With the server's own count. Images are what an estimate most likely got wrong."""
         media = min(max(self.media_tokens + tokens - self.tokens, 1), tokens) if self.media_tokens else 0
         return replace(self, tokens=tokens, media_tokens=media)
 
-    def extended(self, text: bytes, tokens: int) -> "CachedPrefix":
+    def extended(self, text: bytes, tokens: int) -> "Prefix":
         return replace(self, text=self.text + text, tokens=self.tokens + tokens, tail=self.tail + len(text))
 
-    def goes_on_from(self, earlier: "CachedPrefix") -> bool:
+    def continues(self, earlier: "Prefix") -> bool:
         """Whether it is a later turn of the same conversation. The last reply may have been rewritten meanwhile."""
         is_later = self.history_length > earlier.history_length or self.text.startswith(earlier.text)
         return is_later and self.scope == earlier.scope and earlier.shared_with(self) >= earlier.history_length
 
-    def has_history_of(self, earlier: "CachedPrefix") -> bool:
+    def has_history_of(self, earlier: "Prefix") -> bool:
         """Whether `earlier` is this turn or an earlier one of the same owner, under any adapters, shifted or not."""
         return self.owner == earlier.owner and common_length(self.text, earlier.text) >= earlier.history_length
 
-    def shared_with(self, other: "CachedPrefix") -> int:
+    def shared_with(self, other: "Prefix") -> int:
         """How many of its bytes `other` may reuse."""
         return common_length(self.text, other.text) if self.scope in other.scopes else 0
 
+    def reusable_for(self, wanted: "Prefix", resume: Resume) -> Point:
+        """The last position within their shared text from which this state can go on."""
+        shared = self.shared_with(wanted)
+        if resume is Resume.ANYWHERE:
+            return Point(shared, self.tokens_in(shared))
+        points = [Point(len(self.text), self.tokens)]
+        if resume is Resume.CHECKPOINTS:
+            points += self.checkpoints
+        limit = min(shared, len(wanted.text) - 1)  # The server must evaluate at least one token.
+        return max((point for point in points if point.length <= limit), default=START)
 
-Selector: TypeAlias = Callable[[CachedPrefix], bool]
+
+Selector: TypeAlias = Callable[[Prefix], bool]
 
 
 def shiftable_length(held: bytes, wanted: bytes, chunk: int) -> int:
@@ -125,60 +134,3 @@ def shiftable_length(held: bytes, wanted: bytes, chunk: int) -> int:
         run = common_length(held[at:], wanted[have:])
         have, at = have + run, at + run
     return have
-
-
-class PrefixIndex(Generic[T]):
-    """In sorted order, the texts that share most with a given one are its neighbours."""
-
-    def __init__(self) -> None:
-        self._sorted: list[tuple[str, bytes, int, T]] = []
-        self._entries: dict[T, tuple[str, bytes, int, T]] = {}
-        self._serials = itertools.count()
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def put(self, item: T, content: CachedPrefix | None) -> None:
-        """File an item under its content, in place of any earlier one. None removes it."""
-        if old := self._entries.pop(item, None):
-            del self._sorted[bisect.bisect_left(self._sorted, old[:3])]
-        if content:
-            entry = self._entries[item] = (content.scope, content.text, next(self._serials), item)
-            bisect.insort(self._sorted, entry)
-
-    def nearest(self, content: CachedPrefix, count: int) -> list[tuple[int, T]]:
-        """Up to `count` items that `content` may start from, with the bytes that they share, most first."""
-        matches = [
-            (shared, item)
-            for scope in content.scopes
-            for text, item in self._around(scope, content.text, count, count)
-            if (shared := common_length(text, content.text))
-        ]
-        return sorted(matches, key=operator.itemgetter(0), reverse=True)[:count]
-
-    def relatives(self, content: CachedPrefix, count: int) -> list[T]:
-        """The `nearest`, and at each earlier point where texts part from `content`, the one that sorts last before it.
-
-        So they include the items whose whole text `content` starts with, which need not be its neighbours.
-        """
-        found = [item for _, item in self.nearest(content, count)]
-        for scope in content.scopes:
-            start = content.text
-            for _ in range(MAX_DEPTH):
-                if not start or not (before := self._around(scope, start + b"\0", 1, 0)):
-                    break
-                found.append(before[0][1])
-                shared = common_length(start, before[0][0])
-                start = start[: shared - (shared == len(before[0][0]))]
-        return list(dict.fromkeys(found))
-
-    def covering(self, content: CachedPrefix, *, exactly: bool) -> T | None:
-        """An item whose text is `content`'s, or, unless `exactly`, starts with it."""
-        for text, item in self._around(content.scope, content.text, 0, 1):
-            if text == content.text if exactly else text.startswith(content.text):
-                return item
-        return None
-
-    def _around(self, scope: str, text: bytes, before: int, after: int) -> list[tuple[bytes, T]]:
-        at = bisect.bisect_left(self._sorted, (scope, text))
-        return [(text, item) for its, text, _, item in self._sorted[max(at - before, 0) : at + after] if its == scope]

@@ -10,33 +10,20 @@ from dataclasses import replace
 
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.llamacpp.views import Progress
-from warmslot.prefix.prefix import CachedPrefix, Point
+from warmslot.prefix.prefix import START, Point, Prefix
 
-START = Point(0, 0)
 OPENING_TOKENS = 8
 
 
-def resume_point(held: CachedPrefix | None, wanted: CachedPrefix, resume: Resume) -> Point:
-    """The last one within the text that they share."""
-    if held is None:
-        return START
-    shared = held.shared_with(wanted)
-    if resume is Resume.ANYWHERE:
-        return Point(shared, held.tokens_in(shared))
-    # The server must evaluate at least one token.
-    points = [Point(len(held.text), held.tokens), *(held.checkpoints if resume is Resume.CHECKPOINTS else ())]
-    return max((point for point in points if point.length <= min(shared, len(wanted.text) - 1)), default=START)
-
-
-def with_checkpoints_of(held: CachedPrefix, prompt: CachedPrefix) -> CachedPrefix:
+def with_checkpoints_of(held: Prefix, prompt: Prefix) -> Prefix:
     """What a slot is sure to hold after `prompt`, for those who must decide meanwhile whether to wait for it."""
     shared = held.shared_with(prompt)
     return replace(prompt, checkpoints=tuple(point for point in held.checkpoints if point.length <= shared))
 
 
 def after_prefill(
-    held: CachedPrefix | None, prompt: CachedPrefix, progress: Sequence[Progress], capabilities: Capabilities
-) -> CachedPrefix:
+    held: Prefix | None, prompt: Prefix, progress: Sequence[Progress], capabilities: Capabilities
+) -> Prefix:
     """What a slot holds once it has evaluated `prompt`, as its reports of `progress` tell.
 
     The server makes a checkpoint before each batch that ends within a micro-batch of the prompt's end, and drops the
@@ -46,7 +33,7 @@ def after_prefill(
     prompt = prompt.counted(total)
     if capabilities.live is not Resume.CHECKPOINTS:
         return prompt
-    start = resume_point(held, prompt, Resume.CHECKPOINTS)
+    start = held.reusable_for(prompt, Resume.CHECKPOINTS) if held else START
     if start.tokens != cached:
         start = Point(min(len(prompt.text) * cached // total, held.shared_with(prompt) if held else 0), cached)
 

@@ -12,7 +12,7 @@ import xxhash
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Request, text_of
 from warmslot.prefix.media import TAG, WEIGHT, MediaCosts, Tokens
-from warmslot.prefix.prefix import CachedPrefix, cache_scope
+from warmslot.prefix.prefix import Prefix, cache_scope
 from warmslot.prompts.media import Media
 from warmslot.scheduler.cost_model import Ewma
 
@@ -30,13 +30,13 @@ class TokenCounts:
     """The defaults suit a model whose slots are not ours to see."""
 
     post: Post
-    nearest: Callable[[CachedPrefix], list[tuple[int, CachedPrefix]]] = lambda content: []
+    nearest: Callable[[Prefix], list[tuple[int, Prefix]]] = lambda content: []
     tokens_per_byte: Ewma = field(default_factory=lambda: Ewma(1, 4))
     media: MediaCosts = field(default_factory=lambda: MediaCosts(0))
     shift_tokens: Callable[[Request], int] = lambda request: 0
     _learning: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    def content(self, request: Request, text: str) -> CachedPrefix:
+    def content(self, request: Request, text: str) -> Prefix:
         """A text as the scheduler knows it, with its tokens estimated."""
         content, tags = self._uncounted(request, text)
         shared, held = max(self.nearest(content), key=itemgetter(0), default=(0, content))
@@ -45,7 +45,7 @@ class TokenCounts:
             content, tokens=max(held.tokens_in(shared) + round(length * self.tokens_per_byte.value) + media, 1)
         )
 
-    def unknown_bytes(self, content: CachedPrefix) -> int:
+    def unknown_bytes(self, content: Prefix) -> int:
         """How much of a text no slot or snapshot has a count for."""
         return len(content.text) - max((shared for shared, _ in self.nearest(content)), default=0)
 
@@ -82,14 +82,14 @@ class TokenCounts:
         answer = await self.post("/tokenize", {"content": pieces if pieces[1:] else sample, "add_special": True})
         return len(answer["tokens"]) * max(len(text), 1) // max(len(sample), 1)
 
-    def _uncounted(self, request: Request, text: str) -> tuple[CachedPrefix, list[str]]:
+    def _uncounted(self, request: Request, text: str) -> tuple[Prefix, list[str]]:
         scope = cache_scope(request.scope, request.body.get("lora"), may_shift=self.shift_tokens(request) > 0)
         media = Media.of(request.body)
         tags = media.found_in(text)
         media_tokens = max(self.media.of(request.scope, tags).total, 1) if tags else 0
-        return CachedPrefix(scope, media.weighted(text), 0, _conversation_key(request, text, tags), media_tokens), tags
+        return Prefix(scope, media.weighted(text), 0, _conversation_key(request, text, tags), media_tokens), tags
 
-    def _beyond(self, content: CachedPrefix, tags: list[str], start: int) -> tuple[int, int]:
+    def _beyond(self, content: Prefix, tags: list[str], start: int) -> tuple[int, int]:
         """What follows the first `start` bytes: the length of its text, and the tokens of its media."""
         new = tags[len(tags) - content.images_from(start) :]
         length = len(content.text) - start - sum(len(one) + len(WEIGHT) for one in new)

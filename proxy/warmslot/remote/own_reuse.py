@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from warmslot.llamacpp.views import Progress
 from warmslot.pipeline.accumulator import held_text
 from warmslot.plugin import JSON, Reply
-from warmslot.prefix.prefix import CachedPrefix, Point, PrefixIndex
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Point, Prefix
 from warmslot.shares import Shares
 
 MAX_BYTES = 32 * 1024**2
@@ -19,12 +20,12 @@ _OVERHEAD_BYTES = 512
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Turn:
-    content: CachedPrefix
+    content: Prefix
     """The prompt and the reply."""
 
     prompt: Point
 
-    def reusable_for(self, wanted: CachedPrefix) -> int:
+    def reusable_for(self, wanted: Prefix) -> int:
         """A lower bound that needs no tokenizer, as no token is shorter than a byte."""
         shared = self.content.shared_with(wanted)
         counted = [self.prompt, Point(len(self.content.text), self.content.tokens)]
@@ -41,12 +42,12 @@ class OwnReuse:
         self._shares = Shares(MAX_BYTES)
         self._size = 0
 
-    def tokens(self, prompt: CachedPrefix) -> int:
+    def tokens(self, prompt: Prefix) -> int:
         """How many of the prompt's tokens its scope could have had. The last one is always evaluated."""
         bounds = [turn.reusable_for(prompt) for turn in self._index.relatives(prompt, RELATIVES)]
         return max(min(max(bounds, default=0), prompt.tokens - 1), 0)
 
-    def add(self, prompt: CachedPrefix, reply: Reply) -> None:
+    def add(self, prompt: Prefix, reply: Reply) -> None:
         prompt = replace(prompt, tokens=reply.prompt_tokens)
         content = prompt.extended(held_text(reply).encode(), max(reply.generated_tokens - 1, 0))
         turn = _Turn(content, Point(len(prompt.text), prompt.tokens))
@@ -66,7 +67,7 @@ class OwnReuse:
 class CountMask:
     """Rewrites the events of one reply."""
 
-    def __init__(self, history: OwnReuse, prompt: CachedPrefix, *, may_reuse: bool) -> None:
+    def __init__(self, history: OwnReuse, prompt: Prefix, *, may_reuse: bool) -> None:
         self._history = history
         self._prompt = prompt
         self._cached: int | None = None if may_reuse else 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.plugin import Reply
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 
 DECAY = 0.9
 CALL_SECONDS = 0.001
@@ -77,25 +77,25 @@ class CostModel:
     reply: Ewma = field(default_factory=lambda: Ewma(100, 0.5))
     """Tokens a reply."""
 
-    def snapshot_bytes(self, content: CachedPrefix) -> int:
+    def snapshot_bytes(self, content: Prefix) -> int:
         return round(self._foretold_bytes(content) * self.size_error.value)
 
-    def save_seconds(self, content: CachedPrefix) -> float:
+    def save_seconds(self, content: Prefix) -> float:
         return CALL_SECONDS + self.save.value * self.snapshot_bytes(content)
 
-    def restore_seconds(self, content: CachedPrefix) -> float:
+    def restore_seconds(self, content: Prefix) -> float:
         return CALL_SECONDS + self.restore.value * self.snapshot_bytes(content)
 
-    def observe_save(self, content: CachedPrefix, size: int, seconds: float) -> None:
+    def observe_save(self, content: Prefix, size: int, seconds: float) -> None:
         self.save.observe(seconds, size)
         self.size_error.observe(size, self._foretold_bytes(content))
 
-    def _foretold_bytes(self, content: CachedPrefix) -> float:
+    def _foretold_bytes(self, content: Prefix) -> float:
         capabilities = self.capabilities
         states = 1 + len(content.checkpoints) * (capabilities.saved is Resume.CHECKPOINTS)
         return content.tokens * capabilities.token_bytes + states * capabilities.state_bytes
 
-    def observe(self, reply: Reply, prompt: CachedPrefix) -> None:
+    def observe(self, reply: Reply, prompt: Prefix) -> None:
         timings = reply.extra.get("timings", {})
         if reply.prompt_tokens and not prompt.media_tokens:  # A request may end before the server has counted.
             self.tokens_per_byte.observe(reply.prompt_tokens, len(prompt.text))

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from warmslot.llamacpp.capabilities import Feature
-from warmslot.prefix.prefix import CachedPrefix, Point, PrefixIndex
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Point, Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import FEW_TOKENS, NEIGHBOURS, Planner
 from warmslot.scheduler.queue import Scheduler
@@ -22,11 +23,11 @@ class PinnedScheduler(Scheduler):
         super().__init__(costs)
         self._snapshots = snapshots
 
-    def nearest(self, content: CachedPrefix) -> list[tuple[int, CachedPrefix]]:
+    def nearest(self, content: Prefix) -> list[tuple[int, Prefix]]:
         saved = [(shared, snapshot.content) for shared, snapshot in self._snapshots.nearest(content, 1)]
         return [*super().nearest(content), *saved]
 
-    def saved_length(self, content: CachedPrefix) -> int:
+    def saved_length(self, content: Prefix) -> int:
         planner = PinnedPlanner(Job(content=content), 0, self.costs, self._snapshots)
         return max((start.length for start, _ in planner.sources(())), default=0)
 
@@ -90,12 +91,12 @@ class PinnedPlanner(Planner):
         can_stop = capabilities.has(Feature.PROGRESS) and holder.phase is Phase.PREFILL
         return capabilities.snapshots and capabilities.rewinds and can_stop
 
-    def _is_worth_a_branch(self, content: CachedPrefix, reached: int, length: int) -> bool:
+    def _is_worth_a_branch(self, content: Prefix, reached: int, length: int) -> bool:
         tokens, costs = content.tokens_in(length), self.costs
         images = content.images_from(0) - content.images_from(length) if tokens - reached > FEW_TOKENS else 0
         gain = (tokens - reached) * costs.prefill.value + (images * costs.encode.value if not reached else 0)
         is_far = tokens - reached >= BRANCH_TOKENS
-        return is_far and gain > BRANCH_RETURN * costs.save_seconds(CachedPrefix("", b"", tokens))
+        return is_far and gain > BRANCH_RETURN * costs.save_seconds(Prefix("", b"", tokens))
 
     def _plans(self, slot: Slot, sources: list[tuple[Point, Snapshot | Slot]]) -> Iterator[Plan]:
         yield (in_place := self.in_place(slot))
@@ -114,7 +115,7 @@ class PinnedPlanner(Planner):
         if not held or not costs.capabilities.snapshots or evicted < min(FEW_TOKENS, held.tokens):
             return recovery
         if not self.snapshots.covering(held, exactly=not costs.capabilities.rewinds):
-            if self.job.content.goes_on_from(held) and not source:
+            if self.job.content.continues(held) and not source:
                 return 0.0  # Only its last reply is lost, which this very request rewrites.
             saving = costs.save_seconds(held) * stalled
             plan.save = 2 * evicted >= held.tokens or saving < recovery

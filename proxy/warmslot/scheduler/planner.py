@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.plugin import SlotOption
-from warmslot.prefix.prefix import CachedPrefix, Point, shiftable_length
-from warmslot.prefix.resume import START, resume_point
+from warmslot.prefix.prefix import START, Point, Prefix, shiftable_length
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot, Snapshot
 
@@ -78,14 +77,14 @@ class Planner:
             return False
         return job.content.images_from(holder.content.shared_with(job.content)) < plan.images
 
-    def _start_from(self, held: CachedPrefix | None, resume: Resume) -> Point:
+    def _start_from(self, held: Prefix | None, resume: Resume) -> Point:
         if held is None or self.job.no_cache:
             return START
         if self.job.shift_tokens and held.scope in self.job.content.scopes:
             chunk = math.ceil(SHIFT_LENIENCY * self.job.shift_tokens * len(held.text) / max(held.tokens, 1))
             length = shiftable_length(held.text, self.job.content.text, max(chunk, 1))
             return Point(length, held.tokens_in(length))
-        return resume_point(held, self.job.content, resume)
+        return held.reusable_for(self.job.content, resume)
 
     def _priced(self, slot: Slot, start: Point, source: Snapshot | Slot | None) -> Plan:
         job, held = self.job, slot.content

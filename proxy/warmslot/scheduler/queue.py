@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from sortedcontainers import SortedKeyList
 
-from warmslot.prefix.prefix import UNKNOWN_SCOPE, CachedPrefix, PrefixIndex
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import NEIGHBOURS, is_hinted
 from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot
@@ -66,11 +67,11 @@ class Scheduler(abc.ABC):
             self._by_load.add(replica)
             self._idle.update(replica.slots)
 
-    def nearest(self, content: CachedPrefix) -> list[tuple[int, CachedPrefix]]:
+    def nearest(self, content: Prefix) -> list[tuple[int, Prefix]]:
         """The cached prefixes that start most like `content`, with the bytes shared."""
         return [(shared, slot.content) for shared, slot in self._holders.nearest(content, 1) if slot.content]
 
-    def saved_length(self, content: CachedPrefix) -> int:
+    def saved_length(self, content: Prefix) -> int:
         """How much of it a snapshot would give."""
         return 0
 
@@ -106,11 +107,11 @@ class Scheduler(abc.ABC):
         """Take an idle slot for a moment, leaving it as it is."""
         if slot not in self._idle:
             return None
-        content = slot.content or CachedPrefix("", b"", 0)
+        content = slot.content or Prefix("", b"", 0)
         self._occupy(slot, job := Job(content=content, reserved_tokens=content.tokens, phase=Phase.RELEASING))
         return job
 
-    def release(self, slot: Slot, job: Job, content: CachedPrefix | None, used: float) -> None:
+    def release(self, slot: Slot, job: Job, content: Prefix | None, used: float) -> None:
         if slot.job is not job:
             return
         self._by_load.remove(slot.replica)
@@ -124,16 +125,16 @@ class Scheduler(abc.ABC):
         self.hold(slot, content)
         self._idle.add(slot)
 
-    def hold(self, slot: Slot, content: CachedPrefix | None) -> None:
+    def hold(self, slot: Slot, content: Prefix | None) -> None:
         slot.content = content
         self._holders.put(slot, content)
 
-    def has_room(self, slot: Slot, content: CachedPrefix) -> bool:
+    def has_room(self, slot: Slot, content: Prefix) -> bool:
         """Whether an idle slot could hold `content` without evicting another's from a unified KV cache."""
         taken = sum(_tokens(other) for other in slot.replica.slots if other is not slot)
         return taken + content.tokens < (slot.replica.kv_capacity or math.inf)
 
-    def make_room(self, replica: Replica) -> list[tuple[Slot, CachedPrefix]]:
+    def make_room(self, replica: Replica) -> list[tuple[Slot, Prefix]]:
         """Borrow the idle slots that must be emptied for the running jobs to go on."""
         is_pooling = any(job.pooling for job in replica.jobs)
         excess = math.inf if is_pooling else sum(map(_tokens, replica.slots)) - (replica.kv_capacity or math.inf)
@@ -143,7 +144,7 @@ class Scheduler(abc.ABC):
     def _plan(self, job: Job, now: float, targets: list[Slot], holders: list[Slot]) -> Plan | None:
         """The plan to start now, on one of the idle `targets`. None if the job should wait for a busy holder."""
 
-    def _evict(self, idle: list[Slot], tokens: float) -> list[tuple[Slot, CachedPrefix]]:
+    def _evict(self, idle: list[Slot], tokens: float) -> list[tuple[Slot, Prefix]]:
         evicted = []
         for slot in idle:
             if tokens > 0 and (content := slot.content) and (job := self.borrow(slot)):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmslot.plugin import SlotOption
-from warmslot.prefix.prefix import CachedPrefix, Point, Selector
+from warmslot.prefix.prefix import Point, Prefix, Selector
 
 
 class Phase(enum.Enum):
@@ -20,7 +20,7 @@ class Phase(enum.Enum):
 class Job:
     """A claim on a slot."""
 
-    content: CachedPrefix
+    content: Prefix
     arrived: float = 0.0
     max_tokens: int = 0
     score: Callable[[SlotOption], float] = lambda option: 0.0
@@ -108,7 +108,7 @@ class Slot:
     replica: Replica
     id: int
 
-    content: CachedPrefix | None = None
+    content: Prefix | None = None
     """While a job has the slot, what it is going to hold."""
 
     job: Job | None = None
@@ -121,7 +121,7 @@ class Slot:
 
 @dataclass(slots=True, eq=False)
 class Snapshot:
-    content: CachedPrefix
+    content: Prefix
     name: str = ""
 
 
@@ -152,7 +152,7 @@ class Plan:
     is_own_branch: bool = False
     """Whether the prompt parts from an earlier one of its own conversation."""
 
-    displaced: CachedPrefix | None = None
+    displaced: Prefix | None = None
 
-    cleared: list[tuple[Slot, CachedPrefix]] = field(default_factory=list)
+    cleared: list[tuple[Slot, Prefix]] = field(default_factory=list)
     """Idle slots to be saved and emptied, to make room in a unified KV cache, or for pooling."""

@@ -24,7 +24,7 @@ from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.plugin import JSON, Turn
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prefix.media import MediaCosts
-from warmslot.prefix.prefix import CachedPrefix, Selector
+from warmslot.prefix.prefix import Prefix, Selector
 from warmslot.prompts.media import Media
 from warmslot.prompts.model import ServedModel
 from warmslot.prompts.renderer import Renderer
@@ -217,7 +217,7 @@ class LocalBackend(Backend):
         if error := await asyncio.shield(emptying):
             raise error
 
-    def held(self) -> list[CachedPrefix]:
+    def held(self) -> list[Prefix]:
         return [slot.content for slot in self._all_slots() if slot.content]
 
     def forget(self, which: Selector) -> None:
@@ -319,4 +319,4 @@ class LocalBackend(Backend):
         tokens = min(self.launched.batch_tokens, self.model.context)
         # A model that can't generate has no KV cache, so all scopes may share its slots.
         scope = f"{owner}\0pooling" if self.launched.capabilities.generates else "\0pooling"
-        return Job(content=CachedPrefix(scope, b"", tokens), no_cache=True, pooling=True)
+        return Job(content=Prefix(scope, b"", tokens), no_cache=True, pooling=True)

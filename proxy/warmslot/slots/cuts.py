@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from warmslot.plugin import JSON, Message, Prompt, Request, text_of
 from warmslot.prefix.media import TAG, WEIGHT
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 from warmslot.prompts.media import Media
 from warmslot.prompts.model import ServedModel
 from warmslot.slots.prefill import Slice
@@ -28,7 +28,7 @@ class _Run:
 
 
 class Cutter:
-    def __init__(self, request: Request, content: CachedPrefix, model: ServedModel) -> None:
+    def __init__(self, request: Request, content: Prefix, model: ServedModel) -> None:
         self._request = request
         self._content = content
         self._model = model

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 from warmslot.prefix.resume import with_checkpoints_of
 from warmslot.scheduler.state import Slot
 from warmslot.slots.prefill import Prefiller, Slice
@@ -24,7 +24,7 @@ class IdlePrefill:
         slots: SlotManager,
         slot: Slot,
         plan: Callable[[], Awaitable[Iterator[Slice]]],
-        done: Callable[[CachedPrefix], None],
+        done: Callable[[Prefix], None],
     ) -> None:
         self._slots = slots
         self._slot = slot
@@ -40,7 +40,7 @@ class IdlePrefill:
         if not self._is_evaluating:
             self._task.cancel()
 
-    async def finish(self, client: Client, held: CachedPrefix) -> CachedPrefix | None:
+    async def finish(self, client: Client, held: Prefix) -> Prefix | None:
         """Do all that is left in one go. The caller holds the slot."""
         slices = list(await self._plan())
         return await self._evaluate(client, slices[-1], held) if slices else None
@@ -59,7 +59,7 @@ class IdlePrefill:
             if self._slots.idle_work.get(self._slot) is self:
                 del self._slots.idle_work[self._slot]
 
-    async def _step(self, piece: Slice) -> CachedPrefix | None:
+    async def _step(self, piece: Slice) -> Prefix | None:
         slots, slot, scheduler = self._slots, self._slot, self._slots.scheduler
         while not self._is_cancelled and (slot.job or scheduler.waiting or slot.replica.prefilling):
             await slots.changed()
@@ -77,6 +77,6 @@ class IdlePrefill:
             self._is_evaluating = False
         return content
 
-    async def _evaluate(self, client: Client, piece: Slice, held: CachedPrefix) -> CachedPrefix:
+    async def _evaluate(self, client: Client, piece: Slice, held: Prefix) -> Prefix:
         content, _ = await Prefiller(client, self._slot.id, self._slots.costs.capabilities).evaluate(piece, held)
         return content

@@ -15,7 +15,7 @@ from warmslot.pipeline.accumulator import held_text
 from warmslot.pipeline.context import RequestContext
 from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON
-from warmslot.prefix.prefix import UNKNOWN_SCOPE, CachedPrefix
+from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.prefix.resume import after_prefill
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.planner import FEW_TOKENS
@@ -24,7 +24,7 @@ from warmslot.slots.read_back import ReadBack
 from warmslot.slots.slot_manager import SlotManager
 from warmslot.tasks import Tasks
 
-Evicted: TypeAlias = list[tuple[Slot, CachedPrefix]]
+Evicted: TypeAlias = list[tuple[Slot, Prefix]]
 Eviction: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 GROWTH_TOKENS = 256
@@ -52,7 +52,7 @@ class SlotLease(Lease, abc.ABC):
         self._background = Tasks()
         self._is_accepted = self._is_checked = self._is_lost = False
         self._reserved_for = job.content.tokens
-        self._before: CachedPrefix | None = None
+        self._before: Prefix | None = None
         self._reports: list[Progress] = []
         self._encoding_since: float | None = None
         self._unfinished_work = slots.stop_idle_work(self.slot)
@@ -145,7 +145,7 @@ class SlotLease(Lease, abc.ABC):
                 await self.client.erase(slot.id)
             slot.scope = scope
 
-    def _borrow(self, slot: Slot, content: CachedPrefix | None) -> Job:
+    def _borrow(self, slot: Slot, content: Prefix | None) -> Job:
         """For a slot that the scheduler has set aside. It goes back unchanged, unless it is released before."""
         assert slot.job
         self._resources.callback(self._slots.release, slot, slot.job, content, slot.last_used)

@@ -13,7 +13,7 @@ from warmslot.launch.command_line import SIMILARITY
 from warmslot.llamacpp.client import Listener
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import JSON, SlotOption, Turn
-from warmslot.prefix.prefix import UNKNOWN_SCOPE, CachedPrefix
+from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.scheduler.planner import FEW_TOKENS
 from warmslot.scheduler.state import Job, Plan, Slot
 from warmslot.slots.lease import Evicted, Eviction, SlotLease
@@ -106,7 +106,7 @@ def _as_the_server_would(option: SlotOption) -> float:
     return (option.prompt_tokens + 1 / (1 + option.evicted_age)) * option.seconds_per_token
 
 
-def _would_be_overlooked(held: CachedPrefix, wanted: CachedPrefix) -> bool:
+def _would_be_overlooked(held: Prefix, wanted: Prefix) -> bool:
     """Whether `held` is worth starting from, though the server would pass over its slot.
 
     It searches its RAM cache for any prefix, and so finds `held` there. That uses the state up, which another

@@ -10,7 +10,8 @@ from warmslot.cache import store
 from warmslot.cache.retention import Tier
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import JSON
-from warmslot.prefix.prefix import CachedPrefix, PrefixIndex
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.state import Job, Plan, Slot
@@ -60,7 +61,7 @@ class PinnedBackend(LocalBackend):
 
     async def _housekeep(self) -> None:
         """Write each conversation to disk once it has gone quiet, so that a crash loses only the last few minutes."""
-        written: dict[tuple[int, int], CachedPrefix | None] = {}
+        written: dict[tuple[int, int], Prefix | None] = {}
         while self._store.limits[Tier.DISK]:
             await asyncio.sleep(store.SWEEP_SECONDS)
             for slot in [slot for replica in self.slots.scheduler.replicas for slot in replica.slots]:

@@ -12,8 +12,7 @@ from warmslot.llamacpp.capabilities import Feature, Resume
 from warmslot.llamacpp.client import Listener
 from warmslot.llamacpp.views import Progress
 from warmslot.plugin import JSON
-from warmslot.prefix.prefix import UNKNOWN_SCOPE, CachedPrefix
-from warmslot.prefix.resume import resume_point
+from warmslot.prefix.prefix import START, UNKNOWN_SCOPE, Prefix
 from warmslot.scheduler.planner import FEW_TOKENS
 from warmslot.scheduler.state import Slot
 from warmslot.slots.cuts import Cutter
@@ -116,9 +115,9 @@ class PinnedLease(SlotLease):
         if not job.content.media_tokens:
             job.content = job.content.counted(len(ends))
         while len(ends) < self.server.context:  # Otherwise the server will refuse the prompt.
-            start = resume_point(
-                self.held if self._may_reuse else None, job.content, self._slots.costs.capabilities.live
-            )
+            start = START
+            if self.held and self._may_reuse:
+                start = self.held.reusable_for(job.content, self._slots.costs.capabilities.live)
             done = max(bisect.bisect_right(ends, start.length), self._earlier.processed)
             goal = bisect.bisect_right(ends, job.branches[0]) if job.branches else len(ends)
             if job.is_stepping and goal - done > 1.5 * pace.step:
@@ -140,7 +139,7 @@ class PinnedLease(SlotLease):
             job.unevaluated = max(job.content.tokens - max(progress.processed, progress.cached), 1)
             report(replace(self._with_earlier(progress), total=max(job.content.tokens, progress.total + 1)))
 
-        held = (self.held or CachedPrefix("", b"", 0)) if self._may_reuse else None
+        held = (self.held or Prefix("", b"", 0)) if self._may_reuse else None
         self._is_lost = True
         self.held, step = await Prefiller(self.client, self.slot.id, capabilities).evaluate(piece, held, on_progress)
         self.slot.scope, self._is_lost = job.content.scope, False
@@ -180,7 +179,7 @@ class PinnedLease(SlotLease):
         self._slots.events["shared_prefill"] += 1
         self.generating(0)
 
-    def _reserve(self, content: CachedPrefix | None) -> StoredSnapshot | None:
+    def _reserve(self, content: Prefix | None) -> StoredSnapshot | None:
         return self._resources.enter_context(self._snapshots.reserve(content))
 
     def _eviction_of(self, cleared: Evicted) -> Eviction:

@@ -9,7 +9,7 @@ from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError
 from warmslot.llamacpp.views import Progress
 from warmslot.plugin import JSON
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 from warmslot.prefix.resume import after_prefill
 
 
@@ -18,7 +18,7 @@ class Slice:
     """The start of a prompt, as the server takes it and as the scheduler knows it."""
 
     prompt: str | list[int] | JSON
-    content: CachedPrefix
+    content: Prefix
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Prefiller:
     capabilities: Capabilities
 
     async def evaluate(
-        self, piece: Slice, held: CachedPrefix | None, on_progress: Callable[[Progress], object] = lambda _: None
-    ) -> tuple[CachedPrefix, Progress]:
+        self, piece: Slice, held: Prefix | None, on_progress: Callable[[Progress], object] = lambda _: None
+    ) -> tuple[Prefix, Progress]:
         """Returns what the slot then holds, and what that took. Nothing is reused unless `held` says what is there."""
         reports: list[Progress] = []
 

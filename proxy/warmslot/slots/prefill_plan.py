@@ -8,8 +8,7 @@ from warmslot.llamacpp.capabilities import Resume
 from warmslot.pipeline.accumulator import held_text
 from warmslot.pipeline.generation import Generation
 from warmslot.prefix.media import TAG
-from warmslot.prefix.prefix import CachedPrefix
-from warmslot.prefix.resume import resume_point
+from warmslot.prefix.prefix import Prefix
 from warmslot.prompts.media import Media
 from warmslot.prompts.model import ServedModel
 from warmslot.prompts.renderer import boundary_in
@@ -28,7 +27,7 @@ _WORD_END = re.compile(r"(?<=\S) (?=\S)")
 
 
 async def plan_slices(
-    generation: Generation, slot: CachedPrefix, model: ServedModel, scheduler: Scheduler
+    generation: Generation, slot: Prefix, model: ServedModel, scheduler: Scheduler
 ) -> Iterator[Slice]:
     """Nothing, if the slot holds the next turn's prefix as the tokenizer would split it."""
     turn = generation.turn
@@ -47,7 +46,7 @@ async def plan_slices(
     tokens = min(max(SLICE_SECONDS / costs.prefill.value, MIN_SLICE_TOKENS), MAX_SLICE_TOKENS)
     if (resume := costs.capabilities.live) is not Resume.ANYWHERE:
         wanted = model.counts.content(request, target)
-        point, tokens = resume_point(slot, wanted, resume), CHECKPOINTED_SLICE_TOKENS
+        point, tokens = slot.reusable_for(wanted, resume), CHECKPOINTED_SLICE_TOKENS
         scheduler.rewrites_turns |= point.length < start < len(turn.prompt.history)
         if scheduler.saved_length(wanted) > point.length:
             return iter(())  # The next turn does better to restore a snapshot.

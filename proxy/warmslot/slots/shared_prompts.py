@@ -15,7 +15,7 @@ from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import RequestContext
 from warmslot.pipeline.generation import Generation
 from warmslot.plugin import JSON, Request, Turn
-from warmslot.prefix.prefix import SHARED_SCOPE, CachedPrefix
+from warmslot.prefix.prefix import SHARED_SCOPE, Prefix
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.pinned import BRANCH_TOKENS
 from warmslot.scheduler.state import Job, Plan
@@ -83,7 +83,7 @@ class SharedPrompt:
                 while all(snapshot in self.snapshots.store.snapshots for snapshot in kept):
                     await self._wait(CHECK_SECONDS)
 
-    def _cuts(self, turn: Turn, content: CachedPrefix) -> list[int]:
+    def _cuts(self, turn: Turn, content: Prefix) -> list[int]:
         """A caller may add to the system prompt. A state that can't be cut must end before that."""
         if (end := content.text.rfind(QUESTION.encode())) < 0:
             raise RequestError("the template leaves out the message that follows it.")
@@ -92,7 +92,7 @@ class SharedPrompt:
             return [end]
         return [system, end] if content.tokens_in(end) - content.tokens_in(system) >= BRANCH_TOKENS else [system]
 
-    def _snapshot(self, content: CachedPrefix, cut: int) -> StoredSnapshot | None:
+    def _snapshot(self, content: Prefix, cut: int) -> StoredSnapshot | None:
         for one in self.snapshots.index.relatives(content, 1):
             is_at_cut = cut - SLACK_BYTES <= len(one.content.text) <= cut and content.text.startswith(one.content.text)
             if is_at_cut and isinstance(one, StoredSnapshot) and one.is_branch:

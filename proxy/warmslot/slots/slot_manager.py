@@ -13,7 +13,7 @@ from warmslot.llamacpp.errors import ServerLostError
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Job, Plan, Replica, Slot
 from warmslot.tasks import Tasks
@@ -25,7 +25,7 @@ RECONSIDER_SECONDS = 0.1
 
 class IdleWork(Protocol):
     def cancel(self) -> None: ...
-    async def finish(self, client: Client, held: CachedPrefix) -> CachedPrefix | None: ...
+    async def finish(self, client: Client, held: Prefix) -> Prefix | None: ...
 
 
 class SlotManager:
@@ -86,7 +86,7 @@ class SlotManager:
             self._timer = asyncio.get_running_loop().call_later(RECONSIDER_SECONDS, self.dispatch)
         self._changed.set()
 
-    def release(self, slot: Slot, job: Job, content: CachedPrefix | None, used: float | None = None) -> None:
+    def release(self, slot: Slot, job: Job, content: Prefix | None, used: float | None = None) -> None:
         """Does nothing if the job has released the slot before, or its server has been replaced."""
         self.scheduler.release(slot, job, content, time.monotonic() if used is None else used)
         self.dispatch()

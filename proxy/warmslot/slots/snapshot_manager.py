@@ -15,7 +15,8 @@ from warmslot.llamacpp.errors import ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.observability.misses.turns import Fate
 from warmslot.observability.units import size
-from warmslot.prefix.prefix import SHARED_SCOPE, CachedPrefix, PrefixIndex
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import SHARED_SCOPE, Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.state import Snapshot
 
@@ -34,7 +35,7 @@ class SnapshotManager:
     has_changed: Callable[[], bool] = lambda: False
     """Whether `fingerprint` may no longer be true of the servers. The model is then loaded anew."""
 
-    on_save: Callable[[CachedPrefix, Fate], None] = lambda content, fate: None
+    on_save: Callable[[Prefix, Fate], None] = lambda content, fate: None
     """Told how each attempt ended."""
 
     @property
@@ -43,7 +44,7 @@ class SnapshotManager:
 
     @contextlib.contextmanager
     def reserve(
-        self, content: CachedPrefix | None, *, is_branch: bool = False, tier: Tier = Tier.MEMORY
+        self, content: Prefix | None, *, is_branch: bool = False, tier: Tier = Tier.MEMORY
     ) -> Iterator[StoredSnapshot | None]:
         """For a `save` within the block. None if no snapshot is needed, none fits, or the model has none."""
         costs = self.costs
@@ -101,7 +102,7 @@ class SnapshotManager:
                 )
         self.store.abort(snapshot)
 
-    async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot, wanted: CachedPrefix) -> bool:
+    async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot, wanted: Prefix) -> bool:
         """Load a pinned snapshot. After False, the slot's content is unknown."""
         started = time.perf_counter()
         if self.has_changed() or not (is_unchanged := await self.store.check(snapshot)):
@@ -143,7 +144,7 @@ class SnapshotManager:
         else:
             await client.overwrite(slot)
 
-    def _corrected(self, content: CachedPrefix, tokens: int) -> CachedPrefix | None:
+    def _corrected(self, content: Prefix, tokens: int) -> Prefix | None:
         """A slot holds less than we thought when its prefill was cancelled, or the server dropped it."""
         if not tokens or tokens >= content.tokens - 2:
             return replace(content, tokens=tokens) if tokens else None
@@ -151,7 +152,7 @@ class SnapshotManager:
         checkpoints = tuple(point for point in content.checkpoints if point.tokens < tokens)
         return replace(content, text=text, tokens=tokens, tail=0, checkpoints=checkpoints)
 
-    def _not_saved(self, content: CachedPrefix, event: Fate, cause: str) -> None:
+    def _not_saved(self, content: Prefix, event: Fate, cause: str) -> None:
         self.on_save(content, event)
         self.checks.events[event] += 1
         # The 1st, 2nd, 4th, 8th and so on, so that a lasting fault neither floods the log nor leaves it.
@@ -162,6 +163,6 @@ class SnapshotManager:
         return {"filename": self.store.files.path(snapshot).name}
 
 
-def is_left_behind(snapshot: StoredSnapshot, wanted: CachedPrefix) -> bool:
+def is_left_behind(snapshot: StoredSnapshot, wanted: Prefix) -> bool:
     """Whether its own conversation goes on from it, so that the slot will hold all that it does."""
-    return not snapshot.is_branch and wanted.goes_on_from(snapshot.content)
+    return not snapshot.is_branch and wanted.continues(snapshot.content)

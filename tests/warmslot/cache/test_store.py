@@ -15,7 +15,7 @@ from warmslot.cache import store as module
 from warmslot.cache.disk import DiskTier
 from warmslot.cache.retention import StoredSnapshot, Tier, eviction_order
 from warmslot.cache.store import SnapshotStore
-from warmslot.prefix.prefix import CachedPrefix, Point
+from warmslot.prefix.prefix import Point, Prefix
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ async def is_intact(store, snapshot):
 
 
 def described(text, size=100, seconds=1, content=None, **fields):
-    content = CachedPrefix("", text.encode(), len(text), **content or {})
+    content = Prefix("", text.encode(), len(text), **content or {})
     return StoredSnapshot(
         content, model="m", fingerprint="f", size=size, seconds=seconds, used=time.monotonic(), **fields
     )
@@ -200,7 +200,7 @@ async def test_files_are_removed_and_described_off_the_event_loop(open_store, mo
 
 def test_the_scope_that_holds_most_loses_its_snapshots_first():
     def owned(scope, seconds):
-        content = CachedPrefix(scope, b"text", 1)
+        content = Prefix(scope, b"text", 1)
         return StoredSnapshot(content, model="m", fingerprint="f", size=100, seconds=seconds, used=0)
 
     ann, bobs = owned("ann", 1), [owned("bob", seconds) for seconds in (7, 5, 6)]

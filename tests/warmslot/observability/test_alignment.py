@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from warmslot.observability.misses.alignment import Strictness, likeness, rejoined
 from warmslot.observability.misses.near_copies import ANY_OTHER, Held, nearest_copy
 from warmslot.prefix.media import WEIGHT, tag
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 from warmslot.text import common_length
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)
@@ -42,7 +42,5 @@ def test_a_short_ending_after_much_new_text_is_no_near_copy():
 
 
 def test_the_same_question_about_another_picture_is_no_near_copy():
-    old, new = (
-        CachedPrefix("", tag(digit * 32).encode() + WEIGHT + noise(0, 300), 400, media_tokens=300) for digit in "12"
-    )
+    old, new = (Prefix("", tag(digit * 32).encode() + WEIGHT + noise(0, 300), 400, media_tokens=300) for digit in "12")
     assert nearest_copy(new, {"messages": []}, 0, [Held(old, None)]) is None

@@ -2,8 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.media import MAX_COSTS, TAG, WEIGHT, MediaCosts, Tokens, tag
-from warmslot.prefix.prefix import CachedPrefix, PrefixIndex
+from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.state import Job, Phase, Snapshot
@@ -50,7 +51,7 @@ def test_media_of_unknown_size_stay_in_their_scope_and_are_bounded():
 def content(number, question="?", lead=""):
     """A token a character, and 50 for the image."""
     text = (lead + image(number)).encode() + WEIGHT + question.encode()
-    return CachedPrefix("", text, len(text) - len(WEIGHT) + 50, str(number), media_tokens=50)
+    return Prefix("", text, len(text) - len(WEIGHT) + 50, str(number), media_tokens=50)
 
 
 def test_a_prefix_counts_an_image_whole_or_not_at_all():

@@ -1,11 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.prefix.prefix import CachedPrefix, PrefixIndex, shiftable_length
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Prefix, shiftable_length
 from warmslot.text import common_length
 
 texts = st.text("ab", max_size=12).map(str.encode)
-contents = st.builds(CachedPrefix, st.sampled_from(["", "key"]), texts, st.just(1))
+contents = st.builds(Prefix, st.sampled_from(["", "key"]), texts, st.just(1))
 
 
 def naive_length(a, b):

@@ -3,8 +3,9 @@ from hypothesis import strategies as st
 
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.llamacpp.views import Progress
-from warmslot.prefix.prefix import SHARED_SCOPE, CachedPrefix, Point, PrefixIndex
-from warmslot.prefix.resume import after_prefill, resume_point
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import SHARED_SCOPE, Point, Prefix
+from warmslot.prefix.resume import after_prefill
 from warmslot.scheduler.cost_model import TRANSFER_MEMORY_SECONDS, CostModel, Transfer
 
 HYBRID = Capabilities(
@@ -13,14 +14,14 @@ HYBRID = Capabilities(
 
 
 def text(letters, scope="", **fields):
-    return CachedPrefix(scope, letters.encode(), len(letters), **fields)
+    return Prefix(scope, letters.encode(), len(letters), **fields)
 
 
 def test_a_state_resumes_from_the_last_point_within_what_is_shared():
     held, wanted = text("a" * 100, checkpoints=(Point(30, 30), Point(60, 60))), text("a" * 50 + "b")
-    assert [resume_point(held, wanted, resume).tokens for resume in Resume] == [50, 30, 0]
-    assert [resume_point(held, text("a" * 101), resume).tokens for resume in Resume] == [100, 100, 100]
-    assert resume_point(held, text("a" * 100), Resume.CHECKPOINTS).tokens == 60
+    assert [held.reusable_for(wanted, resume).tokens for resume in Resume] == [50, 30, 0]
+    assert [held.reusable_for(text("a" * 101), resume).tokens for resume in Resume] == [100, 100, 100]
+    assert held.reusable_for(text("a" * 100), Resume.CHECKPOINTS).tokens == 60
 
 
 def test_checkpoints_follow_the_batches_near_a_prompts_end_and_the_oldest_go():

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
-from warmslot.prefix.prefix import CachedPrefix, PrefixIndex
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
 from warmslot.scheduler.state import Job, Phase, Slot, Snapshot
@@ -14,7 +15,7 @@ SYSTEM = "s" * 1000
 
 
 def content(text, scope=""):
-    return CachedPrefix(scope, text.encode(), len(text), conversation_key=text.removeprefix(SYSTEM)[:1])
+    return Prefix(scope, text.encode(), len(text), conversation_key=text.removeprefix(SYSTEM)[:1])
 
 
 class Bench:

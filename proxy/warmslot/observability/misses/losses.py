@@ -11,7 +11,6 @@ from warmslot.observability.misses.changes import Cause
 from warmslot.observability.misses.near_copies import Held
 from warmslot.observability.misses.remedies import to_paste
 from warmslot.observability.misses.turns import PastTurn, PastTurns
-from warmslot.prefix.resume import resume_point
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.state import Job, Plan
 
@@ -53,7 +52,7 @@ class Losses:
         holder, past = held
         capabilities, shared = self.costs.capabilities, holder.shared_with(job.content)
         resume = capabilities.live if holder is plan.displaced else capabilities.saved
-        possible = resume_point(holder, job.content, resume).length
+        possible = holder.reusable_for(job.content, resume).length
         gaps = {
             "server": plan.start.length * (1 - reused),
             "placement": possible - plan.start.length,

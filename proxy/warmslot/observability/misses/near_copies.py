@@ -11,7 +11,7 @@ from warmslot.observability.misses.changes import Chats
 from warmslot.observability.misses.turns import PastTurn
 from warmslot.plugin import JSON
 from warmslot.prefix.media import TAG, WEIGHT
-from warmslot.prefix.prefix import CachedPrefix
+from warmslot.prefix.prefix import Prefix
 
 ALIGNED = 4
 """How many of the likeliest texts are compared in full."""
@@ -22,7 +22,7 @@ _MEDIA = re.compile(b"(%b)%b" % (TAG.pattern.encode(), WEIGHT))
 
 
 class Held(NamedTuple):
-    content: CachedPrefix
+    content: Prefix
 
     past: PastTurn | None
     """None for a shared prompt, and for a snapshot that is older than the turns remembered."""
@@ -30,7 +30,7 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class NearCopy:
-    held: CachedPrefix
+    held: Prefix
     chats: Chats | None
     is_own: bool
 
@@ -38,7 +38,7 @@ class NearCopy:
     """What the prompt shares with it after they part, beyond the longest start that any known text offers."""
 
 
-def nearest_copy(prompt: CachedPrefix, asked: JSON, known: int, texts: Sequence[Held]) -> NearCopy | None:
+def nearest_copy(prompt: Prefix, asked: JSON, known: int, texts: Sequence[Held]) -> NearCopy | None:
     """`known` bytes of the prompt are the start of some known text. Among equals, the first of `texts` wins."""
     new = _comparable(prompt)
 
@@ -55,7 +55,7 @@ def nearest_copy(prompt: CachedPrefix, asked: JSON, known: int, texts: Sequence[
     return max(good, key=lambda copy: (copy.held.shared_with(prompt), len(copy.rejoined)), default=None)
 
 
-def _compared(held: Held, prompt: CachedPrefix, new: bytes, asked: JSON, known: int) -> NearCopy | None:
+def _compared(held: Held, prompt: Prefix, new: bytes, asked: JSON, known: int) -> NearCopy | None:
     chats = Chats(*held.past.decode(), asked) if held.past and asked["messages"] else None
     if chats and chats.is_side_request:
         return None
@@ -65,7 +65,7 @@ def _compared(held: Held, prompt: CachedPrefix, new: bytes, asked: JSON, known: 
     return NearCopy(held.content, chats, is_own, text) if text else None
 
 
-def _comparable(content: CachedPrefix) -> bytes:
+def _comparable(content: Prefix) -> bytes:
     """Of the same length, but with each image's padding made of its own digest, so that two images never match."""
     if not content.media_tokens:
         return content.text

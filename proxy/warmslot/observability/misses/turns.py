@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 import orjson
 
 from warmslot.plugin import JSON, Message, Reply, Request
-from warmslot.prefix.prefix import CachedPrefix, Point, PrefixIndex, Selector
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Point, Prefix, Selector
 from warmslot.prompts.media import Media
 from warmslot.scheduler.state import Slot
 from warmslot.shares import Shares
@@ -22,7 +23,7 @@ Fate: TypeAlias = Literal["save", "save_skipped", "save_no_room", "save_failed",
 
 @dataclass(slots=True, eq=False)
 class PastTurn:
-    content: CachedPrefix
+    content: Prefix
     slot: Slot
     prompt_tokens: int
 
@@ -53,7 +54,7 @@ def outline(request: Request) -> JSON:
     return {name: request.body.get(name) for name in ("tools", *TEMPLATE_FIELDS)} | {"messages": messages}
 
 
-def _dropped(past: PastTurn, content: CachedPrefix) -> tuple[Point, ...]:
+def _dropped(past: PastTurn, content: Prefix) -> tuple[Point, ...]:
     oldest = content.checkpoints[0].tokens if content.checkpoints else 0
     return tuple(point for point in (*past.dropped, *past.content.checkpoints) if point.tokens < oldest)[
         -MAX_CHECKPOINTS:
@@ -76,31 +77,31 @@ class PastTurns:
         """Newest first."""
         return reversed(self._sizes)
 
-    def add(self, asked: JSON, reply: Reply, content: CachedPrefix, slot: Slot, before: PastTurn | None) -> PastTurn:
+    def add(self, asked: JSON, reply: Reply, content: Prefix, slot: Slot, before: PastTurn | None) -> PastTurn:
         past = PastTurn(content, slot, reply.prompt_tokens, orjson.dumps([asked, reply.message]))
-        if before and content.goes_on_from(before.content):
+        if before and content.continues(before.content):
             self._remove(before)
             past.dropped = _dropped(before, content)
         self._put(past)
         return past
 
-    def rewrite(self, past: PastTurn, content: CachedPrefix) -> None:
+    def rewrite(self, past: PastTurn, content: Prefix) -> None:
         """An idle prefill has put this in its place."""
         if self._remove(past):
             past.dropped = _dropped(past, content)
             past.content, past.prompt_tokens = content, content.tokens
             self._put(past)
 
-    def nearest(self, content: CachedPrefix) -> tuple[int, PastTurn | None]:
+    def nearest(self, content: Prefix) -> tuple[int, PastTurn | None]:
         """The one that starts most like `content`, with the bytes shared."""
         return next(iter(self._index.nearest(content, 1)), (0, None))
 
-    def behind(self, held: CachedPrefix) -> PastTurn | None:
+    def behind(self, held: Prefix) -> PastTurn | None:
         """The turn whose history a slot or a snapshot holds, or holds the start of."""
         shared, past = self.nearest(held)
         return past if past and shared >= min(held.history_length, past.content.history_length) else None
 
-    def note(self, content: CachedPrefix, fate: Fate) -> None:
+    def note(self, content: Prefix, fate: Fate) -> None:
         if (past := self.behind(content)) and len(content.text) >= past.content.history_length:
             past.fate = fate
 
