@@ -7,23 +7,23 @@ from pathlib import Path
 import orjson
 
 from benchmarks.tables import markdown
-from warmslot.cache.retention import StoredSnapshot
-from warmslot.cache.store import RELATIVES
+from warmslot.cache.catalog import RELATIVES
+from warmslot.cache.snapshot import Snapshot
 from warmslot.plugin import JSON
 from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Prefix
 
 ID = struct.Struct(">I")
-Rank = Callable[[StoredSnapshot, float], float]
+Rank = Callable[[Snapshot, float], float]
 
 
 def reused_share(requests: list[JSON], capacity: float, rank: Rank, *, supersedes: bool) -> float:
     """Every request is saved, as with far more conversations than slots. Sizes and tokens are in blocks."""
-    index: PrefixIndex[StoredSnapshot] = PrefixIndex()
-    held: set[StoredSnapshot] = set()
+    index: PrefixIndex[Snapshot] = PrefixIndex()
+    held: set[Snapshot] = set()
     size = reused = 0
 
-    def discard(snapshot: StoredSnapshot) -> None:
+    def discard(snapshot: Snapshot) -> None:
         nonlocal size
         held.remove(snapshot)
         index.put(snapshot, None)
@@ -38,7 +38,7 @@ def reused_share(requests: list[JSON], capacity: float, rank: Rank, *, supersede
             source.used, source.returns = now, source.returns + 1
         if index.covering(content, exactly=False):
             continue
-        new = StoredSnapshot(content, model="", fingerprint="", size=len(ids), seconds=len(ids), used=now)
+        new = Snapshot(content, model="", fingerprint="", size=len(ids), seconds=len(ids), used=now)
         for older in index.relatives(content, RELATIVES):
             if older.is_superseded_by(new) if supersedes else content.text.startswith(older.content.text):
                 new.returns = max(new.returns, older.returns)
@@ -57,7 +57,7 @@ def report(traces: Path) -> str:
     rows = []
     for part in (4, 16):
         lru = reused_share(requests, working_set / part, lambda snapshot, _: snapshot.used, supersedes=False)
-        ours = reused_share(requests, working_set / part, StoredSnapshot.value, supersedes=True)
+        ours = reused_share(requests, working_set / part, Snapshot.value, supersedes=True)
         rows.append([f"1/{part}", f"{ours:.1%}", f"{lru:.1%}", f"{ours / lru:.2f}"])
     unbounded = 1 - working_set / sum(len(request["hash_ids"]) for request in requests)
     table = markdown(["Store, as a share of the distinct blocks", "Warmslot", "LRU", "Ratio"], rows)

@@ -10,13 +10,14 @@ from typing import cast
 
 from benchmarks.tables import markdown
 from warmslot.bench.prose import paragraphs
+from warmslot.cache.catalog import Catalog
+from warmslot.cache.snapshot import Snapshot
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.plugin import Storage
-from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
+from warmslot.scheduler.state import Job, Phase, Plan, Slot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
 SLOTS_A_SERVER = 4
@@ -45,8 +46,8 @@ class Simulation:
         self._random = random.Random(seed)
         self._prose = [f"{paragraph}\n".encode() for paragraph in paragraphs()]
         self._score = Affinity(AffinitySettings(), cast(Storage, None)).score_slot  # It stores nothing.
-        self._index: PrefixIndex[Snapshot] = PrefixIndex()
-        self._scheduler = PinnedScheduler(CostModel(Capabilities()), self._index)
+        self._catalog = Catalog()
+        self._scheduler = PinnedScheduler(CostModel(Capabilities()), self._catalog)
         for _ in range(slots // SLOTS_A_SERVER):
             self._scheduler.set_up(self._scheduler.add_replica(SLOTS_A_SERVER), True)
 
@@ -57,7 +58,7 @@ class Simulation:
         ]
         self._snapshots = [Snapshot(content) for content in self._latest]
         for snapshot in self._snapshots:
-            self._index.put(snapshot, snapshot.content)
+            self._catalog.put(snapshot)
 
         self._now = 0.0
         self._busy_limit = round(slots * BUSY_SHARE)
@@ -94,7 +95,7 @@ class Simulation:
         if plan.save and plan.displaced:
             snapshot = self._snapshots[int(plan.displaced.conversation_key)]
             snapshot.content = plan.displaced
-            self._index.put(snapshot, snapshot.content)
+            self._catalog.put(snapshot)
         if isinstance(copied := plan.source, Slot) and copied.job:
             self._scheduler.release(copied, copied.job, copied.content, copied.last_used)
         job.phase = Phase.DECODE

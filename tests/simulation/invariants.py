@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tests.simulation import template
-from warmslot.cache.retention import Tier
+from warmslot.cache.snapshot import Tier
 from warmslot.prefix.prefix import SHARED_SCOPE, UNKNOWN_SCOPE
 
 
@@ -70,7 +70,7 @@ def wrong_accounts(store):
         sizes[snapshot.tier] += snapshot.size
     if sizes != store.sizes:
         yield "the store's sizes are not those of its snapshots"
-    indexed = [snapshot for index in store._indexes.values() for snapshot in index._entries]
+    indexed = [snapshot for index in store._indexes.values() for snapshot in reversed(index)]
     if Counter(indexed) != Counter(list(store.snapshots)):
         yield "the store's indexes do not hold its snapshots"
 

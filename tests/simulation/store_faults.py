@@ -13,7 +13,7 @@ from unittest import mock
 from tests.simulation import invariants
 from tests.simulation.clock import Clock
 from tests.simulation.disk import Disk
-from warmslot.cache.retention import StoredSnapshot, Tier
+from warmslot.cache.snapshot import Snapshot, Tier
 from warmslot.cache.store import QUIET_SECONDS, SWEEP_SECONDS, SnapshotStore
 from warmslot.prefix.prefix import Prefix
 
@@ -110,7 +110,7 @@ class Life(logging.Handler):
 
     async def _save(self, store, text, *, fingerprint="f", seconds=1, tier=Tier.MEMORY, is_written=True):
         content = Prefix(f"scope {text[0]}", text.encode(), len(text))
-        described = StoredSnapshot(
+        described = Snapshot(
             content, model="m", fingerprint=fingerprint, size=SIZE, seconds=seconds, used=time.monotonic(), tier=tier
         )
         with store.reserve(described) as snapshot:
@@ -122,7 +122,7 @@ class Life(logging.Handler):
 
     async def _restore_all(self, store, *texts):
         for snapshot in [one for one in store.snapshots if one.content.text.decode() in texts]:
-            with store.pin(snapshot):
+            with store.lock(snapshot):
                 if is_unchanged := await store.check(snapshot):
                     with self._disk.unwatched():
                         path = store.files.path(snapshot)

@@ -16,10 +16,9 @@ from pathlib import Path
 import orjson
 import xxhash
 
-from warmslot.cache.retention import StoredSnapshot, Tier
+from warmslot.cache.snapshot import Snapshot, Tier
 from warmslot.plugin import JSON
 from warmslot.prefix.prefix import Point, Prefix
-from warmslot.scheduler.state import Snapshot
 
 FORMAT = 2
 FOLDER = "snapshots/v1"
@@ -45,12 +44,12 @@ class DiskTier:
     def data(self, snapshot: Snapshot) -> Path:
         return self.folder / f"{snapshot.name}.kv"
 
-    def read(self) -> list[StoredSnapshot]:
+    def read(self) -> list[Snapshot]:
         """The whole snapshots, least recently used first."""
         snapshots = [snapshot for manifest in self.folder.glob("*.json") for snapshot in _parse(manifest)]
         return sorted(snapshots, key=lambda snapshot: snapshot.used)
 
-    def open(self) -> list[StoredSnapshot]:
+    def open(self) -> list[Snapshot]:
         """As `read`, and removes what a crash left. The caller holds the state folder's lock."""
         self.make_folder()
         snapshots = self.read()
@@ -69,11 +68,11 @@ class DiskTier:
         self.data(snapshot).touch(0o600)
         return self.data(snapshot)
 
-    def copy_in(self, snapshot: StoredSnapshot, source: Path) -> None:
+    def copy_in(self, snapshot: Snapshot, source: Path) -> None:
         shutil.copyfile(source, self.reserve(snapshot))
         self.write_manifest(snapshot)
 
-    def write_manifest(self, snapshot: StoredSnapshot) -> None:
+    def write_manifest(self, snapshot: Snapshot) -> None:
         # No fsync: after a power cut the checksums find what was lost.
         content = snapshot.content
         fields = {name: getattr(snapshot, name) for name in ("model", "fingerprint", "size", "checksum")}
@@ -87,7 +86,7 @@ class DiskTier:
         scratch.replace(scratch.with_suffix(".json"))
         self.touch(snapshot)
 
-    def touch(self, snapshot: StoredSnapshot) -> None:
+    def touch(self, snapshot: Snapshot) -> None:
         used = time.time() - (time.monotonic() - snapshot.used)
         with contextlib.suppress(OSError, OverflowError):
             os.utime(self.data(snapshot).with_suffix(".json"), (used, used))
@@ -98,7 +97,7 @@ class DiskTier:
                 self.data(snapshot).with_suffix(suffix).unlink()
 
 
-def _parse(manifest: Path) -> Iterator[StoredSnapshot]:
+def _parse(manifest: Path) -> Iterator[Snapshot]:
     """Nothing, if it is damaged. One that merely can't be read now raises OSError, so that it is not removed."""
     with contextlib.suppress(FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         fields = orjson.loads(manifest.read_bytes())
@@ -117,7 +116,7 @@ def _parse(manifest: Path) -> Iterator[StoredSnapshot]:
         )
         # The wall clock may have been set since, in either direction.
         age = min(max(time.time() - manifest.stat().st_mtime, 0), MAX_AGE_SECONDS)
-        yield StoredSnapshot(
+        yield Snapshot(
             content,
             manifest.stem,
             model=str(fields["model"]),

@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from warmslot.cache.disk import DiskTier, checksum
-from warmslot.cache.retention import StoredSnapshot, Tier
+from warmslot.cache.snapshot import Snapshot, Tier
 from warmslot.file_watch import Stamp, stamps_of
-from warmslot.scheduler.state import Snapshot
 
 FLOOR_SHARE = 0.05
 MAX_FLOOR_BYTES = 5 * 1024**3
@@ -47,13 +46,13 @@ class SnapshotFiles:
             return -float("inf")
         return usage.free + self._removing[tier] - min(FLOOR_SHARE * usage.total, MAX_FLOOR_BYTES)
 
-    def create(self, snapshot: StoredSnapshot) -> None:
+    def create(self, snapshot: Snapshot) -> None:
         if snapshot.tier is Tier.DISK and self.disk:
             self.path(snapshot).symlink_to(self.disk.reserve(snapshot))
         else:
             self.path(snapshot).touch(0o600)
 
-    def link(self, snapshot: StoredSnapshot) -> None:
+    def link(self, snapshot: Snapshot) -> None:
         if snapshot.tier is Tier.DISK and self.disk:
             with contextlib.suppress(OSError):
                 self.path(snapshot).symlink_to(self.disk.data(snapshot))
@@ -61,15 +60,15 @@ class SnapshotFiles:
     async def checksum(self, snapshot: Snapshot) -> str:
         return await asyncio.to_thread(checksum, self.path(snapshot))
 
-    async def write_manifest(self, snapshot: StoredSnapshot) -> None:
+    async def write_manifest(self, snapshot: Snapshot) -> None:
         if snapshot.tier is Tier.DISK and self.disk:
             await self._in_order(self.disk.write_manifest, snapshot)
 
-    def touch(self, snapshot: StoredSnapshot) -> None:
+    def touch(self, snapshot: Snapshot) -> None:
         if snapshot.tier is Tier.DISK and self.disk:
             self._thread.submit(self.disk.touch, snapshot)
 
-    async def move_to_disk(self, snapshot: StoredSnapshot) -> None:
+    async def move_to_disk(self, snapshot: Snapshot) -> None:
         assert self.disk
         try:
             await asyncio.to_thread(self.disk.copy_in, snapshot, self.path(snapshot))
@@ -78,7 +77,7 @@ class SnapshotFiles:
             await self._in_order(self.disk.remove, snapshot)
             raise
 
-    def remove(self, snapshot: StoredSnapshot) -> None:
+    def remove(self, snapshot: Snapshot) -> None:
         size = Counter({snapshot.tier: snapshot.size})
         self._removing += size
         removal = asyncio.wrap_future(self._thread.submit(self._remove, snapshot))

@@ -8,15 +8,17 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+from warmslot.cache.catalog import Catalog, Match
 from warmslot.cache.disk import DiskTier
 from warmslot.cache.files import SnapshotFiles
-from warmslot.cache.retention import StoredSnapshot, Tier, eviction_order
+from warmslot.cache.retention import eviction_order
+from warmslot.cache.snapshot import Snapshot, Tier
 from warmslot.file_watch import Stamp
-from warmslot.prefix.index import PrefixIndex
-from warmslot.prefix.prefix import Selector
-from warmslot.scheduler.state import Snapshot
+from warmslot.llamacpp.capabilities import Resume
+from warmslot.prefix.prefix import SHARED_SCOPE, Prefix, Selector
 from warmslot.tasks import Tasks, give_way
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,15 @@ QUIET_SECONDS = 120
 """Most states are outdated by their conversation's next turn. Only those that last this long go to disk."""
 RETRY_SECONDS = 600
 SWEEP_SECONDS = 5
-RELATIVES = 8
+
+
+@dataclass(frozen=True)
+class Insertion:
+    snapshot: Snapshot | None = None
+    """What will hold the text: a new snapshot, or one that covers it already. None if there is no room."""
+
+    is_new: bool = False
+    """Whether a server has to write it."""
 
 
 class SnapshotStore:
@@ -36,15 +46,16 @@ class SnapshotStore:
         self.limits = {Tier.MEMORY: memory, Tier.DISK: disk if state else 0}
         self.sizes: Counter[Tier] = Counter()
         self.written: Counter[Tier] = Counter()
-        self.snapshots: dict[StoredSnapshot, float] = {}
+        self.snapshots: dict[Snapshot, float] = {}
         """Each with the time at which it is due to move to disk."""
-        self._indexes: defaultdict[str, PrefixIndex[Snapshot]] = defaultdict(PrefixIndex)
-        self._unwritten: set[StoredSnapshot] = set()
+        self._indexes: defaultdict[str, Catalog] = defaultdict(Catalog)
+        self._unwritten: set[Snapshot] = set()
         self._unchecked: dict[Snapshot, asyncio.Event] = {}
         self._pins: Counter[Snapshot] = Counter()
-        self._leaving: set[StoredSnapshot] = set()
+        self._leaving: set[Snapshot] = set()
         self._moving = asyncio.Lock()
         self._tasks = Tasks()
+        self.quiet_seconds: float = QUIET_SECONDS
 
     async def open(self) -> None:
         if self.files.disk:
@@ -71,23 +82,47 @@ class SnapshotStore:
         await self._tasks.cancel()
         await self.files.close()
 
-    def index(self, fingerprint: str) -> PrefixIndex[Snapshot]:
+    def __contains__(self, snapshot: Snapshot) -> bool:
+        return snapshot in self.snapshots
+
+    @property
+    def has_disk(self) -> bool:
+        return bool(self.limits[Tier.DISK])
+
+    @property
+    def sweep_seconds(self) -> float:
+        return min(self.quiet_seconds, SWEEP_SECONDS)
+
+    def catalog(self, fingerprint: str) -> Catalog:
         return self._indexes[fingerprint]
+
+    def match(self, fingerprint: str, wanted: Prefix, resume: Resume) -> list[Match]:
+        return self._indexes[fingerprint].match(wanted, resume)
+
+    @contextlib.contextmanager
+    def insert(self, snapshot: Snapshot, *, exactly: bool) -> Iterator[Insertion]:
+        if covering := self.catalog(snapshot.fingerprint).covering(snapshot.content, exactly=exactly):
+            covering.is_stale = False
+            covering.is_branch |= snapshot.is_branch and covering.content.scope == SHARED_SCOPE
+            yield Insertion(covering)
+            return
+        with self.reserve(snapshot) as reserved:
+            yield Insertion(reserved, is_new=bool(reserved))
 
     async def adopt(self, former: str, fingerprint: str) -> None:
         """File under `fingerprint` the snapshots that were filed under `former`."""
         adopted = [snapshot for snapshot in self.snapshots if snapshot.fingerprint == former]
         for snapshot in adopted:
-            self._indexes[former].put(snapshot, None)
+            self._indexes[former].remove(snapshot)
             snapshot.fingerprint = fingerprint
-            self._indexes[fingerprint].put(snapshot, snapshot.content)
+            self._indexes[fingerprint].put(snapshot)
         for snapshot in adopted:
             with contextlib.suppress(OSError):  # It is adopted again at the next start.
                 if snapshot in self.snapshots:
                     await self.files.write_manifest(snapshot)
 
     @contextlib.contextmanager
-    def reserve(self, snapshot: StoredSnapshot) -> Iterator[StoredSnapshot | None]:
+    def reserve(self, snapshot: Snapshot) -> Iterator[Snapshot | None]:
         """List a snapshot before it is written, so that its conversation can already plan on it.
 
         None if there is no room. It is discarded unless `commit` is called within the block.
@@ -100,13 +135,13 @@ class SnapshotStore:
         finally:
             self.abort(snapshot)
 
-    def abort(self, snapshot: StoredSnapshot) -> None:
+    def abort(self, snapshot: Snapshot) -> None:
         if snapshot in self._unwritten:
             self._unwritten.remove(snapshot)
             self._unchecked.pop(snapshot).set()
             self.discard(snapshot)
 
-    def commit(self, snapshot: StoredSnapshot, written: int) -> bool:
+    def commit(self, snapshot: Snapshot, written: int) -> bool:
         """The server says that it wrote `written` bytes. Returns whether it did. Checking goes on in the background."""
         stamp = self.files.stamp(snapshot)
         # A full disk is reported as success, with nothing written or with the end missing.
@@ -116,12 +151,12 @@ class SnapshotStore:
         self.sizes[snapshot.tier] += written - snapshot.size
         self.written[snapshot.tier] += written
         snapshot.size = written
-        self._indexes[snapshot.fingerprint].put(snapshot, snapshot.content)
+        self._indexes[snapshot.fingerprint].put(snapshot)
         self._tasks.spawn(self._finish(snapshot, stamp))
         return True
 
     @contextlib.contextmanager
-    def pin(self, snapshot: StoredSnapshot, *, is_leaving: bool = False) -> Iterator[None]:
+    def lock(self, snapshot: Snapshot, *, is_leaving: bool = False) -> Iterator[None]:
         """Keep a snapshot from eviction.
 
         One that `is_leaving` is about to be restored, and can go then. Meanwhile memory may exceed its budget by its
@@ -136,7 +171,7 @@ class SnapshotStore:
             self._leaving.discard(snapshot)
             self._trim(Tier.MEMORY)
 
-    async def check(self, snapshot: StoredSnapshot) -> Callable[[], Awaitable[bool]] | None:
+    async def check(self, snapshot: Snapshot) -> Callable[[], Awaitable[bool]] | None:
         """None unless a pinned snapshot is intact: a cut file would abort the server, a damaged one mislead it.
 
         What it returns otherwise tells whether the file is still intact, once the server has read it.
@@ -153,13 +188,13 @@ class SnapshotStore:
         stamp = self.files.stamp(snapshot)
         return is_unchanged if await self._verify(snapshot) else None
 
-    def discard(self, snapshot: StoredSnapshot) -> None:
+    def discard(self, snapshot: Snapshot) -> None:
         if self.snapshots.pop(snapshot, None) is not None:
             self.sizes[snapshot.tier] -= snapshot.size
-            self._indexes[snapshot.fingerprint].put(snapshot, None)
+            self._indexes[snapshot.fingerprint].remove(snapshot)
         self.files.remove(snapshot)
 
-    async def select(self, which: Selector) -> list[StoredSnapshot]:
+    async def select(self, which: Selector) -> list[Snapshot]:
         found = []
         for snapshot in list(self.snapshots):
             await give_way()
@@ -167,7 +202,7 @@ class SnapshotStore:
                 found.append(snapshot)
         return found
 
-    async def delete(self, which: Selector) -> None:
+    async def forget(self, which: Selector) -> None:
         """Discard snapshots of any model, and return once none of their files is left or being written."""
         deleted = await self.select(which)
         for snapshot in deleted:
@@ -182,7 +217,7 @@ class SnapshotStore:
         """Move a model's snapshots to disk, once its servers have ended."""
         await self._flush(lambda snapshot: snapshot.model == model and not snapshot.is_stale)
 
-    async def _flush(self, which: Callable[[StoredSnapshot], bool]) -> None:
+    async def _flush(self, which: Callable[[Snapshot], bool]) -> None:
         # A server goes on with a save that was cancelled, and so may have made its file again after the abort.
         await self.files.remove_unlisted(lambda: {snapshot.name for snapshot in self.snapshots})
         for snapshot in list(filter(which, self.snapshots)):
@@ -190,7 +225,7 @@ class SnapshotStore:
                 await writing.wait()
         await self._move_to_disk(list(filter(which, self.snapshots)))
 
-    def _place(self, snapshot: StoredSnapshot) -> bool:
+    def _place(self, snapshot: Snapshot) -> bool:
         """A newcomer that memory can't hold goes to disk. Moving another there for it would write just as much."""
         size, has_disk = snapshot.size, bool(self.limits[Tier.DISK])
         if snapshot.tier is Tier.MEMORY and not self._make_room(Tier.MEMORY, size, stale_only=has_disk):
@@ -211,10 +246,10 @@ class SnapshotStore:
         self._unchecked[snapshot] = asyncio.Event()
         return True
 
-    def _add(self, snapshot: StoredSnapshot) -> None:
-        self.snapshots[snapshot] = time.monotonic() + QUIET_SECONDS if snapshot.tier is Tier.MEMORY else math.inf
+    def _add(self, snapshot: Snapshot) -> None:
+        self.snapshots[snapshot] = time.monotonic() + self.quiet_seconds if snapshot.tier is Tier.MEMORY else math.inf
         self.sizes[snapshot.tier] += snapshot.size
-        self._indexes[snapshot.fingerprint].put(snapshot, snapshot.content)
+        self._indexes[snapshot.fingerprint].put(snapshot)
 
     def _is_busy(self, snapshot: Snapshot) -> bool:
         return snapshot in self._pins or snapshot in self._unchecked
@@ -243,17 +278,17 @@ class SnapshotStore:
         leaving = sum(one.size for one in self._leaving if one.tier is tier is Tier.MEMORY and one in self.snapshots)
         return self.sizes[tier] - leaving - self.limits[tier]
 
-    def _spare(self, tier: Tier) -> list[StoredSnapshot]:
+    def _spare(self, tier: Tier) -> list[Snapshot]:
         return [one for one in self.snapshots if one.tier is tier and not self._is_busy(one)]
 
-    def _evict(self, spare: list[StoredSnapshot], size: float) -> None:
+    def _evict(self, spare: list[Snapshot], size: float) -> None:
         for snapshot in eviction_order(spare, time.monotonic()):
             if size <= 0:
                 break
             size -= snapshot.size
             self.discard(snapshot)
 
-    async def _finish(self, snapshot: StoredSnapshot, committed: Stamp) -> None:
+    async def _finish(self, snapshot: Snapshot, committed: Stamp) -> None:
         try:
             snapshot.checksum = await self.files.checksum(snapshot)
             if snapshot in self.snapshots and self.files.stamp(snapshot) != committed:
@@ -269,17 +304,16 @@ class SnapshotStore:
             self._unchecked.pop(snapshot).set()
         self._trim(snapshot.tier)
 
-    def _supersede(self, snapshot: StoredSnapshot) -> None:
-        for older in self._indexes[snapshot.fingerprint].relatives(snapshot.content, RELATIVES):
-            assert isinstance(older, StoredSnapshot)
-            if older is not snapshot and not self._is_busy(older) and older.is_superseded_by(snapshot):
+    def _supersede(self, snapshot: Snapshot) -> None:
+        for older in self._indexes[snapshot.fingerprint].superseded_by(snapshot):
+            if not self._is_busy(older):
                 snapshot.returns = max(snapshot.returns, older.returns)
                 # A copy on disk is what a crash would leave, until this one is there too.
                 older.is_stale = True
                 if older.tier <= snapshot.tier:
                     self.discard(older)
 
-    async def _verify(self, snapshot: StoredSnapshot) -> bool:
+    async def _verify(self, snapshot: Snapshot) -> bool:
         try:
             is_intact = await self.files.checksum(snapshot) == snapshot.checksum
         except FileNotFoundError:
@@ -297,19 +331,19 @@ class SnapshotStore:
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(SWEEP_SECONDS)
+            await asyncio.sleep(self.sweep_seconds)
             due = [one for one, at in self.snapshots.items() if at <= time.monotonic() and not one.is_stale]
             if self._excess(Tier.MEMORY) > 0:
                 due += self._spare(Tier.MEMORY)[:1]
             await self._move_to_disk(due)
 
-    async def _move_to_disk(self, snapshots: list[StoredSnapshot]) -> None:
+    async def _move_to_disk(self, snapshots: list[Snapshot]) -> None:
         async with self._moving:
             for snapshot in snapshots if self.limits[Tier.DISK] else ():
                 if snapshot.tier is Tier.MEMORY and snapshot in self.snapshots and snapshot not in self._unchecked:
                     await self._move(snapshot)
 
-    async def _move(self, snapshot: StoredSnapshot) -> None:
+    async def _move(self, snapshot: Snapshot) -> None:
         self.snapshots[snapshot] = time.monotonic() + RETRY_SECONDS
         if not self._make_room(Tier.DISK, snapshot.size) or snapshot not in self.snapshots:
             return

@@ -33,7 +33,7 @@ async def forget(store: SnapshotStore, loader: ModelLoader, scope: str, messages
     for backend in backends:
         backend.forget(is_deleted)
         backend.past_turns.remove(is_deleted)
-    await store.delete(is_deleted)
+    await store.forget(is_deleted)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import asdict
 
-from warmslot.cache.retention import Tier
+from warmslot.cache.snapshot import Tier
 from warmslot.engine.core import Engine
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.llamacpp.supervisor import Server

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import operator
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from warmslot.prefix.prefix import Prefix
@@ -23,6 +24,10 @@ class PrefixIndex(Generic[T]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def __reversed__(self) -> Iterator[T]:
+        """The last to be put comes first."""
+        return reversed(self._entries)
 
     def put(self, item: T, content: Prefix | None) -> None:
         """File an item under its content, in place of any earlier one. None removes it."""

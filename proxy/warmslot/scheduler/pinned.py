@@ -4,13 +4,14 @@ import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from warmslot.cache.catalog import Catalog
+from warmslot.cache.snapshot import Snapshot
 from warmslot.llamacpp.capabilities import Feature
-from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Point, Prefix
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.planner import FEW_TOKENS, NEIGHBOURS, Planner
+from warmslot.scheduler.planner import FEW_TOKENS, Planner
 from warmslot.scheduler.queue import Scheduler
-from warmslot.scheduler.state import Job, Phase, Plan, Slot, Snapshot
+from warmslot.scheduler.state import Job, Phase, Plan, Slot
 
 BRANCH_TOKENS = 48
 """A resume point must be this far beyond the one before it."""
@@ -19,13 +20,12 @@ BRANCH_RETURN = 2
 
 
 class PinnedScheduler(Scheduler):
-    def __init__(self, costs: CostModel, snapshots: PrefixIndex[Snapshot]) -> None:
+    def __init__(self, costs: CostModel, snapshots: Catalog) -> None:
         super().__init__(costs)
         self._snapshots = snapshots
 
     def nearest(self, content: Prefix) -> list[tuple[int, Prefix]]:
-        saved = [(shared, snapshot.content) for shared, snapshot in self._snapshots.nearest(content, 1)]
-        return [*super().nearest(content), *saved]
+        return [*super().nearest(content), *self._snapshots.nearest(content, 1)]
 
     def saved_length(self, content: Prefix) -> int:
         planner = PinnedPlanner(Job(content=content), 0, self.costs, self._snapshots)
@@ -45,7 +45,7 @@ class PinnedScheduler(Scheduler):
 
 @dataclass
 class PinnedPlanner(Planner):
-    snapshots: PrefixIndex[Snapshot]
+    snapshots: Catalog
 
     def best(self, targets: Iterable[Slot], holders: Iterable[Slot]) -> Plan:
         """The cheapest plan on one of the idle `targets`. Idle `holders` may be copied."""
@@ -58,7 +58,8 @@ class PinnedPlanner(Planner):
         """The best snapshot, and the best of the `holders` to copy, each with the point that it resumes from."""
         if not self.costs.capabilities.snapshots:
             return
-        groups: tuple[Iterable[Snapshot | Slot], ...] = self.snapshots.relatives(self.job.content, NEIGHBOURS), holders
+        matches = self.snapshots.match(self.job.content, self.costs.capabilities.saved)
+        groups: tuple[Iterable[Snapshot | Slot], ...] = [match.snapshot for match in matches], holders
         for group in groups:
             if found := [(self._start_from(one.content, self.costs.capabilities.saved), one) for one in group]:
                 yield max(found, key=lambda pair: pair[0].length)

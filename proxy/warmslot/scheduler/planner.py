@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from warmslot.cache.snapshot import Snapshot
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.plugin import SlotOption
 from warmslot.prefix.prefix import START, Point, Prefix, shiftable_length
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot, Snapshot
+from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot
 
 NEIGHBOURS = 3
 FEW_TOKENS = 8

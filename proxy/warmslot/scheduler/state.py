@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from warmslot.cache.snapshot import Snapshot
 from warmslot.plugin import SlotOption
 from warmslot.prefix.prefix import Point, Prefix, Selector
 
@@ -117,12 +118,6 @@ class Slot:
 
     scope: str | None = None
     """Whose tokens the slot may hold, whether or not `content` is known. None when it is surely empty."""
-
-
-@dataclass(slots=True, eq=False)
-class Snapshot:
-    content: Prefix
-    name: str = ""
 
 
 @dataclass(slots=True, kw_only=True)

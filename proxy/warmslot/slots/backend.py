@@ -212,7 +212,7 @@ class LocalBackend(Backend):
         emptying = self._empty(slot, job)
         if content:
             self.forget(content.has_history_of)
-            await self._store.delete(content.has_history_of)
+            await self._store.forget(content.has_history_of)
         # The server goes on if the caller leaves, and until it is done the slot is not free.
         if error := await asyncio.shield(emptying):
             raise error

@@ -6,11 +6,9 @@ import functools
 import time
 from collections.abc import Sequence
 
-from warmslot.cache import store
-from warmslot.cache.retention import Tier
+from warmslot.cache.catalog import Catalog
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import JSON
-from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
@@ -46,12 +44,12 @@ class PinnedBackend(LocalBackend):
         await super().save_all()
         for replica in self.slots.scheduler.replicas:
             for slot in sorted(replica.slots, key=lambda slot: slot.last_used):
-                await self._save(slot, Tier.MEMORY)
+                await self._save(slot, is_quiet=False)
 
     def _scheduler(self, costs: CostModel) -> PinnedScheduler:
         # Snapshots of an earlier load may be in the store, though this load's self-test has failed.
         has_snapshots = self.launched.capabilities.snapshots
-        return PinnedScheduler(costs, self._store.index(self.launched.fingerprint) if has_snapshots else PrefixIndex())
+        return PinnedScheduler(costs, self._store.catalog(self.launched.fingerprint) if has_snapshots else Catalog())
 
     def _lease(self, ctx: RequestContext, job: Job, plan: Plan) -> SlotLease:
         return PinnedLease(self.slots, ctx, self.model, job, plan).reserving(self.snapshots)
@@ -62,20 +60,20 @@ class PinnedBackend(LocalBackend):
     async def _housekeep(self) -> None:
         """Write each conversation to disk once it has gone quiet, so that a crash loses only the last few minutes."""
         written: dict[tuple[int, int], Prefix | None] = {}
-        while self._store.limits[Tier.DISK]:
-            await asyncio.sleep(store.SWEEP_SECONDS)
+        while self._store.has_disk:
+            await asyncio.sleep(self._store.sweep_seconds)
             for slot in [slot for replica in self.slots.scheduler.replicas for slot in replica.slots]:
-                is_quiet = time.monotonic() - slot.last_used > store.QUIET_SECONDS
+                is_quiet = time.monotonic() - slot.last_used > self.snapshots.quiet_seconds
                 # A save stalls the server's running requests, so it waits for a lull, but not for ever.
-                is_overdue = time.monotonic() - slot.last_used > 2 * store.QUIET_SECONDS
+                is_overdue = time.monotonic() - slot.last_used > 2 * self.snapshots.quiet_seconds
                 is_new = written.get(place := (slot.replica.number, slot.id)) is not slot.content
                 if is_new and is_quiet and (is_overdue or not slot.replica.jobs):
                     written[place] = slot.content
-                    await self._save(slot, Tier.DISK)
+                    await self._save(slot, is_quiet=True)
 
-    async def _save(self, slot: Slot, tier: Tier) -> None:
+    async def _save(self, slot: Slot, *, is_quiet: bool) -> None:
         if slot.content and (job := self.slots.scheduler.borrow(slot)):
             with contextlib.ExitStack() as stack:
                 stack.callback(self.slots.release, slot, job, slot.content, slot.last_used)
-                snapshot = stack.enter_context(self.snapshots.reserve(slot.content, tier=tier))
-                await self.snapshots.save(self.slots.client_of(slot), slot.id, snapshot)
+                insertion = stack.enter_context(self.snapshots.insert(slot.content, is_quiet=is_quiet))
+                await self.snapshots.save(self.slots.client_of(slot), slot.id, insertion)

@@ -6,7 +6,8 @@ import math
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from warmslot.cache.retention import StoredSnapshot
+from warmslot.cache.snapshot import Snapshot
+from warmslot.cache.store import Insertion
 from warmslot.errors import RequestError
 from warmslot.llamacpp.capabilities import Feature, Resume
 from warmslot.llamacpp.client import Listener
@@ -18,7 +19,7 @@ from warmslot.scheduler.state import Slot
 from warmslot.slots.cuts import Cutter
 from warmslot.slots.lease import Evicted, Eviction, SlotLease
 from warmslot.slots.prefill import Prefiller, Slice
-from warmslot.slots.snapshot_manager import SnapshotManager, is_left_behind
+from warmslot.slots.snapshot_manager import SnapshotManager
 from warmslot.slots.steps import Pace
 
 
@@ -26,16 +27,17 @@ class PinnedLease(SlotLease):
     def reserving(self, snapshots: SnapshotManager) -> "PinnedLease":
         """Pin the snapshot that the plan reads, and reserve those that it writes."""
         self._snapshots, plan, source = snapshots, self.plan, self.plan.source
-        self._source = source if isinstance(source, StoredSnapshot) else None
+        self._source = source if isinstance(source, Snapshot) else None
         self._copy, self._earlier = None, Progress(0, 0, 0)
         """What the calls before the request itself have done: `total` is 0 until there is one."""
         if isinstance(source, Slot):
-            self._source = self._reserve(source.content)
+            self._copied = self._reserve(source.content)
+            self._source = self._copied.snapshot
             self._copy = source, self._borrow(source, source.content), self._slots.client_of(source)
         self._pin = self._resources.enter_context(contextlib.ExitStack())
         if self._source:
             self._pin.enter_context(
-                snapshots.store.pin(self._source, is_leaving=is_left_behind(self._source, self.job.content))
+                snapshots.store.lock(self._source, is_leaving=self._source.is_left_behind_by(self.job.content))
             )
         self._displaced = self._reserve(plan.displaced if plan.save else None)
         self._evict = self._eviction_of(plan.cleared)
@@ -46,7 +48,7 @@ class PinnedLease(SlotLease):
     async def prepare(self) -> None:
         if self._copy:
             holder, job, client = self._copy
-            await self._snapshots.save(client, holder.id, self._source)
+            await self._snapshots.save(client, holder.id, self._copied)
             self._slots.release(holder, job, holder.content, holder.last_used)
         async with self._slots.evicting[self.slot.replica.number]:
             await self._finish_idle_work()
@@ -152,9 +154,9 @@ class PinnedLease(SlotLease):
             # Within the system prompt and tools, or where strangers part, it belongs to no one conversation.
             is_own = self.plan.is_own_branch and self.job.sent > max(self.job.preamble, default=0)
             content = self.held if is_own else replace(self.held, conversation_key="")
-            snapshot = self._resources.enter_context(self._snapshots.reserve(content, is_branch=True))
-            await self._snapshots.save(self.client, self.slot.id, snapshot)
-            self._slots.events["resume_point"] += bool(snapshot)
+            insertion = self._resources.enter_context(self._snapshots.insert(content, is_branch=True))
+            await self._snapshots.save(self.client, self.slot.id, insertion)
+            self._slots.events["resume_point"] += insertion.is_new
 
     def _with_earlier(self, progress: Progress) -> Progress:
         if not (earlier := self._earlier).total:
@@ -179,14 +181,14 @@ class PinnedLease(SlotLease):
         self._slots.events["shared_prefill"] += 1
         self.generating(0)
 
-    def _reserve(self, content: Prefix | None) -> StoredSnapshot | None:
-        return self._resources.enter_context(self._snapshots.reserve(content))
+    def _reserve(self, content: Prefix | None) -> Insertion:
+        return self._resources.enter_context(self._snapshots.insert(content))
 
     def _eviction_of(self, cleared: Evicted) -> Eviction:
         async def evict() -> None:
-            for slot, job, snapshot in borrowed:
+            for slot, job, insertion in borrowed:
                 with contextlib.suppress(RequestError):
-                    await self._snapshots.save(self.client, slot.id, snapshot)
+                    await self._snapshots.save(self.client, slot.id, insertion)
                     await self._snapshots.erase(self.client, slot.id)
                     slot.scope = None
                 self._slots.release(slot, job, None, -math.inf)
@@ -198,10 +200,11 @@ class PinnedLease(SlotLease):
 
     async def _finish_idle_work(self) -> None:
         """A snapshot that resumes only from its end is of use only if it is a prefix of the next turn."""
-        if self._displaced and self._unfinished_work and self._slots.costs.capabilities.saved is Resume.END:
+        displaced = self._displaced.snapshot if self._displaced.is_new else None
+        if displaced and self._unfinished_work and self._slots.costs.capabilities.saved is Resume.END:
             with contextlib.suppress(RequestError):
-                self.held = await self._unfinished_work.finish(self.client, self._displaced.content) or self.held
-                self._displaced.content = replace(self.held or self._displaced.content, checkpoints=())
+                self.held = await self._unfinished_work.finish(self.client, displaced.content) or self.held
+                displaced.content = replace(self.held or displaced.content, checkpoints=())
 
     def _note_reuse(self, cached: int, *, is_right: bool) -> None:
         if not (self._source and self.restored):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from warmslot.cache.retention import StoredSnapshot
+from warmslot.cache.snapshot import Snapshot
 from warmslot.errors import RequestError
 from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import RequestContext
@@ -78,9 +78,9 @@ class SharedPrompt:
             with contextlib.ExitStack() as pins:
                 kept = [snapshot for cut in cuts if (snapshot := self._snapshot(content, cut))]
                 for snapshot in kept:
-                    pins.enter_context(self.snapshots.store.pin(snapshot))
+                    pins.enter_context(self.snapshots.store.lock(snapshot))
                 log.info("%s: a shared prompt of %d tokens is ready.", self.model.name, kept[-1].content.tokens)
-                while all(snapshot in self.snapshots.store.snapshots for snapshot in kept):
+                while all(snapshot in self.snapshots.store for snapshot in kept):
                     await self._wait(CHECK_SECONDS)
 
     def _cuts(self, turn: Turn, content: Prefix) -> list[int]:
@@ -92,10 +92,12 @@ class SharedPrompt:
             return [end]
         return [system, end] if content.tokens_in(end) - content.tokens_in(system) >= BRANCH_TOKENS else [system]
 
-    def _snapshot(self, content: Prefix, cut: int) -> StoredSnapshot | None:
-        for one in self.snapshots.index.relatives(content, 1):
+    def _snapshot(self, content: Prefix, cut: int) -> Snapshot | None:
+        for one, _, _ in self.snapshots.store.match(
+            self.snapshots.fingerprint, content, self.slots.costs.capabilities.saved
+        ):
             is_at_cut = cut - SLACK_BYTES <= len(one.content.text) <= cut and content.text.startswith(one.content.text)
-            if is_at_cut and isinstance(one, StoredSnapshot) and one.is_branch:
+            if is_at_cut and one.is_branch:
                 return one
         return None
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from warmslot.cache.retention import StoredSnapshot, Tier
-from warmslot.cache.store import SnapshotStore
+from warmslot.cache.snapshot import Snapshot, Tier
+from warmslot.cache.store import Insertion, SnapshotStore
 from warmslot.errors import RequestError
 from warmslot.llamacpp.capabilities import Feature, Resume
 from warmslot.llamacpp.client import Client
@@ -15,10 +15,8 @@ from warmslot.llamacpp.errors import ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.observability.misses.turns import Fate
 from warmslot.observability.units import size
-from warmslot.prefix.index import PrefixIndex
-from warmslot.prefix.prefix import SHARED_SCOPE, Prefix
+from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.state import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -39,28 +37,20 @@ class SnapshotManager:
     """Told how each attempt ended."""
 
     @property
-    def index(self) -> PrefixIndex[Snapshot]:
-        return self.store.index(self.fingerprint)
+    def quiet_seconds(self) -> float:
+        """How long a conversation is silent before it is written to disk."""
+        return self.store.quiet_seconds
 
     @contextlib.contextmanager
-    def reserve(
-        self, content: Prefix | None, *, is_branch: bool = False, tier: Tier = Tier.MEMORY
-    ) -> Iterator[StoredSnapshot | None]:
-        """For a `save` within the block. None if no snapshot is needed, none fits, or the model has none."""
+    def insert(self, content: Prefix | None, *, is_branch: bool = False, is_quiet: bool = False) -> Iterator[Insertion]:
+        """Reserve room for a `save` within the block. A conversation that `is_quiet` goes on to disk at once."""
         costs = self.costs
-        if not costs.capabilities.snapshots:
-            yield None
-            return
-        covering = content and self.index.covering(content, exactly=is_branch or not costs.capabilities.rewinds)
-        if isinstance(covering, StoredSnapshot):
-            covering.is_stale = False
-            covering.is_branch |= is_branch and covering.content.scope == SHARED_SCOPE
-        if not content or not content.text or covering or self.has_changed():
-            yield None
+        if not (costs.capabilities.snapshots and content and content.text) or self.has_changed():
+            yield Insertion()
             return
         if costs.capabilities.saved is not Resume.CHECKPOINTS:
             content = replace(content, checkpoints=())
-        snapshot = StoredSnapshot(
+        snapshot = Snapshot(
             content,
             model=self.checks.model,
             fingerprint=self.fingerprint,
@@ -68,17 +58,18 @@ class SnapshotManager:
             seconds=content.tokens * costs.prefill.value,
             used=time.monotonic(),
             is_branch=is_branch,
-            tier=tier,
+            tier=Tier.DISK if is_quiet else Tier.MEMORY,
         )
-        with self.store.reserve(snapshot) as reserved:
-            if not reserved:
+        with self.store.insert(snapshot, exactly=is_branch or not costs.capabilities.rewinds) as insertion:
+            if not insertion.snapshot:
                 cause = f"it needs {size(snapshot.size)}. Raise `cache.memory` or `cache.disk`, or free some space"
                 self._not_saved(content, "save_no_room", cause)
-            yield reserved
+            yield insertion
 
-    async def save(self, client: Client, slot: int, snapshot: StoredSnapshot | None) -> None:
+    async def save(self, client: Client, slot: int, insertion: Insertion) -> None:
         """A failed save costs a cache miss later, and nothing now."""
-        if not snapshot:
+        snapshot = insertion.snapshot
+        if not (snapshot and insertion.is_new):
             return
         await self.store.files.settled()
         try:
@@ -102,7 +93,7 @@ class SnapshotManager:
                 )
         self.store.abort(snapshot)
 
-    async def restore(self, client: Client, slot: int, snapshot: StoredSnapshot, wanted: Prefix) -> bool:
+    async def restore(self, client: Client, slot: int, snapshot: Snapshot, wanted: Prefix) -> bool:
         """Load a pinned snapshot. After False, the slot's content is unknown."""
         started = time.perf_counter()
         if self.has_changed() or not (is_unchanged := await self.store.check(snapshot)):
@@ -132,7 +123,7 @@ class SnapshotManager:
         # The check's time may include a wait for the save, which is no part of the rate.
         self.costs.restore.observe(restoring + min(checking, restoring), snapshot.size)
         snapshot.returns += 1
-        snapshot.is_stale = is_left_behind(snapshot, wanted)
+        snapshot.is_stale = snapshot.is_left_behind_by(wanted)
         return True
 
     async def erase(self, client: Client, slot: int) -> None:
@@ -161,8 +152,3 @@ class SnapshotManager:
 
     def _file(self, snapshot: Snapshot) -> dict[str, str]:
         return {"filename": self.store.files.path(snapshot).name}
-
-
-def is_left_behind(snapshot: StoredSnapshot, wanted: Prefix) -> bool:
-    """Whether its own conversation goes on from it, so that the slot will hold all that it does."""
-    return not snapshot.is_branch and wanted.continues(snapshot.content)

@@ -13,7 +13,8 @@ from tests.support.in_process import eventually
 from warmslot.cache import files
 from warmslot.cache import store as module
 from warmslot.cache.disk import DiskTier
-from warmslot.cache.retention import StoredSnapshot, Tier, eviction_order
+from warmslot.cache.retention import eviction_order
+from warmslot.cache.snapshot import Snapshot, Tier
 from warmslot.cache.store import SnapshotStore
 from warmslot.prefix.prefix import Point, Prefix
 
@@ -35,15 +36,13 @@ async def open_store(tmp_path):
 
 
 async def is_intact(store, snapshot):
-    with store.pin(snapshot):
+    with store.lock(snapshot):
         return await store.check(snapshot)
 
 
 def described(text, size=100, seconds=1, content=None, **fields):
     content = Prefix("", text.encode(), len(text), **content or {})
-    return StoredSnapshot(
-        content, model="m", fingerprint="f", size=size, seconds=seconds, used=time.monotonic(), **fields
-    )
+    return Snapshot(content, model="m", fingerprint="f", size=size, seconds=seconds, used=time.monotonic(), **fields)
 
 
 async def save(store, text, size=100, *, reported=None, **fields):
@@ -78,7 +77,7 @@ async def test_what_saves_fewest_seconds_for_its_bytes_is_evicted_first(open_sto
 
 async def test_a_pinned_snapshot_is_not_evicted(open_store):
     store = await open_store(memory=100, disk=0)
-    with store.pin(await save(store, "a")):
+    with store.lock(await save(store, "a")):
         assert await save(store, "b") is None
     assert await save(store, "b")
 
@@ -88,7 +87,7 @@ async def test_two_conversations_that_swap_need_the_memory_of_one_and_no_disk(op
     store = await open_store(memory=170, disk=disk)
     saved = await save(store, "a")
     for text in ("b", "aa", "bb", "aaa"):
-        with store.pin(saved, is_leaving=True):
+        with store.lock(saved, is_leaving=True):
             restored, saved = saved, await save(store, text)
             restored.is_stale = True
         assert held(store) == [text]
@@ -201,7 +200,7 @@ async def test_files_are_removed_and_described_off_the_event_loop(open_store, mo
 def test_the_scope_that_holds_most_loses_its_snapshots_first():
     def owned(scope, seconds):
         content = Prefix(scope, b"text", 1)
-        return StoredSnapshot(content, model="m", fingerprint="f", size=100, seconds=seconds, used=0)
+        return Snapshot(content, model="m", fingerprint="f", size=100, seconds=seconds, used=0)
 
     ann, bobs = owned("ann", 1), [owned("bob", seconds) for seconds in (7, 5, 6)]
     assert list(eviction_order([ann, *bobs], now=0))[:2] == [bobs[1], bobs[2]]

@@ -7,7 +7,7 @@ import yaml
 from tests.support.in_process import eventually
 from tests.support.talk import prose
 from tests.support.templates import assistant, system, user
-from warmslot.cache.retention import Tier
+from warmslot.cache.snapshot import Tier
 from warmslot.observability.misses import turns
 from warmslot.plugin import Plugin, hook
 

@@ -1,13 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warmslot.cache.catalog import Catalog
+from warmslot.cache.snapshot import Snapshot
 from warmslot.llamacpp.capabilities import Capabilities, Feature
-from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.media import MAX_COSTS, TAG, WEIGHT, MediaCosts, Tokens, tag
 from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.state import Job, Phase, Snapshot
+from warmslot.scheduler.state import Job, Phase
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
 SIZES = st.sampled_from([(64, 64), (640, 480), (480, 640), (8192, 1)])
@@ -64,7 +65,7 @@ class Bench:
     """Encoding takes ten seconds."""
 
     def __init__(self, replicas=1, snapshots=False):
-        self.saved = PrefixIndex()
+        self.saved = Catalog()
         costs = CostModel(Capabilities(lost={} if snapshots else {Feature.SNAPSHOTS: ""}, token_bytes=10**7))
         self.scheduler = PinnedScheduler(costs, self.saved)
         self.scheduler.costs.encode.observe(10, 1)
@@ -97,7 +98,7 @@ def test_where_warmslot_places_a_question_goes_to_its_images_slot_or_snapshot():
     again = bench.run(content(1, "!"))
     assert (again.slot, again.images) == (first.slot, 0)
     # Restoring this takes longer than its tokens would, but not longer than its image.
-    bench.saved.put(snapshot := Snapshot(content(3)), snapshot.content)
+    bench.saved.put(snapshot := Snapshot(content(3)))
     assert bench.run(content(3, "!")).source is snapshot
 
 

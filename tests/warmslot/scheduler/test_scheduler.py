@@ -3,12 +3,13 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warmslot.cache.catalog import Catalog
+from warmslot.cache.snapshot import Snapshot
 from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
-from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.state import Job, Phase, Slot, Snapshot
+from warmslot.scheduler.state import Job, Phase, Slot
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
 SYSTEM = "s" * 1000
@@ -23,7 +24,7 @@ class Bench:
 
     def __init__(self, slots=2, replicas=1, pool=None, token_bytes=1000, snapshots=True, rewinds=True):
         lost = {} if snapshots else {Feature.SNAPSHOTS: ""}
-        self.snapshots = PrefixIndex()
+        self.snapshots = Catalog()
         costs = CostModel(
             Capabilities(token_bytes=token_bytes, lost=lost, saved=Resume.ANYWHERE if rewinds else Resume.END)
         )
@@ -57,7 +58,7 @@ class Bench:
         return self.end(self.start(text, **fields))
 
     def save(self, text):
-        self.snapshots.put(snapshot := Snapshot(content(text)), snapshot.content)
+        self.snapshots.put(snapshot := Snapshot(content(text)))
         return snapshot
 
 

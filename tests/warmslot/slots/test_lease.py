@@ -24,11 +24,11 @@ def held_save(monkeypatch):
     """Saves wait for `go`, once `reached` is set."""
     reached, go, save = asyncio.Event(), asyncio.Event(), SnapshotManager.save
 
-    async def held(self, client, slot, snapshot):
-        if snapshot and not reached.is_set():
+    async def held(self, client, slot, insertion):
+        if insertion.is_new and not reached.is_set():
             reached.set()
             await go.wait()
-        await save(self, client, slot, snapshot)
+        await save(self, client, slot, insertion)
 
     monkeypatch.setattr(SnapshotManager, "save", held)
     return reached, go

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from warmslot.cache.retention import Tier
+from warmslot.cache.snapshot import Tier
 from warmslot.cache.store import SnapshotStore
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.observability.misses.changes import Cause

@@ -1,0 +1,61 @@
+"""Finding the snapshots that a prompt can start from. No I/O."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from warmslot.cache.snapshot import Snapshot
+from warmslot.llamacpp.capabilities import Resume
+from warmslot.prefix.index import PrefixIndex
+from warmslot.prefix.prefix import Point, Prefix
+
+NEIGHBOURS = 3
+RELATIVES = 8
+
+
+class Match(NamedTuple):
+    snapshot: Snapshot
+
+    start: Point
+    """Where the prompt would resume."""
+
+    fetch_seconds: float
+    """What it takes to have a file that a server can restore. The restore itself comes on top."""
+
+
+class Catalog:
+    """The snapshots of one fingerprint, by their text. It is all that the scheduler sees of the store."""
+
+    def __init__(self, fetch_seconds: Callable[[Snapshot], float] = lambda snapshot: 0.0) -> None:
+        self._fetch_seconds = fetch_seconds
+        self._index = PrefixIndex[Snapshot]()
+
+    def __reversed__(self) -> Iterator[Snapshot]:
+        """The newest first."""
+        return reversed(self._index)
+
+    def put(self, snapshot: Snapshot) -> None:
+        """Call it again when the snapshot's text has changed."""
+        self._index.put(snapshot, snapshot.content)
+
+    def remove(self, snapshot: Snapshot) -> None:
+        self._index.put(snapshot, None)
+
+    def match(self, wanted: Prefix, resume: Resume) -> list[Match]:
+        """The snapshots that start most like `wanted`, the one that saves most first."""
+        matches = [
+            Match(snapshot, snapshot.content.reusable_for(wanted, resume), self._fetch_seconds(snapshot))
+            for snapshot in self._index.relatives(wanted, NEIGHBOURS)
+        ]
+        return sorted(matches, key=lambda match: (-match.start.length, match.fetch_seconds))
+
+    def nearest(self, wanted: Prefix, count: int) -> list[tuple[int, Prefix]]:
+        """The texts that share most with `wanted`, each with that many bytes, whether or not they resume there."""
+        return [(shared, snapshot.content) for shared, snapshot in self._index.nearest(wanted, count)]
+
+    def covering(self, content: Prefix, *, exactly: bool) -> Snapshot | None:
+        """A snapshot whose text is `content`'s, or, unless `exactly`, starts with it."""
+        return self._index.covering(content, exactly=exactly)
+
+    def superseded_by(self, later: Snapshot) -> list[Snapshot]:
+        relatives = self._index.relatives(later.content, RELATIVES)
+        return [older for older in relatives if older is not later and older.is_superseded_by(later)]
