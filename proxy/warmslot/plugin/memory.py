@@ -15,6 +15,8 @@ from warmslot.plugin.storage import Storage
 MAX_RIVALS = 4
 LONG_REPLY_CHARS = 160
 """A shorter reply may be a greeting that many people get."""
+QUICK_MESSAGES = 256
+QUICK_CHARS = 256 * 1024
 
 # llama-server draws 32 characters. The ids that some models write themselves are short, or hold the tool's name.
 _RANDOM_ID = re.compile(r"(?:[a-z]+_)?[A-Za-z0-9]{20,}")
@@ -30,7 +32,7 @@ class RememberedTurn:
     """What was passed to `remember`."""
 
     is_proved: bool = False
-    """Whether the turn is this conversation's beyond doubt. Only `recall_for` can tell.
+    """Whether the turn is this conversation's beyond doubt.
 
     If not, it may be a stranger's who opened alike: put none of its text in a prompt that does not hold it already.
     """
@@ -46,8 +48,8 @@ class Thread:
     _scope: str
     _key: str
     _parent: str | None
-    _setting: str | None = None
-    _thoughts: str = ""
+    _setting: str
+    _thoughts: str
 
 
 class ConversationMemory:
@@ -62,16 +64,18 @@ class ConversationMemory:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
-    def recall(self, scope: str, messages: Sequence[Message]) -> Thread:
-        return self._find(scope, _Keys.of(messages))
-
     async def recall_for(self, request: Request, messages: Sequence[Message] | None = None) -> Thread:
-        """As `recall`, but it marks the turns that are proved, and hashes the history off the event loop.
+        """What is remembered of the request's history, or of `messages` in its place.
 
         Turns are proved from the first reply that no other conversation could hold: a long one, or one with the
         server's random call ids. The tools, the template's variables and `user` must be the same as well.
         """
-        keys = await asyncio.to_thread(_Keys.of, request.messages if messages is None else messages, request.body)
+        if messages is None:
+            messages = request.messages
+        if _is_quick_to_hash(messages):
+            keys = _Keys.of(messages, request.body)
+        else:
+            keys = await asyncio.to_thread(_Keys.of, messages, request.body)
         return self._find(request.scope, keys)
 
     def _find(self, scope: str, keys: "_Keys") -> Thread:
@@ -84,17 +88,19 @@ class ConversationMemory:
             for entry in rivals:
                 earlier = lines.get(entry["parent"])
                 is_unique = (earlier is not None and earlier.is_proved) or reply.proves(entry)
-                is_proved = is_unique and keys.setting is not None and entry.get("setting") == keys.setting
+                is_proved = is_unique and entry.get("setting") == keys.setting
                 lines[entry["id"]] = _Line(reply.index, entry, is_proved, earlier)
             if len(rivals) == 1 and (not rivals[0].get("crowded") or reply.has_ids_of(rivals[0])):
                 chosen = lines[rivals[0]["id"]]
-        turns, parent = (chosen.turns(), chosen.entry["id"]) if chosen else ([], None)
+        turns = chosen.turns() if chosen else []
+        parent = chosen.entry["id"] if chosen else None
         return Thread(turns, scope, keys.whole, parent, keys.setting, keys.thoughts)
 
     @staticmethod
     def reply_of(turn: Turn) -> Message:
         """The turn's reply as a client will send it back: with the assistant prefill that it continues."""
-        message, last = turn.reply.message, turn.request.messages[-1]
+        message = turn.reply.message
+        last = turn.request.messages[-1]
         if last["role"] == "assistant":
             raw = _solid(turn.reply.raw or "")
             for name, given in (("content", text_of(last)), ("reasoning_content", reasoning_of(last))):
@@ -112,14 +118,16 @@ class ConversationMemory:
         """
         key = digest([thread._key, meaning(reply, {})])
         entry: JSON = {"parent": thread._parent, "setting": thread._setting, "thoughts": thread._thoughts}
-        reasoning, ids = reasoning_of(reply).strip(), _call_ids(reply)
+        reasoning = reasoning_of(reply).strip()
+        ids = _call_ids(reply)
         # Equal replies share an entry, unless each needs its own ids as the proof for its reasoning.
         identity = digest([key, entry, private, reasoning and [reasoning, ids]])
         entry |= {"id": identity, "reasoning": digest(reasoning), "calls": ids, "data": data}
         rivals = [rival for rival in self._storage.get(thread._scope, key) or () if rival["id"] != identity]
         if len(rivals) >= MAX_RIVALS:
             # Some rival is about to be forgotten, so no survivor may ever pass for the only one.
-            rivals, entry = [{**rival, "crowded": True} for rival in rivals[1:]], {**entry, "crowded": True}
+            rivals = [rival | {"crowded": True} for rival in rivals[1:]]
+            entry["crowded"] = True
         self._storage.put(thread._scope, key, [*rivals, entry])
 
 
@@ -135,7 +143,7 @@ class _SentReply:
     thoughts: str
     """Digests of its own reasoning, if it has any, and of all that the history holds before it."""
 
-    def possible(self, entries: Sequence[JSON], setting: str | None) -> list[JSON]:
+    def possible(self, entries: Sequence[JSON], setting: str) -> list[JSON]:
         """The entries that it may be. Ids and the setting tell rivals apart, unless the client has changed them."""
         entries = [entry for entry in entries if self.reasoning in (None, entry["reasoning"])]
         entries = [entry for entry in entries if self.ids and entry["calls"] == self.ids] or entries
@@ -152,15 +160,17 @@ class _SentReply:
 
 @dataclass(frozen=True, slots=True)
 class _Keys:
+    """A chain of digests over what each message means. They are stored, so they must never change."""
+
     whole: str
     thoughts: str
     replies: dict[str, _SentReply]
 
-    setting: str | None
+    setting: str
     """A digest of what the model read beside the messages, and of whom the client says that it asks for."""
 
     @classmethod
-    def of(cls, messages: Sequence[Message], body: JSON | None = None) -> "_Keys":
+    def of(cls, messages: Sequence[Message], body: JSON) -> "_Keys":
         key = thoughts = ""
         replies: dict[str, _SentReply] = {}
         call_numbers: dict[str, int] = {}
@@ -168,10 +178,12 @@ class _Keys:
             key = digest([key, meaning(message, call_numbers)])
             # A last assistant message is a prefill, to be continued just as it was sent.
             if message["role"] == "assistant" and index < len(messages) - 1:
-                reasoning = digest(sent) if (sent := reasoning_of(message).strip()) else None
+                sent = reasoning_of(message).strip()
+                reasoning = digest(sent) if sent else None
                 replies[key] = _SentReply(index, _call_ids(message), _is_long(message), reasoning, thoughts)
-                thoughts = digest([thoughts, reasoning]) if reasoning else thoughts
-        return cls(key, thoughts, replies, None if body is None else _setting(body))
+                if reasoning:
+                    thoughts = digest([thoughts, reasoning])
+        return cls(key, thoughts, replies, _setting(body))
 
 
 @dataclass(slots=True)
@@ -190,6 +202,14 @@ class _Line:
             turns.append(RememberedTurn(line.index, line.entry["data"], line.is_proved))
             line = line.earlier
         return turns[::-1]
+
+
+def _is_quick_to_hash(messages: Sequence[Message]) -> bool:
+    """A short chat of plain text is hashed in about the time that it takes to hand it to a thread."""
+    if len(messages) > QUICK_MESSAGES:
+        return False
+    is_plain = all(isinstance(one.get("content"), str) and not one.get("tool_calls") for one in messages)
+    return is_plain and sum(len(one["content"]) for one in messages) <= QUICK_CHARS
 
 
 def _setting(body: JSON) -> str:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -22,12 +23,16 @@ def memory():
     return ConversationMemory(storage(Plugin))
 
 
+def recall(memory, history):
+    return asyncio.run(memory.recall_for(Request(body={"messages": history})))
+
+
 def remember(memory, history, reply, data, private=None):
-    memory.remember(memory.recall("", history), reply, data, private=private)
+    memory.remember(recall(memory, history), reply, data, private=private)
 
 
 def recalled(memory, history):
-    return [turn.data for turn in memory.recall("", history).turns]
+    return [turn.data for turn in recall(memory, history).turns]
 
 
 def calling(arguments):
