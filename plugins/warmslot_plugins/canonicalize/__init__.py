@@ -1,8 +1,8 @@
 """Makes each prompt extend the text that its slot already holds.
 
 `forms` undoes what clients do to a history, and `splice` what templates do to it. What a template rewrites
-on purpose is followed, and prefilled between turns. `roles` repairs histories that a template refuses, and
-`omissions` and `tool_texts` show the model what a template leaves out.
+on purpose is followed, and prefilled between turns. `repairs` lists what can be done for a history that a template
+refuses. `omissions` and `tool_texts` change only the copy that is sent, to show the model what a template leaves out.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ from warmslot.plugin import (
     text_of,
 )
 from warmslot_plugins.canonicalize import forms, last_resorts, omissions, roles
-from warmslot_plugins.canonicalize.probe import PLACEHOLDER, TemplateProbe
+from warmslot_plugins.canonicalize.probe import PLACEHOLDER, TemplateProbe, said
 from warmslot_plugins.canonicalize.splice import Gap, RawReply, keeps_messages, splice, squash
 from warmslot_plugins.canonicalize.tool_texts import ToolTexts
 
@@ -137,7 +137,8 @@ class Canonicalize(Plugin):
 
     @hook
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> Prompt | None:
-        if not (progress := request.state.get(self)):
+        progress: _Progress | None = request.state.get(self)
+        if not progress:
             return None
         keep = progress.keeps_reasoning
         joined = await self._join(request, prompt, model)
@@ -154,7 +155,8 @@ class Canonicalize(Plugin):
 
     @hook
     async def turn_ended(self, turn: Turn) -> None:
-        request, reply = turn.request, turn.reply
+        request = turn.request
+        reply = turn.reply
         progress: _Progress | None = request.state.get(self)
         if not progress:
             return
@@ -198,14 +200,9 @@ class Canonicalize(Plugin):
             message["content"] = message["content"].strip()
             if any(map(reasoning_of, request.messages)):
                 await self._give_reasoning(message, data, progress)
-        results = [
-            {"role": "tool", "tool_call_id": call["id"], "content": PLACEHOLDER} for call in turn.reply.tool_calls
-        ]
-        messages = [
-            *_without_prefill(request.messages),
-            message,
-            *(results or [{"role": "user", "content": PLACEHOLDER}]),
-        ]
+        results = [said("tool", PLACEHOLDER) | {"tool_call_id": call["id"]} for call in turn.reply.tool_calls]
+        following = results or [said("user", PLACEHOLDER)]
+        messages = [*_without_prefill(request.messages), message, *following]
         body = {key: value for key, value in request.body.items() if key not in _PREFILL_FIELDS}
         foreseen = replace(request, body=body | {"messages": messages}, notes={})
         if self.settings.repair_roles:
@@ -217,7 +214,8 @@ class Canonicalize(Plugin):
 
     @hook
     async def suggest_remedy(self, change: Change, model: Model) -> Remedy | None:
-        if change.cause != "template" or not (progress := change.later.state.get(self)):
+        progress: _Progress | None = change.later.state.get(self)
+        if change.cause != "template" or not progress:
             return None
         lost = change.held[common_length(change.held, change.prompt.text) :]
         spoken = "".join(data.get("spoken", "") for data in progress.replies.values() if data["reasoning"])
@@ -236,7 +234,8 @@ class Canonicalize(Plugin):
         if not model.exact_prompts:
             return prompt
         last = progress.replies[id(progress.recognised[-1])] if progress.recognised else {}
-        if "held" in last and (end := Gap(*last["held"]).end_in(prompt.history, 0)) is not None:
+        end = Gap(*last["held"]).end_in(prompt.history, 0) if "held" in last else None
+        if end is not None:
             progress.tail = prompt.history[end:]  # The template has kept all that the slot holds.
             return prompt
         messages = _without_prefill(request.messages)

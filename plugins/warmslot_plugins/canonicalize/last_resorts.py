@@ -5,17 +5,19 @@ that is refused again next turn is repaired alike.
 """
 
 import copy
+import functools
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from warmslot.plugin import Message, Model, Request, RequestError, text_of
-from warmslot_plugins.canonicalize import call_ids, repairs
+from warmslot_plugins.canonicalize import repairs
 from warmslot_plugins.canonicalize.probe import said
-from warmslot_plugins.canonicalize.repairs import Site
-from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of, paired, steps
+from warmslot_plugins.canonicalize.repairs import Site, call_ids_shortened, everywhere, reasoning_dropped, results_named
+from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of, steps
 
+_AS_TEXT = (repairs.sent_as_user, repairs.empty_message_filled, repairs.calls_as_text, repairs.results_as_text)
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 
@@ -23,62 +25,38 @@ async def repair(request: Request, model: Model) -> bool:
     """Returns whether the history was at fault, and has been repaired."""
     if not await _shows(model, request, [said("user", "Qz0")]):
         return False
-    for resorts in _ATTEMPTS:
+    for resort in _RESORTS:
         trial = replace(request, body={"messages": copy.deepcopy(request.messages)}, notes={})
-        for resort in resorts:
-            resort(trial)
+        resort(trial)
         if trial.messages != request.messages and await _shows(model, request, trial.messages):
-            for resort in resorts:
-                resort(request)
+            resort(request)
             return True
     return False
 
 
-def _drop_reasoning(request: Request) -> None:
-    for index, message in enumerate(request.messages):
-        if (plain := repairs.without_reasoning(message)) != message:
-            message.clear()
-            message |= plain
-            request.report_repair("reasoning_dropped", f"messages[{index}]")
+def _flatten(kept_roles: Sequence[str], request: Request) -> None:
+    """To plain turns in alternation, after a first message in one of the `kept_roles`."""
+    messages = request.messages
+    first = messages[:1] if messages[0]["role"] in kept_roles else []
+    rest = messages[len(first) :]
+    plain: list[Message] = []
+    for index, step in steps(rest):
+        site = Site([], step, has_user=True, ends=index + 1 == len(rest))
+        plain += map(repairs.with_name_as_text, repairs.applied(_AS_TEXT, site).step)
+    if not plain or plain[0]["role"] != "user":
+        plain.insert(0, said("user", repairs.OPENER))
+    turns = itertools.groupby(plain, lambda message: message["role"])
+    messages[:] = [*first, *({"role": role, "content": repairs.joined(list(run), "\n\n")} for role, run in turns)]
+    request.report_repair("history_as_text", "messages")
 
 
-def _name_results(request: Request) -> None:
-    for index, step in steps(request.messages):
-        for call, result in paired(step):
-            link = {"name": call["function"]["name"], "tool_call_id": call.get("id", "")}
-            if result and result | link != result:
-                result.update(link)
-                request.report_repair("results_named", f"messages[{index}]")
-
-
-def _flatten(*kept: str) -> Callable[[Request], None]:
-    """To plain turns in alternation, after a first message in one of the `kept` roles."""
-
-    def resort(request: Request) -> None:
-        messages = request.messages
-        first = messages[:1] if messages[0]["role"] in kept else []
-        as_text = (repairs.sent_as_user, repairs.calls_as_text, repairs.results_as_text, repairs.empty_message_filled)
-        plain = [
-            repairs.with_name_as_text(one)
-            for index, step in steps(messages[len(first) :])
-            for one in repairs.applied(as_text, Site([], step, True, len(first) + index + 1 == len(messages))).step
-        ]
-        if not plain or plain[0]["role"] != "user":
-            plain.insert(0, said("user", repairs.OPENER))
-        turns = itertools.groupby(plain, lambda message: message["role"])
-        messages[:] = [*first, *({"role": role, "content": repairs.joined(list(run), "\n\n")} for role, run in turns)]
-        request.report_repair("history_as_text", "messages")
-
-    return resort
-
-
-_ATTEMPTS: list[list[Callable[[Request], object]]] = [
-    [_name_results],
-    [call_ids.shorten],
-    [_drop_reasoning],
-    [call_ids.shorten, _name_results, _drop_reasoning],
-    [_flatten(*INSTRUCTING)],
-    [_flatten()],
+_RESORTS = [
+    functools.partial(everywhere, [results_named]),
+    functools.partial(everywhere, [call_ids_shortened]),
+    functools.partial(everywhere, [reasoning_dropped]),
+    functools.partial(everywhere, [call_ids_shortened, results_named, reasoning_dropped]),
+    functools.partial(_flatten, INSTRUCTING),
+    functools.partial(_flatten, ()),
 ]
 
 

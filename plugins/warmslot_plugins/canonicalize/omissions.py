@@ -16,7 +16,8 @@ from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of
 
 ASIDE_LABEL = "[Said with the call]"
 _MARK = "Qz9shown9zQ"
-_QUESTION, _ANSWER = said("user", "Qz0"), said("assistant", "Qz1")
+_QUESTION = said("user", "Qz0")
+_ANSWER = said("assistant", "Qz1")
 _PART_MARKS = [f"{_MARK}\n{number}" for number in range(3)]
 """A line break does not survive a template that prints the list of parts as JSON."""
 _PARTS = [{"type": "text", "text": mark} for mark in _PART_MARKS]
@@ -40,7 +41,8 @@ class Omissions:
         last_places = {message["role"]: index for index, message in enumerate(history) if not calls_of(message)}
         earlier: list[Message] = []
         for index, message in enumerate(history):
-            await self._join_parts(index)
+            if isinstance(message.get("content"), list):
+                await self._join_parts(index)
             if message.get("name") and message.get("content") and message["role"] != "tool":
                 await self._write_name(index)
             if not calls_of(message):
@@ -59,8 +61,8 @@ class Omissions:
 
     async def _join_parts(self, index: int) -> None:
         message = self._messages[index]
-        parts = message.get("content")
-        if not isinstance(parts, list) or any(part["type"] != "text" for part in parts):
+        parts = message["content"]
+        if any(part["type"] != "text" for part in parts):
             return
         sample = _around(message["role"], {"content": _PARTS[: len(parts)]})
         drops_parts = await self._probe.drops(_PART_MARKS[: len(parts)], sample, has_tools=self._has_tools)

@@ -1,21 +1,26 @@
-"""The known repairs for one step of a history. Each returns None where it has nothing to change."""
+"""The known repairs of a history, and the one order in which they are made: `REPAIRS`.
 
-import functools
-from collections.abc import Callable, Sequence
+Each takes one step of the history, and returns None where it has nothing to change. Its name is what the client is
+told. Two modules choose among them: `roles` by trying the template beforehand, and `last_resorts` after a refusal.
+"""
+
+import hashlib
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import orjson
 
-from warmslot.plugin import JSON, Message, reasoning_of, text_of
+from warmslot.plugin import JSON, Message, Request, reasoning_of, text_of
 from warmslot_plugins.canonicalize.probe import said
-from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of, is_whole, paired
+from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of, is_whole, paired, steps
 
 OPENER = "(The conversation begins.)"
 BRIDGE = "(Noted.)"
 NUDGE = "(Go on.)"
 NO_RESULT = "(This call did not run.)"
 NO_TEXT = "(Nothing was said.)"
+SHORT_ID_LENGTH = 9
 
 SYNONYMS = {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant", "bot": "assistant"}
 _LABELS = {"system": "[System message]", "developer": "[System message]", "tool": "[Tool result]"}
@@ -56,8 +61,9 @@ def sent_as_user(site: Site) -> Site | None:
 
 
 def reasoning_dropped(site: Site) -> Site | None:
-    first = site.step[0]
-    return site.with_first(without_reasoning(first)) if reasoning_of(first) else None
+    if not any(map(reasoning_of, site.step)):
+        return None
+    return replace(site, step=list(map(_without_reasoning, site.step)))
 
 
 def empty_message_filled(site: Site) -> Site | None:
@@ -74,7 +80,30 @@ def arguments_wrapped(site: Site) -> Site | None:
         return call if is_whole(function) else call | {"function": function | {"arguments": orjson.dumps(cut).decode()}}
 
     calls = calls_of(site.step[0])
-    return site.with_first(site.step[0] | {"tool_calls": ours}) if (ours := list(map(whole, calls))) != calls else None
+    wrapped = list(map(whole, calls))
+    return site.with_first(site.step[0] | {"tool_calls": wrapped}) if wrapped != calls else None
+
+
+def call_ids_shortened(site: Site) -> Site | None:
+    """The strictest templates take only ids of nine letters or digits, and the server makes longer ones."""
+    first = site.step[0]
+    if first["role"] == "tool":
+        return _with_fields(site, [(first, {"tool_call_id": _short(first.get("tool_call_id", ""))})])
+    calls = []
+    changes: list[tuple[Message | None, JSON]] = []
+    for number, (call, result) in enumerate(paired(site.step)):
+        short = _short(call.get("id") or f"{number} {call['function']}")
+        calls.append(call | {"id": short})
+        changes.append((result, {"tool_call_id": short}))
+    return _with_fields(site, [(first, {"tool_calls": calls}), *changes]) if calls else None
+
+
+def results_named(site: Site) -> Site | None:
+    links = [
+        (result, {"name": call["function"]["name"], "tool_call_id": call.get("id", "")})
+        for call, result in paired(site.step)
+    ]
+    return _with_fields(site, links)
 
 
 def result_added(site: Site) -> Site | None:
@@ -92,13 +121,17 @@ def calls_split(site: Site) -> Site | None:
         return None
     step: list[Message] = []
     for call, result in paired(site.step):
-        step += [(said("assistant", "") if step else site.step[0]) | {"tool_calls": [call]}, *filter(None, [result])]
+        asking = said("assistant", "") if step else site.step[0]
+        step.append(asking | {"tool_calls": [call]})
+        if result:
+            step.append(result)
     return replace(site, step=step)
 
 
 def calls_as_text(site: Site) -> Site | None:
     def spelled(message: Message) -> Message:
-        if not (calls := calls_of(message)):
+        calls = calls_of(message)
+        if not calls:
             return message
         text = with_name_as_text(message)
         lines = (f"[Tool call] {one['function']['name']} {one['function']['arguments']}" for one in calls)
@@ -148,8 +181,9 @@ def empty_prefill_dropped(site: Site) -> Site | None:
     return replace(site, step=site.step[:-1]) if site.ends and is_empty and not is_all else None
 
 
-# In the order in which they combine. The cost says how far each takes a history from what the client meant.
-COSTS: dict[Repair, int] = {
+REPAIRS: dict[Repair, int | None] = {
+    call_ids_shortened: None,
+    results_named: None,
     role_renamed: 1,
     sent_as_user: 4,
     reasoning_dropped: 8,
@@ -164,22 +198,42 @@ COSTS: dict[Repair, int] = {
     user_message_added: 3,
     empty_prefill_dropped: 1,
 }
+"""In order, each with a cost: how far it takes a history from what the client meant.
+
+One with no cost mends ids or names, which a step's shape does not show, so it is made `everywhere` or nowhere.
+"""
 
 
 def candidates(site: Site) -> list[tuple[tuple[Repair, ...], Site]]:
     """Every combination that applies, the empty one included, cheapest first."""
+    costs = {repair: cost for repair, cost in REPAIRS.items() if cost}
     found: list[tuple[tuple[Repair, ...], Site]] = [((), site)]
-    for repair in COSTS:
-        found += [((*made, repair), after) for made, before in found if (after := repair(before))]
-    return sorted(found, key=lambda candidate: sum(COSTS[repair] for repair in candidate[0]))
+    for repair in costs:
+        for made, before in list(found):
+            after = repair(before)
+            if after:
+                found.append(((*made, repair), after))
+    return sorted(found, key=lambda candidate: sum(costs[repair] for repair in candidate[0]))
 
 
-def applied(repairs: Sequence[Repair], site: Site) -> Site:
-    return functools.reduce(lambda so_far, repair: repair(so_far) or so_far, repairs, site)
+def applied(chosen: Collection[Repair], site: Site) -> Site:
+    for repair in REPAIRS:
+        if repair in chosen:
+            site = repair(site) or site
+    return site
 
 
-def without_reasoning(message: Message) -> Message:
-    return {key: message[key] for key in ("role", "content", "name", "tool_calls", "tool_call_id") if key in message}
+def everywhere(chosen: Collection[Repair], request: Request) -> None:
+    """For repairs that add and drop no message. Each stays the same object, as plugins know them by identity."""
+    for repair in filter(chosen.__contains__, REPAIRS):
+        for index, step in steps(request.messages):
+            site = repair(Site([], step, has_user=True))
+            if not site:
+                continue
+            request.report_repair(repair.__name__, f"messages[{index}]")
+            for message, repaired in zip(step, site.step, strict=True):
+                message.clear()
+                message.update(repaired)
 
 
 def with_name_as_text(message: Message) -> Message:
@@ -195,6 +249,22 @@ def joined(messages: Sequence[Message], separator: str) -> str | list[JSON]:
     if any(part["type"] != "text" for part in parts):
         return parts
     return separator.join(filter(None, map(text_of, messages)))
+
+
+def _with_fields(site: Site, changes: Sequence[tuple[Message | None, JSON]]) -> Site | None:
+    """With new fields in some of the step's messages, if that changes any."""
+    fields = {id(message): new for message, new in changes}
+    step = [message | fields.get(id(message), {}) for message in site.step]
+    return replace(site, step=step) if step != site.step else None
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {key: message[key] for key in ("role", "content", "name", "tool_calls", "tool_call_id") if key in message}
+
+
+def _short(identity: str) -> str:
+    is_short = len(identity) == SHORT_ID_LENGTH and identity.isascii() and identity.isalnum()
+    return identity if is_short else hashlib.sha256(identity.encode()).hexdigest()[:SHORT_ID_LENGTH]
 
 
 def _as_user(message: Message) -> Message:

@@ -5,6 +5,8 @@ takes a made-up history of the same shape, shows all of it, and lets it go on. T
 so far, so a history is repaired alike on each turn, and it is remembered, so later turns render nothing.
 """
 
+import copy
+import functools
 import hashlib
 import itertools
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ import orjson
 from cachetools import LRUCache
 
 from warmslot.plugin import Message, Request, Storage
-from warmslot_plugins.canonicalize import call_ids, repairs
+from warmslot_plugins.canonicalize import repairs
 from warmslot_plugins.canonicalize.probe import TemplateProbe
 from warmslot_plugins.canonicalize.repairs import Repair, Site
 from warmslot_plugins.canonicalize.shapes import INSTRUCTING, Shape, calls_of, samples, shows_marks, steps
@@ -23,7 +25,9 @@ MAX_CHOICES = 4096
 MAX_SEARCHES = 256
 """For one request. Further steps of new shapes go as they are."""
 
-_SYSTEM, _USER, _REPLY = Shape("system"), Shape("user"), Shape("assistant")
+_SYSTEM = Shape("system")
+_USER = Shape("user")
+_REPLY = Shape("assistant")
 _ROUND = Shape("assistant", text=False, calls=1, results=1)
 _PLAIN = {(None, _SYSTEM), (None, _USER), (_SYSTEM, _USER), (_USER, _REPLY), (_REPLY, _USER)}
 """Every template takes these."""
@@ -42,10 +46,12 @@ class _Place(NamedTuple):
     has_reply: bool = False
     """Since the last user message. Templates that count turns pass over calls and results."""
 
+    @functools.lru_cache(MAX_CHOICES)  # noqa: B019 - Places are small, and every step of every turn asks.
     def after(self, shape: Shape) -> "_Place":
         if shape.role == "tool" and self.previous == _ROUND:
             return self  # A template may take a stray result only because it follows calls.
-        outline, is_user = shape.outline, shape.role == "user"
+        outline = shape.outline
+        is_user = shape.role == "user"
         has_system = self.has_system or (not self.previous and shape.role in INSTRUCTING)
         has_reply = not is_user and (self.has_reply or outline == _REPLY)
         return _Place(outline, has_system, self.has_user or is_user, has_reply)
@@ -68,12 +74,12 @@ class _Case(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        place = self.place
-        return (place.previous, self.shape) in _PLAIN and not (self.ends and self.shape == _SYSTEM)
+        return (self.place.previous, self.shape) in _PLAIN and not (self.ends and self.shape == _SYSTEM)
 
     @property
     def is_usual(self) -> bool:
-        shape, place = self.shape, self.place
+        shape = self.shape
+        place = self.place
         is_whole = not shape.cut and shape.results == shape.calls and bool(shape.text or shape.calls)
         is_due = place.has_user and not place.has_reply and place.previous in (_USER, _ROUND)
         return shape.role == "assistant" and is_whole and is_due
@@ -88,13 +94,18 @@ class HistoryRepair:
         self._wants_short_ids: bool | None = None
 
     async def repair_steps(self, request: Request) -> None:
-        messages, has_tools = request.messages, bool(request.body.get("tools"))
+        messages = request.messages
+        has_tools = bool(request.body.get("tools"))
         history: list[Message] = []
-        places, searches = [_Place()], 0
+        places = [_Place()]
+        searches = 0
         for index, step in steps(messages):
-            shape, place = Shape.of(step), places[-1]
-            case = _Case(shape, place, has_tools, self._ends(request, range(index, index + len(step)), shape, place))
-            if (chosen := () if case.is_plain else self._choices.get(case)) is None and searches < MAX_SEARCHES:
+            shape = Shape.of(step)
+            place = places[-1]
+            ends = self._ends(request, range(index, index + len(step)), shape, place)
+            case = _Case(shape, place, has_tools, ends)
+            chosen = () if case.is_plain else self._choices.get(case)
+            if chosen is None and searches < MAX_SEARCHES:
                 searches += 1
                 chosen = self._choices[case] = await self._search(case)
             if not chosen:
@@ -122,7 +133,7 @@ class HistoryRepair:
             takes_long = await self._takes_agent(bool(request.body.get("tools"))) or await self._keeps(_long_ids(short))
             self._wants_short_ids = not takes_long and await self._keeps(short)
         if self._wants_short_ids:
-            call_ids.shorten(request)
+            repairs.everywhere([repairs.call_ids_shortened], request)
 
     def _ends(self, request: Request, step: range, shape: Shape, place: _Place) -> bool:
         """Whether a request ends with this step, or once did: what was added to it then has to stay."""
@@ -173,7 +184,14 @@ def _flat(many: Sequence[list[Message]]) -> list[Message]:
 
 
 def _long_ids(messages: list[Message]) -> list[Message]:
-    return [call_ids.renamed(message, lambda short: f"call_{short * 4}") for message in messages]
+    """A copy of made-up messages, with ids as long as the server's."""
+    copies: list[Message] = copy.deepcopy(messages)
+    for message in copies:
+        for call in calls_of(message):
+            call["id"] = f"call_{call['id'] * 4}"
+        if message["role"] == "tool":
+            message["tool_call_id"] = f"call_{message['tool_call_id'] * 4}"
+    return copies
 
 
 def _ending_key(message: Message) -> str:

@@ -30,12 +30,15 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, step: Sequence[Message]) -> Self:
-        first, results = step[0], len(step) - 1
-        role, text, reasoning = first["role"][:32], bool(first.get("content")), bool(reasoning_of(first))
-        if not (calls := calls_of(first)):
-            return cls(role, text, reasoning)
-        kept, cut = min(len(calls), 2), not all(is_whole(one["function"]) for one in calls)
-        return cls(role, text, reasoning, kept, kept if results == len(calls) else min(results, 1), cut)
+        first = step[0]
+        shape = cls(first["role"][:32], text=bool(first.get("content")), reasoning=bool(reasoning_of(first)))
+        calls = calls_of(first)
+        if not calls:
+            return shape
+        kept = min(len(calls), 2)
+        results = len(step) - 1
+        cut = not all(is_whole(one["function"]) for one in calls)
+        return shape._replace(calls=kept, results=kept if results == len(calls) else min(results, 1), cut=cut)
 
     @property
     def outline(self) -> "Shape":
@@ -76,7 +79,8 @@ def steps(messages: Sequence[Message]) -> Iterator[tuple[int, list[Message]]]:
     """Each with the index of its first message. A result beyond the number of calls is a step of its own."""
     start = 0
     while start < len(messages):
-        end, most = start + 1, min(start + 1 + len(calls_of(messages[start])), len(messages))
+        end = start + 1
+        most = min(end + len(calls_of(messages[start])), len(messages))
         while end < most and messages[end]["role"] == "tool":
             end += 1
         yield start, list(messages[start:end])
@@ -89,11 +93,14 @@ def calls_of(message: Message) -> list[JSON]:
 
 def paired(step: Sequence[Message]) -> list[tuple[JSON, Message | None]]:
     """Each call with its result: the one that has its id, or else the next that answers no other call."""
-    calls, spare = calls_of(step[0]), list(step[1:])
+    calls = calls_of(step[0])
+    spare = list(step[1:])
 
     def take(identity: str | None) -> Message | None:
-        found = (index for index, one in enumerate(spare) if one.get("tool_call_id") == identity)
-        return None if (index := next(found, None)) is None else spare.pop(index)
+        for index, one in enumerate(spare):
+            if one.get("tool_call_id") == identity:
+                return spare.pop(index)
+        return None
 
     named = [take(one.get("id")) for one in calls]
     return [(one, answer or (spare.pop(0) if spare else None)) for one, answer in zip(calls, named, strict=True)]
