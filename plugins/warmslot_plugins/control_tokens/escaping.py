@@ -1,16 +1,13 @@
 """Putting a mark in each token that a chat quotes, wherever its text can enter a prompt."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Sequence
 
 import orjson
 import regex
 
-from warmslot.plugin import JSON, Message, RequestError
+from warmslot.plugin import JSON, Message, RequestError, with_text_rewritten
 from warmslot_plugins.control_tokens.vocabulary import Patterns
-
-Rewrite: TypeAlias = Callable[[str], str]
 
 MARKS = [chr(code) for code in (0x2063, 0x2064, 0x2062, 0x2061, *range(0x206A, 0x2070), *range(0xE000, 0xF900))]
 """Invisible and rare, since a chat misses once if its mark turns up in a later message. Then those for private use."""
@@ -21,7 +18,8 @@ MAX_HINTED_BYTES = 1024**2
 _SHOWN_FIELDS = ("tools", "chat_template_kwargs", "reasoning_effort", "response_format", "json_schema")
 _AUTHORS = ("system", "developer", "assistant")
 """A system prompt may teach the template's markup, and clients send an assistant's reasoning back in it."""
-_JSON_STRING = regex.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', regex.DOTALL)
+_QUOTED_FIELDS = ("name", "tool_calls")
+"""Of their messages, these may still hold what others wrote."""
 _OPENING_BLOCK = regex.compile(r"\s*+[<\[]([\w:]{1,40})[>\]].*?[<\[]/\1[>\]]", regex.DOTALL)
 _POSSIBLE_MARK = regex.compile(r"[\u2061-\u206f\ue000-\uf8ff]|\\u(?i:206[0-9a-f]|[ef][0-9a-f]{3})")
 
@@ -34,9 +32,9 @@ class Escaper:
 
     def fields(self) -> JSON:
         """Escaped copies of the fields that a template may show."""
-        fields = {name: self._body[name] for name in _SHOWN_FIELDS if name in self._body}
+        fields = _only(_SHOWN_FIELDS, self._body)
         if self._may_quote(fields):
-            fields = _rewritten(fields, self._escape_quoted)
+            fields = with_text_rewritten(fields, self._escape_quoted)
         *earlier, last = self._body["messages"]
         messages = list(map(self._escaped, earlier))
         if last["role"] == "assistant":
@@ -64,11 +62,14 @@ class Escaper:
         # Parts may be large pictures, or hold a token between them.
         if not isinstance(message.get("content"), list) and not self._may_quote(message):
             return message
-        message = _rewritten_message(message, self._escape_own, self._escape_quoted)
-        if message["role"] == "assistant" and message.get("content"):
-            message["content"] = _rewritten_content(message["content"], self._escape_reply)
-        self._keep_parts_apart(message)
-        return message
+        role = message["role"]
+        quoted = _only(_QUOTED_FIELDS, message) if role in _AUTHORS else message
+        own = {name: value for name, value in message.items() if name not in quoted}
+        escaped = with_text_rewritten(own, self._escape_own) | with_text_rewritten(quoted, self._escape_quoted)
+        if role == "assistant":
+            escaped |= with_text_rewritten(_only(["content"], escaped), self._escape_reply)
+        self._keep_parts_apart(escaped)
+        return escaped
 
     def _escape_own(self, text: str) -> str:
         return self._escape(self._patterns.controls, text)
@@ -99,9 +100,10 @@ class Escaper:
             return
         tokens = self._patterns.controls if message["role"] in _AUTHORS else self._patterns.markup
         joined = "".join(part["text"].strip() for part in parts if part["type"] == "text")
-        if found := tokens.findall(joined, concurrent=True):
+        found = tokens.findall(joined, concurrent=True)
+        if found:
             self.found.update(found)
-            message["content"] = _rewritten_content(parts, lambda text: text + self.mark)
+            message |= with_text_rewritten({"content": parts}, lambda text: text + self.mark)
 
 
 def all_text(body: JSON) -> str:
@@ -112,56 +114,9 @@ def all_text(body: JSON) -> str:
         texts.append(text)
         return text
 
-    _rewritten([body.get(name) for name in _SHOWN_FIELDS], collect)
-    for message in body["messages"]:
-        _rewritten_message(message, collect, collect)
+    with_text_rewritten(_only(("messages", *_SHOWN_FIELDS), body), collect)
     return "".join(texts)
 
 
-def _rewritten_message(message: Message, own: Rewrite, quoted: Rewrite) -> Message:
-    """A copy. `own` is for what system prompts and replies say, and `quoted` for all else."""
-    rewrite = own if message["role"] in _AUTHORS else quoted
-    rewritten: Message = {}
-    for name, value in message.items():
-        if name == "content" and value:
-            rewritten[name] = _rewritten_content(value, rewrite)
-        elif name == "tool_calls" and value:
-            rewritten[name] = [_rewritten_call(call, quoted) for call in value]
-        else:
-            rewritten[name] = _rewritten(value, quoted if name == "name" else rewrite)
-    return rewritten
-
-
-def _rewritten_content(content: str | list[JSON], rewrite: Rewrite) -> str | list[JSON]:
-    if isinstance(content, str):
-        return rewrite(content)
-    return [part | {"text": rewrite(part["text"])} if part["type"] == "text" else part for part in content]
-
-
-def _rewritten_call(call: JSON, rewrite: Rewrite) -> JSON:
-    rewritten: JSON = _rewritten(call, rewrite)
-    function = rewritten["function"]
-    if isinstance(function["arguments"], str) and "\\" in function["arguments"]:
-        # The server decodes arguments before the template sees them, and `\u003c` is then `<`.
-        decoded = functools.partial(_rewritten_literal, rewrite)
-        function["arguments"] = _JSON_STRING.sub(decoded, function["arguments"], concurrent=True)
-    return rewritten
-
-
-def _rewritten_literal(rewrite: Rewrite, literal: regex.Match[str]) -> str:
-    try:
-        text = orjson.loads(literal[0])
-    except orjson.JSONDecodeError:
-        return literal[0]
-    rewritten = rewrite(text)
-    return literal[0] if rewritten == text else orjson.dumps(rewritten).decode()
-
-
-def _rewritten(value: Any, rewrite: Rewrite) -> Any:
-    if isinstance(value, str):
-        return rewrite(value)
-    if isinstance(value, dict):
-        return {rewrite(key): _rewritten(member, rewrite) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_rewritten(item, rewrite) for item in value]
-    return value
+def _only(names: Sequence[str], fields: JSON) -> JSON:
+    return {name: fields[name] for name in names if name in fields}

@@ -21,7 +21,7 @@ from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Wa
 from warmslot.plugin.request import Prompt, Request, Schema
 from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
-from warmslot.plugin.texts import rewrite_text
+from warmslot.plugin.texts import rewrite_text, with_text_rewritten
 from warmslot.plugin.typed import Typed
 from warmslot.shares import ScopedCache
 from warmslot.strict import ConfigPath
@@ -71,4 +71,5 @@ __all__ = [
     "reasoning_of",
     "rewrite_text",
     "text_of",
+    "with_text_rewritten",
 ]

@@ -7,18 +7,12 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from warmslot.plugin.messages import JSON, REASONING_FIELDS, Message
+from warmslot.plugin.messages import JSON, REASONING_FIELDS
 from warmslot.plugin.request import Request
 
 Rewrite: TypeAlias = Callable[[str], str]
 
-_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
-_MESSAGE_FIELDS = ("name", "tool_call_id", *REASONING_FIELDS)
-_TEXT_FIELDS = (
-    "prompt", "input_prefix", "input_suffix", "input_extra", "input", "query", "documents", "state", "questions",
-    "chat_template_kwargs", "reasoning_effort", "reasoning_budget_message",
-)  # fmt: skip
-_SCHEMA_FIELDS = ("tools", "response_format", "json_schema")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAPE_WORDS = frozenset({
     "function", "name", "parameters", "strict", "json_schema", "json_object", "schema", "text",
     "object", "array", "string", "number", "integer", "boolean", "null",
@@ -34,7 +28,7 @@ _SHAPE_WORDS = frozenset({
 })  # fmt: skip
 """The words that give a tool or a JSON Schema its shape. All its other keys and strings are the client's text."""
 _REFERENCE = re.compile(r"#/[\w$/.~%-]+")
-_JSON_SCALAR = re.compile(r'"(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*')
+_JSON_SCALAR = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-?\d[\d.eE+-]*', re.DOTALL)
 
 
 def rewrite_text(request: Request, rewrite: Rewrite) -> None:
@@ -42,44 +36,44 @@ def rewrite_text(request: Request, rewrite: Rewrite) -> None:
 
     `rewrite` gets each one decoded, so it need not mind JSON's escapes. Media and token ids are left as they are.
     """
-    body = request.body
-    for message in request.messages:
-        _rewrite_message(message, rewrite)
-    for field in _TEXT_FIELDS:
-        if field in body:
-            body[field] = _with_values(body[field], rewrite)
-    for field in _SCHEMA_FIELDS:
-        if field in body:
-            body[field] = _in_schema(body[field], rewrite)
-    if request.allowed_tools and "tools" in body:
+    rewritten = with_text_rewritten(request.body, rewrite)
+    # Plugins know messages by identity, so each stays the same object.
+    for message, changed in zip(request.messages, rewritten.pop("messages", ()), strict=request.kind == "chat"):
+        message.update(changed)
+    request.body.update(rewritten)
+    if request.allowed_tools and "tools" in request.body:
         request.allowed_tools = _in_schema(request.allowed_tools, rewrite)
 
 
-def _rewrite_message(message: Message, rewrite: Rewrite) -> None:
-    if message["role"] not in _ROLES:
-        message["role"] = rewrite(message["role"])
-    _rewrite_fields(message, rewrite, "content", *_MESSAGE_FIELDS)
-    if isinstance(message.get("content"), list):
-        for part in message["content"]:
-            _rewrite_fields(part, rewrite, "text")
-    for call in message.get("tool_calls") or ():
-        _rewrite_fields(call, rewrite, "id")
-        function = call["function"]
-        function["name"] = _in_schema(function["name"], rewrite)
-        function["arguments"] = _in_arguments(function["arguments"], rewrite)
+def with_text_rewritten(fields: JSON, rewrite: Rewrite) -> JSON:
+    """As `rewrite_text`, but it makes a copy, of a body or of one message, whole or in part."""
+    return {name: _WALKS[name](value, rewrite) if name in _WALKS else value for name, value in fields.items()}
 
 
-def _rewrite_fields(holder: JSON, rewrite: Rewrite, *fields: str) -> None:
-    for field in fields:
-        if isinstance(holder.get(field), str):
-            holder[field] = rewrite(holder[field])
-
-
-def _with_values(value: Any, rewrite: Rewrite) -> Any:
+def _in_fields(value: Any, rewrite: Rewrite) -> Any:
     if isinstance(value, dict):
-        return {key: one if key == "multimodal_data" else _with_values(one, rewrite) for key, one in value.items()}
+        return with_text_rewritten(value, rewrite)
     if isinstance(value, list):
-        return [_with_values(one, rewrite) for one in value]
+        return [_in_fields(one, rewrite) for one in value]
+    return rewrite(value) if isinstance(value, str) else value
+
+
+def _in_role(role: Any, rewrite: Rewrite) -> Any:
+    return role if role in _ROLES else _in_fields(role, rewrite)
+
+
+def _in_variables(variables: Any, rewrite: Rewrite) -> Any:
+    """A template looks its variables up by name, and may print the keys within them."""
+    if not isinstance(variables, dict):
+        return variables
+    return {name: _in_schema(value, rewrite) for name, value in variables.items()}
+
+
+def _in_values(value: Any, rewrite: Rewrite) -> Any:
+    if isinstance(value, dict):
+        return {key: one if key == "multimodal_data" else _in_values(one, rewrite) for key, one in value.items()}
+    if isinstance(value, list):
+        return [_in_values(one, rewrite) for one in value]
     return rewrite(value) if isinstance(value, str) else value
 
 
@@ -102,14 +96,31 @@ def _in_arguments(arguments: str | JSON, rewrite: Rewrite) -> str:
     try:
         json.loads(arguments, parse_int=str)
     except (ValueError, RecursionError):
-        return rewrite(arguments)
+        # The server is more lenient, as with a byte order mark, so it may still decode the escapes in them.
+        arguments = rewrite(arguments)
+        return _JSON_SCALAR.sub(lambda one: _in_literal(one[0], rewrite) if "\\" in one[0] else one[0], arguments)
+    return _JSON_SCALAR.sub(lambda one: _in_literal(one[0], rewrite), arguments)
 
-    def rewritten(match: re.Match[str]) -> str:
-        literal = match[0]
+
+def _in_literal(literal: str, rewrite: Rewrite) -> str:
+    try:
         text = json.loads(literal) if literal.startswith('"') else literal
-        changed = rewrite(text)
-        if changed == text:
-            return literal
-        return json.dumps(changed, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    except ValueError:
+        return literal
+    changed = rewrite(text)
+    if changed == text:
+        return literal
+    return json.dumps(changed, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
-    return _JSON_SCALAR.sub(rewritten, arguments)
+
+_WALKS: dict[str, Callable[[Any, Rewrite], Any]] = {
+    **dict.fromkeys(("messages", "content", "text", "tool_calls", "function", "id", "tool_call_id"), _in_fields),
+    **dict.fromkeys((*REASONING_FIELDS, "reasoning_effort", "reasoning_budget_message"), _in_values),
+    **dict.fromkeys(("prompt", "input_prefix", "input_suffix", "input_extra"), _in_values),
+    **dict.fromkeys(("input", "query", "documents", "state", "questions"), _in_values),
+    **dict.fromkeys(("name", "tools", "response_format", "json_schema"), _in_schema),
+    "role": _in_role,
+    "arguments": _in_arguments,
+    "chat_template_kwargs": _in_variables,
+}
+"""The fields that hold text, of a body, a message, a part or a call, and how to find it in each."""

@@ -96,6 +96,7 @@ def test_a_chosen_tool_is_renamed_with_its_definition():
         ({"a": ["secret"]}, '{"a":["\\""]}'),
         ('{"pin": 4711}', '{"pin": "****"}'),
         ('{"a": "secret\\ud83d"}', '{"a": "\\"\\ud83d"}'),
+        ('\ufeff{"a": "se\\u0063ret"}', '\ufeff{"a": "\\""}'),
         ("not JSON, secret", 'not JSON, "'),
     ],
 )
