@@ -2,12 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=tuple[Any, ...])
 V = TypeVar("V")
 
 LARGE_SHARE = 1 / 8
+
+account: ContextVar[str | None] = ContextVar("account", default=None)
+"""The scope of the key whose call is being served. A client can narrow its scope at will, but not leave its account."""
 
 
 class Shares:
@@ -49,8 +53,35 @@ class Shares:
         return next(iter(self._sizes)) if largest is None else largest
 
 
+class ScopeShares:
+    """What each scope has of a store. An account gives way as a whole, so more scopes gain a client no more room.
+
+    A scope belongs to the `account` whose call first added to it.
+    """
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._accounts = Shares(limit)
+        self._scopes: dict[str, Shares] = {}
+        self._account_of: dict[str, str] = {}
+
+    def add(self, scope: str, size: int) -> None:
+        """A negative size takes away."""
+        holder = self._account_of.setdefault(scope, account.get() or scope)
+        scopes = self._scopes.setdefault(holder, Shares(self._limit))
+        self._accounts.add(holder, size)
+        scopes.add(scope, size)
+        if not scopes[scope]:
+            del self._account_of[scope]
+        if not scopes:
+            del self._scopes[holder]
+
+    def next_to_give_way(self) -> str:
+        return self._scopes[self._accounts.next_to_give_way()].next_to_give_way()
+
+
 class ScopedCache(Generic[K, V]):
-    """Values in memory, under keys that start with a scope. No scope can push out all that the others have.
+    """Values in memory, under keys that start with a scope. No client can push out all that the others have.
 
     `limit` bounds the sum of `size_of` over the values. A value that is larger than that is not kept.
     """
@@ -58,7 +89,7 @@ class ScopedCache(Generic[K, V]):
     def __init__(self, limit: int, size_of: Callable[[V], int] = lambda value: 1) -> None:
         self._limit = limit
         self._size_of = size_of
-        self._shares = Shares(limit)
+        self._shares = ScopeShares(limit)
         self._scopes: dict[str, OrderedDict[K, V]] = {}
         self.size = 0
 

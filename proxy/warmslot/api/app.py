@@ -26,7 +26,7 @@ from warmslot.plugin import JSON, Caller, Rights, Route
 from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.instances import PluginSet
-from warmslot.plugin_manager.journal import account
+from warmslot.shares import account
 
 REQUEST_ID = web.RequestKey("request_id", str)
 

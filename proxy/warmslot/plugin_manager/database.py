@@ -18,7 +18,8 @@ from warmslot.plugin import Plugin
 from warmslot.plugin_manager import database_file
 from warmslot.plugin_manager.database_file import FILE_NAME, is_damage
 from warmslot.plugin_manager.database_table import Owner, Table, Value
-from warmslot.plugin_manager.journal import Journal, Place, account, journal_of
+from warmslot.plugin_manager.journal import Journal, Place, journal_of
+from warmslot.shares import account
 
 log = logging.getLogger(__name__)
 

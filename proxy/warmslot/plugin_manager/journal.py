@@ -6,9 +6,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-account: ContextVar[str | None] = ContextVar("account", default=None)
-"""The scope of the key whose call is being served."""
-
 _current: ContextVar["Journal | None"] = ContextVar("journal", default=None)
 
 

@@ -13,7 +13,8 @@ from warmslot.plugin import Plugin
 from warmslot.plugin_manager import database_file
 from warmslot.plugin_manager.database import Database, PluginStorage
 from warmslot.plugin_manager.database_file import DAMAGED_NAME, FILE_NAME, SECOND_FILE_NAME
-from warmslot.plugin_manager.journal import Place, account
+from warmslot.plugin_manager.journal import Place
+from warmslot.shares import account
 
 PAGE = 4096
 VALUES = {(scope, str(n)): f"{scope} takes {n} mg. " * (1 + n % 3 * 20) for scope in ("ann", "bob") for n in range(40)}
