@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from warmslot.errors import RequestError
-from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
+from warmslot.llamacpp.errors import PrefillError, ServerLostError, UnparsableReplyError, UpstreamError
 from warmslot.llamacpp.views import Progress, timing
 from warmslot.pipeline.accumulator import DeltaAccumulator
 from warmslot.pipeline.lease import Lease
@@ -54,7 +54,9 @@ class Generation:
         self.watchers = Watchers(watchers)
         self._named_stops = stops
         # The server would look for a chat's stop strings in its reasoning and its calls too.
-        self._finder = StopFinder([*stops, *(body.get("stop") or ())] if request.kind == "chat" else stops)
+        self._asked_stops = [*stops, *(body.get("stop") or ())] if request.kind == "chat" else stops
+        # A worker that is a Warmslot is not given `raw_stops`, as it would not say that it had met one.
+        self._finder = StopFinder([*self._asked_stops, *(request.raw_stops if request.kind == "chat" else ())])
         self._emit = emit
         self._verbose: JSON = {}
         self._written: str | None = None
@@ -72,6 +74,9 @@ class Generation:
                 raise ServerLostError("its reply broke off")
             self._finish()
         except UnparsableReplyError:
+            if not self._has_begun:
+                self.is_turn = False
+                raise self._unparsable_opening() from None
             await self._recover_unparsed()
             self.watchers.stop = Stop("unparsable")
             self._finish()
@@ -159,6 +164,11 @@ class Generation:
         return min(max(self.progress.processed, self.progress.cached), total)
 
     @property
+    def _has_begun(self) -> bool:
+        """Whether the model has written a token. Until then, the slot may still show the reply before this one."""
+        return bool(self.first_token_at or (self.progress and self.progress.is_done))
+
+    @property
     def _is_cut(self) -> bool:
         return bool(self._abandoned or self.stop or self._finder.found)
 
@@ -225,10 +235,15 @@ class Generation:
             if self.stop:
                 self._stream.interrupt()
 
+    def _unparsable_opening(self) -> UpstreamError:
+        """The parser also reads the text that the reply goes on from, and only that can have failed it so early."""
+        messages = self.turn.request.messages
+        if messages and messages[-1]["role"] == "assistant":
+            return PrefillError("llama-server can't parse the assistant prefill as the start of a reply.", status=400)
+        return UpstreamError("llama-server's parser failed before the reply began.", status=502, code="unparsable")
+
     async def _recover_unparsed(self) -> None:
         """Pass on the text of an unparsable reply that the server's parser kept back."""
-        if not (self.first_token_at or (self.progress and self.progress.is_done)):
-            return  # The slot may still show the reply before this one.
         reply = self.accumulator.close()
         sent = 0
         raw, tokens = await self._lease.raw_reply() or ("", 0)
@@ -258,6 +273,8 @@ class Generation:
         if self._finder.found:
             reply.finish_reason = "stop"
             self.watchers.stop = None
+            if self._finder.found not in self._asked_stops:
+                request.notes["stopped"] = "added_stop"
         elif self.stop:
             reply.finish_reason = "length"
             request.notes["stopped"] = self.stop.reason

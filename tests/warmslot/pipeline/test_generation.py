@@ -2,7 +2,7 @@
 
 import pytest
 
-from warmslot.llamacpp.errors import UnparsableReplyError
+from warmslot.llamacpp.errors import PrefillError, UnparsableReplyError, UpstreamError
 from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.lease import Lease
 from warmslot.plugin import Prompt, Request
@@ -24,12 +24,23 @@ class FailingLease(Lease):
         return "In the slot", 3
 
 
-@pytest.mark.parametrize(("processed", "expected"), [([], ("", 0)), ([5], ("", 0)), ([5, 9], ("In the slot", 3))])
-async def test_the_slots_text_is_this_replys_only_once_the_prefill_is_done(processed, expected):
-    request = Request(body={"messages": [{"role": "user", "content": "Hi"}]})
+async def failed_after(processed, last_role="user"):
+    request = Request(body={"messages": [{"role": last_role, "content": "Hi"}]})
     generation = Generation(request, Prompt("Hi"), Prompt("Hi"), request.body, [], [], None)
     events = [{"prompt_progress": {"total": 9, "cache": 0, "processed": tokens}} for tokens in processed]
     await generation.run(FailingLease(events), "/")
-    reply = generation.turn.reply
-    assert (reply.content, reply.generated_tokens) == expected
-    assert request.notes == {"stopped": "unparsable"}
+    return generation.turn
+
+
+async def test_once_the_prefill_is_done_the_reply_is_the_slots_text():
+    turn = await failed_after([5, 9])
+    assert (turn.reply.content, turn.reply.generated_tokens, turn.reply.prompt_tokens) == ("In the slot", 3, 9)
+    assert turn.request.notes == {"stopped": "unparsable"}
+
+
+@pytest.mark.parametrize("processed", [[], [5]])
+async def test_a_failure_before_the_reply_began_is_an_error_and_no_empty_answer(processed):
+    with pytest.raises(UpstreamError, match="before the reply began"):
+        await failed_after(processed)
+    with pytest.raises(PrefillError):
+        await failed_after(processed, "assistant")
