@@ -35,11 +35,14 @@ def whole_calls(calls: Sequence[JSON]) -> list[JSON]:
     """Ollama's `arguments` are an object, so it has no form for a call that was cut short."""
     whole = []
     for index, call in enumerate(calls):
+        text = call["function"]["arguments"] or "{}"
         try:
-            arguments = orjson.loads(call["function"]["arguments"] or "{}")
+            is_object = isinstance(orjson.loads(text), dict)
         except orjson.JSONDecodeError:
             continue
-        if isinstance(arguments, dict):
+        if is_object:
+            # As written, or a long integer would become a float. A stream has one object a line.
+            arguments = orjson.Fragment(text.replace("\n", " ").replace("\r", " "))
             function = {"index": index, "name": call["function"]["name"], "arguments": arguments}
             whole.append({"id": call["id"], "function": function})
     return whole

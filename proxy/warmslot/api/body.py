@@ -52,6 +52,8 @@ def parse_json(data: bytes | bytearray, notes: JSON | None = None) -> JSON:
     body = text.parse()
     if text.was_mended and notes is not None:
         notes["repaired"] = {"characters_replaced": ["body"]}
+    if text.has_quoted_integers and notes is not None:
+        notes.setdefault("repaired", {})["values_quoted"] = ["messages"]
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
     is_plainly_shallow = len(data) < PIECE_BYTES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH

@@ -1,7 +1,9 @@
 """Parsing a body's JSON. A parser holds the GIL until it is done, so a large text goes to it in short pieces."""
 
 import codecs
+import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -17,12 +19,16 @@ _STRING_PIECE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 """It ends between two characters, however they are spelled."""
+_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_NUMBER = b"0" * 19
 
 
 class JsonText:
     def __init__(self, data: bytes | bytearray) -> None:
         self.was_mended = False
         """Whether a character that the client had cut in two was replaced."""
+        self.has_quoted_integers = False
+        """Whether `messages` had integers beyond 64 bits. They are now strings, as floats would lose their digits."""
         self._data = data
         self._at = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
 
@@ -31,12 +37,43 @@ class JsonText:
             raise RequestError("The body is UTF-16. JSON must be sent as UTF-8.", code="invalid_json")
         is_large = len(self._data) > MAX_WHOLE_BYTES
         try:
-            return self._in_pieces() if is_large else self._loads(self._data[self._at :])
+            return self._in_pieces() if is_large else self._whole()
+        except RecursionError:
+            raise RequestError("The body is not valid JSON: it is nested too deeply", code="invalid_json") from None
         except orjson.JSONDecodeError as error:
             if "memory" in error.msg.lower():  # orjson reports a failed allocation as a fault of the text.
                 raise MemoryError from None
             problem = f"{error.msg}, before byte {self._at}" if is_large else error
             raise RequestError(f"The body is not valid JSON: {problem}", code="invalid_json") from None
+
+    def _whole(self) -> Any:
+        text = self._data[self._at :]
+        body = self._loads(text)
+        if self.was_mended:
+            text = without_broken_characters(bytes(text))
+        return self._with_exact_messages(body, self._with_quoted_integers(text, str))
+
+    def _with_quoted_integers(self, text: bytes | bytearray, quote: Callable[[str], str]) -> Any:
+        """None if it has no integer that orjson reads as a float."""
+
+        def read(digits: str) -> int | str:
+            if len(digits) <= 20 and -(2**63) <= int(digits) < 2**64:
+                return int(digits)
+            quoted.append(digits)
+            return quote(digits)
+
+        quoted: list[str] = []
+        if _LONG_NUMBER not in text.translate(_AS_ZEROS):
+            return None
+        value = json.loads(text, parse_int=read)
+        return value if quoted else None
+
+    def _with_exact_messages(self, body: Any, exact: Any) -> Any:
+        """Some APIs give a call's arguments as an object. Elsewhere, as in a schema's bound, a float will do."""
+        if isinstance(exact, dict) and exact.get("messages") != body.get("messages"):
+            body["messages"] = exact["messages"]
+            self.has_quoted_integers = True
+        return body
 
     def _loads(self, text: bytes | bytearray) -> Any:
         try:
@@ -49,6 +86,11 @@ class JsonText:
 
     def _in_pieces(self) -> Any:
         """Each string is parsed by itself. In the outline that is left, its number stands in for it."""
+
+        def stand_in(string: str) -> str:
+            strings.append(string)
+            return str(len(strings) - 1)
+
         strings: list[str] = []
         outline = bytearray()
         while True:
@@ -57,10 +99,10 @@ class JsonText:
                 break
             outline += b'"%d"' % len(strings)
             strings.append(self._string())
-        try:
-            return _filled(orjson.loads(outline), strings)
-        except RecursionError:
-            raise orjson.JSONDecodeError("it is nested too deeply", "", 0) from None
+        body = _filled(orjson.loads(outline), strings)
+        if len(outline) > MAX_WHOLE_BYTES:  # Only padding makes it so long, and it would be searched in one piece.
+            return body
+        return self._with_exact_messages(body, _filled(self._with_quoted_integers(outline, stand_in), strings))
 
     def _copy_to_quote(self, outline: bytearray) -> None:
         quote = self._data.find(b'"', self._at)
