@@ -13,6 +13,7 @@ from warmslot.errors import RequestError
 from warmslot.validation.text_size import MAX_HISTORY, too_much_text
 
 MAX_WHOLE_BYTES = 4 * 1024**2
+MAX_OUTLINE_BYTES = 4 * 1024**2
 
 _STRING_PIECE = re.compile(
     rb"""(?: [^"\\]{1,1024}+ [\x80-\xbf]{0,3}+ | \\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w | \\u\w{4} | \\. ){0,256}+""",
@@ -100,7 +101,7 @@ class JsonText:
             outline += b'"%d"' % len(strings)
             strings.append(self._string())
         body = _filled(orjson.loads(outline), strings)
-        if len(outline) > MAX_WHOLE_BYTES:  # Only padding makes it so long, and it would be searched in one piece.
+        if len(outline) > MAX_OUTLINE_BYTES:  # Only padding makes it so long, and it would be searched in one piece.
             return body
         return self._with_exact_messages(body, _filled(self._with_quoted_integers(outline, stand_in), strings))
 

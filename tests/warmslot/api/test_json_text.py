@@ -58,3 +58,14 @@ async def test_more_text_than_any_model_reads_is_refused_before_the_pipeline(ser
         status, answer = await warmslot.chat("Hi", **fields)
         assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
     assert not warmslot.engine.request_log.recent
+
+
+@given(st.integers(-(2**70), 2**70) | st.sampled_from([2**64 - 1, 2**64, -(2**63), -(2**63) - 1, 10**40]), texts)
+def test_an_integer_in_the_messages_keeps_its_digits(number, text):
+    data = json.dumps({"messages": [{"input": {"id": [number]}, "text": text}], "maximum": number}).encode()
+    for whole_bytes in (8, len(data)):
+        body, _ = outcome(data, whole_bytes)
+        assert str(body["messages"][0]["input"]["id"][0]) == str(number)
+        assert float(body["maximum"]) == float(number)
+        assert not isinstance(body["maximum"], str)
+        assert orjson.dumps(body)

@@ -1,4 +1,7 @@
+import json
+
 import gguf
+import orjson
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,7 +33,13 @@ def test_made_up_ids_differ_between_turns_and_stay_as_the_history_grows():
 
 def test_a_call_that_was_cut_short_is_left_out():
     calls = [{"id": "1", "function": {"name": "a", "arguments": text}} for text in ('{"b": 1}', '{"b"')]
-    assert [call["function"]["arguments"] for call in messages.whole_calls(calls)] == [{"b": 1}]
+    assert [orjson.dumps(call["function"]["arguments"]) for call in messages.whole_calls(calls)] == [b'{"b": 1}']
+
+
+def test_a_call_keeps_its_digits_and_takes_one_line():
+    call = {"id": "1", "function": {"name": "a", "arguments": json.dumps({"b": 10**30 + 1, "c": "\n"}, indent=1)}}
+    (line,) = orjson.dumps(messages.whole_calls([call])).splitlines()
+    assert json.loads(line)[0]["function"]["arguments"] == {"b": 10**30 + 1, "c": "\n"}
 
 
 @given(st.lists(st.text(), min_size=1, max_size=3))
