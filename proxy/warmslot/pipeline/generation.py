@@ -21,7 +21,24 @@ from warmslot.tasks import Interrupter
 Emit: TypeAlias = Callable[[Delta], None]
 
 CONTROL = "/v1/chat/completions/control"
+DEFAULT_TOP_LOGPROBS = 20
+MAX_KEPT_LOGPROBS = 2**19
+"""In all the replies of one call, which keep them until it ends."""
 _MARKER = re.compile(r"<\|[^|<>\s]{1,40}\|>")
+
+
+def limit_logprobs(request: Request) -> None:
+    if per_token := _logprobs_per_token(request.body):
+        request.limit(MAX_KEPT_LOGPROBS // (per_token * request.choices), "logprobs")
+
+
+def _logprobs_per_token(body: JSON) -> int:
+    """A chat's `logprobs` is a switch, and a completion's is a number."""
+    asked = body.get("logprobs") or 0
+    if asked is True:
+        top = body.get("top_logprobs")
+        asked = DEFAULT_TOP_LOGPROBS if top is None else max(top, 1)
+    return int(max(asked, body.get("n_probs") or 0, 0))
 
 
 class Generation:
@@ -186,7 +203,7 @@ class Generation:
             # The server refuses `logprobs` in a stream with tools, but not its own name for them.
             if body.pop("logprobs", None):
                 wanted = body.pop("top_logprobs", None)
-                body["n_probs"] = 20 if wanted is None else max(wanted, 1)
+                body["n_probs"] = DEFAULT_TOP_LOGPROBS if wanted is None else max(wanted, 1)
             # Its whole replies start with the assistant prefill, and its streams do so only when asked.
             if not self._emit and request.messages[-1]["role"] == "assistant":
                 body.setdefault("echo", True)

@@ -8,7 +8,7 @@ from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.pipeline import conformance, forced_answer, pooling
 from warmslot.pipeline.backend import Backend, Explain
 from warmslot.pipeline.context import Endpoint, RequestContext
-from warmslot.pipeline.generation import Generation
+from warmslot.pipeline.generation import Generation, limit_logprobs
 from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.refusals import explained
 from warmslot.plugin import ModelCard, Prompt, Record, Reply, Turn
@@ -129,6 +129,7 @@ async def rewrite_request(ctx: RequestContext, model: ServedModel) -> None:
         await model.hooks.run("rewrite_request", request=ctx.request, model=model, after_each=take_options)
         if not ctx.request.response_schemas:
             take_response_schemas(ctx.request)  # A plugin may have set one.
+        limit_logprobs(ctx.request)
 
 
 async def build_prompt(ctx: RequestContext, model: ServedModel) -> None:

@@ -51,6 +51,9 @@ class Request:
     limit_reason: str | None = None
     """Why `max_tokens` is lower than the client asked. See `limit`."""
 
+    choices: int = 1
+    """How many replies the client's call asks for. Each has a request of its own."""
+
     allowed_tools: list[str] | None = None
     """The only tools that may be called, from an object `tool_choice`. The prompt still shows them all."""
 

@@ -33,7 +33,7 @@ def fan_out(body: JSON, origin: Request, *, is_infill: bool = False) -> list[Req
         prompts = [{"prompt": prompt} for prompt in as_several(body.pop("prompt"))]
     if choices * len(prompts) > MAX_CHOICES:
         raise invalid("n", f"must be from 1 to {MAX_CHOICES}, counting every prompt")
-    origin = replace(origin, body=body)
+    origin = replace(origin, body=body, choices=choices * len(prompts))
     take_options(origin)
     check_constraints(body, origin)
     seed = checked.seed % 2**32

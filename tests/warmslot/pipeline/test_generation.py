@@ -3,9 +3,10 @@
 import pytest
 
 from warmslot.llamacpp.errors import PrefillError, UnparsableReplyError, UpstreamError
-from warmslot.pipeline.generation import Generation
+from warmslot.pipeline.generation import Generation, limit_logprobs
 from warmslot.pipeline.lease import Lease
 from warmslot.plugin import Prompt, Request
+from warmslot.validation.choices import fan_out
 
 
 class FailingLease(Lease):
@@ -44,3 +45,18 @@ async def test_a_failure_before_the_reply_began_is_an_error_and_no_empty_answer(
         await failed_after(processed)
     with pytest.raises(PrefillError):
         await failed_after(processed, "assistant")
+
+
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        ({"max_tokens": 7, "n_probs": 100}, 7),
+        ({"n_probs": 64}, 8192),
+        ({"logprobs": True, "top_logprobs": 16, "n": 8}, 4096),
+        ({"logprobs": False, "n_probs": -1}, None),
+    ],
+)
+def test_the_log_probabilities_that_a_call_keeps_are_bounded(fields, tokens):
+    request, *_ = fan_out({"messages": [{"role": "user", "content": "Hi"}], **fields}, Request(body={}))
+    limit_logprobs(request)
+    assert request.max_tokens == tokens
