@@ -99,6 +99,41 @@ def test_a_router_passes_on_the_scope_the_notes_and_the_errors(cluster):
     assert router.ok("/v1/models")["data"][0]["context_length"] == 2048
 
 
+STOPPER = """
+from warmslot.plugin import Plugin, hook
+
+class Stopper(Plugin):
+    @hook
+    def rewrite_request(self, request):
+        request.raw_stops += ("HALT",)
+"""
+
+
+def test_a_routers_stops_schemas_and_deletions_hold_on_its_node(cluster, tmp_path):
+    (tmp_path / "stopper.py").write_text(STOPPER)
+    node = cluster.node()
+    router = cluster.router([node], api_keys=["ann"], key="ann", plugins={"stopper": {"path": tmp_path / "stopper.py"}})
+    said = talk(router, "chat", HELLO, "Go on HALT more")
+    assert (said.message["content"], said.answer["warmslot"]["stopped"]) == ("Go on ", "added_stop")
+
+    form = {"name": "a", "strict": True, "schema": {"type": "integer", "enum": [3], "not": {"const": 3}}}
+    body = {"messages": HELLO, "max_tokens": 40, "response_format": {"type": "json_schema", "json_schema": form}}
+    status, answer = router.call(CHAT, body)
+    assert (status, answer["error"]["code"]) == (422, "schema_violation")
+
+    secret = {"input": prose("secret", 100), "max_output_tokens": 1}
+    router.ok("/v1/responses", secret)
+    stored = router.ok("/v1/responses", secret)
+    assert stored["usage"]["input_tokens_details"]["cached_tokens"] > 100
+    assert router.call(f"/v1/responses/{stored['id']}", method="DELETE")[0] == 200
+    again = router.ok("/v1/responses", secret)
+    assert again["usage"]["input_tokens_details"]["cached_tokens"] < 50
+
+    node.stop()
+    assert router.call(f"/v1/responses/{again['id']}", method="DELETE")[0] == 503
+    assert router.call(f"/v1/responses/{again['id']}")[0] == 200
+
+
 def test_a_frozen_node_is_left_and_a_stream_that_it_had_begun_ends_in_an_error(cluster):
     nodes = [cluster.node() for _ in range(2)]
     router = cluster.router(nodes)

@@ -12,6 +12,7 @@ from warmslot.engine.admission import displaced_by, is_waiting
 from warmslot.errors import RequestError, SetupError, ShuttingDownError
 from warmslot.models.deployment import Deployment
 from warmslot.models.registry import AnyBackend, ModelRegistry
+from warmslot.models.remote import RemoteDeployment
 from warmslot.models.resources import Resources
 from warmslot.observability.request_log import RequestLog
 from warmslot.pipeline import run as pipeline
@@ -152,14 +153,22 @@ class Engine:
                 task.cancel()
             raise
 
-    async def forget(self, scope: str, messages: Sequence[Message]) -> None:
-        """Delete the scope's cached states that hold these messages."""
+    async def forget(self, scope: str, messages: Sequence[Message], model: str, *, everywhere: bool = True) -> None:
+        """Delete the scope's cached states that hold these messages, here and on the workers of their `model`.
+
+        A conversation may have changed models, so `everywhere` also asks other models' workers that are up.
+        """
         # A request that has been answered is still to be remembered, by plugins too.
         settling = [task for ctx, task in self._running.items() if ctx.record.scope == scope and ctx.outcome.done()]
         if settling:
             await asyncio.wait(settling, timeout=self.resources.patience)
         await forgetting.forget(self.resources.store, self.registry.loader, scope, messages)
         self.request_log.unquote(scope)
+        for name, deployment in list(self.deployments.items()):
+            is_own = model == name or model in deployment.config.aliases
+            if isinstance(deployment, RemoteDeployment) and (is_own or everywhere):
+                async with deployment.using() as backend:
+                    await backend.forget(scope, messages, insists=is_own)
 
     def _address(self, request: Request) -> Deployment:
         deployment = self.find(request.model)

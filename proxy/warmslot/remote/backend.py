@@ -8,7 +8,7 @@ import contextlib
 import copy
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlencode
@@ -21,7 +21,7 @@ from warmslot.pipeline.backend import Backend
 from warmslot.pipeline.context import RequestContext
 from warmslot.pipeline.conversations import SessionKey
 from warmslot.pipeline.lease import Lease
-from warmslot.plugin import JSON, Request, Turn
+from warmslot.plugin import JSON, Message, Request, Turn, reasoning_of, text_of
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prefix.media import TAG
 from warmslot.prompts.media import PUBLIC_MARKER, Media
@@ -31,7 +31,7 @@ from warmslot.prompts.token_counts import TokenCounts
 from warmslot.remote import routing
 from warmslot.remote.own_reuse import CountMask, OwnReuse
 from warmslot.remote.router import Router
-from warmslot.remote.worker import Worker
+from warmslot.remote.worker import FORGET_ROUTE, Worker
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class RemoteBackend(Backend):
 
     async def route(self, ctx: RequestContext) -> Self:
         routed, request = copy.copy(self), ctx.request
-        routed._headers = {SCOPE_HEADER: request.scope} if request.scope else {}
+        routed._headers = _scope_header(request.scope)
         has_images = bool(request.body.get("image_data") or Media.of(request.body).tags)
         if ctx.endpoint.has_prompt:
             routed._headers[routing.HEADER] = (session := SessionKey.of(request)).keys
@@ -146,6 +146,24 @@ class RemoteBackend(Backend):
         async with worker.in_use():
             return await worker.client.get(f"{path}?{urlencode({'model': worker.model})}")
 
+    async def forget(self, scope: str, messages: Sequence[Message], *, insists: bool) -> None:
+        """Have the workers that are Warmslots delete what holds these messages. If it `insists`, all of them must."""
+
+        async def ask(worker: Worker) -> None:
+            try:
+                await worker.post(FORGET_ROUTE, {"messages": texts}, _scope_header(scope))
+            except RequestError as error:
+                if insists:
+                    message = f"It was not deleted, as a worker of `{self.model.name}` could not drop its cache."
+                    log.warning("%s could not delete a conversation: %s", worker.url, error)
+                    raise RequestError(message, status=503, code="storage_failed", retry_after=5) from None
+
+        texts = [
+            {"role": one["role"], "content": text_of(one), "reasoning_content": reasoning_of(one)} for one in messages
+        ]
+        workers = self.router.workers.values() if insists else self.router.live
+        await asyncio.gather(*(ask(worker) for worker in workers if worker.is_warmslot))
+
     async def close(self) -> None:
         for model in self._started:
             await model.hooks.notify("model_stopped", model=model)
@@ -187,6 +205,10 @@ class RemoteBackend(Backend):
             return
         await worker.post("/completion", {"prompt": target, "n_predict": 0})
         self._events["idle_slice"] += 1
+
+
+def _scope_header(scope: str) -> dict[str, str]:
+    return {SCOPE_HEADER: scope} if scope else {}
 
 
 def _unrendered(request: Request) -> str:

@@ -24,6 +24,7 @@ from warmslot.tasks import Interrupter, nap
 log = logging.getLogger(__name__)
 
 PEER_ROUTE = "/warmslot/v1/peer"
+FORGET_ROUTE = f"{PEER_ROUTE}/forget"
 CHECK_SECONDS = 2
 ANSWER_SECONDS = 5
 LOAD_SECONDS = 0.5

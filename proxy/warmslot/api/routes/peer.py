@@ -1,8 +1,26 @@
-"""The route by which a router checks on this Warmslot, and asks it about a conversation."""
+"""The routes by which a router checks on this Warmslot, asks it about a conversation, and has it delete one."""
+
+import sqlite3
+from typing import Annotated
 
 from warmslot.api.call import HttpCall
-from warmslot.plugin import JSON, Route
-from warmslot.remote.worker import PEER_ROUTE
+from warmslot.api.uploads import UPLOAD
+from warmslot.errors import RequestError
+from warmslot.plugin import JSON, Route, Typed
+from warmslot.remote.worker import FORGET_ROUTE, PEER_ROUTE
+from warmslot.validation.chat import MAX_MESSAGES
+from warmslot.validation.fields import at_most
+
+
+class _Text(Typed):
+    role: str
+    content: str
+    reasoning_content: str = ""
+
+
+class _Deletion(Typed):
+    model: str
+    messages: Annotated[list[_Text], at_most(MAX_MESSAGES + 1)]
 
 
 async def _load(call: HttpCall) -> JSON:
@@ -17,4 +35,18 @@ async def _load(call: HttpCall) -> JSON:
     }
 
 
-ROUTES = [Route("GET", PEER_ROUTE, _load)]
+async def _forget(call: HttpCall) -> JSON:
+    deletion = await call.http[UPLOAD].work(_Deletion.read, await call.json())
+    engine = call.engine
+    messages = [text.model_dump() for text in deletion.messages]
+    try:
+        # Two Warmslots may route different models to each other, and would pass it back and forth for ever.
+        await engine.forget(call.scope, messages, engine.find(deletion.model).name, everywhere=False)
+        # Only the router knows which requests made up the conversation, so all that plugins store in the scope goes.
+        await engine.resources.database.erase(call.scope, [], with_plugins=True)
+    except (OSError, sqlite3.Error):
+        raise RequestError("`state_dir` can't be written to.", status=503, code="storage_failed") from None
+    return {"deleted": True}
+
+
+ROUTES = [Route("GET", PEER_ROUTE, _load), Route("POST", FORGET_ROUTE, _forget)]

@@ -53,11 +53,11 @@ class ResponseStore:
         response: JSON = self._entry(identity)["response"]
         return response
 
-    async def delete(self, identity: str, forget: Callable[[str, list[Message]], Awaitable[None]]) -> None:
+    async def delete(self, identity: str, forget: Callable[[str, list[Message], str], Awaitable[None]]) -> None:
         """`forget` drops the cached states that hold messages. The response goes last, so that a retry can find it."""
         entry = self._entry(identity)
         try:
-            await forget(self.scope, entry["question"] + entry["answer"])
+            await forget(self.scope, entry["question"] + entry["answer"], entry["response"].get("model", ""))
             await erase_conversation(self.database, self.scope, _conversation_of(entry), Place("", RESPONSES, identity))
         except (OSError, sqlite3.Error):
             message = f"It was not deleted. {_UNWRITABLE}"
