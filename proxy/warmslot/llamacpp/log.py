@@ -53,7 +53,8 @@ class ServerLog:
 
     def _screened(self, line: str) -> str | None:
         safe = safe_part(line)
-        if words := last_words(line):
+        words = None if line.startswith("I ") else last_words(line)
+        if words:
             self._last_words.append(words)
         elif safe and not line.startswith("E "):
             self._last_words.clear()  # The server has gone on.

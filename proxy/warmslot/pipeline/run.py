@@ -18,6 +18,9 @@ from warmslot.tasks import give_way
 from warmslot.validation.options import take_options
 from warmslot.validation.reply_schemas import take_response_schemas
 
+ANSWER_ROUNDS = 8
+"""Rounds of the event loop in which a reply passes from task to task, until it is written to its client."""
+
 
 async def run(ctx: RequestContext, backend: Backend) -> None:
     """The client is answered in `generate`, and may leave at any time, so this runs in a task of its own."""
@@ -79,7 +82,8 @@ async def attempt(ctx: RequestContext, backend: Backend) -> Explain | None:
             finally:
                 await settle(ctx, ctx.lease)
     finally:
-        if turn := _finished_turn(ctx):
+        turn = _finished_turn(ctx)
+        if turn:
             await model.hooks.notify("turn_ended", turn=turn, model=model)
     return await backend.conclude(ctx) if turn else None
 
@@ -149,7 +153,8 @@ async def build_prompt(ctx: RequestContext, model: ServedModel) -> None:
 async def generate(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
     if ctx.outcome.done():
         return  # The client left while the slot was being prepared.
-    if not (generation := ctx.generation):
+    generation = ctx.generation
+    if not generation:
         await pooling.send_batch(ctx, lease, model)
         return
     try:
@@ -172,6 +177,8 @@ async def settle(ctx: RequestContext, lease: Lease) -> None:
     generation = ctx.generation
     if not (generation and _finished_turn(ctx)):
         return
+    for _ in range(ANSWER_ROUNDS):
+        await asyncio.sleep(0)  # Or the client would wait for our call to the server.
     await lease.settle()
     ctx.recount(generation)
     if generation.is_rewritten:
