@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import functools
 import time
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON, Record, Reply, Request, Turn
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.roster import Roster
+from warmslot.prompts.conversation import Conversation
 
 
 class Endpoint(enum.StrEnum):
@@ -74,6 +76,11 @@ class RequestContext:
         """The first part of a reply, while `request` asks for its forced answer."""
         self.results: list[JSON] = []
         """Of a pooling request's inputs so far."""
+
+    @functools.cached_property
+    def conversation(self) -> Conversation:
+        """It is first read before plugins rewrite the request, and stays as it was then."""
+        return Conversation.of(self.request)
 
     def answer(self, reply: Reply) -> None:
         if self._end(200, None):

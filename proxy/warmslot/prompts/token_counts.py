@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-import xxhash
-
 from warmslot.errors import RequestError
-from warmslot.plugin import JSON, Request, text_of
+from warmslot.plugin import JSON, Request
 from warmslot.prefix.media import TAG, WEIGHT, MediaCosts, Tokens
 from warmslot.prefix.prefix import Prefix, cache_scope
+from warmslot.prompts.conversation import digests
 from warmslot.prompts.media import Media
 from warmslot.scheduler.cost_model import Ewma
 
@@ -20,7 +19,6 @@ Post: TypeAlias = Callable[[str, JSON], Awaitable[Any]]
 
 COUNTED_CHARS_A_TOKEN = 16
 """Tokenizing takes 50 bytes of the server's memory a character, so a text far too long is only sampled."""
-OPENING_CHARS = 256
 MARGIN = 8
 """For a start token, and a join that splits differently."""
 
@@ -41,9 +39,8 @@ class TokenCounts:
         content, tags = self._uncounted(request, text)
         shared, held = max(self.nearest(content), key=itemgetter(0), default=(0, content))
         length, media = self._beyond(content, tags, shared)
-        return replace(
-            content, tokens=max(held.tokens_in(shared) + round(length * self.tokens_per_byte.value) + media, 1)
-        )
+        tokens = held.tokens_in(shared) + round(length * self.tokens_per_byte.value) + media
+        return replace(content, tokens=max(tokens, 1), conversation_key=next(digests(request, text)))
 
     def unknown_bytes(self, content: Prefix) -> int:
         """How much of a text no slot or snapshot has a count for."""
@@ -56,7 +53,8 @@ class TokenCounts:
         return MARGIN + min(tokens + sum(self._beyond(content, tags, shared)) for shared, tokens in known)
 
     async def count(self, request: Request, text: str, context: int) -> Tokens:
-        if request.kind == "completion" and isinstance(given := request.body["prompt"], list):
+        given = request.body["prompt"] if request.kind == "completion" else None
+        if isinstance(given, list):
             if str not in map(type, given):
                 return Tokens(len(given))
             return Tokens(len((await self.post("/tokenize", {"content": given}))["tokens"]))
@@ -67,7 +65,8 @@ class TokenCounts:
 
     async def learn(self, request: Request, text: str, tokens: int, context: int) -> bool:
         """Take the server's count of a prompt with media. Returns whether they had been underrated."""
-        scope, tags = request.scope, Media.of(request.body).found_in(text)
+        scope = request.scope
+        tags = Media.of(request.body).found_in(text)
         before = self.media.of(scope, tags).total
         if not self.media.are_measured(scope, tags) and len(text) <= COUNTED_CHARS_A_TOKEN * context:
             with contextlib.suppress(RequestError):
@@ -87,21 +86,10 @@ class TokenCounts:
         media = Media.of(request.body)
         tags = media.found_in(text)
         media_tokens = max(self.media.of(request.scope, tags).total, 1) if tags else 0
-        return Prefix(scope, media.weighted(text), 0, _conversation_key(request, text, tags), media_tokens), tags
+        return Prefix(scope, media.weighted(text), 0, media_tokens=media_tokens), tags
 
     def _beyond(self, content: Prefix, tags: list[str], start: int) -> tuple[int, int]:
         """What follows the first `start` bytes: the length of its text, and the tokens of its media."""
         new = tags[len(tags) - content.images_from(start) :]
         length = len(content.text) - start - sum(len(one) + len(WEIGHT) for one in new)
         return max(length, 0), self.media.of(content.owner, new).total
-
-
-def _conversation_key(request: Request, text: str, tags: list[str]) -> str:
-    """A conversation is told by the image that it opens with, or else by its first question."""
-    place = next((index for index, message in enumerate(request.messages) if message["role"] == "user"), None)
-    if place is None:
-        start, has_image = text[:OPENING_CHARS], bool(tags) and text.find(tags[0]) < OPENING_CHARS
-    else:
-        opening = request.messages[: place + 1]
-        start, has_image = text_of(opening[-1]), bool(tags and Media.of({"messages": opening}).tags)
-    return xxhash.xxh3_64_hexdigest((tags[0] if has_image else start).encode())

@@ -19,7 +19,6 @@ from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Listener
 from warmslot.pipeline.backend import Backend
 from warmslot.pipeline.context import RequestContext
-from warmslot.pipeline.conversations import SessionKey
 from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON, Message, Request, Turn, reasoning_of, text_of
 from warmslot.plugin_manager.hook_runner import HookRunner
@@ -89,8 +88,8 @@ class RemoteBackend(Backend):
         routed._headers = _scope_header(request.scope)
         has_images = bool(request.body.get("image_data") or Media.of(request.body).tags)
         if ctx.endpoint.has_prompt:
-            routed._headers[routing.HEADER] = (session := SessionKey.of(request)).keys
-            routed._workers = await self.router.order(session, routed._headers, has_images=has_images)
+            routed._headers[routing.HEADER] = routing.keys_of(ctx.conversation)
+            routed._workers = await self.router.order(ctx.conversation, routed._headers, has_images=has_images)
         else:
             routed._workers = await self.router.any_order(has_images=has_images)
         await routed._choose_plugins(start=ctx.endpoint.generates)

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError
-from warmslot.pipeline.conversations import SessionKey
-from warmslot.remote.routing import ASKED, best, ranked
+from warmslot.prompts.conversation import Conversation
+from warmslot.remote.routing import ASKED, best, keys_of, ranked
 from warmslot.remote.worker import ANSWER_SECONDS, Worker
 from warmslot.tasks import Tasks, until
 
@@ -64,11 +64,11 @@ class Router:
     async def any_order(self, *, has_images: bool = False) -> list[Worker]:
         return (await self._ranked(secrets.token_hex(8), has_images=has_images))[:MAX_TRIES]
 
-    async def order(self, session: SessionKey, headers: Mapping[str, str], *, has_images: bool) -> list[Worker]:
-        workers = await self._ranked(session.first, has_images=has_images)
+    async def order(self, conversation: Conversation, headers: Mapping[str, str], *, has_images: bool) -> list[Worker]:
+        workers = await self._ranked(conversation.scope + conversation.first, has_images=has_images)
         asked = workers[:ASKED]
         if len(asked) > 1 and all(worker.is_warmslot for worker in asked):
-            answers = await asyncio.gather(*(worker.load(session.keys, headers) for worker in asked))
+            answers = await asyncio.gather(*(worker.load(keys_of(conversation), headers) for worker in asked))
             # Requests that are on their way to a worker are not in its own count yet.
             loads = {
                 worker: replace(load, busy=load.busy + worker.in_flight)
@@ -76,7 +76,7 @@ class Router:
                 if load
             }
             if loads:
-                chosen = list(loads)[best(list(loads.values()), is_opening=session.is_opening)]
+                chosen = list(loads)[best(list(loads.values()), is_opening=conversation.is_opening)]
                 workers.sort(key=lambda worker: worker is not chosen)
         return workers[:MAX_TRIES]
 

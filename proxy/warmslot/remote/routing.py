@@ -13,6 +13,7 @@ from typing import TypeVar
 import xxhash
 
 from warmslot.plugin import Request
+from warmslot.prompts.conversation import Conversation
 from warmslot.shares import ScopedCache
 
 T = TypeVar("T")
@@ -34,6 +35,11 @@ class WorkerLoad:
 
     busy: int = 0
     conversations: int = 0
+
+
+def keys_of(conversation: Conversation) -> str:
+    """The value of `HEADER`, with the most telling digest first."""
+    return f"{conversation.current},{conversation.previous},{conversation.first}"
 
 
 def ranked(key: str, workers: dict[T, str]) -> list[T]:

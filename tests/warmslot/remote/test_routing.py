@@ -3,15 +3,9 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.templates import assistant, system, user
-from warmslot.pipeline.conversations import SessionKey
 from warmslot.plugin import Request
 from warmslot.remote import routing
 from warmslot.remote.routing import HEADER, SessionTable, WorkerLoad, best, ranked
-
-
-def session_key(*messages, scope=""):
-    return SessionKey.of(Request(body={"messages": list(messages)}, scope=scope))
 
 
 @given(st.text(), st.lists(st.text(), min_size=2, unique=True))
@@ -22,16 +16,8 @@ def test_a_new_worker_changes_no_order_among_the_others(key, names):
 
 def test_conversations_spread_evenly():
     workers = {name: name for name in "abcd"}
-    shares = Counter(ranked(session_key(user(str(number))).first, workers)[0] for number in range(4000))
+    shares = Counter(ranked(str(number), workers)[0] for number in range(4000))
     assert all(900 < share < 1100 for share in shares.values())
-
-
-def test_a_session_key_outlasts_what_clients_change_but_not_its_scope():
-    first = session_key(system("It is 10:00."), user("Hi"))
-    second = session_key(system("It is 10:05."), user("Hi"), assistant("Hello"), user("More"))
-    assert (second.first, second.previous) == (first.first, first.current)
-    assert (first.is_opening, second.is_opening) == (True, False)
-    assert session_key(user("Hi"), scope="other").first != first.first
 
 
 def test_the_holder_wins_unless_it_only_knows_a_common_opening():

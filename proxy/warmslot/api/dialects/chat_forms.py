@@ -115,7 +115,7 @@ def rewrite_history(body: JSON, origin: Request) -> None:
         name = f"messages[{index}]"
         legacy_call = message.pop("function_call", None)
         if legacy_call and not message.get("tool_calls"):
-            # The id must be the same on every turn, and Mistral's templates want nine letters or digits.
+            # A legacy call has no id. The one that it gets must be the same on every turn.
             call_id = f"call{index:05}"
             call = FunctionCall.read(legacy_call, f"{name}.function_call")
             message["tool_calls"] = [function_call(call_id, call.name, call.arguments or "{}")]
