@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from warmslot.api.app import Api
-from warmslot.api.connections import Connections, raise_descriptor_limit
+from warmslot.api.connections import Connections
 from warmslot.api.exposure import warn_about_exposure
 from warmslot.config.values import Address
 from warmslot.config_loader import ConfigSource, ResolvedConfig, follow_folders
@@ -23,6 +22,8 @@ from warmslot.file_watch import Stamps, stamps_of, until_saved
 from warmslot.models.resources import open_resources
 from warmslot.observability import logs
 from warmslot.observability.example import example_request
+from warmslot.platform import event_loop
+from warmslot.platform.sockets import raise_descriptor_limit
 from warmslot.provision import fetch_default_model
 from warmslot.tasks import in_daemon_thread
 
@@ -51,9 +52,7 @@ class Service:
         (self._hurry if self._stopping.is_set() else self._stopping).set()
 
     async def run_until_signalled(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self.stop)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hangup.set)
+        event_loop.handle_signals(stop=self.stop, reload=self._hangup.set)
         await self.run()
 
     async def run(self) -> None:
@@ -163,7 +162,8 @@ def _as_far_as_live(new: ResolvedConfig, old: ResolvedConfig) -> ResolvedConfig:
 
 
 async def _until(interruption: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
-    task, interrupted = asyncio.create_task(work), asyncio.create_task(interruption.wait())
+    task = asyncio.create_task(work)
+    interrupted = asyncio.create_task(interruption.wait())
     try:
         await asyncio.wait([task, interrupted], return_when=asyncio.FIRST_COMPLETED)
     finally:

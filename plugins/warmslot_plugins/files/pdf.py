@@ -8,7 +8,6 @@ import ctypes
 import io
 import json
 import math
-import resource
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,6 @@ from typing import Any
 import pypdfium2  # type: ignore[import-untyped]
 from pypdfium2 import raw
 
-MAX_MEMORY = 2 * 1024**3
 SCAN_PIXELS = 1_000_000
 FIGURE_SHARE = 0.1
 """Pictures that cover less of a page are taken for logos."""
@@ -152,8 +150,6 @@ def read(document: Any, max_characters: int, max_scans: int) -> Iterator[dict[st
 
 
 def main(max_characters: int, max_scans: int) -> None:
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
     document = pypdfium2.PdfDocument(sys.stdin.buffer.read())
     pages = list(read(document, max_characters, max_scans))
     has_more = document.count_attachments() > 0 or document.get_formtype() == raw.FORMTYPE_XFA_FULL

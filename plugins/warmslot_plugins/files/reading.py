@@ -10,12 +10,13 @@ from urllib.parse import unquote_to_bytes
 
 import orjson
 
-from warmslot.plugin import JSON
+from warmslot.plugin import JSON, limit_memory
 from warmslot_plugins.images import payload
 from warmslot_plugins.images.errors import ImageError
 
 _PLAIN_URI = re.compile(r"\s*data:(?![^,]*base64\s*,)[^,]{0,256},", re.IGNORECASE)
 _PDF_READER = Path(__file__).with_name("pdf.py")
+_PDF_MEMORY = 2 * 1024**3
 _SAMPLE_BYTES = 256 * 1024
 _WHOLE_LINES = re.compile(rb".*\n\0?", re.DOTALL)
 
@@ -120,6 +121,7 @@ async def _read_pdf(file: bytes, max_characters: int, max_scans: int, seconds: f
     command = sys.executable, "-P", str(_PDF_READER), str(max_characters), str(max_scans)
     process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL)
     try:
+        limit_memory(process.pid, _PDF_MEMORY)
         async with asyncio.timeout(seconds):
             output, _ = await process.communicate(file)
     except TimeoutError:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import resource
 from collections.abc import Callable, Iterator
 from typing import cast
 
@@ -11,22 +10,11 @@ from aiohttp import web
 
 from warmslot.errors import RequestError
 
-DESCRIPTORS = 10_240
-"""The most that macOS grants by default."""
 OWN_DESCRIPTORS = 64
 """For files, pipes and the like."""
 IDLE_SECONDS = 620
 """Longer than load balancers keep an idle connection, or one could send a request just as it is closed."""
 UNREAD_SECONDS = 120
-
-
-def raise_descriptor_limit() -> int:
-    """Returns how many descriptors may be used. Shells start programs with 256 on macOS, and 1,024 on Linux."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, DESCRIPTORS)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return wanted
 
 
 class Connections:

@@ -23,10 +23,10 @@ from warmslot.launch.command_line import environment
 from warmslot.llamacpp.binary import command_of
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.flags import UserFlags, value_of
-from warmslot.llamacpp.orphan_guard import guarded
 from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.runtime_folder import runtime_folder
 from warmslot.llamacpp.supervisor import Server
+from warmslot.platform.processes import start_guarded
 from warmslot.provision import find_llama_server
 from warmslot.provision.weights import Weights
 
@@ -165,9 +165,7 @@ class Proxy(Contender):
         log = self._scratch / "warmslot.log"
         argv = [sys.executable, "-m", "warmslot", "serve", "--config", str(self._write_config())]
         with log.open("wb") as output:
-            process = await asyncio.create_subprocess_exec(
-                *guarded(argv), stdin=asyncio.subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-            )
+            process = await start_guarded(argv, stdout=output, stderr=output)
         self._running.push_async_callback(_end, process)
         while _READY not in (text := log.read_text(errors="replace")):
             if process.returncode is not None:

@@ -7,7 +7,6 @@ key travels only in the environment.
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from warmslot import paths
 from warmslot.cli.client import KEY_VARIABLE
 from warmslot.errors import SetupError
+from warmslot.platform.machine import is_macos
 
 Setup: TypeAlias = tuple[list[str], dict[str, str]]
 """Options, and environment variables."""
@@ -86,7 +86,7 @@ def _opencode(target: Target) -> Setup:
 def _qwen(target: Target) -> Setup:
     """Only a file can give it the context size. Ours stands in for the system's, and so holds all that is in that."""
     variable = "QWEN_CODE_SYSTEM_SETTINGS_PATH"
-    folder = "/Library/Application Support/QwenCode" if sys.platform == "darwin" else "/etc/qwen-code"
+    folder = "/Library/Application Support/QwenCode" if is_macos() else "/etc/qwen-code"
     system = Path(os.environ.get(variable) or f"{folder}/settings.json")
     generation = {"contextWindowSize": target.context, "modalities": {"image": target.vision}}
     card = {"id": target.model, "envKey": KEY_VARIABLE, "baseUrl": f"{target.url}/v1", "generationConfig": generation}

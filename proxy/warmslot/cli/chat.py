@@ -12,6 +12,7 @@ from warmslot.cli import client
 from warmslot.cli.common import ConfigOption
 from warmslot.errors import SetupError
 from warmslot.observability.units import count, counted, share
+from warmslot.platform import enable_line_editing
 
 if TYPE_CHECKING:
     from warmslot.config.schema import Config
@@ -53,9 +54,9 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
-    if is_terminal := sys.stdin.isatty():
-        import readline  # noqa: F401  (It gives `input` editing and history.)
-
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        enable_line_editing()
         typer.secho(HELP, dim=True, err=True)
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while (line := input("\n> " if is_terminal else "").strip().removeprefix("\ufeff")) != "/bye":

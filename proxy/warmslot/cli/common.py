@@ -9,6 +9,7 @@ import typer
 
 from warmslot.errors import SetupError
 from warmslot.observability import logs
+from warmslot.platform import require_support
 
 P = ParamSpec("P")
 
@@ -26,6 +27,7 @@ def reporting(command: Callable[P, None]) -> Callable[P, None]:
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
         logs.configure("text")
         try:
+            require_support()
             command(*args, **kwargs)
         except SetupError as error:
             typer.echo(str(error), err=True)

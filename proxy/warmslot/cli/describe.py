@@ -8,6 +8,7 @@ import typer
 
 from warmslot.cli.common import ConfigOption
 from warmslot.errors import SetupError
+from warmslot.platform import event_loop
 
 if TYPE_CHECKING:
     from warmslot.cli.image_batch.askers import Asker
@@ -40,7 +41,6 @@ def describe(
     """Ask a vision model about many images, and write a line of JSON for each."""
     import sys
 
-    import uvloop
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -64,7 +64,7 @@ def describe(
                     await batch.run(images, jobs)
         return batch
 
-    counts = uvloop.run(run()).counts
+    counts = event_loop.run(run()).counts
     typer.echo(
         f"{counts['described']} described, {counts['skipped']} done before, {counts['failed']} failed.", err=True
     )

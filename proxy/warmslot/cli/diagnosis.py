@@ -11,11 +11,11 @@ from warmslot.launch.command_line import environment
 from warmslot.llamacpp.advice import Machine, advice
 from warmslot.llamacpp.binary import Binary, ask
 from warmslot.llamacpp.capabilities import Feature
-from warmslot.llamacpp.devices import usable_cores
 from warmslot.models.deployment import ModelSpec
 from warmslot.models.local import LocalDeployment
 from warmslot.models.remote import RemoteDeployment
 from warmslot.models.resources import Resources, open_resources
+from warmslot.platform.machine import usable_cores
 from warmslot.plugin_manager.instances import PluginInstances
 from warmslot.provision import find_llama_server
 

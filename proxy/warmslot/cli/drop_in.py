@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import uvloop
 import xxhash
 
 from warmslot import paths
@@ -29,6 +28,7 @@ from warmslot.llamacpp.binary import command_of
 from warmslot.llamacpp.flags import normalized, value_of
 from warmslot.llamacpp.options import Options
 from warmslot.observability import logs
+from warmslot.platform import event_loop, require_support
 from warmslot.provision import find_llama_server
 
 log = logging.getLogger("warmslot.server")
@@ -47,6 +47,7 @@ def main() -> None:
     """
     logs.configure("text")
     try:
+        require_support()
         _run(sys.argv[1:])
     except ConfigError as error:
         # There is no file to point at.
@@ -81,7 +82,7 @@ def _serve(data: dict[str, Any]) -> None:
     what = str(setup.config.models_dir or models)
     with _own_state(setup.config.state_dir or paths.instances(), what, setup.config.listen) as state:
         source = replace(source, data=source.data | {"state_dir": str(state)})
-        uvloop.run(Service(source, source.load()).run_until_signalled())
+        event_loop.run(Service(source, source.load()).run_until_signalled())
 
 
 def command_line(argv: list[str], env: Mapping[str, str], options: Options) -> list[str]:

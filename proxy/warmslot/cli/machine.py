@@ -10,12 +10,11 @@ import typer
 
 from warmslot.cli.common import ConfigOption, ModelOption
 from warmslot.errors import SetupError
+from warmslot.platform import event_loop
 
 
 def doctor(config: ConfigOption = None, model: ModelOption = None) -> None:
     """Show the binary, devices and features, and load each model in turn to see what it can use."""
-    import uvloop
-
     from warmslot.cli.diagnosis import Doctor
     from warmslot.config_loader import ConfigSource
 
@@ -26,7 +25,7 @@ def doctor(config: ConfigOption = None, model: ModelOption = None) -> None:
         async for line in examiner.report():
             typer.echo(line)
 
-    uvloop.run(show())
+    event_loop.run(show())
     if examiner.failures:
         raise typer.Exit(1)
 
@@ -52,7 +51,6 @@ def bench(
 ) -> None:
     """Time Warmslot against a bare llama-server, on this machine and your model."""
     import orjson
-    import uvloop
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -79,7 +77,7 @@ def bench(
             if not progress.console.is_terminal:
                 progress.console.print(f"{done}/{total} {description}")
 
-        comparison = uvloop.run(compare(subject, options, show))
+        comparison = event_loop.run(compare(subject, options, show))
 
     if as_json:
         typer.echo(orjson.dumps(report.as_json(comparison), option=orjson.OPT_INDENT_2))
@@ -104,13 +102,12 @@ def tune(
     repeats: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Requests timed for each setting.")] = 3,
 ) -> None:
     """Find the fastest threads, flash attention and batch sizes, and print the YAML to paste."""
-    import uvloop
     import yaml
 
     from warmslot.bench.search import candidates, search
     from warmslot.bench.servers import Subject
     from warmslot.bench.tuning import Tuner, sample_image, untuned, words
-    from warmslot.llamacpp.devices import usable_cores
+    from warmslot.platform.machine import usable_cores
 
     subject = Subject.find(model, config)
     if image and not subject.weights.mmproj:
@@ -124,7 +121,8 @@ def tune(
         report=lambda choice, result: typer.echo(f"{' '.join(words(choice)) or 'defaults'}: {result}", err=True),
     )
     options = candidates(prompt_tokens, usable_cores(), os.cpu_count() or 1)
-    if not (verdict := uvloop.run(search(options, tuner.measure))):
+    verdict = event_loop.run(search(options, tuner.measure))
+    if not verdict:
         raise SetupError("The model does not run with the defaults, so there is nothing to compare.")
 
     job = f"{prompt_tokens} prompt tokens{', an image' * bool(tuner.image)} and {reply_tokens} reply tokens"

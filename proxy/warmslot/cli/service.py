@@ -10,16 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import platformdirs
 import typer
 
 from warmslot.cli.common import ConfigOption, ModelOption, reporting
-from warmslot.cli.service_files import MARK, NAME, Launchd, Systemd
 from warmslot.errors import SetupError
+from warmslot.platform.services import MARK, service_manager
 
 app = typer.Typer(help="Run Warmslot whenever you are logged in, with systemd or launchd.", no_args_is_help=True)
 
-PLATFORM = sys.platform
 _KEPT = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|XDG_(DATA|CACHE)_HOME|\w+_VISIBLE_DEVICES|(WARMSLOT|HF|GGML)_\w+")
 """A service does not get the shell's environment, and without these it would find other programs, models or GPUs."""
 
@@ -34,7 +32,8 @@ def install(
     """Start `warmslot serve` with these options, now and at every login."""
     from warmslot.config_loader import ConfigSource
 
-    manager, address = _manager(), ConfigSource(config, model, listen).load().config.listen
+    manager = service_manager()
+    address = ConfigSource(config, model, listen).load().config.listen
     options = {
         "--config": config and config.absolute(),
         "--model": model and (model if model.startswith("hf:") else Path(model).expanduser().absolute()),
@@ -63,7 +62,7 @@ def install(
 @reporting
 def remove() -> None:
     """Stop the service and remove it. Models, snapshots and the configuration stay."""
-    manager = _manager()
+    manager = service_manager()
     if not _is_installed(manager.path):
         typer.echo("No service is installed.")
         return
@@ -76,13 +75,6 @@ def remove() -> None:
         for command in manager.reread:
             _run(command)
     typer.echo(f"Removed {manager.path}.")
-
-
-def _manager() -> Systemd | Launchd:
-    if PLATFORM == "darwin":
-        library = Path.home() / "Library"
-        return Launchd(library / "LaunchAgents" / f"{NAME}.plist", library / "Logs" / f"{NAME}.log")
-    return Systemd(platformdirs.user_config_path("systemd") / "user" / f"{NAME}.service")
 
 
 def _is_installed(path: Path) -> bool:

@@ -8,6 +8,7 @@ import typer
 from warmslot.cli.common import ConfigOption, ModelOption
 from warmslot.errors import SetupError
 from warmslot.observability import logs
+from warmslot.platform import event_loop
 
 
 def serve(
@@ -16,15 +17,13 @@ def serve(
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="127.0.0.1:8080 unless configured.")] = None,
 ) -> None:
     """Serve models in the foreground. With no options, fetch and serve a small chat model."""
-    import uvloop
-
     from warmslot.config_loader import ConfigSource
     from warmslot.service import Service
 
     source = ConfigSource(config, model, listen)
     setup = source.load()
     logs.configure(setup.config.log_format)
-    uvloop.run(Service(source, setup).run_until_signalled())
+    event_loop.run(Service(source, setup).run_until_signalled())
 
 
 def check(

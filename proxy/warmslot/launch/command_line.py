@@ -13,10 +13,11 @@ from warmslot.launch.fingerprint import LaunchFiles
 from warmslot.llamacpp import drafts, sizing, wrapper
 from warmslot.llamacpp.binary import Binary, command_of
 from warmslot.llamacpp.capabilities import Capabilities
-from warmslot.llamacpp.devices import placements, usable_cores, uses_gpu
+from warmslot.llamacpp.devices import placements, uses_gpu
 from warmslot.llamacpp.flags import ENCODER_FLAGS, UserFlags, value_of
 from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.runtime_folder import RuntimeFolder
+from warmslot.platform.machine import usable_cores
 from warmslot.plugin import Launch
 from warmslot.provision.weights import Weights
 

@@ -1,7 +1,6 @@
 """Saying when a server leaves the machine's speed unused, and what mends that."""
 
 import contextlib
-import platform
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Self
 from warmslot.errors import SetupError
 from warmslot.llamacpp.binary import Binary, ask
 from warmslot.llamacpp.builds import upgrade_command
+from warmslot.platform.machine import architecture, cpu_flags, is_macos
 
 # The kernel's names for the vector instructions that matter, with llama.cpp's.
 _VECTORS = {"avx2": "AVX2", "asimddp": "DOTPROD"}
@@ -26,24 +26,23 @@ class Machine:
 
     @classmethod
     async def inspect(cls) -> Self:
-        cpu_info = nvidia_listing = ""
-        with contextlib.suppress(OSError):
-            cpu_info = Path("/proc/cpuinfo").read_text()
+        if is_macos() and architecture() == "arm64":
+            return cls("metal", ["Apple silicon"], [])
+        nvidia_listing = ""
         with contextlib.suppress(SetupError):
             nvidia_listing = await ask(Path("nvidia-smi"), ["-L"], None)
-        return cls.of(platform.system(), platform.machine(), cpu_info, nvidia_listing)
+        return cls.of(cpu_flags(), nvidia_listing)
 
     @classmethod
-    def of(cls, system: str, processor: str, cpu_info: str, nvidia_listing: str) -> Self:
-        if (system, processor) == ("Darwin", "arm64"):
-            return cls("metal", ["Apple silicon"], [])
+    def of(cls, flags: set[str], nvidia_listing: str) -> Self:
         gpus = re.findall(r"^GPU \d+: (.*?)(?: \(UUID.*)?$", nvidia_listing, re.MULTILINE)
-        words = set(cpu_info.split())
-        return cls("cuda" if gpus else None, gpus, [name for flag, name in _VECTORS.items() if flag in words])
+        vectors = [name for flag, name in _VECTORS.items() if flag in flags]
+        return cls("cuda" if gpus else None, gpus, vectors)
 
 
 def advice(machine: Machine, binary: Binary, log: Sequence[str], *, uses_gpu: bool) -> Iterator[str]:
-    gpus, features = binary.gpus, binary.cpu_features
+    gpus = binary.gpus
+    features = binary.cpu_features
     if machine.gpus and not gpus:
         yield (
             f"The GPU ({machine.gpus[0]}) is unused: this llama-server can't see it. "

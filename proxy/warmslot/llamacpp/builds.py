@@ -1,10 +1,10 @@
 """The names of llama.cpp's builds, and the systems that its releases run on."""
 
-import platform
 import re
 from enum import StrEnum
 
 from warmslot.errors import SetupError
+from warmslot.platform import machine
 
 TESTED_BUILD = "11669"
 TESTED_TAG = f"b{TESTED_BUILD}"
@@ -12,7 +12,8 @@ CONDA_BUILD = "9222"
 LATEST = "latest"
 BUILD_SCRIPT = "scripts/build_llamacpp.sh"
 # What upstream's files need, from the tested build on.
-_MIN_GLIBC, _MIN_MACOS = "2.38", "13.3"
+_MIN_GLIBC = ("glibc", "2.38")
+_MIN_MACOS = ("macOS", "13.3")
 
 
 class Backend(StrEnum):
@@ -40,11 +41,8 @@ def parse_backend(text: str) -> Backend | None:
 
 def unmet_requirement() -> str | None:
     """What upstream's current releases need and this system lacks."""
-    if platform.system() == "Darwin":
-        name, needed, found = "macOS", _MIN_MACOS, platform.mac_ver()[0]
-    else:
-        library, version = platform.libc_ver()
-        name, needed, found = "glibc", _MIN_GLIBC, version if library == "glibc" else ""
+    name, needed = _MIN_MACOS if machine.is_macos() else _MIN_GLIBC
+    found = machine.system_version()
     if version_of(found) >= version_of(needed):
         return None
     return f"{name} {needed}, and this system has {found or 'none'}"

@@ -1,11 +1,8 @@
 """The GPUs that a binary can use, and sharing them, or the CPU's cores, between replicas."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import psutil
 
 from warmslot.errors import SetupError
 from warmslot.llamacpp.flags import DEVICE_FLAGS, THREAD_FLAGS, value_of
@@ -31,11 +28,6 @@ def gpus_in(listing: str) -> list[Device]:
     """Read the output of `--list-devices`."""
     devices = [Device(name, text, int(size), int(free)) for name, text, size, free in _LISTED.findall(listing)]
     return [device for device in devices if device.megabytes and not device.name.startswith(_NOT_GPUS)]
-
-
-def usable_cores() -> int:
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
 def uses_gpu(gpus: Sequence[Device], chosen: Sequence[str] | None, args: Sequence[str]) -> bool:

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import os
-import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from warmslot.llamacpp.log import ServerLog
-from warmslot.llamacpp.orphan_guard import guarded
+from warmslot.platform import processes
 
 TERM_SECONDS = 3
 
@@ -50,15 +48,12 @@ class Process:
 
     @classmethod
     async def start(cls, command: Command, log: ServerLog) -> "Process":
-        # A session of its own keeps the terminal's Ctrl-C from the server, which must outlast the drain.
-        process = await asyncio.create_subprocess_exec(
-            *guarded(command.argv),
-            stdin=asyncio.subprocess.PIPE,
+        process = await processes.start_guarded(
+            command.argv,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             env=command.env,
             cwd=command.cwd,
-            start_new_session=True,
         )
         return cls(process, log)
 
@@ -70,24 +65,34 @@ class Process:
     def cause(self) -> str:
         """Why the process ended, in the words of its log."""
         code = self._process.returncode or 0
-        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        lines = self._log.trouble or (self._log.last_lines if code >= 0 else ())
+        signal = processes.ending_signal(code)
+        if signal:
+            how = f"was ended by {signal}"
+            lines = self._log.trouble
+        else:
+            how = f"exited with status {code}"
+            lines = self._log.trouble or self._log.last_lines
         return "\n  ".join([f"llama-server {how}" + (":" if lines else ""), *lines])
 
     def usage(self, *, is_starting: bool = False) -> Usage | None:
         """None once it has ended."""
         with contextlib.suppress(psutil.Error):
-            members = [one for one in (self._find_family() if is_starting else self._family) if one.is_running()]
-            times, memories = [one.cpu_times() for one in members], [one.memory_info() for one in members]
-            own = sum(one.rss - one.shared for one in memories) if psutil.LINUX else 0
-            return Usage(sum(one.user + one.system for one in times), own, sum(one.rss for one in memories))
+            family = self._find_family() if is_starting else self._family
+            members = [one for one in family if one.is_running()]
+            times = [one.cpu_times() for one in members]
+            memories = [one.memory_info() for one in members]
+            return Usage(
+                cpu_seconds=sum(one.user + one.system for one in times),
+                memory=sum(map(processes.private_bytes, memories)),
+                resident=sum(one.rss for one in memories),
+            )
         return None
 
     def kill(self) -> None:
-        self._signal(signal.SIGKILL)
+        self._end(force=True)
 
     async def stop(self) -> None:
-        self._signal(signal.SIGTERM)
+        self._end(force=False)
         await asyncio.wait([self.ended], timeout=TERM_SECONDS)
         self.kill()
         await asyncio.shield(self.ended)
@@ -102,10 +107,9 @@ class Process:
         parent = psutil.Process(self.pid)
         return [parent, *parent.children(recursive=True)]
 
-    def _signal(self, number: int) -> None:
+    def _end(self, *, force: bool) -> None:
         if not self.ended.done():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
+            processes.end_group(self.pid, force=force)
 
     async def _read_log(self) -> None:
         assert self._process.stdout

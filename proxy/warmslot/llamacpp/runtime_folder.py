@@ -1,7 +1,6 @@
 """The private folder for the servers' sockets, their templates and the snapshots in memory."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import secrets
@@ -13,11 +12,11 @@ from pathlib import Path
 import psutil
 
 from warmslot.errors import SetupError
-from warmslot.llamacpp.orphan_guard import removed_at_exit
+from warmslot.platform.files import RAM_FOLDER, lock_folder
+from warmslot.platform.processes import removed_at_exit
 
 log = logging.getLogger(__name__)
 
-SHARED_MEMORY = Path("/dev/shm")
 MIN_FREE_BYTES = 8 * 1024**2
 _PREFIX = "warmslot-run-"
 """The first release, which locks no folder and may be running, never makes such a name."""
@@ -35,7 +34,7 @@ class RuntimeFolder:
         self.path.mkdir(mode=0o700, exist_ok=True)
         if self._lock is None or not os.path.samestat(os.fstat(self._lock), self.path.lstat()):
             self.unlock()
-            self._lock = _lock(self.path)
+            self._lock = lock_folder(self.path)
             self.path.chmod(0o700)
 
     def unlock(self) -> None:
@@ -61,14 +60,14 @@ def remove_leftovers() -> None:
     for parent in _parents():
         for path in parent.glob(f"{_PREFIX}*"):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                stack.callback(os.close, _lock(path))
+                stack.callback(os.close, lock_folder(path))
                 _end_servers_of(path)
                 shutil.rmtree(path)
                 log.info("Removed %s, which a killed Warmslot left.", path)
 
 
 def _parents() -> list[Path]:
-    parents = [SHARED_MEMORY] if os.access(SHARED_MEMORY, os.W_OK) else []
+    parents = [RAM_FOLDER] if os.access(RAM_FOLDER, os.W_OK) else []
     with contextlib.suppress(FileNotFoundError):  # A read-only container may have none.
         parents.append(Path(tempfile.gettempdir()))
     return parents
@@ -80,25 +79,13 @@ def _first_with_room() -> RuntimeFolder:
         try:
             if shutil.disk_usage(parent).free < MIN_FREE_BYTES:
                 raise OSError(f"it has less than {MIN_FREE_BYTES >> 20} MB free")
-            (folder := RuntimeFolder(parent)).make()
+            folder = RuntimeFolder(parent)
+            folder.make()
         except OSError as error:
             log.warning("Can't keep sockets and snapshots in %s: %s.", parent, error.strerror or error)
         else:
             return folder
-    raise SetupError(f"There is no room for a runtime folder. Free some in {SHARED_MEMORY}, or set TMPDIR.")
-
-
-def _lock(path: Path) -> int:
-    """Others can make names in the same parent, so only a real folder of our own user is taken."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        if os.fstat(descriptor).st_uid != os.geteuid():
-            raise PermissionError(f"{path} belongs to another user")
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
+    raise SetupError(f"There is no room for a runtime folder. Free some in {RAM_FOLDER}, or set TMPDIR.")
 
 
 def _end_servers_of(folder: Path) -> None:

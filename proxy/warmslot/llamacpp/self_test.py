@@ -20,6 +20,7 @@ from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
 from warmslot.llamacpp.supervisor import Server
 from warmslot.llamacpp.views import Progress
+from warmslot.platform.files import link
 from warmslot.plugin import JSON
 from warmslot.tasks import until
 from warmslot.text import common_length
@@ -273,7 +274,7 @@ class SelfTest:
             return size
         self._file.unlink(missing_ok=True)
         self._spare_file.touch(0o600)
-        self._file.symlink_to(self._spare_file)
+        link(self._file, self._spare_file)
         if size := await self._saved_size():
             return size
         raise OSError(f"no snapshot could be written to {self._file.parent} or {self._spare_file.parent}")

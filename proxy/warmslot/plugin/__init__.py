@@ -6,6 +6,7 @@ internal: import from here.
 """
 
 from warmslot.errors import RequestError
+from warmslot.platform.processes import limit_memory
 from warmslot.plugin.base import Plugin, Settings, hook
 from warmslot.plugin.caller import Caller
 from warmslot.plugin.dialect import Dialect
@@ -68,6 +69,7 @@ __all__ = [
     "attachments",
     "common_length",
     "hook",
+    "limit_memory",
     "reasoning_of",
     "rewrite_text",
     "text_of",

@@ -7,27 +7,19 @@ pipe and never writes to it, so it closes however the parent ends.
 import json
 import logging
 import os
-import signal
-import subprocess
 import sys
-import threading
-import time
 from collections.abc import Callable
 from typing import TextIO
 
 from warmslot.errors import SetupError
+from warmslot.platform import processes
 
 log = logging.getLogger(__name__)
-
-_CLEAN_UP_SECONDS = 1.0
 
 
 def run_job(name: str, **arguments: str | None) -> None:
     """Run the module `jobs.NAME` to its end, logging its notices and raising its error."""
-    # -P keeps files in the user's working directory from shadowing modules.
-    command = [sys.executable, "-P", "-m", f"{__package__}.jobs.{name}", json.dumps(arguments)]
-    # In a session of its own, the child leaves it to the parent to act on Ctrl-C.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as child:
+    with processes.start_python("-m", f"{__package__}.jobs.{name}", json.dumps(arguments)) as child:
         assert child.stdout
         for line in child.stdout:
             level, message = json.loads(line)
@@ -36,7 +28,7 @@ def run_job(name: str, **arguments: str | None) -> None:
                 raise SetupError(message)
             log.log(level, "%s", message)
         status = child.wait()
-    if status == -signal.SIGKILL:
+    if processes.ending_signal(status) == "SIGKILL":
         raise SetupError(f"The {name} process was killed. The machine may be out of memory.")
     if status != 0:
         raise SetupError(f"The {name} process failed with status {status}; its output is above.")
@@ -51,8 +43,7 @@ def serve_job(job: Callable[..., None]) -> None:
     ours.setLevel(logging.INFO)
     ours.propagate = False
 
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    processes.exit_with_parent()
     try:
         job(**json.loads(sys.argv[1]))
     except (SetupError, OSError) as error:
@@ -67,11 +58,3 @@ class _Reporter(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         print(json.dumps([record.levelno, record.getMessage()]), file=self._pipe, flush=True)
-
-
-def _stop_with_parent() -> None:
-    os.read(0, 1)
-    # Unwinding lets the job remove its partial files, but native code may never notice the signal.
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    time.sleep(_CLEAN_UP_SECONDS)
-    os._exit(1)

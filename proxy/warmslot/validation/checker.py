@@ -3,17 +3,18 @@
 import asyncio
 import contextlib
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import orjson
 
+from warmslot.platform import processes
 from warmslot.plugin import Schema
 
 QUICK_SECONDS = 0.05
 MAX_SECONDS = 1.0
+MAX_MEMORY = 512 * 1024**2
 
 _PROGRAM = Path(__file__).with_name("checker_process.py")
 
@@ -33,7 +34,7 @@ class _Checker:
     """A process, and the thread that talks to it. The process ends when ours does, as its input then closes."""
 
     def __init__(self, seconds: float) -> None:
-        self._command = [sys.executable, "-P", str(_PROGRAM), str(seconds)]
+        self._seconds = seconds
         self._thread = ThreadPoolExecutor(1, "checker")
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -47,9 +48,8 @@ class _Checker:
 
     def _running(self) -> subprocess.Popen[bytes]:
         if not self._process or self._process.poll() is not None:
-            # In a session of its own, it does not get the Ctrl-C that lets our last requests finish.
-            pipe = subprocess.PIPE
-            self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, start_new_session=True)
+            self._process = processes.start_python(str(_PROGRAM), str(self._seconds))
+            processes.limit_memory(self._process.pid, MAX_MEMORY)
         return self._process
 
     def _exchange(self, schema: bytes, text: str) -> list[list[str]] | None:

@@ -5,13 +5,10 @@ A question is two lines of JSON: the schema, and the text as a string. The answe
 each a path in the schema and a message, or null if time ran out.
 """
 
-import contextlib
 import datetime
 import functools
 import itertools
 import json
-import resource
-import signal
 import sys
 from collections.abc import Hashable, Iterator
 from fractions import Fraction
@@ -22,32 +19,22 @@ import referencing
 import regex
 from jsonschema import ValidationError
 
-MAX_MEMORY = 512 * 1024**2
+from warmslot.platform.processes import OutOfTime, cpu_limit
+
 MAX_VIOLATIONS = 8
 MAX_MESSAGE = 400
 
 _FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
 
 
-class _OutOfTime(BaseException):
-    """No `Exception`, so that nothing on its way out takes it for a fault of the schema."""
-
-
 def main(seconds: float) -> None:
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
-    signal.signal(signal.SIGVTALRM, _give_up)
     while schema := sys.stdin.buffer.readline():
         text = json.loads(sys.stdin.buffer.readline())
-        # The second timer's signal ends the process, in case C code never lets the first one's handler run.
-        signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-        signal.setitimer(signal.ITIMER_PROF, seconds + 0.5)
         try:
-            found = violations(schema, text)
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        except _OutOfTime:
+            with cpu_limit(seconds):
+                found = violations(schema, text)
+        except OutOfTime:
             found = None
-        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(found), flush=True)
 
 
@@ -132,10 +119,6 @@ def _shortened(text: str) -> str:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"it holds {name}")
-
-
-def _give_up(*_: object) -> NoReturn:
-    raise _OutOfTime
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import yarl
 from tests.support.in_process import eventually
 from warmslot import service
 from warmslot.api import connections
+from warmslot.platform import sockets
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
@@ -125,6 +126,6 @@ def test_a_low_descriptor_limit_is_raised():
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
     try:
-        assert 256 < connections.raise_descriptor_limit() == resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        assert 256 < sockets.raise_descriptor_limit() == resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from warmslot.cli import app, service
+from warmslot.cli import app
 
 
 def run(*arguments):
@@ -31,7 +31,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def unit(home, monkeypatch):
-    monkeypatch.setattr(service, "PLATFORM", "linux")
+    monkeypatch.setattr("platform.system", lambda: "Linux")
     return home / ".config/systemd/user/warmslot.service"
 
 
@@ -53,7 +53,7 @@ def test_a_unit_is_installed_replaced_and_removed(home, unit):
 
 
 def test_an_agent_is_installed_and_removed(home, monkeypatch):
-    monkeypatch.setattr(service, "PLATFORM", "darwin")
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
     run("service", "install", "-c", "my $5 100%.yaml")
     agent = plistlib.loads((path := home / "Library/LaunchAgents/warmslot.plist").read_bytes())
     assert agent["ProgramArguments"][-2:] == ["--config", f"{home}/my $5 100%.yaml"]

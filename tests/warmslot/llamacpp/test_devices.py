@@ -23,9 +23,9 @@ CPU = "Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)\n"
 PLAIN = ["I system_info: n_threads = 2 (n_threads_batch = 2) / 2 | CPU : SSE3 = 1 | LLAMAFILE = 1 | OPENMP = 1 |"]
 NATIVE = ["I system_info: n_threads = 4 (n_threads_batch = 4) / 24 | CPU : SSE3 = 1 | AVX = 1 | AVX2 = 1 | FMA = 1 |"]
 
-DESKTOP = Machine.of("Linux", "x86_64", "flags : fpu avx avx2", "")
-NVIDIA = Machine.of("Linux", "x86_64", "flags : avx2", "GPU 0: NVIDIA GeForce RTX 3080 Ti (UUID: GPU-0)\n")
-MAC = Machine.of("Darwin", "arm64", "", "")
+DESKTOP = Machine.of({"fpu", "avx", "avx2"}, "")
+NVIDIA = Machine.of({"avx2"}, "GPU 0: NVIDIA GeForce RTX 3080 Ti (UUID: GPU-0)\n")
+MAC = Machine("metal", ["Apple silicon"], [])
 
 
 @pytest.mark.parametrize(

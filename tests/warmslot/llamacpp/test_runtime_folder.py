@@ -16,7 +16,7 @@ from warmslot.llamacpp.runtime_folder import RuntimeFolder, runtime_folder
 @pytest.fixture
 def shm(tmp_path, monkeypatch):
     (folder := tmp_path / "shm").mkdir()
-    monkeypatch.setattr(module, "SHARED_MEMORY", folder)
+    monkeypatch.setattr(module, "RAM_FOLDER", folder)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     return folder
 

@@ -5,7 +5,6 @@ import platform
 import pytest
 
 from warmslot.llamacpp.builds import TESTED_TAG, Backend
-from warmslot.provision.jobs import host as module
 from warmslot.provision.jobs import known_releases
 from warmslot.provision.jobs.host import Host, Nvidia
 
@@ -58,7 +57,7 @@ def test_an_nvidia_driver_is_read_from_nvidia_smi(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(platform, "system", lambda: "Linux")
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    monkeypatch.setattr(module, "find_library", lambda name: name == "vulkan")
+    monkeypatch.setattr("warmslot.platform.machine.find_library", lambda name: name == "vulkan")
     assert Host.detect().nvidia is None
     (smi := tmp_path / "nvidia-smi").write_text(
         "#!/bin/sh\ncase $1 in --query*) printf '8.6\\n12.0\\n' ;;\n"

@@ -12,6 +12,7 @@ from warmslot.api.routes.admin import PAGE_HEADERS
 from warmslot.api.streaming import MAX_UNREAD_SECONDS
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import ServerLostError
+from warmslot.platform import sockets
 from warmslot.plugin import Rights, Route
 from warmslot.slots.backend import LocalBackend
 
@@ -77,7 +78,7 @@ async def _any_local(call: HttpCall) -> LocalBackend:
 async def _fetched(backend: LocalBackend, path: str, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
     """Asked for without the server's key, so that only what it serves to anyone can come back."""
     server = await backend.slots.live_server()
-    connector = aiohttp.UnixConnector(str(server.socket), force_close=True)
+    connector = sockets.connector(server.socket)
     async with aiohttp.ClientSession(connector=connector, auto_decompress=False) as session:
         try:
             response = await session.get(f"http://localhost{path}", headers=headers, allow_redirects=False)

@@ -1,19 +1,16 @@
 """What this machine has, and so which of a release's archives may suit it."""
 
-import platform
 import re
 import subprocess
 from collections.abc import Iterable
-from ctypes.util import find_library
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from warmslot.llamacpp.builds import Backend, version_of
+from warmslot.platform import machine
 
 Version = tuple[int, ...]
 
-_ARCHITECTURES = {"x86_64": "x64", "aarch64": "arm64"}
 _ARCHIVE = re.compile(
     r"llama-b\d+-bin-(?P<system>ubuntu|macos)(?:-(?P<backend>cuda|rocm|vulkan)(?:-(?P<toolkit>[\d.]+))?)?"
     r"-(?P<architecture>\w+)\.tar\.gz"
@@ -56,14 +53,14 @@ class Host:
 
     @classmethod
     def detect(cls) -> Self:
-        architecture = _ARCHITECTURES.get(platform.machine(), platform.machine())
-        if platform.system() == "Darwin":
+        architecture = machine.architecture()
+        if machine.is_macos():
             return cls("macos", architecture, (Backend.METAL,) if architecture == "arm64" else ())
         nvidia = Nvidia.detect()
         signs = {
             Backend.CUDA: nvidia,
-            Backend.ROCM: Path("/dev/kfd").exists() and (Path("/opt/rocm").exists() or find_library("amdhip64")),
-            Backend.VULKAN: (nvidia or any(Path("/dev/dri").glob("renderD*"))) and find_library("vulkan"),
+            Backend.ROCM: machine.has_rocm(),
+            Backend.VULKAN: machine.has_vulkan(has_nvidia=bool(nvidia)),
         }
         return cls("ubuntu", architecture, tuple(backend for backend, sign in signs.items() if sign), nvidia)
 

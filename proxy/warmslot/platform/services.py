@@ -6,6 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
+from warmslot.platform import machine
+
 MARK = "Written by `warmslot service install`, which replaces this file."
 NAME = "warmslot"
 STOP_SECONDS = 120
@@ -80,6 +84,13 @@ class Launchd:
             **dict.fromkeys(("StandardOutPath", "StandardErrorPath"), str(self.log)),
         }
         return plistlib.dumps(agent).decode()
+
+
+def service_manager() -> Systemd | Launchd:
+    if machine.is_macos():
+        library = Path.home() / "Library"
+        return Launchd(library / "LaunchAgents" / f"{NAME}.plist", library / "Logs" / f"{NAME}.log")
+    return Systemd(platformdirs.user_config_path("systemd") / "user" / f"{NAME}.service")
 
 
 def _quoted(word: str) -> str:
