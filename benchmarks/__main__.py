@@ -14,8 +14,6 @@ from benchmarks import (
     album,
     eviction,
     fairness,
-    faults,
-    fields,
     footprint,
     largest,
     latency,
@@ -25,7 +23,6 @@ from benchmarks import (
     plot,
     real_size,
     saves,
-    seeds,
     simulation,
     tables,
     thinker,
@@ -36,8 +33,8 @@ from benchmarks.isolation import isolate
 from benchmarks.packages import installed
 from benchmarks.replay import Result, replay
 from benchmarks.rig import MODELS, Rig
+from benchmarks.support import models
 from benchmarks.workloads import catalogue, replays
-from tests.support import file_faults, models
 
 TIMED = {
     ("full", "team"): "tuned -sps 0.9",
@@ -135,10 +132,6 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "footprint": lambda run: footprint.report(),
     "memory": lambda run: overhead.memory_report(),
     "largest": lambda run: largest.report(),
-    "fields": lambda run: fields.report(run.seed),
-    "stores": lambda run: tables.markdown(["Store", "Faults survived"], file_faults.run(step=1).items()),
-    "faults": lambda run: faults.report(run.seed),
-    "seeds": lambda run: seeds.report(run.seed),
     "scheduler": lambda run: simulation.report(seed=run.seed),
 }
 

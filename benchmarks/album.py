@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.support import models, pictures, serving, talk
 from benchmarks.tables import markdown
-from tests.support import models, pictures, serving, talk
 
 CHAT = "/v1/chat/completions"
 CONTEXT = 1024

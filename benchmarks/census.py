@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tests.support import models
+from benchmarks.support import models
 from warmslot.cli.template_check.check import Finding, Mode, check_template
 from warmslot.cli.template_check.scenarios import SCENARIOS
 from warmslot.errors import SetupError

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import aiohttp
 
+from benchmarks.support import models, serving, talk
 from benchmarks.tables import markdown
-from tests.support import models, serving, talk
 
 SLOTS, CONTEXT, QUEUED = 4, 1024, 200
 WEIGHTS = {"ann": 2, "bob": 1}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.support import models, serving
 from benchmarks.tables import markdown
-from tests.support import models, serving
 
 
 @dataclass(frozen=True)

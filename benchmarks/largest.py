@@ -14,8 +14,8 @@ from typing import Any
 
 import orjson
 
+from benchmarks.support import fake_server, serving
 from benchmarks.tables import markdown
-from tests.support import fake_server, serving
 from warmslot.plugin import JSON
 from warmslot.validation.text_size import MAX_HISTORY, MAX_REST
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.support import models, serving, talk
 from benchmarks.tables import markdown
-from tests.support import models, serving, talk
 from warmslot.bench.prose import paragraphs
 from warmslot.plugin import JSON
 

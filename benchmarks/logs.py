@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
-from tests.support import models
+from benchmarks.support import models
 
 _LENGTH = re.compile(r"task (\d+) \| new prompt, .*task\.n_tokens = (\d+)")
 _REUSED = re.compile(r"task (\d+) \| cached n_tokens = (\d+)")

@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.support import models, serving, talk
 from benchmarks.tables import markdown
-from tests.support import models, serving, talk
 
 PROMPT_TOKENS = 4000
 ROUNDS = 3

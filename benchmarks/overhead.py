@@ -16,9 +16,9 @@ import aiohttp
 import orjson
 import psutil
 
+from benchmarks.support import fake_server, serving
+from benchmarks.support.browser import chromium
 from benchmarks.tables import markdown
-from tests.support import fake_server, serving
-from tests.support.browser import chromium
 from warmslot.bench.prose import paragraphs
 from warmslot.plugin import JSON
 

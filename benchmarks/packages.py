@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import programs
+from benchmarks.support import programs
 
 
 @dataclass(frozen=True)

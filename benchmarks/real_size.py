@@ -13,8 +13,8 @@ import typer
 import yaml
 from rich.console import Console
 
-from tests.support import model_builders, models
-from tests.support.model_builders import Geometry
+from benchmarks.support import model_builders, models
+from benchmarks.support.model_builders import Geometry
 from warmslot.bench.comparison import Options, compare
 from warmslot.bench.report import as_text
 from warmslot.bench.servers import Subject

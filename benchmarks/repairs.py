@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.odd_histories import MARK, Generator
-from tests.support.serving import Bare, Warmslot
+from benchmarks.support.serving import Bare, Warmslot
 from warmslot.cli.template_check import scripted_model
 from warmslot.plugin import JSON
 

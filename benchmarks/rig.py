@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.support import models
+from benchmarks.support import models
 from warmslot.plugin import JSON
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from benchmarks.rig import Rig
-from tests.support import serving
+from benchmarks.support import serving
 from warmslot.plugin import JSON, Message
 
 _REPLY = "\ue000"  # A private-use character, which no prose holds.

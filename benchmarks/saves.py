@@ -6,8 +6,8 @@ import threading
 import time
 from pathlib import Path
 
+from benchmarks.support import models, serving, talk
 from benchmarks.tables import markdown
-from tests.support import models, serving, talk
 
 MB = 1024**2
 TURNS = 4

@@ -5,7 +5,7 @@ from pathlib import Path
 import gguf
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
-from tests.support import models, templates
+from benchmarks.support import models, templates
 from warmslot.provision.files import exclusive, staged
 
 TEMPLATE: Path = templates.path_of("thinker")

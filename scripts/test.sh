@@ -24,7 +24,7 @@ has_chromium || playwright install --only-shell chromium
 set -x
 mypy &
 mypy=$!
-python -m tests.support.models
+python -m benchmarks.support.models
 ruff check
 ruff format --check
 lint-imports

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from benchmarks.support import models
+from benchmarks.support.forcing import witness
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import QUICK, user
 from examples.by_length import ByLength
 from examples.redact import Redact
-from tests.support import models
-from tests.support.forcing import witness
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import QUICK, user
 from warmslot.plugin import Hooks, Plugin
 from warmslot.testing import Harness
 

@@ -11,7 +11,7 @@ from benchmarks.clients.conversation import Outcome, converse
 from benchmarks.clients.drivers import DRIVERS
 from benchmarks.isolation import isolate
 from benchmarks.packages import PACKAGES, installed
-from tests.support import models
+from benchmarks.support import models
 
 HEADER = ["Client", "Route", "Works", "Reused (tokens evaluated)", "Bare: works", "Bare: reused (tokens evaluated)"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.clients import play
 from benchmarks.clients.drivers import PAUSE_SECONDS, Driver
 from benchmarks.clients.tap import Exchange, Tap
-from tests.support import serving
+from benchmarks.support import serving
 from warmslot.plugin import JSON
 
 COMMAND_SECONDS = 300

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.contenders.base import Contender
 from benchmarks.rig import Rig
-from tests.support import serving
+from benchmarks.support import serving
 from warmslot.plugin import JSON
 
 

@@ -9,7 +9,7 @@ from typing import Self
 
 from benchmarks.logs import ServerLogs
 from benchmarks.rig import Rig
-from tests.support import serving
+from benchmarks.support import serving
 from warmslot.plugin import JSON
 
 

@@ -10,7 +10,7 @@ from benchmarks.contenders.bare import Bare
 from benchmarks.contenders.base import UnableError
 from benchmarks.packages import installed
 from benchmarks.rig import Rig
-from tests.support import serving
+from benchmarks.support import serving
 
 QUIET = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "DO_NOT_TRACK": "1"}
 

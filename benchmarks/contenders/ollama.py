@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.contenders.base import Contender, UnableError
 from benchmarks.rig import Rig
-from tests.support import programs, serving
+from benchmarks.support import programs, serving
 from warmslot.plugin import JSON
 from warmslot_plugins.ollama import VERSION
 

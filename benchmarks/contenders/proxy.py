@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.contenders.base import Contender
-from tests.support import serving
+from benchmarks.support import serving
 
 
 class Warmslot(Contender):

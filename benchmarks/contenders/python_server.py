@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks.contenders.base import Contender, UnableError
 from benchmarks.packages import installed
-from tests.support import serving
+from benchmarks.support import serving
 from warmslot.plugin import JSON
 
 # Its replies don't say what was evaluated, so that is counted here, and put in each reply's id.

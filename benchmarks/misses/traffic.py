@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tests.support.templates import assistant, system, user
+from benchmarks.support.templates import assistant, system, user
 from warmslot.bench.prose import paragraphs
 from warmslot.plugin import JSON, Message
 

@@ -1,5 +1,5 @@
 from benchmarks import census
-from tests.support import models, templates
+from benchmarks.support import models, templates
 from warmslot.cli.template_check.check import check_template
 from warmslot.cli.template_check.scenarios import SCENARIOS
 

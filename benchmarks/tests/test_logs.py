@@ -1,5 +1,5 @@
 from benchmarks.logs import ServerLogs, evaluated_by_task
-from tests.support import models, serving
+from benchmarks.support import models, serving
 
 
 def task(number, length, batches, held):

@@ -7,8 +7,8 @@ import pytest
 from benchmarks import thinker
 from benchmarks.replay import replay
 from benchmarks.rig import Model, Rig
+from benchmarks.support import models
 from benchmarks.workloads import Workload, groups, tools
-from tests.support import models
 
 
 def counts(workload):

@@ -8,7 +8,7 @@ import orjson
 
 from benchmarks import replies
 from benchmarks.scene import Scene
-from tests.support.talk import prose, user
+from benchmarks.support.talk import prose, user
 from warmslot.plugin import JSON, Message
 
 AT_ONCE = 6

@@ -5,9 +5,9 @@ import http.client
 
 import pytest
 
-from tests.support.forcing import scripted
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import prose, reused, user
+from benchmarks.support.forcing import scripted
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import prose, reused, user
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [user("Hello")], "max_tokens": 1}

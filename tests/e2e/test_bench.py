@@ -7,7 +7,7 @@ import sys
 
 import yaml
 
-from tests.support import models
+from benchmarks.support import models
 
 TOKENS = 400
 

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import fake_server, models, programs
-from tests.support.forcing import talk
-from tests.support.serving import Warmslot
-from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, user
-from tests.support.templates import assistant, call, path_of, result
+from benchmarks.support import fake_server, models, programs
+from benchmarks.support.forcing import talk
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, user
+from benchmarks.support.templates import assistant, call, path_of, result
 from warmslot.cli.template_check import scripted_model
 
 HELLO = [user("Hello")]

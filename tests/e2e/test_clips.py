@@ -8,11 +8,13 @@ import textwrap
 import openai
 import pytest
 
-from tests.support import clips, models
+from benchmarks.support import models
+from benchmarks.support.pictures import b64, showing
+from benchmarks.support.serving import Bare, Warmslot
+from benchmarks.support.talk import QUICK, evaluated, prose, reused, user
+from tests.support import clips
 from tests.support.clips import CLIP_TOKENS, audio_part, sound, video, video_part
-from tests.support.pictures import Gallery, b64, showing
-from tests.support.serving import Bare, Warmslot
-from tests.support.talk import QUICK, evaluated, prose, reused, user
+from tests.support.gallery import Gallery
 
 CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
 BODY_LIMIT = 1024**2

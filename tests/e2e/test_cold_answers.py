@@ -7,9 +7,9 @@ import shutil
 
 import pytest
 
-from tests.support import model_builders, models
-from tests.support.serving import Bare, Warmslot
-from tests.support.talk import ENDLESS, prose, reused
+from benchmarks.support import model_builders, models
+from benchmarks.support.serving import Bare, Warmslot
+from benchmarks.support.talk import ENDLESS, prose, reused
 
 CONTEXT = 1024
 FEW_LAYERS = 2

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from tests.support import fake_server, models
-from tests.support.forcing import scripted_file
-from tests.support.talk import ENDLESS, prose, user
+from benchmarks.support import fake_server, models
+from benchmarks.support.forcing import scripted_file
+from benchmarks.support.talk import ENDLESS, prose, user
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities, Feature

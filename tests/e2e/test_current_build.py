@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import model_builders, models
-from tests.support.forcing import saying, scripted
-from tests.support.pictures import noise, showing
-from tests.support.serving import Bare, Warmslot, wait_for
-from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, prose, reused, slot_states, user
+from benchmarks.support import model_builders, models
+from benchmarks.support.forcing import saying, scripted
+from benchmarks.support.pictures import noise, showing
+from benchmarks.support.serving import Bare, Warmslot, wait_for
+from benchmarks.support.talk import ENDLESS, QUICK, Conversation, evaluated, prose, reused, slot_states, user
 from warmslot.cli.template_check import scripted_model
 
 CHAT = "/v1/chat/completions"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support import models, programs
+from benchmarks.support import models, programs
+from benchmarks.support.serving import Bare, Warmslot, wait_for
+from benchmarks.support.talk import QUICK, evaluated, prose, user
 from tests.support.decisions import write_decision_model
-from tests.support.serving import Bare, Warmslot, wait_for
-from tests.support.talk import QUICK, evaluated, prose, user
 
 ROUTE = "/v1/systemone"
 ASKED = {

@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from tests.support import debian, models, programs
-from tests.support.forcing import scripted_file
-from tests.support.serving import Warmslot, free_port, wait_for
-from tests.support.talk import Conversation, reused, user
+from benchmarks.support import debian, models, programs
+from benchmarks.support.forcing import scripted_file
+from benchmarks.support.serving import Warmslot, free_port, wait_for
+from benchmarks.support.talk import Conversation, reused, user
 
 PLAIN = {"grammar": 'root ::= "a"'}
 

@@ -5,9 +5,9 @@ import os
 import subprocess
 import sys
 
-from tests.support import models
-from tests.support.serving import Endpoint, free_port
-from tests.support.talk import Conversation
+from benchmarks.support import models
+from benchmarks.support.serving import Endpoint, free_port
+from benchmarks.support.talk import Conversation
 
 COMMAND = [sys.executable, "-m", "warmslot.cli.drop_in"]
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import prose, user
 from tests.support import encoders, minilm
-from tests.support.serving import Warmslot
-from tests.support.talk import prose, user
 
 TEXTS = ["A man is eating bread.", "Café, naïve, 東京 🙂", "def add(a, b):\n    return a + b", prose("chunk", 80)]
 QUERY = "How many people live in Berlin?"

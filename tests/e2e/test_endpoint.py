@@ -5,9 +5,9 @@ import json
 import openai
 import pytest
 
-from tests.support import models
-from tests.support.serving import Bare, Warmslot
-from tests.support.talk import AS_BARE, user
+from benchmarks.support import models
+from benchmarks.support.serving import Bare, Warmslot
+from benchmarks.support.talk import AS_BARE, user
 
 # The same batches give the same numbers, so nothing is reused where replies are compared.
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12, "extra_body": {"cache_prompt": False}}

@@ -1,6 +1,6 @@
-"""A short part of `python -m benchmarks fields`."""
+"""A short part of `python -m tests.long.fields`."""
 
-from benchmarks import fields
+from tests.long import fields
 
 
 def test_no_generated_request_ends_a_server_or_keeps_a_bystander_out():

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from tests.support import models
-from tests.support.forcing import scripted, witness
-from tests.support.serving import Warmslot
-from tests.support.talk import QUICK, user
+from benchmarks.support import models
+from benchmarks.support.forcing import scripted, witness
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import QUICK, user
 from warmslot.cli.template_check import scripted_model
 
 CHAT = "/v1/chat/completions"

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.support import models, templates
-from tests.support.forcing import Said, in_tokens, saying, scripted, talk, witness
-from tests.support.serving import Bare, Warmslot
-from tests.support.talk import prose
-from tests.support.templates import assistant, system, user
+from benchmarks.support import models, templates
+from benchmarks.support.forcing import Said, in_tokens, saying, scripted, talk, witness
+from benchmarks.support.serving import Bare, Warmslot
+from benchmarks.support.talk import prose
+from benchmarks.support.templates import assistant, system, user
 
 # The template's markers are plain text to this model, so a final full stop would merge with the next one.
 REPLY = "Tea is one.\n\nCoffee is the other, and the stronger of the two"

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from tests.support import models
-from tests.support.pictures import Gallery, b64, file_of, noise, part, showing, uri
-from tests.support.serving import Bare, Warmslot
-from tests.support.talk import AS_BARE, ENDLESS, QUICK, reused, user
+from benchmarks.support import models
+from benchmarks.support.pictures import b64, file_of, noise, part, showing, uri
+from benchmarks.support.serving import Bare, Warmslot
+from benchmarks.support.talk import AS_BARE, ENDLESS, QUICK, reused, user
+from tests.support.gallery import Gallery
 
 CHAT, MARKER = "/v1/chat/completions", "<__media__>"
 A, B = noise("a", (64, 48)), noise("b")

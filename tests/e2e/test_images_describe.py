@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from tests.support import models
-from tests.support.pictures import file_of, noise
-from tests.support.serving import Warmslot, free_port
-from tests.support.talk import QUICK
+from benchmarks.support import models
+from benchmarks.support.pictures import file_of, noise
+from benchmarks.support.serving import Warmslot, free_port
+from benchmarks.support.talk import QUICK
 from warmslot.cli.image_batch.results import open_results
 from warmslot.errors import SetupError
 

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import models
-from tests.support.pictures import noise, showing
-from tests.support.serving import Warmslot
-from tests.support.talk import ENDLESS, QUICK, evaluated, prose, reused, user
+from benchmarks.support import models
+from benchmarks.support.pictures import noise, showing
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import ENDLESS, QUICK, evaluated, prose, reused, user
 
 CHAT = "/v1/chat/completions"
 PLAIN = {"grammar": 'root ::= "a"'}

@@ -3,10 +3,11 @@
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from tests.support import models
-from tests.support.pictures import Gallery, b64, file_of, part, showing, uri
-from tests.support.serving import Warmslot
-from tests.support.talk import reused, user
+from benchmarks.support import models
+from benchmarks.support.pictures import b64, file_of, part, showing, uri
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import reused, user
+from tests.support.gallery import Gallery
 
 pytestmark = pytest.mark.slow
 

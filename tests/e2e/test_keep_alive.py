@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import models
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import ENDLESS, hanging_request, slot_states, user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import ENDLESS, hanging_request, slot_states, user
 
 HELLO = [user("Hello")]
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import QUICK, user
 from tests.support.kubernetes import ApiServer
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import QUICK, user
 from warmslot.config.schema import KubernetesService
 from warmslot.config_loader import ConfigSource
 from warmslot.remote.kubernetes import follow

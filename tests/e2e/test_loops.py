@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import models
-from tests.support.forcing import saying, scripted
-from tests.support.serving import Bare, Warmslot
-from tests.support.talk import ENDLESS, QUICK, prose, reused, user
+from benchmarks.support import models
+from benchmarks.support.forcing import saying, scripted
+from benchmarks.support.serving import Bare, Warmslot
+from benchmarks.support.talk import ENDLESS, QUICK, prose, reused, user
 from warmslot.cli.template_check import scripted_model
 
 HELLO = [user("Hello")]

@@ -6,9 +6,9 @@ import sys
 import pytest
 import yaml
 
-from tests.support import models
-from tests.support.serving import Warmslot, free_port
-from tests.support.talk import user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot, free_port
+from benchmarks.support.talk import user
 
 
 def command(*args):

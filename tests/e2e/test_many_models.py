@@ -2,11 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import models
-from tests.support.forcing import scripted_file
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import ENDLESS, QUICK, Conversation, user
-from tests.support.templates import path_of
+from benchmarks.support import models
+from benchmarks.support.forcing import scripted_file
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import ENDLESS, QUICK, Conversation, user
+from benchmarks.support.templates import path_of
 
 HELLO = [user("Hello")]
 

@@ -5,8 +5,8 @@ import json
 import anthropic
 import pytest
 
+from benchmarks.support.talk import user
 from tests.support.dialects import CITY, COLOUR, call, cue, picture, serve
-from tests.support.talk import user
 
 WEATHER = {"name": "weather", "description": "Looks it up.", "input_schema": CITY}
 TWO_CALLS = "<think>Both, then.</think>Looking." + call("weather", city="Oslo") + call("weather", city="Köln")

@@ -6,12 +6,12 @@ import math
 import ollama
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
+from benchmarks.support.forcing import scripted, witness
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import user
 from tests.support.dialects import CITY, COLOUR, call, cue, picture
 from tests.support.encoders import WIDTH, write_bert
-from tests.support.forcing import scripted, witness
-from tests.support.serving import Warmslot
-from tests.support.talk import user
 
 WEATHER = {"type": "function", "function": {"name": "weather", "description": "Looks it up.", "parameters": CITY}}
 TWO_CALLS = "<think>Both, then.</think>Looking." + call("weather", city="Oslo") + call("weather", city="Köln")

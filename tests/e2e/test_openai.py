@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from benchmarks.support.talk import user
 from tests.support.dialects import CITY, call, cue, serve
-from tests.support.talk import user
 from warmslot.cli.template_check import scripted_model
 
 USUAL = {"model": "puppet", "temperature": 0, "max_tokens": 400}

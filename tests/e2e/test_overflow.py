@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.support import models
-from tests.support.forcing import witness
-from tests.support.serving import Warmslot
-from tests.support.talk import ENDLESS, QUICK, TURN_MARKUP, Conversation, evaluated, prose, user
-from tests.support.templates import assistant, call, path_of, result, system
+from benchmarks.support import models
+from benchmarks.support.forcing import witness
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import ENDLESS, QUICK, TURN_MARKUP, Conversation, evaluated, prose, user
+from benchmarks.support.templates import assistant, call, path_of, result, system
 
 CONTEXT = 1024
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.support import models
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import ENDLESS, QUICK, user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import ENDLESS, QUICK, user
 
 HOUSE_RULES = """
 import json

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from tests.support.forcing import saying, scripted, scripted_file, talk, witness
-from tests.support.serving import Bare, Warmslot
-from tests.support.templates import LONG, assistant, call, result, system, user
+from benchmarks.support.forcing import saying, scripted, scripted_file, talk, witness
+from benchmarks.support.serving import Bare, Warmslot
+from benchmarks.support.templates import assistant, call, result, system, user
+from tests.support.stage import LONG
 from warmslot.cli.template_check import scripted_model
 from warmslot.cli.template_check.scenarios import TOOLS
 from warmslot.llamacpp import wrapper

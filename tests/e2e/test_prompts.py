@@ -4,10 +4,12 @@ import json
 
 import pytest
 
-from tests.support import marked_chats, templates
-from tests.support.forcing import scripted, talk, witness
-from tests.support.serving import Warmslot
-from tests.support.templates import LONG, JinjaModel, Stage, assistant, call, result, system, user
+from benchmarks.support import templates
+from benchmarks.support.forcing import scripted, talk, witness
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.templates import assistant, call, result, system, user
+from tests.support import marked_chats
+from tests.support.stage import LONG, JinjaModel, Stage
 from warmslot.cli.template_check import scripted_model
 from warmslot_plugins.canonicalize import Canonicalize
 from warmslot_plugins.control_tokens.escaping import MARKS

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import ENDLESS, Conversation, evaluated, hanging_request, prose, slot_states, user
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import ENDLESS, Conversation, evaluated, hanging_request, prose, slot_states, user
 
 CONTEXT = 8192
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support import models
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import user
 
 FAILING = """
 from warmslot.plugin import Plugin, hook

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import models
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import ENDLESS, QUICK, Conversation, user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import ENDLESS, QUICK, Conversation, user
 
 HELLO = [user("Hello")]
 NOTER = """

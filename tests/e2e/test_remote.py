@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from tests.support import models
-from tests.support.forcing import scripted_file, talk
-from tests.support.serving import Bare, Warmslot, free_port, wait_for
-from tests.support.talk import ENDLESS, QUICK, TURN_MARKUP, Conversation, evaluated, prose, reused, user
-from tests.support.templates import assistant
+from benchmarks.support import models
+from benchmarks.support.forcing import scripted_file, talk
+from benchmarks.support.serving import Bare, Warmslot, free_port, wait_for
+from benchmarks.support.talk import ENDLESS, QUICK, TURN_MARKUP, Conversation, evaluated, prose, reused, user
+from benchmarks.support.templates import assistant
 from warmslot.cli.template_check import scripted_model
 
 CHAT = "/v1/chat/completions"

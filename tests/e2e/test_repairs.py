@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
+from benchmarks.support.forcing import scripted, witness
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.templates import assistant, call, result, system, user
 from tests.support.documents import attached, data_url, pdf
-from tests.support.forcing import scripted, witness
-from tests.support.serving import Warmslot
-from tests.support.templates import assistant, call, result, system, user
 from warmslot.cli.template_check import scripted_model
 
 CHAT = "/v1/chat/completions"

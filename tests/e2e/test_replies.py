@@ -3,11 +3,11 @@
 import anthropic
 import pytest
 
-from tests.support import models
-from tests.support.forcing import saying, scripted, witness
-from tests.support.serving import Warmslot
-from tests.support.talk import QUICK, reused, user
-from tests.support.templates import assistant, result
+from benchmarks.support import models
+from benchmarks.support.forcing import saying, scripted, witness
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import QUICK, reused, user
+from benchmarks.support.templates import assistant, result
 from warmslot.cli.template_check import scripted_model
 
 TOOL = {"name": "f", "parameters": {"type": "object", "properties": {}}}

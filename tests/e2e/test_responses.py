@@ -6,8 +6,8 @@ import openai
 import pydantic
 import pytest
 
+from benchmarks.support.talk import user
 from tests.support.dialects import CITY, COLOUR, call, cue, picture, serve
-from tests.support.talk import user
 
 WEATHER = {"type": "function", "name": "weather", "description": "Looks it up.", "parameters": CITY}
 TWO_CALLS = "<think>Both, then.</think>Looking." + call("weather", city="Oslo") + call("weather", city="Köln")

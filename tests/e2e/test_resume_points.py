@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
+from benchmarks.support.serving import Bare, Warmslot, wait_for
+from benchmarks.support.talk import AS_BARE, TURN_MARKUP, evaluated, prose, reused, user
+from benchmarks.support.templates import assistant, system
 from tests.support.dialects import picture
-from tests.support.serving import Bare, Warmslot, wait_for
-from tests.support.talk import AS_BARE, TURN_MARKUP, evaluated, prose, reused, user
-from tests.support.templates import assistant, system
 
 YES = {"logit_bias": [[" Yes", 100]]}
 ARGS = ["--threads", "1"]

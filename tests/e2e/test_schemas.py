@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks import schemas as benchmark
+from benchmarks.support.forcing import scripted, witness
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.templates import assistant, user
+from tests.long import schemas as benchmark
 from tests.support import four_apis
-from tests.support.forcing import scripted, witness
 from tests.support.four_apis import APIS, body_for
-from tests.support.serving import Warmslot
-from tests.support.templates import assistant, user
 from warmslot_plugins import BUILT_IN
 
 # It cues the first reply in the header, or the last one once the model has been told of a mistake.

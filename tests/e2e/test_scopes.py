@@ -8,9 +8,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.support import fake_server, models
-from tests.support.serving import Bare, Warmslot, wait_for
-from tests.support.talk import QUICK, Conversation, prose, reused, user
+from benchmarks.support import fake_server, models
+from benchmarks.support.serving import Bare, Warmslot, wait_for
+from benchmarks.support.talk import QUICK, Conversation, prose, reused, user
 from warmslot.config.mistakes import ConfigError
 from warmslot.config_loader import ConfigSource
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.support import fake_server, models
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import Conversation, evaluated, hanging_request, user
+from benchmarks.support import fake_server, models
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import Conversation, evaluated, hanging_request, user
 from warmslot.llamacpp.feature_checks import PERSISTENT, WINDOW
 
 BREAKS = {

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import models
-from tests.support.serving import Warmslot
-from tests.support.talk import ENDLESS, QUICK, Conversation, evaluated, prose, reused, user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import ENDLESS, QUICK, Conversation, evaluated, prose, reused, user
 
 SYSTEM = prose("system", 600)
 

@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from tests.support import models
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import QUICK, Conversation, prose, reused, user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import QUICK, Conversation, prose, reused, user
 
 ONE_SLOT = QUICK | {"slots": 1}
 SCORED = {"logprobs": True, "top_logprobs": 3}

@@ -11,10 +11,10 @@ from http.client import HTTPConnection
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import fake_server, models
-from tests.support.browser import chromium
-from tests.support.serving import Endpoint, Warmslot, free_port
-from tests.support.talk import user
+from benchmarks.support import fake_server, models
+from benchmarks.support.browser import chromium
+from benchmarks.support.serving import Endpoint, Warmslot, free_port
+from benchmarks.support.talk import user
 
 LONG = "Qwen3-Coder-30B-A3B-Instruct-UD-Q4_K_XL"
 DESKTOP, PHONE = {"width": 1200, "height": 900}, {"width": 360, "height": 500}

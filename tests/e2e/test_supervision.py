@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import models
-from tests.support.serving import Warmslot, is_alive, wait_for
-from tests.support.talk import ENDLESS, QUICK, Conversation, hanging_request, slot_states, user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot, is_alive, wait_for
+from benchmarks.support.talk import ENDLESS, QUICK, Conversation, hanging_request, slot_states, user
 
 
 def flag(server, name):

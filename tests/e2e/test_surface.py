@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support import encoders, models, templates
+from benchmarks.support import models, templates
+from benchmarks.support.forcing import saying, scripted
+from benchmarks.support.serving import Bare, Warmslot, wait_for
+from benchmarks.support.talk import ENDLESS, hanging_request, prose, reused, slot_states, user
+from tests.support import encoders
 from tests.support.dialects import CITY, call, cue
-from tests.support.forcing import saying, scripted
-from tests.support.serving import Bare, Warmslot, wait_for
-from tests.support.talk import ENDLESS, hanging_request, prose, reused, slot_states, user
 from warmslot.cli.template_check import scripted_model
 
 MARKS = {"pre": 300, "suf": 301, "mid": 302}

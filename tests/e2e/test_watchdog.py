@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import fake_server, models
+from benchmarks.support import fake_server, models
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import ENDLESS, QUICK, Conversation, prose, slot_states, user
 from tests.support.in_process import eventually
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import ENDLESS, QUICK, Conversation, prose, slot_states, user
 from warmslot.llamacpp import watchdog
 
 IMPATIENT = QUICK | {"hang_seconds": 1}

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from tests.support import models
-from tests.support.serving import Warmslot
-from tests.support.talk import QUICK, prose, user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import QUICK, prose, user
 
 PLUGINS = """
 from warmslot.plugin import BufferingWatcher, Plugin, hook

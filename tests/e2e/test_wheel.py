@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import models
-from tests.support.serving import Endpoint, free_port
-from tests.support.talk import user
+from benchmarks.support import models
+from benchmarks.support.serving import Endpoint, free_port
+from benchmarks.support.talk import user
 
 ROOT = Path(__file__).parents[2]
 

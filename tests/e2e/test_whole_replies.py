@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from benchmarks.support.forcing import scripted
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import prose, user
 from tests.support import regular_replies
-from tests.support.forcing import scripted
-from tests.support.serving import Warmslot
-from tests.support.talk import prose, user
 from warmslot.cli.template_check import scripted_model
 
 REACHES = {"near": scripted_model.REACH, "far": 8150}

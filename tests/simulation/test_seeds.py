@@ -1,4 +1,4 @@
-"""A few seeds. `python -m benchmarks seeds` runs 10,000."""
+"""A few seeds. `python -m tests.long.seeds` runs 10,000."""
 
 import re
 

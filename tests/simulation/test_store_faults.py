@@ -6,7 +6,7 @@ from tests.simulation.store_faults import MODES, Life
 from warmslot.cache.disk import DiskTier
 
 STEP = 7
-"""`python -m benchmarks seeds` tries every operation."""
+"""`python -m tests.long.stores` tries every operation."""
 
 
 def try_operations(mode):

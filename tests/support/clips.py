@@ -7,8 +7,8 @@ import wave
 import gguf
 import numpy as np
 
-from tests.support.model_builders import SMOLLM2_WIDTH, WIDTH, _add_random, _finish
-from tests.support.pictures import b64
+from benchmarks.support.model_builders import SMOLLM2_WIDTH, WIDTH, _add_random, _finish
+from benchmarks.support.pictures import b64
 
 CLIP_TOKENS = 90
 """A clip of either kind takes more than this, and the words around it far fewer."""

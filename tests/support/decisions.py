@@ -2,8 +2,8 @@
 
 import gguf
 
-from tests.support import models
-from tests.support.model_builders import _copy_fields, _finish
+from benchmarks.support import models
+from benchmarks.support.model_builders import _copy_fields, _finish
 
 
 def write_decision_model(path):

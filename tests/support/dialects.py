@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 from PIL import Image
 
-from tests.support import models
-from tests.support.forcing import scripted, witness
-from tests.support.serving import Warmslot
+from benchmarks.support import models
+from benchmarks.support.forcing import scripted, witness
+from benchmarks.support.serving import Warmslot
 from warmslot.api.call import parse
 from warmslot.cli.template_check import scripted_model
 from warmslot.plugin import Request

@@ -8,8 +8,8 @@ import sys
 import aiohttp
 import yaml
 
-from tests.support import fake_server, models
-from tests.support.serving import free_port
+from benchmarks.support import fake_server, models
+from benchmarks.support.serving import free_port
 from warmslot.config_loader import ConfigSource
 from warmslot.plugin_manager import discovery
 from warmslot.service import Service

@@ -10,8 +10,8 @@ import urllib.request
 
 import yaml
 
-from tests.support import programs
-from tests.support.serving import free_port, wait_for
+from benchmarks.support import programs
+from benchmarks.support.serving import free_port, wait_for
 
 
 class ApiServer(contextlib.ExitStack):

@@ -5,7 +5,7 @@ import json
 import random
 import re
 
-from tests.support.templates import assistant, call, result, system, user
+from benchmarks.support.templates import assistant, call, result, system, user
 from warmslot.cli.template_check import scripted_model
 
 BIG_NUMBER, FINE_NUMBER = "9223372036854775809", "0.0000001234"

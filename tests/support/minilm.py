@@ -11,7 +11,8 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from tests.support import encoders, models
+from benchmarks.support import models
+from tests.support import encoders
 
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 # The error function by interpolation, which is good to 1e-7 and far quicker than calling it for each value.

@@ -3,7 +3,7 @@
 import json
 import random
 
-from tests.support.talk import prose
+from benchmarks.support.talk import prose
 
 
 def users(rng, rows):

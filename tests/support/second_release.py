@@ -7,7 +7,8 @@ model and the binary, so `write_programs` gives those the bytes that they had, a
 import shutil
 from pathlib import Path
 
-from tests.support import fake_server, gguf_stubs
+from benchmarks.support import fake_server
+from tests.support import gguf_stubs
 
 HOME = Path(__file__).with_name("home_814a365")
 STATE = HOME / "state"

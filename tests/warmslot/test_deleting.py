@@ -5,8 +5,8 @@ import base64
 import pytest
 from typer.testing import CliRunner
 
-from tests.support import models
-from tests.support.talk import prose
+from benchmarks.support import models
+from benchmarks.support.talk import prose
 from warmslot.cli import app
 from warmslot.plugin import Plugin, hook, text_of
 

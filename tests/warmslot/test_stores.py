@@ -5,7 +5,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from tests.support import fake_server, file_faults, first_release, models, second_release
+from benchmarks.support import fake_server, models
+from tests.support import file_faults, first_release, second_release
 from warmslot.checksums import of_file, verified, with_checksum
 from warmslot.cli import app
 from warmslot.config.reference import HubReference
@@ -28,7 +29,7 @@ def test_no_flipped_bit_changes_a_small_files_value():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It preloads a library.")
 def test_a_file_operation_may_fail_and_the_process_may_die_at_one():
-    """`python -m benchmarks stores` tries every one."""
+    """`python -m tests.long.stores` tries every one."""
     cases = file_faults.run(step=13)
     assert all(cases.values())
     assert cases["Writes"] > 10  # Nearly all are SQLite's own.

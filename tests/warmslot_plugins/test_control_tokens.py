@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.templates import assistant, call, result, system, user
+from benchmarks.support.templates import assistant, call, result, system, user
 from warmslot.plugin import Delta, Plugin, RequestError, hook
 from warmslot.testing import Harness
 from warmslot_plugins.control_tokens import ControlTokens

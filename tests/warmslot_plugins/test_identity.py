@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.templates import LONG, Stage, assistant, call, result, system, user
+from benchmarks.support.templates import assistant, call, result, system, user
+from tests.support.stage import LONG, Stage
 from warmslot_plugins.canonicalize import Canonicalize
 from warmslot_plugins.overflow import Overflow
 from warmslot_plugins.volatile_text import VolatileText

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.templates import Stage, assistant, system, user
+from benchmarks.support.templates import assistant, system, user
+from tests.support.stage import Stage
 from warmslot_plugins.overflow import Overflow
 
 

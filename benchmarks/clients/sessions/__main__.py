@@ -16,7 +16,7 @@ from benchmarks.clients.sessions.measure import Result, measure, replay
 from benchmarks.clients.tap import Exchange, Tap
 from benchmarks.isolation import isolate
 from benchmarks.packages import PACKAGES, installed
-from tests.support import models, programs, serving
+from benchmarks.support import models, programs, serving
 
 MODELS = {"plain": models.tiny_model, "hybrid": models.hybrid_model}
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from benchmarks.clients.drivers import PAUSE_SECONDS
 from benchmarks.clients.sessions.agents import FOLDERS, SESSIONS, Session
 from benchmarks.clients.tap import Exchange, counts
-from tests.support import serving
+from benchmarks.support import serving
 from warmslot.plugin import JSON
 
 Hold: TypeAlias = Callable[[Session, serving.Endpoint], list[Exchange]]

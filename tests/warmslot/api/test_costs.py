@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.costly import GRAMMARS, SCHEMAS
+from tests.long.costly import GRAMMARS, SCHEMAS
 from tests.support.dialects import parsed
 from warmslot.api.dialects.native import Native
 from warmslot.api.dialects.openai import Chat

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
 from tests.support.gguf_stubs import write_tree
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
+from benchmarks.support.serving import free_port
 from tests.support.gguf_stubs import write_tree
-from tests.support.serving import free_port
 from warmslot.cli import drop_in
 from warmslot.cli.checking import checked
 from warmslot.config.values import Address

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
+from benchmarks.support.talk import prose
 from tests.support.in_process import eventually, slot_states
-from tests.support.talk import prose
 
 SECRET = 'The "code" of the safe\nin the cellar is heliotrope 4711'
 OTHER = prose("other", 100)

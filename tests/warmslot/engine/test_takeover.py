@@ -3,9 +3,9 @@
 import contextlib
 import time
 
-from tests.support import fake_server
+from benchmarks.support import fake_server
+from benchmarks.support.talk import prose
 from tests.support.in_process import InProcess, eventually
-from tests.support.talk import prose
 
 ANN = {"x-api-key": "ann"}
 

@@ -9,7 +9,8 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from tests.support import fake_server, first_release, models
+from benchmarks.support import fake_server, models
+from tests.support import first_release
 from tests.support.in_process import eventually
 from warmslot.launch import fingerprint
 from warmslot.launch.fingerprint import LaunchFiles

@@ -5,7 +5,7 @@ import shutil
 import signal
 import socket
 
-from tests.support import models
+from benchmarks.support import models
 from tests.support.in_process import eventually
 from warmslot.llamacpp import supervisor, watchdog
 from warmslot.models import loader

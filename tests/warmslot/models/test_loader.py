@@ -1,6 +1,6 @@
 """Models that come from a folder, and models that can't start."""
 
-from tests.support import models
+from benchmarks.support import models
 from tests.support.gguf_stubs import stub, write_tree
 from tests.support.in_process import eventually
 from warmslot import config_loader

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.support.forcing import Said, saying, scripted, talk
-from tests.support.models import recurrent_model
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import prose
-from tests.support.templates import assistant, system, user
+from benchmarks.support.forcing import Said, saying, scripted, talk
+from benchmarks.support.models import recurrent_model
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import prose
+from benchmarks.support.templates import assistant, system, user
 from warmslot.cli.template_check.scenarios import TOOLS
 
 NO_PAUSE = {"prefill": False}

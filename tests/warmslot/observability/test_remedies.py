@@ -4,9 +4,9 @@ import re
 
 import yaml
 
+from benchmarks.support.talk import prose
+from benchmarks.support.templates import assistant, system, user
 from tests.support.in_process import eventually
-from tests.support.talk import prose
-from tests.support.templates import assistant, system, user
 from warmslot.cache.snapshot import Tier
 from warmslot.observability.misses import turns
 from warmslot.plugin import Plugin, hook

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.templates import LONG, assistant, call, result, storage, user
+from benchmarks.support.templates import assistant, call, result, user
+from tests.support.stage import LONG, storage
 from warmslot.plugin import ConversationMemory, Plugin, Request
 from warmslot.plugin.equivalence import meaning
 from warmslot.plugin.memory import MAX_RIVALS

@@ -1,6 +1,6 @@
 import xxhash
 
-from tests.support.templates import assistant, system, user
+from benchmarks.support.templates import assistant, system, user
 from warmslot.plugin import Request
 from warmslot.prompts.conversation import Conversation, digests
 from warmslot.prompts.media import Media

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
 from tests.support.fake_hub import FakeHub
 from tests.support.fake_releases import FakeReleases
 

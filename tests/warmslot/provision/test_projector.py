@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
+from benchmarks.support.pictures import b64, noise
 from tests.support import tiny_llama
-from tests.support.pictures import b64, noise
 from warmslot.errors import SetupError
 from warmslot.provision import fetch_model, has_projector
 from warmslot.provision.convert import UnconvertibleError, convert, convert_projector

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from tests.support import models
+from benchmarks.support import models
 
 CHAT = "/v1/chat/completions"
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot, wait_for
+from benchmarks.support.talk import QUICK, user
 from tests.support.fake_releases import server_script, tarball
-from tests.support.serving import Warmslot, wait_for
-from tests.support.talk import QUICK, user
 from warmslot.errors import SetupError
 from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import TESTED_TAG

@@ -1,6 +1,6 @@
 import shutil
 
-from tests.support import models
+from benchmarks.support import models
 from warmslot.provision.weights import Weights
 
 

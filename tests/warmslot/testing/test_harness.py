@@ -1,7 +1,7 @@
 import pydantic
 import pytest
 
-from tests.support.templates import assistant, user
+from benchmarks.support.templates import assistant, user
 from warmslot.plugin import Delta, Plugin, RequestError, hook
 from warmslot.testing import Harness
 from warmslot_plugins import BUILT_IN

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.templates import LONG, Stage, assistant, call, result, system, user
+from benchmarks.support.templates import assistant, call, result, system, user
+from tests.support.stage import LONG, Stage
 from warmslot_plugins.canonicalize import Canonicalize
 
 SPACE = st.sampled_from(["", " ", "\n\n"])

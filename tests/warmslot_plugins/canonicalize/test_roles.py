@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.templates import Stage, assistant, call, result, system, user
+from benchmarks.support.templates import assistant, call, result, system, user
+from tests.support.stage import Stage
 from warmslot.plugin import RequestError
 from warmslot_plugins.canonicalize import Canonicalize
 

@@ -1,8 +1,8 @@
 import pytest
 
+from benchmarks.support.pictures import file_of, noise, opened
+from benchmarks.support.templates import assistant, user
 from tests.support.documents import attached, pdf, picture
-from tests.support.pictures import file_of, noise, opened
-from tests.support.templates import assistant, user
 from warmslot.plugin import ModelCard, RequestError
 from warmslot.testing import Harness
 from warmslot_plugins import files

@@ -8,7 +8,7 @@ from aiohttp.abc import AbstractResolver
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.pictures import Gallery
+from tests.support.gallery import Gallery
 from warmslot_plugins.images.addresses import may_reach
 from warmslot_plugins.images.errors import ImageError
 from warmslot_plugins.images.fetching import fetch

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.pictures import part, showing
-from tests.support.talk import user
+from benchmarks.support.pictures import part, showing
+from benchmarks.support.talk import user
 from warmslot.plugin import Request, RequestError
 from warmslot_plugins.images.forms import MARKER, gather, has_images
 

@@ -1,7 +1,8 @@
 import pytest
 
-from tests.support.pictures import Gallery, noise, part, showing
-from tests.support.templates import assistant, call, result, user
+from benchmarks.support.pictures import noise, part, showing
+from benchmarks.support.templates import assistant, call, result, user
+from tests.support.gallery import Gallery
 from warmslot.plugin import ModelCard, Request, RequestError, attachments
 from warmslot_plugins.images import Images
 from warmslot_plugins.images.settings import ImagesSettings

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from tests.support.pictures import file_of, noise, opened
+from benchmarks.support.pictures import file_of, noise, opened
 from warmslot_plugins.images import pixels
 from warmslot_plugins.images.errors import ImageError
 from warmslot_plugins.images.pixels import MAX_SIDE, fitted

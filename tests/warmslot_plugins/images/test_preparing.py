@@ -6,8 +6,9 @@ import threading
 
 import pytest
 
-from tests.support.pictures import Gallery, b64, file_of, noise, opened, part, showing, uri
-from tests.support.templates import assistant, user
+from benchmarks.support.pictures import b64, file_of, noise, opened, part, showing, uri
+from benchmarks.support.templates import assistant, user
+from tests.support.gallery import Gallery
 from warmslot.plugin import ModelCard, Picture, Request, RequestError, attachments
 from warmslot.testing import Harness
 from warmslot_plugins.images import Images, pixels

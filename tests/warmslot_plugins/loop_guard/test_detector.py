@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.talk import prose
+from benchmarks.support.talk import prose
 from warmslot_plugins.loop_guard.detector import ReasoningDetector
 
 LEAD = prose("lead", 300) + ".\n"

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from benchmarks.support.talk import prose
 from tests.support import regular_replies
-from tests.support.talk import prose
 from warmslot.plugin import Delta
 from warmslot_plugins.loop_guard.watcher import LimitWatcher, LoopWatcher
 

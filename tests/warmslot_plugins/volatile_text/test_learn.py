@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.templates import Stage, assistant, system, user
+from benchmarks.support.templates import assistant, system, user
+from tests.support.stage import Stage
 from warmslot_plugins.overflow import Overflow
 from warmslot_plugins.volatile_text import VolatileText
 

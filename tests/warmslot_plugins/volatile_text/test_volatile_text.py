@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from tests.support.templates import Stage, assistant, call, result, system, user
+from benchmarks.support.templates import assistant, call, result, system, user
+from tests.support.stage import Stage
 from warmslot.testing import Harness
 from warmslot_plugins.canonicalize import Canonicalize
 from warmslot_plugins.volatile_text import VolatileText, scanner

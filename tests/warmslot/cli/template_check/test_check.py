@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from tests.support import models, templates
-from tests.support.forcing import scripted_file
+from benchmarks.support import models, templates
+from benchmarks.support.forcing import scripted_file
 from warmslot.cli.template_check.check import Mode, check_template
 from warmslot.cli.template_check.scenarios import SCENARIOS
 from warmslot.cli.template_check.source import read_template

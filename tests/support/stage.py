@@ -1,45 +1,20 @@
-"""Small chat templates, one for each kind of drift, and a way to run plugins on them with no server."""
+"""Running plugins on the small chat templates, with no server."""
 
 import asyncio
 import copy
 import json
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import jinja2
 
+from benchmarks.support.templates import path_of
 from warmslot.plugin import Prompt, Reply, Request, RequestError, Turn, text_of
 from warmslot.plugin_manager.database import Database, PluginStorage
 from warmslot.plugin_manager.hook_runner import HookRunner
 
-FOLDER = Path(__file__).with_name("chat_templates")
 LONG = " ".join(["It is seven."] * 14)
 """A reply that is long enough to tell its conversation from others."""
-
-
-def path_of(name):
-    return FOLDER / f"{name}.jinja"
-
-
-def system(text):
-    return {"role": "system", "content": text}
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text, **fields):
-    return {"role": "assistant", "content": text, **fields}
-
-
-def call(arguments, identity="c1", name="save"):
-    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def result(text, identity="c1"):
-    return {"role": "tool", "tool_call_id": identity, "content": text}
 
 
 def storage(plugin_class, limit=2**24):

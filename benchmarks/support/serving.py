@@ -16,7 +16,7 @@ import openai
 import psutil
 import yaml
 
-from tests.support import models
+from benchmarks.support import models
 from warmslot.llamacpp.binary import command_of
 
 START_SECONDS = 120

@@ -5,7 +5,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from tests.support import debian, model_builders, programs
+from benchmarks.support import debian, model_builders, programs
 from warmslot import paths
 from warmslot.llamacpp.binary import command_of
 from warmslot.provision import fetch_model, find_llama_server

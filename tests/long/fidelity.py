@@ -1,6 +1,6 @@
 """Whether each part of a request reaches the model as text, for each template in a folder.
 
-python -m benchmarks.fidelity FOLDER
+python -m tests.long.fidelity FOLDER
 """
 
 import argparse
@@ -8,13 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.support.forcing import witness
+from benchmarks.support.serving import Warmslot
 from tests.support import marked_chats
-from tests.support.forcing import witness
-from tests.support.serving import Warmslot
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fidelity", description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(prog="python -m tests.long.fidelity", description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds the templates, as *.jinja")
     parser.add_argument("--seeds", type=int, default=12, help="chats for each template")
     parser.add_argument("--plain", action="store_true", help="give the model no tokens for the template's tags")

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from tests.support import templates
+from benchmarks.support import templates
 from warmslot.cli.template_check import scripted_model
 
 # A plugin that comes last, and tells the client the final prompt.

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import random
 import string
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -21,9 +22,10 @@ from pathlib import Path
 import aiohttp
 import orjson
 import psutil
+import typer
 
+from benchmarks.support import forcing, serving
 from benchmarks.tables import markdown
-from tests.support import forcing, serving
 from warmslot.cli.template_check import scripted_model
 from warmslot.plugin import JSON
 
@@ -217,8 +219,13 @@ def _leaks(before: dict[str, int], warmslot: serving.Warmslot) -> list[str]:
     ]
 
 
-def report(seed: int) -> str:
+def main(seed: int = 1) -> None:
     findings = run(2048, 64, seed)
     rows = [*findings.outcomes.most_common(), *((f"Fault: {name}", n) for name, n in findings.faults.items())]
     rows += [("Wrong replies, unclear ends and tracebacks", len(findings.wrong)), ("Leaks", len(findings.leaks))]
-    return "\n\n".join([markdown(["Of 2,048 requests", "Count"], rows), *findings.wrong[:20], *findings.leaks])
+    print(markdown(["Of 2,048 requests", "Count"], rows), *findings.wrong[:20], *findings.leaks, sep="\n\n")
+    sys.exit(bool(findings.wrong or findings.leaks))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -14,9 +14,9 @@ import typer
 
 from benchmarks.contenders.ollama import ollama_program
 from benchmarks.isolation import isolate
-from tests.support import models
-from tests.support.serving import Warmslot
-from tests.support.talk import prose, user
+from benchmarks.support import models
+from benchmarks.support.serving import Warmslot
+from benchmarks.support.talk import prose, user
 from warmslot_plugins.ollama import VERSION
 
 TURNS = 6

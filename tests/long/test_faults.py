@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import faults
+from tests.long import faults
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import random
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -17,12 +18,14 @@ from typing import Any
 
 import orjson
 import psutil
+import typer
 
 from benchmarks import thinker
-from benchmarks.costly import GRAMMARS, SCHEMAS
 from benchmarks.largest import peak_megabytes
+from benchmarks.support import models, serving
 from benchmarks.tables import markdown
-from tests.support import encoders, models, serving
+from tests.long.costly import GRAMMARS, SCHEMAS
+from tests.support import encoders
 from warmslot.plugin import JSON, Typed
 from warmslot.validation.chat import ChatBody
 from warmslot.validation.raw import (
@@ -260,7 +263,7 @@ def run(count: int, seed: int) -> Outcome:
     return outcome
 
 
-def report(seed: int, count: int = 5000) -> str:
+def main(seed: int = 1, count: int = 5000) -> None:
     outcome = run(count, seed)
     rows = {
         "Requests, by status": dict(sorted(outcome.statuses.items())),
@@ -269,4 +272,9 @@ def report(seed: int, count: int = 5000) -> str:
         "The bystander's longest wait, in the server's CPU time": f"{outcome.longest_wait:.2f} s",
         "Warmslot's peak memory": f"{outcome.peak_megabytes} MB",
     }
-    return "\n\n".join([markdown(["Of generated requests", "Result"], rows.items()), *outcome.failed])
+    print(markdown(["Of generated requests", "Result"], rows.items()), *outcome.failed, sep="\n\n")
+    sys.exit(bool(outcome.ended or outcome.failed))
+
+
+if __name__ == "__main__":
+    typer.run(main)

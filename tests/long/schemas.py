@@ -1,6 +1,6 @@
 """Strict replies to schemas as pydantic and Zod emit them, in all four APIs, whole and streamed.
 
-python -m benchmarks.schemas
+python -m tests.long.schemas
 """
 
 import argparse
@@ -22,8 +22,9 @@ from typing import Annotated, Any, Literal
 import jsonschema
 from pydantic import BaseModel, ConfigDict, Field
 
-from tests.support import forcing, four_apis, models
-from tests.support.serving import Warmslot
+from benchmarks.support import forcing, models
+from benchmarks.support.serving import Warmslot
+from tests.support import four_apis
 from warmslot.plugin import JSON
 
 SLOTS = 4
@@ -136,7 +137,7 @@ def measure(server: Any, count: int, seed: int = 0) -> Iterator[tuple[str, bool,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.schemas", description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(prog="python -m tests.long.schemas", description=__doc__.splitlines()[0])
     parser.add_argument("--replies", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", choices=("random", "trained"), default="random")
