@@ -113,6 +113,8 @@ def _beside_a_stream(warmslot: Any, work: Callable[[], Any]) -> tuple[Any, list[
 
 
 def report(threads: int) -> str:
-    files, album = models.vision_model(), Album(4, 3, 4)
+    files = models.vision_model()
+    assert files.mmproj
+    album = Album(4, 3, 4)
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
         return f"{compare(album, files.model, files.mmproj, threads, Path(folder))}\n\n{photograph(Path(folder))}"

@@ -173,7 +173,10 @@ def _warmslot() -> Any:
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
         folder = Path(scratch)
         (folder / "stopwatch.py").write_text(STOPWATCH)
-        settings = {"llama_server": fake_server.program(folder), "plugins": {"stopwatch": {"path": "stopwatch.py"}}}
+        settings: dict[str, Any] = {
+            "llama_server": fake_server.program(folder),
+            "plugins": {"stopwatch": {"path": "stopwatch.py"}},
+        }
         with serving.Warmslot(folder, {"slots": 4, "context": CONTEXT}, **settings) as warmslot:
             yield warmslot
 

@@ -35,7 +35,7 @@ def warm_turn(template: Path | None) -> list[float]:
     with _pair(models.one_layer_model(), *(["--chat-template-file", template] if template else [])) as endpoints:
         opening = " ".join(" ".join(paragraphs()).split()[:2100])
         histories: list[list[JSON]] = [[{"role": "system", "content": opening}] for _ in endpoints]
-        fields = {"logit_bias": [[" Yes", 100]], "chat_template_kwargs": {"enable_thinking": False}}
+        fields: JSON = {"logit_bias": [[" Yes", 100]], "chat_template_kwargs": {"enable_thinking": False}}
         times: list[list[float]] = [[] for _ in endpoints]
         for turn in range(TURNS):
             for endpoint, history, seconds in zip(endpoints, histories, times, strict=True):

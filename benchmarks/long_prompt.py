@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmarks.support import models, serving, talk
 from benchmarks.tables import markdown
@@ -15,7 +16,7 @@ PROMPT_TOKENS = 4000
 ROUNDS = 3
 
 
-def _seconds(endpoint: serving.Endpoint, text: str, **fields: object) -> float:
+def _seconds(endpoint: serving.Endpoint, text: str, **fields: Any) -> float:
     started = time.perf_counter()
     endpoint.chat([talk.user(text)], **fields)
     return time.perf_counter() - started

@@ -176,7 +176,7 @@ async def _with_streams(meter: Meter, count: int) -> float:
 
     responses = await asyncio.gather(*(open_stream() for _ in range(count)))
     await asyncio.sleep(3)
-    assert meter.endpoint.status()["in_flight"] == count
+    assert meter.endpoint.ok("/admin/status")["models"]["chat"]["in_flight"] == count
     megabytes = meter.megabytes
     for response in responses:
         response.close()

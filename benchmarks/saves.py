@@ -8,10 +8,11 @@ from pathlib import Path
 
 from benchmarks.support import models, serving, talk
 from benchmarks.tables import markdown
+from warmslot.plugin import JSON
 
 MB = 1024**2
 TURNS = 4
-YES = {"logit_bias": [[" Yes", 100]]}
+YES: JSON = {"logit_bias": [[" Yes", 100]]}
 
 
 def _written(proxy: serving.Warmslot) -> list[int]:

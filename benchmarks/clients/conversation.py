@@ -43,6 +43,7 @@ def converse(driver: Driver, programs: Path, plugins: JSON | None) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model = play.write_model(folder / "play.gguf", driver.call)
+        endpoint: serving.Endpoint
         if plugins is None:
             endpoint = serving.Bare(folder, model, "--ctx-size", play.CONTEXT, *play.ARGS)
         else:
@@ -54,7 +55,9 @@ def converse(driver: Driver, programs: Path, plugins: JSON | None) -> Outcome:
             outcome = Outcome(problem or _refusal(tap.exchanges), sorted({one.path for one in tap.exchanges}))
             longest = 0
             for one in tap.exchanges:
-                record = {} if plugins is None or one.status != 200 else endpoint.record({"id": one.request_id})
+                record = {}
+                if isinstance(endpoint, serving.Warmslot) and one.status == 200:
+                    record = endpoint.record({"id": one.request_id})
                 outcome.ignored = sorted({*outcome.ignored, *record.get("notes", {}).get("ignored", ())})
                 # Titles and other side requests do not hold the first answer.
                 if play.TURNS[0].answer in one.request:

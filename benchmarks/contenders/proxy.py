@@ -17,8 +17,10 @@ class Warmslot(Contender):
             "replicas": rig.replicas,
             "args": rig.args,
         }
-        settings = {"models": dict.fromkeys(rig.names, model), "max_loaded_models": 1, "plugins": rig.plugins}
-        self._proxy = serving.Warmslot(self.folder, llama_server=self.logs.binary, **settings)
+        models = dict.fromkeys(rig.names, model)
+        self._proxy = serving.Warmslot(
+            self.folder, llama_server=self.logs.binary, models=models, max_loaded_models=1, plugins=rig.plugins
+        )
         yield self._proxy
 
     def declare(self, system: str) -> None:

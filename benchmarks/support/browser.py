@@ -3,8 +3,9 @@
 import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Browser, sync_playwright
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 # It may look up no name, and so reaches nothing but the loopback addresses that tests give it.
@@ -18,7 +19,7 @@ QUIET = [
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium() -> Iterator[Browser]:
     """`CHROMIUM`, the one on PATH, or else Playwright's own."""
     path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
     with sync_playwright() as playwright:

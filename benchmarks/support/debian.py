@@ -4,6 +4,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 SUITE = "forky"
@@ -12,7 +13,7 @@ SERVER = ("llama.cpp-tools", "llama.cpp-tools-extra", "libggml0-backend-rpc")
 VULKAN = ("llama.cpp-tools", "libggml0-backend-vulkan", "mesa-vulkan-drivers")
 
 
-def mirror():
+def mirror() -> str | None:
     """The Debian archive that this machine's apt uses, if it uses one."""
     if not (shutil.which("apt-get") and KEYRING.exists()):
         return None
@@ -21,14 +22,14 @@ def mirror():
     return next((address for address in addresses if address.endswith("/debian/")), None)
 
 
-def unpack_server(folder):
+def unpack_server(folder: Path) -> None:
     """Makes `bin/llama-server` and `bin/rpc-server`."""
     root = _unpack(folder, SERVER)
     _launcher(folder, "llama-server", root / "usr/bin/llama-server", ["cpu", "rpc"])
     _launcher(folder, "rpc-server", next(root.glob("usr/**/*rpc-server")), ["cpu", "rpc"])
 
 
-def unpack_vulkan(folder):
+def unpack_vulkan(folder: Path) -> None:
     """Makes a `bin/llama-server` whose GPU is Mesa's software device."""
     root = _unpack(folder, VULKAN)
     driver = next(root.glob("usr/share/vulkan/icd.d/lvp*"))
@@ -37,7 +38,7 @@ def unpack_vulkan(folder):
     _launcher(folder, "llama-server", root / "usr/bin/llama-server", ["cpu", "vulkan"], variables)
 
 
-def _unpack(folder, packages):
+def _unpack(folder: Path, packages: Sequence[str]) -> Path:
     apt, root = folder / "apt", folder / "root"
     for partial in ("lists/partial", "archives/partial"):
         (apt / partial).mkdir(parents=True)
@@ -60,7 +61,7 @@ def _unpack(folder, packages):
     return root
 
 
-def _launcher(folder, name, program, backends, variables=()):
+def _launcher(folder: Path, name: str, program: Path, backends: Sequence[str], variables: Sequence[str] = ()) -> None:
     """The program runs under its own dynamic loader, and ggml takes the loader's folder for that of its backends."""
     libraries, own = folder / "root/usr/lib" / f"{platform.machine()}-linux-gnu", folder / "loaders" / name
     own.mkdir(parents=True)

@@ -12,11 +12,17 @@ import shlex
 import sys
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import orjson
 import uvloop
 from aiohttp import web
+from aiohttp.typedefs import Handler
+
+JSON: TypeAlias = dict[str, Any]
+"""Tests start this program hundreds of times, so it imports nothing of Warmslot's."""
 
 FLAGS = "--ctx-size --cache-ram --slot-save-path --kv-unified --chat-template-file --no-cache-idle-slots --slots"
 ANSWERS = {
@@ -27,22 +33,22 @@ ANSWERS = {
 OPENING = "<|im_start|>assistant\n"
 
 
-def has(quirk):
+def has(quirk: str) -> bool:
     file = os.environ.get("FAKE_QUIRKS_FILE")
     return quirk in (Path(file).read_text() if file else os.environ.get("FAKE_QUIRKS", "")).split()
 
 
-def count(text):
+def count(text: str) -> int:
     return -(-len(text) // 4)
 
 
-def compute(seconds):
+def compute(seconds: float) -> None:
     until = time.monotonic() + seconds
     while time.monotonic() < until:
         pass
 
 
-def program(folder):
+def program(folder: Path) -> Path:
     """A file that can be run in place of llama-server."""
     path = folder / "fake-server"
     cases = "".join(f"{flag}) echo {shlex.quote(text)}; exit;;\n" for flag, text in ANSWERS.items())
@@ -51,35 +57,36 @@ def program(folder):
     return path
 
 
-def answer(body, status=200):
+def answer(body: object, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
-def refusal(status, message):
+def refusal(status: int, message: str) -> web.Response:
     return answer({"error": {"code": status, "message": message, "type": "server_error"}}, status)
 
 
-def render(body, *, is_wrapped=True):
+def render(body: JSON, *, is_wrapped: bool = True) -> str:
     exact = (is_wrapped and body.get("chat_template_kwargs")) or {}
-    history = exact.get("warmslot_history")
+    history: str | None = exact.get("warmslot_history")
     if history is None:
         history = "".join(f"<|im_start|>{one['role']}\n{_text(one)}<|im_end|>\n" for one in body["messages"])
         if body.get("tools"):
             history = f"<|im_start|>tools\n{orjson.dumps(body['tools']).decode()}<|im_end|>\n{history}"
-    return history + (exact.get("warmslot_opening", OPENING) if body.get("add_generation_prompt", True) else "")
+    opening: str = exact.get("warmslot_opening", OPENING)
+    return history + opening if body.get("add_generation_prompt", True) else history
 
 
-def _text(message):
+def _text(message: JSON) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text", "<__media__>") for part in content)
 
 
-def _spelled(token):
+def _spelled(token: int) -> str:
     """A token's id is its bytes. Small numbers stand for themselves."""
     return f"{token:04}" if token < 10_000 else token.to_bytes(8).lstrip(b"\0").decode(errors="replace")
 
 
-def shared_length(a, b):
+def shared_length(a: str, b: str) -> int:
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
@@ -88,12 +95,18 @@ def shared_length(a, b):
 
 
 class Slot:
-    def __init__(self, number):
-        self.id, self.text, self.prompt, self.generated, self.decoded = number, "", None, "", 0
-        self.busy = self.restored = self.has_next_token = False
+    def __init__(self, number: int) -> None:
+        self.id = number
+        self.text = ""
+        self.prompt: str | None = None
+        self.generated = ""
+        self.decoded = 0
+        self.busy = False
+        self.restored = False
+        self.has_next_token = False
 
-    def view(self):
-        view = {"id": self.id, "busy" if has("new_slots") else "is_processing": self.busy}
+    def view(self) -> JSON:
+        view: JSON = {"id": self.id, "busy" if has("new_slots") else "is_processing": self.busy}
         if self.prompt is None:
             return view
         progress = [{"has_next_token": self.has_next_token, "n_decoded": self.decoded * self.busy}]
@@ -102,22 +115,22 @@ class Slot:
 
 
 class Fake:
-    def __init__(self, options):
+    def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.slots = [Slot(number) for number in range(options.parallel)]
         self.context = options.ctx_size // (1 if options.kv_unified else options.parallel)
 
     @web.middleware
-    async def guard(self, request, handler):
+    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         key = os.environ.get("LLAMA_API_KEY")
         if key and request.path != "/health" and request.headers.get("Authorization") != f"Bearer {key}":
             return refusal(401, "Invalid API Key")
         return await handler(request)
 
-    async def get(self, request):
+    async def get(self, request: web.Request) -> web.Response:
         props = {"default_generation_settings": {"n_ctx": self.context}, "total_slots": len(self.slots)}
         build = "b2-fake" if has("upgraded") else "b1-fake"
-        answers = {
+        answers: dict[str, Callable[[], object]] = {
             "health": lambda: {"status": "ok"},
             "props": lambda: props | {"model_path": self.options.model, "build_info": build},
             "slots": lambda: [slot.view() for slot in self.slots],
@@ -129,15 +142,15 @@ class Fake:
         name = request.match_info["name"]
         return answer(answers[name]()) if name in answers else refusal(404, "File Not Found")
 
-    async def unsupported(self, _request):
+    async def unsupported(self, _request: web.Request) -> web.Response:
         return refusal(501, "not supported")
 
-    async def template(self, request):
+    async def template(self, request: web.Request) -> web.Response:
         body = orjson.loads(await request.read())
         compute(body.get("fake_render", 0))
         return answer({"prompt": render(body)})
 
-    async def tokenize(self, request):
+    async def tokenize(self, request: web.Request) -> web.Response:
         body = orjson.loads(await request.read())
         text = body["content"] if isinstance(body["content"], str) else "".join(body["content"])
         pieces = [text] if text.startswith("<|") and text.count("|") == 2 and text.endswith("|>") else None
@@ -146,7 +159,7 @@ class Fake:
         pairs = [{"id": number, "piece": piece} for number, piece in zip(ids, pieces, strict=True)]
         return answer({"tokens": pairs if body.get("with_pieces") else ids})
 
-    async def act(self, request):
+    async def act(self, request: web.Request) -> web.Response:
         slot, action = self.slots[int(request.match_info["slot"])], request.query["action"]
         if action == "erase":
             slot.text = ""
@@ -168,7 +181,7 @@ class Fake:
         slot.text, slot.restored = "" if has("window") else data[4:].decode(), True
         return answer({"timings": {"restore_ms": 0.01}})
 
-    async def embed(self, request):
+    async def embed(self, request: web.Request) -> web.Response:
         inputs = orjson.loads(await request.read()).get("input")
         if not inputs:
             return refusal(400, "no input")
@@ -177,7 +190,7 @@ class Fake:
         data = [{"index": index, "embedding": [len(text)]} for index, text in enumerate(inputs)]
         return answer({"data": data, "usage": {"prompt_tokens": sum(map(count, inputs))}})
 
-    async def generate(self, request):
+    async def generate(self, request: web.Request) -> web.StreamResponse:
         body = orjson.loads(await request.read())
         compute(body.get("fake_launch", 0))
         if request.path == "/infill":
@@ -194,8 +207,8 @@ class Fake:
             body["id_slot"] = (body["id_slot"] + 1) % len(self.slots)
         if (pin := body.get("id_slot", -1)) < 0 or has("no_pins") or (has("no_chat_pins") and "messages" in body):
             idle = [slot for slot in self.slots if not slot.busy] or self.slots
-            slot = next((slot for slot in idle if slot.text and prompt.startswith(slot.text[:-8])), None)
-            slot = slot or min(idle, key=lambda slot: len(slot.text))
+            alike = [slot for slot in idle if slot.text and prompt.startswith(slot.text[:-8])]
+            slot = alike[0] if alike else min(idle, key=lambda slot: len(slot.text))
         elif (slot := self.slots[pin]).busy:
             os.abort()  # The real one may put another conversation's text in the running reply.
         shared = count(slot.text) if prompt.startswith(slot.text) else shared_length(slot.text, prompt) // 4
@@ -215,9 +228,14 @@ class Fake:
 
 
 class Reply:
-    def __init__(self, fake, request, body, slot, cached, drift):
-        self.request, self.body, self.slot, self.cached, self.drift = request, body, slot, cached, drift
-        self.total, self.text = count(slot.text), ""
+    def __init__(self, fake: Fake, request: web.Request, body: JSON, slot: Slot, cached: int, drift: float) -> None:
+        self.request = request
+        self.body = body
+        self.slot = slot
+        self.cached = cached
+        self.drift = drift
+        self.total = count(slot.text)
+        self.text = ""
         self.is_chat = "messages" in body
         self.envelope = {
             "id": "chatcmpl-1",
@@ -226,14 +244,14 @@ class Reply:
             "model": fake.options.alias or fake.options.model,
         }
 
-    def piece(self):
+    def piece(self) -> str:
         slot = self.slot
         piece = f" {zlib.crc32(b'%d' % slot.decoded) % 4096:03x}"
         slot.text += self.text[-4:]  # A token is evaluated only to get the next.
         self.text, slot.decoded = self.text + piece, slot.decoded + 1
         return piece
 
-    def event(self, content, **fields):
+    def event(self, content: str, **fields: Any) -> JSON:
         if not self.is_chat:
             return {"content": content, "stop": False, "tokens_predicted": self.slot.decoded} | fields
         is_thinking = self.body.get("fake_think") and self.body["messages"][-1]["role"] != "assistant"
@@ -241,21 +259,26 @@ class Reply:
         choice = {"index": 0, "delta": delta, "finish_reason": fields.pop("finish_reason", None)}
         return self.envelope | {"choices": [choice]} | fields
 
-    def ending(self):
+    def ending(self) -> JSON:
         self.slot.generated, self.slot.has_next_token = self.text, False
         self.slot.busy, generated = False, self.slot.decoded
         timings = {"cache_n": self.cached, "prompt_n": self.total - self.cached, "prompt_ms": self.total - self.cached}
         usage = {"prompt_tokens": self.total, "completion_tokens": generated, "total_tokens": self.total + generated}
-        fields = {"timings": timings | {"predicted_n": generated, "predicted_ms": generated}}
+        fields: JSON = {"timings": timings | {"predicted_n": generated, "predicted_ms": generated}}
         if self.is_chat:
             verbose = {"__verbose": {"id_slot": self.slot.id, "truncated": False}} if self.body.get("verbose") else {}
             return fields | verbose | {"usage": usage, "finish_reason": "length"}
         scores = [{"top_logprobs": [{"logprob": -7.91 + self.drift}]}]
-        native = {"stop": True, "stop_type": "limit", "model": self.envelope["model"], "tokens_evaluated": self.total}
+        native: JSON = {
+            "stop": True,
+            "stop_type": "limit",
+            "model": self.envelope["model"],
+            "tokens_evaluated": self.total,
+        }
         native["id_slot"] = self.slot.id
         return fields | native | ({"completion_probabilities": scores} if self.body.get("n_probs") else {})
 
-    async def stall(self, response):
+    async def stall(self, response: web.StreamResponse) -> None:
         compute(self.body.get("fake_compute", 0))
         # Its keep-alive comments come from another thread, and so go on in a hang.
         while self.body.get("fake_hang") and not Path(self.body["fake_hang"]).exists():
@@ -264,7 +287,7 @@ class Reply:
                 await response.write(b":\n\n")
                 await asyncio.sleep(0.1)
 
-    async def send(self, tokens):
+    async def send(self, tokens: int) -> web.StreamResponse:
         if not self.body.get("stream"):
             content = "".join(self.piece() for _ in range(tokens))
             whole = self.event(content, **self.ending())
@@ -274,7 +297,7 @@ class Reply:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(self.request)
 
-        async def write(event):
+        async def write(event: JSON) -> None:
             await response.write(b"data: " + orjson.dumps(event) + b"\n\n")
 
         if self.body.get("return_progress") and not has("no_progress"):
@@ -293,10 +316,11 @@ class Reply:
         return response
 
 
-def main():
+def main() -> None:
     for flag, text in ANSWERS.items():
         if flag in sys.argv:
-            return print(text)
+            print(text)
+            return
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for name, default in {
         "model": "chat",
@@ -315,13 +339,19 @@ def main():
     while has("hang_at_start"):
         time.sleep(0.1)
     app = web.Application(middlewares=[fake.guard], client_max_size=2**27)
-    posts = {"/apply-template": fake.template, "/tokenize": fake.tokenize, "/slots/{slot}": fake.act}
+    posts: dict[str, Handler] = {
+        "/apply-template": fake.template,
+        "/tokenize": fake.tokenize,
+        "/slots/{slot}": fake.act,
+    }
     posts |= dict.fromkeys(("/completion", "/infill", "/v1/chat/completions"), fake.generate)
     posts |= {"/v1/embeddings": fake.embed, "/rerank": fake.unsupported}
     app.add_routes([web.get("/{name:.*}", fake.get), *(web.post(*route) for route in posts.items())])
-    place = {"path": options.host} if options.host.endswith(".sock") else {"host": options.host, "port": options.port}
-    settings = {"access_log": None, "handler_cancellation": True, "shutdown_timeout": 0.1, "backlog": 2048}
-    return web.run_app(app, **place, **settings, loop=uvloop.new_event_loop())
+    place: JSON = (
+        {"path": options.host} if options.host.endswith(".sock") else {"host": options.host, "port": options.port}
+    )
+    settings: JSON = {"access_log": None, "handler_cancellation": True, "shutdown_timeout": 0.1, "backlog": 2048}
+    web.run_app(app, **place, **settings, loop=uvloop.new_event_loop())
 
 
 if __name__ == "__main__":

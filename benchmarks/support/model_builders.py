@@ -3,13 +3,24 @@
 import functools
 import math
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
-SMOLLM2_WIDTH, SMOLLM2_VOCABULARY = 576, 49152
-CONTEXT, WIDTH, HEAD, INNER = 8192, 64, 32, 128
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+"""Of tensors, by name."""
+
+SMOLLM2_WIDTH = 576
+SMOLLM2_VOCABULARY = 49152
+CONTEXT = 8192
+WIDTH = 64
+HEAD = 32
+INNER = 128
 TOKENS = "tokenizer.ggml.tokens"
 # llama.cpp frames an idefics3 image with two tokens that SmolLM2 lacks. They replace two idle ones.
 IMAGE_MARKERS = {"<jupyter_script>": "<fake_token_around_image>", "<empty_output>": "<global-img>"}
@@ -39,7 +50,7 @@ TINY = Geometry()
 TINY_HYBRID = Geometry(layers=4)
 
 
-def first_layer(source, path):
+def first_layer(source: Path, path: Path) -> None:
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, "llama")
     _copy_fields(reader, writer, ("llama.", "tokenizer."), but=("llama.block_count", TOKENS))
@@ -51,7 +62,7 @@ def first_layer(source, path):
     _finish(writer)
 
 
-def trained(source, path, layers, window=None):
+def trained(source: Path, path: Path, layers: int, window: int | None = None) -> None:
     """The first layers of a Llama. With a `window`, every other one sees only that many tokens."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, "granite_swa" if window else "llama")
@@ -71,7 +82,7 @@ def trained(source, path, layers, window=None):
     _finish(writer)
 
 
-def _add_windows(writer, window, layers, heads):
+def _add_windows(writer: gguf.GGUFWriter, window: int, layers: int, heads: int) -> None:
     """The weights were trained to rest attention on the first token. A layer that can't see it gets a sink instead."""
     has_window = [layer % 2 == 0 for layer in range(layers)]
     writer.add_sliding_window(window)
@@ -81,7 +92,7 @@ def _add_windows(writer, window, layers, heads):
         writer.add_tensor(f"blk.{layer}.attn_sinks.weight", np.full(heads, 3 if needs_sink else -30, np.float32))
 
 
-def altered(source, path):
+def altered(source: Path, path: Path) -> None:
     """A model of the same size and layout, whose tokens leave another state."""
     reader = gguf.GGUFReader(shutil.copy(source, path), "r+")
     norm = next(tensor for tensor in reader.tensors if tensor.name == "blk.0.attn_norm.weight")
@@ -89,14 +100,14 @@ def altered(source, path):
     reader.data.flush()
 
 
-def llama(source, path, geometry=TINY):
+def llama(source: Path, path: Path, geometry: Geometry = TINY) -> None:
     writer, layer = _attention_model(source, path, "llama", geometry)
     writer.add_rope_dimension_count(geometry.head)
     _add_language_model(writer, geometry, [layer] * geometry.layers)
     _finish(writer)
 
 
-def gemma3(source, path, window=64):
+def gemma3(source: Path, path: Path, window: int = 64) -> None:
     geometry = Geometry(layers=6)  # Five sliding layers, then one that sees everything.
     writer, layer = _attention_model(source, path, "gemma3", geometry)
     writer.add_sliding_window(window)
@@ -106,7 +117,7 @@ def gemma3(source, path, window=64):
     _finish(writer)
 
 
-def qwen35(source, path, geometry=TINY_HYBRID):
+def qwen35(source: Path, path: Path, geometry: Geometry = TINY_HYBRID) -> None:
     """Three recurrent layers for each one of attention. A recurrent one keeps `value_heads * state**2` floats."""
     kernel = 4
     width = geometry.width
@@ -123,7 +134,7 @@ def qwen35(source, path, geometry=TINY_HYBRID):
     writer.add_ssm_group_count(geometry.key_heads)
     attention["post_attention_norm.weight"] = attention.pop("ffn_norm.weight")
     recurrent = {name: shape for name, shape in attention.items() if "norm" in name or name.startswith("ffn")}
-    shapes = {"attn_qkv": (convolved, width), "attn_gate": (inner, width), "ssm_conv1d": (convolved, kernel)}
+    shapes: Shapes = {"attn_qkv": (convolved, width), "attn_gate": (inner, width), "ssm_conv1d": (convolved, kernel)}
     shapes |= {"ssm_norm": (geometry.state,), "ssm_out": (width, inner)}
     shapes |= dict.fromkeys(("ssm_alpha", "ssm_beta"), (geometry.value_heads, width))
     recurrent |= {f"{name}.weight": shape for name, shape in shapes.items()}
@@ -138,7 +149,7 @@ def qwen35(source, path, geometry=TINY_HYBRID):
     _finish(writer)
 
 
-def mamba(source, path):
+def mamba(source: Path, path: Path) -> None:
     layers, inner, kernel, state, rank = 2, 2 * WIDTH, 4, 16, 4
     geometry = Geometry(layers=layers)
     writer = _language_model(source, path, "mamba", geometry)
@@ -148,7 +159,7 @@ def mamba(source, path):
     writer.add_ssm_inner_size(inner)
     writer.add_ssm_state_size(state)
     writer.add_ssm_time_step_rank(rank)
-    layer = {
+    layer: Shapes = {
         "attn_norm.weight": (WIDTH,),
         "ssm_in.weight": (2 * inner, WIDTH),
         "ssm_conv1d.weight": (inner, kernel),
@@ -165,7 +176,7 @@ def mamba(source, path):
     _finish(writer)
 
 
-def projector(path, longest_edge=64, width=SMOLLM2_WIDTH):
+def projector(path: Path, longest_edge: int = 64, width: int = SMOLLM2_WIDTH) -> None:
     image, patch, scale, inner = 64, 16, 2, 128  # Four tokens a tile.
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)
@@ -183,7 +194,7 @@ def projector(path, longest_edge=64, width=SMOLLM2_WIDTH):
     writer.add_vision_use_gelu(True)
     writer.add_vision_image_mean([0.5] * 3)
     writer.add_vision_image_std([0.5] * 3)
-    biased = {f"v.blk.0.attn_{part}": (WIDTH, WIDTH) for part in ("q", "k", "v", "out")} | {
+    biased: Shapes = {f"v.blk.0.attn_{part}": (WIDTH, WIDTH) for part in ("q", "k", "v", "out")} | {
         "v.patch_embd": (WIDTH, 3, patch, patch),
         "v.blk.0.ln1": (WIDTH,),
         "v.blk.0.ln2": (WIDTH,),
@@ -191,7 +202,7 @@ def projector(path, longest_edge=64, width=SMOLLM2_WIDTH):
         "v.blk.0.ffn_down": (WIDTH, inner),
         "v.post_ln": (WIDTH,),
     }
-    shapes = {
+    shapes: Shapes = {
         "v.position_embd.weight": ((image // patch) ** 2, WIDTH),
         "mm.model.fc.weight": (width, WIDTH * scale**2),
     }
@@ -201,7 +212,7 @@ def projector(path, longest_edge=64, width=SMOLLM2_WIDTH):
     _finish(writer)
 
 
-def adapter(path, seed):
+def adapter(path: Path, seed: int) -> Path:
     """A LoRA adapter for the first layer's values."""
     writer, random, rank = gguf.GGUFWriter(path, "llama"), np.random.default_rng(seed), 4
     writer.add_type("adapter")
@@ -215,7 +226,7 @@ def adapter(path, seed):
     return path
 
 
-def _language_model(source, path, architecture, geometry):
+def _language_model(source: Path, path: Path, architecture: str, geometry: Geometry) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(path, architecture)
     _copy_fields(gguf.GGUFReader(source), writer, "tokenizer.")
     writer.add_context_length(geometry.context)
@@ -225,7 +236,7 @@ def _language_model(source, path, architecture, geometry):
     return writer
 
 
-def _attention_model(source, path, architecture, geometry):
+def _attention_model(source: Path, path: Path, architecture: str, geometry: Geometry) -> tuple[gguf.GGUFWriter, Shapes]:
     """Also returns the shapes of a plain layer."""
     writer = _language_model(source, path, architecture, geometry)
     writer.add_feed_forward_length(geometry.inner)
@@ -238,15 +249,20 @@ def _attention_model(source, path, architecture, geometry):
     inner = geometry.inner
     queries = geometry.heads * geometry.head
     keys = geometry.kv_heads * geometry.head
-    shapes = {"attn_norm": (width,), "attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
+    shapes: Shapes = {
+        "attn_norm": (width,),
+        "attn_q": (queries, width),
+        "attn_k": (keys, width),
+        "attn_v": (keys, width),
+    }
     shapes |= {"attn_output": (width, queries), "ffn_norm": (width,), "ffn_gate": (inner, width)}
     shapes |= {"ffn_up": (inner, width), "ffn_down": (width, inner)}
     return writer, {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
-def _add_language_model(writer, geometry, layers):
+def _add_language_model(writer: gguf.GGUFWriter, geometry: Geometry, layers: Sequence[Shapes]) -> None:
     table = (SMOLLM2_VOCABULARY, geometry.width)
-    shapes = {"token_embd.weight": table, "output.weight": table, "output_norm.weight": (geometry.width,)}
+    shapes: Shapes = {"token_embd.weight": table, "output.weight": table, "output_norm.weight": (geometry.width,)}
     for index, layer in enumerate(layers):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
     if geometry.writes_words:
@@ -254,7 +270,7 @@ def _add_language_model(writer, geometry, layers):
     _add_random(writer, shapes)
 
 
-def _add_word_output(writer, shape):
+def _add_word_output(writer: gguf.GGUFWriter, shape: tuple[int, ...]) -> None:
     """Only whole words can be sampled, so that a reply is tokenized as it was written, as a trained model's is."""
     tokens = writer.kv_data[0][TOKENS].value
     is_word = np.array([token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha() for token in tokens])
@@ -262,7 +278,7 @@ def _add_word_output(writer, shape):
     writer.add_tensor("output.weight", (0.1 * rows * is_word[:, None]).astype(np.float16))
 
 
-def _add_random(writer, shapes):
+def _add_random(writer: gguf.GGUFWriter, shapes: Shapes) -> None:
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         if math.prod(shape) >= LARGE_TENSOR:
@@ -273,19 +289,21 @@ def _add_random(writer, shapes):
 
 
 @functools.cache
-def _large_tensor(shape):
+def _large_tensor(shape: tuple[int, ...]) -> NDArray[Any]:
     """Layers repeat it, so a model of gigabytes is written in seconds."""
     values = np.random.default_rng(0).standard_normal(shape, np.float32) / math.sqrt(shape[-1])
     return gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
 
 
-def _copy_fields(reader, writer, prefixes, but=()):
+def _copy_fields(
+    reader: gguf.GGUFReader, writer: gguf.GGUFWriter, prefixes: str | tuple[str, ...], but: Sequence[str] = ()
+) -> None:
     for name, field in reader.fields.items():
         if name.startswith(prefixes) and name not in but:
             writer.add_key_value(name, field.contents(), *field.types)
 
 
-def _finish(writer):
+def _finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

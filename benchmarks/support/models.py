@@ -2,13 +2,14 @@
 
 import os
 import subprocess
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 from benchmarks.support import debian, model_builders, programs
 from warmslot import paths
 from warmslot.llamacpp.binary import command_of
-from warmslot.provision import fetch_model, find_llama_server
+from warmslot.provision import ModelFiles, fetch_model, find_llama_server
 from warmslot.provision.files import exclusive, staged
 
 # Raise this when a builder changes.
@@ -19,97 +20,97 @@ SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @cache
-def llama_server():
+def llama_server() -> Path:
     return Path(chosen).absolute() if (chosen := os.environ.get("TEST_SERVER")) else current_server()
 
 
 @cache
-def current_server():
+def current_server() -> Path:
     """Debian's build where apt has it, or else the one that Warmslot would install."""
     if debian.mirror():
         return programs.prepared("debian-llama.cpp", debian.unpack_server) / "llama-server"
     return find_llama_server(None)
 
 
-def conda_server():
+def conda_server() -> Path:
     """The build that Warmslot falls back to."""
     return programs.llama_server(9222)
 
 
 @cache
-def full_model():
+def full_model() -> Path:
     """SmolLM2-135M-Instruct at Q8_0, from Warmslot's own converter."""
     return fetch_model("hf:HuggingFaceTB/SmolLM2-135M-Instruct").model
 
 
-def one_layer_model():
+def one_layer_model() -> Path:
     """`full_model` cut to its first layer: the same token counts for a fraction of the work."""
     return built("one-layer.gguf", lambda path: model_builders.first_layer(full_model(), path))
 
 
-def trained_model(layers):
+def trained_model(layers: int) -> Path:
     """`full_model`'s first layers, unquantized. Trained weights show a wrong state, where random ones may hide it."""
     return built(f"trained-{layers}.gguf", lambda path: model_builders.trained(full_model(), path, layers))
 
 
-def trained_sliding_model(layers):
+def trained_sliding_model(layers: int) -> Path:
     """The same, with a window of 128 tokens in every other layer."""
     return built(f"trained-window-{layers}.gguf", lambda path: model_builders.trained(full_model(), path, layers, 128))
 
 
-def tiny_model():
+def tiny_model() -> Path:
     """A random-weight Llama of two narrow layers, with SmolLM2's vocabulary and template."""
     return built("tiny.gguf", lambda path: model_builders.llama(full_model(), path))
 
 
-def sliding_window_model():
+def sliding_window_model() -> Path:
     """A random-weight Gemma 3 with a window of 64 tokens, and SmolLM2's vocabulary and template."""
     return built("sliding-window.gguf", lambda path: model_builders.gemma3(full_model(), path))
 
 
-def hybrid_model():
+def hybrid_model() -> Path:
     """A random-weight Qwen3.5, with SmolLM2's vocabulary and template, and the markers that a projector needs."""
     return built("hybrid.gguf", lambda path: model_builders.qwen35(one_layer_model(), path))
 
 
-def hybrid_projector():
+def hybrid_projector() -> Path:
     return built("hybrid-projector.gguf", lambda path: model_builders.projector(path, width=model_builders.WIDTH))
 
 
-def large_state_model():
+def large_state_model() -> Path:
     """A hybrid whose recurrent state takes 100 MB, whatever the length of the prompt."""
     geometry = model_builders.Geometry(layers=4, state=128, value_heads=512)
     return built("large-state.gguf", lambda path: model_builders.qwen35(full_model(), path, geometry))
 
 
-def large_kv_model():
+def large_kv_model() -> Path:
     """Its KV cache takes 32 KB a token."""
     geometry = model_builders.Geometry(layers=8, heads=8, kv_heads=8, head=128)
     return built("large-kv.gguf", lambda path: model_builders.llama(full_model(), path, geometry))
 
 
-def recurrent_model():
+def recurrent_model() -> Path:
     """A random-weight Mamba, with SmolLM2's vocabulary and template."""
     return built("recurrent.gguf", lambda path: model_builders.mamba(full_model(), path))
 
 
-def tiny_projector():
+def tiny_projector() -> Path:
     """A random-weight vision projector that fits `one_layer_model`, and no other."""
     return built("projector.gguf", model_builders.projector)
 
 
-def tiling_projector():
+def tiling_projector() -> Path:
     """The same, but it cuts a picture into up to nine tiles, so that its tokens depend on its shape."""
     return built("tiling-projector.gguf", lambda path: model_builders.projector(path, longest_edge=192))
 
 
 @cache
-def vision_model():
+def vision_model() -> ModelFiles:
     """SmolVLM-256M-Instruct and its projector, from Warmslot's own converter."""
     return fetch_model(SMOLVLM)
 
 
-def built(name, build):
+def built(name: str, build: Callable[[Path], object]) -> Path:
     path = CACHE / name
     with exclusive(path):
         if not path.exists():

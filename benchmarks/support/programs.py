@@ -2,7 +2,9 @@
 
 import asyncio
 import shutil
+from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 
 import rattler
 
@@ -13,7 +15,7 @@ FOLDER = paths.home() / "test-programs"
 
 
 @cache
-def prepared(name, prepare, *arguments):
+def prepared(name: str, prepare: Callable[..., object], *arguments: str) -> Path:
     """The `bin` folder that `prepare` makes."""
     prefix = FOLDER / name
     with exclusive(prefix):
@@ -24,20 +26,20 @@ def prepared(name, prepare, *arguments):
     return prefix / "bin"
 
 
-def installed(name, *specs):
+def installed(name: str, *specs: str) -> Path:
     """The `bin` folder of an environment with these packages of conda-forge."""
     return prepared(name, install, *specs)
 
 
-def llama_server(build):
+def llama_server(build: int) -> Path:
     return installed(f"llama.cpp-{build}", f"llama.cpp =={build} cpu*") / "llama-server"
 
 
-def install(prefix, *specs):
+def install(prefix: Path, *specs: str) -> None:
     asyncio.run(_install(prefix, specs))
 
 
-async def _install(prefix, specs):
+async def _install(prefix: Path, specs: Sequence[str]) -> None:
     host = [package.into_generic() for package in rattler.VirtualPackage.detect()]
     records = await rattler.solve(["conda-forge"], list(specs), virtual_packages=host)
     await rattler.install(records, prefix, execute_link_scripts=False, show_progress=False)

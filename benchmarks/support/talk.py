@@ -4,6 +4,11 @@ import contextlib
 import json
 import random
 import socket
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.support.serving import Endpoint, Warmslot
+from warmslot.plugin import JSON, Message
 
 WORDS = """river stone window market letter garden engine winter doctor bridge silver morning forest table
 music paper horse island story light water people house number school world night money family""".split()  # noqa: SIM905
@@ -12,36 +17,36 @@ music paper horse island story light water people house number school world nigh
 TURN_MARKUP = 13
 AS_BARE = ["--threads", "1", "-ctk", "f16", "-ctv", "f16"]
 """For comparing numbers with a bare server's: on build 9222, Warmslot would choose a quantized KV cache."""
-QUICK = {"slots": 2, "context": 2048, "args": ["--threads", "1"]}
+QUICK: JSON = {"slots": 2, "context": 2048, "args": ["--threads", "1"]}
 # Words at random: they never end, never repeat, and are never broken UTF-8.
-ENDLESS = {"ignore_eos": True, "max_tokens": 1_000_000, "logit_bias": [[f" {word}", 100] for word in WORDS]}
+ENDLESS: JSON = {"ignore_eos": True, "max_tokens": 1_000_000, "logit_bias": [[f" {word}", 100] for word in WORDS]}
 ENDLESS |= {"temperature": 100, "top_k": len(WORDS), "top_p": 1, "min_p": 0}
 
 
-def prose(seed, tokens):
+def prose(seed: int | str, tokens: int) -> str:
     """Each of these words is one token."""
     return " ".join(random.Random(seed).choices(WORDS, k=tokens))
 
 
-def user(text):
+def user(text: Any) -> Message:
     return {"role": "user", "content": text}
 
 
-def evaluated(answer):
-    return answer["timings"]["prompt_n"]
+def evaluated(answer: JSON) -> int:
+    return int(answer["timings"]["prompt_n"])
 
 
-def reused(answer):
-    return answer["timings"]["cache_n"]
+def reused(answer: JSON) -> int:
+    return int(answer["timings"]["cache_n"])
 
 
 class Conversation:
-    def __init__(self, name, opening=200, system=None):
+    def __init__(self, name: int | str, opening: int = 200, system: str | None = None) -> None:
         self.name = name
-        self.messages = [{"role": "system", "content": system}] if system else []
-        self._next = opening
+        self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._next: int | None = opening
 
-    def ask(self, endpoint, tokens=20, **fields):
+    def ask(self, endpoint: Endpoint, tokens: int = 20, **fields: Any) -> JSON:
         """The first question is the opening. The reply is kept trimmed, as many clients keep it."""
         self.messages.append(user(prose(f"{self.name} {len(self.messages)}", self._next or tokens)))
         self._next = None
@@ -49,12 +54,12 @@ class Conversation:
         self.messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"].strip()})
         return answer
 
-    def is_warm(self, endpoint, **fields):
+    def is_warm(self, endpoint: Endpoint, **fields: Any) -> bool:
         return evaluated(self.ask(endpoint, 20, **fields)) <= 20 + TURN_MARKUP
 
 
 @contextlib.contextmanager
-def hanging_request(endpoint, body, path="/v1/chat/completions"):
+def hanging_request(endpoint: Endpoint, body: JSON, path: str = "/v1/chat/completions") -> Iterator[socket.socket]:
     """A client that sends a request, reads nothing, and leaves at the end of the block."""
     data = json.dumps(body).encode()
     with socket.create_connection(("127.0.0.1", endpoint.port)) as connection:
@@ -63,5 +68,5 @@ def hanging_request(endpoint, body, path="/v1/chat/completions"):
         yield connection
 
 
-def slot_states(warmslot, model="chat"):
+def slot_states(warmslot: Warmslot, model: str = "chat") -> list[str]:
     return [slot["state"] for server in warmslot.status(model)["servers"] for slot in server["slots"]]
