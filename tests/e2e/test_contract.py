@@ -1,4 +1,4 @@
-"""What Warmslot relies on in llama-server, asked of the build under test, of 9222, and of the fake."""
+"""What Warmslot relies on in llama-server, asked of the build under test, of 9222, and of both stand-ins."""
 
 import contextlib
 import os
@@ -8,14 +8,17 @@ import pytest
 from benchmarks.support import fake_server, models
 from benchmarks.support.forcing import scripted_file
 from benchmarks.support.talk import ENDLESS, prose, user
+from tests.simulation import template
+from tests.simulation.host import BINARY
+from tests.simulation.standalone import standalone_host
+from warmslot.launch.host import Host
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.binary import Binary
-from warmslot.llamacpp.capabilities import Capabilities, Feature
+from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.llamacpp.metadata import read_metadata
 from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.self_test import SelfTest
-from warmslot.llamacpp.supervisor import Server
 from warmslot.llamacpp.views import Progress
 from warmslot.prefix.prefix import Prefix
 from warmslot.slots.prefill import Prefiller, Slice
@@ -25,22 +28,25 @@ BINARIES = {
     "tested": lambda folder: models.llama_server(),
     "9222": lambda folder: models.conda_server(),
     "fake": fake_server.program,
+    "simulated": lambda folder: BINARY,
 }
 
 
 @contextlib.asynccontextmanager
-async def running(binary, folder, model=None):
+async def running(binary, folder, model=None, **resuming):
+    """`resuming` says what kind of model a simulated server has."""
     model = model or models.one_layer_model()
     (folder / "t.jinja").write_text(wrapper.wrap(read_metadata(model)["tokenizer.chat_template"]))
     argv = [binary, "--model", model, "--parallel", 2, "--ctx-size", 8192, "--threads", 1, "--cache-ram", 0]
     argv += ["--slot-save-path", folder, "--chat-template-file", folder / "t.jinja", "--alias", "nickname"]
     env = os.environ | {"LLAMA_SERVER_SLOTS_DEBUG": "1"}
-    server = Server("contract", Command(list(map(str, argv)), env, folder), folder)
-    try:
-        await server.start()
-        yield server
-    finally:
-        await server.stop()
+    with standalone_host(**resuming) if binary == BINARY else contextlib.nullcontext(Host()) as host:
+        server = host.server("contract", Command(list(map(str, argv)), env, folder), folder, hang_seconds=30)
+        try:
+            await server.start()
+            yield server
+        finally:
+            await server.stop()
 
 
 @pytest.fixture(params=BINARIES)
@@ -68,16 +74,23 @@ async def idle_view(server):
 
 
 async def test_it_passes_the_self_test(server, folder):
-    capabilities = await SelfTest(server, folder, 48, is_wrapped=True).run()
+    capabilities = await SelfTest(server, folder, None, 48, is_wrapped=True).run()
     assert (capabilities.lost, capabilities.rewinds) == ({}, True)
     assert all(map(capabilities.has, Feature))
     assert capabilities.build
 
 
+@pytest.mark.parametrize("saved", [Resume.CHECKPOINTS, Resume.END])
+async def test_a_simulated_model_with_checkpoints_resumes_as_its_scenario_says(saved, folder):
+    async with running(BINARY, folder, live=Resume.CHECKPOINTS, saved=saved) as server:
+        found = await SelfTest(server, folder, None, 96, is_wrapped=True).run()
+    assert (found.lost, found.live, found.saved) == ({}, Resume.CHECKPOINTS, saved)
+
+
 @pytest.mark.parametrize("binary", [models.llama_server, models.conda_server])
 async def test_a_model_whose_prompts_all_share_a_start_token_passes_it_too(binary, folder):
     async with running(binary(), folder, scripted_file(folder, "steady")) as server:
-        assert (await SelfTest(server, folder, 48, is_wrapped=True).run()).lost == {}
+        assert (await SelfTest(server, folder, None, 48, is_wrapped=True).run()).lost == {}
 
 
 @pytest.mark.parametrize("binary", [models.llama_server, models.conda_server])
@@ -105,16 +118,18 @@ async def test_progress_runs_from_the_reused_tokens_to_the_whole_prompt(server):
     assert (seen[-1]["id_slot"], seen[-1]["model"]) == (1, "nickname")
 
 
-async def test_an_idle_slot_shows_a_finished_reply_and_not_an_abandoned_one(server):
+async def test_an_idle_slot_shows_a_finished_reply_and_not_an_abandoned_one(server, request):
     seen = await events(server, CHAT, messages=[user("Hello")], stream_options={"include_usage": True})
     text = "".join(choice["delta"].get("content") or "" for event in seen for choice in event["choices"])
     view = await idle_view(server)
     assert (view.raw_reply, view.reply_tokens(seen[-1]["usage"]["prompt_tokens"])) == (text, 3)
-    assert view.prompt.endswith("Hello<|im_end|>\n<|im_start|>assistant\n")
+    is_simulated = request.node.callspec.params["server"] == "simulated"
+    ending = template.END + template.OPENING if is_simulated else "<|im_end|>\n<|im_start|>assistant\n"
+    assert view.prompt.endswith(f"Hello{ending}")
 
     await events(server, prompt="Go", n_predict=4000, leave_after=2, fake_pause=0.01)
     view = await idle_view(server)
-    assert (view.prompt, view.raw_reply) == ("Go", None)
+    assert (view.prompt, view.raw_reply, view.written) == ("Go", None, text)
 
 
 async def test_a_snapshot_resumes_in_another_slot_and_junk_is_refused(server, folder):
@@ -130,7 +145,7 @@ async def test_a_snapshot_resumes_in_another_slot_and_junk_is_refused(server, fo
     assert refusal.value.status == 400
 
 
-async def test_the_fakes_idle_slot_has_the_current_builds_fields(folder):
+async def test_a_stand_ins_idle_slot_has_the_current_builds_fields(folder):
     async def shown(binary):
         async with running(binary, folder) as server:
             total = (await events(server, prompt="Hello there"))[-1]["tokens_evaluated"]
@@ -139,12 +154,11 @@ async def test_the_fakes_idle_slot_has_the_current_builds_fields(folder):
         reply = view["next_token"][0]
         return view.keys(), (reply["n_decoded"], reply["has_next_token"], view["n_prompt_tokens"] - total)
 
-    (fake_keys, fake), (real_keys, real) = (
-        await shown(fake_server.program(folder)),
-        await shown(models.current_server()),
-    )
-    assert fake_keys <= real_keys
-    assert fake == real == (0, False, 2)
+    real_keys, real = await shown(models.current_server())
+    for binary in (fake_server.program(folder), BINARY):
+        keys, counts = await shown(binary)
+        assert keys <= real_keys
+        assert counts == real == (0, False, 2)
     assert (await Binary.probe(fake_server.program(folder), os.environ)).flags <= (
         await Binary.probe(models.current_server(), os.environ)
     ).flags

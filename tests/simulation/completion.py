@@ -1,9 +1,11 @@
 """A request in a simulated server's slot, and the state that it leaves there."""
 
+import zlib
 from dataclasses import dataclass, replace
 
 from tests.simulation import template
 from warmslot.llamacpp.capabilities import Feature, Resume
+from warmslot.text import common_length
 
 LAST_BATCH = 4
 """A model with checkpoints makes one this far from a prompt's end, and one a micro-batch before that."""
@@ -27,9 +29,14 @@ class State:
     def tokens(self):
         return len(self.owners)
 
-    def cut(self, tokens, call):
-        kept = tuple(point for point in self.checkpoints if len(point) <= 4 * tokens)
-        return State(self.text[: 4 * tokens], self.owners[:tokens], kept, call)
+    def shared_with(self, prompt):
+        """In tokens. A text may end in a short token, as a real one ends with a whole word."""
+        return self.tokens if prompt.startswith(self.text) else common_length(self.text, prompt) // 4
+
+    def reused_by(self, task):
+        text = task.prompt[: 4 * task.cached]
+        kept = tuple(point for point in self.checkpoints if len(point) <= len(text))
+        return State(text, self.owners[: task.cached], kept, task.call)
 
     def extended(self, text, scope):
         return replace(self, text=self.text + text, owners=self.owners + (scope,) * template.count(text))
@@ -38,17 +45,25 @@ class State:
 class Completion:
     """The fields `tokens` and `thoughts` of a request say how long its answer and its reasoning are."""
 
-    def __init__(self, call, kind):
+    def __init__(self, call, kind, alias):
         body = call.body
-        self.call, self.scope, self._kind = call, call.scope, kind
+        self.call = call
+        self.scope = call.scope
+        self._kind = kind
+        self._alias = alias
         self._is_chat = "messages" in body
         prompt = template.render(body) if self._is_chat else body["prompt"]
         self.prompt = prompt if isinstance(prompt, str) else "".join(one.to_bytes(4).decode() for one in prompt)
-        self.total, self.cached = template.count(self.prompt), 0
-        self.pin, self.lora, self.is_cold = body.get("id_slot"), body.get("lora"), not body["cache_prompt"]
-        self._reply = template.reply(self.prompt, body.get("tokens", 1), body.get("thoughts"))
+        self.total = template.count(self.prompt)
+        self.cached = 0
+        self.pin = body.get("id_slot")
+        self.lora = body.get("lora")
+        self.is_cold = not body.get("cache_prompt", True)
+        tokens = body["n_predict"] if body.get("ignore_eos") else body.get("tokens", 1)
+        self._reply = template.reply(self.prompt, tokens, body.get("thoughts"))
         self._limit = max(body.get("n_predict", len(self._reply)), 1)
-        self._decoded, self._has_ended = 0, False
+        self._decoded = 0
+        self.has_ended = False
 
     @property
     def is_prefill(self):
@@ -58,9 +73,14 @@ class Completion:
         self._slot, self._started, self._evaluated = slot, now, now
         self._report(self.cached)
 
-    def view(self, *, is_busy):
-        progress = {"has_next_token": not self._has_ended, "n_decoded": self._decoded * is_busy}
-        raw = "".join(self._reply[: self._decoded]).removesuffix(template.END)
+    @property
+    def written(self):
+        return "".join(self._reply[: self._decoded]).removesuffix(template.END)
+
+    def view(self, last_reply, *, is_busy):
+        """Until a running reply has text, and after it is abandoned, the slot shows the last one that ended."""
+        progress = {"has_next_token": not self.has_ended, "n_decoded": self._decoded * is_busy}
+        raw = self.written if is_busy and self.written else last_reply
         shown = {"generated": raw} if self._kind.has(Feature.RAW_REPLIES) else {}
         return {"next_token": [progress], "prompt": self.prompt, **shown}
 
@@ -84,11 +104,18 @@ class Completion:
             return False
         token, self._decoded = self._reply[self._decoded], self._decoded + 1
         if not token.startswith("<"):
-            self._send(token)
-        self._has_ended = token == template.END or self._decoded >= self._limit or state.tokens + 1 >= context
-        if self._has_ended:
+            self._send(token, **self._scores(state))
+        self.has_ended = token == template.END or self._decoded >= self._limit or state.tokens + 1 >= context
+        if self.has_ended:
             self._end(now, is_whole=token == template.END)
-        return self._has_ended
+        return self.has_ended
+
+    def _scores(self, state):
+        """They depend on all that the slot holds, so that the self-test would see a wrong state."""
+        if not self.call.body.get("n_probs"):
+            return {}
+        logprob = -(zlib.crc32(state.text.encode()) % 1000) / 100
+        return {"completion_probabilities": [{"top_logprobs": [{"logprob": logprob}]}]}
 
     def _report(self, processed):
         if self.call.body.get("return_progress"):
@@ -108,19 +135,34 @@ class Completion:
         timings = {"cache_n": self.cached, "prompt_n": self.total - self.cached, "predicted_n": self._decoded}
         timings |= {"prompt_ms": 1000 * (self._evaluated - self._started)}
         timings |= {"predicted_ms": 1000 * (now - self._evaluated)}
-        native = {} if self._is_chat else {"stop_type": "eos" if is_whole else "limit", "id_slot": self._slot}
-        self._send("", "stop" if is_whole else "length", timings=timings, **native)
-        self.call.end() if self.call.body.get("stream") else self.call.answer({})
+        fields = {"timings": timings, "model": self._alias}
+        if not self._is_chat:
+            stop_type = "eos" if is_whole else "limit"
+            fields |= {"stop_type": stop_type, "id_slot": self._slot, "tokens_evaluated": self.total}
+        elif self.call.body.get("stream_options", {}).get("include_usage"):
+            fields["usage"] = {"prompt_tokens": self.total, "completion_tokens": self._decoded}
+        self._send("", "stop" if is_whole else "length", **fields)
+        if self.call.body.get("stream"):
+            self.call.end()
+        else:
+            self.call.answer({})
 
 
 class Embedding(Completion):
     """One input. Each takes any free slot, and reuses what is there, as on build 9222."""
 
-    def __init__(self, call, text):
-        self.call, self.scope, self.prompt, self.total = call, call.scope, text, template.count(text)
-        self.pin, self.lora, self.is_cold = None, None, False
+    pin = None
+    lora = None
+    is_cold = False
+    written = ""
 
-    def view(self, *, is_busy):
+    def __init__(self, call, text):
+        self.call = call
+        self.scope = call.scope
+        self.prompt = text
+        self.total = template.count(text)
+
+    def view(self, last_reply, *, is_busy):
         return {"prompt": self.prompt}
 
     def next_text(self, held, budget):

@@ -22,12 +22,13 @@ class Slot:
     state: State = field(default_factory=State)
     task: Completion | None = None
     last: Completion | None = None
+    last_reply: str = ""
     used: float = -1
     lora: list = field(default_factory=list)
 
     def view(self):
         view = {"id": self.id, "is_processing": bool(self.task), "n_prompt_tokens": self.state.tokens}
-        return view | (self.last.view(is_busy=bool(self.task)) if self.last else {})
+        return view | (self.last.view(self.last_reply, is_busy=bool(self.task)) if self.last else {})
 
 
 class Server:
@@ -53,7 +54,7 @@ class Server:
             self._queue += [Embedding(call, text) for text in call.body["input"]]
         elif call.path.startswith("/slots"):
             self._queue.append(call)
-        elif (task := Completion(call, self.kind)).total < self.context:
+        elif (task := Completion(call, self.kind, self.flags.get("--alias"))).total < self.context:
             self._queue.append(task)
         else:
             counts = {"n_prompt_tokens": task.total, "n_ctx": self.context}
@@ -91,7 +92,8 @@ class Server:
             slot.state = State()
         task.cached, slot.lora = self._resume_point(slot.state, task), task.lora
         self._check_reuse(slot.state, task)
-        slot.state, slot.task, slot.last = slot.state.cut(task.cached, task.call), task, task
+        slot.state = slot.state.reused_by(task)
+        slot.task = slot.last = task
         task.start(slot.id, self.world.clock.now)
         return True
 
@@ -106,7 +108,7 @@ class Server:
         return task.call.scope
 
     def _resume_point(self, state, task):
-        shared = 0 if task.is_cold else min(common_length(state.text, task.prompt) // 4, task.total - 1)
+        shared = 0 if task.is_cold else min(state.shared_with(task.prompt), task.total - 1)
         if self.kind.live is Resume.ANYWHERE or shared == state.tokens:
             return shared
         return max((point for point in map(template.count, state.checkpoints) if point <= shared), default=0)
@@ -123,7 +125,8 @@ class Server:
             world.require(reused in state.checkpoints, "a request resumes from another conversation's checkpoint")
 
     async def _batch(self):
-        budget, work, scenario = int(self.flags["-b"]), [], self.world.scenario
+        budget = int(self.flags.get("-b", 2048))
+        work = []
         for slot in self.slots:
             if slot.task and slot.task.is_cancelled():
                 self._release(slot)
@@ -132,7 +135,7 @@ class Server:
                 work.append((slot, text))
         tokens = sum(template.count(text) for _, text in work)
         if work and self._make_room(tokens):
-            await asyncio.sleep(0.01 + scenario.token_seconds * tokens)
+            await asyncio.sleep(0.01 + self.world.scenario.token_seconds * tokens)
             self.world.clock.announce("batch")
             for slot, text in work:
                 self._evaluate(slot, text)
@@ -144,6 +147,7 @@ class Server:
             state = replace(state, checkpoints=(*state.checkpoints, state.text)[-MAX_CHECKPOINTS:])
         slot.state = state.extended(text, task.scope)
         if task.advance(slot.state, self.context, self.world.clock.now):
+            slot.last_reply = task.written
             self._release(slot)
 
     def _release(self, slot):

@@ -2,6 +2,8 @@
 
 import zlib
 
+from warmslot.llamacpp import wrapper
+
 OPENING, END, THINK, THOUGHT = "<as>", "<en>", "<th>", "</t>"
 _ROLES = {"system": "<sy>", "user": "<us>", "assistant": OPENING}
 
@@ -16,7 +18,11 @@ def pieces(text):
 
 def render(body):
     """Like many real templates, it drops the reasoning of earlier turns."""
-    messages, opening = body["messages"], OPENING * body.get("add_generation_prompt", True)
+    exact = body.get("chat_template_kwargs") or {}
+    if wrapper.HISTORY in exact:
+        return exact[wrapper.HISTORY] + exact[wrapper.OPENING]
+    messages = body["messages"]
+    opening = OPENING * body.get("add_generation_prompt", True)
     if body.get("continue_final_message"):
         *messages, last = messages
         opening = f"{OPENING}{THINK}{last['reasoning_content']}{THOUGHT}"
