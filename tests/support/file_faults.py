@@ -3,6 +3,7 @@
 `run` starts this module with `file_faults.c` preloaded. Each case is a fork, after which the store is checked.
 """
 
+import asyncio
 import contextlib
 import ctypes
 import itertools
@@ -17,6 +18,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from tests.support import second_release
 from tests.support.first_release import STATE, rows_of
 from warmslot.config.reference import HubReference
 from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile
@@ -25,6 +27,8 @@ from warmslot.plugin_manager.database_file import DAMAGED_NAME, FILE_NAME, FIRST
 from warmslot.provision.digests import content_digest, version_of
 from warmslot.provision.installs import Selection
 from warmslot.provision.store import Receipt, Role
+from warmslot.usage.store import UsageStore
+from warmslot.usage.totals import Row, Usage
 
 MODES = ("once", "for good", "die")
 OWNER = ("m", "p", "s")
@@ -158,6 +162,28 @@ class Records:
         assert files_in(folder) == {"m.gguf", "llama-server", "selection.json", "model-default.json"}
 
 
+class UsageMigration:
+    """The totals of format 1 must stay, and a save that went through must be there."""
+
+    OLD = Row("2027-01-01", "ann", "chat", 2, 188, 203, 8)
+    NEW = OLD._replace(requests=3)
+
+    def prepare(self, folder):
+        shutil.copytree(second_release.STATE / "usage", folder / "usage")
+
+    def act(self, folder, done):
+        store = UsageStore(folder)
+        asyncio.run(store.save(Usage()))
+        usage = Usage([self.NEW])
+        usage.unsaved.add(self.NEW.day)
+        asyncio.run(store.save(usage))
+        done[0] = not usage.unsaved
+
+    def check(self, folder, done):
+        (row,) = UsageStore(folder).read().rows([self.NEW.day])
+        assert row in ([self.NEW] if done[0] else [self.OLD, self.NEW])
+
+
 def meets_fault(store, folder, nth, mode):
     folder.mkdir()
     store.prepare(folder)
@@ -194,7 +220,7 @@ def run(step):
 
 def main(scratch, step):
     logging.disable()
-    for store in (Writes, Migration, Rebuild, Clearing, Verdict, Digest, Records):
+    for store in (Writes, Migration, Rebuild, Clearing, Verdict, Digest, Records, UsageMigration):
         cases = 0
         for mode, how in enumerate(MODES):
             for nth in itertools.count(1 + mode % step, step):

@@ -49,9 +49,10 @@ def _fetch(config: Path | None, url: str | None, query: dict[str, str], *, mine:
     except client.NotRunningError:
         from warmslot.models.resources import state_folder
         from warmslot.usage.report import report
-        from warmslot.usage.store import FOLDER, UsageStore
+        from warmslot.usage.store import UsageStore
 
-        if url or mine or not ((state := state_folder(settings)) / FOLDER).is_dir():
+        state = state_folder(settings)
+        if url or mine or not UsageStore(state).exists():
             raise
     typer.echo(f"No Warmslot answers at {settings.listen.url}. These are the totals saved in {state}.", err=True)
     try:

@@ -25,7 +25,7 @@ from warmslot.plugin_manager.retention import journaled
 from warmslot.remote.backend import RemoteBackend
 from warmslot.remote.routing import SessionTable
 from warmslot.tasks import Interrupter, Tasks, until
-from warmslot.usage.quota import quota_refusal
+from warmslot.usage.totals import quota_refusal
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ import orjson
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UnreachableError, UpstreamError
 from warmslot.llamacpp.sse import EventParser
 from warmslot.llamacpp.views import Progress, SlotView
+from warmslot.platform import sockets
 from warmslot.plugin import JSON
 from warmslot.tasks import Interrupter, give_way
 
@@ -177,7 +178,7 @@ class Client:
 def _connector(place: Path | str) -> aiohttp.BaseConnector:
     """Each idle connection keeps one of llama-server's few threads waiting, so only TLS is worth keeping one for."""
     if isinstance(place, Path):
-        return aiohttp.UnixConnector(str(place), limit=0, force_close=True)
+        return sockets.connector(place)
     if place.startswith("https:"):
         return aiohttp.TCPConnector(limit=0, keepalive_timeout=REUSE_SECONDS)
     return aiohttp.TCPConnector(limit=0, force_close=True)

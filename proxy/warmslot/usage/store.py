@@ -1,85 +1,127 @@
-"""The totals, on disk. Unlike the rest of the state folder they are no cache: nothing could bring them back.
+"""The totals on disk: format 2, a SQLite file with a row for each day, name and model.
 
-A day is a file with a line for each name and model: a checksum, a space, and a JSON object. It is written twice.
-Counts only grow, so the greater of two intact lines is the later, and damage to one file loses nothing.
+Unlike the rest of the state folder they are no cache, as nothing could bring them back. So a save waits for the disk.
+Format 1 was a folder with two files for each day, whose lines each held a checksum, a space and a row as JSON.
 """
 
 import asyncio
 import contextlib
 import logging
 import shutil
-from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+import sqlite3
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from pathlib import Path
 
 import orjson
-import xxhash
 
-from warmslot.plugin import JSON
+from warmslot import checksums
+from warmslot.plugin_manager.database_file import is_damage
 from warmslot.provision.files import staged
-from warmslot.usage.totals import COUNTS, MAX_DAYS, Usage
+from warmslot.usage.totals import Row, Usage
 
 log = logging.getLogger(__name__)
 
-FOLDER = Path("usage", "v1")
-COPIES = ("a", "b")
+FILE_NAME = "usage.v2.sqlite"
+DAMAGED_NAME = "usage.damaged"
 SAVE_SECONDS = 2.0
+
+_SCHEMA = """CREATE TABLE IF NOT EXISTS totals (
+    day TEXT, name TEXT, model TEXT,
+    requests INTEGER, reused_tokens INTEGER, evaluated_tokens INTEGER, generated_tokens INTEGER,
+    checksum BLOB, PRIMARY KEY (day, name, model)
+) WITHOUT ROWID"""
+_INSERT = "INSERT OR REPLACE INTO totals VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 class UsageStore:
+    """A save updates rows in place. To convert, to mend damage or to forget a name, it writes the file anew."""
+
     def __init__(self, state: Path) -> None:
-        self._folder = state / FOLDER
-        self._damaged: list[Path] = []
+        self._file = state / FILE_NAME
+        self._damaged_file = state / DAMAGED_NAME
+        self._format_1 = state / "usage" / "v1"
+        self._is_damaged = False
         self._is_failing = False
 
+    def exists(self) -> bool:
+        return self._file.exists() or self._format_1.is_dir()
+
     def read(self) -> Usage:
-        """Changes no file, so it needs no lock."""
-        usage = Usage()
-        for day in sorted({path.stem for path in self._folder.glob("????-??-??.?")})[-MAX_DAYS:]:
-            first, second = (self._rows(self._folder / f"{day}.{copy}") for copy in COPIES)
-            for row in first if first == second else first + second:
-                usage.days[day][row["name"]][row["model"]] |= Counter({count: row[count] for count in COUNTS})
-            if first != second:
-                usage.unsaved.add(day)
-        usage.unsaved.update(path.stem for path in self._damaged)
-        return usage
+        """Blocks. It changes no total, so it needs no lock."""
+        try:
+            return Usage(self._stored_rows())
+        except OSError as error:
+            log.warning("Can't read the saved usage: %s", error)
+            return Usage()
 
     async def save(self, usage: Usage) -> None:
         """A failing disk fails no request. What could not be written is tried again."""
-        days, usage.unsaved = usage.unsaved & usage.days.keys(), set()
+        days = usage.unsaved
+        forgotten = usage.forgotten
+        usage.unsaved = set()
+        usage.forgotten = set()
         try:
-            await asyncio.to_thread(self._write, {day: _encode(usage.rows(day)) for day in days})
-        except OSError as error:
+            await asyncio.to_thread(self._write, list(usage.rows(days)), forgotten)
+        except (OSError, sqlite3.Error, UnicodeError) as error:
             if not self._is_failing:
-                log.warning("Can't save usage in %s: %s. It is still counted in memory.", self._folder, error)
+                log.warning("Can't save usage in %s: %s. It is still counted in memory.", self._file, error)
             self._is_failing = True
             usage.unsaved |= days
+            usage.forgotten |= forgotten
+            if is_damage(error):
+                self._is_damaged = True
+                usage.unsaved |= usage.days.keys()  # Memory still has what the file has lost.
         else:
             self._is_failing = False
 
-    def _rows(self, path: Path) -> list[JSON]:
-        try:
-            data = path.read_bytes()
-        except FileNotFoundError:
-            return []
-        except OSError:
-            data = b"unreadable"
-        lines = [line.partition(b" ") for line in data.splitlines()]
-        rows = [orjson.loads(row) for checksum, _, row in lines if checksum == _checksum(row)]
-        if len(rows) < len(lines):
-            log.warning("%s is damaged. Its intact lines are used, with those of the day's other copy.", path)
-            self._damaged.append(path)
-        return rows
+    def _write(self, rows: list[Row], forgotten: Collection[str]) -> None:
+        if forgotten or self._is_damaged or self._format_1.is_dir():
+            self._rewrite(rows, forgotten)
+        elif rows:
+            _insert(self._file, rows)
 
-    def _write(self, days: dict[str, bytes]) -> None:
-        while self._damaged:
-            path = self._damaged.pop()
-            shutil.move(path, f"{path}.damaged")
-        for day, data in days.items():
-            for copy in COPIES:
-                with staged(self._folder / f"{day}.{copy}") as scratch:
-                    scratch.touch(0o600)
-                    scratch.write_bytes(data)
+    def _rewrite(self, rows: list[Row], forgotten: Collection[str]) -> None:
+        """Deleting a name's rows would not do: SQLite leaves copies of them in the pages that it has rearranged."""
+        kept = [row for row in self._stored_rows() if row.name not in forgotten]
+        with staged(self._file) as scratch:
+            scratch.unlink(missing_ok=True)
+            _insert(scratch, kept + rows)
+            if self._is_damaged and self._file.exists():
+                shutil.copy(self._file, self._damaged_file)
+            Path(f"{self._file}-journal").unlink(missing_ok=True)
+        self._is_damaged = False
+        if self._format_1.is_dir():
+            shutil.rmtree(self._format_1)
+            with contextlib.suppress(OSError):
+                self._format_1.parent.rmdir()
+        if forgotten:
+            self._damaged_file.unlink(missing_ok=True)
+
+    def _stored_rows(self) -> list[Row]:
+        """Counts only grow, so where a row is there twice, the later one comes last."""
+        rows = [*_format_1_rows(self._format_1), *self._intact_rows()]
+        return sorted(rows, key=lambda row: row.requests)
+
+    def _intact_rows(self) -> Iterator[Row]:
+        if not self._file.exists():
+            return
+        try:
+            with contextlib.closing(sqlite3.connect(self._file)) as connection:
+                connection.text_factory = lambda text: text.decode(errors="replace")
+                for *columns, checksum in connection.execute("SELECT * FROM totals"):
+                    if checksum == checksums.of_row(tuple(columns)):
+                        yield Row(*columns)
+                    else:
+                        self._report_damage("a row fails its checksum")
+                if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                    self._report_damage("its pages are inconsistent")
+        except (sqlite3.Error, UnicodeError) as error:
+            self._report_damage(str(error))
+
+    def _report_damage(self, cause: str) -> None:
+        if not self._is_damaged:
+            log.warning("%s is damaged (%s). The totals that are intact are used.", self._file, cause)
+        self._is_damaged = True
 
 
 @contextlib.asynccontextmanager
@@ -93,7 +135,7 @@ async def kept_usage(state: Path, usage: Usage, known: Usage) -> AsyncIterator[N
         while not is_ending.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(is_ending.wait(), SAVE_SECONDS)
-            if usage.unsaved:
+            if usage.unsaved or usage.forgotten:
                 await store.save(usage)
 
     saving = asyncio.create_task(keep_saving())
@@ -105,9 +147,18 @@ async def kept_usage(state: Path, usage: Usage, known: Usage) -> AsyncIterator[N
         await store.save(usage)  # What was counted during the last write.
 
 
-def _encode(rows: Iterable[JSON]) -> bytes:
-    return b"".join(b"%s %s\n" % (_checksum(row), row) for row in map(orjson.dumps, rows))
+def _insert(file: Path, rows: Iterable[Row]) -> None:
+    file.touch(0o600)
+    with contextlib.closing(sqlite3.connect(file)) as connection, connection:
+        connection.execute(_SCHEMA)
+        connection.executemany(_INSERT, [(*row, checksums.of_row(tuple(row))) for row in rows])
 
 
-def _checksum(row: bytes) -> bytes:
-    return xxhash.xxh3_64_hexdigest(row).encode()
+def _format_1_rows(folder: Path) -> Iterator[Row]:
+    """The intact lines of every copy, those that were set aside as damaged too."""
+    for path in folder.glob("????-??-??.*"):
+        lines = path.read_bytes().splitlines() if path.is_file() else []
+        for line in lines:
+            checksum, _, row = line.partition(b" ")
+            if checksum == checksums.of_bytes(row).encode():
+                yield Row(**orjson.loads(row))

@@ -6,6 +6,7 @@ import time
 from benchmarks.support import fake_server
 from benchmarks.support.talk import prose
 from tests.support.in_process import InProcess, eventually
+from warmslot.usage.store import UsageStore
 
 ANN = {"x-api-key": "ann"}
 
@@ -33,9 +34,10 @@ async def test_it_takes_the_folder_over_and_nothing_of_either_is_lost(tmp_path, 
             return await proxy.start(state_dir=None, api_keys=[{"key": "ann", "name": "ann"}])
 
         monkeypatch.setattr("warmslot.usage.store.SAVE_SECONDS", 0.01)
+        saved = UsageStore(tmp_path / "home/state")
         old = await start("old")
         first = await respond(old, prose("first", 200))
-        await eventually(lambda: list(tmp_path.glob("home/state/usage/v1/*.b")))
+        await eventually(lambda: saved.read().days)
         new = await start("new")
         before = spent(old)
         assert spent(new) == before > 0

@@ -4,19 +4,20 @@ import asyncio
 import csv
 import io
 import logging
+import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from tests.support import second_release
 from warmslot.cli import app
 from warmslot.errors import RequestError
 from warmslot.plugin import Caller, Record
-from warmslot.usage.quota import DAY_SECONDS, quota_refusal
 from warmslot.usage.report import as_csv, report
-from warmslot.usage.store import FOLDER, UsageStore, kept_usage
-from warmslot.usage.totals import MAX_DAYS, Usage
+from warmslot.usage.store import DAMAGED_NAME, FILE_NAME, UsageStore, kept_usage
+from warmslot.usage.totals import DAY_SECONDS, MAX_DAYS, Usage, quota_refusal
 
 NOON = 20_000.5 * DAY_SECONDS
 TODAY, TOMORROW = "2024-10-04", "2024-10-05"
@@ -84,51 +85,75 @@ def test_no_cell_of_the_csv_is_a_formula(name, delimiter):
 
 
 DAMAGE = {
-    "a changed digit": lambda path: path.write_bytes(path.read_bytes().replace(b":140", b":940")),
-    "cut short": lambda path: path.write_bytes(path.read_bytes()[:50]),
-    "not text": lambda path: path.write_bytes(bytes(range(256))),
-    "empty": lambda path: path.write_bytes(b""),
-    "deleted": lambda path: path.unlink(),
-    "a folder": lambda path: (path.unlink(), path.mkdir()),
+    "cut short": lambda data: data[:50],
+    "not a database": lambda data: bytes(range(256)) * 32,
+    "a lost page": lambda data: data[:4096] + b"\xff" * 4096,
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-async def test_damage_to_either_copy_loses_nothing_and_is_mended(tmp_path, damage):
-    async with kept_usage(tmp_path, usage := Usage(), Usage()):
-        expected = rows(filled(usage))
-    for copy in "ab":
-        DAMAGE[damage](tmp_path / FOLDER / f"{TODAY}.{copy}")
-        async with kept_usage(tmp_path, usage := Usage(), Usage()):
-            assert rows(usage) == expected
+async def saved(state):
+    async with kept_usage(state, usage := Usage(), Usage()):
+        return rows(filled(usage))
 
 
-async def test_damage_to_both_copies_loses_that_line_and_is_reported(tmp_path, caplog):
+def damage_file(state, damage):
+    (state / FILE_NAME).write_bytes(damage((state / FILE_NAME).read_bytes()))
+
+
+def holders(state, name):
+    return sorted(path.name for path in state.rglob("*") if path.is_file() and name.encode() in path.read_bytes())
+
+
+async def test_a_changed_row_is_dropped_and_reported_and_the_file_is_set_aside(tmp_path, caplog):
+    expected = await saved(tmp_path)
+    damage_file(tmp_path, lambda data: data.replace(b"bob", b"eve"))
     async with kept_usage(tmp_path, usage := Usage(), Usage()):
-        expected = rows(filled(usage))
-    for copy in "ab":
-        DAMAGE["a changed digit"](tmp_path / FOLDER / f"{TODAY}.{copy}")
-    async with kept_usage(tmp_path, usage := Usage(), Usage()):
-        assert rows(usage) == expected[1:]
+        assert rows(usage) == expected[:2]
     assert "is damaged" in caplog.text
-    assert b":940" in (tmp_path / FOLDER / f"{TODAY}.a.damaged").read_bytes()
+    assert holders(tmp_path, "eve") == [DAMAGED_NAME]
+    assert rows(UsageStore(tmp_path).read()) == expected[:2]
 
 
-def test_version_1_is_read(tmp_path):
-    (tmp_path / "usage/v1").mkdir(parents=True)
-    (tmp_path / "usage/v1/2024-10-04.a").write_text(
-        'df31231db596cc1d {"day":"2024-10-04","name":"ann","model":"chat","requests":1,"reused_tokens":2,'
-        '"evaluated_tokens":3,"generated_tokens":4}\n'
-    )
-    assert rows(UsageStore(tmp_path).read()) == [(TODAY, "ann", "chat", 1, 2, 3, 4)]
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_damage_while_warmslot_runs_is_mended_from_memory(tmp_path, damage):
+    await saved(tmp_path)
+    async with kept_usage(tmp_path, usage := Usage(), Usage()):
+        await asyncio.to_thread(damage_file, tmp_path, DAMAGE[damage])
+        usage.add(record(), NOON)
+    assert rows(UsageStore(tmp_path).read()) == rows(usage)
+    assert len(rows(usage)) == 3
+
+
+async def test_a_forgotten_name_is_in_no_file_not_even_a_damaged_one(tmp_path):
+    expected = await saved(tmp_path)
+    damage_file(tmp_path, lambda data: data.replace(b"embed", b"embee"))
+    async with kept_usage(tmp_path, Usage(), Usage()):
+        pass
+    assert holders(tmp_path, "ann") == [DAMAGED_NAME, FILE_NAME]
+    async with kept_usage(tmp_path, usage := Usage(), Usage()):
+        usage.forget("ann")
+    assert holders(tmp_path, "ann") == []
+    assert rows(UsageStore(tmp_path).read()) == rows(usage) == expected[2:]
+
+
+@pytest.mark.parametrize("copy", "ab")
+async def test_format_1_is_converted_from_whichever_copy_is_intact(tmp_path, copy):
+    shutil.copytree(second_release.STATE / "usage", tmp_path / "usage")
+    damaged = tmp_path / f"usage/v1/2027-01-01.{copy}"
+    damaged.write_text(damaged.read_text().replace(":2,", ":9,"))
+    expected = [("2027-01-01", "ann", "chat", 2, 188, 203, 8)]
+    assert rows(UsageStore(tmp_path).read()) == expected
+    await UsageStore(tmp_path).save(Usage())
+    assert [path.name for path in tmp_path.iterdir()] == [FILE_NAME]
+    assert rows(UsageStore(tmp_path).read()) == expected
 
 
 async def test_what_a_failing_disk_refused_is_saved_later(tmp_path, caplog):
     store, usage = UsageStore(tmp_path), filled(Usage())
-    (tmp_path / "usage").touch()
+    (tmp_path / FILE_NAME).mkdir()
     await store.save(usage)
     assert "Can't save usage" in caplog.text
-    (tmp_path / "usage").unlink()
+    (tmp_path / FILE_NAME).rmdir()
     await store.save(usage)
     assert rows(store.read()) == rows(usage)
 
@@ -160,6 +185,5 @@ async def test_usage_is_shown_by_name_to_those_who_may_see_it(serve, caplog, mon
     await proxy.stop()
     assert (await command("--csv", "--by", "name")).stdout_bytes == served.encode()
     assert "| by =ann |" in caplog.text
-    assert "secret" not in caplog.text + served + "".join(
-        p.read_text() for p in (proxy.folder / "state" / FOLDER).iterdir()
-    )
+    assert "secret" not in caplog.text + served
+    assert holders(proxy.folder / "state", "secret") == []
