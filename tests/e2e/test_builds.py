@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.support import fake_server, models, programs
-from benchmarks.support.forcing import talk
 from benchmarks.support.serving import Warmslot
-from benchmarks.support.talk import ENDLESS, QUICK, Conversation, evaluated, hanging_request, user
-from benchmarks.support.templates import assistant, call, path_of, result
+from benchmarks.support.talk import QUICK, Conversation, evaluated, hanging_request, user
+from benchmarks.support.templates import path_of
 from warmslot.cli.template_check import scripted_model
 
 HELLO = [user("Hello")]
@@ -27,42 +26,21 @@ def test_build_5649_is_refused_clearly(tmp_path):
     outcome = subprocess.run(command, capture_output=True, text=True)
     assert outcome.returncode == 1
     assert "is too old" in outcome.stderr
-    assert "7423 or later" in outcome.stderr
+    assert "9222 or later" in outcome.stderr
     assert "Traceback" not in outcome.stderr
 
 
-def test_build_7423_keeps_a_crowd_warm_through_an_upgrade_of_the_state_folder(tmp_path):
-    crowd = [Conversation(number) for number in range(3)]
-    with Warmslot(tmp_path, QUICK, llama_server=programs.llama_server(7423)) as warmslot:
-        for conversation in crowd:
-            conversation.ask(warmslot)
-        assert all(conversation.is_warm(warmslot) for conversation in crowd)
-        assert (
-            list(warmslot.events("/completion", {"prompt": "Go", **ENDLESS, "max_tokens": 9}))[-1]["tokens_predicted"]
-            == 9
-        )
+def test_a_snapshot_of_build_9222_is_a_miss_for_the_current_build(tmp_path):
+    conversation = Conversation(0)
+    with Warmslot(tmp_path, QUICK, llama_server=models.conda_server()) as warmslot:
+        conversation.ask(warmslot)
+    assert list(tmp_path.glob("state/snapshots/**/*.kv"))
     with Warmslot(tmp_path, QUICK, llama_server=models.current_server()) as warmslot:
-        assert evaluated(crowd[0].ask(warmslot)) > 200
-
-
-def test_build_7423_keeps_a_respelled_call_in_a_format_that_it_knows(tmp_path):
-    spoken = '<tool_call>\n{"name": "forecast", "arguments": {"days":3,"city":"Oslo"}}\n</tool_call>'
-    asked = [user(scripted_model.cue(spoken, "<|im_end|>\n<|im_start|>assistant\n"))]
-    tools = [{"type": "function", "function": {"name": "forecast", "parameters": {"type": "object"}}}]
-    model = {
-        "model": scripted_model.write(tmp_path / "puppet.gguf", path_of("thinker").read_text()),
-        "args": scripted_model.ARGS,
-    }
-    with Warmslot(tmp_path, QUICK | model, llama_server=programs.llama_server(7423)) as warmslot:
-        first = talk(warmslot, "chat", asked, None, tools=tools)
-        assert json.loads(first.message["tool_calls"][0]["function"]["arguments"]) == {"days": 3, "city": "Oslo"}
-        respelled = assistant(None, tool_calls=[call('{"city": "Oslo", "days": 3}', "new", "forecast")])
-        second = talk(warmslot, "chat", [*asked, respelled, result("Rain", "new")], None, tools=tools, max_tokens=1)
-    assert second.reused == first.held
+        assert evaluated(conversation.ask(warmslot)) > 200
 
 
 def test_build_9222_gets_a_quantized_kv_cache_unless_the_flags_or_the_model_rule_it_out(tmp_path):
-    plain = QUICK | {"model": models.one_layer_model(), "llama_server": models.conda_server(), "pad_batches": True}
+    plain = QUICK | {"model": models.one_layer_model(), "llama_server": models.conda_server()}
     narrow = scripted_model.write(tmp_path / "narrow.gguf", path_of("thinker").read_text())
     configured = {
         "default": plain,
@@ -74,7 +52,7 @@ def test_build_9222_gets_a_quantized_kv_cache_unless_the_flags_or_the_model_rule
     with Warmslot(tmp_path, models=configured, max_loaded_models=1) as warmslot:
         quantized = []
         for name in configured:
-            assert "padding_n" not in warmslot.chat(HELLO, model=name)["timings"]
+            warmslot.chat(HELLO, model=name)
             quantized += [name] * ("q8_0" in warmslot.servers()[0].cmdline())
         assert quantized == ["default"]
         assert warmslot.log.count("using a q8_0 KV cache") == 1

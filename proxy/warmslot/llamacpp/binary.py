@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from warmslot.errors import SetupError
-from warmslot.llamacpp.builds import upgrade_command
+from warmslot.llamacpp.builds import CONDA_BUILD, upgrade_command
 from warmslot.llamacpp.devices import Device, gpus_in
 
 # Builds without --cache-ram also lack the count of reused tokens, on which all placement rests.
@@ -37,7 +37,7 @@ class Binary:
             raise SetupError(f"{path} does not answer --help as llama-server does: {help_text[-500:].strip()}")
         if missing := [flag for flag in REQUIRED_FLAGS if flag not in flags]:
             raise SetupError(
-                f"{path} is too old: it has no {', '.join(missing)}. Warmslot needs llama.cpp build 7423 or "
+                f"{path} is too old: it has no {', '.join(missing)}. Warmslot needs llama.cpp build {CONDA_BUILD} or "
                 f"later. Update it, or run `{upgrade_command()}`."
             )
         log_flags = ["--log-verbosity", "4"] if "4: trace" in help_text else []
