@@ -12,8 +12,8 @@ from typing import Any
 from aiohttp import web
 
 from warmslot.api.app import Api
+from warmslot.api.auth import warn_about_exposure
 from warmslot.api.connections import Connections
-from warmslot.api.exposure import warn_about_exposure
 from warmslot.config.values import Address
 from warmslot.config_loader import ConfigSource, ResolvedConfig, follow_folders
 from warmslot.engine.core import Engine

@@ -5,13 +5,14 @@ import contextlib
 import re
 import socket
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
 
-from warmslot_plugins.images.addresses import may_reach
 from warmslot_plugins.images.errors import ImageError
 from warmslot_plugins.images.payload import too_many_bytes
 from warmslot_plugins.images.settings import UrlSettings
@@ -21,6 +22,10 @@ _HEADERS = {"Accept": "image/*, */*;q=0.8", "Accept-Encoding": "identity", "User
 _MAX_AGE = re.compile(r'(?:^|[\s,])max-age="?(\d{0,12})')
 _HEURISTIC_SHARE = 0.1
 """Of the time since a file last changed, for which HTTP suggests taking it for fresh."""
+_NAT64 = IPv6Network("64:ff9b::/96")
+_GLOBAL_UNICAST = IPv6Network("2000::/3")
+# Older Pythons take most of the first for public. The second is Azure's address for its own agents.
+_SPECIAL = (IPv4Network("192.0.0.0/24"), IPv4Network("168.63.129.16/32"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,3 +136,25 @@ def _refused(problem: str) -> ImageError:
 
 def _failed(cause: str) -> ImageError:
     return ImageError(f"could not be fetched: {cause}", "image_url_failed")
+
+
+def may_reach(host: str, allowed: Iterable[IPv4Network | IPv6Network]) -> bool:
+    """Public addresses, and those in `allowed`. Anything but a plain numeric address is refused."""
+    try:
+        address = _unwrapped(ip_address(host))
+    except ValueError:
+        return False
+    if any(address in network for network in allowed):
+        return True
+    if isinstance(address, IPv6Address):
+        return address.is_global and address in _GLOBAL_UNICAST
+    return address.is_global and not address.is_multicast and not any(address in network for network in _SPECIAL)
+
+
+def _unwrapped(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    """The IPv4 address that an IPv6 one stands for, if it does."""
+    if isinstance(address, IPv4Address):
+        return address
+    if address in _NAT64:
+        return IPv4Address(address.packed[-4:])
+    return address.ipv4_mapped or address.sixtofour or address

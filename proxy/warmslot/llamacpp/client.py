@@ -12,7 +12,6 @@ import aiohttp
 import orjson
 
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UnreachableError, UpstreamError
-from warmslot.llamacpp.sse import EventParser
 from warmslot.llamacpp.views import Progress, SlotView
 from warmslot.platform import sockets
 from warmslot.plugin import JSON
@@ -26,6 +25,7 @@ CONNECT_SECONDS = 10
 REUSE_SECONDS = 2
 """llama-server closes an idle connection after 5 s."""
 _WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
+MAX_EVENT_BYTES = 64 * 1024**2
 
 
 def _open_session(place: Path | str, key: str | None) -> aiohttp.ClientSession:
@@ -38,6 +38,23 @@ def _open_session(place: Path | str, key: str | None) -> aiohttp.ClientSession:
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
     )
+
+
+class EventParser:
+    """Takes an event stream in any pieces, and gives back each event's data. llama-server puts that on one line."""
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._unfinished:
+            lines[0] = bytes(self._unfinished) + lines[0]
+            self._unfinished.clear()
+        self._unfinished += rest
+        if len(self._unfinished) > MAX_EVENT_BYTES:
+            raise ValueError(f"an event is longer than {MAX_EVENT_BYTES} bytes")
+        return [line[5:].strip() for line in lines if line.startswith(b"data:")]
 
 
 class Client:

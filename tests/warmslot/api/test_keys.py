@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmslot.api.auth import Keys
-from warmslot.api.exposure import warn_about_exposure
+from warmslot.api.auth import Keys, warn_about_exposure
 from warmslot.api.rate_limit import RateLimiter
 from warmslot.config.schema import Config
 from warmslot.errors import RequestError

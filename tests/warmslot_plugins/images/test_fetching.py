@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.gallery import Gallery
-from warmslot_plugins.images.addresses import may_reach
 from warmslot_plugins.images.errors import ImageError
-from warmslot_plugins.images.fetching import fetch
+from warmslot_plugins.images.fetching import fetch, may_reach
 from warmslot_plugins.images.settings import UrlSettings
 
 OPEN, CLOSED = "127.0.0.1", "127.0.0.2"

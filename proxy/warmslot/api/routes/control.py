@@ -1,14 +1,15 @@
 """The routes that steer a model: ending a reply's reasoning, and choosing LoRA adapters."""
 
+from pathlib import PurePath
 from typing import Any
 
 from warmslot.api.body import read_body, read_json
 from warmslot.api.call import HttpCall
-from warmslot.engine.adapters import list_adapters, set_adapters
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.pipeline.generation import CONTROL
-from warmslot.plugin import Rights, Route, Typed
+from warmslot.plugin import JSON, Rights, Route, Typed
+from warmslot.slots.backend import LocalBackend
 from warmslot.validation.fields import invalid
 from warmslot.validation.generation import Adapters
 
@@ -36,16 +37,34 @@ async def _control(call: HttpCall) -> Any:
     return answers[0] if answers else {"success": False, "message": "No such reply is running."}
 
 
-async def _list_adapters(call: HttpCall) -> Any:
-    return await list_adapters(call.engine, call.http.query.get("model"))
+async def _list_adapters(call: HttpCall) -> list[JSON]:
+    model = call.http.query.get("model")
+    async with call.engine.using(model) as backend:
+        adapters: list[JSON] = await backend.get("/lora-adapters")
+        chosen = {one["id"]: one for one in call.engine.find(model).adapters}
+    return [one | {"path": PurePath(one["path"]).name} | chosen.get(one["id"], {}) for one in adapters]
 
 
-async def _set_adapters(call: HttpCall) -> Any:
+async def _set_adapters(call: HttpCall) -> JSON:
+    """As on a bare server, an adapter that is left out gets a scale of 0.
+
+    The server could change the scales itself, but would then reuse what it had evaluated with the old ones. So they
+    are kept here, and go with each request, as a `lora` of the client's own would.
+    """
     entries = Scales.read({"body": await read_body(call.http, MAX_BODY)}).body
     scales = {entry.id: entry.scale for entry in entries}
     if len(scales) < len(entries):
         raise invalid("body", "names an adapter twice")
-    await set_adapters(call.engine, call.http.query.get("model"), scales)
+    model = call.http.query.get("model")
+    async with call.engine.using(model) as backend:
+        if not isinstance(backend, LocalBackend):
+            raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")
+        at_launch = {one["id"]: one["scale"] for one in await backend.get("/lora-adapters")}
+        if unknown := scales.keys() - at_launch.keys():
+            raise RequestError(f"The model has no adapter {min(unknown)}.", code="invalid_value", param="id")
+        wanted = {number: float(scales.get(number, 0)) for number in at_launch}
+        chosen = [{"id": number, "scale": scale} for number, scale in wanted.items()]
+        call.engine.find(model).adapters = [] if wanted == at_launch else chosen
     return {"success": True}
 
 

@@ -5,11 +5,12 @@ The template suggests a few spellings. The one that counts is the first that the
 
 import contextlib
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from warmslot.cli.template_check import scripted_model
 from warmslot.cli.template_check.scenarios import Line, Scenario
-from warmslot.cli.template_check.spelling import spellings
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import UpstreamError
@@ -18,6 +19,8 @@ from warmslot.text import common_length
 
 _CUE_HERE = "Qz8cue8zQ"
 _SYSTEM = {"role": "system", "content": "You plan trips."}
+_MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")
+_PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)
 
 
 class UnplayableError(Exception):
@@ -180,3 +183,36 @@ def _drift(last: _Said, prompt: str) -> str | None:
     if shared < len(last.prompt):
         return "the generation prompt is not kept"
     return "the call is respelled" if last.line.cities else "the reply is trimmed or respelled"
+
+
+def spellings(line: Line, after: str, whole: str, unreasoned: str) -> Iterator[str]:
+    """Guesses at what a model writes, from how its template shows the same reply afterwards. Likeliest first.
+
+    `after` is the prompt's end, and the others are the same stretch with the reply in place.
+    """
+    if line.reasoning in whole:
+        yield from _unclosed(line, _beyond(after, whole))
+    # The model reasons, or closes a block that the prompt opened, though the template never shows it.
+    for rest in _unclosed(line, _beyond(after, unreasoned)):
+        yield f"{line.reasoning}\n</think>\n\n{rest}"
+        yield f"<think>\n{line.reasoning}\n</think>\n\n{rest}"
+
+
+def _beyond(after: str, turn: str) -> str:
+    """What the turn has that the prompt has not, from the start of a word or marker."""
+    shared = common_length(after, turn)
+    return turn[max((piece.end() for piece in _PIECE.finditer(turn) if piece.end() <= shared), default=0) :]
+
+
+def _unclosed(line: Line, turn: str) -> Iterator[str]:
+    """The turn without its end marker, in place of which the model gives an end token."""
+    if (last := turn.rfind(line.last_words)) < 0:
+        return
+    if not line.cities:
+        # A template may trim what the model would not.
+        yield turn[:last].removesuffix(line.content.partition(line.last_words)[0]) + line.content
+        return
+    # Only the parser can tell a call's closing markup from the turn's.
+    markers = list(_MARKER.finditer(turn, last))[::-1]
+    ends = [*(marker.start() for marker in markers), len(turn), *(marker.end() for marker in markers)]
+    yield from (turn[:end].rstrip() for end in ends)
