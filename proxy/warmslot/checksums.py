@@ -18,6 +18,11 @@ def of_bytes(data: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+def hasher() -> xxhash.xxh3_128:
+    """For bytes that come in pieces. Its `hexdigest` is what `of_file` gives for them."""
+    return xxhash.xxh3_128()
+
+
 def of_file(path: Path) -> str:
     """Blocks, and raises OSError."""
     with path.open("rb", buffering=0) as file:

@@ -136,7 +136,7 @@ class ConfigSource:
 
     def _names_record(self, config: Config) -> Path:
         """A state folder has one user. The home is shared, so there each file or folder that is served has its own."""
-        if config.state_dir and config.cache.disk:
+        if config.state_dir and config.cache.uses_disk:
             return config.state_dir / folder_names.FOLDER / "names.json"
         served = (self.path or config.models_dir[0]).absolute()
         return paths.home() / folder_names.FOLDER / f"{xxhash.xxh3_64_hexdigest(os.fsencode(served))}.json"

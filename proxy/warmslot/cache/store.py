@@ -93,6 +93,17 @@ class SnapshotStore:
     def sweep_seconds(self) -> float:
         return min(self.quiet_seconds, SWEEP_SECONDS)
 
+    def status(self) -> dict[str, object]:
+        tiers = {
+            tier.name.lower(): {"bytes": self.sizes[tier], "limit": self.limits[tier], "written": self.written[tier]}
+            for tier in Tier
+        }
+        return {"count": len(self.snapshots), **tiers}
+
+    def last_tier(self) -> tuple[str, int, float]:
+        tier = Tier.DISK if self.has_disk else Tier.MEMORY
+        return tier.name.lower(), self.limits[tier], self.files.room(tier)
+
     def catalog(self, fingerprint: str) -> Catalog:
         return self._indexes[fingerprint]
 

@@ -165,10 +165,14 @@ class ModelConfig(StrictModel):
 class CacheConfig(StrictModel):
     memory: Size | None = None
     """Snapshots in memory, for all models together. By default a quarter of RAM, at most 8GB."""
-    disk: Size = 20 * GB
-    """Snapshots on disk. 0 writes nothing at all to `state_dir`."""
+    disk: Size | None = None
+    """Snapshots on disk. By default 20GB, or more for a large model. 0 writes nothing at all to `state_dir`."""
     plugins: Annotated[Size, Field(ge=MB)] = 64 * MB
     """What plugins store, such as remembered replies, and stored responses."""
+
+    @property
+    def uses_disk(self) -> bool:
+        return self.disk != 0
 
 
 class Limits(StrictModel):

@@ -4,7 +4,6 @@ import asyncio
 import time
 from dataclasses import asdict
 
-from warmslot.cache.snapshot import Tier
 from warmslot.engine.core import Engine
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.llamacpp.supervisor import Server
@@ -28,17 +27,7 @@ def status(engine: Engine) -> JSON:
         "tasks": len(asyncio.all_tasks()),
         "totals": asdict(history.total),
         "models": {name: _model(deployment, engine) for name, deployment in engine.deployments.items()},
-        "snapshots": {
-            "count": len(store.snapshots),
-            **{
-                tier.name.lower(): {
-                    "bytes": store.sizes[tier],
-                    "limit": store.limits[tier],
-                    "written": store.written[tier],
-                }
-                for tier in Tier
-            },
-        },
+        "snapshots": store.status(),
     }
 
 
@@ -69,6 +58,7 @@ def _running(backend: LocalBackend) -> JSON:
     return {
         "context": backend.model.context,
         "snapshots": _SNAPSHOTS[capabilities.saved] if capabilities.snapshots else "none",
+        "stored_as": "blocks" if capabilities.blocks else "files",
         "exact_prompts": backend.model.exact_prompts,
         "build": capabilities.build,
         "lost": {str(feature): loss for feature, loss in slots.checks.lost.items()},

@@ -1,7 +1,7 @@
-"""What a build, a model and a set of flags were proved to do, and the stored form of that: format 3.
+"""What a build, a model and a set of flags were proved to do, and the stored form of that: format 4.
 
 Files of earlier formats are passed over, and the self-test runs again: format 1 did not say which build it was true of,
-and format 2 may blame a model for a full file system.
+format 2 may blame a model for a full file system, and format 3 did not try blocks.
 """
 
 import enum
@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from warmslot.checksums import CacheFile
 
 FOLDER = "probes"
-FORMAT = 3
+FORMAT = 4
 
 
 class Feature(enum.StrEnum):
@@ -65,6 +65,9 @@ class Capabilities:
     live: Resume = Resume.ANYWHERE
     saved: Resume = Resume.ANYWHERE
     """For a slot, and for one that has been restored."""
+
+    blocks: bool = False
+    """Whether a snapshot's file has a known layout, and restores after it has been cut into blocks and joined."""
 
     token_bytes: float = 128 * 1024
     state_bytes: int = 0

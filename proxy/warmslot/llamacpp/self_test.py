@@ -14,10 +14,11 @@ from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from pathlib import Path
 
-from warmslot.llamacpp import wrapper
+from warmslot.llamacpp import slot_blocks, wrapper
 from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
+from warmslot.llamacpp.slot_file import UnknownLayoutError
 from warmslot.llamacpp.supervisor import Server
 from warmslot.llamacpp.views import Progress
 from warmslot.platform.files import link
@@ -36,6 +37,8 @@ TOLERANCE = 0.02
 NOISE_MARGIN = 2
 """Or this many times as far as a live slot's own do. Quantized weights magnify the order of cells into gaps of 0.1."""
 NOISE_REWINDS = (12, 28)
+ORDER_TOLERANCE = 1.0
+"""With all cells in another order. That noise is hard to measure, and a K beside another cell's V is off by more."""
 _TEXT = "The harbour froze early that year, and 17 ships lay waiting for the thaw. Nobody kept count. "
 _MESSAGE = {"role": "user", "content": _TEXT}
 _REPLY = "Yes it did"
@@ -194,10 +197,24 @@ class SelfTest:
         _require(self._found.has(Feature.PINS), "it needs `pins`")
         try:
             await self._try_snapshots()
+            self._found = replace(self._found, blocks=not await self._failure(self._blocks))
         finally:
             self._file.unlink(missing_ok=True)
             self._spare_file.unlink(missing_ok=True)
+        await until(lambda: self._server.up or bool(self._server.failure))
         await self._client.overwrite(0)
+
+    async def _blocks(self) -> None:
+        """A file whose cells have been moved means the same only if we have read its layout right."""
+        _, longer, *_ = await self._prompts()
+        whole = await self._score(longer, restore=True)
+        try:
+            await asyncio.to_thread(slot_blocks.rearrange, self._file, self._spare_file.parent)
+        except UnknownLayoutError as error:
+            raise _DisprovedError(str(error)) from None
+        joined = await self._score(longer, restore=True)
+        _require(joined.counts.cached == whole.counts.cached, "a joined file is not reused")
+        _require(joined.gap_to(whole) <= ORDER_TOLERANCE, "a joined file gives other log probabilities")
 
     async def _try_snapshots(self) -> None:
         prompt, longer, *_ = await self._prompts()

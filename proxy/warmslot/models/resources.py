@@ -76,7 +76,7 @@ async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> Asy
     async with contextlib.AsyncExitStack() as held, contextlib.AsyncExitStack() as stack:
         state = None
         try:
-            state = held.enter_context(locked(state_folder(config))) if config.cache.disk else None
+            state = held.enter_context(locked(state_folder(config))) if config.cache.uses_disk else None
         except StateInUseError as error:
             if config.state_dir:
                 raise SetupError(f"{error} Give this one a `state_dir` of its own.") from None
@@ -84,14 +84,14 @@ async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> Asy
         runtime = stack.enter_context(host.runtime_folder())
         database = await asyncio.to_thread(Database, state, config.cache.plugins)
         stack.callback(database.close)
-        store = SnapshotStore(runtime.path, state, memory=memory, disk=config.cache.disk)
+        store = SnapshotStore(runtime.path, state, memory=memory, disk=config.cache.disk or 20 * GB)
         await store.open()
         stack.push_async_callback(store.close)
         places = RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts)
         resources = Resources(host, places, store, database, Usage())
         if state:
             await held.enter_async_context(kept_usage(state, resources.usage, known=Usage()))
-        elif config.cache.disk:
+        elif config.cache.uses_disk:
             await stack.enter_async_context(_taking_over(config, resources, held))
         yield resources
 
@@ -112,7 +112,7 @@ async def _taking_over(config: Config, resources: Resources, held: contextlib.As
                 await asyncio.wait_for(is_ending.wait(), LOCK_POLL_SECONDS)
         await resources.database.move_to(state)
         await held.enter_async_context(kept_usage(state, resources.usage, known))
-        await resources.store.open_disk(DiskTier(state), config.cache.disk)
+        await resources.store.open_disk(DiskTier(state), config.cache.disk or 20 * GB)
         log.info("%s has become free, and this Warmslot now keeps its state there.", state)
 
     task = asyncio.create_task(take_over())

@@ -1,7 +1,7 @@
 """The text that a slot or a snapshot holds, or that a request needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import orjson
@@ -52,6 +52,9 @@ class Prefix:
 
     checkpoints: tuple[Point, ...] = ()
     """Those that the server is thought to keep. See `resume`."""
+
+    account: str = field(default="", compare=False)
+    """The scope of the key that asked. A request may narrow that for `scope`, which is then only a hash of it."""
 
     @property
     def history_length(self) -> int:

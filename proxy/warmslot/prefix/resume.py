@@ -15,6 +15,20 @@ from warmslot.prefix.prefix import START, Point, Prefix
 OPENING_TOKENS = 8
 
 
+def spaced_checkpoints(held: Prefix, start: Point, spacing: float) -> tuple[Point, ...]:
+    """The checkpoints that are worth keeping when `held` goes on from `start`.
+
+    The server drops the later ones itself. Of the earlier ones, each must save `spacing` tokens over the one before.
+    """
+    kept: list[Point] = []
+    last = 0
+    for point in held.checkpoints:
+        if point == start or last + spacing <= point.tokens <= start.tokens:
+            kept.append(point)
+            last = point.tokens
+    return tuple(kept)
+
+
 def with_checkpoints_of(held: Prefix, prompt: Prefix) -> Prefix:
     """What a slot is sure to hold after `prompt`, for those who must decide meanwhile whether to wait for it."""
     shared = held.shared_with(prompt)

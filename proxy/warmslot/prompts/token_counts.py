@@ -86,7 +86,7 @@ class TokenCounts:
         media = Media.of(request.body)
         tags = media.found_in(text)
         media_tokens = max(self.media.of(request.scope, tags).total, 1) if tags else 0
-        return Prefix(scope, media.weighted(text), 0, media_tokens=media_tokens), tags
+        return Prefix(scope, media.weighted(text), 0, media_tokens=media_tokens, account=request.caller.scope), tags
 
     def _beyond(self, content: Prefix, tags: list[str], start: int) -> tuple[int, int]:
         """What follows the first `start` bytes: the length of its text, and the tokens of its media."""

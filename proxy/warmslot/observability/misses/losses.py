@@ -4,7 +4,6 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from warmslot.cache.snapshot import Tier
 from warmslot.cache.store import SnapshotStore
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.observability.misses.changes import Cause
@@ -75,12 +74,12 @@ class Losses:
         later = itertools.takewhile(lambda other: other is not past, self.turns)
         saved = [past, *(other for other in later if other.fate in ("save", "save_no_room"))]
         needed = sum(self.costs.snapshot_bytes(one.content) for one in saved)
-        tier = Tier.DISK if self.store.limits[Tier.DISK] else Tier.MEMORY
-        limit = self.store.limits[tier] + needed
-        if self.store.files.room(tier) < needed:
-            return f"free some space in {'`state_dir`' if tier is Tier.DISK else 'the runtime folder'}"
+        tier, limit, room = self.store.last_tier()
+        limit += needed
+        if room < needed:
+            return f"free some space in {'`state_dir`' if self.store.has_disk else 'the runtime folder'}"
         size = f"{math.ceil(limit / MB)}MB" if limit < 1024 * MB else f"{math.ceil(limit / MB / 1024)}GB"
-        return f"set {to_paste({'cache': {tier.name.lower(): size}})}"
+        return f"set {to_paste({'cache': {tier: size}})}"
 
 
 def _checkpoints_needed(past: PastTurn, start: int, shared: int) -> int:
