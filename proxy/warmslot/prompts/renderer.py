@@ -14,6 +14,8 @@ from warmslot.text import common_length
 
 MAX_OPENINGS = 256
 MANY_TOKEN_IDS = 20_000
+MANY_MESSAGES = 8
+"""With more, the server takes longer to render a chat again than to read the text that it has rendered for us."""
 _CONTROL_CHARACTERS = [chr(code) for code in range(1, 32) if not chr(code).isspace()]
 _SCHEMA_FIELDS = ("json_schema", "response_format")
 _SHAPING_FIELDS = (
@@ -61,9 +63,11 @@ class Renderer:
         if request.kind == "completion":
             is_long = isinstance(body["prompt"], list) and len(body["prompt"]) > MANY_TOKEN_IDS
             return Prompt(await compute(self._completion_text, body) if is_long else self._completion_text(body))
-        text = await self._render(body, media := Media.of(body))
+        media = Media.of(body)
+        text = await self._render(body, media)
         is_marker_known = self.marker != PUBLIC_MARKER
-        if (found := media.found_in(text)) != media.tags and (found or is_marker_known):
+        found = media.found_in(text)
+        if found != media.tags and (found or is_marker_known):
             message = "The model's chat template leaves out a message that holds an image. Move it to a user message."
             raise TemplateError(message, "messages")
         if body["messages"][-1]["role"] == "assistant":
@@ -101,9 +105,7 @@ class Renderer:
 
     async def upstream_body(self, request: Request, own: Prompt, wanted: Prompt) -> JSON | None:
         """A body that makes the server evaluate `wanted`. None if there is none.
-
-        If no plugin returned a prompt, so that `wanted` is `own` itself, that is the request's own body.
-        """
+"""
         body = request.body
         if request.kind == "completion":
             prompt = body["prompt"]
@@ -114,6 +116,8 @@ class Renderer:
         is_prefill = body["messages"][-1]["role"] == "assistant"
         may_add = self.is_wrapped and wanted is not own and not is_prefill and not _has_template_grammar(body)
         boundary = await self._boundary(wanted.opening) if may_add else ""
+        if self.is_wrapped and len(body["messages"]) > MANY_MESSAGES and wanted.opening and not is_prefill:
+            return self._exactly(_without_old_text(body), wanted.history, wanted.opening + boundary)
         if wanted == own and not boundary:
             return body
         if not is_prefill:
@@ -131,15 +135,16 @@ class Renderer:
         To some tokenizers a blank line is one token at the end of a text, and two before a word. The next
         turn would then part from the slot just before the reply.
         """
-        if (boundary := self._boundaries.get(opening)) is None:
-            boundary = self._boundaries[opening] = await self._find_boundary(opening)
-        return boundary
+        if opening not in self._boundaries:
+            self._boundaries[opening] = await self._find_boundary(opening)
+        return self._boundaries[opening]
 
     async def _find_boundary(self, opening: str) -> str:
         async def tokens(text: str) -> list[int]:
             return list((await self._post("/tokenize", {"content": text}))["tokens"])
 
-        alone, settled = await tokens(opening), (await tokens(f"{opening}A"))[:-1]
+        alone = await tokens(opening)
+        settled = (await tokens(f"{opening}A"))[:-1]
         if alone == settled or not opening[-1:].isspace() or not await self._is_plain_header(opening):
             return ""
         for character in _CONTROL_CHARACTERS:
@@ -149,14 +154,15 @@ class Renderer:
 
     async def _is_plain_header(self, opening: str) -> bool:
         """Whether the opening is free of reasoning markup. After that, the parser would take a boundary for text."""
-        question, reply = {"role": "user", "content": "Qz0"}, {"role": "assistant", "content": "Qz1"}
+        question = {"role": "user", "content": "Qz0"}
+
+        async def render(reply: JSON, *, thinks: bool) -> str:
+            messages = [question, {"role": "assistant", "content": "Qz1", **reply}, question]
+            return await self.render({"messages": messages, "chat_template_kwargs": {"enable_thinking": thinks}})
+
         try:
-            plain, reasoned = [
-                await self.render(
-                    {"messages": [question, one, question], "chat_template_kwargs": {"enable_thinking": thinks}}
-                )
-                for thinks, one in ((False, reply), (True, reply | {"reasoning_content": "Qz2"}))
-            ]
+            plain = await render({}, thinks=False)
+            reasoned = await render({"reasoning_content": "Qz2"}, thinks=True)
         except RequestError:
             return False
         return plain == reasoned and f"{opening}Qz1" in plain
@@ -211,6 +217,14 @@ def _is_mixed(prompt: object) -> bool:
 def _has_template_grammar(body: JSON) -> bool:
     """Such a grammar begins with the generation prompt, and would wait for a boundary that no token holds."""
     return body.get("tool_choice") not in (None, "auto", "none") or any(map(body.get, _SCHEMA_FIELDS))
+
+
+def _without_old_text(body: JSON) -> JSON:
+    """Beside an exact prompt, the server reads the messages only for their media, and for how the chat ends."""
+    *earlier, last = body["messages"]
+    with_parts = [message for message in earlier if isinstance(message.get("content"), list)]
+    with_media = [message for message in with_parts if any(attachments([message]))]
+    return body | {"messages": [*with_media, last]}
 
 
 def _without_prefill(body: JSON) -> JSON:
