@@ -5,7 +5,6 @@ import contextlib
 import logging
 import threading
 import time
-import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -16,7 +15,7 @@ T = TypeVar("T")
 
 SLICE_SECONDS = 0.01
 LONG_STEP_SECONDS = 0.03
-_slices: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, float] = weakref.WeakKeyDictionary()
+_slices: dict[asyncio.AbstractEventLoop, float] = {}
 """When `give_way` was first called in a loop's present round."""
 _computing = ThreadPoolExecutor(1, "computing")
 

@@ -30,7 +30,8 @@ class Attachment:
 def attachments(messages: Sequence[Message]) -> Iterator[Attachment]:
     newest = _newest_from_user(messages)
     for index, message in enumerate(messages):
-        if isinstance(content := message.get("content"), list):
+        content = message.get("content")
+        if isinstance(content, list):
             for number, part in enumerate(content):
                 if part.get("type") != "text":
                     yield Attachment(part, f"messages[{index}].content[{number}]", index == newest)

@@ -48,7 +48,8 @@ class ServedModel:
 
     async def repair(self, request: Request, error: RequestError) -> bool:
         """Offer a refusal to the plugins. Returns whether one has changed the request, so that it may now pass."""
-        if request.kind != "chat" or not (code := _REPAIRABLE.get(type(error))):
+        code = _REPAIRABLE.get(type(error))
+        if request.kind != "chat" or not code:
             return False
         request.state[_REPAIRS] = attempts = request.state.get(_REPAIRS, 0) + 1
         if attempts > MAX_REPAIRS:
@@ -94,8 +95,10 @@ class ServedModel:
             # The grammar is made from these alone. The exact prompt still shows all, and so keeps its prefix.
             own = await renderer.own_prompt(_with_allowed_tools(sent, request))
         is_rewritable = self.exact_prompts or request.kind == "completion" or prompt == own
-        if is_rewritable and (body := await renderer.upstream_body(_with_allowed_tools(sent, request), own, prompt)):
-            return own, prompt, body
+        if is_rewritable:
+            body = await renderer.upstream_body(_with_allowed_tools(sent, request), own, prompt)
+            if body:
+                return own, prompt, body
         # A plugin may have changed the request as well.
         sent = _with_allowed_tools(await self._prepared(request), request)
         own = await renderer.own_prompt(sent)

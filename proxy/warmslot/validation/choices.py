@@ -62,6 +62,8 @@ def _model_for(origin: Request, is_infill: bool) -> type[Generation]:
 
 def _unshared(bodies: list[JSON]) -> list[JSON]:
     first, *others = bodies
+    if not others:
+        return bodies
     values = itertools.accumulate(sum(map(len, level)) for level in levels(others))
     if any(count > MAX_COPIED_VALUES for count in values):
         raise invalid("n", f"is too high for so large a request: its copies would hold over {MAX_COPIED_VALUES} values")
