@@ -239,18 +239,21 @@ class Canonicalize(Plugin):
             progress.tail = prompt.history[end:]  # The template has kept all that the slot holds.
             return prompt
         messages = _without_prefill(request.messages)
-        replies = [
-            RawReply(
-                message=message,
-                reasoning=data["reasoning"],
-                gap=Gap(*data["gap"]),
-                lead=data["lead"],
-                text=data["spoken"],
-                delimiter=functools.partial(self._probe.delimiter, message, following["role"], request.body),
-            )
-            for message, following in itertools.pairwise(messages)
-            if "gap" in (data := progress.replies.get(id(message), {}))
-        ]
+        replies = []
+        for message, following in itertools.pairwise(messages):
+            data = progress.replies.get(id(message), {})
+            if "gap" in data:
+                delimiter = functools.partial(self._probe.delimiter, message, following["role"], request.body)
+                replies.append(
+                    RawReply(
+                        message=message,
+                        reasoning=data["reasoning"],
+                        gap=Gap(*data["gap"]),
+                        lead=data["lead"],
+                        text=data["spoken"],
+                        delimiter=delimiter,
+                    )
+                )
         result = await splice(prompt.history, replies, keep_reasoning=progress.keeps_reasoning)
         others = [message for message in messages if id(message) not in progress.replies]
         if result.text != prompt.history and not keeps_messages(result, prompt.history, others):

@@ -20,7 +20,8 @@ def of(message: Message) -> JSON:
         return form
     if message["role"] == "assistant" or not isinstance(content, str):
         form["content"] = content
-    if calls := message.get("tool_calls"):
+    calls = message.get("tool_calls")
+    if calls:
         form["arguments"] = [call["function"]["arguments"] for call in calls]
         form["ids"] = [call.get("id") for call in calls]
     return form
@@ -40,7 +41,8 @@ def restore(history: list[Message], index: int, form: JSON, *, with_ids: bool) -
         for call in calls:
             call["id"] = first_ids[call.get("id")]
         for result in itertools.takewhile(lambda later: later["role"] == "tool", history[index + 1 :]):
-            if (answers := result.get("tool_call_id")) in first_ids:
+            answers = result.get("tool_call_id")
+            if answers in first_ids:
                 result["tool_call_id"] = first_ids[answers]
 
 
@@ -57,13 +59,14 @@ def restore_tools(request: Request, storage: Storage, last_turn: JSON | None) ->
     key = f"tools:{hashlib.sha256(b''.join(unordered)).hexdigest()}"
     # A turn that names no key was stored when each set of tools had only one order.
     kept = last_turn and last_turn.get("tools", key)
-    if kept and kept.startswith(key) and (first_seen := storage.get(request.scope, kept)):
+    first_seen = storage.get(request.scope, kept) if kept and kept.startswith(key) else None
+    if first_seen:
         request.body["tools"] = first_seen
         return str(kept)
 
     first_seen = storage.get(request.scope, key)
-    if first_seen and (order := _order_of(tools)) != _order_of(first_seen):
-        key = f"{key}:{order}"
+    if first_seen and _order_of(tools) != _order_of(first_seen):
+        key = f"{key}:{_order_of(tools)}"
         first_seen = storage.get(request.scope, key)
     if first_seen:
         request.body["tools"] = first_seen

@@ -80,13 +80,15 @@ async def splice(rendered: str, replies: Sequence[RawReply], *, keep_reasoning: 
     untouched: list[str] = []
     copied = place = 0
     for reply in replies:
-        if (start := reply.gap.end_in(rendered, place)) is None:
+        start = reply.gap.end_in(rendered, place)
+        if start is None:
             continue
         spoken = reply.lead + reply.text
         if rendered.startswith(spoken, start):
             place = start + len(spoken)
             continue
-        if (end := _end_of(reply, rendered, start, await reply.delimiter())) is None:
+        end = _end_of(reply, rendered, start, await reply.delimiter())
+        if end is None:
             continue
         if _is_cosmetic(reply, rendered[start:end]) or (keep_reasoning and not _is_moved(reply, rendered, start, end)):
             untouched.append(rendered[copied:start])
@@ -98,7 +100,8 @@ async def splice(rendered: str, replies: Sequence[RawReply], *, keep_reasoning: 
 
 def keeps_messages(spliced: Spliced, rendered: str, others: Sequence[Message]) -> bool:
     """The proof that no reply was taken to reach into a later message: each of those is still there."""
-    samples = [sample[0] for message in others if (sample := _PLAIN_WORDS.search(text_of(message)))]
+    matches = (_PLAIN_WORDS.search(text_of(message)) for message in others)
+    samples = [match[0] for match in matches if match]
     kept = _count_in_order(samples, "\0".join(spliced.untouched))
     return kept == len(samples) or kept >= _count_in_order(samples, rendered)
 
@@ -110,8 +113,11 @@ def _end_of(reply: RawReply, rendered: str, start: int, delimiter: str) -> int |
     found = rendered.find(delimiter, start + len(reply.lead) * rendered.startswith(reply.lead, start))
     if found < 0:
         return None
-    region, written, solid_delimiter = squash(rendered[start:found]), squash(reply.text), squash(delimiter)
-    if calls := reply.message.get("tool_calls"):
+    region = squash(rendered[start:found])
+    written = squash(reply.text)
+    solid_delimiter = squash(delimiter)
+    calls = reply.message.get("tool_calls")
+    if calls:
         # A call's closing syntax is part of the delimiter, and the model wrote it.
         overlap = next(
             (size for size in range(len(solid_delimiter), 0, -1) if written.endswith(solid_delimiter[:size])), 0
@@ -154,6 +160,8 @@ def _past_space(text: str, start: int) -> int:
 def _count_in_order(samples: Sequence[str], text: str) -> int:
     count = place = 0
     for sample in samples:
-        if (found := text.find(sample, place)) >= 0:
-            count, place = count + 1, found + len(sample)
+        found = text.find(sample, place)
+        if found >= 0:
+            count += 1
+            place = found + len(sample)
     return count

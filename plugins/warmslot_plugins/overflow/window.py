@@ -20,13 +20,15 @@ FILLER_CHARS = 64
 class Window:
     """A history less its system messages, which some clients move.
 
-    A turn is stored under its last few, with digests of its first ones.
+    A turn is stored under its last few messages, with digests of its first ones. Each digest is of one message alone:
+    a chain of digests, as `ConversationMemory` has, would change whenever the client dropped a turn.
 
     No text is stored, and a cut passes only to a history that has the same system prompt, tools, start and end.
     """
 
     def __init__(self, request: Request, preamble: int) -> None:
-        self._scope, self._pinned = request.scope, request.pinned
+        self._scope = request.scope
+        self._pinned = request.pinned
         self._places = [at for at, one in enumerate(request.messages) if one["role"] not in ("system", "developer")]
         self._messages = [request.messages[at] for at in self._places]
         fixed = [request.body.get("tools"), *map(text_of, request.messages[:preamble])]
@@ -46,8 +48,8 @@ class Window:
         ends = {self._key_at(end): end for end in range(len(self._messages))[-LOOK_BACK:] if end}
         stored = storage.get_many(self._scope, list(ends))
         for key, turn in sorted(stored.items(), key=lambda item: -ends[item[0]]):
-            dropped, head = turn["length"] - ends[key], self._head[: ends[key]]
-            if not dropped and turn["head"] == head:
+            dropped = turn["length"] - ends[key]
+            if not dropped and turn["head"] == self._head[: ends[key]]:
                 return self._place(turn["cut"]), False
             if dropped > 0 and self._has_slid(turn["head"]):
                 return self._place(turn["cut"] - dropped) if turn["cut"] > dropped else None, True

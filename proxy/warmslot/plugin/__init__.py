@@ -14,8 +14,7 @@ from warmslot.plugin.hooks import Hooks
 from warmslot.plugin.memory import ConversationMemory, RememberedTurn, Thread
 from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
-from warmslot.plugin.parts import Attachment, attachments
-from warmslot.plugin.picture import Picture
+from warmslot.plugin.parts import Attachment, Picture, attachments
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.remedy import Change, Remedy
 from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Watcher

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from warmslot.plugin.messages import JSON, Message, text_of
-from warmslot.plugin.picture import Picture
+from warmslot.plugin.parts import Picture
 
 # Parsing can't be interrupted, and its cost goes by the number of values. Larger arguments are compared as text.
 MAX_PARSED_CHARS = 1024**2

@@ -38,14 +38,7 @@ class Media:
     @classmethod
     def of(cls, body: JSON) -> Self:
         if "messages" in body:
-            return cls(
-                [
-                    _payload(part)
-                    for parts in _part_lists(body["messages"])
-                    for part in parts
-                    if part["type"] in _STAND_INS
-                ]
-            )
+            return cls([_payload(part) for part in _parts(body["messages"]) if part["type"] in _STAND_INS])
         prompt = body.get("prompt")
         return cls(prompt.get("multimodal_data") or [] if isinstance(prompt, dict) else [])
 
@@ -53,7 +46,8 @@ class Media:
         """The server's text, with a tag for each marker."""
         if not self.tags:
             return text
-        if marker not in text and (theirs := _RANDOM_MARKER.search(text)):
+        theirs = None if marker in text else _RANDOM_MARKER.search(text)
+        if theirs:
             marker = theirs[0]  # A server that we did not start chooses its own.
         first, *rest = text.split(marker, len(self.tags))
         return first + "".join(one + after for one, after in zip(self.tags, rest, strict=False))
@@ -75,7 +69,8 @@ class Media:
 
     def native_prompt(self, text: str, marker: str) -> str | JSON:
         """Our text as the `prompt` of a raw completion."""
-        if not (found := self.found_in(text)):
+        found = self.found_in(text)
+        if not found:
             return text
         data = [_bare(self._payloads[one]) for one in found]
         return {"prompt_string": self.marked(text, marker), "multimodal_data": data}
@@ -115,8 +110,8 @@ def _bare(payload: object) -> object:
     return payload[payload.find(",", 0, 256) + 1 :] if isinstance(payload, str) else payload
 
 
-def _part_lists(messages: list[Message]) -> list[list[JSON]]:
-    return [content for message in messages if type(content := message.get("content")) is list]
+def _parts(messages: list[Message]) -> list[JSON]:
+    return [part for message in messages if type(message.get("content")) is list for part in message["content"]]
 
 
 def _payload(part: JSON) -> object:

@@ -16,9 +16,10 @@ from warmslot.api.dialects.translation import (
     function_choice,
     function_tool,
     image_part,
+    replace_unreadable,
     text_part,
+    unreadable_part,
 )
-from warmslot.api.dialects.unreadable import replace_unreadable, unreadable_part
 from warmslot.plugin import JSON, Message, Request, Typed
 from warmslot.validation.chat import PART_TYPES, Function
 from warmslot.validation.fields import at_most, invalid

@@ -1,13 +1,28 @@
 """What the translations into chat have in common."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 import orjson
+from pydantic import Field
 
-from warmslot.plugin import JSON
+from warmslot.plugin import JSON, Message, Request, Typed, attachments
+from warmslot.validation.fields import invalid
 
 ONE_CHOICE = {"n": 1, "echo": False}
 """These APIs have no choices, and echo no assistant prefill."""
+_UNREADABLE = "unreadable"
+
+
+class SchemaFormat(Typed):
+    type: Literal["json_schema"] = "json_schema"
+    definition: JSON = Field(alias="schema")
+    description: str = ""
+    strict: bool = False
+
+    def for_chat(self) -> JSON:
+        labels = self.model_dump(include={"description", "strict"}, exclude_defaults=True)
+        return {"type": "json_schema", "json_schema": labels | {"schema": self.definition}}
 
 
 def set_thinking(body: JSON, *, enabled: bool) -> None:
@@ -60,3 +75,18 @@ def as_content(parts: Iterable[JSON]) -> str | list[JSON]:
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
+
+
+def unreadable_part(what: str, param: str, problem: str) -> JSON:
+    """A part that no model can be given, such as a file on a vendor's servers. `replace_unreadable` takes it out."""
+    return {"type": _UNREADABLE, _UNREADABLE: (what, param, problem)}
+
+
+def replace_unreadable(messages: list[Message], origin: Request) -> None:
+    for attachment in attachments(messages):
+        found = attachment.part.get(_UNREADABLE)
+        if isinstance(found, tuple):  # No client can send a tuple.
+            what, param, problem = found
+            if attachment.is_new:
+                raise invalid(param, problem)
+            attachment.leave_out(origin, what, "it can't be read here")

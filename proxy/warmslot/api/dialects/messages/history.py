@@ -4,8 +4,16 @@ from collections.abc import Iterator
 
 from warmslot.api.dialects.ignored import report_ignored
 from warmslot.api.dialects.messages import request as api
-from warmslot.api.dialects.translation import as_content, as_json, file_part, function_call, image_part, text_part
-from warmslot.api.dialects.unreadable import replace_unreadable, unreadable_part
+from warmslot.api.dialects.translation import (
+    as_content,
+    as_json,
+    file_part,
+    function_call,
+    image_part,
+    replace_unreadable,
+    text_part,
+    unreadable_part,
+)
 from warmslot.plugin import JSON, Message, Request
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator, Field, model_validator
 
 from warmslot.api.dialects.tool_results import as_parts
-from warmslot.api.dialects.typed import SchemaFormat
+from warmslot.api.dialects.translation import SchemaFormat
 from warmslot.plugin import JSON, Typed
 from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS
 from warmslot.validation.fields import ByType, Size, Unknown, Whole, at_most, or_string

@@ -13,8 +13,7 @@ from warmslot.api.dialects.responses.options import echo_of, translate_options
 from warmslot.api.dialects.responses.request import ResponsesRequest
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.api.dialects.responses.tools import Toolbox
-from warmslot.api.dialects.translation import ONE_CHOICE
-from warmslot.api.dialects.unreadable import replace_unreadable
+from warmslot.api.dialects.translation import ONE_CHOICE, replace_unreadable
 from warmslot.errors import RequestError, openai_error
 from warmslot.plugin import JSON, Call, Message, Reply, Request
 from warmslot.validation.fields import invalid

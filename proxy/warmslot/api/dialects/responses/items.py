@@ -9,8 +9,15 @@ from warmslot.api.dialects.ignored import report_ignored
 from warmslot.api.dialects.responses import request as api
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.api.dialects.responses.tools import Toolbox, flat_name
-from warmslot.api.dialects.translation import as_content, audio_part, file_part, function_call, image_part, text_part
-from warmslot.api.dialects.unreadable import unreadable_part
+from warmslot.api.dialects.translation import (
+    as_content,
+    audio_part,
+    file_part,
+    function_call,
+    image_part,
+    text_part,
+    unreadable_part,
+)
 from warmslot.plugin import JSON, Message, Request
 from warmslot.validation.fields import invalid
 

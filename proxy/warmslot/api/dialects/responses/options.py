@@ -1,8 +1,7 @@
 """The Responses API's options, as chat fields."""
 
 from warmslot.api.dialects.responses.request import ResponsesRequest
-from warmslot.api.dialects.translation import set_thinking
-from warmslot.api.dialects.typed import SchemaFormat
+from warmslot.api.dialects.translation import SchemaFormat, set_thinking
 from warmslot.plugin import JSON, Typed
 
 _ECHOED: JSON = {

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator, Field
 
 from warmslot.api.dialects.tool_results import as_parts
-from warmslot.api.dialects.translation import as_json
-from warmslot.api.dialects.typed import SchemaFormat
+from warmslot.api.dialects.translation import SchemaFormat, as_json
 from warmslot.plugin import JSON, Typed
 from warmslot.validation.chat import MAX_MESSAGES, MAX_PARTS
 from warmslot.validation.fields import ByType, Unknown, Whole, at_most, or_string, refused_if_set
