@@ -41,7 +41,7 @@ class Omissions:
         last_places = {message["role"]: index for index, message in enumerate(history) if not calls_of(message)}
         earlier: list[Message] = []
         for index, message in enumerate(history):
-            if isinstance(message.get("content"), list):
+            if isinstance(self._messages[index].get("content"), list):
                 await self._join_parts(index)
             if message.get("name") and message.get("content") and message["role"] != "tool":
                 await self._write_name(index)
