@@ -11,6 +11,7 @@ from tests.support.stage import LONG
 from warmslot.cli.template_check import scripted_model
 from warmslot.cli.template_check.scenarios import TOOLS
 from warmslot.llamacpp import wrapper
+from warmslot.prompts.renderer import MANY_MESSAGES
 
 NO_PAUSE = {"prefill": False}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -143,6 +144,19 @@ def test_exact_text_is_parsed_as_on_the_unwrapped_server(proxy, bare, question, 
 
     assert ours.reused == first.held
     assert ours.answer["usage"]["prompt_tokens"] == theirs.answer["usage"]["prompt_tokens"] + len(" \n\n")
+    for one in (*ours.message.get("tool_calls", ()), *theirs.message.get("tool_calls", ())):
+        del one["id"]
+    assert ours.message == theirs.message
+    assert sign in str(ours.message)
+
+
+@pytest.mark.parametrize("case", PARSED)
+def test_a_long_chat_is_answered_as_on_the_unwrapped_server(proxy, bare, question, case):
+    last, fields, sign = PARSED[case]
+    messages = [question, *[assistant("Ready."), user("Go.")] * MANY_MESSAGES, assistant("Ready."), *last]
+    ours, theirs = (talk(server, "forgetful", messages, None, **fields) for server in (proxy, bare))
+
+    assert ours.answer["usage"]["prompt_tokens"] == theirs.answer["usage"]["prompt_tokens"]
     for one in (*ours.message.get("tool_calls", ()), *theirs.message.get("tool_calls", ())):
         del one["id"]
     assert ours.message == theirs.message
