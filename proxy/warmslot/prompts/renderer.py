@@ -104,8 +104,7 @@ class Renderer:
         return self._start
 
     async def upstream_body(self, request: Request, own: Prompt, wanted: Prompt) -> JSON | None:
-        """A body that makes the server evaluate `wanted`. None if there is none.
-"""
+        """A body that makes the server evaluate `wanted`. None if there is none."""
         body = request.body
         if request.kind == "completion":
             prompt = body["prompt"]
