@@ -91,7 +91,8 @@ def _put(request: Request, values: JSON, *, override: bool) -> None:
         if name in _LIMITS:
             request.max_tokens = value if override or request.max_tokens is None else request.max_tokens
         elif name == _TEMPLATE_VARIABLES:
-            ours, theirs = copy.deepcopy(value), body.get(name) or {}
+            ours = copy.deepcopy(value)
+            theirs = body.get(name) or {}
             body[name] = theirs | ours if override else ours | theirs
         elif name in _SCHEMAS:
             if override or not request.response_schemas:

@@ -10,7 +10,8 @@ _SCANNED = 128
 
 def common_length(a: AnyStr, b: AnyStr) -> int:
     """The length of the common prefix, found by halving so that the comparing is done in C."""
-    low, high = 0, min(len(a), len(b))
+    low = 0
+    high = min(len(a), len(b))
     if a.startswith(b) or b.startswith(a):
         return high
     while high - low > _SCANNED:

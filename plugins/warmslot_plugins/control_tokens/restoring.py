@@ -7,7 +7,8 @@ import regex
 from warmslot.plugin import BufferingWatcher, Delta
 
 _CONTEXT_CHARS = len(r"\u003c")
-_CONTENT, _REASONING = "content", "reasoning"
+_CONTENT = "content"
+_REASONING = "reasoning"
 
 
 class Restorer(BufferingWatcher):

@@ -32,7 +32,8 @@ class Ledger:
 
         Each new share starts `spacing` tokens behind the last.
         """
-        self._slack, self._spacing = slack, spacing
+        self._slack = slack
+        self._spacing = spacing
         self._shares: LRUCache[Hashable, Share] = LRUCache(MAX_SHARES)
         self._backlogged: set[Share] = set()
         self._clock = 0.0

@@ -24,7 +24,8 @@ def fingerprint(text: str) -> bytes:
 
 def decode(text: str, max_bytes: int) -> bytes:
     """Takes wrapped lines, the URL-safe alphabet, percent signs and missing padding."""
-    data, rest = bytearray(), b""
+    data = bytearray()
+    rest = b""
     for piece in _pieces(text):
         piece = rest + piece
         cut = found if (found := piece.rfind(b"%", -2)) >= 0 else len(piece)

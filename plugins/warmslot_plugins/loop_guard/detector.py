@@ -82,7 +82,8 @@ class ReasoningDetector(LoopDetector):
         if self._tokens - self._counted_at < COUNT_EVERY:
             return False
         self._counted_at = self._tokens
-        if not (written := self._length_of(COUNTER_TOKENS)):
+        written = self._length_of(COUNTER_TOKENS)
+        if not written:
             return False
         text = bytes(self._text[-COUNTER_BYTES:]).rstrip(b"0123456789")
         masked = _NUMBER.sub(b"0", text)
@@ -114,7 +115,8 @@ def _period(text: bytes | bytearray, length: int) -> int | None:
     end = len(text) - 1
     # A long period can hold the needle more than once.
     for _ in range(4):
-        if (found := text.rfind(needle, 0, end)) < 0:
+        found = text.rfind(needle, 0, end)
+        if found < 0:
             return None
         period = len(text) - len(needle) - found
         span = max(length, int(PERIODS * period))

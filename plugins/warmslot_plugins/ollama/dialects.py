@@ -55,7 +55,8 @@ class _Ollama(Dialect, Generic[B]):
         return self._object(self.said(), done=True, done_reason="unload" if is_unload else "load")
 
     def parse(self, body: JSON, origin: Request) -> JSON:
-        sent, options = self.sent, self.sent.options.model_extra or {}
+        sent = self.sent
+        options = self.sent.options.model_extra or {}
         ignored = [f"options.{name[:100]}" for name in options if name not in _SAMPLING][:MAX_IGNORED]
         if ignored := ignored + [
             name for name in ("keep_alive", "template") if getattr(sent, name, None) not in (None, "")
@@ -89,7 +90,8 @@ class _Ollama(Dialect, Generic[B]):
         return (self._line(self.said(calls=calls)) if calls else b"") + self._line(self.said(), **self.ending(reply))
 
     def ending(self, reply: Reply) -> JSON:
-        total, timings = time.monotonic_ns() - self._started, reply.extra.get("timings", {})
+        total = time.monotonic_ns() - self._started
+        timings = reply.extra.get("timings", {})
         prefill = round(timings.get("prompt_ms", 0) * 1e6)
         # A reply that Warmslot cut has no timings, and clients divide by this one.
         decode = round(timings.get("predicted_ms", 0) * 1e6) or max(total - prefill, 1)
@@ -147,7 +149,8 @@ class Generate(_Ollama[GenerateBody]):
         if not (sent.suffix or sent.raw):
             self._history = _continued(sent)
             return {"messages": messages.to_openai(self._history)}
-        origin.kind, self.infill = "completion", bool(sent.suffix)
+        origin.kind = "completion"
+        self.infill = bool(sent.suffix)
         if self.infill:
             return {"input_prefix": sent.prompt, "input_suffix": sent.suffix}
         # A raw prompt may place its images with tags such as [img-0].

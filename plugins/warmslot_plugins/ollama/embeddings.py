@@ -10,7 +10,8 @@ NOT_NORMALISED = -1
 
 
 async def embed(call: Call) -> JSON:
-    started, sent = time.monotonic_ns(), EmbedBody.read(await call.json())
+    started = time.monotonic_ns()
+    sent = EmbedBody.read(await call.json())
     vectors, tokens = await _vectors(
         call, sent.model, sent.input, truncate=sent.truncate, dimensions=sent.dimensions or None
     )

@@ -45,7 +45,8 @@ async def ps(call: Call) -> JSON:
 async def show(call: Call) -> JSON:
     sent = ShowBody.read(await call.json())
     card = call.model(own_name(sent.model or sent.name, call))
-    entry, family = _entry(card.name, card), _family(card)
+    entry = _entry(card.name, card)
+    family = _family(card)
     info = {key: value for key, value in card.metadata.items() if not key.startswith(_TEMPLATE)}
     info["general.architecture"] = family
     if card.context:
@@ -67,7 +68,8 @@ def _tagged(name: str) -> str:
 
 
 def _entry(name: str, card: ModelCard) -> JSON:
-    size, modified = 0, _STARTED
+    size = 0
+    modified = _STARTED
     with contextlib.suppress(OSError):  # A file may have gone since it was read.
         if stats := [file.stat() for file in card.files]:
             size = sum(stat.st_size for stat in stats)

@@ -36,7 +36,8 @@ async def accepted(fields: JSON, trials: Trials) -> list[Change]:
             await search(middle, end)
             return
         for name, rewrite in _FORMS:
-            if (tool := _with(tools[start], rewrite)) != tools[start] and await accepts([tool]):
+            tool = _with(tools[start], rewrite)
+            if tool != tools[start] and await accepts([tool]):
                 tools[start] = tool
                 notes.setdefault(name, []).append(_place(start))
                 return

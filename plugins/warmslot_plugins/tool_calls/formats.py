@@ -122,7 +122,8 @@ def _needs_arguments(name: str, tools: Tools) -> bool:
 
 def _tagged_arguments(text: str, opening: re.Match[str], schema: JSON) -> tuple[Any, int]:
     arguments: JSON = {}
-    place, closing = opening.end(), f"</{opening[1]}>"
+    place = opening.end()
+    closing = f"</{opening[1]}>"
     if text.startswith("{", place):
         arguments, place = _DECODER.raw_decode(text, place)
     else:

@@ -47,7 +47,8 @@ class VolatileText(Plugin):
 
     @hook
     async def rewrite_request(self, request: Request, model: Model) -> None:
-        settings, messages = self.settings, request.messages
+        settings = self.settings
+        messages = request.messages
         changes = {"billing_lines": billing.remove(messages) if settings.nonces else 0}
         if messages and (settings.learn or settings.clocks or settings.patterns or settings.tags):
             changes |= await self._stabilise(request, model)
@@ -75,7 +76,8 @@ class VolatileText(Plugin):
         if not end:
             return {}
         history = await asyncio.to_thread(History.of, request.messages[:end], self._scanner, model.context)
-        before, now = history.last_placement(self.storage, request.scope), Placement(history.signature)
+        before = history.last_placement(self.storage, request.scope)
+        now = Placement(history.signature)
         moved = moves.put_messages_back(history, before, now) if self.settings.learn else []
         reminders = moves.put_reminders_back(history, before, now, room=model.context)
         notes = request.state[self] = Notes(history, before, now)

@@ -58,7 +58,9 @@ class Entry:
 
     @classmethod
     def of(cls, message: Message, scanner: Scanner, longest: int, deadline: float) -> Self:
-        role, values, is_unscanned = message["role"], list[Value](), False
+        role = message["role"]
+        values = list[Value]()
+        is_unscanned = False
         steady = [digest(call["function"]) for call in message.get("tool_calls") or ()]
         for part, text in enumerate(texts_of(message)):
             if len(text) > longest:
@@ -99,11 +101,13 @@ class History:
     def of(cls, messages: list[Message], scanner: Scanner, context: int) -> Self:
         deadline = time.monotonic() + REQUEST_SECONDS
         entries = [Entry.of(message, scanner, MAX_CHARS_A_TOKEN * context, deadline) for message in messages]
-        reply, seen = "", Counter[str]()
+        reply = ""
+        seen = Counter[str]()
         for entry in entries:
             name = entry.steady if entry.role == "assistant" else digest([reply, entry.steady])
             seen[name] += 1
-            entry.after, entry.place = reply, f"{name}.{seen[name]}"
+            entry.after = reply
+            entry.place = f"{name}.{seen[name]}"
             reply = entry.place if entry.role == "assistant" else reply
         history = cls(entries, [], [entry for entry in entries if entry.role not in ("assistant", *INSTRUCTING)])
         marks = itertools.chain(

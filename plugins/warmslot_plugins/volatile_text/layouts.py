@@ -29,7 +29,8 @@ _LINE = re.compile(r".+?(?:[.!?] +(?=\S)|\n|$)|\n")
 _FIELD = re.compile(r"\W{0,8}[\w' ]{1,40}: .{0,80}[^.\n]\n")
 _MAX_FIELDS = 6
 _INDEX = "layouts"
-_START, _END = digest(0), digest(1)
+_START = digest(0)
+_END = digest(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +50,13 @@ class Layout:
         runs = [list(run) for run in self.runs]
         runs[0].insert(0, _START)
         runs[-1].append(_END)
-        text, width = _spelled([_START, *prompt.names, _END]), len(_spelled([_START]))
-        gaps, end = [], 0
+        text = _spelled([_START, *prompt.names, _END])
+        width = len(_spelled([_START]))
+        gaps = []
+        end = 0
         for run in map(_spelled, runs):
-            if (start := text.find(run, end)) < 0:
+            start = text.find(run, end)
+            if start < 0:
                 return None
             gaps.append(range(end // width - 1, start // width - 1))
             end = start + len(run)
@@ -72,7 +76,8 @@ class Layout:
             run = prompt.run(block.b, block.b + block.size, is_first=is_first, is_last=is_last)
             if run and (is_first or is_last or sum(len(prompt.lines[line]) for line in run) >= MIN_RUN_CHARS):
                 runs[len(runs) - is_first :] = [prompt.names[run.start : run.stop]]
-                ours, theirs = block.a + run.stop - block.b, run.stop
+                ours = block.a + run.stop - block.b
+                theirs = run.stop
         if (ours, theirs) != (len(steady), len(prompt.names)):
             runs.append([])
         return Layout(runs, self.size) if self._is_near(prompt, {*itertools.chain(*runs)}) else None
@@ -95,7 +100,8 @@ class _Prompt:
 
     def run(self, start: int, stop: int, *, is_first: bool, is_last: bool) -> range:
         """Less the `Name: value` lines next to a gap. Where the folder differs today, the date will tomorrow."""
-        first, last = start + _MAX_FIELDS * (not is_first), stop - _MAX_FIELDS * (not is_last)
+        first = start + _MAX_FIELDS * (not is_first)
+        last = stop - _MAX_FIELDS * (not is_last)
         while start < min(first, stop) and _FIELD.fullmatch(self.lines[start]):
             start += 1
         while stop > max(last, start) and _FIELD.fullmatch(self.lines[stop - 1]):
@@ -119,7 +125,9 @@ class Layouts:
         if not (is_usable and (prompt := _Prompt.of(text))):
             return None, {}
         layout = await self._layout_for(scope, prompt, used)
-        pieces, notes, end = [], {}, 0
+        pieces = []
+        notes = {}
+        end = 0
         for number, gap in enumerate(layout.gaps_in(prompt) or (), 1):
             pieces += [*prompt.lines[end : gap.start], f"[See system-note {number}, if any]\n"]
             end = gap.stop

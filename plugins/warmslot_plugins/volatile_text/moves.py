@@ -21,7 +21,8 @@ class _Spot(NamedTuple):
 
 def put_messages_back(history: History, before: Placement | None, now: Placement) -> list[Entry]:
     """A message that now stands further on than on the last turn goes back. Returns those that did."""
-    entries, moved = history.entries, []
+    entries = history.entries
+    moved = []
     replies = {"": -1} | {entry.place: number for number, entry in enumerate(entries) if entry.role == "assistant"}
     copies = Counter(entry.steady for entry in entries)
     # One that is there twice has been said again, not moved.
@@ -74,14 +75,17 @@ def put_reminders_back(history: History, before: Placement | None, now: Placemen
     messages got some.
     """
     blocks = {digest(one.text): one.text for entry in history.entries for one in entry.values if one.kind == "block"}
-    users, restored = [entry for entry in history.asked if entry.role == "user"], 0
+    users = [entry for entry in history.asked if entry.role == "user"]
+    restored = 0
     for entry in users if before else ():
         ends = before and before.reminders.get(entry.place)
         if ends and not entry.values and all(name in blocks for end in ends for name in end[1::2]):
             head, tail = ("".join(blocks.get(piece, piece) for piece in end) for end in ends)
-            if (room := room - len(head) - len(tail)) >= 0:
+            room -= len(head) + len(tail)
+            if room >= 0:
                 surround(entry.message, head, tail)
-                now.reminders[entry.place], restored = ends, restored + 1
+                now.reminders[entry.place] = ends
+                restored += 1
     if users and (ends := _ends(users[-1])):
         now.reminders[users[-1].place] = ends
     return restored
@@ -90,7 +94,8 @@ def put_reminders_back(history: History, before: Placement | None, now: Placemen
 def _ends(entry: Entry) -> list[list[str]] | None:
     """What stands before and after the message's own text: whitespace, a block's digest, whitespace, and so on."""
     blocks = [value.text for value in entry.values if value.kind == "block"]
-    pieces, rest = [], "\n".join(texts_of(entry.message))
+    pieces = []
+    rest = "\n".join(texts_of(entry.message))
     for block in blocks:
         text, _, rest = rest.partition(block)
         pieces += [text, digest(block)]
@@ -99,5 +104,6 @@ def _ends(entry: Entry) -> list[list[str]] | None:
     if not blocks or len(own) != 1:
         return None
     text = pieces[at := own[0]]
-    head, tail = [*pieces[:at], text[: len(text) - len(text.lstrip())]], [text[len(text.rstrip()) :], *pieces[at + 1 :]]
+    head = [*pieces[:at], text[: len(text) - len(text.lstrip())]]
+    tail = [text[len(text.rstrip()) :], *pieces[at + 1 :]]
     return [end if len(end) > 1 else [] for end in (head, tail)]

@@ -42,7 +42,9 @@ class _Note:
 
 class Notes:
     def __init__(self, history: History, before: Placement | None, now: Placement) -> None:
-        self._history, self._before, self._now = history, before, now
+        self._history = history
+        self._before = before
+        self._now = now
         self._carriers = history.asked or history.entries[-1:]
         self._places = {entry.place: entry for entry in self._carriers}
         self._notes = defaultdict[Entry, list[_Note]](list)
@@ -54,7 +56,9 @@ class Notes:
 
     def take_values(self) -> None:
         """Put stand-ins for the values that are likely to vary, and for any other once it has."""
-        preamble, numbers, seen = set(self._history.preamble), iter(range(1, MAX_VALUES + 1)), Counter[str]()
+        preamble = set(self._history.preamble)
+        numbers = iter(range(1, MAX_VALUES + 1))
+        seen = Counter[str]()
         for entry in self._history.entries:
             stand_ins: dict[Value, str] = {}
             for (value, label), number in zip(_labelled(entry), numbers, strict=False):
@@ -96,7 +100,8 @@ class Notes:
         return bool(mark.place)
 
     def _next_mark(self, was: _Mark, text: str) -> _Mark:
-        first, newest = self._carriers[0].place, self._carriers[-1].place
+        first = self._carriers[0].place
+        newest = self._carriers[-1].place
         if was.digest != text:
             return _Mark(text, newest, was.changes + 1)
         if was.changes >= FLEETING:
@@ -123,9 +128,11 @@ def _is_likely(value: Value, label: str, entry: Entry, *, is_preamble: bool) -> 
 
 def _labelled(entry: Entry) -> Iterator[tuple[Value, str]]:
     """Each value with what says what it is: a block's tag, or the few words before it."""
-    texts, ends = texts_of(entry.message), dict[int, int]()
+    texts = texts_of(entry.message)
+    ends = dict[int, int]()
     for value in entry.values:
-        start, ends[value.part] = max(value.start - _LABEL_CHARS, ends.get(value.part, 0)), value.end
+        start = max(value.start - _LABEL_CHARS, ends.get(value.part, 0))
+        ends[value.part] = value.end
         clause = re.split(r"[.!?] |\n", texts[value.part][start : value.start])[-1]
         words = " ".join(clause.split()[-3:])
         label = words + " " * (bool(words) and clause.endswith(" "))
@@ -135,7 +142,8 @@ def _labelled(entry: Entry) -> Iterator[tuple[Value, str]]:
 def _replace(message: Message, stand_ins: dict[Value, str]) -> None:
     texts = texts_of(message)
     for value, stand_in in reversed(stand_ins.items()):
-        before, after = texts[value.part][: value.start], texts[value.part][value.end :]
+        before = texts[value.part][: value.start]
+        after = texts[value.part][value.end :]
         if not stand_in:
             # Its whitespace goes too, so that the text is the same as in a prompt that has no such block.
             before, after = (before.rstrip(), after) if before.strip() else (before, after.lstrip())

@@ -35,13 +35,15 @@ def candidates(change: Change, present: JSON) -> Iterator[Remedy]:
         yield Remedy(ticks | {"tags": [*tags, *names]}, quotes=not WELL_KNOWN_TAGS.issuperset(names))
     if not learn:
         yield Remedy({"learn": True}, LEARNS_SLOWLY)
-    if (pattern := _labelled_value(old, new)) and pattern not in patterns:
+    pattern = _labelled_value(old, new)
+    if pattern and pattern not in patterns:
         yield Remedy(ticks | {"patterns": [*patterns, pattern]}, quotes=True)
 
 
 async def kept_chars(change: Change, rewrite: Callable[[Request], Awaitable[object]], *, teaches: bool) -> int:
     """How much further the two prompts agree once `rewrite` has had both."""
-    earlier, later = change.earlier, change.later
+    earlier = change.earlier
+    later = change.later
     lessons = [replace(later, body=later.body | {"messages": _turn_before(change)})] if teaches else []
     copies = [replace(one, body=copy.deepcopy(one.body), pinned=[], state={}) for one in (*lessons, earlier, later)]
     for request in copies:
@@ -81,7 +83,8 @@ def _split(request: Request) -> tuple[list[Message], list[Message]]:
 
 def _texts(request: Request) -> list[tuple[str, str]]:
     """Each message's role and text."""
-    texts, room = [], MAX_CHARS
+    texts = []
+    room = MAX_CHARS
     for message in request.messages:
         texts.append((message["role"], text := "" if message["role"] == "assistant" else text_of(message)[:room]))
         room -= len(text)

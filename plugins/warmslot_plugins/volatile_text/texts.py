@@ -12,7 +12,8 @@ def texts_of(message: Message) -> list[str]:
 
 def set_texts(message: Message, texts: list[str]) -> None:
     """Replace what `texts_of` gave. A part that is left empty goes."""
-    if isinstance(content := message.get("content"), list):
+    content = message.get("content")
+    if isinstance(content, list):
         new = iter(texts)
         parts = [part | {"text": next(new)} if part["type"] == "text" else part for part in content]
         message["content"] = [part for part in parts if part.get("text") != ""] or ""
@@ -22,7 +23,8 @@ def set_texts(message: Message, texts: list[str]) -> None:
 
 def surround(message: Message, before: str = "", after: str = "") -> None:
     """Add text at either end. Parts need no whitespace between them."""
-    if isinstance(content := message.get("content"), list):
+    content = message.get("content")
+    if isinstance(content, list):
         head, tail = ([{"type": "text", "text": text.strip()}] if text else [] for text in (before, after))
         message["content"] = [*head, *content, *tail]
     else:

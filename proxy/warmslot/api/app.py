@@ -77,7 +77,8 @@ class Api:
         return error_response(refusal, _error_body(route, request))
 
     async def _admit(self, call: HttpCall, route: Route) -> Any:
-        http, headers = call.http, call.http.headers
+        http = call.http
+        headers = call.http.headers
         if route.rights is Rights.NONE:
             return await route.handler(call)
         self._cors.check_host(headers)

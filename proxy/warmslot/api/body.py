@@ -29,7 +29,9 @@ async def read_body(http: web.Request, limit: int) -> Any:
 async def _read(http: web.Request, limit: int) -> bytearray:
     if (http.content_length or 0) > limit:
         raise _too_large(limit)
-    data, size, upload = bytearray(), JsonSize(), http[UPLOAD]
+    data = bytearray()
+    size = JsonSize()
+    upload = http[UPLOAD]
     try:
         async with upload.arriving():
             while piece := await http.content.read(PIECE_BYTES):

@@ -68,5 +68,6 @@ class BuiltInRoutes(Plugin):
 
     def _store(self, call: Call) -> ResponseStore:
         config = self._engine.setup.config
-        database, hold = self._engine.resources.database, call.http[UPLOAD].hold
+        database = self._engine.resources.database
+        hold = call.http[UPLOAD].hold
         return ResponseStore(database, call.scope, config.cache.plugins, config.limits.body, hold)

@@ -91,7 +91,8 @@ class Connection(asyncio.Protocol):
 
     def _end_if_unread(self, before: float = math.inf) -> None:
         """A whole response is written after its call has ended, and holds memory until the client has taken it."""
-        if not (unsent := self._transport.get_write_buffer_size()):
+        unsent = self._transport.get_write_buffer_size()
+        if not unsent:
             self._wait(IDLE_SECONDS - UNREAD_SECONDS)
         elif unsent < before:
             self._wait(UNREAD_SECONDS, lambda: self._end_if_unread(unsent))

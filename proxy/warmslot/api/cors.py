@@ -86,7 +86,8 @@ def _matches(text: str, patterns: Sequence[str]) -> bool:
 
 
 def _is_from_another_site(headers: Mapping[str, str]) -> bool:
-    origin, site = headers.get("Origin"), headers.get("Sec-Fetch-Site")
+    origin = headers.get("Origin")
+    site = headers.get("Sec-Fetch-Site")
     if origin is None:
         # A link that the user follows is let through, and a frame or an image is not.
         return site in ("cross-site", "same-site") and headers.get("Sec-Fetch-Dest") != "document"

@@ -41,7 +41,8 @@ class RateLimiter:
                 message = f"This key may send {rate} requests a minute (`requests_per_minute`)."
                 wait = math.ceil((level - rate) * 60 / rate)
                 raise RequestError(message, status=429, code="rate_limit_exceeded", retry_after=wait)
-            usage.level, usage.measured = level, now
+            usage.level = level
+            usage.measured = now
         usage.running += 1
         try:
             yield

@@ -27,7 +27,8 @@ async def generate(call: HttpCall, dialect: Dialect) -> Any:
         return await call.engine.answer(request, Endpoint.INFILL if dialect.infill else None, emit, dialect.stops)
 
     body = await dialect.read(call)
-    if (direct := await dialect.answer_directly(body, call)) is not None:
+    direct = await dialect.answer_directly(body, call)
+    if direct is not None:
         return direct
     requests = await call.requests_in(dialect, body)
     if dialect.streaming:
@@ -62,7 +63,8 @@ class Stream:
 
     async def send(self, http: web.Request) -> web.StreamResponse:
         headers = {"Content-Type": self._dialect.content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        response, work = web.StreamResponse(headers=headers), asyncio.create_task(self._generate())
+        response = web.StreamResponse(headers=headers)
+        work = asyncio.create_task(self._generate())
         work.add_done_callback(lambda _: self._changed.set())
         try:
             await self._wait(work)
@@ -71,7 +73,8 @@ class Stream:
             async with self._writing.scope():
                 await response.prepare(http)
                 while self._unsent or not work.done():
-                    data, self._unsent = self._unsent, bytearray()
+                    data = self._unsent
+                    self._unsent = bytearray()
                     async with asyncio.timeout(MAX_UNREAD_SECONDS):
                         await response.write(data)
                     await self._wait(work)

@@ -32,7 +32,8 @@ class BodyBudget:
     @contextlib.contextmanager
     def upload(self, http: web.Request, limits: Limits) -> Iterator["Upload"]:
         """What the call takes is held until it ends, as its parsed body lives that long."""
-        self._uploads.add(upload := Upload(self, http, limits))
+        upload = Upload(self, http, limits)
+        self._uploads.add(upload)
         try:
             yield upload
         finally:
@@ -43,7 +44,8 @@ class Upload:
     def __init__(self, budget: BodyBudget, http: web.Request, limits: Limits) -> None:
         self.held = 0
         self._budget = budget
-        self._content, self._declared = http.content, http.content_length or 0
+        self._content = http.content
+        self._declared = http.content_length or 0
         self._limit = limits.all_bodies or max(4 * limits.body, MIN_DEFAULT_BYTES)
         self._seconds = limits.read_seconds
         self._max_body = limits.body
@@ -86,15 +88,18 @@ class Upload:
 
     def _check_room(self, size: int) -> None:
         """A call that is alone is within `limits.body`, and trying it again would not help."""
-        others, wanted = self._budget.held - self.held, self.held + size
+        others = self._budget.held - self.held
+        wanted = self.held + size
         if others and wanted > self._limit - others - wanted:
             message = "Other requests hold too much memory for one of this size. Try again shortly."
             raise RequestError(message, status=503, code="overloaded", retry_after=1)
 
     def _watch(self, deadline: asyncio.Timeout, before: int, seconds_left: float) -> None:
         """Bytes earn time, up to the length of one pause. A check that runs late is our delay, and costs no more."""
-        arrived, step = self._content.total_bytes, self._seconds / _CHECKS
-        if (seconds_left := min(seconds_left + (arrived - before) / MIN_BYTES_A_SECOND, self._seconds)) <= 0:
+        arrived = self._content.total_bytes
+        step = self._seconds / _CHECKS
+        seconds_left = min(seconds_left + (arrived - before) / MIN_BYTES_A_SECOND, self._seconds)
+        if seconds_left <= 0:
             deadline.reschedule(0)
         else:
             self._timer = asyncio.get_running_loop().call_later(

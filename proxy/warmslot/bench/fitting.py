@@ -20,14 +20,18 @@ from warmslot.llamacpp.supervisor import Server
 from warmslot.observability.units import size
 
 MB = 1024**2
-FEWEST_TOKENS, MOST_TOKENS = 256, 16384
-SHORTEST_LONG_REPLY, LONGEST_LONG_REPLY = 32, 256
+FEWEST_TOKENS = 256
+MOST_TOKENS = 16384
+SHORTEST_LONG_REPLY = 32
+LONGEST_LONG_REPLY = 256
 LONGEST_PAUSE = 6.0
 GROWTH_TOKENS = 1024
 """Room for the turns that follow a conversation's opening."""
 
 # Shares of the time.
-_PAUSES, _LONG_REPLIES, _UNFORESEEN = 0.12, 0.12, 0.1
+_PAUSES = 0.12
+_LONG_REPLIES = 0.12
+_UNFORESEEN = 0.1
 _PROXY_START_SECONDS = 1.0
 
 

@@ -77,7 +77,8 @@ def _opencode(target: Target) -> Setup:
         "options": {"baseURL": f"{target.url}/v1", "apiKey": f"{{env:{KEY_VARIABLE}}}"},
         "models": {target.model: card},
     }
-    variable, name = "OPENCODE_CONFIG_CONTENT", f"warmslot/{target.model}"
+    variable = "OPENCODE_CONFIG_CONTENT"
+    name = f"warmslot/{target.model}"
     settings = _settings(os.environ.get(variable), variable)
     settings.setdefault("provider", {})["warmslot"] = provider
     return [], {variable: json.dumps(settings | {"model": name, "small_model": name})}

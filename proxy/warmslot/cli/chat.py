@@ -70,7 +70,8 @@ def _ask(settings: "Config", url: str | None, body: "JSON") -> "Reply":
 
     from warmslot.pipeline.accumulator import DeltaAccumulator
 
-    parts, is_reasoning = DeltaAccumulator(chat=True), False
+    parts = DeltaAccumulator(chat=True)
+    is_reasoning = False
 
     def show(event: "JSON") -> bool:
         nonlocal is_reasoning
@@ -99,7 +100,8 @@ def _ask(settings: "Config", url: str | None, body: "JSON") -> "Reply":
 def _summary(reply: "Reply") -> str:
     if not reply.prompt_tokens:
         return "[stopped]"
-    reused, prompt = reply.cached_tokens, reply.prompt_tokens
+    reused = reply.cached_tokens
+    prompt = reply.prompt_tokens
     return (
         f"[reused {count(reused)} of {counted(prompt, 'prompt token')} ({share(reused, prompt)}), "
         f"evaluated {count(prompt - reused)}, generated {count(reply.generated_tokens)}"

@@ -26,13 +26,15 @@ def checked(source: ConfigSource) -> ResolvedConfig:
     async def find(setup: ResolvedConfig) -> list[Mistake]:
         return [*_file_mistakes(setup, document), *[one async for one in _server_mistakes(setup, document)]]
 
-    if (mistakes := document.mistakes + (asyncio.run(find(setup)) if setup else [])) or not setup:
+    mistakes = document.mistakes + (asyncio.run(find(setup)) if setup else [])
+    if mistakes or not setup:
         raise ConfigError(mistakes)
     return setup
 
 
 def _file_mistakes(setup: ResolvedConfig, document: Document) -> list[Mistake]:
-    found, scanned = [], {str(one.model) for one in setup.scan.found}
+    found = []
+    scanned = {str(one.model) for one in setup.scan.found}
     for name, model in setup.config.models.items():
         for key, file in {"model": model.model, "mmproj": model.mmproj}.items():
             if file and file != NO_PROJECTOR and not file.startswith("hf:") and model.model not in scanned:
@@ -50,7 +52,8 @@ async def _server_mistakes(setup: ResolvedConfig, document: Document) -> AsyncIt
         question = repr((configured, model.args, model.env, model.devices))
         try:
             if question not in answers:
-                if not (binary := present_llama_server(configured)):
+                binary = present_llama_server(configured)
+                if not binary:
                     setup.notes.append("No flag was checked: there is no llama-server yet. `warmslot server install`")
                     return
                 await Options.of(binary, environment(model.env))
@@ -69,6 +72,7 @@ def _entries(setup: ResolvedConfig, document: Document) -> Iterator[tuple[KeyPat
         if setup.config.models_dir and at not in document.args:
             at = ("folder_defaults",)
         with contextlib.suppress(ValueError):  # Validation has reported that.
-            UserFlags.parse(args := document.args.get(at, model.args))
+            args = document.args.get(at, model.args)
+            UserFlags.parse(args)
             if not model.is_remote:
                 yield at, model.model_copy(update={"args": args})

@@ -56,7 +56,8 @@ class Doctor:
 
     async def _binary(self, path: Path) -> list[str]:
         env = environment({})
-        binary, machine = await Binary.probe(path, env), await Machine.inspect()
+        binary = await Binary.probe(path, env)
+        machine = await Machine.inspect()
         version = [line for line in (await ask(path, ["--version"], env)).splitlines() if "version" in line]
         notes = list(advice(machine, binary, [], uses_gpu=bool(binary.gpus)))
         self._said.update(notes)

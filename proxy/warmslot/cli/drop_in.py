@@ -109,7 +109,8 @@ def configuration(args: list[str], options: Options) -> dict[str, Any]:
     port = re.search(r"--port PORT.*default: (\d+)", options.help)
     data: dict[str, Any] = {"listen": str(keys.address(Address(DEFAULT_ADDRESS.host, int(port[1]) if port else 8080)))}
     keys.host = keys.port = None
-    if (model := keys.model.get("model")) and Path(model).is_dir():
+    model = keys.model.get("model")
+    if model and Path(model).is_dir():
         keys.shared["models_dir"] = [keys.model.pop("model")]
     elif model:
         name = next(iter(keys.model.get("aliases", ())), None) or _usual_name(model)
@@ -136,7 +137,8 @@ def _router(keys: FlagKeys, preset_file: str | None, options: Options) -> dict[s
     for name, entry in {**draft.models, "": data.setdefault("folder_defaults", {})}.items():
         replace(keys, args=entry.get("args", [])).add_to(entry, name, data)
     if not (data.get("models_dir") or draft.models):
-        if not (cache := _hub_cache()).is_dir():
+        cache = _hub_cache()
+        if not cache.is_dir():
             raise SetupError("Name a model with -m FILE or -hf ORG/REPO, or a folder of them with --models-dir.")
         data["models_dir"] = [str(cache)]
     return data

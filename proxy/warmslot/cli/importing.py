@@ -24,7 +24,8 @@ def import_file(
 
     binary = llama_server and llama_server.absolute()
     ask_binary = functools.cache(lambda: asyncio.run(Options.of(find_llama_server(binary))))
-    if is_presets(text := read_text(file)) or file.suffix.lower() == ".ini":
+    text = read_text(file)
+    if is_presets(text) or file.suffix.lower() == ".ini":
         draft = presets.convert(file, text, ask_binary())
     elif is_llama_swap((document := Document.parse(file, text, is_ours=False)).data):
         draft = llama_swap.convert(document, ask_binary)

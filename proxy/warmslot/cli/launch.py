@@ -31,7 +31,8 @@ def launch(
 
     if agent not in AGENTS:
         raise SetupError(f"`{agent}` is not one of {', '.join(AGENTS)}.")
-    if not (program := shutil.which(agent)):
+    program = shutil.which(agent)
+    if not program:
         raise SetupError(f"`{agent}` is not on the PATH. Install it with `npm install -g {AGENTS[agent].package}`.")
     settings = ConfigSource(config).load().config
     target = _target(settings, client.base_url(settings, url), model)
@@ -55,7 +56,8 @@ def _target(settings: "Config", base: str, name: str | None) -> Target:
     name = name or next(iter(cards), "")
     if name not in cards:
         raise SetupError(f"{base} has no model `{name}`. It has: {', '.join(cards) or 'none'}.")
-    if not (context := cards[name].get("context_length")):
+    context = cards[name].get("context_length")
+    if not context:
         typer.echo(f"Loading {name} to learn its context size.", err=True)
         props = client.get(settings, base, f"/props?{urlencode({'model': name})}", key, seconds=None)
         context = props["default_generation_settings"]["n_ctx"]

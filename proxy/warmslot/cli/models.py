@@ -43,7 +43,8 @@ def pull(reference: Reference) -> None:
     """Download a model and its projector from Hugging Face, converting them if need be."""
     from warmslot.provision import fetch_model
 
-    files = fetch_model(str(parsed := _parse(reference)))
+    parsed = _parse(reference)
+    files = fetch_model(str(parsed))
     typer.echo(f"{parsed} is at {files.model}. To serve it: warmslot serve --model {parsed}")
 
 
@@ -55,7 +56,8 @@ def remove(reference: Reference) -> None:
 
     from warmslot.provision import downloads
 
-    freed, left = downloads.remove(parsed := _parse(reference))
+    parsed = _parse(reference)
+    freed, left = downloads.remove(parsed)
     typer.echo(f"Removed {parsed}, which freed {decimal(freed)}.")
     for file in left:
         typer.echo(f"{file} stays: Warmslot has no record of having fetched it.")

@@ -34,7 +34,8 @@ def check(
     from warmslot.cli.checking import checked
     from warmslot.config_loader import ConfigSource
 
-    if not (path := file or config):
+    path = file or config
+    if not path:
         raise SetupError("Name the file to check: warmslot check FILE")
     setup = checked(ConfigSource(path))
     for note in setup.notes:

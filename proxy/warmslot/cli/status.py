@@ -28,7 +28,8 @@ def status(
 
 
 def _lines(state: dict[str, Any]) -> Iterator[str]:
-    totals, store = state["totals"], state["snapshots"]
+    totals = state["totals"]
+    store = state["snapshots"]
     reused = totals["reused_tokens"]
     yield (
         f"Up {duration(state['uptime_seconds'])}: {counted(totals['requests'], 'request')}, "

@@ -65,7 +65,8 @@ def _print(table: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    totals, shown = table["totals"], Table(box=None, show_footer=len(table["data"]) > 1)
+    totals = table["totals"]
+    shown = Table(box=None, show_footer=len(table["data"]) > 1)
     for index, column in enumerate(table["columns"]):
         footer = _cell(totals[column]) if column in totals else "" if index else "Total"
         title = column.removesuffix("_tokens").capitalize()

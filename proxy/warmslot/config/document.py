@@ -137,7 +137,8 @@ class Document:
 
 def _command_text(node: yaml.Node) -> str:
     """Without its comments. After `>`, YAML would join a comment's line to the flags that follow it."""
-    start, end = node.start_mark, node.end_mark
+    start = node.start_mark
+    end = node.end_mark
     if isinstance(node, yaml.ScalarNode) and node.style == ">" and start.buffer and "#" in node.value:
         return without_comments(start.buffer[start.pointer : end.pointer].partition("\n")[2])
     return without_comments(node.value)

@@ -59,13 +59,15 @@ class FlagKeys:
 
     @classmethod
     def parse(cls, args: Sequence[str], folder: Path = Path()) -> Self:
-        keys, rest = cls(), normalized(args)
+        keys = cls()
+        rest = normalized(args)
         for flag in rest:
             try:
                 keys._take(flag, rest, folder)
             except (ValueError, SetupError) as error:
                 keys.mistakes.append(str(error))
-        repo, file = keys.model.pop("repo", None), keys.model.pop("file", None)
+        repo = keys.model.pop("repo", None)
+        file = keys.model.pop("file", None)
         if repo:
             keys.model["model"] = f"hf:{repo.partition(':')[0]}:{PurePosixPath(file).name}" if file else f"hf:{repo}"
         elif file:
@@ -130,7 +132,8 @@ class FlagKeys:
 
     def _take_address(self, flag: str, rest: Iterator[str]) -> None:
         if flag == "--port":
-            if not 0 <= (port := next_number(flag, rest)) <= 65535:
+            port = next_number(flag, rest)
+            if not 0 <= port <= 65535:
                 raise ValueError(f"--port needs a number up to 65535, not {port}")
             self.port = port
         elif "," in (host := next_value(flag, rest)) or "/" in host or host.endswith(".sock"):
@@ -144,7 +147,8 @@ class FlagKeys:
         if aliases := [alias for alias in own.pop("aliases", ()) if alias != name]:
             entry["aliases"] = list(dict.fromkeys([*map(str, flattened(entry.get("aliases") or [])), *aliases]))
         for key in ("model", "mmproj"):
-            ours, theirs = entry.get(key), own.get(key)
+            ours = entry.get(key)
+            theirs = own.get(key)
             if ours and theirs and folder / str(ours) != folder / own.pop(key):
                 self.mistakes.append(f"the flags name {theirs}, which contradicts `{key}`. Keep one of them.")
         for key, value in own.items():
@@ -195,6 +199,7 @@ def _items(value: str) -> list[str]:
 
 def _keys_in(path: Path) -> list[str]:
     lines = (line.strip() for line in read_text(path).splitlines())
-    if not (keys := [line for line in lines if line and not line.startswith("#")]):
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if not keys:
         raise ValueError(f"--api-key-file: {path} has no key in it")
     return keys

@@ -42,7 +42,8 @@ def remove(data: Any, mistakes: Iterable[Mistake]) -> bool:
     """Take out the keys that are wrong, since validation stops short at some. False if there is none to take."""
     if not isinstance(data, dict):
         return False
-    before, models = repr(data), data.get("models", {})
+    before = repr(data)
+    models = data.get("models", {})
     for mistake, (holder, key) in [(mistake, _deepest(data, mistake.at)) for mistake in mistakes]:
         if mistake.at == ("models",):
             data["models"] = {"any": {"model": ANY_MODEL}}
@@ -60,9 +61,12 @@ def remove(data: Any, mistakes: Iterable[Mistake]) -> bool:
 
 def _deepest(data: Any, at: KeyPath) -> tuple[Any, str | int | None]:
     """The last mapping on the way to `at`, and its key."""
-    holder, found = None, None
+    holder = None
+    found = None
     for key in at:
         if not (isinstance(data, dict) and key in data):
             break
-        holder, found, data = data, key, data[key]
+        holder = data
+        found = key
+        data = data[key]
     return holder, found

@@ -73,7 +73,8 @@ def _server_url(value: str) -> str:
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return _not_a_switch(value)
-    if not (match := _DURATION.fullmatch(value.strip())):
+    match = _DURATION.fullmatch(value.strip())
+    if not match:
         raise ValueError(f"expected a time, such as 90s, 5m or 2h, not `{value}`")
     return float(match[1]) * 60 ** "smh".index(match[2] or "s")
 
@@ -136,7 +137,8 @@ def _item_words(item: Any) -> list[Any]:
 def _byte_count(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if not (match := _SIZE.fullmatch(value.strip())):
+    match = _SIZE.fullmatch(value.strip())
+    if not match:
         raise ValueError(f"expected a size, such as 512MB or 20GB, not `{value}`")
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))
 

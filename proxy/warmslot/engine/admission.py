@@ -16,7 +16,8 @@ def displaced_by(request: Request, admitted: Sequence[RequestContext], deploymen
     None unless that one would be left with as many places as the newcomer. `admitted` is in order of arrival.
     """
     for holder in _HOLDERS:
-        held, own = Counter(holder(ctx.request) for ctx in admitted), holder(request)
+        held = Counter(holder(ctx.request) for ctx in admitted)
+        own = holder(request)
         waiting = [ctx for ctx in reversed(admitted) if is_waiting(ctx, deployment)]
         newest = max(waiting, key=lambda ctx: held[holder(ctx.request)], default=None)
         if newest and held[holder(newest.request)] > held[own] + 1:

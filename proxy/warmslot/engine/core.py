@@ -67,7 +67,8 @@ class Engine:
 
     async def drain(self) -> None:
         """Refuse new requests, and give the others time to end."""
-        self.ready, self._is_draining = False, True
+        self.ready = False
+        self._is_draining = True
         if self.in_flight:
             log.info("Waiting for %d requests to end. Press Ctrl-C again to stop now.", self.in_flight)
         deadline = time.monotonic() + self.setup.config.limits.drain_seconds
@@ -216,7 +217,8 @@ class Engine:
 
     def _count(self, ctx: RequestContext) -> None:
         """A caller that has spent its day's tokens loses what it has queued, or a burst would go far beyond them."""
-        usage, now = self.resources.usage, time.time()
+        usage = self.resources.usage
+        now = time.time()
         if not (usage.add(ctx.record, now) and ctx.request.caller.tokens_per_day):
             return
         for deployment in self.deployments.values():

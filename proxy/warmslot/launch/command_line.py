@@ -125,7 +125,8 @@ class CommandLine:
 
     def _model_args(self) -> list[str]:
         """All that bears on what a snapshot means."""
-        layout, files = self._config.layout, self._weights
+        layout = self._config.layout
+        files = self._weights
         args = ["--model", str(files.model), *(["--mmproj", str(files.mmproj)] if files.mmproj else [])]
         args += [
             "--parallel",
@@ -141,7 +142,8 @@ class CommandLine:
 
     def _shortcuts(self, *, is_again: bool) -> list[str]:
         """Steps of the server's start that would change nothing. A user's flags come later, and prevail."""
-        flags, args = self._binary.flags, []
+        flags = self._binary.flags
+        args = []
         is_all_in_ram = not self.uses_gpu and "--rpc" not in self.launch.args
         if "--fit" in flags and self._config.layout.total and is_all_in_ram:
             args += ["--fit", "off"]
@@ -176,7 +178,8 @@ class CommandLine:
         return "--no-jinja" not in self.launch.args
 
     def _plan_template(self) -> list[str]:
-        template, flags = self.launch.template, self._user_flags
+        template = self.launch.template
+        flags = self._user_flags
         if template is None:
             return ["--chat-template", flags.template] if flags.template else []
         # Any template of ours would hide the second one that such a model has for tools.
@@ -196,5 +199,6 @@ class CommandLine:
                 path.write_bytes(text)
 
     def files(self) -> LaunchFiles:
-        env, parts = self.launch.env, self._weights.parts
+        env = self.launch.env
+        parts = self._weights.parts
         return LaunchFiles(self._binary.path, self._model_args(), env, parts, self._paths.folder)

@@ -149,7 +149,8 @@ class Launcher:
         return await self._launch_servers()
 
     async def _launch_servers(self) -> RunningServers:
-        self._identity = identity = Fingerprint(files := self._line.files(), self._paths.state)
+        files = self._line.files()
+        self._identity = identity = Fingerprint(files, self._paths.state)
         key = digest(files.by_date, self._metadata, self._line.launch.template, bool(self._line.template_args))
         stored = self._host.capabilities_file(self._paths.state, key)
         async with contextlib.AsyncExitStack() as on_failure:
@@ -207,7 +208,8 @@ class Launcher:
         )
 
     async def _configured(self, hooks: HookRunner) -> Launch:
-        args, env = list(self._flags.passed), dict(self._config.env)
+        args = list(self._flags.passed)
+        env = dict(self._config.env)
         if encoder := self.weights.encoder:
             args += encoder.flags(self._flags.passed, self._config.context)
             if encoder.misranks(args) and not self._config.ignore_token_types:

@@ -95,7 +95,8 @@ class Client:
             return await self._json(response)
 
     async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
-        is_rendering, started = path.startswith(_WITHOUT_INFERENCE), time.monotonic()
+        is_rendering = path.startswith(_WITHOUT_INFERENCE)
+        started = time.monotonic()
         self.renderings += is_rendering
         try:
             async with self._request(path, body, headers) as response:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 PRIVATE_TYPE = "ngram-simple"
 """It looks in the request's own text, and keeps nothing. Every other n-gram type keeps a table that outlives it."""
-_TYPE_FLAG, _DEFAULT_FLAG = "--spec-type", "--spec-default"
+_TYPE_FLAG = "--spec-type"
+_DEFAULT_FLAG = "--spec-default"
 _DYNAMIC_CACHE_FLAGS = ("-lcd", "--lookup-cache-dynamic")
 
 

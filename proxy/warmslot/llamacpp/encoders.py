@@ -18,7 +18,8 @@ MISRANKS = (
 )
 
 _POOLING = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
-_UBATCH, _BATCH = ("-ub", "--ubatch-size"), ("-b", "--batch-size")
+_UBATCH = ("-ub", "--ubatch-size")
+_BATCH = ("-b", "--batch-size")
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ class UpstreamError(RequestError):
     def of(status: int, error: Any) -> "UpstreamError":
         """The most exact type for the `error` field of an answer."""
         details = dict(error) if isinstance(error, dict) else {"message": error}
-        code, kind = details.pop("code", None), details.pop("type", None)
+        code = details.pop("code", None)
+        kind = details.pop("type", None)
         message = str(details.pop("message", None) or f"llama-server answered with status {status}")
         types = (one for one in UpstreamError.__subclasses__() if re.search(one.wording, message))
         return next(types, UpstreamError)(

@@ -23,9 +23,12 @@ _FILE_FLAGS = (*_ADAPTER_FLAGS, "-md", "--model-draft", "--spec-draft-model")
 
 async def refusals(binary: Path, args: Sequence[str], env: Mapping[str, str], folder: Path) -> list[str]:
     """What is wrong with `args`, each mistake once."""
-    options, found, groups = await Options.of(binary, env), [], []
+    options = await Options.of(binary, env)
+    found = []
+    groups = []
     for group in _groups(args, options):
-        if (option := options.by_flag.get(group[0])) and len(group) <= option.values:
+        option = options.by_flag.get(group[0])
+        if option and len(group) <= option.values:
             found.append(f"{group[0]} needs a value: {group[0]} {option.hint}")
         # Reading `--rpc` connects to its servers, and their devices are unknown until then.
         elif not (option and "--rpc" in args and "rpc" in " ".join(group).lower()):
@@ -34,7 +37,8 @@ async def refusals(binary: Path, args: Sequence[str], env: Mapping[str, str], fo
     while groups:
         # A flag that wants more values than its help says must not swallow the only `--version`, and start serving.
         answer = await ask(binary, [*(word for group in groups for word in group), *["--version"] * 3], env, folder)
-        if not (refusal := _REFUSAL.search(answer)):
+        refusal = _REFUSAL.search(answer)
+        if not refusal:
             break
         word = refusal[1] or refusal[2]
         group = next((group for group in groups if word == group[0]), groups[0])
@@ -64,7 +68,8 @@ def _missing_files(group: list[str], folder: Path) -> Iterator[str]:
 def _unknown(word: str, options: Options) -> str:
     if not word.startswith("-"):
         return f"`{word}` is neither a flag nor the value of one"
-    if (successor := _SUCCESSORS.get(word)) and successor.split()[0] in options.by_flag:
+    successor = _SUCCESSORS.get(word)
+    if successor and successor.split()[0] in options.by_flag:
         return f"this llama-server has no {word}. Write `{successor}` instead."
     nearest = difflib.get_close_matches(word, options.by_flag, n=1, cutoff=0.75)
     return f"this llama-server has no {word}." + "".join(f" Did you mean {name}?" for name in nearest)

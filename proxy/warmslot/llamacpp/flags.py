@@ -91,7 +91,8 @@ def normalized(args: Sequence[str]) -> Iterator[str]:
 
 
 def next_value(flag: str, words: Iterator[str]) -> str:
-    if (value := next(words, None)) is None:
+    value = next(words, None)
+    if value is None:
         raise ValueError(f"{flag} needs a value")
     return value
 

@@ -28,12 +28,15 @@ class Layout:
 
 def layout_of(flags: UserFlags, slots: int | None, context: int | None, shared_context: int | None) -> Layout:
     """Flags mean what they mean to a bare server, whose default is four slots on a unified KV cache."""
-    slots, total = slots or flags.slots, shared_context
+    slots = slots or flags.slots
+    total = shared_context
     if shared_context:
         unified = True
     elif context and (slots or flags.unified is False):
-        unified, total = bool(flags.unified), (slots or DEFAULT_SLOTS) * context
+        unified = bool(flags.unified)
+        total = (slots or DEFAULT_SLOTS) * context
     else:
         divided = bool(flags.slots or (slots and flags.total_context))
-        unified, total = not divided if flags.unified is None else flags.unified, context or flags.total_context
+        unified = not divided if flags.unified is None else flags.unified
+        total = context or flags.total_context
     return Layout(slots or DEFAULT_SLOTS, unified, total, flags.slot_context)

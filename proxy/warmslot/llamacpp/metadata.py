@@ -16,10 +16,13 @@ import cachetools
 
 from warmslot.errors import SetupError
 
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _SCALARS = {kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
-_U32, _U64 = _SCALARS[4], _SCALARS[10]
-_TOKENS, _TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+_U32 = _SCALARS[4]
+_U64 = _SCALARS[10]
+_TOKENS = "tokenizer.ggml.tokens"
+_TOKEN_TYPES = "tokenizer.ggml.token_type"
 _SPECIAL_TYPES = (2, 3, 4)
 """Unknown, control and user-defined."""
 _BYTE_TYPE = 6
@@ -88,11 +91,14 @@ class _Reader:
         self._offset = _COUNTS_OFFSET
 
     def header(self, *, is_thorough: bool) -> Header:
-        tensors, metadata = self.scalar(_U64), dict[str, Any]()
+        tensors = self.scalar(_U64)
+        metadata = dict[str, Any]()
         for _ in range(self.scalar(_U64)):
-            if (key := self.text()) == _TOKENS and not is_thorough:
+            key = self.text()
+            if key == _TOKENS and not is_thorough:
                 return Header(metadata, None)
-            if (value := self.value()) is not None:
+            value = self.value()
+            if value is not None:
                 metadata[key] = value
         ends = {self.text(): self.tensor_end() for _ in range(tensors)}
         return Header(metadata, self._offset + max(ends.values(), default=0), not _CLASSIFIER.isdisjoint(ends))
@@ -118,10 +124,12 @@ class _Reader:
         return [self.text() if kind == _STRING else self.scalar(_SCALARS[kind]) for _ in range(count)]
 
     def tensor_end(self) -> int:
-        if (dimensions := self.scalar(_U32)) > _MAX_DIMENSIONS:
+        dimensions = self.scalar(_U32)
+        if dimensions > _MAX_DIMENSIONS:
             raise ValueError("not a tensor")
         values = math.prod(self.scalar(_U64) for _ in range(dimensions))
-        width, start = _FLOAT_BYTES.get(self.scalar(_U32)), self.scalar(_U64)
+        width = _FLOAT_BYTES.get(self.scalar(_U32))
+        start = self.scalar(_U64)
         return int(start + (values * width if width else values // 8))
 
     def scalar(self, form: struct.Struct) -> Any:
@@ -131,7 +139,8 @@ class _Reader:
 
     def text(self) -> str:
         length = self.scalar(_U64)
-        start, self._offset = self._offset, self._offset + length
+        start = self._offset
+        self._offset += length
         if self._offset > len(self._data):
             raise ValueError("the file ends inside a string")
         return self._data[start : self._offset].decode(errors="replace")
@@ -142,7 +151,8 @@ class _Reader:
             return self.text()
         if kind != _ARRAY:
             return self.scalar(_SCALARS[kind])
-        kind, count = self.scalar(_U32), self.scalar(_U64)
+        kind = self.scalar(_U32)
+        count = self.scalar(_U64)
         if kind == _STRING:
             for _ in range(count):
                 self._offset += _U64.size + _U64.unpack_from(self._data, self._offset)[0]

@@ -36,7 +36,8 @@ class Option:
         """The arguments that give it a value from a variable or a preset."""
         if self.values:
             return [self.flag, value]
-        if (is_on := _SWITCH.get(value.lower())) is None:
+        is_on = _SWITCH.get(value.lower())
+        if is_on is None:
             raise ValueError(f"{self.flag} is on or off, not `{value}`")
         return [self.flag] if is_on != negated else [_long(self.negations)] if self.negations else []
 
@@ -55,7 +56,8 @@ class Options:
 
     @classmethod
     async def of(cls, binary: Path, env: Mapping[str, str] | None = None) -> Self:
-        if "--ctx-size" not in (help_text := await ask(binary, ["--help"], env)):
+        help_text = await ask(binary, ["--help"], env)
+        if "--ctx-size" not in help_text:
             raise SetupError(f"{binary} does not answer --help as llama-server does: {help_text[-500:].strip()}")
         return cls(help_text)
 

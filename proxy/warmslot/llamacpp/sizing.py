@@ -33,7 +33,8 @@ def checkpoints(metadata: Mapping[str, Any], args: Sequence[str]) -> int:
 
 def state_bytes(metadata: Mapping[str, Any], args: Sequence[str]) -> int:
     """One checkpoint: the recurrent layers' state, or the windows' keys and values. Too high if other layers hide."""
-    layers, interval = _number(metadata, "block_count"), _number(metadata, "full_attention_interval")
+    layers = _number(metadata, "block_count")
+    interval = _number(metadata, "full_attention_interval")
     width = _number(metadata, "ssm.state_size") + _number(metadata, "ssm.conv_kernel")
     recurrent = 4 * width * _number(metadata, "ssm.inner_size") * (layers - (layers // interval if interval else 0))
     return recurrent + round(_number(metadata, "attention.sliding_window") * _token_bytes(metadata, args))

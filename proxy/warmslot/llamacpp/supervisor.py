@@ -104,7 +104,8 @@ class Server:
 
     async def confirm(self) -> None:
         """After a lost connection, give the news of the server's end a moment to arrive, or bring that end about."""
-        process, client = self.process, self.client
+        process = self.process
+        client = self.client
         if not (process and self.up):
             return
         while client.refused_since and not (process.ended.done() or self.is_unreachable):
@@ -127,8 +128,10 @@ class Server:
                 await client.get("/health")
 
     async def _launch(self) -> None:
-        key, socket = secrets.token_urlsafe(24), self._runtime / f"{secrets.token_hex(4)}.sock"
-        argv, env = [*self._command.argv, "--host", str(socket)], {**self._command.env, "LLAMA_API_KEY": key}
+        key = secrets.token_urlsafe(24)
+        socket = self._runtime / f"{secrets.token_hex(4)}.sock"
+        argv = [*self._command.argv, "--host", str(socket)]
+        env = {**self._command.env, "LLAMA_API_KEY": key}
         try:
             self._command.prepare()
             self.process = process = await self._start_process(replace(self._command, argv=argv, env=env), self.log)

@@ -70,7 +70,8 @@ class Watchdog:
         while True:
             seconds = await nap(min(1, self._hang_seconds / 4))
             silence += seconds
-            process, client = self._server.process, self._server.client
+            process = self._server.process
+            client = self._server.client
             if not (self._server.up and process and (usage := process.usage())):
                 continue
             if self._server.is_unreachable:

@@ -39,7 +39,8 @@ class ModelLoader:
         self._store = store
         self._budget = Budget()
         self._entries: dict[LocalDeployment, _Entry] = {}
-        self._loads, self._unloads = Tasks(), Tasks()
+        self._loads = Tasks()
+        self._unloads = Tasks()
         self._displaced: list[_Entry] = []
         """Those that have made way for the next load."""
         self._timer: asyncio.TimerHandle | None = None
@@ -60,7 +61,8 @@ class ModelLoader:
 
     def state(self, deployment: LocalDeployment) -> State:
         """A model that only waits for its requests to end counts as unloading."""
-        if not (entry := self._entries.get(deployment)):
+        entry = self._entries.get(deployment)
+        if not entry:
             return State.UNLOADED
         return State.UNLOADING if entry.state is State.LOADED and entry.dismissed else entry.state
 
@@ -74,7 +76,8 @@ class ModelLoader:
         await deployment.prepare()  # Its size is known only then.
         if self.state(deployment) is State.UNLOADED:
             await self._vet(deployment)
-        if not (entry := self._entries.get(deployment)):
+        entry = self._entries.get(deployment)
+        if not entry:
             entry = self._entries[deployment] = _Entry(deployment=deployment)
         entry.ask(time.monotonic())
         if entry.state is State.LOADED and not (entry.closed or deployment.is_outdated):
@@ -89,7 +92,8 @@ class ModelLoader:
 
     async def unload(self, deployment: LocalDeployment) -> None:
         """Let its running requests end first. Any that wait will load it again."""
-        if (entry := self._entries.get(deployment)) and entry.state is not State.UNLOADED:
+        entry = self._entries.get(deployment)
+        if entry and entry.state is not State.UNLOADED:
             entry.dismissed = True
             self._review()
             await entry.unloaded.wait()
@@ -142,7 +146,8 @@ class ModelLoader:
         if self._stopped:
             return
         for deployment, entry in list(self._entries.items()):
-            entry.size, entry.pinned = deployment.size, deployment.config.pinned
+            entry.size = deployment.size
+            entry.pinned = deployment.config.pinned
             entry.unload_after = deployment.config.unload_after
             entry.waiting_since = next(iter(entry.waiters.values()), None)
             entry.dismissed |= deployment.is_outdated or (deployment.is_retired and not entry.waiters)
@@ -152,7 +157,8 @@ class ModelLoader:
         for entry in self._entries.values():
             entry.closed = entry in decision.close
             if entry is decision.load:
-                entry.state, entry.dismissed = State.LOADING, False
+                entry.state = State.LOADING
+                entry.dismissed = False
                 self._loads.spawn(self._load(entry))
             elif entry.closed and not entry.users:
                 self._begin_unload(entry, now)
@@ -170,7 +176,9 @@ class ModelLoader:
         self._unloads.spawn(self._unload(entry))
 
     async def _load(self, entry: _Entry) -> None:
-        started, displaced, self._displaced = time.monotonic(), self._displaced, []
+        started = time.monotonic()
+        displaced = self._displaced
+        self._displaced = []
         spec = entry.deployment.spec
         try:
             await entry.deployment.load()
@@ -186,7 +194,8 @@ class ModelLoader:
             _vacate(entry)
             self._loads.spawn(self._bring_back([other.deployment for other in displaced]))
         else:
-            entry.state, entry.deployment.failure = State.LOADED, None
+            entry.state = State.LOADED
+            entry.deployment.failure = None
             entry.loaded_at = entry.last_used = time.monotonic()
             entry.swap_seconds = entry.loaded_at - started
             _admit(entry)  # Before any other model can claim the room.
@@ -211,7 +220,8 @@ class ModelLoader:
 
 
 def _take_waiters(entry: _Entry) -> list[asyncio.Future[None]]:
-    waiters, entry.waiters = entry.waiters, {}
+    waiters = entry.waiters
+    entry.waiters = {}
     return [waiter for waiter in waiters if not waiter.done()]
 
 

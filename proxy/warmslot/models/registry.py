@@ -107,9 +107,11 @@ class ModelRegistry:
             await self._change(setup)
         for note in (note for note in setup.notes if note not in self._notes):
             log.warning("%s", note)
-        self._unlisted, self._notes = setup.unlisted, set(setup.notes)
+        self._unlisted = setup.unlisted
+        self._notes = set(setup.notes)
         self.loader.configure(setup.config)
-        earlier, self._preloaded = self._preloaded, self._to_preload(setup.config)
+        earlier = self._preloaded
+        self._preloaded = self._to_preload(setup.config)
         outdated = [deployment for deployment in self._local() if deployment.is_outdated]
         return list(dict.fromkeys([*outdated, *(one for one in self._preloaded if one not in earlier)]))
 
@@ -125,7 +127,8 @@ class ModelRegistry:
                 commits.append(await known.stage(spec))
             elif spec != known.spec:
                 commits.append(await known.stage(spec))
-            deployments[name], plugins[name] = known, spec.plugins
+            deployments[name] = known
+            plugins[name] = spec.plugins
 
         for commit in commits:
             commit()

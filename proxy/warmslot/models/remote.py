@@ -71,7 +71,9 @@ class RemoteDeployment(Deployment):
             await self.close()
 
     def _adopt(self, spec: ModelSpec) -> None:
-        self.spec, config, plugins = spec, spec.config, spec.plugins
+        self.spec = spec
+        config = spec.config
+        plugins = spec.plugins
         router = Router(self.name, config)
         named = HookRunner(
             {chosen.name: plugins.instances[chosen.name] for chosen in plugins.chosen if chosen.is_named}

@@ -17,5 +17,6 @@ def example_request(url: str, model: str, *, needs_key: bool, output: str = "tex
     path, fields = _CALLS[output]
     body = {"model": model} | fields
     key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
-    target, data = shlex.quote(f"{url}/v1/{path}"), shlex.quote(orjson.dumps(body).decode())
+    target = shlex.quote(f"{url}/v1/{path}")
+    data = shlex.quote(orjson.dumps(body).decode())
     return f"curl {target} -H 'Content-Type: application/json'{key} -d {data}"

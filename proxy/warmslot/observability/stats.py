@@ -82,5 +82,6 @@ class History:
     def points(self, now: float) -> tuple[int, list[Sums]]:
         """The finest step that covers the time since the start, and its points, oldest first."""
         step = next((step for step in STEPS if now - self.started < step * POINTS), STEPS[-1])
-        known, last = dict(self._series[step]), int(now // step)
+        known = dict(self._series[step])
+        last = int(now // step)
         return step, [known.get(number) or Sums() for number in range(last - POINTS + 1, last + 1)]

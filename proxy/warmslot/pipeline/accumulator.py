@@ -62,7 +62,8 @@ class DeltaAccumulator:
 
     def close(self) -> Reply:
         reply = self.reply
-        reply.content, reply.reasoning = "".join(self._content), "".join(self._reasoning)
+        reply.content = "".join(self._content)
+        reply.reasoning = "".join(self._reasoning)
         reply.tool_calls = [
             {
                 "id": call["id"],
@@ -98,8 +99,10 @@ class DeltaAccumulator:
         if self._echo and "role" not in change:
             change |= {field: text + (change.get(field) or "") for field, text in self._echo.items()}
             self._echo = None
-        content, reasoning = change.get("content"), change.get("reasoning_content")
-        calls, logprobs = change.get("tool_calls"), choice.get("logprobs")
+        content = change.get("content")
+        reasoning = change.get("reasoning_content")
+        calls = change.get("tool_calls")
+        logprobs = choice.get("logprobs")
         if not (content or reasoning or calls or logprobs):
             return None
         if not self.finished:
@@ -119,7 +122,8 @@ class DeltaAccumulator:
     def _read_completion(self, event: JSON) -> Delta | None:
         reply = self.reply
         event.pop("index", None)
-        content, scores = event.pop("content", ""), event.pop("completion_probabilities", ())
+        content = event.pop("content", "")
+        scores = event.pop("completion_probabilities", ())
         reply.generated_tokens = event.get("tokens_predicted", reply.generated_tokens)
         if not event.pop("stop", False):
             # A completion has no parser, so a token that shows nothing has spelled nothing.
@@ -134,7 +138,9 @@ class DeltaAccumulator:
         self.finished = True
         reply.extra |= event
         if usage:
-            reply.prompt_tokens, reply.generated_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            reply.prompt_tokens = usage["prompt_tokens"]
+            reply.generated_tokens = usage["completion_tokens"]
         if counts := Progress.of_timings(event.get("timings")):
-            reply.prompt_tokens, reply.cached_tokens = counts.total, counts.cached
+            reply.prompt_tokens = counts.total
+            reply.cached_tokens = counts.cached
             reply.generated_tokens = event["timings"].get("predicted_n", reply.generated_tokens)

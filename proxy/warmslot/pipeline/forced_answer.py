@@ -16,7 +16,8 @@ def ask(ctx: RequestContext, generation: Generation) -> bool:
 
     A reply that ended by itself with nothing to act on is noted, whether or not it can be asked again.
     """
-    request, reply = ctx.request, generation.turn.reply
+    request = ctx.request
+    reply = generation.turn.reply
     if request.kind != "chat" or reply.content.strip() or reply.tool_calls:
         return False
     if reply.finish_reason == "stop" and not generation.met_stop_string and not _has_prefilled_answer(request):
@@ -28,7 +29,8 @@ def ask(ctx: RequestContext, generation: Generation) -> bool:
     if is_spent or not reply.reasoning.strip() or request.messages[-1]["role"] == "assistant":
         return False
     body = {**request.body, **_PREFILL, "messages": [*request.messages, reply.message | {"content": ""}]}
-    ctx.reasoning, ctx.request = generation.turn, replace(request, body=body, max_tokens=remaining, notes={})
+    ctx.reasoning = generation.turn
+    ctx.request = replace(request, body=body, max_tokens=remaining, notes={})
     return True
 
 
@@ -45,9 +47,12 @@ def whole_reply(ctx: RequestContext, last: Turn) -> Reply:
     """The one reply that the client asked for, whether it came in one part or two."""
     if not ctx.reasoning:
         return last.reply
-    notes, reasoning, answer = ctx.reasoning.request.notes, ctx.reasoning.reply, last.reply
+    notes = ctx.reasoning.request.notes
+    reasoning = ctx.reasoning.reply
+    answer = last.reply
     notes |= {"reasoning_stopped": notes.pop("stopped"), **last.request.notes}
-    first, second = reasoning.extra.get("timings", {}), answer.extra.get("timings", {})
+    first = reasoning.extra.get("timings", {})
+    second = answer.extra.get("timings", {})
     sums = {name: first.get(name, 0) + second.get(name, 0) for name in ("predicted_n", "predicted_ms")}
     return replace(
         answer,

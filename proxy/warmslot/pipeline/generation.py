@@ -266,7 +266,8 @@ class Generation:
         raw, tokens = await self._lease.raw_reply() or ("", 0)
         reply.generated_tokens = max(reply.generated_tokens, tokens)
         for text in (reply.reasoning.strip(), (reply.content + self._finder.held).rstrip()):
-            if (found := raw.find(text, sent)) < 0 or reply.tool_calls:
+            found = raw.find(text, sent)
+            if found < 0 or reply.tool_calls:
                 return
             sent = found + len(text)
         # What stands between markers is a header, and templates refuse a history whose content has markers.
@@ -322,7 +323,8 @@ class Generation:
     def _close(self) -> None:
         reply = self.turn.reply
         self.accumulator.close()
-        if (progress := self.progress) and not self.accumulator.finished:
+        progress = self.progress
+        if progress and not self.accumulator.finished:
             # A stream that is cut lacks its last event, which has the counts.
             reply.prompt_tokens = progress.total
             reply.cached_tokens = progress.cached

@@ -25,9 +25,12 @@ class LongInputs:
     async def fit(self, field: str, lease: Lease) -> bool:
         """Deal with all that have no result yet. Returns whether any was cut."""
         request = self.ctx.request
-        inputs, taken, cut = request.body[field], await self._tokens_around(lease), []
+        inputs = request.body[field]
+        taken = await self._tokens_around(lease)
+        cut = []
         for index in range(len(self.ctx.results), len(inputs)):
-            if isinstance(given := inputs[index], dict):
+            given = inputs[index]
+            if isinstance(given, dict):
                 continue  # Only the server can count an image.
             tokens = await self._tokenize(given, add_special=self.ctx.endpoint is not Endpoint.RERANK)
             if taken + len(tokens) <= self.limit:
@@ -55,7 +58,8 @@ class LongInputs:
             if not longest_input(error):
                 raise
         else:
-            if (taken := int(answer["usage"]["prompt_tokens"])) < self.limit:
+            taken = int(answer["usage"]["prompt_tokens"])
+            if taken < self.limit:
                 return taken
         counted = f"{len(await self._tokenize(query))} tokens, which leaves no room for a document"
         raise self._refusal("query", counted, "Shorten it.")

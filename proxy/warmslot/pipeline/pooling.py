@@ -22,7 +22,9 @@ INPUTS = {Endpoint.EMBEDDINGS: "input", Endpoint.NATIVE_EMBEDDINGS: "input", End
 
 async def send_batch(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
     """After the last, the reply's `extra` is the server's answer, with every batch's results in `results`."""
-    body, field, done = ctx.request.body, INPUTS.get(ctx.endpoint), len(ctx.results)
+    body = ctx.request.body
+    field = INPUTS.get(ctx.endpoint)
+    done = len(ctx.results)
     inputs = body[field] if field else []
     batch = {field: next(batches(inputs[done:], len(body.get("query", ""))))} if field else {}
     try:
@@ -61,6 +63,7 @@ def batches(inputs: Sequence[Any], extra_bytes: int = 0) -> Iterator[Sequence[An
         length = len(orjson.dumps(item)) + extra_bytes
         if index > start and (index - start == BATCH_INPUTS or size + length > BATCH_BYTES):
             yield inputs[start:index]
-            start, size = index, 0
+            start = index
+            size = 0
         size += length
     yield inputs[start:]

@@ -15,7 +15,8 @@ def explained(error: RequestError, endpoint: Endpoint) -> RequestError:
         message = "No token could go on with the reply. Check `grammar`, the schema and `logit_bias`."
         return RequestError(message, code="invalid_grammar")
     if endpoint.generates:
-        is_overflow, counts = error.code == "exceed_context_size_error", error.details
+        is_overflow = error.code == "exceed_context_size_error"
+        counts = error.details
         return RequestError.context_overflow(counts["n_prompt_tokens"], counts["n_ctx"]) if is_overflow else error
     param = INPUTS.get(endpoint, "state")
     if isinstance(error, BatchTooSmallError):

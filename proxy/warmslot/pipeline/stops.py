@@ -17,9 +17,12 @@ class StopFinder:
 
     def feed(self, piece: str, *, is_last: bool = False) -> str:
         if self.exempt and piece:
-            echo, piece, self.exempt = piece[: self.exempt], piece[self.exempt :], 0
+            echo = piece[: self.exempt]
+            piece = piece[self.exempt :]
+            self.exempt = 0
             return echo + self.feed(piece, is_last=is_last)
-        text, self.held = self.held + piece, ""
+        text = self.held + piece
+        self.held = ""
         if self._initials.isdisjoint(text):
             return text
         # The stop that ends first wins, so that the split into pieces makes no difference.

@@ -19,6 +19,7 @@ def text_of(message: Message) -> str:
 def reasoning_of(message: Message) -> str:
     """A message's reasoning, under whichever name the client sent it."""
     for name in REASONING_FIELDS:
-        if (value := message.get(name)) and isinstance(value, str):
+        value = message.get(name)
+        if value and isinstance(value, str):
             return value
     return ""

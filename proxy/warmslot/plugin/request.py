@@ -107,7 +107,8 @@ class Request:
     def limit(self, tokens: int, reason: str) -> None:
         """Lower `max_tokens`. A reply that runs into this limit has `reason` in `warmslot.stopped`."""
         if self.max_tokens is None or tokens < self.max_tokens:
-            self.max_tokens, self.limit_reason = tokens, reason
+            self.max_tokens = tokens
+            self.limit_reason = reason
 
     def report_repair(self, repair: str, place: str) -> None:
         """Tell the client, in `warmslot.repaired`, what was changed and where. Only the first places are listed."""

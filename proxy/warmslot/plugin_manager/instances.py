@@ -45,7 +45,8 @@ class PluginInstances:
 
     def get(self, model: str, chosen: list[ChosenPlugin]) -> PluginSet:
         """The set in force if it is the same, or else a new one. The server's `model` is empty."""
-        if (current := self._current.get(model)) and current.chosen == chosen:
+        current = self._current.get(model)
+        if current and current.chosen == chosen:
             return current
         instances: dict[str, Plugin] = {}
         try:
@@ -55,12 +56,14 @@ class PluginInstances:
         except Exception as error:
             raise SetupError(f"Plugin `{one.name}` did not start: {type(error).__name__}: {error}") from None
         finally:
-            self._others.append(hooks := HookRunner(instances))
+            hooks = HookRunner(instances)
+            self._others.append(hooks)
         return PluginSet(chosen, instances, hooks)
 
     def commit(self, sets: dict[str, PluginSet]) -> None:
         known = [*self._others, *(one.hooks for one in self._current.values())]
-        self._current, current = sets, [one.hooks for one in sets.values()]
+        self._current = sets
+        current = [one.hooks for one in sets.values()]
         self._others = [hooks for hooks in known if hooks not in current]
 
     def collect(self) -> None:

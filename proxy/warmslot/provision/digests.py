@@ -38,7 +38,8 @@ def content_digest(path: Path, version: Version, state: Path | None) -> str:
 def _remembered(path: Path, version: Version, state: Path | None) -> str:
     name = xxhash.xxh3_128_hexdigest(os.fsencode(path))
     record = CacheFile(state and state / FOLDER / f"v{FORMAT}" / f"{name}.json")
-    if (known := record.read()) and known["version"] == str(version):
+    known = record.read()
+    if known and known["version"] == str(version):
         return str(known["digest"])
     digest = of_file(path)
     if version_of(path) != version:

@@ -22,7 +22,8 @@ def add_entries(data: dict[str, Any], names: FolderNames, folder: Path) -> dict[
     known = names.found
     served: dict[Path, str] = {}
     for name, entry in models.items():
-        if not isinstance(entry := entry or {}, dict):
+        entry = entry or {}
+        if not isinstance(entry, dict):
             continue
         if name in known and not any(map(entry.get, ("model", "urls", "kubernetes"))):
             models[name] = _entry(known[name], data.get("folder_defaults"), entry)
@@ -45,6 +46,7 @@ def add_entries(data: dict[str, Any], names: FolderNames, folder: Path) -> dict[
 
 def _entry(found: Found, defaults: dict[str, Any] | None, own: dict[str, Any]) -> dict[str, Any]:
     entry = {"mmproj": found.mmproj and str(found.mmproj)} | copy.deepcopy(defaults or {}) | own
-    if isinstance(args := entry.get("args") or [], list) and not any(flag in words(args) for flag in ENCODER_FLAGS):
+    args = entry.get("args") or []
+    if isinstance(args, list) and not any(flag in words(args) for flag in ENCODER_FLAGS):
         entry["args"] = [*found.args, *args]
     return entry | {"model": str(found.model)}

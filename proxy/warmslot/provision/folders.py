@@ -45,7 +45,9 @@ def scan(roots: Sequence[Path], patience: float = 0.2) -> Scan:
 
     So that is done, smallest file first, for `patience` seconds. The next scan goes on from there.
     """
-    result, seen, deadline = Scan(), set[str](), time.monotonic() + patience
+    result = Scan()
+    seen = set[str]()
+    deadline = time.monotonic() + patience
     groups = [(root, folder, files) for root in roots for folder, files in _groups(root, seen, result.skipped)]
     headers: dict[Path, Header] = {}
     for file in sorted((file for _, _, files in groups for file in files), key=_size):
@@ -71,8 +73,10 @@ def _groups(root: Path, seen: set[str], skipped: dict[Path, str]) -> Iterator[tu
 
     entries = 0
     for name, subfolders, files in os.walk(root, onerror=complain, followlinks=True):
-        folder, real = Path(name), os.path.realpath(name)
-        if (entries := entries + len(subfolders) + len(files)) > MAX_ENTRIES:
+        folder = Path(name)
+        real = os.path.realpath(name)
+        entries += len(subfolders) + len(files)
+        if entries > MAX_ENTRIES:
             skipped[root] = f"{root} has more than {MAX_ENTRIES:,} files. Those from {folder} on were not looked at."
             return
         is_repository = "snapshots" in subfolders and _HUB_REPOSITORY.fullmatch(folder.name)

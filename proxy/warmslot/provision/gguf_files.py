@@ -19,7 +19,8 @@ _PREFERRED = {
 
 def parts(name: str) -> list[str]:
     """Every part of the split file that `name` belongs to, in order; just `name` if it isn't split."""
-    if not (match := _PART.fullmatch(name)) or not (count := int(match["count"])):
+    match = _PART.fullmatch(name)
+    if not match or not (count := int(match["count"])):
         return [name]
     return [f"{match['stem']}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
 
@@ -33,7 +34,8 @@ def pair(models: list[Path], projectors: list[Path], *, is_one_models: bool) -> 
 
     In a folder that is made for one model, its quantizations share a projector of any name.
     """
-    preferred, pairs = _PREFERRED[Role.PROJECTOR], {}
+    preferred = _PREFERRED[Role.PROJECTOR]
+    pairs = {}
     ranked = sorted(projectors, key=lambda file: (*preferred, quant(file.name)).index(quant(file.name)))
     is_alone = len({_base(model) for model in models}) == 1
     for model in models:

@@ -15,8 +15,10 @@ from warmslot.provision.store import Receipt, Role
 
 log = logging.getLogger(__name__)
 
-DEFAULT_NAME, DEFAULT = "qwen3-1.7b", "hf:Qwen/Qwen3-1.7B-GGUF:Q8_0"
-FALLBACK_NAME, FALLBACK = "smollm2-360m-instruct", "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_NAME = "qwen3-1.7b"
+DEFAULT = "hf:Qwen/Qwen3-1.7B-GGUF:Q8_0"
+FALLBACK_NAME = "smollm2-360m-instruct"
+FALLBACK = "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
 _RETRY_DEFAULT_SECONDS = 24 * 60 * 60
 
 

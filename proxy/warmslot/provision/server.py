@@ -27,7 +27,8 @@ def find_llama_server(configured: Path | None) -> Path:
     """
     if configured is not None:
         return _checked(configured)
-    if not (found := _search()):
+    found = _search()
+    if not found:
         run_job("install", tag=None, backend=None)
         found = _search()
     return _installed(found)

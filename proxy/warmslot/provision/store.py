@@ -81,7 +81,8 @@ def vouches_for(conversion: Path) -> bool:
 
 def _sizes_in(receipt: Path) -> dict[Path, int]:
     """Version 0.1.0 wrote no checksum. Damage to its receipts names a file that is not there, or a wrong size."""
-    fields = orjson.loads(data := receipt.read_bytes())
+    data = receipt.read_bytes()
+    fields = orjson.loads(data)
     return {Path(name): size for name, size in dict(verified(data) if "value" in fields else fields).items()}
 
 

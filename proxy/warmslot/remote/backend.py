@@ -81,10 +81,12 @@ class RemoteBackend(Backend):
     def refresh(self) -> None:
         """Take what the workers now say of the model."""
         for model in (self._for_bare, self._for_warmslot):
-            model.context, model.template = self.router.context or UNKNOWN_CONTEXT, self.router.template
+            model.context = self.router.context or UNKNOWN_CONTEXT
+            model.template = self.router.template
 
     async def route(self, ctx: RequestContext) -> Self:
-        routed, request = copy.copy(self), ctx.request
+        routed = copy.copy(self)
+        request = ctx.request
         routed._headers = _scope_header(request.scope)
         has_images = bool(request.body.get("image_data") or Media.of(request.body).tags)
         if ctx.endpoint.has_prompt:
@@ -112,7 +114,8 @@ class RemoteBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[Lease]:
-        request, worker = ctx.request, self._workers[0]
+        request = ctx.request
+        worker = self._workers[0]
         # Whoever sends the scope header serves several people, though this router may have met only one of them.
         is_shared = self._is_shared() or request.scope != request.caller.scope
         if worker.is_warmslot or not (is_shared and ctx.generation):
@@ -238,7 +241,8 @@ class _WorkerLease(Lease):
         await self.worker.stream(path, self._for_worker(body), take_notes, self.headers)
 
     def _for_worker(self, body: JSON) -> JSON:
-        if isinstance(prompt := body.get("prompt"), dict) and (marker := self.worker.facts.get("marker")):
+        prompt = body.get("prompt")
+        if isinstance(prompt, dict) and (marker := self.worker.facts.get("marker")):
             return {
                 **body,
                 "prompt": {**prompt, "prompt_string": prompt["prompt_string"].replace(PUBLIC_MARKER, marker)},

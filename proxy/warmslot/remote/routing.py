@@ -65,7 +65,8 @@ class SessionTable:
         self._arrivals: deque[float] = deque(maxlen=MAX_RECENT)
 
     def note(self, request: Request) -> None:
-        if not (keys := request.headers.get(HEADER)):
+        keys = request.headers.get(HEADER)
+        if not keys:
             return
         if not self.match(request.scope, keys):
             self._arrivals.append(time.monotonic())

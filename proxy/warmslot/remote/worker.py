@@ -86,7 +86,8 @@ class Worker:
 
     async def stream(self, path: str, body: JSON, listener: Listener, headers: Headers) -> None:
         def follow(event: JSON) -> bool:
-            if not (progress := Progress.of(event.get("prompt_progress"))) or progress.is_done:
+            progress = Progress.of(event.get("prompt_progress"))
+            if not progress or progress.is_done:
                 self._allowances.pop(task, None)
             return listener(event)
 
@@ -95,7 +96,8 @@ class Worker:
             await self.client.stream(path, {**body, "model": self.model, "return_progress": True}, follow, headers)
 
     async def watch(self) -> None:
-        silent, progress = 0, 0
+        silent = 0
+        progress = 0
         while True:
             answered = await self._check()
             if has_moved := self.client.progress != progress:
@@ -133,13 +135,15 @@ class Worker:
             pass  # Its operator may have turned `/slots` off.
         else:
             if slots != self._slots:
-                self._silence, self._slots = 0, slots
+                self._silence = 0
+                self._slots = slots
         return self._silence > self._hang_seconds + max(self._allowances.values(), default=0)
 
     def _become(self, failure: str | None) -> None:
         if self.up != (failure is None) or (failure and not self.failure):
             log.log(logging.WARNING if failure else logging.INFO, "%s is %s", self.url, failure or "up")
-        self.up, self.failure = failure is None, failure
+        self.up = failure is None
+        self.failure = failure
         self._on_change()
 
     async def _check(self) -> bool:
@@ -170,8 +174,10 @@ class Worker:
             if error.status != 404 or error.code == "model_not_found":
                 raise
         props = await self.client.get(f"/props?{urlencode({'model': self.model})}")
-        context, vision = props["default_generation_settings"]["n_ctx"], props.get("modalities", {}).get("vision")
-        template, marker = props.get("chat_template"), props.get("media_marker")
+        context = props["default_generation_settings"]["n_ctx"]
+        vision = props.get("modalities", {}).get("vision")
+        template = props.get("chat_template")
+        marker = props.get("media_marker")
         return False, {"context": context, "vision": vision, "template": template, "marker": marker}
 
     def _peer_path(self, **query: str) -> str:

@@ -57,7 +57,8 @@ class StandInBackend(Backend):
         if ctx.reasoning:
             raise UpstreamError("The stand-in has only one reply, so it can't be made to answer.")
         assert ctx.generation
-        script, scope = self.scripts[ctx], ctx.request.scope
+        script = self.scripts[ctx]
+        scope = ctx.request.scope
         script.turn = turn = ctx.generation.turn
         yield _ScriptedLease(ctx.generation, script.deltas, self._held.get(scope, ""))
         self._held[scope] = turn.prompt.text + (turn.reply.raw or "")
@@ -77,8 +78,10 @@ class _ScriptedLease(Lease):
         return await _post(path, body)
 
     async def stream(self, path: str, body: JSON, listener: Listener) -> None:
-        prompt, allowed = self.generation.turn.prompt.text, self.deltas[: body.get("n_predict")]
-        total, cached = len(tokens_of(prompt)), len(tokens_of(prompt[: common_length(self.held, prompt)]))
+        prompt = self.generation.turn.prompt.text
+        allowed = self.deltas[: body.get("n_predict")]
+        total = len(tokens_of(prompt))
+        cached = len(tokens_of(prompt[: common_length(self.held, prompt)]))
         listener({"prompt_progress": {"total": total, "cache": cached, "processed": total}})
         if any(self.generation.take(replace(delta, generated=number)) for number, delta in enumerate(allowed, 1)):
             return
@@ -96,7 +99,8 @@ async def _post(path: str, body: JSON) -> JSON:
         texts = [body["content"]] if isinstance(body["content"], str) else body["content"]
         split = tokens_of if body.get("parse_special", True) else _PLAIN_TOKEN.findall
         return {"tokens": [{"piece": token} for text in texts for token in split(text)]}
-    messages, exact = body["messages"], body.get("chat_template_kwargs") or {}
+    messages = body["messages"]
+    exact = body.get("chat_template_kwargs") or {}
     tools = [{"role": "tools", "content": orjson.dumps(body["tools"]).decode()}] if body.get("tools") else []
     if wrapper.HISTORY in exact:
         prefill = messages[-1:] if messages[-1]["role"] == "assistant" else []

@@ -56,8 +56,10 @@ class Harness(Generic[P]):
         They belong to the first of the `models`, and may choose among them all.
         """
         cards = [ModelCard(name=one, context=context) if isinstance(one, str) else one for one in models]
-        self._cards, name = {card.name: card for card in cards}, cards[0].name
-        self._loop, database = asyncio.new_event_loop(), Database(None, STORAGE_BYTES)
+        self._cards = {card.name: card for card in cards}
+        name = cards[0].name
+        self._loop = asyncio.new_event_loop()
+        database = Database(None, STORAGE_BYTES)
         weakref.finalize(self, self._loop.close)
         instances: dict[str, Plugin] = {}
         for entry in plugin if isinstance(plugin, Sequence) else [plugin]:
@@ -123,7 +125,8 @@ class Harness(Generic[P]):
             raise error.cause from None
 
     def _ask(self, request: Request, reply: str | Sequence[Delta]) -> Outcome:
-        request.body, request.model = copy.deepcopy(request.body), self._backend.model.name
+        request.body = copy.deepcopy(request.body)
+        request.model = self._backend.model.name
         request.requested_model = request.body.pop("model", request.model)
         request.vision = self._cards[request.model].vision
         take_options(request)

@@ -20,7 +20,8 @@ _FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[-+=@\uff0d\uff0b\uf
 
 def report(usage: Usage, query: Mapping[str, str]) -> JSON:
     """`query` may hold the `FILTERS`."""
-    first, last = _day(query, "from", datetime.date.min), _day(query, "to", datetime.date.max)
+    first = _day(query, "from", datetime.date.min)
+    last = _day(query, "to", datetime.date.max)
     by = list(dict.fromkeys(key.strip() for key in query["by"].split(","))) if "by" in query else list(KEYS)
     if unknown := [key for key in by if key not in KEYS]:
         raise _invalid("by", f"has no `{unknown[0][:40]}`. {suggest(unknown[0][:40], KEYS)}")

@@ -119,7 +119,8 @@ class _Merger:
             return
         shared = {keyword: schema[keyword] for keyword in _OBJECT_KEYWORDS if keyword in schema}
         for choice in _choices(schema):
-            if (merged := self._copy(shared)) is not None:
+            merged = self._copy(shared)
+            if merged is not None:
                 self.inline(choice)
                 self._add(merged, choice)
                 choice.update(merged)

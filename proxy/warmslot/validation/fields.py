@@ -123,7 +123,8 @@ class ByType:
         names: dict[str | None, str] = {}
         choices = {"<other>": handler.generate_schema(self._other())}
         for member in get_args(union):
-            field, name = member.model_fields["type"], f"<{member.__name__}>"
+            field = member.model_fields["type"]
+            name = f"<{member.__name__}>"
             choices[name] = handler.generate_schema(member)
             names |= dict.fromkeys(get_args(field.annotation), name)
             if not field.is_required():

@@ -87,7 +87,8 @@ class Grammar:
         return ValueError(f"line {self._next.string.count(chr(10), 0, self._next.start()) + 1} {problem}")
 
     def _rule(self) -> None:
-        if not ((name := self._take("name")) and self._take("define", and_lines=True)):
+        name = self._take("name")
+        if not (name and self._take("define", and_lines=True)):
             raise self._error("does not start with `name ::=`")
         self.rules[name["name"]] = Item(options=self._options(0))
         if not (self._take("lines") or self._kind == "end"):
@@ -127,7 +128,8 @@ class Grammar:
             if item.name not in self._emptiness:
                 self._emptiness[item.name] = None
                 self._emptiness[item.name] = self._can_be_empty(self.rules[item.name])
-            if (known := self._emptiness[item.name]) is None:
+            known = self._emptiness[item.name]
+            if known is None:
                 raise ValueError(f"rule `{item.name[:64]}` starts with itself")
             return known
         empties = [all(map(self._can_be_empty, option)) for option in item.options]

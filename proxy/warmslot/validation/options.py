@@ -67,7 +67,8 @@ def take_options(request: Request) -> None:
     if request.kind == "chat":
         take_thinking(body)
         # With this variable set, the server can't find where a reply starts. It obeys the field of that name.
-        if isinstance(variables := body.get("chat_template_kwargs"), dict):
+        variables = body.get("chat_template_kwargs")
+        if isinstance(variables, dict):
             variables.pop("add_generation_prompt", None)
 
 

@@ -103,7 +103,8 @@ class _Reader:
         return _Piece(f"({text})", any(option.can_be_empty for option in options), repeats)
 
     def _repeated(self, piece: _Piece) -> _Piece:
-        if not (match := self._take(_QUANTIFIER)):
+        match = self._take(_QUANTIFIER)
+        if not match:
             return piece
         sign, least, _, most = match.groups()
         repeats = piece.repeats * max(int(most or least or 1), 1)

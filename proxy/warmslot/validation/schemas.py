@@ -146,9 +146,11 @@ def _unenforceable(schema: JSON) -> list[str]:
 def _drop_impossible(schema: JSON) -> None:
     """The compiler refuses the schema `false`, and reads `{"not": {}}` as any value."""
     nothing: tuple[object, ...] = (False, {"not": {}})
-    if isinstance(properties := schema.get("properties"), dict):
+    properties = schema.get("properties")
+    if isinstance(properties, dict):
         schema["properties"] = {name: member for name, member in properties.items() if member not in nothing}
-    if isinstance(choices := schema.get("anyOf"), list):
+    choices = schema.get("anyOf")
+    if isinstance(choices, list):
         schema["anyOf"] = [choice for choice in choices if choice not in nothing] or choices
     if schema.get("items") is False:
         del schema["items"]

@@ -54,12 +54,14 @@ async def _logs(call: HttpCall) -> dict[str, list[str]]:
 async def _view(call: HttpCall) -> web.Response:
     from warmslot.observability import page  # jinja2 is imported only if somebody looks.
 
-    engine, config = call.engine, call.engine.setup.config
+    engine = call.engine
+    config = call.engine.setup.config
     # Behind a reverse proxy, only the browser knows Warmslot's address.
     url = call.http.query.get("url", f"http://{call.http.host}").rstrip("/")
     model = config.default_model or next(iter(engine.deployments), "")
     example = example_request(url, model, needs_key=bool(call.caller.id))
-    records, history = _records(engine, page.REQUESTS), engine.request_log.history
+    records = _records(engine, page.REQUESTS)
+    history = engine.request_log.history
     text = page.render(status(engine), history, records, await _logs(call), url=url, example=example)
     return web.Response(text=text, content_type="text/html", headers=PAGE_HEADERS)
 
@@ -77,7 +79,8 @@ async def _load(call: HttpCall) -> JSON:
 
 
 async def _unload(call: HttpCall) -> JSON:
-    await call.engine.registry.unload(deployment := _local(call.engine, await call.json()))
+    deployment = _local(call.engine, await call.json())
+    await call.engine.registry.unload(deployment)
     return {"unloaded": deployment.name}
 
 
@@ -102,7 +105,8 @@ async def _erase(call: HttpCall) -> JSON:
 
 
 async def _file(call: HttpCall) -> web.Response:
-    if (name := call.params.get("name", "index.html")) not in _FILES:
+    name = call.params.get("name", "index.html")
+    if name not in _FILES:
         raise web.HTTPNotFound
     text = resources.files("warmslot.observability").joinpath("ui", name).read_text("utf-8")
     return web.Response(text=text, content_type=_FILES[name], headers=PAGE_HEADERS)
@@ -113,7 +117,8 @@ async def _to_page(_call: HttpCall) -> web.Response:
 
 
 def _local(engine: Engine, body: JSON) -> Deployment:
-    if (deployment := engine.find(ForModel.read(body).model)).config.is_remote:
+    deployment = engine.find(ForModel.read(body).model)
+    if deployment.config.is_remote:
         raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")
     return deployment
 

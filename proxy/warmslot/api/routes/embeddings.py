@@ -88,7 +88,8 @@ def _request(call: HttpCall, model: str, body: JSON) -> Request:
 def _shorten(results: list[JSON], dimensions: int, *, is_unit: bool) -> None:
     """Keep the first values of each vector, in either encoding. One of unit length is made so again."""
     for result in results:
-        is_packed = isinstance(vector := result["embedding"], str)
+        vector = result["embedding"]
+        is_packed = isinstance(vector, str)
         values = array.array("f", base64.b64decode(vector)) if is_packed else vector
         if dimensions > len(values):
             raise invalid("dimensions", f"is too high: this model gives {len(values)}")

@@ -24,7 +24,8 @@ class _Deletion(Typed):
 
 
 async def _load(call: HttpCall) -> JSON:
-    engine, query = call.engine, call.http.query
+    engine = call.engine
+    query = call.http.query
     card = engine.find(query.get("model")).card
     return {
         "context": card.context,

@@ -15,7 +15,8 @@ _OFF = ("endpoint_slots", "endpoint_props", "endpoint_metrics", "is_sleeping", "
 
 async def _props(call: HttpCall) -> JSON:
     async with call.engine.using(call.http.query.get("model")) as backend:
-        model, servers = backend.model, backend.launched.servers if isinstance(backend, LocalBackend) else []
+        model = backend.model
+        servers = backend.launched.servers if isinstance(backend, LocalBackend) else []
     own = servers[0].props if servers else {}
     return {
         "default_generation_settings": own.get("default_generation_settings", {"params": {}})

@@ -37,7 +37,8 @@ async def running(url: str, key: str | None, model: str | None, max_tokens: int)
         method, data = ("POST", orjson.dumps(body)) if body else ("GET", None)
         try:
             async with session.request(method, base + path, data=data) as response:
-                status, answer = response.status, await response.read()
+                status = response.status
+                answer = await response.read()
         except (aiohttp.ClientConnectorError, aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
             raise SetupError(f"No Warmslot answers at {url}. Start one, or give --url, --config or --model.") from None
         except aiohttp.ClientError:
@@ -47,11 +48,14 @@ async def running(url: str, key: str | None, model: str | None, max_tokens: int)
     async def ask(question: Message) -> JSON:
         body = {"model": model, "messages": [question], "max_tokens": max_tokens, "temperature": 0}
         answer = await call("/v1/chat/completions", body)
-        choice, usage = answer["choices"][0], answer["usage"]
-        text, counts = choice["message"]["content"], (usage["prompt_tokens"], usage["completion_tokens"])
+        choice = answer["choices"][0]
+        usage = answer["usage"]
+        text = choice["message"]["content"]
+        counts = (usage["prompt_tokens"], usage["completion_tokens"])
         return _result(answer["model"], text, choice["finish_reason"], *counts)
 
-    connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(sock_connect=10)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(sock_connect=10)
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
         slots = 0
         with contextlib.suppress(RequestError):
@@ -104,9 +108,11 @@ def _parsed(status: int, answer: bytes, url: str) -> Any:
         body = orjson.loads(answer)
         if status == 200:
             return body
-        message, code = str(body["error"]["message"]), body["error"].get("code")
+        message = str(body["error"]["message"])
+        code = body["error"].get("code")
     except (ValueError, KeyError, TypeError):
-        message, code = f"{url} answered with status {status}, and not as Warmslot does.", None
+        message = f"{url} answered with status {status}, and not as Warmslot does."
+        code = None
     raise RequestError(message, status=status, code=code)
 
 

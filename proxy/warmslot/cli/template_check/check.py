@@ -86,12 +86,14 @@ async def _examine(scenario: Scenario, bare: Client, proxy: Client) -> Finding:
         try:
             finding.excess[mode] = await _play(scenario, steps, mode, bare if mode is Mode.BARE else proxy)
         except UpstreamError as error:
-            finding.excess[mode], finding.refusals[mode] = None, cause_of(error)
+            finding.excess[mode] = None
+            finding.refusals[mode] = cause_of(error)
     return finding
 
 
 async def _play(scenario: Scenario, steps: Sequence[Step], mode: Mode, client: Client) -> int | None:
-    conversation, excess = Conversation(scenario), 0
+    conversation = Conversation(scenario)
+    excess = 0
     for step in steps:
         answer = await client.post("/v1/chat/completions", conversation.body(step.text) | {"model": _name(mode)})
         reply = answer["choices"][0]["message"]
@@ -150,7 +152,8 @@ async def _proxy(model: Path, llama_server: Path) -> AsyncIterator[Client]:
     path.write_text(yaml.safe_dump(config))
     source = ConfigSource(path, listen="127.0.0.1:0")
     service = Service(source, source.load())
-    running, ready = asyncio.create_task(service.run()), asyncio.create_task(service.ready.wait())
+    running = asyncio.create_task(service.run())
+    ready = asyncio.create_task(service.ready.wait())
     try:
         await asyncio.wait([running, ready], return_when=asyncio.FIRST_COMPLETED)
         if running.done():

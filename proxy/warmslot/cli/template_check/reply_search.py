@@ -60,7 +60,8 @@ class Conversation:
         self.messages += [*self._answers(text), self._scenario.client(reply)]
 
     def _answers(self, text: str) -> list[Message]:
-        if not (calls := self.messages[-1].get("tool_calls")):
+        calls = self.messages[-1].get("tool_calls")
+        if not calls:
             return [{"role": "user", "content": text}]
         texts = [*["Sunny."] * (len(calls) - 1), text]
         return [{"role": "tool", "tool_call_id": c["id"], "content": t} for c, t in zip(calls, texts, strict=True)]
@@ -206,7 +207,8 @@ def _beyond(after: str, turn: str) -> str:
 
 def _unclosed(line: Line, turn: str) -> Iterator[str]:
     """The turn without its end marker, in place of which the model gives an end token."""
-    if (last := turn.rfind(line.last_words)) < 0:
+    last = turn.rfind(line.last_words)
+    if last < 0:
         return
     if not line.cities:
         # A template may trim what the model would not.

@@ -20,7 +20,8 @@ def report(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _verdict(finding: Finding) -> Iterator[str]:
-    excess, refusals = finding.excess, finding.refusals
+    excess = finding.excess
+    refusals = finding.refusals
     if finding.skipped:
         yield f"{'Not checked' if finding.may_apply else 'Does not apply'}: {finding.skipped.rstrip('.!')}."
         return

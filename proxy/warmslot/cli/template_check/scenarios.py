@@ -111,7 +111,8 @@ _CHAT = (
     Line("Nothing is left to plan.", "Enjoy the trip."),
 )
 _PADDED = tuple(Line(line.reasoning, f" {line.content} \n\n") for line in _CHAT)
-_ASK, _ASK_AGAIN = Line("I must look that up.", cities=("Zürich",)), Line("One more place.", cities=("Malmö",))
+_ASK = Line("I must look that up.", cities=("Zürich",))
+_ASK_AGAIN = Line("One more place.", cities=("Malmö",))
 _ANSWER = Line("The forecast is in.", "It will stay dry.")
 _LOOP = (_ASK, _ASK_AGAIN, _ANSWER)
 _LOOP_AND_CHAT = (_ASK, _ANSWER, *_CHAT[1:])

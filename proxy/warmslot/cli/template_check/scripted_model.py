@@ -18,7 +18,8 @@ CONTEXT = 16384
 ARGS = ("--threads", "1", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
 """For llama-server. On a CPU these are its fastest settings for so small a model."""
 
-_WIDTH, _BITS = 32, 9
+_WIDTH = 32
+_BITS = 9
 _ROPE_BASE = 10_000.0
 _SHARPNESS = 16.0
 _CONTROLS = ("<unk>", "<s>", "</s>")
@@ -28,7 +29,9 @@ _SPOKEN = [*_CONTROLS, *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581"]
 _CUES = [chr(0x4E00 + token) for token in range(len(_SPOKEN))]
 
 # The places of a token's vector: a constant, the token that it cues, and what the head has found.
-_ONE, _CUED, _FOUND = 0, slice(1, 1 + _BITS), slice(1 + _BITS, 1 + 2 * _BITS)
+_ONE = 0
+_CUED = slice(1, 1 + _BITS)
+_FOUND = slice(1 + _BITS, 1 + 2 * _BITS)
 
 
 def cue(reply: str, after: str) -> str:
@@ -92,7 +95,8 @@ def _weights(controls: int) -> dict[str, NDArray[np.float64]]:
     # RoPE turns each pair of places by its own angle a token. The query starts turned back by the reach.
     query, key, value, idle = np.zeros((4, _WIDTH, _WIDTH))
     angles = -(REACH - 1) * _ROPE_BASE ** (-np.arange(0, _WIDTH, 2) / _WIDTH)
-    query[0::2, _ONE], query[1::2, _ONE] = _SHARPNESS * np.cos(angles), _SHARPNESS * np.sin(angles)
+    query[0::2, _ONE] = _SHARPNESS * np.cos(angles)
+    query[1::2, _ONE] = _SHARPNESS * np.sin(angles)
     key[0::2, _ONE] = _SHARPNESS / 4
     value[_FOUND, _CUED] = np.eye(_BITS)
 

@@ -17,7 +17,8 @@ _MACRO = re.compile(r"\$\{([\w-]+)\}")
 def convert(document: Document, ask_binary: AskBinary) -> Draft:
     if document.mistakes:
         raise ConfigError(document.mistakes)
-    draft, source = Draft(), document.validate(swap_schema.Config, document.data)
+    draft = Draft()
+    source = document.validate(swap_schema.Config, document.data)
     draft.left_out += source.left_out()
     for name, raw in source.models.items():
         try:
@@ -78,13 +79,15 @@ def _entry(
         "preload": bool({name, *model.aliases}.intersection(source.preloaded)),
         "plugins": {"parameters": rules} if (rules := model.filters.rules) else None,
     }
-    if "model" not in (entry := draft.entry(name, args, keys)):
+    entry = draft.entry(name, args, keys)
+    if "model" not in entry:
         raise ValueError("its command has no -m or -hf")
     return entry
 
 
 def _share_binary(draft: Draft) -> None:
-    if len(binaries := {entry.get("llama_server") for entry in draft.models.values()}) == 1 and None not in binaries:
+    binaries = {entry.get("llama_server") for entry in draft.models.values()}
+    if len(binaries) == 1 and None not in binaries:
         for entry in draft.models.values():
             draft.shared["llama_server"] = entry.pop("llama_server")
 

@@ -17,7 +17,8 @@ _Section = dict[str, tuple[int, str]]
 
 def convert(path: Path, text: str, options: Options, overrides: Sequence[str] = ()) -> Draft:
     """`overrides` is the router's own command line, which beats the file."""
-    draft, sections = Draft({"max_loaded_models": ROUTER_MAX_MODELS}), _sections(path, text)
+    draft = Draft({"max_loaded_models": ROUTER_MAX_MODELS})
+    sections = _sections(path, text)
     shared = _settings(path, sections.pop(DEFAULTS, {}), options, draft)
     for name, section in {**sections, DEFAULTS: {}}.items():
         settings = shared | _settings(path, section, options, draft)
@@ -56,7 +57,8 @@ def _settings(path: Path, section: _Section, options: Options, draft: Draft) -> 
 
 def _sections(path: Path, text: str) -> dict[str, _Section]:
     sections: dict[str, _Section] = {}
-    name, mistakes = "default", []
+    name = "default"
+    mistakes = []
     for number, whole in enumerate(text.splitlines(), 1):
         line = re.split(r"[;#]", whole)[0].strip()  # As in the router, a comment may start inside a value.
         if header := re.fullmatch(r"\[\s*(.+?)\s*\]", line):

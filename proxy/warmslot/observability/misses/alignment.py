@@ -33,12 +33,16 @@ def rejoined(old: bytes, new: bytes, strictness: Strictness) -> list[range]:
     """The runs of `new`, beyond the common start, that are in `old`, as far as they outweigh what is new."""
     runs: list[range] = []
     start = common_length(old, new)
-    matched, best, count = 0, 0.0, 0
+    matched = 0
+    best = 0.0
+    count = 0
     for run in _shared_runs(old, new, start, strictness.shortest):
         runs.append(run)
         matched += len(run)
-        if (score := matched - strictness.gap_cost * (run.stop - start - matched)) > best:
-            best, count = score, len(runs)
+        score = matched - strictness.gap_cost * (run.stop - start - matched)
+        if score > best:
+            best = score
+            count = len(runs)
     return runs[:count]
 
 
@@ -50,7 +54,8 @@ def _shared_runs(old: bytes, new: bytes, start: int, shortest: int) -> Iterator[
         if left <= 0 or at + shortest > len(new):
             return
         piece = new[at : at + shortest]
-        if (found := old.find(piece, expected)) < 0 and (found := old.find(piece, start, expected + shortest)) < 0:
+        found = old.find(piece, expected)
+        if found < 0 and (found := old.find(piece, start, expected + shortest)) < 0:
             # The longer the gap, the longer a run must be to matter.
             at += shortest // 4 + (at - end) // 8
             continue
@@ -58,4 +63,5 @@ def _shared_runs(old: bytes, new: bytes, start: int, shortest: int) -> Iterator[
         after = common_length(old[found:], new[at:])
         yield (run := range(at - before, min(at + after, at - before + left)))
         at = end = run.stop
-        expected, left = found + after, left - len(run)
+        expected = found + after
+        left -= len(run)

@@ -55,9 +55,11 @@ class Chats:
     @property
     def is_side_request(self) -> bool:
         """Whether it only speaks of the conversation: it has a system prompt of its own, or quotes the reply."""
-        old, new = _instructions(self.earlier), _instructions(self.later)
+        old = _instructions(self.earlier)
+        new = _instructions(self.later)
         shared = common_length(old, new) + sum(map(len, rejoined(old, new, _ANY_SHARED_TEXT)))
-        if (longest := max(len(old), len(new))) > SHORT_CHARS and 4 * shared < longest:
+        longest = max(len(old), len(new))
+        if longest > SHORT_CHARS and 4 * shared < longest:
             return True
         said = text_of(self.reply).strip()[:QUOTED_CHARS]
         roles = {message["role"] for message in self.later["messages"] if said in text_of(message)}
@@ -87,7 +89,9 @@ class Chats:
         return Cause("template", "the template respells the last reply", is_cosmetic=True)
 
     def _message(self, index: int) -> Cause:
-        old, new, message = self._old[index:], self._new[index:], self.later["messages"][index]
+        old = self._old[index:]
+        new = self._new[index:]
+        message = self.later["messages"][index]
         if len(old) == 1 and _visible(message) == _visible(self.reply):
             detail = f"message {index} (the last reply) came back respelled or without its reasoning"
             return Cause("reply", detail, is_cosmetic=True)

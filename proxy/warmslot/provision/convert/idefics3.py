@@ -11,7 +11,9 @@ from warmslot.provision.convert.source import UnconvertibleError
 from warmslot.provision.convert.tensors import Tensor
 
 ARCHITECTURE = "Idefics3ForConditionalGeneration"
-_TEXT, _VISION, _CONNECTOR = "model.text_model.", "model.vision_model.", "model.connector."
+_TEXT = "model.text_model."
+_VISION = "model.vision_model."
+_CONNECTOR = "model.connector."
 
 
 def language_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -38,7 +40,8 @@ def describe(
     if vision.hidden_act != "gelu_pytorch_tanh":
         raise UnconvertibleError(f"its vision encoder's activation is {vision.hidden_act}, not gelu_pytorch_tanh")
     try:
-        mean, deviation = preprocessing["image_mean"], preprocessing["image_std"]
+        mean = preprocessing["image_mean"]
+        deviation = preprocessing["image_std"]
         longest_edge = preprocessing["size"]["longest_edge"]
     except (KeyError, TypeError):
         raise UnconvertibleError("its preprocessor_config.json lacks image_mean, image_std or size") from None
@@ -71,7 +74,8 @@ def arrange(weights: Mapping[str, Tensor], config: PreTrainedConfig) -> dict[str
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, config.vision_config.num_hidden_layers)
     arranged = {}
     for name, shape in shapes.items():
-        if (tensor := weights.get(name)) is None or tensor.shape != shape:
+        tensor = weights.get(name)
+        if tensor is None or tensor.shape != shape:
             raise UnconvertibleError(f"it has no tensor {name} of shape {shape}")
         stem, _, kind = name.rpartition(".")
         # llama.cpp can neither convolve with quantized weights nor add them.
@@ -81,7 +85,9 @@ def arrange(weights: Mapping[str, Tensor], config: PreTrainedConfig) -> dict[str
 
 def _expected_shapes(config: PreTrainedConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
     vision = config.vision_config
-    width, inner, patch = vision.hidden_size, vision.intermediate_size, vision.patch_size
+    width = vision.hidden_size
+    inner = vision.intermediate_size
+    patch = vision.patch_size
     layer: dict[str, tuple[int, ...]] = {f"self_attn.{part}_proj": (width, width) for part in ("q", "k", "v", "out")}
     layer |= {"layer_norm1": (width,), "layer_norm2": (width,), "mlp.fc1": (inner, width), "mlp.fc2": (width, inner)}
     biased = {"embeddings.patch_embedding": (width, 3, patch, patch), "post_layernorm": (width,)} | {

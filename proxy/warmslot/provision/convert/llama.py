@@ -52,14 +52,16 @@ def arrange(weights: Mapping[str, Tensor], config: PreTrainedConfig) -> dict[str
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     arranged = {}
     for name, shape in shapes.items():
-        if (tensor := weights.get(name)) is None or tensor.shape != shape:
+        tensor = weights.get(name)
+        if tensor is None or tensor.shape != shape:
             raise UnconvertibleError(f"it has no tensor {name} of shape {shape}")
         if ".q_proj." in name or ".k_proj." in name:
             tensor = _interleaved(tensor, config.head_dim)
         stem, _, kind = name.rpartition(".")
         arranged[f"{names[stem]}.{kind}"] = tensor
 
-    if (rope := _rope(config))["rope_type"] == "llama3":
+    rope = _rope(config)
+    if rope["rope_type"] == "llama3":
         divisors = _llama3_divisors(rope, config.head_dim)
         arranged["rope_freqs.weight"] = Tensor(divisors.shape, lambda: divisors)
     return arranged
@@ -70,7 +72,8 @@ def _rope(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _expected_shapes(config: PreTrainedConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
-    width, inner = config.hidden_size, config.intermediate_size
+    width = config.hidden_size
+    inner = config.intermediate_size
     queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
     matrices = {
         "self_attn.q_proj": (queries, width),

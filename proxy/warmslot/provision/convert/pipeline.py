@@ -24,11 +24,13 @@ def convert(repository: Repository, quant: str | None) -> Path:
     """Convert the repository's language model into a file in the store, unless that has been done."""
     source = Source(repository)
     architecture = source.architecture()
-    if architecture not in (known := (llama.ARCHITECTURE, idefics3.ARCHITECTURE)):
+    known = (llama.ARCHITECTURE, idefics3.ARCHITECTURE)
+    if architecture not in known:
         raise UnconvertibleError(f"its architecture is {architecture}, not {' or '.join(known)}")
     sees = architecture == idefics3.ARCHITECTURE
     quant = quant or MODEL_QUANT
-    if store.vouches_for(target := _target(repository, "", quant)):
+    target = _target(repository, "", quant)
+    if store.vouches_for(target):
         return target
 
     config = idefics3.language_config(source.config()) if sees else source.config()
@@ -49,8 +51,10 @@ def convert_projector(repository: Repository, quant: str | None) -> Path | None:
     if source.architecture() != idefics3.ARCHITECTURE:
         return None
     label = quant or PROJECTOR_QUANT
-    quant, tiled = label.removesuffix(TILED), label.endswith(TILED)
-    if store.vouches_for(target := _target(repository, "mmproj-tiled-" if tiled else "mmproj-", quant)):
+    quant = label.removesuffix(TILED)
+    tiled = label.endswith(TILED)
+    target = _target(repository, "mmproj-tiled-" if tiled else "mmproj-", quant)
+    if store.vouches_for(target):
         return target
 
     config = source.config()

@@ -17,7 +17,8 @@ from warmslot.errors import SetupError
 from warmslot.provision.convert.tensors import Floats, Tensor
 from warmslot.provision.hub import Repository
 
-_WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

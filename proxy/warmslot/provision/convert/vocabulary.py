@@ -68,7 +68,8 @@ def describe(writer: gguf.GGUFWriter, tokenizer: TokenizersBackend, size: int, s
         _describe_byte_level(writer, model, steps)
     _describe_special_tokens(writer, tokenizer, stops)
 
-    if isinstance(template := tokenizer.chat_template, dict):
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
         writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
     elif template:
         writer.add_chat_template(template)

@@ -28,7 +28,8 @@ class Nvidia:
 
     @classmethod
     def detect(cls) -> Self | None:
-        if not (cuda := re.search(r"CUDA[\w ]* Version *: *(\d+\.\d+)", _nvidia_smi())):
+        cuda = re.search(r"CUDA[\w ]* Version *: *(\d+\.\d+)", _nvidia_smi())
+        if not cuda:
             return None
         listing = _nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
         return cls(version_of(cuda[1]), frozenset(map(version_of, re.findall(r"^\d+\.\d+$", listing, re.MULTILINE))))

@@ -23,7 +23,8 @@ def install(tag: str | None, backend: str | None) -> None:
 
 
 def _install_named(tag: str, backend: Backend | None) -> None:
-    release, host = releases.find(tag), Host.detect()
+    release = releases.find(tag)
+    host = Host.detect()
     if backend is Backend.CUDA and not host.nvidia:
         raise SetupError("The cuda backend needs NVIDIA's driver, and nvidia-smi does not report one.")
     backends = [backend] if backend else [*host.gpu_backends, Backend.CPU]
@@ -36,7 +37,8 @@ def _install_named(tag: str, backend: Backend | None) -> None:
 
 def _install_first() -> None:
     try:
-        release, host = releases.find(TESTED_TAG), Host.detect()
+        release = releases.find(TESTED_TAG)
+        host = Host.detect()
         if (
             upstream.install(release, host, host.gpu_backends, explicit=False)
             or conda.install_cuda()  # An older build on the GPU is faster than a current one on the CPU.

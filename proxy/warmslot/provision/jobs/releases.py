@@ -24,7 +24,8 @@ TIMEOUT = aiohttp.ClientTimeout(connect=5, sock_read=30)
 MAX_LISTING_BYTES = 4 * 1024**2
 MAX_ASSET_BYTES = 4 * 1024**3
 # A `v` release has no programs, only this file, which names the `b` release of the same commit.
-_POINTER, _MAX_POINTER_BYTES = "nightly-tag.txt", 1024
+_POINTER = "nightly-tag.txt"
+_MAX_POINTER_BYTES = 1024
 
 
 class Asset(BaseModel, frozen=True):
@@ -35,7 +36,8 @@ class Asset(BaseModel, frozen=True):
 
     @property
     def sha256(self) -> str:
-        if not (match := re.fullmatch(r"sha256:([0-9a-f]{64})", self.digest or "")):
+        match = re.fullmatch(r"sha256:([0-9a-f]{64})", self.digest or "")
+        if not match:
             raise SetupError(f"The release gives no SHA-256 for {self.name}, so it can't be verified.")
         return match[1]
 
@@ -60,7 +62,8 @@ class Release:
         if file.tell() < asset.size:
             raise SetupError(f"The download of {asset.name} ended after {file.tell():,} of {asset.size:,} bytes.")
         file.seek(0)
-        if (found := hashlib.file_digest(file, "sha256").hexdigest()) != expected:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+        if found != expected:
             raise SetupError(f"The SHA-256 of {asset.name} is {found}, and should be {expected}.")
         file.seek(0)
 
@@ -88,7 +91,8 @@ def _resolve(api: str, tag: str) -> Release:
     release = _list(api, tag)
     if tag.startswith("b"):
         return release
-    if not (pointer := release.assets.get(_POINTER)):
+    pointer = release.assets.get(_POINTER)
+    if not pointer:
         raise SetupError(f"The release {tag} has no {_POINTER} to name its build. Name a bNNNN tag instead.")
     release.download(pointer, text := io.BytesIO(), _MAX_POINTER_BYTES)
     if not re.fullmatch(rb"b\d{1,9}", build := text.read().strip()):
@@ -138,7 +142,8 @@ def _get(url: str, file: io.BufferedIOBase, limit: int, token: str | None = None
 
 
 def _check_status(url: str, response: aiohttp.ClientResponse) -> None:
-    status, headers = response.status, response.headers
+    status = response.status
+    headers = response.headers
     if status == 429 or (status == 403 and (headers.get("X-RateLimit-Remaining") == "0" or "Retry-After" in headers)):
         raise SetupError(f"The rate limit of {response.url.host} is used up. Try later, or set GITHUB_TOKEN.")
     if status != 200:

@@ -31,7 +31,8 @@ def install(release: Release, host: Host, backends: Iterable[Backend], *, explic
     A failed download raises: a passing fault of the network is no reason to settle for a slower backend.
     """
     for backend in backends:
-        if not (names := host.archives(release.assets, backend)):
+        names = host.archives(release.assets, backend)
+        if not names:
             log.warning("llama.cpp %s has no %s build for %s.", release.tag, backend, host)
         for asset in map(release.assets.__getitem__, names):
             folder = installs.root() / f"{release.tag}-{backend}-{asset.sha256[:8]}"
@@ -52,7 +53,8 @@ def _provide(folder: Path, release: Release, asset: Asset, *, needs_gpu: bool) -
     scratch = installs.root() / "partial"
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        (build := scratch / "build").mkdir(parents=True)
+        build = scratch / "build"
+        build.mkdir(parents=True)
         _add(release, asset, build)
         fault = fault_of(build / PROGRAM, needs_gpu=needs_gpu)
         # CUDA's libraries are three times the size of the build, and a machine with the toolkit has them.
@@ -91,7 +93,8 @@ def _unpack(file: BinaryIO, folder: Path, name: str) -> None:
         raise SetupError(f"Unpacking {name} safely needs Python 3.11.4 or later.")
     try:
         with tarfile.open(fileobj=file, mode="r:gz") as archive:
-            if (size := sum(member.size for member in archive)) > MAX_UNPACKED_BYTES:
+            size = sum(member.size for member in archive)
+            if size > MAX_UNPACKED_BYTES:
                 raise SetupError(f"{name} unpacks to {size:,} bytes, and the limit is {MAX_UNPACKED_BYTES:,}.")
             _check_space(folder, size, name)
             archive.extractall(folder, filter="data")
@@ -100,7 +103,8 @@ def _unpack(file: BinaryIO, folder: Path, name: str) -> None:
 
 
 def _check_space(folder: Path, size: int, name: str) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise SetupError(f"{name} needs {size / 1e6:,.0f} MB in {installs.root()}, and {free / 1e6:,.0f} MB are free.")
 
 
