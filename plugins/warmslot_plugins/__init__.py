@@ -7,6 +7,7 @@ from warmslot_plugins.control_tokens import ControlTokens
 from warmslot_plugins.fair_share import FairShare
 from warmslot_plugins.files import Files
 from warmslot_plugins.images import Images
+from warmslot_plugins.images.bounds import MediaBounds
 from warmslot_plugins.loop_guard import LoopGuard
 from warmslot_plugins.ollama import Ollama
 from warmslot_plugins.overflow import Overflow
@@ -31,3 +32,6 @@ BUILT_IN: dict[str, type[Plugin]] = {
     "fair_share": FairShare,
     "ollama": Ollama,
 }
+
+# What takes the place of a built-in that is switched off, as a server's safety depends on it.
+SAFEGUARDS: dict[str, type[Plugin]] = {"images": MediaBounds}

@@ -2,7 +2,7 @@
 
 `forms` finds the images and puts them where their tags are. `preparing` has each one fetched (`fetching`) or
 read (`payload`), normalised (`pixels`), and kept for later turns (`cache`). Audio and video take the same way,
-but are only checked (`clips`) and bounded (`videos`). A chat keeps what a URL first showed it (`pins`).
+but are only checked and bounded (`clips`, `videos`). A chat keeps what a URL first showed it (`pins`).
 What is old and can't be used becomes a note (`history`).
 """
 

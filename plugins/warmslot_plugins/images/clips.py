@@ -6,8 +6,9 @@ on pixels, and all else goes to ffmpeg, which also reads playlists that name oth
 
 import base64
 import binascii
+import contextlib
 import re
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from warmslot_plugins.images.errors import ImageError
 
@@ -27,6 +28,28 @@ _TYPES: dict[Kind, dict[str, bytes]] = {
 }
 _SIGNATURES = {kind: re.compile(b"|".join(types.values()), re.DOTALL) for kind, types in _TYPES.items()}
 _HEAD_CHARS = 512
+
+
+class Audio(str):
+    """In base64."""
+
+    seconds = 0.0
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
+
+def measured(file: bytes) -> Audio:
+    """By the server's own decoders, so that a header which overstates the length counts as it does there."""
+    import miniaudio
+
+    audio = Audio(encode(file))
+    # The server tries each decoder, whatever the first bytes say. If none reads the file, it says so.
+    for read in (miniaudio.wav_get_info, miniaudio.flac_get_info, miniaudio.mp3_get_info):
+        with contextlib.suppress(miniaudio.MiniaudioError, ZeroDivisionError):
+            audio.seconds = read(file).duration
+            break
+    return audio
 
 
 def check(file: bytes, kind: Kind) -> None:

@@ -82,6 +82,21 @@ def gather(request: Request, limit: int) -> list[Place]:
     return places
 
 
+def gather_native(request: Request, limit: int) -> list[Place]:
+    """As `gather`, but only what is in a form that llama-server reads by itself."""
+    sent = _Sent(limit)
+    places = [
+        _own_place(one.part, one.place, sent) for one in attachments(request.messages) if one.part["type"] in KINDS
+    ]
+    prompt = request.body.get("prompt")
+    if request.kind == "completion" and isinstance(prompt, dict):
+        media = prompt.get("multimodal_data") or []
+        for index, data in enumerate(media):
+            source = sent.place(_source(f"prompt.multimodal_data[{index}]", data))
+            places.append(_native_place(source, media, index))
+    return places
+
+
 def gather_pooling(body: JSON, limit: int) -> list[Place]:
     """The places of the images in inputs to embed, and of those that a decision is about."""
     places = []
@@ -91,7 +106,9 @@ def gather_pooling(body: JSON, limit: int) -> list[Place]:
             places.append(_native_place(_source(f"input[{number}].multimodal_data[{index}]", data), media, index))
     for index, data in enumerate(body["images"] if isinstance(body.get("images"), list) else []):
         source = _source(f"images[{index}]", data)
-        if clips.kind_of(source.data.partition(",")[2]) != "audio":
+        if clips.kind_of(source.data.partition(",")[2]) == "audio":
+            places.append(Place(replace(source, clip="audio"), {}, index))  # Only measured: it must stay a data URI.
+        else:
             places.append(Place(source, body["images"], index))
     if len(places) > limit:
         raise invalid(places[limit].source.part, f"is past the limit of {limit} images in a request")

@@ -49,6 +49,8 @@ class Normalised(Picture):
     losses: tuple[str, ...] = ()
     """What the file showed and this does not, as names for `warmslot.repaired`."""
 
+    is_scaled = False
+
 
 def normalise(data: bytes, max_pixels: int, max_source_pixels: int) -> Normalised:
     """The same bytes and limits always give the same image."""
@@ -58,7 +60,9 @@ def normalise(data: bytes, max_pixels: int, max_source_pixels: int) -> Normalise
             if image.width * image.height > max_source_pixels:
                 raise TooLargeError(f"{too_large}: it is {image.width}x{image.height}")
             losses = tuple(_losses(image, max_pixels))
+            is_scaled = fitted(image.size, max_pixels) != image.size
             picture = _normalised(image, data, max_pixels)
+            picture.is_scaled = is_scaled
             picture.losses = losses
             return picture
     except ImageError:

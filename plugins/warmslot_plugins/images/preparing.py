@@ -31,7 +31,9 @@ _decoders = ThreadPoolExecutor(DECODERS, "images")
 
 
 class Preparer:
-    def __init__(self, settings: ImagesSettings) -> None:
+    def __init__(self, settings: ImagesSettings, *, keeps_originals: bool = False) -> None:
+        """If it `keeps_originals`, only what had to be scaled down is replaced."""
+        self._keeps_originals = keeps_originals
         self._settings = settings
         self._cache = MediaCache(round(settings.cache_megabytes * MEGABYTE))
         self.pins = Pins(self._cache)
@@ -45,7 +47,8 @@ class Preparer:
 
         Those are listed by the `id` of their place's holder.
         """
-        batch, waiting = _Batch(request, self._settings, old), iter(places)
+        batch = _Batch(request, self._settings, old, keeps_originals=self._keeps_originals)
+        waiting = iter(places)
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in places[:AT_ONCE]:
@@ -79,7 +82,7 @@ class Preparer:
 
     async def _prepared(self, place: Place, request: Request) -> str:
         source = place.source
-        if isinstance(source.data, Picture | Video):
+        if isinstance(source.data, Picture | Video | clips.Audio):
             return source.data
         if not is_url(source.data):
             return await self._from_body(source, request)
@@ -118,7 +121,7 @@ class Preparer:
         file = await loop.run_in_executor(_decoders, read)
         clips.check(file, source.clip)
         if source.clip == "audio":
-            return await loop.run_in_executor(_decoders, clips.encode, file)
+            return await loop.run_in_executor(_decoders, clips.measured, file)
         async with self._videos:
             return await self.ffmpeg.bound(file, self._settings)
 
@@ -141,20 +144,35 @@ def _key(request: Request, source: Source, mark: bytes) -> Key:
 class _Batch:
     """A small file can make a large image, and a tag can repeat it, so their sum has a bound of its own."""
 
-    def __init__(self, request: Request, settings: ImagesSettings, old: Mapping[int, Attachment]) -> None:
+    def __init__(
+        self, request: Request, settings: ImagesSettings, old: Mapping[int, Attachment], *, keeps_originals: bool
+    ) -> None:
         self.request = request
         self.old = old
         self._megabytes = settings.max_total_megabytes
         self._size = 0
+        self._minutes = settings.max_audio_minutes
+        self._seconds = 0.0
+        self._keeps_originals = keeps_originals
 
     def add(self, place: Place, data: str) -> None:
         self._size += len(data)
         if self._size > self._megabytes * MEGABYTE:
             raise TooLargeError(f"takes the request's prepared images past the limit of {self._megabytes:g} MB")
+        if isinstance(data, clips.Audio):
+            self._count_audio(data)
         if isinstance(data, Video):
             self.request.hold(data.decoded_bytes)
         for loss in getattr(data, "losses", ()):
             self.request.report_repair(loss, place.source.part)
+        if self._keeps_originals and not getattr(data, "is_scaled", False):
+            return
         if place.is_bare and isinstance(data, Picture):
             data = Picture(data[data.find(",") + 1 :], data.digest, data.size)
         place.fill(data)
+
+    def _count_audio(self, audio: clips.Audio) -> None:
+        self._seconds += audio.seconds
+        if self._seconds > 60 * self._minutes:
+            problem = f"takes the request's audio past the limit of {self._minutes:g} minutes"
+            raise ImageError(problem, "audio_too_long")

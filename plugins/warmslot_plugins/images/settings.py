@@ -49,6 +49,9 @@ class ImagesSettings(Settings):
     max_video_megabytes: PositiveFloat = 16
     """A video is scaled down until its decoded frames fit in this. They also count against `limits.body`."""
 
+    max_audio_minutes: PositiveFloat = 60
+    """For all of a request's recordings. The server holds them decoded, however small their files are."""
+
     max_total_megabytes: PositiveFloat = 90
     """For all of a request's images and clips, once they are prepared. llama-server takes no body above 100."""
 

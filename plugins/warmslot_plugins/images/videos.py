@@ -29,6 +29,7 @@ class Video(str):
 
     decoded_bytes = 0
     losses: tuple[str, ...] = ()
+    is_scaled = False
 
     def __deepcopy__(self, _memo: object) -> Self:
         return self
@@ -77,6 +78,7 @@ class Ffmpeg:
             raise TooLargeError(f"is a video that could not be scaled down to {settings.max_video_megabytes:g} MB")
         video = await _encoded(file, size)
         video.losses = ("video_shrunk",)
+        video.is_scaled = True
         return video
 
     async def _frame_pixels(self, file: bytes) -> int:

@@ -18,7 +18,7 @@ from warmslot.config.schema import Config
 from warmslot.plugin import Hooks, Plugin, Settings
 from warmslot.plugin_manager.hook_runner import plugin_manager
 from warmslot.strict import ConfigPath, StrictModel, suggest
-from warmslot_plugins import BUILT_IN
+from warmslot_plugins import BUILT_IN, SAFEGUARDS
 
 ENTRY_POINT_GROUP = "warmslot.plugins"
 SERVER_HOOKS = ("register_routes", "register_dialects", "authenticate")
@@ -95,6 +95,9 @@ def _choose(model: str, config: Config, document: Document) -> list[ChosenPlugin
         if host.enabled and (model or is_server_wide):
             settings = document.validate(settings_class(plugin_class), entry, *places)
             chosen.append(ChosenPlugin(name, plugin_class, settings, origin, bool(places)))
+        elif model and name in SAFEGUARDS:
+            settings = document.validate(settings_class(SAFEGUARDS[name]), entry, *places)
+            chosen.append(ChosenPlugin(name, SAFEGUARDS[name], settings, "off, but for its limits", is_named=False))
     return chosen
 
 

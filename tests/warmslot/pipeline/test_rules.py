@@ -10,6 +10,7 @@ import pytest
 from tests.support import models
 from tests.support.documents import attached
 from tests.support.in_process import eventually
+from tests.support.pictures import b64, noise, showing
 from warmslot.llamacpp.client import Client
 from warmslot.observability.misses import Inquiry
 from warmslot.plugin import Plugin, RequestError, Settings, hook, rewrite_text
@@ -221,6 +222,19 @@ async def test_the_next_turn_does_not_wait_for_a_miss_to_be_explained(serve, mon
         await proxy.chat("Hi")
         assert (await proxy.chat("Hi", "Hello", "More"))[0] == 200
     go.set()
+
+
+async def test_media_is_bounded_whichever_plugins_are_on(serve, anywhere):
+    proxy = await serve(anywhere, plugins={"images": {"enabled": False, "max_source_pixels": 100}})
+    native = {"prompt_string": "<__media__>", "multimodal_data": [b64(noise(1))]}
+    bodies = {
+        "/v1/chat/completions": {"messages": [showing(noise(1))]},
+        "/completion": {"prompt": native},
+        "/embeddings": {"content": [native]},
+    }
+    for path, body in bodies.items():
+        status, answer = await proxy.post(path, body)
+        assert (status, answer["error"]["code"]) == (400, "image_too_large")
 
 
 async def test_the_server_is_given_no_url_to_fetch_whichever_plugins_are_on(serve, anywhere, sent):

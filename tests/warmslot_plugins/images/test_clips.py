@@ -1,16 +1,19 @@
+import struct
+
 import pytest
 
 from tests.support.clips import audio_part, sound, video, video_part, write_ffmpeg
-from tests.support.pictures import Gallery, b64, file_of, noise, showing
+from tests.support.pictures import Gallery, b64, file_of, noise, opened, part, showing, uri
 from warmslot.plugin import Launch, Request, RequestError
 from warmslot_plugins.images import Images
+from warmslot_plugins.images.bounds import MediaBounds
 from warmslot_plugins.images.clips import kind_of
 from warmslot_plugins.images.settings import ImagesSettings
 
 
-async def prepared(*parts, **settings):
+async def prepared(*parts, plugin=Images, **settings):
     request = Request(body={"messages": [showing(*parts)]})
-    images = Images(ImagesSettings(**settings), None)
+    images = plugin(ImagesSettings(**settings), None)
     images.configure_launch(Launch(model="see"))
     await images.rewrite_request(request)
     return request.messages[0]["content"]
@@ -83,3 +86,34 @@ async def test_a_videos_decoded_frames_are_counted_and_bounded(tmp_path, form):
 def test_clips_are_told_from_images_in_multimodal_data():
     assert [kind_of(b64(file)) for file in (sound(1), video(1))] == ["audio", "video"]
     assert not any(kind_of(b64(noise(1), kind)) for kind in ("PNG", "JPEG", "GIF", "WEBP", "AVIF", "HEIF"))
+
+
+def slow_wav(minutes):
+    """At one sample a second, which the server resamples to 16,000."""
+    return sound(1)[:24] + struct.pack("<IIHH4sI", 1, 2, 2, 16, b"data", 120 * minutes) + bytes(120 * minutes)
+
+
+def flac_header(minutes):
+    facts = 16000 << 44 | 15 << 36 | 16000 * 60 * minutes
+    return b"fLaC\x80\0\0\x22" + struct.pack(">HH6xQ16x", 4096, 4096, facts)
+
+
+def silent_mp3(minutes):
+    """Frames of 72 ms, at 8 kbit a second."""
+    return (b"\xff\xe3\x18\xc0" + bytes(68)) * round(minutes * 60 / 0.072)
+
+
+@pytest.mark.parametrize("plugin", [Images, MediaBounds])
+@pytest.mark.parametrize("recording", [slow_wav, flac_header, silent_mp3])
+async def test_audio_is_bounded_by_the_time_that_it_stands_for(recording, plugin):
+    clip = recording(2)
+    assert await prepared(audio_part(clip), plugin=plugin, max_audio_minutes=3) == [audio_part(clip)]
+    with pytest.raises(RequestError, match="past the limit of 3 minutes"):
+        await prepared(audio_part(clip), audio_part(clip), plugin=plugin, max_audio_minutes=3)
+
+
+async def test_with_the_plugin_off_only_an_image_beyond_the_limits_is_changed():
+    small, large = (uri(noise(1, size), "BMP") for size in ((8, 8), (64, 64)))
+    kept, scaled = await prepared(part(small), part(large), plugin=MediaBounds, max_pixels=256)
+    assert kept == part(small)
+    assert opened(scaled["image_url"]["url"]).size == (16, 16)
