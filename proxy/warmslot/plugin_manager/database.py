@@ -7,6 +7,7 @@ import logging
 import math
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +94,8 @@ class Database:
     def release(self, journal: Journal, *, keep: bool) -> None:
         """Write or drop what was held back for a request."""
         journal.is_holding = False
-        self._release(journal, keep=keep)
+        for place in self._held_for(journal):
+            self._release(place, journal, keep=keep)
 
     async def erase(self, scope: str, places: Collection[Place], *, with_plugins: bool = False) -> None:
         """Leave no trace of these values in the folder. `with_plugins` adds all that plugins store in the scope.
@@ -132,13 +134,17 @@ class Database:
             self._held.pop((owner, key), None)
             return bool(self._attempt(lambda: self._table.write(owner, key, value)))
 
-    def _release(self, journal: Journal | None, *, keep: bool = True) -> None:
+    def _held_for(self, journal: Journal | None) -> list[tuple[Owner, str]]:
         with self._lock:
-            for (owner, key), (value, holder) in list(self._held.items()):
-                if holder is journal:
-                    del self._held[owner, key]
-                    if keep:
-                        self._put(owner, key, value, None)
+            return [place for place, (_, holder) in self._held.items() if holder is journal]
+
+    def _release(self, place: tuple[Owner, str], journal: Journal | None, *, keep: bool = True) -> None:
+        with self._lock:
+            if place not in self._held or self._held[place][1] is not journal:
+                return  # It has been written anew since.
+            value, _ = self._held.pop(place)
+            if keep:
+                self._put(*place, value, None)
 
     @contextlib.contextmanager
     def _copying(self) -> Iterator[Path | bytes]:
@@ -152,7 +158,9 @@ class Database:
         finally:
             with self._lock:
                 self._is_copying = False
-                self._release(None)
+            for place in self._held_for(None):
+                self._release(place, None)
+                time.sleep(0)  # There may be thousands, and the event loop must get the lock in between.
 
     def _copy_without(self, condition: str, parameters: Sequence[object]) -> None:
         """Deleting rows would not do: SQLite leaves copies of them in the pages that it has rearranged."""
