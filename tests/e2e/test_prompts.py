@@ -147,7 +147,10 @@ def test_a_new_chat_gets_its_own_order_of_properties_and_one_under_way_keeps_its
     "switch",
     [
         {"thinking": {"type": "disabled"}},
+        {"thinking": "disabled"},
         {"enable_thinking": False},
+        {"enable_thinking": "False", "thinking": [], "reasoning": ""},
+        {"reasoning": "none"},
         {"reasoning": {"effort": "none"}},
         {"reasoning": {"enabled": False}},
         {"reasoning_effort": "none"},

@@ -1,47 +1,49 @@
 """The ways in which chat clients turn thinking on or off, put in the one form that every template gets."""
 
-from warmslot.plugin import JSON, Typed
+from warmslot.plugin import JSON
 
-_FOREIGN = ("thinking", "enable_thinking", "reasoning")
-"""Of Anthropic's and DeepSeek's APIs, of Qwen's, and of OpenRouter's. llama-server reads none."""
+_FOREIGN = ("enable_thinking", "thinking", "reasoning")
+"""Of Qwen's API, of Anthropic's and DeepSeek's, and of OpenRouter's, by precedence.
 
-
-class Thinking(Typed):
-    type: str = ""
-
-
-class Reasoning(Typed):
-    effort: str = ""
-    enabled: bool | None = None
-
-
-class Switches(Typed):
-    thinking: Thinking | bool | None = None
-    enable_thinking: bool | None = None
-    reasoning: Reasoning | bool | None = None
-
-    @property
-    def is_on(self) -> bool | None:
-        if self.enable_thinking is not None:
-            return self.enable_thinking
-        if isinstance(self.thinking, Thinking):
-            return self.thinking.type != "disabled" if self.thinking.type else None
-        if self.thinking is not None:
-            return self.thinking
-        return self.reasoning.enabled if isinstance(self.reasoning, Reasoning) else self.reasoning
+llama-server reads none of them, so clients send them in any form, and a form that is unknown here is no error.
+"""
+_WORDS = dict.fromkeys(("enabled", "adaptive", "true", "on"), True) | dict.fromkeys(
+    ("disabled", "false", "off", "none"), False
+)
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_MAX_EFFORT_CHARS = 256
 
 
 def take_thinking(body: JSON) -> None:
     """A template variable that the client has set itself wins."""
-    is_on = None
-    if given := {name: body.pop(name) for name in _FOREIGN if name in body}:
-        switches = Switches.read(given)
-        is_on = switches.is_on
-        if isinstance(switches.reasoning, Reasoning) and switches.reasoning.effort:
-            body.setdefault("reasoning_effort", switches.reasoning.effort)
+    given = {name: body.pop(name) for name in _FOREIGN if name in body}
+    if effort := _effort(given.get("reasoning")):
+        body.setdefault("reasoning_effort", effort)
+    switches = [_switch(value) for value in given.values()]
     # The server takes this for a switch itself, but `--reasoning on` overrules it there.
-    if is_on is None and body.get("reasoning_effort") == "none":
-        is_on = False
+    if body.get("reasoning_effort") == "none":
+        switches.append(False)
+    is_on = next((switch for switch in switches if switch is not None), None)
     variables = body.get("chat_template_kwargs") or {}
     if is_on is not None and isinstance(variables, dict):
         body["chat_template_kwargs"] = {"enable_thinking": is_on} | variables
+
+
+def _switch(value: object) -> bool | None:
+    match value:
+        case bool(is_on) | {"enabled": bool(is_on)}:
+            return is_on
+        case str(word) | {"type": str(word)}:
+            return _WORDS.get(word.lower())
+        case 0 | 1:
+            return bool(value)
+    return None
+
+
+def _effort(reasoning: object) -> str | None:
+    match reasoning:
+        case {"effort": str(effort)}:
+            return effort[:_MAX_EFFORT_CHARS]
+        case str(effort) if effort in _EFFORTS:
+            return effort
+    return None
