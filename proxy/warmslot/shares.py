@@ -76,6 +76,11 @@ class ScopeShares:
         if not scopes:
             del self._scopes[holder]
 
+    def largest(self) -> str | None:
+        """A scope of the account that holds most. None if all accounts are small."""
+        holder = self._accounts.largest()
+        return None if holder is None else self._scopes[holder].next_to_give_way()
+
     def next_to_give_way(self) -> str:
         return self._scopes[self._accounts.next_to_give_way()].next_to_give_way()
 

@@ -11,7 +11,7 @@ from warmslot.pipeline.accumulator import held_text
 from warmslot.plugin import JSON, Reply
 from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Point, Prefix
-from warmslot.shares import Shares
+from warmslot.shares import ScopeShares
 
 MAX_BYTES = 32 * 1024**2
 RELATIVES = 4
@@ -39,7 +39,7 @@ class OwnReuse:
     def __init__(self) -> None:
         self._index = PrefixIndex[_Turn]()
         self._sizes: dict[_Turn, int] = {}
-        self._shares = Shares(MAX_BYTES)
+        self._shares = ScopeShares(MAX_BYTES)
         self._size = 0
 
     def tokens(self, prompt: Prefix) -> int:

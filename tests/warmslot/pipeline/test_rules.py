@@ -7,10 +7,10 @@ from typing import ClassVar
 
 import pytest
 
-from tests.support import models
+from benchmarks.support import models
+from benchmarks.support.pictures import b64, noise, showing
 from tests.support.documents import attached
 from tests.support.in_process import eventually
-from benchmarks.support.pictures import b64, noise, showing
 from warmslot.llamacpp.client import Client
 from warmslot.observability.misses import Inquiry
 from warmslot.plugin import Plugin, RequestError, Settings, hook, rewrite_text

@@ -2,9 +2,9 @@ import struct
 
 import pytest
 
+from benchmarks.support.pictures import b64, file_of, noise, opened, part, showing, uri
 from tests.support.clips import audio_part, sound, video, video_part, write_ffmpeg
 from tests.support.gallery import Gallery
-from benchmarks.support.pictures import b64, file_of, noise, opened, part, showing, uri
 from warmslot.plugin import Launch, Request, RequestError
 from warmslot_plugins.images import Images
 from warmslot_plugins.images.bounds import MediaBounds

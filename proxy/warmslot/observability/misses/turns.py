@@ -11,7 +11,7 @@ from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Point, Prefix, Selector
 from warmslot.prompts.media import Media
 from warmslot.scheduler.state import Slot
-from warmslot.shares import Shares
+from warmslot.shares import ScopeShares
 
 MAX_BYTES = 32 * 1024**2
 MAX_CHECKPOINTS = 128
@@ -70,7 +70,7 @@ class PastTurns:
     def __init__(self) -> None:
         self._index = PrefixIndex[PastTurn]()
         self._sizes: dict[PastTurn, int] = {}
-        self._shares = Shares(MAX_BYTES)
+        self._shares = ScopeShares(MAX_BYTES)
         self.size = 0
 
     def __iter__(self) -> Iterator[PastTurn]:
