@@ -20,7 +20,7 @@ import pluggy
 from warmslot.errors import RequestError
 from warmslot.plugin import BufferingWatcher, Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
 from warmslot.tasks import give_way
-from warmslot_plugins import BUILT_IN
+from warmslot_plugins import BUILT_IN, SAFEGUARDS
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def plugin_manager() -> pluggy.PluginManager:
 
 
 def is_built_in(plugin: Plugin) -> bool:
-    return type(plugin) in BUILT_IN.values()
+    return type(plugin) in BUILT_IN.values() or type(plugin) in SAFEGUARDS.values()
 
 
 class PluginError(RequestError):

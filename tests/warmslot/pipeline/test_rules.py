@@ -235,6 +235,8 @@ async def test_media_is_bounded_whichever_plugins_are_on(serve, anywhere):
     for path, body in bodies.items():
         status, answer = await proxy.post(path, body)
         assert (status, answer["error"]["code"]) == (400, "image_too_large")
+    _, rendered = await proxy.post("/apply-template", bodies["/v1/chat/completions"])
+    assert "image_too_large" not in str(rendered)
 
 
 async def test_the_server_is_given_no_url_to_fetch_whichever_plugins_are_on(serve, anywhere, sent):
