@@ -83,8 +83,6 @@ class ModelConfig(StrictModel):
     """How many llama-server processes run it."""
     shared_prompts: Annotated[list[ConfigPath], Flat] = Field(default_factory=list)
     """Files with system prompts, or with chat requests in JSON, that are kept ready for every key."""
-    pad_batches: bool = True
-    """Accepted, and has no effect."""
     hang_seconds: Annotated[float, Field(gt=0)] = 30
     """The least time without progress after which a server is replaced, or a remote one given up."""
     max_memory: Size | None = None
