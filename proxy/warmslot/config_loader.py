@@ -144,7 +144,8 @@ class ConfigSource:
 
 async def follow_folders(in_force: Callable[[], ResolvedConfig], on_change: Callable[[], None]) -> None:
     """Call `on_change` whenever `models_dir` has come to hold other files."""
-    seen, pause = in_force().scan, SCAN_SECONDS
+    seen = in_force().scan
+    pause = SCAN_SECONDS
     while True:
         await asyncio.sleep(pause)
         if roots := in_force().config.models_dir:
@@ -179,10 +180,12 @@ def _name_of(reference: str) -> str:
 def _read_ours(path: Path) -> Document:
     if path.is_dir():
         raise SetupError(f"{path} is a folder, not a configuration. To serve its models: warmslot serve --model {path}")
-    text, advice = read_text(path), f"`warmslot import {path} > warmslot.yaml` turns it into one of Warmslot's."
+    text = read_text(path)
+    advice = f"`warmslot import {path} > warmslot.yaml` turns it into one of Warmslot's."
     if is_presets(text):
         raise SetupError(f"{path} holds the presets of llama-server's router. {advice}")
-    if is_llama_swap((document := Document.parse(path, text)).data):
+    document = Document.parse(path, text)
+    if is_llama_swap(document.data):
         raise SetupError(f"{path} is a configuration of llama-swap. {advice}")
     return document
 

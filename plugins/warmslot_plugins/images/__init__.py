@@ -81,7 +81,8 @@ class Images(Plugin):
 
     async def _takes(self, part: JSON, request: Request) -> bool:
         """A card tells whether a model sees. Only a trial tells whether it hears, or its server takes video."""
-        kind, known = part["type"], request.state.get(self, {})
+        kind = part["type"]
+        known = request.state.get(self, {})
         if kind in known or not (model := self._model):
             return bool(known.get(kind, True))
         if kind not in self._kinds:

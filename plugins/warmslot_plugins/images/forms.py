@@ -133,13 +133,15 @@ class _Sent:
         return re.compile(f"({'|'.join(kinds)})", re.ASCII) if kinds else None
 
     def take_image_data(self, holder: JSON, within: str = "") -> list[Source]:
-        if (entries := holder.pop("image_data", None)) is None:
+        entries = holder.pop("image_data", None)
+        if entries is None:
             return []
         found: dict[int, Source] = {}
         for index, (part, entry) in enumerate(self._members(entries, f"{within}image_data")):
             if not isinstance(entry, dict):
                 raise invalid(part, "must be an object with `id` and `data`")
-            if not _ID.fullmatch(identity := str(entry.get("id", index))):
+            identity = str(entry.get("id", index))
+            if not _ID.fullmatch(identity):
                 raise invalid(f"{part}.id", "must be a whole number, 0 or more")
             if int(identity) in found:
                 raise invalid(f"{part}.id", f"repeats the id {identity}")
@@ -150,7 +152,8 @@ class _Sent:
         return list(found.values())
 
     def take_multimodal_data(self, holder: JSON, within: str = "") -> list[Source]:
-        if not (entries := holder.pop("multimodal_data", None)):
+        entries = holder.pop("multimodal_data", None)
+        if not entries:
             return []
         if self._in_order_part:
             raise invalid("multimodal_data", "is given both in `prompt` and beside it")
@@ -159,7 +162,8 @@ class _Sent:
         return list(self._in_order)
 
     def calls_for_any(self, text: str) -> bool:
-        return bool((pattern := self.pattern) and pattern.search(text))
+        pattern = self.pattern
+        return bool(pattern and pattern.search(text))
 
     def split(self, text: str, part: str) -> Iterator[str | Source]:
         """The text's pieces and images in their order."""
@@ -190,7 +194,8 @@ class _Sent:
             if not self._in_order:
                 raise invalid(part, f"has more {MARKER} markers than `{self._in_order_part}` has entries")
             return self.place(self._in_order[0])
-        if not (source := (self._by_id or {}).get(identity := int(tag[5:-1]))):
+        source = (self._by_id or {}).get(identity := int(tag[5:-1]))
+        if not source:
             raise invalid(part, f"has the tag {tag}, and `image_data` has no image with the id {identity}")
         return self.place(source)
 
@@ -212,7 +217,8 @@ def _gather_completion(body: JSON, sent: _Sent) -> list[Place]:
             raise invalid("prompt", "holds token ids, which llama-server can't mix with images")
         return []
     pieces = list(sent.split(text, "prompt")) if sent.calls_for_any(text) else [*map(sent.place, sources), text]
-    if not (placed := [piece for piece in pieces if isinstance(piece, Source)]):
+    placed = [piece for piece in pieces if isinstance(piece, Source)]
+    if not placed:
         return []
     if any(isinstance(piece, str) and MARKER in piece for piece in pieces):
         raise invalid("prompt", f"has a {MARKER} marker, and there is no `multimodal_data`")

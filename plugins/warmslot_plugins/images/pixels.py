@@ -183,7 +183,8 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     assert not isinstance(brightest, tuple)
     white = max(brightest, 1 if image.mode == "F" else 65535)
     grey = values.point(lambda value: value * (255 / white) + 0.5).convert("L")
-    if isinstance(clear := grey.info.pop("transparency", None), int):
+    clear = grey.info.pop("transparency", None)
+    if isinstance(clear, int):
         above = values.point(lambda value: value - clear).convert("L")
         below = values.point(lambda value: clear - value).convert("L")
         grey.putalpha(ImageChops.add(above, below).point(lambda gap: 255 if gap else 0))

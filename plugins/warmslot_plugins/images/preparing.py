@@ -70,7 +70,8 @@ class Preparer:
         """A failure is remembered, so that later turns neither wait for it again nor get another prompt."""
         request = batch.request
         key = request.scope, hash((place.source.data, place.message))
-        if not (problem := self._failures.get(key)):
+        problem = self._failures.get(key)
+        if not problem:
             try:
                 data = await self._prepared(place, request)
             except ImageError as error:

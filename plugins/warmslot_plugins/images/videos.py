@@ -104,7 +104,8 @@ class Ffmpeg:
 
     async def _run(self, name: str, arguments: list[str], file: bytes, most: int) -> bytes:
         """The program's output, of which one byte more than `most` is read. Nothing, if it is not installed."""
-        if not (program := shutil.which(name, path=self.folder)):
+        program = shutil.which(name, path=self.folder)
+        if not program:
             return b""
         with await asyncio.to_thread(_stored, file) as stdin:
             process = await asyncio.create_subprocess_exec(

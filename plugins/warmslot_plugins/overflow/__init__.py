@@ -83,8 +83,10 @@ class Overflow(Plugin):
     @hook
     def turn_ended(self, turn: Turn, model: Model) -> None:
         """If the next turn may not fit, its cut is chosen now, so that it can be prefilled between turns."""
-        request, reply = turn.request, turn.reply
-        if not (cut := request.state.get(self)):
+        request = turn.request
+        reply = turn.reply
+        cut = request.state.get(self)
+        if not cut:
             return
         tokens = reply.prompt_tokens + reply.generated_tokens
         image = _image_size(request, reply.prompt_tokens)
@@ -161,7 +163,8 @@ def _keep_pinned(request: Request) -> None:
     texts = list(map(text_of, request.messages))
     lost = [pinned for pinned in request.pinned if not any(pinned in text for text in texts)]
     if lost and (first := next((message for message in request.messages if message["role"] == "user"), None)):
-        content, text = first["content"], "\n\n".join(lost)
+        content = first["content"]
+        text = "\n\n".join(lost)
         is_parts = isinstance(content, list)
         first["content"] = [{"type": "text", "text": text}, *content] if is_parts else f"{text}\n\n{content}"
 

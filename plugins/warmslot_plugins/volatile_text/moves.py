@@ -77,7 +77,7 @@ def put_reminders_back(history: History, before: Placement | None, now: Placemen
     blocks = {digest(one.text): one.text for entry in history.entries for one in entry.values if one.kind == "block"}
     users = [entry for entry in history.asked if entry.role == "user"]
     restored = 0
-    for entry in users if before else ():
+    for entry in users:
         ends = before and before.reminders.get(entry.place)
         if ends and not entry.values and all(name in blocks for end in ends for name in end[1::2]):
             head, tail = ("".join(blocks.get(piece, piece) for piece in end) for end in ends)

@@ -8,7 +8,6 @@ from typing import Any
 
 import orjson
 
-from warmslot.api.surrogates import without_broken_characters
 from warmslot.errors import RequestError
 from warmslot.validation.text_size import MAX_HISTORY, too_much_text
 
@@ -22,6 +21,13 @@ _STRING_PIECE = re.compile(
 """It ends between two characters, however they are spelled."""
 _AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = b"0" * 19
+_LONE_ESCAPE = re.compile(
+    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)",
+)
+_BROKEN_BYTES = re.compile(
+    rb"\xed[\xa0-\xbf][\x80-\xbf]|(?:[\xe0-\xef][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{1,2}+)(?![\x80-\xbf])"
+)
+_REPLACEMENT = "\ufffd".encode()
 
 
 class JsonText:
@@ -135,3 +141,17 @@ def _filled(outline: Any, strings: list[str]) -> Any:
     if type(outline) is list:
         return [_filled(member, strings) for member in outline]
     return strings[int(outline)] if type(outline) is str else outline
+
+
+def without_broken_characters(data: bytes) -> bytes:
+    """With U+FFFD for each character that a client cut in two, as when it shortens a tool result inside an emoji.
+
+    Other bytes that are not UTF-8 stay, as they mean that the whole encoding is wrong.
+    """
+    # Respelled, an escaped backslash can't pass for the start of an escape.
+    data = _LONE_ESCAPE.sub(_REPLACEMENT, data.replace(b"\\\\", b"\\u005c"))
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return _BROKEN_BYTES.sub(_REPLACEMENT, data)
+    return data

@@ -60,9 +60,14 @@ def _groups(args: Sequence[str], options: Options) -> list[list[str]]:
 
 
 def _missing_files(group: list[str], folder: Path) -> Iterator[str]:
-    for item in ",".join(group[1:2]).split(",") if group[0] in _FILE_FLAGS else ():
-        if not (folder / (item.rsplit(":", 1)[0] if group[0].endswith("-scaled") else item)).is_file():
-            yield f"{group[0]}: no such file: {folder / item}"
+    flag = group[0]
+    if flag not in _FILE_FLAGS:
+        return
+    value = group[1] if len(group) > 1 else ""
+    for item in value.split(","):
+        name = item.rsplit(":", 1)[0] if flag.endswith("-scaled") else item
+        if not (folder / name).is_file():
+            yield f"{flag}: no such file: {folder / item}"
 
 
 def _unknown(word: str, options: Options) -> str:

@@ -180,7 +180,8 @@ class SelfTest:
     async def _exact_prompts(self) -> None:
         _require(self._is_wrapped, "the chat template is not one piece of Jinja source, so it can't be wrapped")
         # The server parses a reply together with the generation prompt, so that must be the template's own.
-        history, opening = "{{ a }}\n", await self._generation_prompt()
+        history = "{{ a }}\n"
+        opening = await self._generation_prompt()
         chat = {"messages": [_MESSAGE], "chat_template_kwargs": {wrapper.HISTORY: history, wrapper.OPENING: opening}}
         text = (await self._client.post("/apply-template", chat))["prompt"]
         _require(text == history + opening, "the server does not render the text that it is given")
@@ -223,7 +224,8 @@ class SelfTest:
         longer_size = await self._save()
         cold = await self._score(prompt, cold=True)
         size = await self._save()
-        live, restored = await self._score(longer), await self._score(longer, restore=True)
+        live = await self._score(longer)
+        restored = await self._score(longer, restore=True)
         _require(min(live.counts.cached, restored.counts.cached) >= len(prompt), "a restored slot is not reused")
         _require(await self._agree(restored, live), "a restored slot gives other log probabilities than a live one")
 
@@ -317,7 +319,8 @@ class SelfTest:
         return await self._ask(0, prompt=prompt, n_probs=4, **fields)
 
     async def _ask(self, slot: int | None, **fields: object) -> _Outcome:
-        outcome, body = _Outcome(), {"n_predict": 1, "temperature": 0, "stream": True, **self._found.fields_for(slot)}
+        outcome = _Outcome()
+        body = {"n_predict": 1, "temperature": 0, "stream": True, **self._found.fields_for(slot)}
         with contextlib.suppress(UnparsableReplyError):  # One token need not be a well-formed reply.
             path = "/v1/chat/completions" if "messages" in fields else "/completion"
             await self._client.stream(path, body | fields, outcome.read)

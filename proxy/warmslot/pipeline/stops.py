@@ -29,8 +29,10 @@ class StopFinder:
         if matches := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             _, at, self.found = min(matches)
             return text[:at]
-        for at in () if is_last else range(max(len(text) - self._longest + 1, 0), len(text)):
+        if is_last:
+            return text
+        for at in range(max(len(text) - self._longest + 1, 0), len(text)):
             if text[at] in self._initials and any(stop.startswith(text[at:]) for stop in self._stops):
-                text, self.held = text[:at], text[at:]
-                break
+                self.held = text[at:]
+                return text[:at]
         return text

@@ -8,7 +8,6 @@ internal: import from here.
 from warmslot.errors import RequestError
 from warmslot.platform.processes import limit_memory
 from warmslot.plugin.base import Plugin, Settings, hook
-from warmslot.plugin.caller import Caller
 from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.hooks import Hooks
 from warmslot.plugin.memory import ConversationMemory, RememberedTurn, Thread
@@ -18,7 +17,7 @@ from warmslot.plugin.parts import Attachment, Picture, attachments
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.remedy import Change, Remedy
 from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Watcher
-from warmslot.plugin.request import Prompt, Request, Schema
+from warmslot.plugin.request import Caller, Prompt, Request, Schema
 from warmslot.plugin.routes import Call, Rights, Route
 from warmslot.plugin.storage import Storage
 from warmslot.plugin.texts import rewrite_text, with_text_rewritten

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 import pluggy
 
 from warmslot.errors import RequestError
-from warmslot.plugin.caller import Caller
 from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
 from warmslot.plugin.record import Record
 from warmslot.plugin.remedy import Change, Remedy
 from warmslot.plugin.reply import Turn, Watcher
-from warmslot.plugin.request import Prompt, Request
+from warmslot.plugin.request import Caller, Prompt, Request
 from warmslot.plugin.routes import Route
 
 _spec = pluggy.HookspecMarker("warmslot")

@@ -1,17 +1,45 @@
-"""A request, and the prompt that it becomes."""
+"""A request, its caller, and the prompt that it becomes."""
 
 import functools
+import math
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from warmslot.plugin.caller import Caller
 from warmslot.plugin.messages import JSON, Message
 
 MAX_PLACES = 16
 MAX_NOT_ENFORCED = 256
 MAX_USER_CHARS = 256
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Caller:
+    """Who is asking."""
+
+    id: str = ""
+    """What its limits are counted under. It is never shown."""
+
+    name: str = ""
+    """What records and logs show, and what usage is counted under."""
+
+    scope: str = ""
+    """Callers with the same scope share a cache. From `authenticate`, an empty one means a cache of its own."""
+
+    admin: bool = False
+    max_concurrent: int | None = None
+    requests_per_minute: int | None = None
+
+    tokens_per_day: int | None = None
+    """Evaluated and generated, by all callers of this name together."""
+
+    weight: float = 1.0
+    """Its share of a busy model's work, beside those of the others that wait."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.weight < math.inf:
+            raise ValueError(f"A caller's weight must be above 0, not {self.weight}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from warmslot.errors import RequestError, openai_error
-from warmslot.plugin.caller import Caller
 from warmslot.plugin.messages import JSON
 from warmslot.plugin.model import ModelCard
+from warmslot.plugin.request import Caller
 
 if TYPE_CHECKING:
     from aiohttp import web

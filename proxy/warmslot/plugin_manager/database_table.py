@@ -109,7 +109,9 @@ class Table:
     def evict(self, most: float = MAX_ROWS) -> int:
         """Remove the oldest values of the account, and its scope, that must give way. Returns how many went."""
         count = 0
-        while (excess := self.size - self._limit) > (0 if count < most else MAX_EXCESS * self._limit):
+        while (excess := self.size - self._limit) > 0:
+            if count >= most and excess <= MAX_EXCESS * self._limit:
+                break
             account = self._accounts.next_to_give_way()
             scope = self._scopes[account].next_to_give_way()
             rows = self._oldest(account, scope, min(excess, EVICTION_SHARE * self._limit))

@@ -68,7 +68,9 @@ class PluginInstances:
 
     def collect(self) -> None:
         """Call this whenever a request has ended, or a model has been loaded."""
-        for hooks in set(self._others).difference(self._in_use()) if self._others and not self._is_changing else ():
+        if self._is_changing or not self._others:
+            return
+        for hooks in set(self._others).difference(self._in_use()):
             self._others.remove(hooks)
             self._tasks.spawn(hooks.notify("teardown"))
 

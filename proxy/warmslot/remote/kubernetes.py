@@ -44,7 +44,9 @@ def workers_in(slices: Iterable[Any], port_name: str | None) -> dict[str, str]:
     # A dual-stack Service lists each pod once for each family. IPv4 sorts first, and is what 0.0.0.0 listens on.
     for piece in sorted(slices, key=lambda piece: piece.address_type):
         ports = [port.port for port in piece.ports or () if port_name in (None, port.name, str(port.port))]
-        for endpoint in piece.endpoints or () if ports else ():
+        if not ports:
+            continue
+        for endpoint in piece.endpoints or ():
             if not endpoint.conditions or endpoint.conditions.ready is not False:
                 url = f"http://{Address(endpoint.addresses[0], ports[0])}"
                 pod = endpoint.target_ref and (endpoint.target_ref.uid or endpoint.target_ref.name)

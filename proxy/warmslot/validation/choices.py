@@ -9,12 +9,14 @@ import orjson
 
 from warmslot.plugin import JSON, Request
 from warmslot.validation.chat import ChatBody
-from warmslot.validation.constraints import check_constraints
 from warmslot.validation.fields import invalid
 from warmslot.validation.generation import MAX_CHOICES, Generation
+from warmslot.validation.grammar_cost import affordable
 from warmslot.validation.json_size import characters_in, levels
 from warmslot.validation.options import take_options
 from warmslot.validation.raw import CompletionBody, InfillBody, as_several
+from warmslot.validation.reply_schemas import take_response_schemas, take_tool_schemas
+from warmslot.validation.schema_cost import bound_schemas
 
 RANDOM_SEED = 2**32 - 1
 """The server keeps 32 bits of a seed, and draws one of its own for this value, which is also -1."""
@@ -58,6 +60,27 @@ def _model_for(origin: Request, is_infill: bool) -> type[Generation]:
     if origin.kind == "chat":
         return ChatBody
     return InfillBody if is_infill else CompletionBody
+
+
+def check_constraints(body: JSON, origin: Request) -> None:
+    """Check what constrains a reply: schemas, tools and grammars."""
+    form = body.get("response_format", {})
+    tools = body.get("tools", []) if origin.kind == "chat" else []
+    if tools:
+        take_tool_schemas(origin)
+    take_response_schemas(origin)
+    bound_schemas(origin)
+
+    must_end = "json_schema" in body or form.get("type", "text") != "text"
+    must_end = must_end or (bool(tools) and body.get("tool_choice") != "none")
+    if body.get("grammar"):
+        try:
+            body["grammar"], always_goes_on = affordable(body["grammar"])
+        except ValueError as error:
+            raise invalid("grammar", f"is not valid: {error}") from None
+        must_end = must_end or not always_goes_on
+    if must_end and body.get("ignore_eos"):
+        raise invalid("ignore_eos", "can't be used with a schema, tools, or a grammar that can come to an end")
 
 
 def _unshared(bodies: list[JSON]) -> list[JSON]:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmslot.api.surrogates import without_broken_characters
+from warmslot.api.json_text import without_broken_characters
 
 
 @settings(derandomize=True)

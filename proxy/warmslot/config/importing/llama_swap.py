@@ -100,8 +100,10 @@ def _limit_loading(source: swap_schema.Config, draft: Draft) -> None:
         members = [draft.models[name] for name in group.members if name in draft.models]
         rest -= set(group.members)
         sizes[group.exclusive and not group.persistent].append(min(len(members), 1) if group.swap else len(members))
-        for entry in members if group.persistent and (len(members) == 1 or not group.swap) else ():
-            entry |= {} if "unload_after" in entry else {"pinned": True}
+        if group.persistent and (len(members) == 1 or not group.swap):
+            for entry in members:
+                if "unload_after" not in entry:
+                    entry["pinned"] = True
     draft.shared["max_loaded_models"] = max(sum(sizes[False]) + max([*sizes[True], int(bool(rest))]), 1)
     if source.groups:
         draft.left_out.append("groups: which models may run together. `max_loaded_models` and `pinned` come nearest.")

@@ -49,7 +49,8 @@ class Losses:
     def of_held_state(self, job: Job, plan: Plan, held: Held, reused: float) -> Cause:
         """`held` had the text. `reused` is the part of what the plan counted on that the server gave."""
         holder, past = held
-        capabilities, shared = self.costs.capabilities, holder.shared_with(job.content)
+        capabilities = self.costs.capabilities
+        shared = holder.shared_with(job.content)
         resume = capabilities.live if holder is plan.displaced else capabilities.saved
         possible = holder.reusable_for(job.content, resume).length
         gaps = {

@@ -89,7 +89,8 @@ class PastTurns:
         """An idle prefill has put this in its place."""
         if self._remove(past):
             past.dropped = _dropped(past, content)
-            past.content, past.prompt_tokens = content, content.tokens
+            past.content = content
+            past.prompt_tokens = content.tokens
             self._put(past)
 
     def nearest(self, content: Prefix) -> tuple[int, PastTurn | None]:
@@ -102,7 +103,8 @@ class PastTurns:
         return past if past and shared >= min(held.history_length, past.content.history_length) else None
 
     def note(self, content: Prefix, fate: Fate) -> None:
-        if (past := self.behind(content)) and len(content.text) >= past.content.history_length:
+        past = self.behind(content)
+        if past and len(content.text) >= past.content.history_length:
             past.fate = fate
 
     def remove(self, which: Selector) -> None:
