@@ -10,6 +10,7 @@ from tests.support import file_faults, first_release, second_release
 from warmslot.checksums import of_file, verified, with_checksum
 from warmslot.cli import app
 from warmslot.config.reference import HubReference
+from warmslot.llamacpp import capabilities
 from warmslot.plugin import Plugin
 from warmslot.plugin_manager.database import Database, PluginStorage
 from warmslot.plugin_manager.database_file import FILE_NAME
@@ -73,7 +74,7 @@ async def test_the_second_releases_state_folder_opens_whole(in_process, tmp_path
     assert answer["usage"]["input_tokens_details"]["cached_tokens"] >= 206
     assert (await warmslot.record(1)).restored
     # Its self-test's results are passed over, and the test has run again.
-    assert {folder.name for folder in tmp_path.glob("state/probes/*")} == {"v2", "v3"}
+    assert {folder.name for folder in tmp_path.glob("state/probes/*")} == {"v2", f"v{capabilities.FORMAT}"}
 
 
 def test_the_second_releases_records_of_files_models_and_servers_are_read(tmp_path, monkeypatch):
