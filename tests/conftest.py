@@ -17,9 +17,22 @@ settings.load_profile("warmslot")
 
 
 @pytest.fixture
-async def in_process(tmp_path, monkeypatch):
+async def make_in_process(aiohttp_client, aiohttp_server, monkeypatch):
+    async def connect(app):
+        return await aiohttp_client(await aiohttp_server(app, access_log=None, shutdown_timeout=0.5))
+
+    def make(folder):
+        warmslot = InProcess(folder, connect, monkeypatch)
+        stack.push_async_callback(warmslot.close)
+        return warmslot
+
     async with contextlib.AsyncExitStack() as stack:
-        yield InProcess(tmp_path, stack, monkeypatch)
+        yield make
+
+
+@pytest.fixture
+def in_process(make_in_process, tmp_path):
+    return make_in_process(tmp_path)
 
 
 @pytest.fixture

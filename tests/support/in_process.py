@@ -5,14 +5,15 @@ import contextlib
 import json
 import sys
 
-import aiohttp
 import yaml
 
 from benchmarks.support import fake_server, models
 from benchmarks.support.serving import free_port
+from warmslot.api.app import Api
 from warmslot.config_loader import ConfigSource
+from warmslot.engine.core import Engine
+from warmslot.models.resources import open_resources
 from warmslot.plugin_manager import discovery
-from warmslot.service import Service
 
 
 async def eventually(condition):
@@ -24,10 +25,16 @@ async def eventually(condition):
 
 
 class InProcess:
-    def __init__(self, folder, stack, monkeypatch):
-        self.folder, self._stack, self._monkeypatch = folder, stack, monkeypatch
+    """The engine and the HTTP layer. `client` is pytest-aiohttp's, and `connect` makes it for an application."""
+
+    def __init__(self, folder, connect, monkeypatch):
+        self.folder = folder
         self.quirks = folder / "quirks"
         self.quirks.write_text("")
+        self._connect = connect
+        self._monkeypatch = monkeypatch
+        self._running = contextlib.AsyncExitStack()
+        self._bare_servers = contextlib.AsyncExitStack()
         monkeypatch.setenv("FAKE_QUIRKS_FILE", str(self.quirks))
 
     async def start(self, model=None, classes=(), **settings):
@@ -41,20 +48,27 @@ class InProcess:
         local = {} if "urls" in model else {"model": models.one_layer_model(), "slots": 2, "context": 2048}
         self.config = {"listen": "127.0.0.1:0", "llama_server": fake_server.program(self.folder), "state_dir": "state"}
         self.config |= {"models": {"chat": local | model}, "plugins": dict.fromkeys(named, True)} | settings
-        self.service = Service(self._source(), self._source().load())
-        self.running = asyncio.create_task(self.service.run())
-        self._stack.push_async_callback(self.stop)
-        await eventually(lambda: self.service.ready.is_set() or self.running.done())
-        if self.running.done():
-            self.running.result()
-        self.engine = self.service.engine
-        self.session = await self._stack.enter_async_context(aiohttp.ClientSession(self.service.url))
+        await self._serve(self._source())
         return self
 
+    async def _serve(self, source):
+        """In the order of `Service`, which a test needs only for what happens on sockets."""
+        setup = source.load()
+        self.engine = Engine(setup, await self._running.enter_async_context(open_resources(setup)))
+        self._running.push_async_callback(self.engine.stop)
+        self.session = self.client = await self._connect(Api(self.engine).app)
+        self.url = str(self.client.make_url(""))
+        self._running.push_async_callback(self.client.server.close)
+        await self.engine.start(setup)
+        self._running.push_async_callback(self.engine.drain)
+
     async def stop(self):
-        self.service.stop()
         async with asyncio.timeout(20):
-            await asyncio.wait([self.running])
+            await self._running.aclose()
+
+    async def close(self):
+        async with self._bare_servers:
+            await self.stop()
 
     async def reload(self, **settings):
         self.config |= settings
@@ -64,8 +78,8 @@ class InProcess:
         """The URL of a fake llama-server that Warmslot has not started."""
         port = free_port()
         process = await asyncio.create_subprocess_exec(sys.executable, fake_server.__file__, "--port", str(port))
-        self._stack.push_async_callback(process.wait)
-        self._stack.callback(process.kill)
+        self._bare_servers.push_async_callback(process.wait)
+        self._bare_servers.callback(process.kill)
         while True:
             with contextlib.suppress(OSError):
                 (await asyncio.open_connection("127.0.0.1", port))[1].close()
@@ -73,11 +87,11 @@ class InProcess:
             await asyncio.sleep(0.02)
 
     async def post(self, path, body, headers=None):
-        async with self.session.post(path, json=body, headers=headers) as response:
+        async with self.client.post(path, json=body, headers=headers) as response:
             return response.status, await response.json()
 
     async def get(self, path, headers=None):
-        async with self.session.get(path, headers=headers) as response:
+        async with self.client.get(path, headers=headers) as response:
             return response.status, await response.json()
 
     async def chat(self, *texts, headers=None, **fields):
@@ -109,10 +123,7 @@ class InProcess:
 
     def _source(self):
         path = self.folder / "warmslot.yaml"
-        text = yaml.safe_dump(json.loads(json.dumps(self.config, default=str)), sort_keys=False)
-        # A reload by the test goes to another file, so that the service does not notice it too.
-        path = path.with_name("reloaded.yaml") if hasattr(self, "engine") else path
-        path.write_text(text)
+        path.write_text(yaml.safe_dump(json.loads(json.dumps(self.config, default=str)), sort_keys=False))
         return ConfigSource(path)
 
 

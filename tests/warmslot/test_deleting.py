@@ -46,7 +46,7 @@ async def respond(proxy, word, headers=None, **fields):
 
 
 async def delete(proxy, answer):
-    async with proxy.session.delete(f"/v1/responses/{answer['id']}") as response:
+    async with proxy.client.delete(f"/v1/responses/{answer['id']}") as response:
         return response.status
 
 

@@ -4,15 +4,39 @@ import asyncio
 import contextlib
 import resource
 
+import aiohttp
 import pytest
 import yarl
 
-from tests.support.in_process import eventually
+from tests.support.in_process import InProcess, eventually
 from warmslot import service
 from warmslot.api import connections
 from warmslot.platform import sockets
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+
+
+class Listening(InProcess):
+    """The whole service, as these tests are about its own listener."""
+
+    async def _serve(self, source):
+        served = service.Service(source, source.load())
+        running = asyncio.create_task(served.run())
+        self._running.push_async_callback(asyncio.wait, [running])
+        self._running.callback(served.stop)
+        await eventually(lambda: served.ready.is_set() or running.done())
+        if running.done():
+            running.result()
+        self.engine = served.engine
+        self.url = served.url
+        self.client = await self._running.enter_async_context(aiohttp.ClientSession(self.url))
+
+
+@pytest.fixture
+async def serve(tmp_path, monkeypatch):
+    warmslot = Listening(tmp_path, None, monkeypatch)
+    yield warmslot.start
+    await warmslot.close()
 
 
 def upload(length, path="/completion", kind="application/json"):
@@ -26,7 +50,7 @@ def connect():
     with contextlib.ExitStack() as stack:
 
         async def opened(warmslot, data=b""):
-            reader, writer = await asyncio.open_connection("127.0.0.1", yarl.URL(warmslot.service.url).port)
+            reader, writer = await asyncio.open_connection("127.0.0.1", yarl.URL(warmslot.url).port)
             stack.callback(writer.close)
             writer.write(data)
             return reader, writer
@@ -91,7 +115,7 @@ async def test_large_bodies_share_a_budget_and_leave_room_for_small_ones(serve, 
 
     status, answer = await warmslot.post("/v1/responses", {"input": "a" * 4000, "max_output_tokens": 1})
     assert (status, answer["store"]) == (200, True)
-    warmslot.models.resources.database._table.connection.execute("PRAGMA max_page_count = 1")
+    warmslot.engine.resources.database._table.connection.execute("PRAGMA max_page_count = 1")
     status, answer = await warmslot.post("/v1/responses", {"input": "b" * 6000, "max_output_tokens": 1})
     assert (status, answer["store"]) == (200, False)
     assert "disk may be full" in answer["warmslot"]["not_stored"]
@@ -117,7 +141,8 @@ async def test_a_response_that_nobody_reads_is_dropped(serve, connect, monkeypat
     aborted, abort = [], connections.Connection.abort
     monkeypatch.setattr(connections.Connection, "abort", lambda self: aborted.append(abort(self)))
     body = b'{"messages": [{"role": "user", "content": "%b"}]}' % (b"a" * 2**24)
-    reader, _ = await connect(await serve(), upload(len(body), "/apply-template") + body)
+    warmslot = await serve({"context": 2**22})  # The bound on text follows the context.
+    reader, _ = await connect(warmslot, upload(len(body), "/apply-template") + body)
     assert b"200" in await reader.readline()
     await eventually(lambda: aborted)
 

@@ -7,7 +7,7 @@ from warmslot.cli import app
 
 
 async def chat(proxy, lines, *options, key="ann"):
-    arguments = ["chat", "--url", proxy.service.url, "--max-tokens", "3", *options]
+    arguments = ["chat", "--url", proxy.url, "--max-tokens", "3", *options]
     return await asyncio.to_thread(CliRunner().invoke, app, arguments, lines, {"WARMSLOT_API_KEY": key})
 
 

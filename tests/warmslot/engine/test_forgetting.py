@@ -52,7 +52,7 @@ async def test_a_deleted_response_is_in_no_snapshot_and_is_not_saved_again(serve
         await proxy.post("/admin/unload", {})
     assert bool(secret_files(proxy)) == (place in ("memory", "disk"))
 
-    async with proxy.session.delete(f"/v1/responses/{response['id']}") as deleted:
+    async with proxy.client.delete(f"/v1/responses/{response['id']}") as deleted:
         assert deleted.status == 200
     assert not secret_files(proxy)
     if place == "running":
@@ -67,7 +67,7 @@ async def test_a_slot_that_was_busy_at_a_deletion_reuses_none_of_the_text(serve)
     _, response = await proxy.post("/v1/responses", {"input": OTHER, "max_output_tokens": 16})
     running = proxy.send(OTHER, "Noted", "Go on", max_tokens=1000, fake_pause=0.01)
     await proxy.until(lambda status: slot_states(status) == ["decode"])
-    async with proxy.session.delete(f"/v1/responses/{response['id']}") as deleted:
+    async with proxy.client.delete(f"/v1/responses/{response['id']}") as deleted:
         assert deleted.status == 200
     running.cancel()
     assert not await is_warm(proxy, OTHER)

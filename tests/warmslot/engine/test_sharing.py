@@ -15,7 +15,7 @@ def key(name):
 async def occupied(serve, keys=KEYS, **settings):
     """Warmslot, and the request that holds its only slot."""
     proxy = await serve({"slots": 1}, api_keys=keys, **settings)
-    proxy.session.headers.update(key("boss"))
+    proxy.client.session.headers.update(key("boss"))
     running = proxy.send("First", **ENDLESS)
     await proxy.until(lambda status: slot_states(status) == ["decode"])
     return proxy, running
@@ -63,7 +63,7 @@ async def test_a_user_gives_way_only_within_its_key_and_equals_not_at_all(serve)
 async def test_a_quiet_key_saves_up_no_credit_beside_a_shared_prompt(serve, tmp_path):
     (tmp_path / "shared.txt").write_text("Be brief. " * 50)
     proxy = await serve({"slots": 1, "shared_prompts": ["shared.txt"]}, api_keys=KEYS)
-    proxy.session.headers.update(key("boss"))
+    proxy.client.session.headers.update(key("boss"))
     await eventually(lambda: proxy.engine.resources.store.snapshots)
 
     def ask(name, letter):
@@ -114,7 +114,7 @@ async def test_tokens_a_day_stop_what_is_queued_too(serve):
     running.cancel()
     statuses = [status for status, _ in await asyncio.gather(*calls)]
     assert statuses.count(200) in (2, 3)  # A slot may pass on before the count is in.
-    async with proxy.session.post("/v1/embeddings", json={"input": "a"}, headers=key("bob")) as response:
+    async with proxy.client.post("/v1/embeddings", json={"input": "a"}, headers=key("bob")) as response:
         assert (response.status, (await response.json())["error"]["code"]) == (429, "token_limit_exceeded")
         assert 0 < int(response.headers["Retry-After"]) <= 24 * 3600
     assert (await proxy.chat("Hi", headers=key("ann")))[0] == 200

@@ -67,7 +67,7 @@ async def test_embeddings_start_and_end_but_generate_nothing(anywhere, witness):
 async def test_a_stream_whose_client_leaves_is_counted_and_ends_its_turn(anywhere, witness):
     proxy = await anywhere(witness)
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1000, "fake_pause": 0.01, "stream": True}
-    async with proxy.session.post("/v1/chat/completions", json=body) as response:
+    async with proxy.client.post("/v1/chat/completions", json=body) as response:
         await response.content.readuntil(b'"content":" ')
         response.close()
     record = await proxy.record(1)

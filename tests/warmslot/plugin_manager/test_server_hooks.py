@@ -51,7 +51,7 @@ class Extension(Plugin):
 async def test_a_route_has_the_rights_that_it_declares_and_follows_a_reload(serve):
     proxy = await serve(classes=[Extension], api_keys=KEYS)
     assert await proxy.get("/notes/7", key("user")) == (200, {"id": "7", "models": ["chat"], "admin": False})
-    statuses = [(await proxy.session.delete("/notes/7", headers=key(name))).status for name in ("", "user", "boss")]
+    statuses = [(await proxy.client.delete("/notes/7", headers=key(name))).status for name in ("", "user", "boss")]
     assert statuses == [401, 403, 200]
     await proxy.reload(plugins={})
     assert (await proxy.get("/notes/7", key("user")))[0] == 404
@@ -59,7 +59,7 @@ async def test_a_route_has_the_rights_that_it_declares_and_follows_a_reload(serv
 
 async def test_a_dialect_has_its_own_framing_and_errors_and_gets_the_usual_checks(serve):
     proxy = await serve(classes=[Extension], api_keys=KEYS)
-    async with proxy.session.post("/say", json={"say": "Hi"}, headers=key("user")) as response:
+    async with proxy.client.post("/say", json={"say": "Hi"}, headers=key("user")) as response:
         lines = [json.loads(line) async for line in response.content]
     assert (response.content_type, len(lines), lines[-1]) == ("application/x-ndjson", 3, {"done": True})
     _, whole = await proxy.post("/say", {"say": "Hi", "stream": False}, key("user"))

@@ -171,13 +171,13 @@ async def test_usage_is_shown_by_name_to_those_who_may_see_it(serve, caplog, mon
     assert (own["tokens_today"], own["tokens_per_day"]) == (evaluated + 4, 999)
     paths = ("/admin/usage", "/v1/usage?name=boss", "/v1/usage?form=2024-01-01", "/v1/usage?format=xls")
     assert [(await proxy.get(path, ann))[0] for path in paths] == [403, 400, 400, 400]
-    async with proxy.session.get("/admin/usage?by=name&format=csv", headers=boss) as response:
+    async with proxy.client.get("/admin/usage?by=name&format=csv", headers=boss) as response:
         served = await response.text()
     assert f"'=ann,2,{reused},{evaluated},4\r\nunnamed-" in served
 
     async def command(*args):
         config = proxy.folder / "command.yaml"
-        config.write_text((proxy.folder / "warmslot.yaml").read_text().replace("127.0.0.1:0", proxy.service.url[7:]))
+        config.write_text((proxy.folder / "warmslot.yaml").read_text().replace("127.0.0.1:0", proxy.url[7:]))
         return await asyncio.to_thread(CliRunner().invoke, app, ["usage", "--config", str(config), *args])
 
     monkeypatch.setattr("warmslot.observability.logs.configure", lambda _: None)
