@@ -20,7 +20,6 @@ from benchmarks import (
     long_prompt,
     misses,
     overhead,
-    plot,
     real_size,
     saves,
     simulation,
@@ -91,7 +90,6 @@ def _tokens(run: Run) -> str:
     }
     plan["team"] = [*everyone, *GATEWAYS]
     results = run.replay("one-layer", plan)
-    plot.draw(results, run.out / "waited.svg")
     return f"{tables.comparison(results)}\n\n{tables.loads(results)}"
 
 
@@ -128,7 +126,6 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "fairness": lambda run: fairness.report(run.threads),
     "latency": lambda run: latency.report(run.template("qwen3_5_think")),
     "cpu": lambda run: overhead.cpu_report(),
-    "watching": lambda run: overhead.watching_report(),
     "footprint": lambda run: footprint.report(),
     "memory": lambda run: overhead.memory_report(),
     "largest": lambda run: largest.report(),
@@ -155,7 +152,7 @@ def main(
     ] = None,
     threads: Annotated[int, typer.Option(min=1, help="For each server of the full model.")] = 1,
     seed: Annotated[int, typer.Option(help="Chooses the prose and the order of turns.")] = 1,
-    out: Annotated[Path, typer.Option(file_okay=False, help="For the tables and the plot.")] = Path(
+    out: Annotated[Path, typer.Option(file_okay=False, help="For the tables and each run's figures.")] = Path(
         "benchmark-results"
     ),
 ) -> None:

@@ -8,7 +8,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +16,6 @@ import orjson
 import psutil
 
 from benchmarks.support import fake_server, serving
-from benchmarks.support.browser import chromium
 from benchmarks.tables import markdown
 from warmslot.bench.prose import paragraphs
 from warmslot.plugin import JSON
@@ -130,27 +128,6 @@ def cpu_report() -> str:
         [name, f"{1000 * seconds:.2f}"] for name, seconds in zip([*measures, "A streamed chunk"], figures, strict=True)
     ]
     return markdown(["Proxy CPU", "ms"], rows)
-
-
-def watching_report() -> str:
-    """A request's CPU time with the status page open and the metrics scraped each second, and with neither."""
-    # Playwright keeps this thread's event loop to itself.
-    with metered() as meter, chromium() as browser, ThreadPoolExecutor(1) as aside:
-        history, page = aside.submit(meter.history, 1000).result(), browser.new_page()
-
-        def watched() -> float:
-            page.goto(f"{meter.endpoint.url}/ui")
-            page.wait_for_selector(".request")
-            page.evaluate("() => { setInterval(() => fetch('metrics'), 1000) }")
-            return aside.submit(meter.request_seconds, history, 1000).result()
-
-        def alone() -> float:
-            page.goto("about:blank")
-            return aside.submit(meter.request_seconds, history, 1000).result()
-
-        with_page, without = _by_turns(watched, alone)
-    rise = with_page / without - 1
-    return f"A request costs {1000 * without:.3f} ms alone, and {1000 * with_page:.3f} ms when watched: {rise:+.1%}."
 
 
 def memory_report(streams: int = 1000, requests: int = 100_000) -> str:

@@ -9,9 +9,9 @@ from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.support import models
-from benchmarks.support.browser import chromium
 from benchmarks.support.serving import Warmslot, wait_for
 from benchmarks.support.talk import QUICK, Conversation, prose, reused, user
+from tests.support.browser import chromium
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"><b id=injected>"
 ODD_NAME = 'it\'s "<i>odd</i>"'

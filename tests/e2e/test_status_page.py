@@ -12,9 +12,9 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.support import fake_server, models
-from benchmarks.support.browser import chromium
 from benchmarks.support.serving import Endpoint, Warmslot, free_port
 from benchmarks.support.talk import user
+from tests.support.browser import chromium
 
 LONG = "Qwen3-Coder-30B-A3B-Instruct-UD-Q4_K_XL"
 DESKTOP, PHONE = {"width": 1200, "height": 900}, {"width": 360, "height": 500}

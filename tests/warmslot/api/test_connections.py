@@ -140,9 +140,8 @@ async def test_a_response_that_nobody_reads_is_dropped(serve, connect, monkeypat
     monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.05)
     aborted, abort = [], connections.Connection.abort
     monkeypatch.setattr(connections.Connection, "abort", lambda self: aborted.append(abort(self)))
-    body = b'{"messages": [{"role": "user", "content": "%b"}]}' % (b"a" * 2**24)
-    warmslot = await serve({"context": 2**22})  # The bound on text follows the context.
-    reader, _ = await connect(warmslot, upload(len(body), "/apply-template") + body)
+    body = b'{"messages": [{"role": "user", "content": "%b"}]}' % ("🦩" * 2**22).encode()
+    reader, _ = await connect(await serve(), upload(len(body), "/apply-template") + body)
     assert b"200" in await reader.readline()
     await eventually(lambda: aborted)
 
