@@ -146,8 +146,8 @@ FULL: dict[str, tuple[str, Callable[[int], JSON]]] = {
     "Chat: a picture": (CHAT, lambda n: _chat([{"type": "image_url", "image_url": {"url": _data("image/png", n)}}])),
     "Chat: a file": (CHAT, lambda n: _chat([{"type": "file", "file": {"file_data": _data("text/plain", n)}}])),
     "Chat: an unknown field": (CHAT, lambda n: _chat("Hi", unknown=_text(n))),
-    "Chat: the longest text that is read": (CHAT, lambda _: _chat("河" * (MAX_HISTORY - 100))),
-    "Chat: the most tools that are read": (CHAT, lambda _: _functions(MAX_REST)),
+    "Chat: the longest text that is read": (CHAT, lambda n: _chat("河" * min(n, MAX_HISTORY - 100))),
+    "Chat: the most tools that are read": (CHAT, lambda n: _functions(min(n, MAX_REST))),
     "Messages: one message": ("/v1/messages", lambda n: _chat(_text(n))),
     "Messages: 9,999 messages": ("/v1/messages", _turns),
     "Messages: 1,000 tools": ("/v1/messages", lambda n: _chat("Hi", tools=_described(n))),
@@ -187,11 +187,11 @@ def peak_megabytes(warmslot: Any) -> int:
 
 
 def measure(path: str, make: Callable[[int], JSON], size: int) -> str:
-    """Each request meets a new Warmslot that has answered a small one, so its peak of memory is its own."""
+    """Each request meets a new Warmslot that has had a small one, so its peak of memory is its own."""
     limit = {"max_output_tokens" if "responses" in path else "max_tokens": 1}
     body = orjson.dumps(make(size) | limit)
     with _warmslot() as warmslot:
-        warmslot.ok(path, make(101 if size > 101 else 1) | limit)
+        warmslot.call(path, make(101 if size > 101 else 1) | limit)
         warmslot.ok("/stopwatch")
         status, _ = warmslot.call(path, body)
         warmslot.settle()
