@@ -26,7 +26,7 @@ def warmslot(tmp_path_factory):
         yield endpoint
 
 
-@pytest.mark.parametrize("words", [CONTEXT, 3_000_000])
+@pytest.mark.parametrize("words", [CONTEXT, 1_000_000])
 def test_by_default_it_is_a_400_that_agents_recognise(warmslot, words):
     body = {"model": "error", "messages": [user("river " * words)], "stream": True}
     status, answer = warmslot.call("/v1/chat/completions", body)
@@ -44,6 +44,11 @@ def test_the_longest_prompt_that_fits_is_taken(warmslot):
     assert warmslot.call("/completion", body | {"prompt": prose(0, CONTEXT - 1)})[0] == 200
     assert warmslot.call("/completion", body | {"prompt": prose(0, CONTEXT)})[0] == 400
     assert warmslot.call("/completion", body | {"prompt": [504] * CONTEXT})[0] == 400
+
+
+def test_a_long_text_of_few_tokens_is_taken(warmslot):
+    rules = f"{'-' * 64} " * (CONTEXT * 5 // 8)
+    assert warmslot.chat([user(rules)], model="error")["usage"]["prompt_tokens"] < CONTEXT
 
 
 def test_a_conversations_share_of_a_pool_holds_for_its_prompt_and_its_reply(warmslot):

@@ -66,7 +66,9 @@ class Overflow(Plugin):
         # Even rendering a prompt of many megabytes would hold the server up.
         if _is_hopeless(request.messages, model):
             text = Prompt("".join(map(text_of, request.messages)))
-            raise RequestError.context_overflow(await model.count_tokens(request, text), model.context)
+            tokens = await model.count_tokens(request, text)
+            if tokens >= model.context:  # Rules and padding make very long tokens, so it may fit after all.
+                raise RequestError.context_overflow(tokens, model.context)
 
     @hook
     async def rewrite_prompt(self, request: Request, prompt: Prompt, model: Model) -> Prompt | None:
