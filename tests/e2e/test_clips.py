@@ -80,6 +80,15 @@ def test_audio_reaches_the_model_in_every_spelling(warmslot, bare):
             assert scores(warmslot, {"type": "input_audio", "input_audio": value}, "hear") == expected
 
 
+@pytest.mark.parametrize("model", ["hear", "old"])
+def test_a_raw_prompt_may_hold_audio_and_end_with_it(warmslot, model):
+    prompt = {"prompt_string": "<__media__>", "multimodal_data": [b64(sound("last"))]}
+    for _ in range(2):
+        answer = warmslot.ok("/completion", {"model": model, "prompt": prompt, "n_predict": 1})
+        assert (answer["model"], answer["warmslot"]["repaired"]) == (model, {"newline_added": ["prompt"]})
+        assert answer["tokens_evaluated"] > CLIP_TOKENS
+
+
 def test_a_video_goes_to_the_vision_model_in_every_spelling(warmslot):
     expected = scores(warmslot, video_part(video(1)), "see")
     assert expected != scores(warmslot, video_part(video(2)), "see")

@@ -55,13 +55,20 @@ def is_url(data: str) -> bool:
 def has_images(request: Request, messages: Sequence[Message] | None = None) -> bool:
     """Beside the text, or in these of its messages. A video counts, as the model sees its frames."""
     body = request.body
-    if any(map(body.get, _FIELDS)):
+    if body.get("image_data") or _has_more_than_audio(body):
         return True
     if request.kind == "completion":
-        return isinstance(body["prompt"], dict) and bool(body["prompt"].get("multimodal_data"))
+        return isinstance(body["prompt"], dict) and _has_more_than_audio(body["prompt"])
     messages = request.messages if messages is None else messages
     has_own = any(message.get("image_data") for message in messages)
     return has_own or any(one.part["type"] in SEEN for one in attachments(messages))
+
+
+def _has_more_than_audio(holder: JSON) -> bool:
+    media = holder.get("multimodal_data") or []
+    return not isinstance(media, list) or any(
+        not isinstance(one, str) or clips.kind_of(one) != "audio" for one in media
+    )
 
 
 def has_new_images(request: Request) -> bool:

@@ -107,8 +107,10 @@ class ServedModel:
     async def _prepared(self, request: Request) -> Request:
         """A copy with the body that is rendered and sent. It shares the request's notes and state."""
         sent = replace(request, body=dict(request.body))
-        if request.kind == "completion" and self.needs_prompt:
-            await self.renderer.drop_start_token(sent)
+        if request.kind == "completion":
+            self.renderer.end_with_text(sent)
+            if self.needs_prompt:
+                await self.renderer.drop_start_token(sent)
         elif request.kind == "chat":
             await self.hooks.run("prepare_body", request=sent, model=self)
             if sent.body.get("tools") and self.renderer.is_wrapped and wrapper.adds_tools(self.template or ""):

@@ -94,6 +94,17 @@ class Renderer:
             request.body["prompt"] = [text, *prompt[1:]] if _is_mixed(prompt) else text
         request.report_repair("start_token_dropped", "prompt")
 
+    def end_with_text(self, request: Request) -> None:
+        """The server aborts on a prompt that ends in media, unless its projector adds a closing token."""
+        prompt = request.body["prompt"]
+        if (
+            isinstance(prompt, dict)
+            and prompt.get("multimodal_data")
+            and prompt["prompt_string"].endswith(PUBLIC_MARKER)
+        ):
+            request.body["prompt"] = prompt | {"prompt_string": prompt["prompt_string"] + "\n"}
+            request.report_repair("newline_added", "prompt")
+
     async def _start_token(self) -> str:
         """What the server puts before every prompt, if anything."""
         if self._start is None:
