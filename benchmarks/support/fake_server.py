@@ -52,6 +52,8 @@ def program(folder: Path) -> Path:
     """A file that can be run in place of llama-server."""
     path = folder / "fake-server"
     cases = "".join(f"{flag}) echo {shlex.quote(text)}; exit;;\n" for flag, text in ANSWERS.items())
+    # Each probe of a binary names a missing model. The shell answers it, as starting Python costs far more.
+    cases += '--model) [ -e "$2" ] || { echo "failed to load model" >&2; exit 1; };;\n'
     path.write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\nexec "{sys.executable}" "{__file__}" "$@"\n')
     path.chmod(0o700)
     return path
