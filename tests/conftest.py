@@ -3,7 +3,7 @@ import contextlib
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.in_process import InProcess
+from tests.support.in_process import InProcess, WholeService
 
 settings.register_profile(
     "warmslot",
@@ -33,6 +33,13 @@ async def make_in_process(aiohttp_client, aiohttp_server, monkeypatch):
 @pytest.fixture
 def in_process(make_in_process, tmp_path):
     return make_in_process(tmp_path)
+
+
+@pytest.fixture
+async def whole_service(tmp_path, monkeypatch):
+    warmslot = WholeService(tmp_path, None, monkeypatch)
+    yield warmslot
+    await warmslot.close()
 
 
 @pytest.fixture

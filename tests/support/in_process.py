@@ -5,6 +5,7 @@ import contextlib
 import json
 import sys
 
+import aiohttp
 import yaml
 
 from benchmarks.support import fake_server, models
@@ -14,6 +15,7 @@ from warmslot.config_loader import ConfigSource
 from warmslot.engine.core import Engine
 from warmslot.models.resources import open_resources
 from warmslot.plugin_manager import discovery
+from warmslot.service import Service
 
 
 async def eventually(condition):
@@ -52,7 +54,7 @@ class InProcess:
         return self
 
     async def _serve(self, source):
-        """In the order of `Service`, which a test needs only for what happens on sockets."""
+        """It starts and stops in the order of `Service`."""
         setup = source.load()
         self.engine = Engine(setup, await self._running.enter_async_context(open_resources(setup)))
         self._running.push_async_callback(self.engine.stop)
@@ -125,6 +127,22 @@ class InProcess:
         path = self.folder / "warmslot.yaml"
         path.write_text(yaml.safe_dump(json.loads(json.dumps(self.config, default=str)), sort_keys=False))
         return ConfigSource(path)
+
+
+class WholeService(InProcess):
+    """With what `Service` adds: its own listener, and following files as they change."""
+
+    async def _serve(self, source):
+        service = Service(source, source.load())
+        running = asyncio.create_task(service.run())
+        self._running.push_async_callback(asyncio.wait, [running])
+        self._running.callback(service.stop)
+        await eventually(lambda: service.ready.is_set() or running.done())
+        if running.done():
+            running.result()
+        self.engine = service.engine
+        self.url = service.url
+        self.client = await self._running.enter_async_context(aiohttp.ClientSession(self.url))
 
 
 def slot_states(status):

@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import resource
 
-import aiohttp
 import pytest
 import yarl
 
-from tests.support.in_process import InProcess, eventually
+from tests.support.in_process import eventually
 from warmslot import service
 from warmslot.api import connections
 from warmslot.platform import sockets
@@ -16,27 +15,9 @@ from warmslot.platform import sockets
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
-class Listening(InProcess):
-    """The whole service, as these tests are about its own listener."""
-
-    async def _serve(self, source):
-        served = service.Service(source, source.load())
-        running = asyncio.create_task(served.run())
-        self._running.push_async_callback(asyncio.wait, [running])
-        self._running.callback(served.stop)
-        await eventually(lambda: served.ready.is_set() or running.done())
-        if running.done():
-            running.result()
-        self.engine = served.engine
-        self.url = served.url
-        self.client = await self._running.enter_async_context(aiohttp.ClientSession(self.url))
-
-
 @pytest.fixture
-async def serve(tmp_path, monkeypatch):
-    warmslot = Listening(tmp_path, None, monkeypatch)
-    yield warmslot.start
-    await warmslot.close()
+def serve(whole_service):
+    return whole_service.start
 
 
 def upload(length, path="/completion", kind="application/json"):

@@ -10,11 +10,11 @@ def loads(warmslot):
     return {name: one.events["load"] for name, one in warmslot.engine.deployments.items() if one.events["load"]}
 
 
-async def test_a_folder_is_followed_and_its_models_load_on_demand(serve, tmp_path, monkeypatch):
+async def test_a_folder_is_followed_and_its_models_load_on_demand(whole_service, tmp_path, monkeypatch):
     monkeypatch.setattr(config_loader, "SCAN_SECONDS", 0.01)
     monkeypatch.setattr(config_loader, "SCAN_SHARE", 0.5)
     (folder := tmp_path / "models").mkdir()
-    warmslot = await serve(models={}, models_dir="models")
+    warmslot = await whole_service.start(models={}, models_dir="models")
     assert (await warmslot.chat("Hello"))[0] == 404
 
     write_tree(folder, [f"org{number % 9}/m{number}.gguf" for number in range(30)])

@@ -118,9 +118,9 @@ def test_a_name_waits_for_its_file_and_follows_it_when_it_moves(tmp_path):
     assert (names["qwen"], default, names["a/qwen"]) == ("z/qwen.gguf", "z/qwen.gguf", "a/qwen.gguf")
 
 
-async def test_a_running_server_keeps_the_names_and_so_does_its_next_start(in_process, tmp_path):
+async def test_a_running_server_keeps_the_names_and_so_does_its_next_start(whole_service, tmp_path):
     folder = write_tree(tmp_path / "folder", ["m/qwen.gguf"])
-    proxy = await in_process.start(models={}, models_dir=folder)
+    proxy = await whole_service.start(models={}, models_dir=folder)
     write_tree(folder, ["qwen.gguf", "aardvark.gguf"])
     await eventually(lambda: len(proxy.engine.deployments) == 3)
     kept = str(folder / "m/qwen.gguf")
