@@ -16,8 +16,8 @@ from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.plugin import Storage
 from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.state import Job, Phase, Plan, Slot
+from warmslot.scheduler.queue import Refusal, Scheduler
+from warmslot.scheduler.state import Grant, Job, Slot, State
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
 SLOTS_A_SERVER = 4
@@ -47,7 +47,7 @@ class Simulation:
         self._prose = [f"{paragraph}\n".encode() for paragraph in paragraphs()]
         self._score = Affinity(AffinitySettings(), cast(Storage, None)).score_slot  # It stores nothing.
         self._catalog = Catalog()
-        self._scheduler = PinnedScheduler(CostModel(Capabilities()), self._catalog)
+        self._scheduler = Scheduler(CostModel(Capabilities()), self._catalog)
         for _ in range(slots // SLOTS_A_SERVER):
             self._scheduler.set_up(self._scheduler.add_replica(SLOTS_A_SERVER), True)
 
@@ -62,7 +62,7 @@ class Simulation:
 
         self._now = 0.0
         self._busy_limit = round(slots * BUSY_SHARE)
-        self._running: deque[tuple[Slot, Job]] = deque()
+        self._running: deque[Grant] = deque()
         self._recent: deque[int] = deque(maxlen=slots - self._busy_limit)
         self.decision_seconds: list[float] = []
         self.asked = self.reused = 0
@@ -70,13 +70,13 @@ class Simulation:
     def turn(self) -> None:
         self._now += REPLY_SECONDS / self._busy_limit
         if len(self._running) >= self._busy_limit:
-            slot, job = self._running.popleft()
-            self._scheduler.release(slot, job, job.content, self._now)
-            self._recent.append(int(job.content.conversation_key))
+            oldest = self._running.popleft()
+            self._scheduler.release(oldest, oldest.content, self._now)
+            self._recent.append(int(oldest.content.conversation_key))
         lately = self._recent and self._random.random() < 0.5
         number = self._random.choice(self._recent if lately else range(len(self._latest)))
         content = self._latest[number] = _extended(self._latest[number], self._text(1))
-        self._scheduler.submit(Job(content=content, arrived=self._now, max_tokens=256, score=self._score))
+        self._scheduler.submit(Job(content=content, arrived=self._now, max_tokens=256, score=self._score), self._now)
         while self._scheduler.waiting and self._decide():
             pass
 
@@ -86,21 +86,22 @@ class Simulation:
         self.decision_seconds.append(time.perf_counter() - started)
         if grant is None:
             return False
-        if isinstance(grant.outcome, Exception):
-            raise grant.outcome
-        self._carry_out(grant.job, grant.outcome)
+        if isinstance(grant, Refusal):
+            raise grant.error
+        self._carry_out(grant)
         return True
 
-    def _carry_out(self, job: Job, plan: Plan) -> None:
+    def _carry_out(self, grant: Grant) -> None:
+        plan = grant.plan
         if plan.save and plan.displaced:
             snapshot = self._snapshots[int(plan.displaced.conversation_key)]
             snapshot.content = plan.displaced
             self._catalog.put(snapshot)
-        if isinstance(copied := plan.source, Slot) and copied.job:
-            self._scheduler.release(copied, copied.job, copied.content, copied.last_used)
-        job.phase = Phase.DECODE
-        self._running.append((plan.slot, job))
-        self.asked += job.content.tokens
+        if isinstance(plan.source, Slot) and plan.source.grant:
+            self._scheduler.release(plan.source.grant, plan.source.content, self._now)
+        grant.state = State.DECODE
+        self._running.append(grant)
+        self.asked += grant.content.tokens
         self.reused += plan.reused
 
     def _text(self, count: int) -> bytes:

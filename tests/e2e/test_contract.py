@@ -21,7 +21,7 @@ from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.self_test import SelfTest
 from warmslot.llamacpp.views import Progress
 from warmslot.prefix.prefix import Prefix
-from warmslot.slots.prefill import Prefiller, Slice
+from warmslot.slots.slices import Slice
 
 CHAT = "/v1/chat/completions"
 BINARIES = {
@@ -104,8 +104,8 @@ async def test_half_a_character_fails_no_call_that_wants_no_reply(binary, folder
         )
         await client.overwrite(1)
         piece = Slice(text := prose(0, 50), Prefix("", text.encode(), 50))
-        held, progress = await Prefiller(client, 1, Capabilities()).evaluate(piece, None)
-    assert held.tokens == progress.processed >= 50
+        reports = await piece.evaluate(client, 1, Capabilities(), reuse=False)
+    assert reports[-1].total == reports[-1].processed >= 50
 
 
 async def test_progress_runs_from_the_reused_tokens_to_the_whole_prompt(server):

@@ -12,7 +12,7 @@ def wrong_beliefs(backend):
     for server, replica in zip(backend.slots.servers, backend.slots.scheduler.replicas, strict=True):
         for slot in replica.slots if server.up and server.process.is_alive else ():
             real = server.process.server.slots[slot.id]
-            if slot.job or real.task:
+            if slot.grant or real.task:
                 continue
             if slot.content and not matches(slot.content, real.state):
                 yield f"a slot does not hold what we believe: {slot.content.text[-40:]}, {real.state.text[-40:]!r}"
@@ -56,9 +56,8 @@ def unfinished(engine):
     }
     for slots in (one.local.slots for one in engine.deployments.values() if one.local):
         replicas = slots.scheduler.replicas
-        left["lease"] = any(replica.jobs or any(slot.job for slot in replica.slots) for replica in replicas)
+        left["lease"] = any(replica.grants or any(slot.grant for slot in replica.slots) for replica in replicas)
         left["waiting job"] = slots.scheduler.waiting or slots._waiting or slots.idle_work
-        left["lock"] = any(lock.locked() for lock in slots.evicting)
         left["server that is down"] = not all(server.up for server in slots.servers)
         left["slot that is never offered"] = len(slots.scheduler._idle) != sum(len(one.slots) for one in replicas)
     return [f"a {name} is left" for name, found in left.items() if found]

@@ -25,14 +25,14 @@ def reservation_is_kept():
 
 def scopes_are_ignored():
     """A request reuses whatever its slot holds."""
-    return mock.patch.object(SlotLease, "_may_reuse", property(lambda lease: not lease.job.no_cache))
+    return mock.patch.object(SlotLease, "may_reuse", property(lambda lease: not lease.job.no_cache))
 
 
 def closed_stream_frees_its_slot():
     """A slot is released without waiting for the server to stop."""
 
     async def settle(lease):
-        return
+        lease.held = lease.grant.content
 
     return mock.patch.object(SlotLease, "settle", settle)
 

@@ -69,7 +69,7 @@ def test_an_edit_waits_for_a_checkpoint_in_a_slot_whose_reply_is_about_to_end():
         await world.rest()
         first = asyncio.create_task(chat(world, ANN * 3, tokens=9))
         slots = backend(world).slots.scheduler.replicas[0].slots
-        while not any(slot.job and slot.job.generated for slot in slots):
+        while not any(slot.grant and slot.grant.generated for slot in slots):
             await world.clock.until("batch", 1)
         assert (await chat(world, f"{ANN * 3}PS")).cached_tokens > 250
         await first

@@ -21,12 +21,12 @@ from warmslot.models.deployment import Deployment
 from warmslot.models.resources import open_resources
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin_manager.hook_runner import HookRunner
-from warmslot.scheduler.state import Job
+from warmslot.scheduler.state import Grant
 from warmslot.slots.lease import SlotLease
 from warmslot.tasks import until
 
 PATIENCE_SECONDS = 1500
-UNORDERED = (Job, SlotLease, Client, RequestContext, Deployment, HookRunner)
+UNORDERED = (Grant, SlotLease, Client, RequestContext, Deployment, HookRunner)
 """Classes whose instances the real code keeps in sets, and goes through."""
 
 
@@ -170,13 +170,13 @@ class World(logging.Handler):
     def check_beliefs(self):
         """This runs at each call to a server, and so before any request can be planned on a wrong belief."""
         for backend in self._backends():
-            if backend.slots.pins:
+            if backend.slots.sends_slot_ids:
                 self.require_no(invariants.wrong_beliefs(backend))
 
     def _count_guesses(self):
         """Where the server chooses the slots, which one it took is a guess. Those are only counted."""
         for backend in self._backends():
-            if not backend.slots.pins:
+            if not backend.slots.sends_slot_ids:
                 self.counts["guesses"] += 1
                 self.counts["wrong guesses"] += any(invariants.wrong_beliefs(backend))
 

@@ -12,10 +12,9 @@ from warmslot.models.remote import RemoteDeployment
 from warmslot.observability.stats import Stats
 from warmslot.plugin import JSON
 from warmslot.remote.worker import Worker
-from warmslot.scheduler.state import Phase, Replica, Slot
+from warmslot.scheduler.state import Grant, Replica, Slot
 from warmslot.slots.backend import LocalBackend
 
-_STATES = {Phase.PREFILL: "prefill", Phase.DECODE: "decode", Phase.RELEASING: "brief"}
 _SNAPSHOTS = {Resume.ANYWHERE: "full", Resume.CHECKPOINTS: "checkpoints", Resume.END: "extend-only"}
 
 
@@ -86,12 +85,20 @@ def _server(server: Server, replica: Replica) -> JSON:
 
 
 def _slot(slot: Slot) -> JSON:
-    job = slot.job
-    generated = job.generated if job else 0
+    grant = slot.grant
+    generated = grant.generated if grant else 0
     return {
         "id": slot.id,
-        "state": _STATES[job.phase] if job else "idle",
+        "state": _state(grant),
         "tokens": (slot.content.tokens if slot.content else 0) + generated,
-        "unevaluated": job.unevaluated if job and job.phase is Phase.PREFILL else 0,
+        "unevaluated": grant.unevaluated if grant and grant.is_prefilling else 0,
         "generated": generated,
     }
+
+
+def _state(grant: Grant | None) -> str:
+    if not grant:
+        return "idle"
+    if not grant.is_running:
+        return "brief"
+    return "prefill" if grant.is_prefilling else "decode"

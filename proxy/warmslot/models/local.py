@@ -23,7 +23,6 @@ from warmslot.provision.weights import Weights
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.slots.backend import LocalBackend
 from warmslot.slots.pass_through import PassThroughBackend
-from warmslot.slots.pinned import PinnedBackend
 from warmslot.tasks import in_daemon_thread
 
 log = logging.getLogger(__name__)
@@ -219,7 +218,7 @@ class LocalDeployment(Deployment):
         self._costs = {launched.fingerprint: costs}
         # A verdict that serving contradicts is forgotten, so that the next load runs the self-test again.
         checks = FeatureChecks(self.name, launched.capabilities, self.events, launched.capabilities_file.remove)
-        placement = PassThroughBackend if launched.passes_through else PinnedBackend
+        placement = PassThroughBackend if launched.passes_through else LocalBackend
         return placement(launched, spec.config, spec.hooks, self.resources.store, costs, checks)
 
     async def _start_plugins(self, backend: LocalBackend) -> LocalBackend:

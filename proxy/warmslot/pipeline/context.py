@@ -71,7 +71,6 @@ class RequestContext:
         self.generation: Generation | None = None
         self.lease: Lease | None = None
         """Both are those of the present attempt."""
-        self.is_retry = False
         self.reasoning: Turn | None = None
         """The first part of a reply, while `request` asks for its forced answer."""
         self.results: list[JSON] = []

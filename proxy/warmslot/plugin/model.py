@@ -93,14 +93,11 @@ class SlotOption:
     reused_tokens: int
     """The part of the prompt that the slot will hold, after a restore if this option has one."""
 
-    evicted_tokens: int
-    """What the slot holds that this request would overwrite."""
-
     evicted_age: float
     """Seconds since the slot was last used."""
 
     recovery_seconds: float
-    """What the evicted conversation would wait, if it returned, to get those tokens back."""
+    """What the evicted conversation would wait, if it returned, to get back the tokens that this request overwrites."""
 
     seconds_per_token: float
     """The measured cost of evaluating a prompt token."""

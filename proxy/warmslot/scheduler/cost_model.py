@@ -41,8 +41,8 @@ class Ewma:
 class Transfer:
     """Seconds a byte, for saves or for restores.
 
-    One that looks too slow is not made, and so would never be measured again. So the best of the latest samples
-    counts, and in time the first guess returns.
+    A transfer that looks too slow is not made, so a bad sample would never be corrected. Therefore the best of the
+    latest samples counts, and old ones expire, until the first guess is back.
     """
 
     guess: float = 1e-9
@@ -51,7 +51,9 @@ class Transfer:
     @property
     def value(self) -> float:
         recent = [rate for rate, at in self._samples if time.monotonic() - at < TRANSFER_MEMORY_SECONDS]
-        return min(recent if len(recent) == TRANSFER_SAMPLES else [*recent, self.guess])
+        if len(recent) < TRANSFER_SAMPLES:
+            recent.append(self.guess)
+        return min(recent)
 
     def observe(self, seconds: float, size: int) -> None:
         self._samples.append((seconds / max(size, 1), time.monotonic()))
@@ -59,7 +61,7 @@ class Transfer:
 
 @dataclass(slots=True)
 class CostModel:
-    """Each starts from a guess so light that the first measurement replaces it."""
+    """Each rate starts from a guess so light that the first measurement replaces it."""
 
     capabilities: Capabilities
     prefill: Ewma = field(default_factory=lambda: Ewma(0.002, 1))
@@ -92,7 +94,9 @@ class CostModel:
 
     def _foretold_bytes(self, content: Prefix) -> float:
         capabilities = self.capabilities
-        states = 1 + len(content.checkpoints) * (capabilities.saved is Resume.CHECKPOINTS)
+        states = 1
+        if capabilities.saved is Resume.CHECKPOINTS:
+            states += len(content.checkpoints)
         return content.tokens * capabilities.token_bytes + states * capabilities.state_bytes
 
     def observe(self, reply: Reply, prompt: Prefix) -> None:
@@ -101,6 +105,7 @@ class CostModel:
             self.tokens_per_byte.observe(reply.prompt_tokens, len(prompt.text))
         if reply.finish_reason and timings.keys() >= {"prompt_ms", "prompt_n", "predicted_ms", "predicted_n"}:
             self.reply.observe(reply.generated_tokens, 1)
-            if timings["prompt_n"] >= (GOOD_SAMPLE_TOKENS if self.prefill.is_measured else SAMPLE_TOKENS):
+            least_tokens = GOOD_SAMPLE_TOKENS if self.prefill.is_measured else SAMPLE_TOKENS
+            if timings["prompt_n"] >= least_tokens:
                 self.prefill.observe(timings["prompt_ms"] / 1000, timings["prompt_n"])
             self.decode.observe(timings["predicted_ms"] / 1000, timings["predicted_n"] - 1)

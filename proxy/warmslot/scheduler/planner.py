@@ -1,23 +1,22 @@
 """Pricing the ways to place one job, in seconds."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from warmslot.cache.catalog import Catalog
 from warmslot.cache.snapshot import Snapshot
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.plugin import SlotOption
 from warmslot.prefix.prefix import START, Point, Prefix, shiftable_length
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot
+from warmslot.scheduler.state import Grant, Job, Plan, Slot
 
-NEIGHBOURS = 3
 FEW_TOKENS = 8
 """Fewer than this are not worth a save, a restore or a wait."""
 SLOWDOWN = 0.5
 """What each other running request adds to a request's time, and loses to it."""
-PATIENCE = 2.0
-"""A job stops waiting for a busy slot after this many times what its best other plan would cost."""
 MAX_AGE = 1e6
 STEP_SECONDS = 0.5
 """A long prefill stops this often, to let other requests in."""
@@ -26,10 +25,21 @@ SHIFT_LENIENCY = 0.75
 QUESTION_TOKENS = 256
 EXCHANGE_TOKENS = 1024
 """A short question about an image may take the place of the last one and its answer, at no cost."""
+BRANCH_TOKENS = 48
+"""A resume point must be this far beyond the one before it."""
+BRANCH_RETURN = 2
+"""A resume point's first use must save this many times what making it costs."""
 
 
-def is_hinted(slot: Slot, job: Job) -> bool:
-    return job.hint is not None and (slot.hint, slot.scope) == (job.hint, job.content.scope)
+class Source(NamedTuple):
+    """A state that could be restored for the job."""
+
+    holder: Snapshot | Slot
+    content: Prefix
+    start: Point
+
+    fetch_seconds: float
+    """Until there is a file to restore. Another slot has to be saved first."""
 
 
 @dataclass
@@ -37,109 +47,156 @@ class Planner:
     job: Job
     now: float
     costs: CostModel
+    catalog: Catalog
+
+    def best(self, targets: Sequence[Slot], holders: Sequence[Slot]) -> Plan:
+        """The cheapest plan on one of the idle `targets`. Those of the `holders` that are idle may be copied."""
+        sources = self._sources(holders)
+        plans = (plan for slot in targets for plan in self._plans(slot, sources))
+        # With the `affinity` plugin off, reuse has no price, and only settles ties.
+        return min(plans, key=lambda plan: (plan.cost, -plan.reused))
 
     def in_place(self, slot: Slot) -> Plan:
         """The plan that starts from what the slot holds. If it is busy, from what it will hold."""
-        return self._priced(slot, self._start_from(slot.content, self.costs.capabilities.live), None)
+        return self._priced(slot, self.start_from(slot.content, self.costs.capabilities.live), None)
 
-    def can_share(self, holder: Job) -> bool:
-        """Whether a running job could stop after its prefill, so that its prompt is saved for others."""
-        return False
-
-    def prefers_waiting(self, plan: Plan, holders: Iterable[Slot]) -> bool:
-        """Whether one of the `holders` that is busy is worth waiting for. If so, its job is told."""
+    def start_from(self, held: Prefix | None, resume: Resume) -> Point:
         job = self.job
-        is_impatient = self.now - max(job.arrived, job.patient_since) > PATIENCE * plan.cost
-        for slot in holders:
-            if not (holder := slot.job):
-                continue
-            is_encoding = self._encodes_for_us(holder, plan)
-            # An earlier job's prefill is always worth its wait: the rates may not have been measured yet.
-            is_free = is_encoding or (self.can_share(holder) and holder.arrived <= job.arrived)
-            if is_encoding or ((is_free or not is_impatient) and self._gains_by_waiting(slot, holder, plan)):
-                holder.awaited |= self.can_share(holder)
-                job.patient_since = self.now if is_free else job.patient_since
-                return True
-        return False
-
-    def _gains_by_waiting(self, slot: Slot, holder: Job, plan: Plan) -> bool:
-        later = self.in_place(slot)
-        if holder.phase is Phase.PREFILL:
-            later.cost += self._prefill_left(holder)
-        if holder.phase is not Phase.RELEASING and not self.can_share(holder):
-            later.cost += self._decode_left(holder)
-        return later.reused >= plan.reused + FEW_TOKENS and later.cost < plan.cost
-
-    def _encodes_for_us(self, holder: Job, plan: Plan) -> bool:
-        """Whether an earlier job will soon hand over an image that `plan` would encode again."""
-        job = self.job
-        is_long_reply = holder.phase is Phase.DECODE and holder.max_tokens > FEW_TOKENS
-        if is_long_reply or holder.arrived > job.arrived or job.no_cache:
-            return False
-        return job.content.images_from(holder.content.shared_with(job.content)) < plan.images
-
-    def _start_from(self, held: Prefix | None, resume: Resume) -> Point:
-        if held is None or self.job.no_cache:
+        if held is None or job.no_cache:
             return START
-        if self.job.shift_tokens and held.scope in self.job.content.scopes:
-            chunk = math.ceil(SHIFT_LENIENCY * self.job.shift_tokens * len(held.text) / max(held.tokens, 1))
-            length = shiftable_length(held.text, self.job.content.text, max(chunk, 1))
+        if job.shift_tokens and held.scope in job.content.scopes:
+            run_bytes = math.ceil(SHIFT_LENIENCY * job.shift_tokens * len(held.text) / max(held.tokens, 1))
+            length = shiftable_length(held.text, job.content.text, max(run_bytes, 1))
             return Point(length, held.tokens_in(length))
-        return held.reusable_for(self.job.content, resume)
+        return held.reusable_for(job.content, resume)
 
-    def _priced(self, slot: Slot, start: Point, source: Snapshot | Slot | None) -> Plan:
-        job, held = self.job, slot.content
+    def branches(self, plan: Plan, shared: int) -> Iterator[int]:
+        """Where to make resume points: where prompts are likely to part, and where this one does from a known one."""
+        job = self.job
+        parting = min(shared, job.content.history_length)
+        reached = plan.reused
+        for length in sorted({*job.preamble, job.rewritten_from, parting}):
+            if self.is_worth_a_branch(length, reached):
+                reached = job.content.tokens_in(length)
+                yield length
+
+    def is_worth_a_branch(self, length: int, reached: int) -> bool:
+        """Whether to save a resume point at `length` bytes, when there is one at `reached` tokens."""
+        content = self.job.content
+        tokens = content.tokens_in(length)
+        if tokens - reached < BRANCH_TOKENS:
+            return False
+        gain = (tokens - reached) * self.costs.prefill.value
+        if not reached:
+            images = content.images_from(0) - content.images_from(length)
+            gain += images * self.costs.encode.value
+        return gain > BRANCH_RETURN * self.costs.save_seconds(Prefix("", b"", tokens))
+
+    def prefill_left(self, grant: Grant) -> float:
+        return grant.unevaluated * self.costs.prefill.value + grant.unencoded * self.costs.encode.value
+
+    def decode_left(self, job: Job, generated: int) -> float:
+        # The longer a reply has run, the longer it is likely to go on.
+        likely = max(self.costs.reply.value - generated, generated / 2)
+        tokens = min(likely, job.max_tokens - generated)
+        return max(tokens, 1) * self.costs.decode.value
+
+    def _sources(self, holders: Sequence[Slot]) -> list[Source]:
+        """The best snapshot, and the best idle slot to copy."""
+        costs = self.costs
+        if not costs.capabilities.snapshots:
+            return []
+        saved = [
+            self._source(match.snapshot, match.snapshot.content, match.fetch_seconds)
+            for match in self.catalog.match(self.job.content, costs.capabilities.saved)
+        ]
+        live = [
+            self._source(slot, slot.content, costs.save_seconds(slot.content) * _stalled(slot))
+            for slot in holders
+            if slot.content and not slot.grant
+        ]
+        return [max(group, key=lambda source: source.start.length) for group in (saved, live) if group]
+
+    def _source(self, holder: Snapshot | Slot, content: Prefix, fetch_seconds: float) -> Source:
+        return Source(holder, content, self.start_from(content, self.costs.capabilities.saved), fetch_seconds)
+
+    def _plans(self, slot: Slot, sources: list[Source]) -> Iterator[Plan]:
+        in_place = self.in_place(slot)
+        yield in_place
+        for source in sources:
+            gain = self.job.content.tokens_in(source.start.length) - in_place.reused
+            if source.holder is not slot and gain >= FEW_TOKENS:
+                yield self._priced(slot, source.start, source)
+
+    def _priced(self, slot: Slot, start: Point, source: Source | None) -> Plan:
+        job = self.job
         # Plans are compared on the prompt's own scale. By its holder's, a prefix that is followed by text of many
         # tokens a byte, such as JSON, would seem longer than a prefix that really is.
-        plan = Plan(slot=slot, start=start, reused=job.content.tokens_in(start.length), source=source, displaced=held)
-        evicted = held.tokens - (0 if source else start.tokens) if held else 0
-        recovery = evicted * self.costs.prefill.value
-        if job.content.media_tokens or (held and held.media_tokens):
-            lost = self._price_images(plan)
-            keeps_images = held and held.media_tokens and not lost
-            is_spent = (
-                keeps_images and evicted <= EXCHANGE_TOKENS and job.content.tokens - plan.reused <= QUESTION_TOKENS
-            )
-            recovery = 0.0 if is_spent else recovery + lost * self.costs.encode.value
-        recovery = self._price_snapshots(plan, evicted, recovery)
+        plan = Plan(slot=slot, displaced=slot.content, start=start, reused=job.content.tokens_in(start.length))
+        plan.images = job.content.images_from(start.length)
+        plan.cost = plan.images * self.costs.encode.value + self._contention(slot)
+        if source:
+            plan.source = source.holder
+            plan.cost += source.fetch_seconds + self.costs.restore_seconds(source.content) * _stalled(slot)
+        recovery = self._price_eviction(plan)
         option = SlotOption(
             replica=slot.replica.number,
             slot=slot.id,
             prompt_tokens=max(job.content.tokens, plan.reused),
             reused_tokens=plan.reused,
-            evicted_tokens=evicted,
             evicted_age=min(self.now - slot.last_used, MAX_AGE),
             recovery_seconds=0.0 if is_hinted(slot, job) else recovery,
             seconds_per_token=self.costs.prefill.value,
         )
-        plan.cost += self._contention(slot) + job.score(option)
+        plan.cost += job.score(option)
         return plan
 
-    def _price_snapshots(self, plan: Plan, evicted: int, recovery: float) -> float:
-        """Add the saves and the restore that the plan needs. Returns what is then left of `recovery`."""
-        return recovery
+    def _price_eviction(self, plan: Plan) -> float:
+        """Decide whether to save what the plan displaces. Returns how long its conversation would wait for it."""
+        costs = self.costs
+        held = plan.displaced
+        if not held:
+            return 0.0
+        kept = START if plan.source else plan.start
+        evicted = held.tokens - kept.tokens
+        recovery = self._seconds_to_evaluate_again(plan, held, kept)
+        if not costs.capabilities.snapshots or evicted < min(FEW_TOKENS, held.tokens):
+            return recovery
+        if not self.catalog.covering(held, exactly=not costs.capabilities.rewinds):
+            if not plan.source and self.job.content.continues(held):
+                return 0.0  # Only its last reply is lost, which this very request rewrites.
+            saving = costs.save_seconds(held) * _stalled(plan.slot)
+            if 2 * evicted < held.tokens and saving >= recovery:
+                plan.skips_save = True
+                return recovery
+            plan.save = True
+            plan.cost += saving
+        return min(recovery, costs.restore_seconds(held))
 
-    def _price_images(self, plan: Plan) -> int:
-        """Add the encoding that the plan needs. Returns how many images it evicts."""
-        held, shared = plan.displaced, plan.start.length
-        plan.images = self._images_to_encode(plan.slot.replica, shared)
-        plan.cost += plan.images * self.costs.encode.value
-        return held.images_from(0 if plan.source else shared) if held else 0
-
-    def _images_to_encode(self, replica: Replica, shared: int) -> int:
-        return self.job.content.images_from(shared)
+    def _seconds_to_evaluate_again(self, plan: Plan, held: Prefix, kept: Point) -> float:
+        tokens = held.tokens - kept.tokens
+        images = held.images_from(kept.length)
+        keeps_its_images = held.media_tokens and not images
+        is_question = self.job.content.tokens - plan.reused <= QUESTION_TOKENS
+        if keeps_its_images and is_question and tokens <= EXCHANGE_TOKENS:
+            return 0.0
+        return tokens * self.costs.prefill.value + images * self.costs.encode.value
 
     def _contention(self, slot: Slot) -> float:
         """What it costs to run beside the jobs of the server's other slots."""
-        others = [job for job in slot.replica.jobs if job is not slot.job and job.phase is not Phase.RELEASING]
-        prefills = [(self._prefill_left(job), job.yields) for job in others if job.phase is Phase.PREFILL]
-        backlog = sum(min(left, STEP_SECONDS) if yields else left for left, yields in prefills)
-        return backlog + SLOWDOWN * len(others) * self._decode_left(self.job)
+        others = [grant for grant in slot.replica.running if grant is not slot.grant]
+        seconds = SLOWDOWN * len(others) * self.decode_left(self.job, 0)
+        for grant in others:
+            if grant.is_prefilling:
+                longest_wait = STEP_SECONDS if grant.job.can_step else math.inf
+                seconds += min(self.prefill_left(grant), longest_wait)
+        return seconds
 
-    def _prefill_left(self, job: Job) -> float:
-        return job.unevaluated * self.costs.prefill.value + job.unencoded * self.costs.encode.value
 
-    def _decode_left(self, job: Job) -> float:
-        # The longer a reply has run, the longer it is likely to go on.
-        likely = max(self.costs.reply.value - job.generated, job.generated / 2)
-        return max(min(likely, job.max_tokens - job.generated), 1) * self.costs.decode.value
+def is_hinted(slot: Slot, job: Job) -> bool:
+    return job.hint is not None and slot.hint == job.hint and slot.scope == job.content.scope
+
+
+def _stalled(slot: Slot) -> int:
+    """How many requests wait for a save or a restore: it stalls all that run on the slot's server."""
+    return 1 + len(slot.replica.running)

@@ -1,224 +1,272 @@
 """The queue, and who gets which slot when."""
 
-import abc
 import heapq
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from sortedcontainers import SortedKeyList
 
+from warmslot.cache.catalog import Catalog
+from warmslot.cache.snapshot import Snapshot
 from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.planner import NEIGHBOURS, is_hinted
-from warmslot.scheduler.state import Job, Phase, Plan, Replica, Slot
+from warmslot.scheduler.planner import Planner, is_hinted
+from warmslot.scheduler.state import Action, Cut, Grant, Job, Plan, Replica, Slot, State
+from warmslot.scheduler.waiting import Waiter
 
 LOOKAHEAD = 64
 """How many waiting jobs one decision looks at."""
+NEIGHBOURS = 3
 SHIFT_CANDIDATES = 16
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
+class Refusal(NamedTuple):
+    """A plugin has failed when it was asked about the job."""
+
     job: Job
-
-    outcome: Plan | Exception
-    """An exception is that of a plugin which was asked about the job."""
+    error: Exception
 
 
-class Scheduler(abc.ABC):
+class Scheduler:
     """Jobs choose by priority, then by arrival. One that prefers to wait for a busy slot lets later ones pass.
 
     A decision looks at a fixed number of slots, whatever their total: those that share most with the prompt,
     those idle for longest, and one of the least busy replica.
     """
 
-    def __init__(self, costs: CostModel) -> None:
+    def __init__(self, costs: CostModel, catalog: Catalog) -> None:
         self.costs = costs
+        self.catalog = catalog
         self.replicas: list[Replica] = []
-        self.waiting: dict[Job, None] = {}
-        self.rewrites_turns = False
-        """Whether the template has been seen to rewrite turns before the last, as some do when a tool loop ends."""
+        self.waiting: dict[Job, Waiter] = {}
         self._holders: PrefixIndex[Slot] = PrefixIndex()
-        self._idle: SortedKeyList[Slot, tuple[float, int, int]] = SortedKeyList(key=disuse)
+        self._idle: SortedKeyList[Slot, tuple[float, int, int]] = SortedKeyList(key=_disuse)
         self._by_load: SortedKeyList[Replica, tuple[int, int]] = SortedKeyList(key=_load)
 
     @property
     def has_idle_slots(self) -> bool:
         return bool(self._idle)
 
+    def slots(self) -> Iterator[Slot]:
+        for replica in self.replicas:
+            yield from replica.slots
+
     def add_replica(self, slots: int, kv_capacity: int | None = None) -> Replica:
-        self.replicas.append(replica := Replica(len(self.replicas), kv_capacity))
+        replica = Replica(len(self.replicas), kv_capacity)
         replica.slots = [Slot(replica, number) for number in range(slots)]
+        self.replicas.append(replica)
         return replica
 
     def set_up(self, replica: Replica, up: bool) -> None:
-        """Either way the slots are new ones, so that jobs of the server's last process release nothing."""
+        """Either way the slots are new ones, so that leases on the server's last process release nothing."""
         if replica.up:
             self._by_load.remove(replica)
         for slot in replica.slots:
             self._holders.put(slot, None)
             self._idle.discard(slot)
-            slot.job = None
+            slot.grant = None
         replica.up = up
-        replica.jobs.clear()
+        replica.grants.clear()
         replica.slots = [Slot(replica, slot.id) for slot in replica.slots]
         if up:
             self._by_load.add(replica)
             self._idle.update(replica.slots)
 
     def nearest(self, content: Prefix) -> list[tuple[int, Prefix]]:
-        """The cached prefixes that start most like `content`, with the bytes shared."""
-        return [(shared, slot.content) for shared, slot in self._holders.nearest(content, 1) if slot.content]
+        """The texts of the slot and of the snapshot that start most like `content`, with the bytes shared."""
+        live = [(shared, slot.content) for shared, slot in self._holders.nearest(content, 1) if slot.content]
+        return live + self.catalog.nearest(content, 1)
 
-    def saved_length(self, content: Prefix) -> int:
-        """How much of it a snapshot would give."""
-        return 0
-
-    def submit(self, job: Job) -> None:
-        self.waiting[job] = None
+    def submit(self, job: Job, now: float) -> None:
+        self.waiting[job] = Waiter(patient_since=now)
 
     def withdraw(self, job: Job) -> None:
         self.waiting.pop(job, None)
 
-    def next(self, now: float) -> Grant | None:
+    def next(self, now: float) -> Grant | Refusal | None:
         """Start one waiting job, if any should start."""
-        if not self._idle:
+        if not (self.waiting and self._idle):
             return None
+        ranks = {}
         try:
-            ranks = {}
             for job in self.waiting:
-                ranks[job] = job.priority(), job.arrived
+                ranks[job] = (job.priority(), job.arrived)
             for job in heapq.nsmallest(LOOKAHEAD, ranks, key=ranks.__getitem__):
                 holders = self._likely_holders(job)
-                if not (targets := self._targets(job, holders)):
+                targets = self._targets(job, holders)
+                if not targets:
                     return None  # No server can take it. If smaller jobs passed, a large one might never fit.
-                if plan := self._plan(job, now, targets, holders):
+                plan = self._plan(job, now, targets, holders)
+                if plan:
                     break
             else:
                 return None
         except Exception as error:
-            del self.waiting[job]
-            return Grant(job, error)
-        self._start(job, plan)
-        return Grant(job, plan)
+            self.withdraw(job)
+            return Refusal(job, error)
+        return self._start(job, plan)
 
-    def borrow(self, slot: Slot) -> Job | None:
-        """Take an idle slot for a moment, leaving it as it is."""
+    def borrow(self, slot: Slot, job: Job | None = None) -> Grant | None:
+        """Grant this very slot for a chore, if it is idle. With no `job`, the chore leaves its text as it is."""
         if slot not in self._idle:
             return None
-        content = slot.content or Prefix("", b"", 0)
-        self._occupy(slot, job := Job(content=content, reserved_tokens=content.tokens, phase=Phase.RELEASING))
-        return job
+        if not job:
+            content = slot.content or Prefix("", b"", 0)
+            job = Job(content=content, reserved_tokens=content.tokens, is_chore=True)
+        return self._occupy(job, Plan(slot=slot, displaced=slot.content))
 
-    def release(self, slot: Slot, job: Job, content: Prefix | None, used: float) -> None:
-        if slot.job is not job:
-            return
-        self._by_load.remove(slot.replica)
-        slot.replica.jobs.remove(job)
-        self._by_load.add(slot.replica)
-        slot.job = None
-        slot.last_used = used
-        if content and any(is_deleted(content) for is_deleted in job.deletions):
-            content = None
-            slot.scope = UNKNOWN_SCOPE
-        self.hold(slot, content)
-        self._idle.add(slot)
+    def make_room(self, replica: Replica) -> list[Grant]:
+        """Borrow the idle slots that must be emptied for the running jobs to go on. Their room counts as free."""
+        excess = math.inf if replica.is_pooling else -_free_tokens(replica)
+        cleared = []
+        for slot in sorted(replica.slots, key=_disuse):
+            if excess <= 0:
+                break
+            if slot.content and (grant := self.borrow(slot)):
+                excess -= grant.reserved_tokens
+                grant.reserved_tokens = 0
+                grant.plan.save = True
+                self.hold(slot, None)
+                cleared.append(grant)
+        return cleared
+
+    def has_room(self, slot: Slot, content: Prefix) -> bool:
+        """Whether an idle slot could hold `content` without evicting another's from a unified KV cache."""
+        return content.tokens < _free_tokens(slot.replica) + _tokens(slot)
+
+    def redirect(self, grant: Grant, snapshot: Snapshot | None) -> None:
+        """Correct a plan to copy a slot, now that the store has said which snapshot will hold its text, if any."""
+        plan = grant.plan
+        capabilities = self.costs.capabilities
+        planner = Planner(grant.job, 0, self.costs, self.catalog)
+        if snapshot:
+            plan.start = planner.start_from(snapshot.content, capabilities.saved)
+        else:
+            plan.start = planner.start_from(plan.displaced, capabilities.live)
+        plan.source = snapshot
+        plan.reused = grant.content.tokens_in(plan.start.length)
+        plan.images = grant.content.images_from(plan.start.length)
+        _expect(grant)
 
     def hold(self, slot: Slot, content: Prefix | None) -> None:
         slot.content = content
         self._holders.put(slot, content)
 
-    def has_room(self, slot: Slot, content: Prefix) -> bool:
-        """Whether an idle slot could hold `content` without evicting another's from a unified KV cache."""
-        taken = sum(_tokens(other) for other in slot.replica.slots if other is not slot)
-        return taken + content.tokens < (slot.replica.kv_capacity or math.inf)
-
-    def make_room(self, replica: Replica) -> list[tuple[Slot, Prefix]]:
-        """Borrow the idle slots that must be emptied for the running jobs to go on."""
-        is_pooling = any(job.pooling for job in replica.jobs)
-        excess = math.inf if is_pooling else sum(map(_tokens, replica.slots)) - (replica.kv_capacity or math.inf)
-        return self._evict(sorted((s for s in replica.slots if not s.job), key=disuse), excess) if excess > 0 else []
-
-    @abc.abstractmethod
-    def _plan(self, job: Job, now: float, targets: list[Slot], holders: list[Slot]) -> Plan | None:
-        """The plan to start now, on one of the idle `targets`. None if the job should wait for a busy holder."""
-
-    def _evict(self, idle: list[Slot], tokens: float) -> list[tuple[Slot, Prefix]]:
-        evicted = []
-        for slot in idle:
-            if tokens > 0 and (content := slot.content) and (job := self.borrow(slot)):
-                tokens -= content.tokens
-                job.reserved_tokens = 0
-                self.hold(slot, None)
-                evicted.append((slot, content))
-        return evicted
+    def release(self, grant: Grant, content: Prefix | None, now: float) -> None:
+        """The slot now holds `content`."""
+        grant.state = State.RELEASED
+        if not grant.has_slot:
+            return
+        slot = grant.slot
+        self._by_load.remove(slot.replica)
+        slot.replica.grants.remove(grant)
+        self._by_load.add(slot.replica)
+        slot.grant = None
+        if not grant.job.is_chore:
+            slot.last_used = now
+        if content and grant.has_deleted(content):
+            content = None
+            slot.scope = UNKNOWN_SCOPE
+        self.hold(slot, content)
+        self._idle.add(slot)
 
     def _likely_holders(self, job: Job) -> list[Slot]:
         slots = [slot for _, slot in self._holders.nearest(job.content, NEIGHBOURS)]
         if job.shift_tokens or job.hint is not None:
             # A prompt that has lost its start is no neighbour of the text that it came from.
             scopes = job.content.scopes
-            own = [slot for replica in self.replicas for slot in replica.slots if slot.scope in scopes]
-            own.sort(key=lambda slot: (is_hinted(slot, job), bool(slot.job), slot.last_used))
+            own = [slot for slot in self.slots() if slot.scope in scopes]
+            own.sort(key=lambda slot: (is_hinted(slot, job), bool(slot.grant), slot.last_used))
             slots += own[-SHIFT_CANDIDATES:]
         return list(dict.fromkeys(slots))
 
     def _targets(self, job: Job, holders: list[Slot]) -> list[Slot]:
-        if job.home and admits(job.home, job):
+        if job.home and _admits(job.home, job):
             at_home = [slot for slot in job.home.slots if slot in self._idle]
             if at_home:
                 return at_home
-        least_busy = (slot for slot in self._by_load[0].slots if not slot.job)
-        slots = [*self._idle[:2], *sorted(least_busy, key=disuse)[:1], *(s for s in holders if not s.job)]
-        return [slot for slot in dict.fromkeys(slots) if admits(slot.replica, job)]
+        least_busy = [slot for slot in self._by_load[0].slots if not slot.grant]
+        slots = self._idle[:2]
+        slots += sorted(least_busy, key=_disuse)[:1]
+        slots += [slot for slot in holders if not slot.grant]
+        return [slot for slot in dict.fromkeys(slots) if _admits(slot.replica, job)]
 
-    def _start(self, job: Job, plan: Plan) -> None:
-        del self.waiting[job]
-        job.unevaluated = max(job.content.tokens - plan.reused, 1)
-        job.unencoded = plan.images
-        if plan.source and plan.source.content:
-            job.reserved_tokens = max(job.reserved_tokens, plan.source.content.tokens)
+    def _plan(self, job: Job, now: float, targets: list[Slot], holders: list[Slot]) -> Plan | None:
+        """The plan to start now, on one of the idle `targets`. None if the job should wait for a busy holder."""
+        planner = Planner(job, now, self.costs, self.catalog)
+        plan = planner.best(targets, holders)
+        busy = [slot.grant for slot in holders if slot.grant]
+        if self.waiting[job].waits(planner, plan, busy):
+            return None
+        if job.can_branch:
+            shared, known = max(self.nearest(job.content), key=lambda pair: pair[0], default=(0, job.content))
+            plan.is_own_branch = known.conversation_key == job.content.conversation_key
+            plan.branches = list(planner.branches(plan, shared))
+        return plan
+
+    def _start(self, job: Job, plan: Plan) -> Grant:
+        self.withdraw(job)
         if isinstance(plan.source, Slot):
             self.borrow(plan.source)
-        self._occupy(plan.slot, job)
+        grant = self._occupy(job, plan)
+        _expect(grant)
+        for length in plan.branches:
+            grant.add_cut(Cut(length, Action.SAVE))
         plan.slot.hint = job.hint
         self.hold(plan.slot, job.content)
         plan.cleared = self.make_room(plan.slot.replica)
+        return grant
 
-    def _occupy(self, slot: Slot, job: Job) -> None:
+    def _occupy(self, job: Job, plan: Plan) -> Grant:
+        slot = plan.slot
+        slot.grant = Grant(job, plan)
         self._idle.remove(slot)
         self._by_load.remove(slot.replica)
-        slot.replica.jobs.add(job)
+        slot.replica.grants.append(slot.grant)
         self._by_load.add(slot.replica)
-        slot.job = job
+        return slot.grant
 
 
-def disuse(slot: Slot) -> tuple[float, int, int]:
-    # Among unused slots the server takes the last, and so do we.
-    return slot.last_used, -slot.id, slot.replica.number
+def _expect(grant: Grant) -> None:
+    """Note the work and the room that its plan will take."""
+    plan = grant.plan
+    grant.unevaluated = max(grant.content.tokens - plan.reused, 1)
+    grant.unencoded = plan.images
+    if plan.source and plan.source.content:
+        grant.reserved_tokens = max(grant.reserved_tokens, plan.source.content.tokens)
 
 
-def admits(replica: Replica, job: Job) -> bool:
-    if not all(_may_run_together(job, other) for other in replica.jobs):
+def _admits(replica: Replica, job: Job) -> bool:
+    if not all(_may_run_together(job, other.job) for other in replica.grants):
         return False
-    taken = sum(other.reserved_tokens for other in replica.jobs)
+    taken = sum(other.reserved_tokens for other in replica.grants)
     return not taken or taken + job.reserved_tokens <= (replica.kv_capacity or math.inf)
 
 
 def _may_run_together(job: Job, other: Job) -> bool:
-    if job.exclusive or other.exclusive:
+    if job.is_retry or other.is_retry:
         return False
-    if job.pooling or other.pooling:
-        return job.pooling == other.pooling and job.content.scope == other.content.scope
+    if job.is_pooling or other.is_pooling:
+        return job.is_pooling == other.is_pooling and job.content.scope == other.content.scope
     return True
 
 
+def _disuse(slot: Slot) -> tuple[float, int, int]:
+    # Among unused slots the server takes the last, and so do we.
+    return slot.last_used, -slot.id, slot.replica.number
+
+
 def _load(replica: Replica) -> tuple[int, int]:
-    return len(replica.jobs), replica.number
+    return len(replica.grants), replica.number
+
+
+def _free_tokens(replica: Replica) -> float:
+    return (replica.kv_capacity or math.inf) - sum(map(_tokens, replica.slots))
 
 
 def _tokens(slot: Slot) -> int:
-    if slot.job:
-        return slot.job.reserved_tokens
+    if slot.grant:
+        return slot.grant.reserved_tokens
     return slot.content.tokens if slot.content else 0

@@ -1,23 +1,61 @@
-"""The scheduler's view of servers, slots and requests."""
+"""The scheduler's view of servers and slots. A `Job` is what is asked, and its `Grant` is how far it has got."""
 
+import bisect
 import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from warmslot.cache.snapshot import Snapshot
 from warmslot.plugin import SlotOption
-from warmslot.prefix.prefix import Point, Prefix, Selector
+from warmslot.prefix.prefix import START, Point, Prefix, Selector
 
 
-class Phase(enum.Enum):
+class State(enum.IntEnum):
+    """The states of a lease, in their order. It skips those that it has no work for."""
+
+    GRANTED = enum.auto()
+
+    EVICTING = enum.auto()
+    """It is freeing room in the KV cache, which the scheduler already counts as free. Later leases wait for that."""
+
+    RESTORING = enum.auto()
     PREFILL = enum.auto()
     DECODE = enum.auto()
-    RELEASING = enum.auto()
-    """Settling, saving or prefilling one slice: the slot is about to be free."""
+
+    SETTLING = enum.auto()
+    """The reply is over, but the server may work on it for a moment longer."""
+
+    RELEASED = enum.auto()
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+class Action(enum.IntEnum):
+    """What a prefill does at a cut."""
+
+    YIELD = enum.auto()
+    """Let other requests run."""
+
+    SAVE = enum.auto()
+    """Save a snapshot, as a resume point for prompts that part here."""
+
+    SHARE = enum.auto()
+    """At the prompt's end: save it for the jobs that wait for it, and only then generate."""
+
+
+class Cut(NamedTuple):
+    """A place where a prefill stops."""
+
+    length: int
+    """In bytes of the prompt."""
+
+    action: Action
+
+    tokens: int = 0
+    """The same place in tokens, if they have been counted."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Job:
     """A claim on a slot."""
 
@@ -28,7 +66,7 @@ class Job:
     priority: Callable[[], float] = lambda: 0.0
 
     reserved_tokens: int = 0
-    """Its share of a unified KV cache."""
+    """The share of a unified KV cache that it starts with."""
 
     no_cache: bool = False
     """The client wants nothing reused."""
@@ -36,52 +74,35 @@ class Job:
     shift_tokens: int = 0
     """With `--cache-reuse`: the shortest run of tokens that the server moves back, to close a gap in the prompt."""
 
-    shifts_context: bool = False
-    """Whether a reply that fills the context discards some of it, and goes on."""
-
     hint: int | None = None
     """The client's own `id_slot`. It means to replace what its last request with that number left."""
 
     home: "Replica | None" = None
     """The replica whose own RAM cache may have its conversation."""
 
-    exclusive: bool = False
+    is_retry: bool = False
     """A second try runs by itself, so that it has the whole KV cache, and can crash nobody else."""
 
-    pooling: bool = False
+    is_pooling: bool = False
     """Embeddings and their kin. The server spreads their inputs over any slots, so they share it only in one scope."""
 
-    can_cut: bool = False
-    """Whether its prompt is known, so that its start can be evaluated by itself."""
+    is_chore: bool = False
+    """Brief work on an idle slot, which no request has asked for: a save, an erase or an idle prefill."""
+
+    cuts: tuple[Cut, ...] = ()
+    """Where its prefill must stop."""
+
+    can_branch: bool = False
+    """Whether the scheduler may add cuts that save a resume point."""
+
+    can_step: bool = False
+    """Whether its prefill goes in steps if it is long."""
 
     preamble: tuple[int, ...] = ()
     """Where its tools end, and its system prompt. After those, conversations part."""
 
     rewritten_from: int = 0
     """Where the template is likely to start rewriting, some turns from now."""
-
-    branches: list[int] = field(default_factory=list)
-    """The lengths at which its prefill has still to stop, for a snapshot."""
-
-    sent: int = 0
-    """How much of its text the server has been given."""
-
-    yields: bool = False
-    """Whether its prefill goes in steps if it is long."""
-
-    is_stepping: bool = False
-    phase: Phase = Phase.PREFILL
-    unevaluated: int = 0
-    unencoded: int = 0
-    generated: int = 0
-
-    patient_since: float = 0.0
-    """When it last waited for an earlier job's prefill, which uses up none of its patience."""
-    awaited: bool = False
-    """Another job is waiting for this one's prompt to be evaluated."""
-
-    deletions: list[Selector] = field(default_factory=list)
-    """What was deleted while it had its slot. If the slot ends up holding any of that, it is never saved."""
 
 
 @dataclass(slots=True, eq=False)
@@ -93,15 +114,19 @@ class Replica:
 
     up: bool = False
     slots: list["Slot"] = field(default_factory=list)
-    jobs: set[Job] = field(default_factory=set)
+    grants: list["Grant"] = field(default_factory=list)
 
     @property
-    def prefilling(self) -> bool:
-        return any(job.phase is Phase.PREFILL for job in self.jobs)
+    def running(self) -> list["Grant"]:
+        return [grant for grant in self.grants if grant.is_running]
 
     @property
-    def running(self) -> int:
-        return sum(job.phase is not Phase.RELEASING for job in self.jobs)
+    def is_prefilling(self) -> bool:
+        return any(grant.is_prefilling for grant in self.grants)
+
+    @property
+    def is_pooling(self) -> bool:
+        return any(grant.job.is_pooling for grant in self.grants)
 
 
 @dataclass(slots=True, eq=False)
@@ -110,9 +135,9 @@ class Slot:
     id: int
 
     content: Prefix | None = None
-    """While a job has the slot, what it is going to hold."""
+    """While the slot is granted, what it is going to hold."""
 
-    job: Job | None = None
+    grant: "Grant | None" = None
     last_used: float = -math.inf
     hint: int | None = None
 
@@ -126,10 +151,13 @@ class Plan:
 
     slot: Slot
 
-    start: Point
+    displaced: Prefix | None
+    """What the slot holds before the job."""
+
+    start: Point = START
     """Where the prompt resumes, with the tokens as its holder counts them."""
 
-    reused: int
+    reused: int = 0
     cost: float = 0.0
 
     images: int = 0
@@ -139,15 +167,78 @@ class Plan:
     """What to restore first. A slot has to be saved for that."""
 
     save: bool = False
-    """Whether what the slot holds is worth a snapshot."""
+    """Whether `displaced` is worth a snapshot."""
 
     skips_save: bool = False
     """It would be, but for what the save costs."""
 
+    branches: list[int] = field(default_factory=list)
+    """The lengths at which a resume point is worth making."""
+
     is_own_branch: bool = False
     """Whether the prompt parts from an earlier one of its own conversation."""
 
-    displaced: Prefix | None = None
-
-    cleared: list[tuple[Slot, Prefix]] = field(default_factory=list)
+    cleared: list["Grant"] = field(default_factory=list)
     """Idle slots to be saved and emptied, to make room in a unified KV cache, or for pooling."""
+
+
+@dataclass(slots=True, eq=False)
+class Grant:
+    """The scheduler's record of a lease. The lease and its prefill keep it up to date."""
+
+    job: Job
+    plan: Plan
+    state: State = State.GRANTED
+
+    content: Prefix = field(init=False)
+    """The job's, with the server's own count and checkpoints once those are known."""
+
+    reserved_tokens: int = field(init=False)
+    unevaluated: int = 0
+    unencoded: int = 0
+    generated: int = 0
+
+    cuts: list[Cut] = field(init=False)
+    """Where its prefill has still to stop, in order."""
+
+    sent: int = 0
+    """How many bytes of its prompt the server has been given."""
+
+    is_stepping: bool = False
+
+    deletions: list[Selector] = field(default_factory=list)
+    """What was deleted while it had its slot. If the slot ends up holding any of that, it is never saved."""
+
+    def __post_init__(self) -> None:
+        self.content = self.job.content
+        self.reserved_tokens = self.job.reserved_tokens
+        self.cuts = sorted(self.job.cuts)
+
+    @property
+    def slot(self) -> Slot:
+        return self.plan.slot
+
+    @property
+    def has_slot(self) -> bool:
+        """False once it is released, or its server has been replaced."""
+        return self.slot.grant is self
+
+    @property
+    def is_running(self) -> bool:
+        """Otherwise its slot is about to be free."""
+        return not self.job.is_chore and self.state < State.SETTLING
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether it is running, and has no token yet."""
+        return self.is_running and self.state < State.DECODE
+
+    def cuts_that(self, action: Action) -> list[int]:
+        return [cut.length for cut in self.cuts if cut.action is action]
+
+    def add_cut(self, cut: Cut) -> None:
+        if cut not in self.cuts:
+            bisect.insort(self.cuts, cut)
+
+    def has_deleted(self, content: Prefix) -> bool:
+        return any(is_deleted(content) for is_deleted in self.deletions)

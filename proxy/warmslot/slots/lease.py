@@ -1,139 +1,247 @@
-"""One job's hold on a slot, from its grant to its release."""
+"""One job's hold on a slot, from its grant to its release. `scheduler.state.State` names the states on the way."""
 
-import abc
 import asyncio
 import contextlib
-import time
-from collections.abc import Callable, Coroutine
-from typing import Any, Self, TypeAlias
+import math
+from dataclasses import replace
+from typing import Any, Self
 
+from warmslot.cache.snapshot import Snapshot
+from warmslot.cache.store import Insertion
 from warmslot.errors import RequestError
+from warmslot.llamacpp.capabilities import Feature, Resume
 from warmslot.llamacpp.client import Listener
-from warmslot.llamacpp.errors import ServerLostError, UpstreamError
+from warmslot.llamacpp.errors import ServerLostError
 from warmslot.llamacpp.views import Progress
-from warmslot.pipeline.accumulator import held_text
 from warmslot.pipeline.context import RequestContext
 from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
-from warmslot.prefix.resume import after_prefill
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.planner import FEW_TOKENS
-from warmslot.scheduler.state import Job, Phase, Plan, Slot
+from warmslot.scheduler.state import Grant, Slot, State
+from warmslot.slots.prefill import UNKNOWN, Prefill
 from warmslot.slots.read_back import ReadBack
 from warmslot.slots.slot_manager import SlotManager
 from warmslot.tasks import Tasks
-
-Evicted: TypeAlias = list[tuple[Slot, Prefix]]
-Eviction: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 GROWTH_TOKENS = 256
 """How much more of a unified KV cache a reply takes when it outgrows its share."""
 
 
-class SlotLease(Lease, abc.ABC):
-    """It is bound to one server process. Wherever its block ends, it gives back all that it took at its grant."""
+class SlotLease(Lease):
+    """It is bound to one server process. However it ends, it gives back all that it took.
 
-    def __init__(self, slots: SlotManager, ctx: RequestContext, model: ServedModel, job: Job, plan: Plan) -> None:
-        self.job = job
-        self.plan = plan
-        self.slot = plan.slot
-        self.server = slots.servers[plan.slot.replica.number]
+    It is made in the same step as its grant, and reserves its snapshots at once, so that the scheduler's next decision
+    sees them. Background work takes a lease like any other, with no `ctx`.
+    """
+
+    def __init__(self, slots: SlotManager, model: ServedModel, grant: Grant, ctx: RequestContext | None = None) -> None:
+        self.slots = slots
+        self.model = model
+        self.grant = grant
+        self.job = grant.job
+        self.plan = grant.plan
+        self.slot = grant.slot
+        self.server = slots.servers[self.slot.replica.number]
         self.client = self.server.client
-        self.generation = ctx.generation
-        self.restored = False
-        self.held = plan.displaced
+        self.ctx = ctx
+        self.generation = ctx.generation if ctx else None
+        self.read_back = ReadBack(slots, self.slot, self.client, self.generation) if self.generation else None
+        self.background = Tasks()
+        """The lease lasts until these have ended."""
+        self.held = self.plan.displaced
         """What the slot really holds, while the scheduler's view shows what it is going to hold."""
-        self.read_back = ReadBack(slots, plan, self.client, ctx.generation) if ctx.generation else None
-        self._outcome = ctx.outcome
-        self._slots = slots
-        self._model = model
+        self.restored: Snapshot | None = None
+        self._prefill: Prefill | None = None
         self._resources = contextlib.ExitStack()
-        self._background = Tasks()
-        self._is_accepted = self._is_checked = self._is_lost = False
-        self._reserved_for = job.content.tokens
-        self._before: Prefix | None = None
-        self._reports: list[Progress] = []
-        self._encoding_since: float | None = None
-        self._unfinished_work = slots.stop_idle_work(self.slot)
+        self._unfinished_work = None if self.job.is_chore else slots.stop_idle_work(self.slot)
+
+        self._evicting_ahead = [other for other in self.slot.replica.grants if other.state is State.EVICTING]
+        if self.plan.save or self.job.is_pooling:
+            grant.state = State.EVICTING
+        self._copy = self._reserve_copy()
+        self._source_lock = self._lock_source()
+        self._displaced = self.reserve(self.held if self.plan.save else None)
+        self._cleared = [self._lease_too(other) for other in self.plan.cleared]
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        with self._resources:
+        try:
+            if isinstance(error, ServerLostError):
+                await self.server.confirm()  # Or a retry could be given a slot of the dead process.
+            if not isinstance(error, asyncio.CancelledError):
+                await self.background.wait()
+        finally:
             try:
-                if isinstance(error, ServerLostError):
-                    await self.server.confirm()  # Or a retry could be given a slot of the dead process.
-                if not isinstance(error, asyncio.CancelledError):
-                    await self._background.wait()
+                await self.background.cancel()
             finally:
-                await self._background.cancel()
-                self._release()
+                self.release()
 
     @property
     def is_interruptible(self) -> bool:
-        """A request that is closed before it has a slot still reaches one later, after the slot was seen idle."""
-        return self._is_accepted
+        """False until the server accepts the request.
+
+        If we hang up earlier, it still runs the request, in a slot that we believe is idle.
+        """
+        return self._prefill is not None and self._prefill.is_accepted
 
     @property
-    def is_deserted(self) -> bool:
-        """Whether its client has left."""
-        return self._outcome.cancelled()
-
-    @property
-    def _may_reuse(self) -> bool:
-        """Another scope's tokens would show in `cached_tokens`, and in the TTFT."""
+    def may_reuse(self) -> bool:
+        """Reusing another scope's tokens would show in `cached_tokens`, and in the time to the first token."""
         return not self.job.no_cache and self.slot.scope in (None, *self.job.content.scopes)
 
+    async def prepare(self) -> None:
+        await self._save_copy()
+        while any(other.state is State.EVICTING for other in self._evicting_ahead):
+            await self.slots.changed()
+        await self._evict()
+        if isinstance(self.plan.source, Snapshot):
+            self.enter(State.RESTORING)
+            await self._restore(self.plan.source)
+        if self.slots.snapshots.has_changed():
+            self.slot.scope = UNKNOWN_SCOPE  # The job was queued before a write to the model's files.
+        self.enter(State.PREFILL)
+
     async def post(self, path: str, body: JSON) -> Any:
-        self._is_lost |= self.job.pooling
+        if self.job.is_pooling:
+            self.held = None
         return await self.client.post(path, body)
 
     async def stream(self, path: str, body: JSON, listener: Listener) -> None:
-        def follow(event: JSON) -> bool:
-            if not self._is_accepted:
-                self._accepted()
-            if progress := Progress.of(event.get("prompt_progress")) or Progress.of_timings(event.get("timings")):
-                self._prefilling(progress)
-            return listener(event)
-
-        fields = self._slots.costs.capabilities.fields_for(self.slot.id if self._slots.pins else None)
-        fields["n_cache_reuse"] = self.job.shift_tokens
-        self._is_accepted = False
-        self._is_lost = True
-        self._before = self.held
-        self._reports = []
-        try:
-            await self.client.stream(path, {**body, **fields, "cache_prompt": self._may_reuse}, follow)
-        except UpstreamError:
-            self._is_lost = self._is_accepted  # A refusal leaves the slot as it was.
-            raise
+        assert self.generation
+        self._prefill = Prefill(self, self.generation.turn.request)
+        await self._prefill.stream(path, body, listener)
 
     def generating(self, tokens: int) -> None:
-        job, replica = self.job, self.slot.replica
-        job.generated, most = tokens, job.content.tokens + job.max_tokens
-        if job.phase is Phase.PREFILL:
-            job.phase = Phase.DECODE
-            self._slots.dispatch()
-        is_tight = job.content.tokens + tokens > job.reserved_tokens - GROWTH_TOKENS // 4
-        if replica.kv_capacity and is_tight and job.reserved_tokens < most and self.slot.job is job:
-            job.reserved_tokens = min(job.reserved_tokens + GROWTH_TOKENS, most)
-            if cleared := self._slots.scheduler.make_room(replica):
-                self._background.spawn(self._eviction_of(cleared)())
+        self.grant.generated = tokens
+        if self.grant.state is State.PREFILL:
+            self.enter(State.DECODE)
+        if self.slot.replica.kv_capacity and self.grant.has_slot:
+            self._grow()
 
     async def raw_reply(self) -> tuple[str, int] | None:
         return await self.read_back.raw_reply() if self.read_back else None
 
     async def settle(self) -> None:
         assert self.read_back
-        self.job.phase = Phase.RELEASING
+        assert self._prefill
+        self.enter(State.SETTLING)
         with contextlib.suppress(RequestError):
-            self._is_lost = not await self.read_back.run(self.server.context, may_shift=self.job.shifts_context)
+            is_whole = await self.read_back.run(self.server.context)
+            if is_whole and self._prefill.is_accepted:
+                self.held = self.grant.content
 
-    @abc.abstractmethod
-    def _eviction_of(self, cleared: Evicted) -> Eviction:
-        """Reserve at once what it takes to empty these borrowed slots. The result empties them, and releases them."""
+    def release(self) -> None:
+        if self.grant.state is State.RELEASED:
+            return
+        if self.held is UNKNOWN:
+            # The server would reuse whatever is there: another scope's tokens, or a context that a reply has shifted.
+            self.held = None
+            self.slot.scope = UNKNOWN_SCOPE
+        elif self.read_back and self.held is self.grant.content:
+            self.held = self.read_back.with_reply(self.held)
+        with self._resources:
+            self.slots.release(self.grant, self.held)
+
+    def enter(self, state: State) -> None:
+        if self.grant.state is not State.RELEASED:
+            self.grant.state = state
+            self.slots.dispatch()
+
+    def reserve(self, content: Prefix | None, *, is_branch: bool = False, is_quiet: bool = False) -> Insertion:
+        """Room in the store for a `save` during this lease."""
+        insertion = self.slots.snapshots.insert(content, is_branch=is_branch, is_quiet=is_quiet)
+        return self._resources.enter_context(insertion)
+
+    async def save(self, insertion: Insertion) -> None:
+        await self.slots.snapshots.save(self.client, self.slot.id, insertion)
+
+    async def erase(self) -> None:
+        self.slots.stop_idle_work(self.slot)
+        self.held = None
+        if self.slots.sends_slot_ids:
+            await self.slots.snapshots.erase(self.client, self.slot.id)
+        else:
+            # The server may be using the slot of this number. An erase waits for it, where an overwrite could harm it.
+            await self.client.erase(self.slot.id)
+        self.slot.scope = None
+        self.slot.last_used = -math.inf
+
+    def check_reuse(self, progress: Progress) -> None:
+        """Compare the server's first report with the plan. If a restore gave far too little, find what is at fault."""
+        planned = min(self.plan.reused, self.plan.start.tokens, progress.total - 1)
+        is_as_planned = progress.cached >= 0.75 * planned - 2 * FEW_TOKENS
+        if not is_as_planned:
+            self.slots.events["misprediction"] += 1
+        if not self.restored:
+            return
+        content = self.restored.content
+        unused = [point for point in content.checkpoints if progress.cached < point.tokens <= self.plan.start.tokens]
+        if unused and not is_as_planned:
+            real = tuple(point for point in content.checkpoints if point not in unused)
+            self.restored.content = replace(content, checkpoints=real)
+        else:
+            self.slots.checks.observe(Feature.SNAPSHOTS, works=is_as_planned)
+
+    def _lease_too(self, grant: Grant) -> "SlotLease":
+        """A lease on another slot that this one's work needs. It ends with this one at the latest."""
+        lease = SlotLease(self.slots, self.model, grant)
+        self._resources.callback(lease.release)
+        return lease
+
+    def _reserve_copy(self) -> "tuple[SlotLease, Insertion] | None":
+        """Another slot is copied through a snapshot. From here on, that snapshot is the plan's source."""
+        source = self.plan.source
+        if not isinstance(source, Slot):
+            return None
+        assert source.grant
+        original = self._lease_too(source.grant)
+        insertion = original.reserve(original.held)
+        self.slots.scheduler.redirect(self.grant, insertion.snapshot)
+        return original, insertion
+
+    async def _save_copy(self) -> None:
+        if self._copy:
+            original, insertion = self._copy
+            await original.save(insertion)
+            original.release()
+
+    def _lock_source(self) -> contextlib.ExitStack:
+        lock = self._resources.enter_context(contextlib.ExitStack())
+        source = self.plan.source
+        if isinstance(source, Snapshot):
+            is_leaving = source.is_left_behind_by(self.job.content)
+            lock.enter_context(self.slots.snapshots.store.lock(source, is_leaving=is_leaving))
+        return lock
+
+    async def _evict(self) -> None:
+        if self.plan.skips_save:
+            self.slots.events["save_skipped"] += 1
+        await self._finish_idle_work()
+        await self.save(self._displaced)
+        await self._clear(self._cleared)
+        if self.job.is_pooling:
+            await self._take_all_slots()
+
+    async def _finish_idle_work(self) -> None:
+        """A snapshot that resumes only from its end is of use only if it is a prefix of the next turn."""
+        snapshot = self._displaced.snapshot
+        resumes_from_end = self.slots.costs.capabilities.saved is Resume.END
+        if snapshot and self._displaced.is_new and self._unfinished_work and resumes_from_end:
+            with contextlib.suppress(RequestError):
+                self.held = await self._unfinished_work.finish(self.client, snapshot.content)
+                snapshot.content = replace(self.held, checkpoints=())
+
+    async def _clear(self, leases: "list[SlotLease]") -> None:
+        """Save and empty the slots that the scheduler has set aside to make room."""
+        for lease in leases:
+            with contextlib.suppress(RequestError):
+                await lease.save(lease._displaced)
+                await lease.erase()
+            lease.release()
 
     async def _take_all_slots(self) -> None:
         """The server puts a pooling request's inputs in any slots, and reuses what they hold whatever it is told."""
@@ -145,66 +253,24 @@ class SlotLease(Lease, abc.ABC):
                 await self.client.erase(slot.id)
             slot.scope = scope
 
-    def _borrow(self, slot: Slot, content: Prefix | None) -> Job:
-        """For a slot that the scheduler has set aside. It goes back unchanged, unless it is released before."""
-        assert slot.job
-        self._resources.callback(self._slots.release, slot, slot.job, content, slot.last_used)
-        return slot.job
+    async def _restore(self, snapshot: Snapshot) -> None:
+        self.held = None
+        self.slot.scope = UNKNOWN_SCOPE
+        with self._source_lock:
+            if await self.slots.snapshots.restore(self.client, self.slot.id, snapshot, self.job.content):
+                self.restored = snapshot
+                self.held = snapshot.content
+                self.slot.scope = snapshot.content.scope
+        self.slots.events["restore" if self.restored else "failed_restore"] += 1
 
-    def _accepted(self) -> None:
-        self._is_accepted = True
-        self.held, self.slot.scope = self.job.content, self.job.content.scope
-
-    def _prefilling(self, progress: Progress) -> None:
-        job, total, cached = self.job, progress.total, progress.cached
-        if self._reports and self._reports[-1].is_done:
+    def _grow(self) -> None:
+        """Take more of a unified KV cache shortly before the reply outgrows its share."""
+        grant = self.grant
+        most = grant.content.tokens + self.job.max_tokens
+        room = grant.reserved_tokens - grant.content.tokens - grant.generated
+        if room >= GROWTH_TOKENS // 4 or grant.reserved_tokens >= most:
             return
-        self._reports.append(progress)
-        self.held = job.content = after_prefill(
-            self._before, job.content, self._reports, self._slots.costs.capabilities
-        )
-        if len(self._reports) == 1:
-            job.reserved_tokens += total - self._reserved_for
-            self._reserved_for = total
-            self._check_prediction(cached, total)
-            if job.content.media_tokens and self.generation:
-                turn, model = self.generation.turn, self._model
-                self._background.spawn(model.counts.learn(turn.request, turn.prompt.text, total, model.context))
-                is_as_planned = self.plan.images and cached < self.plan.reused + job.content.media_tokens / 2
-                self._encoding_since = time.monotonic() if is_as_planned and not progress.is_done else None
-        job.unevaluated = total - max(cached, progress.processed)
-        if not job.unevaluated:
-            self._encoded(total - cached)
-            if self.slot.job is job:  # An edit or a regeneration may wait for the slot, if it knows of the checkpoints.
-                self._slots.scheduler.hold(self.slot, job.content)
-
-    def _check_prediction(self, cached: int, total: int) -> None:
-        if not self._is_checked:
-            self._is_checked = True
-            is_right = cached >= 0.75 * min(self.plan.reused, self.plan.start.tokens, total - 1) - 2 * FEW_TOKENS
-            self._slots.events.update([] if is_right else ["misprediction"])
-            self._note_reuse(cached, is_right=is_right)
-
-    def _note_reuse(self, cached: int, *, is_right: bool) -> None:
-        """The server has told how much it reused: about as much as was planned, or far less."""
-        return
-
-    def _encoded(self, evaluated: int) -> None:
-        costs, content = self._slots.costs, self.job.content
-        if self._encoding_since is not None:
-            text_seconds = min(evaluated, content.tokens - content.media_tokens) * costs.prefill.value
-            costs.encode.observe(max(time.monotonic() - self._encoding_since - text_seconds, 0), self.plan.images)
-        self._encoding_since, self.job.unencoded = None, 0
-
-    def _release(self) -> None:
-        if self._is_lost:
-            self.held = None
-            # The server would reuse whatever is there: another scope's tokens, or a context that a reply has shifted.
-            if self.generation and (self._is_accepted or self.slot.scope != self.job.content.scope):
-                self.slot.scope = UNKNOWN_SCOPE
-        elif self.held is self.job.content and self.generation:
-            # The last token was sampled, but never evaluated.
-            reply, pieces = self.generation.turn.reply, self.generation.accumulator.pieces
-            text = held_text(reply).removesuffix(pieces[-1] if pieces and reply.finish_reason == "length" else "")
-            self.held = self.job.content.extended(text.encode(), max(reply.generated_tokens - 1, 0))
-        self._slots.release(self.slot, self.job, self.held)
+        grant.reserved_tokens = min(grant.reserved_tokens + GROWTH_TOKENS, most)
+        cleared = [self._lease_too(other) for other in self.slots.scheduler.make_room(self.slot.replica)]
+        if cleared:
+            self.background.spawn(self._clear(cleared))

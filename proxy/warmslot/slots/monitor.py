@@ -9,8 +9,7 @@ from warmslot.errors import RequestError
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.watchdog import Watchdog, Workload
-from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.state import Job, Phase, Replica
+from warmslot.scheduler.state import Grant, Replica, State
 from warmslot.slots.lease import SlotLease
 from warmslot.slots.read_back import ReadBack
 from warmslot.slots.slot_manager import SlotManager
@@ -24,9 +23,11 @@ IMAGE_SECONDS = 600
 
 
 class Monitor:
-    def __init__(self, slots: SlotManager, max_memory: int | None, batch_tokens: int) -> None:
+    def __init__(self, slots: SlotManager, max_memory: int | None, context: int) -> None:
         self._slots = slots
-        self._batch_tokens = batch_tokens
+        self._has_progress = slots.launched.capabilities.has(Feature.PROGRESS)
+        self._silent_tokens = slots.launched.batch_tokens if self._has_progress else context
+        """How many tokens a server may evaluate without a word. It reports its progress once a batch, if at all."""
         self._leases: set[SlotLease] = set()
         self._polling: set[Client] = set()
         self._tasks = Tasks()
@@ -49,49 +50,56 @@ class Monitor:
     async def _pulse(self) -> None:
         """A token that shows nothing sends no event, so the server is asked how far it has got."""
         while True:
-            is_busy = any(replica.jobs for replica in self._slots.scheduler.replicas)
-            await (asyncio.sleep(PULSE_SECONDS) if is_busy else self._slots.changed())
-            silent = [one for lease in self._leases if (one := lease.read_back) and one.generation.pulse()]
-            for client in {one.client for one in silent} - self._polling:
+            if any(replica.grants for replica in self._slots.scheduler.replicas):
+                await asyncio.sleep(PULSE_SECONDS)
+            else:
+                await self._slots.changed()
+            replies = [lease.read_back for lease in self._leases if lease.read_back]
+            silent = [reply for reply in replies if reply.generation.pulse()]
+            for client in {reply.client for reply in silent} - self._polling:
                 self._polling.add(client)
-                self._tasks.spawn(self._poll(client, [one for one in silent if one.client is client]))
+                self._tasks.spawn(self._poll(client, [reply for reply in silent if reply.client is client]))
 
     async def _poll(self, client: Client, silent: list[ReadBack]) -> None:
         try:
             with contextlib.suppress(RequestError):
                 views = await client.slots()
-                client.progress += sum(one.catch_up(views) for one in silent)
+                client.progress += sum(reply.catch_up(views) for reply in silent)
         finally:
             self._polling.remove(client)
 
     def _workload(self, replica: Replica) -> Workload:
+        """How long the watchdog should let the replica's server be silent."""
         costs = self._slots.costs
         saving = sum(costs.save_seconds(slot.content) for slot in replica.slots if slot.content)
-        step = SLACK * (len(replica.jobs) * costs.decode.value + saving)
-        allowance = step + sum(self._batch_seconds(job, costs) for job in replica.jobs)
+        step = SLACK * (len(replica.grants) * costs.decode.value + saving)
+        allowance = step + sum(map(self._batch_seconds, replica.grants))
         leases = [lease for lease in self._leases if lease.slot.replica is replica]
         if self._slots.servers[replica.number].client.prefills or any(map(self._may_be_evaluating, leases)):
             return Workload(allowance)
         if not costs.decode.is_measured:
             step += sum(map(_prefill_seconds, leases))  # One token takes no longer than the prompt did.
-        return Workload(allowance, step, is_deserted=any(lease.is_deserted for lease in leases))
+        is_deserted = any(lease.ctx and lease.ctx.outcome.cancelled() for lease in leases)
+        return Workload(allowance, step, is_deserted=is_deserted)
 
     def _may_be_evaluating(self, lease: SlotLease) -> bool:
         """A server reports its progress before its first batch, and goes on with a batch when its stream is closed."""
-        if not lease.generation or lease.job.unencoded:
+        if not lease.generation or lease.grant.unencoded:
             return True
-        if not self._slots.costs.capabilities.has(Feature.PROGRESS):
-            return not lease.job.generated
+        if not self._has_progress:
+            return not lease.grant.generated
         progress = lease.generation.progress
         return progress is not None and not progress.is_done
 
-    def _batch_seconds(self, job: Job, costs: CostModel) -> float:
-        if job.phase is Phase.DECODE:
+    def _batch_seconds(self, grant: Grant) -> float:
+        if grant.state is State.DECODE:
             return 0
+        prefill = self._slots.costs.prefill
         # Any prediction of reuse may be wrong, so a whole batch is allowed for.
-        tokens = min(job.content.tokens, self._batch_tokens)
-        seconds = SLACK * costs.prefill.value if costs.prefill.is_measured else UNMEASURED_TOKEN_SECONDS
-        return tokens * seconds + IMAGE_SECONDS * job.content.text.count(b"<__media:")
+        tokens = min(grant.content.tokens, self._silent_tokens)
+        token_seconds = SLACK * prefill.value if prefill.is_measured else UNMEASURED_TOKEN_SECONDS
+        images = grant.content.text.count(b"<__media:")
+        return tokens * token_seconds + images * IMAGE_SECONDS
 
 
 def _prefill_seconds(lease: SlotLease) -> float:

@@ -1,69 +1,69 @@
 """A model whose server chooses the slots, as a bare one does. Our slots then only count and queue the requests.
 
-With no snapshots and one scope, this lets the server keep evicted prompts in its RAM cache, which pinned requests
-bypass. With several scopes it is only for a server that ignores pins, and then nothing is reused.
+With no snapshots and one scope, this lets the server keep evicted prompts in its RAM cache, which a request with an
+`id_slot` bypasses. With several scopes it is only for a server that ignores `id_slot`, and then nothing is reused.
 """
 
 import asyncio
 import contextlib
 import secrets
+import time
+from dataclasses import replace
 
 from warmslot.errors import RequestError
 from warmslot.launch.command_line import SIMILARITY
 from warmslot.llamacpp.client import Listener
 from warmslot.pipeline.context import RequestContext
-from warmslot.plugin import JSON, SlotOption, Turn
+from warmslot.plugin import JSON, SlotOption
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
+from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.planner import FEW_TOKENS
-from warmslot.scheduler.state import Job, Plan, Slot
-from warmslot.slots.lease import Evicted, Eviction, SlotLease
-from warmslot.slots.pinned import PinnedBackend
+from warmslot.scheduler.state import Grant, Job, State
+from warmslot.slots.backend import LocalBackend
+from warmslot.slots.lease import SlotLease
+from warmslot.slots.slot_manager import SlotManager
 
 SURE_SHARE = (1 + SIMILARITY) / 2
 """The server finds a slot that holds this much of a prompt, even if our estimate of its new tokens is half too low."""
 
 
-class PassThroughBackend(PinnedBackend):
-    async def _job(self, turn: Turn) -> Job:
-        job = await super()._job(turn)
-        job.score = _as_the_server_would
-        _, past = self._misses.turns.nearest(job.content)
+class PassThroughBackend(LocalBackend):
+    async def _job(self, ctx: RequestContext) -> Job:
+        job = await super()._job(ctx)
+        if job.is_pooling:
+            return job
+        _, past = self.past_turns.nearest(job.content)
+        home = None
         if self.launched.has_ram_cache and past and past.content.conversation_key == job.content.conversation_key:
-            job.home = past.slot.replica
-        return job
+            home = past.slot.replica
+        return replace(job, score=_as_the_server_would, home=home)
 
-    def _lease(self, ctx: RequestContext, job: Job, plan: Plan) -> SlotLease:
-        _, past = self._misses.turns.nearest(job.content)
-        known = [plan.displaced, past.content if past else None]
-        has_choice = len(plan.slot.replica.slots) > 1
-        return PassThroughLease(self.slots, ctx, self.model, job, plan).reserving(
-            has_ram_cache=self.launched.has_ram_cache,
-            needs_flush=has_choice and any(_would_be_overlooked(held, job.content) for held in known if held),
-        )
-
-    async def _erase(self, slot: Slot) -> None:
-        """The server may be using the slot of this number. An erase waits for it, where an overwrite could harm it."""
-        await self.slots.client_of(slot).erase(slot.id)
+    def _lease(self, ctx: RequestContext, grant: Grant) -> SlotLease:
+        _, past = self.past_turns.nearest(grant.content)
+        return PassThroughLease(self.slots, self.model, grant, ctx, past.content if past else None)
 
 
 class PassThroughLease(SlotLease):
-    def reserving(self, *, has_ram_cache: bool, needs_flush: bool) -> "PassThroughLease":
-        self._has_ram_cache = has_ram_cache
-        # The server keeps what a completion evicts, but not what an embedding does.
-        self._needs_flush = needs_flush or bool(self.plan.cleared) or bool(self.job.pooling and self.plan.displaced)
-        self._evict = self._eviction_of(self.plan.cleared)
-        return self
+    """It can't save or erase a slot. It evicts by a *flush*, which has the server move idle slots to its RAM cache."""
+
+    def __init__(
+        self, slots: SlotManager, model: ServedModel, grant: Grant, ctx: RequestContext, earlier_turn: Prefix | None
+    ) -> None:
+        super().__init__(slots, model, grant, ctx)
+        self._has_ram_cache = slots.launched.has_ram_cache
+        self._needs_flush = self._is_worth_a_flush(earlier_turn)
+        if self._needs_flush:
+            grant.state = State.EVICTING
+
+    @property
+    def may_reuse(self) -> bool:
+        return self._has_ram_cache and not self.job.no_cache
 
     async def prepare(self) -> None:
-        replica = self.slot.replica
-        async with self._slots.evicting[replica.number]:
-            if self._needs_flush:
-                await self._evict()
-            if self.job.pooling and not self._has_ram_cache:
-                await self._take_all_slots()
-        if not self.job.pooling:
-            for slot in replica.slots:
-                slot.scope = UNKNOWN_SCOPE
+        await super().prepare()
+        if not self.job.is_pooling:
+            for slot in self.slot.replica.slots:
+                slot.scope = UNKNOWN_SCOPE  # The server may put the request in any of them.
 
     async def stream(self, path: str, body: JSON, listener: Listener) -> None:
         def with_our_slot(event: JSON) -> bool:
@@ -75,23 +75,27 @@ class PassThroughLease(SlotLease):
 
         await super().stream(path, body, with_our_slot)
 
-    @property
-    def _may_reuse(self) -> bool:
-        return self._has_ram_cache and not self.job.no_cache
+    def _is_worth_a_flush(self, earlier_turn: Prefix | None) -> bool:
+        # The server keeps what a completion evicts, but not what an embedding does.
+        if self.plan.cleared or (self.job.is_pooling and self.plan.displaced):
+            return True
+        has_choice = len(self.slot.replica.slots) > 1
+        known = [held for held in (self.plan.displaced, earlier_turn) if held]
+        return has_choice and any(_would_be_overlooked(held, self.job.content) for held in known)
 
-    def _eviction_of(self, cleared: Evicted) -> Eviction:
-        borrowed = []
-        for slot, content in cleared:
-            self._slots.stop_idle_work(slot)
-            borrowed.append((slot, self._borrow(slot, content)))
+    async def _evict(self) -> None:
+        if self._needs_flush:
+            await self._clear(self._cleared)
+        if self.job.is_pooling and not self._has_ram_cache:
+            await self._take_all_slots()
 
-        async def evict() -> None:
-            if self._has_ram_cache:
-                await asyncio.gather(*(self._flush_one() for _ in self.slot.replica.slots))
-            for slot, job in borrowed:
-                self._slots.release(slot, job, None)
-
-        return evict
+    async def _clear(self, leases: list[SlotLease]) -> None:
+        if self._has_ram_cache:
+            await asyncio.gather(*(self._flush_one() for _ in self.slot.replica.slots))
+        for lease in leases:
+            lease.held = None
+            lease.slot.last_used = time.monotonic()  # As the server sees it, the flush has used the slot.
+            lease.release()
 
     async def _flush_one(self) -> None:
         """A prompt that is like no other takes the slot that has been idle longest, whose state goes to the cache."""
@@ -100,7 +104,10 @@ class PassThroughLease(SlotLease):
 
 
 def _as_the_server_would(option: SlotOption) -> float:
-    """It takes a slot that holds most of the prompt, or else the one idle longest. So we know how full its pool is."""
+    """The server takes a slot that holds most of the prompt, or else the one that has been idle longest.
+
+    We choose likewise, so as to know how full its KV cache is.
+    """
     if option.reused_tokens > SIMILARITY * option.prompt_tokens:
         return (option.prompt_tokens - option.reused_tokens) * option.seconds_per_token
     return (option.prompt_tokens + 1 / (1 + option.evicted_age)) * option.seconds_per_token
@@ -109,7 +116,7 @@ def _as_the_server_would(option: SlotOption) -> float:
 def _would_be_overlooked(held: Prefix, wanted: Prefix) -> bool:
     """Whether `held` is worth starting from, though the server would pass over its slot.
 
-    It searches its RAM cache for any prefix, and so finds `held` there. That uses the state up, which another
+    The server searches its RAM cache for any prefix, and so finds `held` there. That uses the state up, which another
     conversation may only do if it gains much more than the first one loses.
     """
     length = held.shared_with(wanted)

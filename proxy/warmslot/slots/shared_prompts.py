@@ -3,26 +3,25 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmslot.cache.snapshot import Snapshot
 from warmslot.errors import RequestError
 from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import RequestContext
-from warmslot.pipeline.generation import Generation
-from warmslot.plugin import JSON, Request, Turn
+from warmslot.plugin import JSON, Reply, Request, Turn
 from warmslot.prefix.prefix import SHARED_SCOPE, Prefix
 from warmslot.prompts.model import ServedModel
-from warmslot.scheduler.pinned import BRANCH_TOKENS
-from warmslot.scheduler.state import Job, Plan
-from warmslot.slots.cuts import system_length
-from warmslot.slots.pinned_lease import PinnedLease
+from warmslot.scheduler.planner import BRANCH_TOKENS
+from warmslot.scheduler.state import Action, Cut, Job
+from warmslot.slots import jobs
+from warmslot.slots.lease import SlotLease
+from warmslot.slots.prefill import Prefill
 from warmslot.slots.slot_manager import SlotManager
-from warmslot.slots.snapshot_manager import SnapshotManager
 from warmslot.validation.choices import fan_out
 
 log = logging.getLogger(__name__)
@@ -40,10 +39,10 @@ class SharedPrompt:
     body: JSON
     model: ServedModel
     slots: SlotManager
-    snapshots: SnapshotManager
-    make_job: Callable[[Turn], Awaitable[Job]]
+
     is_retired: bool = False
-    """Cancelling would release a slot that the server is still working on, so it is asked to end instead."""
+    """Cancelling would release a slot that the server is still working on, so the work is asked to end instead."""
+
     _backoff: float = CHECK_SECONDS
 
     async def keep(self) -> None:
@@ -51,73 +50,82 @@ class SharedPrompt:
         with contextlib.suppress(_RetiredError):
             while True:
                 try:
-                    await self._keep()
+                    await self._keep(await self._build())
                 except RequestError as error:
                     log.warning("%s: one of its `shared_prompts` is not ready: %s", self.model.name, error)
                 await self._wait(self._backoff)
                 self._backoff = min(2 * self._backoff, MAX_BACKOFF_SECONDS)
 
-    async def _keep(self) -> None:
+    async def _build(self) -> Turn:
+        """The prompt as a caller's would be, after the plugins and the template."""
         body = copy.deepcopy(self.body)
         body["messages"].append({"role": "user", "content": QUESTION})
         request = fan_out(body, Request(body={}, model=self.model.name, scope=SHARED_SCOPE))[0]
-        ctx = RequestContext(request, self.model.hooks)
-        await pipeline.rewrite_request(ctx, self.model)
+        await pipeline.rewrite_request(RequestContext(request, self.model.hooks), self.model)
         request.body["n_cache_reuse"] = 0
-        own, prompt, body = await self.model.build(request)
-        # There is no reply to watch, and a plugin that was offered one would wait for the request's end.
-        ctx.generation = Generation(request, own, prompt, body, watchers=(), stops=(), emit=None)
+        _, prompt, _ = await self.model.build(request)
+        return Turn(request, prompt, Reply())
+
+    async def _keep(self, turn: Turn) -> None:
         while True:
-            job = await self.make_job(turn := ctx.generation.turn)
-            content, cuts = job.content, self._cuts(turn, job.content)
-            if missing := [cut for cut in cuts if not self._snapshot(content, cut)]:
-                if await self._evaluate(ctx, job, missing) and not all(self._snapshot(content, cut) for cut in cuts):
-                    raise RequestError("its snapshot could not be saved.")
+            job = await jobs.for_turn(turn, self.model, self.slots)
+            cuts = self._cuts(turn, job.content)
+            missing = [cut for cut in cuts if not self._snapshot(job.content, cut)]
+            if missing and not await self._evaluate(turn.request, job, missing):
                 continue
+            snapshots = [self._snapshot(job.content, cut) for cut in cuts]
+            kept = [snapshot for snapshot in snapshots if snapshot]
+            if len(kept) < len(cuts):
+                raise RequestError("its snapshot could not be saved.")
             self._backoff = CHECK_SECONDS
-            with contextlib.ExitStack() as pins:
-                kept = [snapshot for cut in cuts if (snapshot := self._snapshot(content, cut))]
-                for snapshot in kept:
-                    pins.enter_context(self.snapshots.store.lock(snapshot))
-                log.info("%s: a shared prompt of %d tokens is ready.", self.model.name, kept[-1].content.tokens)
-                while all(snapshot in self.snapshots.store for snapshot in kept):
-                    await self._wait(CHECK_SECONDS)
+            log.info("%s: a shared prompt of %d tokens is ready.", self.model.name, kept[-1].content.tokens)
+            await self._lock_until_lost(kept)
 
-    def _cuts(self, turn: Turn, content: Prefix) -> list[int]:
+    async def _lock_until_lost(self, snapshots: list[Snapshot]) -> None:
+        """A lock keeps a snapshot from eviction, but not from being deleted or found damaged."""
+        store = self.slots.snapshots.store
+        with contextlib.ExitStack() as locks:
+            for snapshot in snapshots:
+                locks.enter_context(store.lock(snapshot))
+            while all(snapshot in store for snapshot in snapshots):
+                await self._wait(CHECK_SECONDS)
+
+    def _cuts(self, turn: Turn, content: Prefix) -> list[Cut]:
         """A caller may add to the system prompt. A state that can't be cut must end before that."""
-        if (end := content.text.rfind(QUESTION.encode())) < 0:
+        end = content.text.rfind(QUESTION.encode())
+        if end < 0:
             raise RequestError("the template leaves out the message that follows it.")
-        system = system_length(turn.request, turn.prompt)
+        system = jobs.system_length(turn.request, turn.prompt)
         if self.slots.costs.capabilities.rewinds or not system:
-            return [end]
-        return [system, end] if content.tokens_in(end) - content.tokens_in(system) >= BRANCH_TOKENS else [system]
+            lengths = [end]
+        elif content.tokens_in(end) - content.tokens_in(system) < BRANCH_TOKENS:
+            lengths = [system]
+        else:
+            lengths = [system, end]
+        return [Cut(length, Action.SAVE) for length in lengths]
 
-    def _snapshot(self, content: Prefix, cut: int) -> Snapshot | None:
-        for one, _, _ in self.snapshots.store.match(
-            self.snapshots.fingerprint, content, self.slots.costs.capabilities.saved
-        ):
-            is_at_cut = cut - SLACK_BYTES <= len(one.content.text) <= cut and content.text.startswith(one.content.text)
-            if is_at_cut and one.is_branch:
-                return one
+    def _snapshot(self, content: Prefix, cut: Cut) -> Snapshot | None:
+        for match in self.slots.scheduler.catalog.match(content, self.slots.costs.capabilities.saved):
+            text = match.snapshot.content.text
+            ends_at_cut = cut.length - SLACK_BYTES <= len(text) <= cut.length
+            if ends_at_cut and match.snapshot.is_branch and content.text.startswith(text):
+                return match.snapshot
         return None
 
-    async def _evaluate(self, ctx: RequestContext, job: Job, cuts: list[int]) -> bool:
+    async def _evaluate(self, request: Request, job: Job, cuts: list[Cut]) -> bool:
         """Returns whether it got to the end. It makes way for a request that finds no other slot."""
         scheduler = self.slots.scheduler
 
-        def lease(plan: Plan) -> PinnedLease:
-            return PinnedLease(self.slots, ctx, self.model, job, plan).reserving(self.snapshots)
-
-        def must_stop(_: object) -> bool:
+        def must_stop(_progress: object) -> bool:
             return self.is_retired or bool(scheduler.waiting and not scheduler.has_idle_slots)
 
         await self._wait(0)
         while scheduler.waiting or not scheduler.has_idle_slots:
             await self._wait(0.1)
-        job.arrived, job.priority, job.yields, job.branches = time.monotonic(), lambda: math.inf, True, cuts
-        async with self.slots.lease(job, lease) as held:
-            await held.prepare()
-            return not await held.prefill(must_stop)
+        job = replace(job, arrived=time.monotonic(), priority=lambda: math.inf, can_step=True, cuts=tuple(cuts))
+        async with self.slots.lease(job, functools.partial(SlotLease, self.slots, self.model)) as lease:
+            await lease.prepare()
+            return await Prefill(lease, request).run(must_stop)
 
     async def _wait(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

@@ -4,18 +4,19 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol, TypeVar
 
 from warmslot.errors import RequestError
+from warmslot.launch.launcher import RunningServers
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError
-from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON
 from warmslot.prefix.prefix import Prefix
-from warmslot.scheduler.queue import Scheduler
-from warmslot.scheduler.state import Job, Plan, Replica, Slot
+from warmslot.scheduler.queue import Refusal, Scheduler
+from warmslot.scheduler.state import Grant, Job, Replica, Slot
+from warmslot.slots.snapshot_manager import SnapshotManager
 from warmslot.tasks import Tasks
 
 L = TypeVar("L", bound=contextlib.AbstractAsyncContextManager[Any])
@@ -24,93 +25,97 @@ RECONSIDER_SECONDS = 0.1
 
 
 class IdleWork(Protocol):
+    """What a slot is to do for as long as no request wants it."""
+
     def cancel(self) -> None: ...
-    async def finish(self, client: Client, held: Prefix) -> Prefix | None: ...
+    async def finish(self, client: Client, held: Prefix) -> Prefix: ...
 
 
 class SlotManager:
-    def __init__(
-        self,
-        servers: Sequence[Server],
-        scheduler: Scheduler,
-        checks: FeatureChecks,
-        kv_capacity: int | None,
-        *,
-        pins: bool,
-    ) -> None:
-        self.pins = pins
-        """Whether a request runs in the slot that it is given. Otherwise the server chooses one."""
-        self.servers = servers
+    def __init__(self, launched: RunningServers, scheduler: Scheduler, snapshots: SnapshotManager) -> None:
+        self.launched = launched
+        self.servers = launched.servers
+        self.sends_slot_ids = not launched.passes_through
+        """Whether a request runs in the slot that it is granted. Otherwise the server chooses one."""
         self.scheduler = scheduler
-        self.costs = scheduler.costs
-        self.checks = checks
-        self.events = checks.events
+        self.snapshots = snapshots
+        self.costs = snapshots.costs
+        self.checks = snapshots.checks
+        self.events = snapshots.checks.events
         self.tasks = Tasks()
         self.idle_work: dict[Slot, IdleWork] = {}
-        self.evicting = [asyncio.Lock() for _ in servers]
-        """With a unified KV cache, job B may be admitted on space that job A's evictions have not freed yet."""
-        self._waiting: dict[Job, Callable[[Plan | Exception], None]] = {}
+        self.rewrites_turns = False
+        """Whether the template has been seen to rewrite turns before the last, as some do when a tool loop ends."""
+        self._waiting: dict[Job, Callable[[Grant | Refusal], None]] = {}
         self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        for server in servers:
+        kv_capacity = None
+        if launched.layout.unified:
+            kv_capacity = launched.layout.capacity or self.servers[0].context
+        for server in self.servers:
             replica = scheduler.add_replica(server.props["total_slots"], kv_capacity)
             server.on_change = functools.partial(self._server_changed, replica)
             server.on_change()
 
     @contextlib.asynccontextmanager
-    async def lease(self, job: Job, make: Callable[[Plan], L]) -> AsyncIterator[L]:
+    async def lease(self, job: Job, make: Callable[[Grant], L]) -> AsyncIterator[L]:
         """Wait for a slot. `make` is called at the grant, so that the next decision sees the lease's reservations."""
-        outcomes: asyncio.Queue[L | Exception] = asyncio.Queue()
+        outcomes: asyncio.Queue[L | Refusal] = asyncio.Queue()
 
-        def grant(plan: Plan | Exception) -> None:
-            outcomes.put_nowait(plan if isinstance(plan, Exception) else stack.push_async_exit(make(plan)))
+        def decided(decision: Grant | Refusal) -> None:
+            if isinstance(decision, Refusal):
+                outcomes.put_nowait(decision)
+            else:
+                outcomes.put_nowait(stack.push_async_exit(make(decision)))
 
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._withdraw, job)
-            self._waiting[job] = grant
-            self.scheduler.submit(job)
+            self._waiting[job] = decided
+            self.scheduler.submit(job, time.monotonic())
             self.dispatch()
-            if isinstance(outcome := await outcomes.get(), Exception):
-                raise outcome
+            outcome = await outcomes.get()
+            if isinstance(outcome, Refusal):
+                raise outcome.error
             yield outcome
 
     def dispatch(self) -> None:
         if self._timer:
             self._timer.cancel()
-        while grant := self.scheduler.next(time.monotonic()):
-            self._waiting.pop(grant.job)(grant.outcome)
-        for job in list(self._waiting) if self._outage() else ():
-            self.scheduler.withdraw(job)
-            self._waiting.pop(job)(unavailable(self.servers[0]))
+        while decision := self.scheduler.next(time.monotonic()):
+            self._waiting.pop(decision.job)(decision)
+        if self._is_out_of_service:
+            for job in list(self._waiting):
+                self.scheduler.withdraw(job)
+                self._waiting.pop(job)(Refusal(job, unavailable(self.servers[0])))
         if self._waiting and self.scheduler.has_idle_slots:
+            # A job that waits for a busy slot may lose its patience, though nothing changes.
             self._timer = asyncio.get_running_loop().call_later(RECONSIDER_SECONDS, self.dispatch)
         self._changed.set()
 
-    def release(self, slot: Slot, job: Job, content: Prefix | None, used: float | None = None) -> None:
-        """Does nothing if the job has released the slot before, or its server has been replaced."""
-        self.scheduler.release(slot, job, content, time.monotonic() if used is None else used)
+    def release(self, grant: Grant, content: Prefix | None) -> None:
+        self.scheduler.release(grant, content, time.monotonic())
         self.dispatch()
 
-    def client_of(self, slot: Slot) -> Client:
-        """Ask while the slot is held, and keep the answer: it belongs to the server's present process."""
-        return self.servers[slot.replica.number].client
-
     def stop_idle_work(self, slot: Slot) -> IdleWork | None:
-        if work := self.idle_work.pop(slot, None):
+        work = self.idle_work.pop(slot, None)
+        if work:
             work.cancel()
         return work
 
     async def changed(self) -> None:
+        """Wait until the queue, a lease's state or a server has changed."""
         self._changed.clear()
         await self._changed.wait()
 
     async def live_server(self) -> Server:
         """Any server that is up, after waiting out a restart."""
-        while not (server := next((server for server in self.servers if server.up), None)):
-            if self._outage():
+        while True:
+            for server in self.servers:
+                if server.up:
+                    return server
+            if self._is_out_of_service:
                 raise unavailable(self.servers[0])
             await self.changed()
-        return server
 
     async def post(self, path: str, body: JSON) -> Any:
         """A call that touches no slot, so that any server may take it, and it can be made again."""
@@ -119,7 +124,12 @@ class SlotManager:
             return await server.client.post(path, body)
         except ServerLostError:
             await server.confirm()
-            return await (await self.live_server()).client.post(path, body)
+        server = await self.live_server()
+        return await server.client.post(path, body)
+
+    @property
+    def _is_out_of_service(self) -> bool:
+        return all(server.failure for server in self.servers)
 
     def _withdraw(self, job: Job) -> None:
         if self._waiting.pop(job, None):
@@ -131,9 +141,6 @@ class SlotManager:
             self.stop_idle_work(slot)
         self.scheduler.set_up(replica, self.servers[replica.number].up)
         self.dispatch()
-
-    def _outage(self) -> bool:
-        return all(server.failure for server in self.servers)
 
 
 def unavailable(server: Server) -> RequestError:

@@ -1,17 +1,17 @@
-"""Evaluating a long prompt in steps, so that other requests get in between them.
+"""How long the steps of a long prefill are, and how long it pauses between them.
 
 The server fills each batch with one prompt before it turns to the next, and gives each running reply one token a batch.
+So a prompt that goes whole stalls every other request.
 """
 
 import asyncio
 import contextlib
 import time
-from dataclasses import dataclass
 
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.llamacpp.views import Progress
 from warmslot.scheduler.planner import STEP_SECONDS
-from warmslot.scheduler.state import Job, Phase, Replica
+from warmslot.scheduler.state import Grant
 from warmslot.slots.slot_manager import SlotManager
 
 TOKEN_SECONDS = 1e-5
@@ -20,55 +20,58 @@ CHECKPOINT_FACTOR = 4
 """Where each step also costs two checkpoints, steps are this much longer."""
 CHECKPOINTS_A_STEP = 3
 LEAST_STEPS = 4
-"""With the server to itself, a prompt that is shorter than this is not worth tokenizing for steps."""
+"""With the server to itself, a prompt of fewer steps than this is not worth tokenizing for them."""
 YIELDED_SHARE = 0.5
 MAX_YIELDED_SECONDS = 3.0
-"""Each step earns the others that share of its time, of which they can save up this much."""
+"""A prefill has this long to spend on pauses. Each step adds that share of its own duration, up to this again."""
 
 
-@dataclass
 class Pace:
-    slots: SlotManager
-    job: Job
-    replica: Replica
-
-    def __post_init__(self) -> None:
-        capabilities = self.slots.costs.capabilities
-        self._rate = self.slots.costs.prefill.value
+    def __init__(self, slots: SlotManager, grant: Grant) -> None:
+        capabilities = slots.costs.capabilities
+        self._slots = slots
+        self._grant = grant
+        self._batch = capabilities.efficient_batch
+        self._rate = slots.costs.prefill.value
         self._credit = MAX_YIELDED_SECONDS
-        self._seconds = STEP_SECONDS + TOKEN_SECONDS * self.job.content.tokens
-        self._least = 0
+        self._seconds = STEP_SECONDS + TOKEN_SECONDS * grant.content.tokens
+        self._least_tokens = 0
         if capabilities.live is Resume.CHECKPOINTS:
             self._seconds *= CHECKPOINT_FACTOR
             # Too many steps would push out the checkpoints from which an edit of this very message resumes.
-            if self.job.unevaluated < self.job.content.tokens:
-                self._least = self.job.unevaluated // max(capabilities.max_checkpoints // CHECKPOINTS_A_STEP - 1, 1)
+            if grant.unevaluated < grant.content.tokens:
+                most_steps = max(capabilities.max_checkpoints // CHECKPOINTS_A_STEP - 1, 1)
+                self._least_tokens = grant.unevaluated // most_steps
 
     @property
     def is_needed(self) -> bool:
-        return self.job.yields and self.job.unevaluated > self.step * (1.5 if self._others else LEAST_STEPS)
+        steps = 1.5 if self._others else LEAST_STEPS
+        return self._grant.job.can_step and self._grant.unevaluated > steps * self.step
 
     @property
     def step(self) -> int:
         """In tokens."""
-        unit = self.slots.costs.capabilities.efficient_batch
         tokens = self._seconds / self._rate
-        return unit * max(round((tokens if self._others else max(tokens, self._least)) / unit), 1)
+        if not self._others:
+            tokens = max(tokens, self._least_tokens)
+        return self._batch * max(round(tokens / self._batch), 1)
 
     async def after(self, step: Progress) -> None:
         """Learn from a step, and then let the others run."""
-        seconds, tokens = step.milliseconds / 1000, step.total - step.cached
-        if seconds and tokens >= self.slots.costs.capabilities.efficient_batch:
+        seconds = step.milliseconds / 1000
+        tokens = step.total - step.cached
+        if seconds and tokens >= self._batch:
             self._rate = seconds / tokens
         self._credit = min(self._credit + YIELDED_SHARE * seconds, MAX_YIELDED_SECONDS)
+        # A prompt that is nearly done would lose more by waiting than the others gain.
+        longest_pause = min(self._credit, self._grant.unevaluated * self._rate)
         started = time.monotonic()
         with contextlib.suppress(TimeoutError):
-            # A prompt that is nearly done would lose more by waiting than the others gain.
-            async with asyncio.timeout(min(self._credit, self.job.unevaluated * self._rate)):
-                while any(not job.is_stepping for job in self._others):
-                    await self.slots.changed()
+            async with asyncio.timeout(longest_pause):
+                while any(not other.is_stepping for other in self._others):
+                    await self._slots.changed()
         self._credit = max(self._credit - (time.monotonic() - started), 0)
 
     @property
-    def _others(self) -> list[Job]:
-        return [job for job in self.replica.jobs if job is not self.job and job.phase is not Phase.RELEASING]
+    def _others(self) -> list[Grant]:
+        return [other for other in self._grant.slot.replica.running if other is not self._grant]

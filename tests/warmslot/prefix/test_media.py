@@ -7,8 +7,8 @@ from warmslot.llamacpp.capabilities import Capabilities, Feature
 from warmslot.prefix.media import MAX_COSTS, TAG, WEIGHT, MediaCosts, Tokens, tag
 from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.state import Job, Phase
+from warmslot.scheduler.queue import Scheduler
+from warmslot.scheduler.state import Job, State
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
 SIZES = st.sampled_from([(64, 64), (640, 480), (480, 640), (8192, 1)])
@@ -67,7 +67,7 @@ class Bench:
     def __init__(self, replicas=1, snapshots=False):
         self.saved = Catalog()
         costs = CostModel(Capabilities(lost={} if snapshots else {Feature.SNAPSHOTS: ""}, token_bytes=10**7))
-        self.scheduler = PinnedScheduler(costs, self.saved)
+        self.scheduler = Scheduler(costs, self.saved)
         self.scheduler.costs.encode.observe(10, 1)
         self.now = 0.0
         for _ in range(replicas):
@@ -76,15 +76,15 @@ class Bench:
     def start(self, wanted):
         self.now += 1
         score = Affinity(AffinitySettings(), None).score_slot
-        self.scheduler.submit(Job(content=wanted, arrived=self.now, score=score, max_tokens=100))
+        self.scheduler.submit(Job(content=wanted, arrived=self.now, score=score, max_tokens=100), self.now)
         return self.next()
 
     def next(self):
         grant = self.scheduler.next(self.now)
-        return grant and grant.outcome
+        return grant and grant.plan
 
     def end(self, plan):
-        self.scheduler.release(plan.slot, plan.slot.job, plan.slot.content, self.now)
+        self.scheduler.release(plan.slot.grant, plan.slot.content, self.now)
         return plan
 
     def run(self, wanted):
@@ -114,6 +114,6 @@ def test_a_question_waits_for_its_image_to_be_encoded_however_long_that_takes():
     assert bench.start(content(1, "!")) is None
     bench.now += 1000
     assert bench.next() is None
-    first.slot.job.phase = Phase.RELEASING
+    first.slot.grant.state = State.SETTLING
     bench.end(first)
     assert bench.next().slot is first.slot

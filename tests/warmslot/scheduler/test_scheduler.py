@@ -8,8 +8,8 @@ from warmslot.cache.snapshot import Snapshot
 from warmslot.llamacpp.capabilities import Capabilities, Feature, Resume
 from warmslot.prefix.prefix import Prefix
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.pinned import PinnedScheduler
-from warmslot.scheduler.state import Job, Phase, Slot
+from warmslot.scheduler.queue import Scheduler
+from warmslot.scheduler.state import Action, Job, Slot, State
 from warmslot_plugins.affinity import Affinity, AffinitySettings
 
 SYSTEM = "s" * 1000
@@ -28,30 +28,31 @@ class Bench:
         costs = CostModel(
             Capabilities(token_bytes=token_bytes, lost=lost, saved=Resume.ANYWHERE if rewinds else Resume.END)
         )
-        self.scheduler = PinnedScheduler(costs, self.snapshots)
+        self.scheduler = Scheduler(costs, self.snapshots)
         self.now = 0.0
         for _ in range(replicas):
             self.scheduler.set_up(self.scheduler.add_replica(slots, pool), True)
 
     def submit(self, text, scope="", **fields):
         score = Affinity(AffinitySettings(), None).score_slot
-        fields = {"max_tokens": 10_000, "reserved_tokens": len(text)} | fields
-        self.scheduler.submit(job := Job(content=content(text, scope), arrived=self.now, score=score, **fields))
+        fields = {"max_tokens": 10_000, "reserved_tokens": len(text), "score": score} | fields
+        job = Job(content=content(text, scope), arrived=self.now, **fields)
+        self.scheduler.submit(job, self.now)
         return job
 
     def start(self, text, **fields):
         job = self.submit(text, **fields)
         grant = self.scheduler.next(self.now)
         assert grant is None or grant.job is job
-        return grant and grant.outcome
+        return grant and grant.plan
 
     def end(self, plan):
         self.now += 1
         if isinstance(plan.source, Slot):
-            self.scheduler.release(plan.source, plan.source.job, plan.source.content, self.now)
-        for slot, _ in plan.cleared:
-            self.scheduler.release(slot, slot.job, None, self.now)
-        self.scheduler.release(plan.slot, plan.slot.job, plan.slot.content, self.now)
+            self.scheduler.release(plan.source.grant, plan.source.content, self.now)
+        for cleared in plan.cleared:
+            self.scheduler.release(cleared, None, self.now)
+        self.scheduler.release(plan.slot.grant, plan.slot.content, self.now)
         return plan
 
     def run(self, text, **fields):
@@ -74,8 +75,8 @@ def test_a_turn_stays_in_its_slot_unless_a_plugin_charges_for_that():
     for charge, stays in ((0, True), (100, False)):
         bench = Bench()
         home = bench.run("a" * 100).slot
-        bench.submit("a" * 150).score = lambda option, home=home, charge=charge: charge * (option.slot == home.id)
-        assert (bench.scheduler.next(bench.now).outcome.slot is home) == stays
+        bench.submit("a" * 150, score=lambda option, home=home, charge=charge: charge * (option.slot == home.id))
+        assert (bench.scheduler.next(bench.now).plan.slot is home) == stays
 
 
 def test_jobs_choose_by_priority_and_then_by_arrival():
@@ -89,13 +90,13 @@ def test_jobs_choose_by_priority_and_then_by_arrival():
 def test_pooling_jobs_share_a_replica_only_with_each_other_and_let_a_chat_have_its_turn():
     bench = Bench(slots=3)
     idle = [bench.run(text * 100).slot for text in "abc"]
-    first = bench.start("", pooling=True)
-    assert {first.slot, *(slot for slot, _ in first.cleared)} == set(idle)
-    for slot, _ in first.cleared:
-        bench.scheduler.release(slot, slot.job, None, 0)
+    first = bench.start("", is_pooling=True)
+    assert {first.slot, *(cleared.slot for cleared in first.cleared)} == set(idle)
+    for cleared in first.cleared:
+        bench.scheduler.release(cleared, None, 0)
     first.cleared = []
-    second, chat = bench.start("", pooling=True), bench.submit("d")
-    assert bench.start("", pooling=True) is None
+    second, chat = bench.start("", is_pooling=True), bench.submit("d")
+    assert bench.start("", is_pooling=True) is None
     for plan in (first, second):
         bench.end(plan)
     assert bench.scheduler.next(bench.now).job is chat
@@ -121,7 +122,7 @@ def test_a_slow_first_prompt_is_not_given_up_on_just_as_it_ends():
     first = bench.start(SYSTEM + "a", max_tokens=1)
     bench.submit(SYSTEM + "b", max_tokens=1)
     assert bench.scheduler.next(60) is None
-    first.slot.job.phase = Phase.DECODE
+    first.slot.grant.state = State.DECODE
     assert bench.scheduler.next(60.1) is None
     assert bench.scheduler.next(120)
 
@@ -160,21 +161,21 @@ def test_a_job_waits_for_a_shared_prefill_and_lets_a_stranger_pass():
     bench = Bench(slots=3)
     first = bench.start(SYSTEM + "a" * 50)
     assert bench.start(SYSTEM + "b" * 50) is None
-    assert first.slot.job.awaited
+    assert first.slot.grant.cuts_that(Action.SHARE) == [1050]
     assert bench.start("z" * 50)
 
 
 def test_a_job_waits_for_a_reply_only_while_that_is_cheaper():
     for tokens_left, waits in ((5, True), (5000, False)):
         bench = Bench()
-        holder = bench.start(SYSTEM + "a", max_tokens=tokens_left).slot.job
-        holder.phase = Phase.DECODE
+        holder = bench.start(SYSTEM + "a", max_tokens=tokens_left).slot.grant
+        holder.state = State.DECODE
         assert (bench.start(SYSTEM + "b", max_tokens=1) is None) == waits
 
 
 def test_nobody_waits_for_ever_for_a_reply_that_should_have_ended():
     bench = Bench()
-    bench.start(SYSTEM + "a", max_tokens=5).slot.job.phase = Phase.DECODE
+    bench.start(SYSTEM + "a", max_tokens=5).slot.grant.state = State.DECODE
     assert bench.start(SYSTEM + "b", max_tokens=1) is None
     assert bench.scheduler.next(bench.now + 60)
 
@@ -193,7 +194,8 @@ def test_a_shared_pool_admits_by_tokens_in_order_and_clears_idle_slots():
     bench = Bench(slots=4, pool=1000)
     idle = bench.run("a" * 400)
     running = bench.start("b" * 700)
-    assert running.cleared == [(idle.slot, content("a" * 400))]
+    (cleared,) = running.cleared
+    assert (cleared.slot, cleared.plan.displaced) == (idle.slot, content("a" * 400))
     large = bench.submit("c" * 700)
     assert bench.start("d" * 10) is None
     bench.end(running)
@@ -209,11 +211,11 @@ def test_without_snapshots_nothing_is_saved_or_copied():
 def test_a_job_of_a_dead_server_releases_nothing():
     bench = Bench(slots=1)
     old = bench.start("a")
-    job = old.slot.job
+    grant = old.slot.grant
     for up in (False, True):
         bench.scheduler.set_up(old.slot.replica, up)
     assert bench.start("b")
-    bench.scheduler.release(old.slot, job, None, 0)
+    bench.scheduler.release(grant, None, 0)
     assert bench.start("c") is None
 
 
@@ -229,10 +231,10 @@ def test_every_job_is_served_and_no_slot_or_pool_is_overbooked(steps, pool, snap
     def dispatch():
         while grant := bench.scheduler.next(bench.now):
             unserved.remove(grant.job)
-            running.append(grant.outcome)
+            running.append(grant.plan)
             assert len({plan.slot for plan in running}) == len(running)
             for replica in bench.scheduler.replicas if pool else ():
-                assert sum(plan.slot.job.reserved_tokens for plan in running if plan.slot.replica is replica) <= pool
+                assert sum(plan.slot.grant.reserved_tokens for plan in running if plan.slot.replica is replica) <= pool
 
     for step in steps:
         if isinstance(step, tuple):

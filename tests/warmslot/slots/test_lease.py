@@ -92,10 +92,10 @@ async def test_a_request_that_is_cancelled_at_its_grant_gives_everything_back(in
     await eventually(lambda: not backend.slots.idle_work and backend.slots.scheduler.has_idle_slots)
     make = backend._lease
 
-    def cancelled_at_once(ctx, job, plan):
+    def cancelled_at_once(ctx, grant):
         backend._lease = make
         asyncio.current_task().cancel()
-        return make(ctx, job, plan)
+        return make(ctx, grant)
 
     backend._lease = cancelled_at_once
     await proxy.chat(BOB)

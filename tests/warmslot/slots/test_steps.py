@@ -7,8 +7,8 @@ from tests.support.in_process import slot_states
 from warmslot.config.shared_prompts import read_shared_prompt
 from warmslot.plugin import Prompt, Request
 from warmslot.slots import steps
-from warmslot.slots.cuts import _past, preamble_ends
-from warmslot.slots.prefill import Prefiller
+from warmslot.slots.jobs import preamble_ends
+from warmslot.slots.slices import Slice, _past
 
 LONG = "".join(f"{number:04}" for number in range(1500))
 
@@ -16,13 +16,13 @@ LONG = "".join(f"{number:04}" for number in range(1500))
 @pytest.fixture
 def gate(monkeypatch):
     """Each step waits for a ticket."""
-    tickets, evaluate = asyncio.Semaphore(0), Prefiller.evaluate
+    tickets, evaluate = asyncio.Semaphore(0), Slice.evaluate
 
-    async def gated(*arguments):
+    async def gated(*arguments, **options):
         await tickets.acquire()
-        return await evaluate(*arguments)
+        return await evaluate(*arguments, **options)
 
-    monkeypatch.setattr(Prefiller, "evaluate", gated)
+    monkeypatch.setattr(Slice, "evaluate", gated)
     monkeypatch.setattr(steps, "STEP_SECONDS", 0.01)
     return tickets
 
@@ -31,7 +31,7 @@ async def test_a_long_prompt_shows_its_progress_lets_a_chat_pass_and_is_counted_
     proxy = await serve()
     body = {"prompt": LONG, "n_predict": 1, "stream": True, "return_progress": True}
     gate.release()
-    async with proxy.session.post("/completion", json=body) as response:
+    async with proxy.client.post("/completion", json=body) as response:
         assert (await proxy.chat("Hello"))[0] == 200
         for _ in range(20):
             gate.release()

@@ -12,7 +12,7 @@ from warmslot.observability.misses.turns import PastTurn
 from warmslot.plugin import JSON, Change, Miss, Turn
 from warmslot.prefix.media import TAG, WEIGHT
 from warmslot.prompts.model import ServedModel
-from warmslot.scheduler.state import Job, Plan
+from warmslot.scheduler.state import Grant
 from warmslot.text import common_length
 
 SLACK_TOKENS = 3
@@ -44,8 +44,7 @@ class Known:
 class Inquiry:
     turn: Turn
     asked: JSON
-    job: Job
-    plan: Plan
+    grant: Grant
     restored: bool
     known: Known
     model: ServedModel
@@ -70,7 +69,7 @@ class Inquiry:
     @functools.cached_property
     def _holder(self) -> tuple[int, Held | None]:
         """The held text that starts most like the prompt, with the bytes shared."""
-        pairs = ((held.content.shared_with(self.job.content), held) for held in self.known.held)
+        pairs = ((held.content.shared_with(self.grant.content), held) for held in self.known.held)
         return max(pairs, key=lambda pair: pair[0], default=(0, None))
 
     @property
@@ -80,7 +79,7 @@ class Inquiry:
     @property
     def _reused(self) -> float:
         """The part of the planned tokens that the server reused. The plan's are an estimate."""
-        planned = min(self.plan.reused, self.plan.start.tokens)
+        planned = min(self.grant.plan.reused, self.grant.plan.start.tokens)
         return min(self.turn.reply.cached_tokens / planned, 1) if planned else 1
 
     async def _lost_tokens(self) -> int:
@@ -90,12 +89,12 @@ class Inquiry:
             return 0
         if past and self.known.is_extended and self._shared == self.known.shared:
             most = min(most, past.content.tokens)
-        elif self.plan.start.length >= self._shared and self._reused > 0.75:
+        elif self.grant.plan.start.length >= self._shared and self._reused > 0.75:
             return 0
         if most - reply.cached_tokens <= SLACK_TOKENS:
             return 0
         # Tokens a byte vary too much along a prompt for an estimate to tell a loss from none.
-        start, rest = self.job.content.text[: self._shared], self.job.content.text[self._shared :]
+        start, rest = self.grant.content.text[: self._shared], self.grant.content.text[self._shared :]
         if len(start) <= len(rest):
             tokens = await self._count(start, add_special=True)
         else:
@@ -103,13 +102,13 @@ class Inquiry:
         return max(min(most, tokens) - reply.cached_tokens, 0)
 
     async def _near_copy(self) -> NearCopy | None:
-        if self.known.is_extended or self.job.no_cache or not self.known.held:
+        if self.known.is_extended or self.grant.job.no_cache or not self.known.held:
             return None
-        start = max(self._shared, self.plan.start.length)  # With `--cache-reuse`, a plan reaches beyond a change.
-        return await asyncio.to_thread(nearest_copy, self.job.content, self.asked, start, self.known.held)
+        start = max(self._shared, self.grant.plan.start.length)  # With `--cache-reuse`, a plan reaches beyond a change.
+        return await asyncio.to_thread(nearest_copy, self.grant.content, self.asked, start, self.known.held)
 
     async def _count(self, text: bytes, *, add_special: bool = False) -> int:
-        content = self.job.content
+        content = self.grant.content
         if self.turn.request.kind == "completion" and isinstance(self.turn.request.body["prompt"], list):
             return content.tokens * len(text) // len(content.text)  # Token ids have no text to count.
         words = _readable(text)
@@ -118,8 +117,8 @@ class Inquiry:
         return len(answer["tokens"]) + self.model.counts.media.of(content.owner, tags).total
 
     def _lost_state(self) -> Cause:
-        plan, past, (length, holder) = self.plan, self.known.past, self._holder
-        if self.job.no_cache:
+        plan, past, (length, holder) = self.grant.plan, self.known.past, self._holder
+        if self.grant.job.no_cache:
             return Cause("requested", "the request has `cache_prompt: false`", "leave `cache_prompt` out")
         if plan.source and not self.restored:
             return Cause("snapshot", "its snapshot was damaged or refused", "check the disk of `state_dir`")
@@ -129,21 +128,21 @@ class Inquiry:
         if past and gone > max(unused, 0):
             return self.losses.of_gone_state(past)
         assert holder  # Some text shares a start with the prompt, or nothing would have been lost.
-        return self.losses.of_held_state(self.job, plan, holder, self._reused)
+        return self.losses.of_held_state(self.grant.job, plan, holder, self._reused)
 
     def _is_resplit(self, past: PastTurn) -> bool:
         """Whether the slot held all the text, and the server reused only the prompt."""
         reusable = past.prompt_tokens - 2 * SLACK_TOKENS - len(self.turn.prompt.opening)
-        is_planned = self.known.is_extended and self.plan.start.length >= self.known.shared
+        is_planned = self.known.is_extended and self.grant.plan.start.length >= self.known.shared
         return is_planned and past.content.tokens > past.prompt_tokens and self.turn.reply.cached_tokens >= reusable
 
     async def _changed_text(self, copy: NearCopy, tokens: int) -> Miss:
-        request, shared = self.turn.request, copy.held.shared_with(self.job.content)
+        request, shared = self.turn.request, copy.held.shared_with(self.grant.content)
         if copy.chats:
             cause = copy.chats.cause(keeps_history=shared >= copy.held.history_length)
         else:
             cause = Cause(
-                "prompt", f"the prompt changed about {self.job.content.tokens_in(shared)} tokens from its start"
+                "prompt", f"the prompt changed about {self.grant.content.tokens_in(shared)} tokens from its start"
             )
         is_mendable = cause.is_cosmetic and (cause.word != "template" or self.model.exact_prompts)
         if is_mendable and "canonicalize" not in self.model.hooks:

@@ -1,0 +1,114 @@
+"""What a request asks of the scheduler: its text, its room, and the places where its prefill might be cut."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+from warmslot.plugin import Message, Prompt, Request, Turn, text_of
+from warmslot.prefix.prefix import Prefix
+from warmslot.prompts.media import Media
+from warmslot.prompts.model import ServedModel
+from warmslot.scheduler.state import Job
+from warmslot.slots.slot_manager import SlotManager
+
+REPLY_TOKENS = 512
+"""How much of a unified KV cache is reserved for a reply at first. It takes more as it grows."""
+ESTIMATED_BYTES = 2048
+"""A unified KV cache admits a prompt on an estimate only when this little of it is new."""
+SOUGHT_CHARS = 200
+"""A message is found in the prompt by this much of its start or its end."""
+
+
+async def for_turn(turn: Turn, model: ServedModel, slots: SlotManager) -> Job:
+    launched = slots.launched
+    request = turn.request
+    content = _estimate(turn, model)
+    max_tokens = model.context if request.max_tokens is None else request.max_tokens
+    # The server knows nothing of a cap on one conversation's share of a unified KV cache.
+    is_capped = model.context < launched.servers[0].context
+    if is_capped and not await model.fits(request, turn.prompt, max_tokens):
+        content = replace(content, tokens=await model.count_tokens(request, turn.prompt))
+        max_tokens = max(min(model.context - content.tokens, max_tokens), 1)
+        request.limit(max_tokens, "context")
+    elif launched.layout.unified and model.counts.unknown_bytes(content) > ESTIMATED_BYTES:
+        content = replace(content, tokens=await model.count_tokens(request, turn.prompt))
+    return Job(
+        content=content,
+        max_tokens=max_tokens,
+        score=functools.partial(model.hooks.score_slot, request),
+        reserved_tokens=min(content.tokens, model.context) + min(max_tokens, REPLY_TOKENS, model.context // 4),
+        no_cache=request.body.get("cache_prompt") is False,
+        shift_tokens=launched.shift_for(request),
+        hint=request.slot_hint,
+    )
+
+
+def for_pooling(owner: str, model: ServedModel, slots: SlotManager) -> Job:
+    # A model that can't generate has no KV cache, so all scopes may share its slots.
+    scope = f"{owner}\0pooling" if slots.launched.capabilities.generates else "\0pooling"
+    # The watchdog allows a job the time that its tokens could take.
+    tokens = min(slots.launched.batch_tokens, model.context)
+    return Job(content=Prefix(scope, b"", tokens), no_cache=True, is_pooling=True)
+
+
+def allow_cuts(job: Job, turn: Turn, slots: SlotManager) -> Job:
+    """Token ids have no text to cut, and a cut prompt would lose the runs that `--cache-reuse` moves."""
+    request = turn.request
+    capabilities = slots.launched.capabilities
+    is_text = request.kind == "chat" or isinstance(request.body.get("prompt"), str | dict)
+    if not (is_text and capabilities.snapshots) or job.no_cache or job.shift_tokens:
+        return job
+    job = replace(job, can_step=slots.launched.layout.slots > 1)
+    if capabilities.rewinds:
+        return job  # Every token is a resume point already.
+    starts_tool_loop = request.body.get("tools") and request.messages and request.messages[-1]["role"] == "user"
+    return replace(
+        job,
+        can_branch=True,
+        preamble=preamble_ends(request, turn.prompt),
+        rewritten_from=job.content.history_length if starts_tool_loop and slots.rewrites_turns else 0,
+    )
+
+
+def system_length(request: Request, prompt: Prompt) -> int:
+    """The bytes up to the end of the system prompt's own text. 0 if there is none, or it can't be found."""
+    system = _system_messages(request)
+    ending = text_of(system[-1]).strip()[-SOUGHT_CHARS:] if system else ""
+    if not ending:
+        return 0
+    before, found, _ = prompt.history.partition(ending)
+    return len((before + found).encode()) if found else 0
+
+
+def preamble_ends(request: Request, prompt: Prompt) -> tuple[int, ...]:
+    """In bytes: the start of the first message that is no system prompt, and of a system prompt that follows tools."""
+    system = _system_messages(request)
+    tools = request.body.get("tools") or []
+    if len(system) == len(request.messages) or not (system or tools):
+        return ()
+    text = prompt.history.encode()
+    system_start = text.find(_opening(system[0])) if system else 0
+    system_end = system_length(request, prompt)
+    last_tool = max((text.find(tool["function"]["name"].encode()) for tool in tools), default=0)
+    places = [text.find(b"<__media:")]
+    if question := _opening(request.messages[len(system)]):
+        # A short message, such as "Hi", may also stand in the system prompt or the tools, so search after those.
+        places.append(text.find(question, max(system_end, last_tool)))
+    end = min((place for place in places if place >= 0), default=system_end)
+    return (system_start, end) if 0 < last_tool < system_start else (end,)
+
+
+def _estimate(turn: Turn, model: ServedModel) -> Prefix:
+    content = model.counts.content(turn.request, turn.prompt.text)
+    opening = turn.prompt.opening
+    if content.media_tokens:
+        return replace(content, tail=len(Media.of(turn.request.body).weighted(opening)))
+    return replace(content, tail=len(opening.encode()))
+
+
+def _system_messages(request: Request) -> list[Message]:
+    return list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), request.messages))
+
+
+def _opening(message: Message) -> bytes:
+    return text_of(message).strip()[:SOUGHT_CHARS].encode()
