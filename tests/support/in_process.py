@@ -58,7 +58,7 @@ class InProcess:
         setup = source.load()
         self.engine = Engine(setup, await self._running.enter_async_context(open_resources(setup)))
         self._running.push_async_callback(self.engine.stop)
-        self.session = self.client = await self._connect(Api(self.engine).app)
+        self.client = await self._connect(Api(self.engine).app)
         self.url = str(self.client.make_url(""))
         self._running.push_async_callback(self.client.server.close)
         await self.engine.start(setup)
