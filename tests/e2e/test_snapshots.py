@@ -21,12 +21,12 @@ def scores(answer):
     return [top["logprob"] for top in answer["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
 
 
-def snapshot_files(folder):
-    return {
-        json.loads(label.read_text())["text"]: label.with_suffix(".kv")
-        for label in folder.glob("state/*/v1/*.json")
-        if label.parts[-3] == "snapshots"
-    }
+def manifests(folder):
+    return {path: json.loads(path.read_text()) for path in folder.glob("state/snapshots/v1/*.json")}
+
+
+def blocks_of(path, manifest):
+    return [path.with_name(f"{name}.kv") for name, _, _ in manifest["recipe"]["blocks"]]
 
 
 def cache_command(warmslot, *words):
@@ -76,7 +76,9 @@ def test_bad_snapshots_give_the_right_answer_and_crash_nothing(tmp_path):
     prompts = {name: [user(prose(name, 300))] for name in damages}
 
     def file_of(name):
-        return next(path for text, path in snapshot_files(tmp_path).items() if prompts[name][0]["content"] in text)
+        """The block of its first 256 positions."""
+        text = prompts[name][0]["content"]
+        return next(blocks_of(path, one)[1] for path, one in manifests(tmp_path).items() if text in one["text"])
 
     with Warmslot(tmp_path, ONE_SLOT) as warmslot:
         expected = {name: scores(warmslot.chat(prompt, **SCORED)) for name, prompt in prompts.items()}
@@ -101,7 +103,7 @@ def test_a_full_disk_costs_only_the_snapshot(tmp_path, missing_bytes):
         first, second, third = ([user(prose(name, 300))] for name in "abc")
         warmslot.chat(first)
         expected = scores(warmslot.chat(second, **SCORED))
-        (size,) = (path.stat().st_size for path in wait_for(lambda: snapshot_files(tmp_path), "a snapshot").values())
+        (size,) = (manifest["size"] for manifest in wait_for(lambda: manifests(tmp_path), "a snapshot").values())
         warmslot.servers()[0].rlimit(resource.RLIMIT_FSIZE, (size - missing_bytes, resource.RLIM_INFINITY))
         warmslot.chat(third)
         answer = warmslot.chat(second, **SCORED)
@@ -117,7 +119,7 @@ def test_a_save_cut_short_by_sigkill_leaves_nothing(tmp_path):
     with Warmslot(tmp_path, ONE_SLOT, cache={"memory": 0}) as warmslot:
         kept.ask(warmslot)
         lost.ask(warmslot)
-        (whole,) = wait_for(lambda: snapshot_files(tmp_path), "a snapshot").values()
+        ((whole, manifest),) = wait_for(lambda: manifests(tmp_path), "a snapshot").items()
         warmslot.servers()[0].rlimit(resource.RLIMIT_CORE, (0, 0))
         warmslot.servers()[0].rlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
         assert kept.is_warm(warmslot)
@@ -126,7 +128,7 @@ def test_a_save_cut_short_by_sigkill_leaves_nothing(tmp_path):
     (whole.parent / "half.kv").write_bytes(whole.read_bytes()[:2000])
     (whole.parent / "half.part").write_text('{"format": 1, "mod')
     with Warmslot(tmp_path, ONE_SLOT) as warmslot:
-        assert {path.stem for path in whole.parent.iterdir()} == {whole.stem}
+        assert set(warmslot.state.glob("snapshots/*/*")) == {whole, *blocks_of(whole, manifest)}
         assert reused(kept.ask(warmslot)) > 100
         assert reused(lost.ask(warmslot)) < 100
 

@@ -119,7 +119,8 @@ class Faults:
         world, random = self._world, self._random
         with world.disk.unwatched(), contextlib.suppress(OSError, IndexError):
             # Nothing can tell that a file has changed between the server's last write and its answer.
-            unwritten = {snapshot.name for snapshot in world.store._unwritten}
+            inventory = world.store._inventory
+            unwritten = {inventory.file_tier(one).path(one).stem for one in inventory.writing}
             path = random.choice([path for path in world.snapshot_files() if path.stem not in unwritten])
             data, how = path.read_bytes(), random.choice(["flip", "cut", "remove"])
             if how == "remove":

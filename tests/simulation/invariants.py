@@ -1,9 +1,8 @@
 """What must be true of Warmslot's own records. Each function yields what is not."""
 
-from collections import Counter
-
 from tests.simulation import template
-from warmslot.cache.snapshot import Tier
+from tests.simulation.server import NAME
+from tests.support.snapshots import listed, own_files, peek
 from warmslot.prefix.prefix import SHARED_SCOPE, UNKNOWN_SCOPE
 
 
@@ -32,10 +31,10 @@ def matches(content, state):
 
 
 def wrong_snapshots(store, saved):
-    for snapshot in store.snapshots:
-        path = store.files.disk.data(snapshot) if snapshot.tier is Tier.DISK else store.files.path(snapshot)
-        _, state, data = saved.get((found := path.read_bytes() if path.exists() else b"")[:8], (None,) * 3)
-        if found != data or not snapshot.checksum:
+    for snapshot in listed(store):
+        found = peek(store, snapshot)
+        _, state, files = saved.get(found[NAME], (None, None, ()))
+        if found not in files:
             continue
         if not matches(snapshot.content, state):
             yield f"a snapshot does not hold what we believe: {snapshot.content.text[-40:]}, {state.text[-40:]!r}"
@@ -45,13 +44,13 @@ def wrong_snapshots(store, saved):
 
 def unfinished(engine):
     """With no request running, all that was taken has been given back."""
-    store = engine.resources.store
+    inventory = engine.resources.store._inventory
     left = {
         "request": engine._running or engine.in_flight or any(one.admitted for one in engine.deployments.values()),
         "user of a model": any(entry.users or entry.waiters for entry in engine.registry.loader._entries.values()),
-        "reservation": store._unwritten or store._unchecked,
-        "pin": store._leaving or any(one.content.scope != SHARED_SCOPE or n > 1 for one, n in store._pins.items()),
-        "move or removal": store._moving.locked() or store.files._removing.total(),
+        "reservation": inventory.writing,
+        "lock": any(one.content.scope != SHARED_SCOPE or n > 1 for one, n in inventory.locks.items()),
+        "removal": any(tier.freeing for tier in inventory.tiers),
         "load or unload": any(engine.registry.state(one).endswith("ing") for one in engine.deployments.values()),
     }
     for slots in (one.local.slots for one in engine.deployments.values() if one.local):
@@ -63,21 +62,6 @@ def unfinished(engine):
     return [f"a {name} is left" for name, found in left.items() if found]
 
 
-def wrong_accounts(store):
-    sizes = Counter()
-    for snapshot in store.snapshots:
-        sizes[snapshot.tier] += snapshot.size
-    if sizes != store.sizes:
-        yield "the store's sizes are not those of its snapshots"
-    indexed = [snapshot for index in store._indexes.values() for snapshot in reversed(index)]
-    if Counter(indexed) != Counter(list(store.snapshots)):
-        yield "the store's indexes do not hold its snapshots"
-
-
 def stray_files(store, files):
-    names = {snapshot.name for snapshot in store.snapshots}
-    return [
-        f"a stray file is left: {path}"
-        for path in files
-        if path.stem not in names or path.suffix not in (".kv", ".json")
-    ]
+    own = own_files(store)
+    return [f"a stray file is left: {path}" for path in files if path.name not in own]

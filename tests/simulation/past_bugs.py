@@ -1,8 +1,8 @@
 """Bugs to put back, to show that the simulation finds them."""
 
-import contextlib
 from unittest import mock
 
+from warmslot.cache.folder import SnapshotFolder
 from warmslot.cache.store import SnapshotStore
 from warmslot.slots.lease import SlotLease
 
@@ -15,12 +15,13 @@ def lease_follows_its_server():
 
 def reservation_is_kept():
     """A lease that ends before its save leaves its snapshot reserved."""
+    return mock.patch.object(SnapshotStore, "abort")
 
-    @contextlib.contextmanager
-    def reserve(store, snapshot):
-        yield snapshot if store._place(snapshot) else None
 
-    return mock.patch.object(SnapshotStore, "reserve", reserve)
+def blocks_are_kept():
+    """Removing a snapshot leaves the blocks that no other needs."""
+    remove = SnapshotFolder.remove
+    return mock.patch.object(SnapshotFolder, "remove", lambda folder, snapshot, blocks: remove(folder, snapshot, []))
 
 
 def scopes_are_ignored():
@@ -37,4 +38,10 @@ def closed_stream_frees_its_slot():
     return mock.patch.object(SlotLease, "settle", settle)
 
 
-PAST_BUGS = (lease_follows_its_server, reservation_is_kept, scopes_are_ignored, closed_stream_frees_its_slot)
+PAST_BUGS = (
+    lease_follows_its_server,
+    reservation_is_kept,
+    blocks_are_kept,
+    scopes_are_ignored,
+    closed_stream_frees_its_slot,
+)

@@ -6,11 +6,15 @@ from pathlib import Path
 
 from tests.simulation import template
 from tests.simulation.completion import Completion, Embedding, State
+from tests.support.slot_files import rows_of, slot_file
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.prefix.prefix import SHARED_SCOPE
 from warmslot.text import common_length
 
-TOKEN_BYTES, STATE_BYTES = 8, 100
+TOKEN_BYTES = 64
+STATE_BYTES = 800
+NAME = slice(12, 20)
+"""Where a file has its prompt. A simulated one has its key in `World.saved` there."""
 MAX_CHECKPOINTS = 8
 RAM_CACHE_STATES = 6
 DAMAGED = "a damaged file"
@@ -190,21 +194,30 @@ class Server:
     def _save(self, slot, path):
         state, saved = slot.state, self.world.saved
         state = replace(state, checkpoints=()) if self.kind.saved is Resume.END else state
-        size = TOKEN_BYTES * state.tokens + STATE_BYTES * (1 + len(state.checkpoints))
-        data = (name := b"%08d" % len(saved)).ljust(size)
-        saved[name] = self._model, state, data
+        name = b"%08d" % len(saved)
+        rows = rows_of(state.text or " ")
+        form = {"prompt": name, "slot": slot.id, "turned": len(self.slots) == 2}
+        form["state"] = state.text[-40:].encode().ljust(STATE_BYTES)
+        form["checkpoints"] = [
+            (template.count(one), one[-40:].encode().ljust(STATE_BYTES)) for one in state.checkpoints
+        ]
+        # In a unified cache, the cells need not be in order. The file means the same either way.
+        order = range(len(rows))[::-1] if "--kv-unified" in self.flags and len(saved) % 4 == 0 else None
+        data = slot_file(rows, order=order, **form)
+        saved[name] = self._model, state, (data, slot_file(rows, **form) if order else data)
         path.write_bytes(data[:-9] if self.world.disk.is_full else data)
-        return {"n_saved": state.tokens, "n_written": size, "timings": self._timings}
+        return {"n_saved": state.tokens, "n_written": len(data), "timings": self._timings}
 
     def _restore(self, slot, path):
         self._erase(slot, path)
-        model, state, data = self.world.saved[(found := path.read_bytes())[:8]]
+        found = path.read_bytes()
+        model, state, files = self.world.saved[found[NAME]]
         self.world.require(model == self._model, "another model's snapshot is restored")
-        if len(found) < len(data):
+        if len(found) < len(files[0]):
             self._abort()
         elif sum(one.state.tokens for one in self.slots) + state.tokens > self.capacity:
             raise LookupError("no room")
-        state = state if found == data else replace(state, owners=(DAMAGED,) * state.tokens)
+        state = state if found in files else replace(state, owners=(DAMAGED,) * state.tokens)
         slot.state = replace(state, checkpoints=state.checkpoints or slot.state.checkpoints)
         return {"timings": self._timings}
 

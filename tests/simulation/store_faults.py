@@ -7,24 +7,28 @@ import logging
 import os
 import random
 import shutil
-import time
 from unittest import mock
 
-from tests.simulation import invariants
 from tests.simulation.clock import Clock
 from tests.simulation.disk import Disk
-from warmslot.cache.snapshot import Snapshot, Tier
+from tests.support.slot_files import rows_of, slot_file
+from tests.support.snapshots import described, listed, own_files, texts, wrong_accounts
+from warmslot.cache.fetcher import UnavailableError
 from warmslot.cache.store import QUIET_SECONDS, SWEEP_SECONDS, SnapshotStore
-from warmslot.prefix.prefix import Prefix
+from warmslot.prefix.prefix import Point
 
 MODES = ("once", "for good", "die")
-SIZE = 100
 BYSTANDER = "kept"
-"""A snapshot from before, which nothing here uses or evicts."""
+"""A snapshot from before, which nothing here uses or evicts. Others share its first block of rows."""
 
 
-def data_of(content):
-    return (content.scope.encode() + content.text).ljust(SIZE)
+def data_of(text):
+    """One has an unknown layout."""
+    rows = rows_of("s" * 256 + text.ljust(16))
+    return slot_file(rows, state=text.encode().ljust(16), checkpoints=[(1, b"state")], version=5 if text == "b" else 4)
+
+
+SIZE = len(data_of(""))
 
 
 class Life(logging.Handler):
@@ -52,11 +56,11 @@ class Life(logging.Handler):
     async def _run(self):
         state = self._folder / "state"
         await self._earlier_life(state)
-        store = self._store(state)
+        store = self._store()
         self._disk.before = self._meet_fault
-        await self._live(store)
+        await self._live(store, state)
         self._disk.before = lambda operation: None
-        assert not [*invariants.wrong_accounts(store), *store._unwritten, *store._unchecked, *store._pins]
+        assert not [*wrong_accounts(store), *store._inventory.writing, *store._inventory.locks]
         await self._reopen(self._folder / "remains" if self._mode == "die" else state)
 
     def _meet_fault(self, operation):
@@ -70,61 +74,58 @@ class Life(logging.Handler):
             raise OSError(code, os.strerror(code))
 
     async def _earlier_life(self, state):
-        await (store := self._store(state)).open()
+        store = self._store()
+        await store.open_disk(state, 10**6)
         await self._save(store, BYSTANDER, seconds=1000)
         await self._save(store, "old", fingerprint="former")
         await store.close()
-        for leftover in ("cut.kv", "cut.part"):
-            (store.files.disk.folder / leftover).write_bytes(b"{")
+        for leftover in ("v1/cut.kv", "v1/cut.part", "scratch/cut.kv"):
+            (state / "snapshots" / leftover).write_bytes(b"{")
 
-    async def _live(self, store):
+    async def _live(self, store, state):
         """Every kind of thing that a store does."""
-        await store.open()
+        await store.open_disk(state, 10**6)
         await store.adopt("former", "f")
         await self._restore_all(store, "old")
         await self._save(store, "a")
         await self._save(store, "left", is_written=False)
-        await self._save(store, "b", tier=Tier.DISK)
+        await self._save(store, "b", is_quiet=True)
+        await self._save(store, "secret", is_quiet=True)
         await asyncio.sleep(QUIET_SECONDS + 2 * SWEEP_SECONDS)
+        await store.forget(lambda content: content.text == b"secret")
         await self._save(store, "a, and more")
-        await self._save(store, "beyond memory")
+        await self._save(store, "too much")
         await self._restore_all(store, "a, and more", "b")
         await store.close()
 
     async def _reopen(self, state):
-        await (store := self._store(state)).open()
-        self.survivors = sorted(snapshot.content.text.decode() for snapshot in store.snapshots)
+        store = self._store()
+        await store.open_disk(state, 10**6)
+        self.survivors = texts(store)
         await self._restore_all(store, *self.survivors)
         await self._save(store, "new")
         await store.close()
-        assert len(store.snapshots) > len(self.survivors), "a snapshot is listed that can't be restored"
+        assert len(texts(store)) > len(self.survivors), "a snapshot is listed that can't be restored"
         assert BYSTANDER in self.survivors, "a snapshot that was not in use is lost"
-        expected = {f"{snapshot.name}{suffix}" for snapshot in store.snapshots for suffix in (".kv", ".json")}
-        assert {path.name for path in state.rglob("*") if path.is_file()} == expected, "a stray file is left"
+        assert {path.name for path in state.rglob("*") if path.is_file()} == own_files(store), "a stray file is left"
 
-    def _store(self, state):
+    def _store(self):
         self._stores += 1
         (runtime := self._folder / f"runtime{self._stores}").mkdir()
-        disk = 10**6 if self._stores == 3 else 4 * SIZE
-        return SnapshotStore(runtime, state, memory=SIZE, disk=disk)
+        return SnapshotStore(runtime, memory=SIZE)
 
-    async def _save(self, store, text, *, fingerprint="f", seconds=1, tier=Tier.MEMORY, is_written=True):
-        content = Prefix(f"scope {text[0]}", text.encode(), len(text))
-        described = Snapshot(
-            content, model="m", fingerprint=fingerprint, size=SIZE, seconds=seconds, used=time.monotonic(), tier=tier
-        )
-        with store.reserve(described) as snapshot:
-            if snapshot and is_written:
+    async def _save(self, store, text, *, is_quiet=False, is_written=True, **fields):
+        snapshot = described(text, SIZE, can_cut=True, **fields)
+        with store.insert(snapshot, exactly=True, is_quiet=is_quiet) as insertion:
+            if insertion.is_new and is_written:
                 with contextlib.suppress(OSError):  # A server may report success all the same.
-                    store.files.path(snapshot).write_bytes(data_of(content))
-                store.commit(snapshot, SIZE)
+                    insertion.path.write_bytes(data_of(text))
+                store.commit(insertion, len(data_of(text)))
         await asyncio.sleep(1)
 
-    async def _restore_all(self, store, *texts):
-        for snapshot in [one for one in store.snapshots if one.content.text.decode() in texts]:
-            with store.lock(snapshot):
-                if is_unchanged := await store.check(snapshot):
+    async def _restore_all(self, store, *wanted):
+        for snapshot in [one for one in listed(store) if one.content.text.decode() in wanted]:
+            with contextlib.suppress(UnavailableError), store.lock(snapshot, is_leaving=True):
+                async with store.materialize(snapshot, (Point(1, 1),)) as path:
                     with self._disk.unwatched():
-                        path = store.files.path(snapshot)
-                        assert path.read_bytes() == data_of(snapshot.content)
-                    await is_unchanged()
+                        assert path.read_bytes() == data_of(snapshot.content.text.decode())

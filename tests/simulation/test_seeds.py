@@ -53,3 +53,7 @@ def test_it_finds_a_lease_that_outlives_its_server():
 def test_it_finds_a_reservation_that_is_not_aborted():
     failure = first_failure(past_bugs.reservation_is_kept)
     assert "does not end" in failure or "reservation" in failure
+
+
+def test_it_finds_blocks_that_are_not_collected():
+    assert "stray file" in first_failure(past_bugs.blocks_are_kept)

@@ -9,6 +9,7 @@ import pytest
 from tests.simulation.process import SCOPE
 from tests.simulation.scenario import CONTEXT, SYSTEM_PROMPTS
 from tests.simulation.world import World
+from tests.support.snapshots import listed
 from warmslot.errors import RequestError
 from warmslot.llamacpp.capabilities import Feature, Resume
 from warmslot.pipeline.context import Endpoint
@@ -21,7 +22,7 @@ def stage(script, *, slots=2, lost=(), resume=Resume.ANYWHERE, **settings):
     """Every invariant of a seed's run holds here too."""
     world = World(0)
     lost = dict.fromkeys([Feature.EXACT_PROMPTS, *lost], "simulated")
-    capabilities = replace(world.scenario.capabilities, lost=lost, live=resume, saved=resume)
+    capabilities = replace(world.scenario.capabilities, lost=lost, live=resume, saved=resume, blocks=True)
     plain = {"models": ("first",), "shared_prompts": [], "hook_seconds": 0, "patience": 60, "quiet_seconds": 120}
     plain |= {"layout": {"slots": slots, "context": CONTEXT}, "cache": {"memory": 10**6, "disk": 10**6}}
     world.scenario = replace(world.scenario, capabilities=capabilities, **plain | settings)
@@ -78,17 +79,14 @@ def test_an_edit_waits_for_a_checkpoint_in_a_slot_whose_reply_is_about_to_end():
 
 
 @pytest.mark.parametrize("ending", [b"", b"!!"])
-def test_a_snapshot_that_changes_before_its_checksum_is_taken_is_a_miss(ending):
+def test_a_snapshot_that_changes_after_its_save_is_a_miss(ending):
     async def script(world):
         await chat(world, ANN)
-        evicting = asyncio.create_task(chat(world, BOB))
-        await world.clock.until("save", 9)
-        await world.clock.until("thread", 9)
+        await chat(world, BOB)
         (path,) = world.snapshot_files()
         path.write_bytes(path.read_bytes()[:-2] + ending)
         os.utime(path, (0, 0))
-        await evicting
-        assert (await chat(world, ANN, "Yes.", "More")).cached_tokens == 1
+        assert (await chat(world, ANN, "Yes.", "More")).cached_tokens == 0
 
     stage(script, slots=1)
 
@@ -97,8 +95,8 @@ def test_a_snapshot_that_ends_the_server_twice_is_not_restored_again():
     async def script(world):
         for text in (ANN, BOB):
             await chat(world, text)
-        ((name, (model, state, data)),) = world.saved.items()
-        world.saved[name] = model, state, data + b"To the server the file seems cut."
+        ((name, (model, state, files)),) = world.saved.items()
+        world.saved[name] = model, state, [files[0] + b"To the server the file seems cut."]
         with pytest.raises(RequestError, match="stopped answering"):
             await chat(world, ANN, "Yes.", "More")
         assert (await chat(world, ANN, "Yes.", "Once more")).cached_tokens == 0
@@ -112,7 +110,7 @@ def test_a_save_that_an_unload_cancels_leaves_no_file():
         await world.clock.until("save", 9)
         await world.engine.registry.unload(world.engine.deployments["first"])
         await world.rest()
-        assert (len(world.saved), len(world.store.snapshots)) == (2, 1)
+        assert (len(world.saved), len(listed(world.store))) == (2, 1)
 
     stage(script, quiet_seconds=1, transfer_seconds=0.05)
 
@@ -122,7 +120,7 @@ def test_a_shared_prompt_is_made_ready_once_an_outage_is_over():
         world.faults.bad_starts = 1
         world.processes[0].crash()
         await asyncio.sleep(60)
-        assert [snapshot.content.scope for snapshot in world.store.snapshots] == ["shared"]
+        assert [snapshot.content.scope for snapshot in listed(world.store)] == ["shared"]
 
     stage(script, shared_prompts=[SYSTEM_PROMPTS[2]])
 
@@ -155,10 +153,10 @@ def test_a_snapshot_that_is_discarded_while_others_are_adopted_leaves_no_manifes
             await chat(world, text)
         await world.engine.registry.unload(world.engine.deployments["first"])
         await world.rest()
-        first, last = world.store.snapshots
+        first, last = listed(world.store)
         adopting = asyncio.create_task(world.store.adopt(first.fingerprint, "another"))
         await world.clock.until("thread", 1)
-        world.store.discard(last)
+        world.store.evict(last)
         await adopting
 
     stage(script)
@@ -169,11 +167,11 @@ def test_a_shared_prompt_makes_do_with_the_snapshot_of_a_slot_that_held_it():
         await asyncio.sleep(10)
         await world.engine.registry.unload(world.engine.deployments["first"])
         await world.rest()
-        (snapshot,) = world.store.snapshots
+        (snapshot,) = listed(world.store)
         snapshot.is_branch = False  # As when a slot is saved after the prompt's own save has failed.
         await chat(world, ANN)
         await asyncio.sleep(10)
-        assert snapshot in world.store._pins
+        assert snapshot in world.store._inventory.locks
 
     stage(script, shared_prompts=[SYSTEM_PROMPTS[2]])
 

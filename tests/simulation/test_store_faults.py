@@ -3,9 +3,9 @@ from unittest import mock
 import pytest
 
 from tests.simulation.store_faults import MODES, Life
-from warmslot.cache.disk import DiskTier
+from warmslot.cache.folder import SnapshotFolder
 
-STEP = 7
+STEP = 37
 """`python -m tests.long.stores` tries every operation."""
 
 
@@ -16,7 +16,7 @@ def try_operations(mode):
 
 def test_with_no_fault_what_fits_survives():
     life = Life().run()
-    assert life.survivors == ["a, and more", "beyond memory", "kept", "old"]
+    assert life.survivors == ["a, and more", "b", "kept", "old", "too much"]
     assert {"open", "read", "write", "replace", "unlink", "symlink", "mkdir", "stat"} <= set(life.operations)
 
 
@@ -26,9 +26,5 @@ def test_after_a_fault_at_a_file_operation_a_snapshot_is_right_or_absent_and_no_
 
 
 def test_it_finds_a_store_that_leaves_its_leftovers():
-    def read_only(disk):
-        disk.make_folder()
-        return disk.read()
-
-    with mock.patch.object(DiskTier, "open", read_only), pytest.raises(AssertionError, match="stray"):
+    with mock.patch.object(SnapshotFolder, "keep_only"), pytest.raises(AssertionError, match="stray"):
         try_operations("die")

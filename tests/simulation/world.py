@@ -14,7 +14,7 @@ from tests.simulation.faults import Faults
 from tests.simulation.host import SimulatedHost
 from tests.simulation.scenario import WORLD, Scenario
 from tests.simulation.traffic import User
-from warmslot.cache import store
+from tests.support.snapshots import wrong_accounts
 from warmslot.engine.core import Engine
 from warmslot.llamacpp.client import Client
 from warmslot.models.deployment import Deployment
@@ -51,9 +51,7 @@ class World(logging.Handler):
     def run(self, script=None):
         """A `script` is an asynchronous function that takes the place of the seed's traffic and faults."""
         self._script = script or self._play_seed
-        quiet = self.scenario.quiet_seconds
-        sweeps = mock.patch.multiple(store, QUIET_SECONDS=quiet, SWEEP_SECONDS=min(quiet, 5))
-        with sweeps, self._taking_logs(), self.disk.mounted() as self.folder:
+        with self._taking_logs(), self.disk.mounted() as self.folder:
             try:
                 self.clock.run(self._until_failure(), UNORDERED)
             except AssertionError as error:
@@ -92,6 +90,7 @@ class World(logging.Handler):
         setup = self.scenario.config(self.folder)
         self._resources = contextlib.AsyncExitStack()
         resources = await self._resources.enter_async_context(open_resources(setup, SimulatedHost(self)))
+        resources.store.quiet_seconds = self.scenario.quiet_seconds
         resources.patience = self.scenario.patience
         self.engine = Engine(setup, resources)
         await self.engine.start(setup)
@@ -105,7 +104,7 @@ class World(logging.Handler):
             await self._resources.aclose()
             await until(lambda: not self.clock.threads)
         self.require(not any(process.is_alive for process in self.processes), "a server outlives the shutdown")
-        self.require(not self.store._pins, "a pin outlives the shutdown")
+        self.require(not self.store._inventory.locks, "a lock outlives the shutdown")
         self._check_store()
         for deployment in self.engine.deployments.values():
             self.counts += deployment.events
@@ -185,7 +184,7 @@ class World(logging.Handler):
 
     def _check_store(self):
         with self.disk.unwatched():
-            self.require_no(invariants.wrong_accounts(self.store))
+            self.require_no(wrong_accounts(self.store))
             self.require_no(invariants.wrong_snapshots(self.store, self.saved))
             if not self.counts["break_disk"]:
                 self.require_no(invariants.stray_files(self.store, self.snapshot_files()))

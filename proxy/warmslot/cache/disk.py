@@ -1,135 +1,139 @@
-"""Snapshots on disk.
+"""The tier on disk: which blocks each snapshot needs, and which are garbage."""
 
-`NAME.kv` is the server's own file. `NAME.json`, its manifest, says what it holds, what it is valid for, and its size
-and checksum. The manifest is written last and removed first, so a snapshot is whole or absent.
-
-Format 2 adds resume points, what eviction weighs, and a checksum of the manifest itself. Format 1 is still read.
-"""
-
+import asyncio
 import contextlib
-import os
-import shutil
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-import orjson
-import xxhash
+from warmslot import checksums
+from warmslot.cache.folder import SnapshotFolder
+from warmslot.cache.manifest import Block, Recipe
+from warmslot.cache.snapshot import Snapshot
+from warmslot.cache.tier import Tier
+from warmslot.cache.transfer import Transfer
+from warmslot.llamacpp import slot_blocks, slot_file
+from warmslot.llamacpp.slot_file import Outline, SlotFile, UnknownLayoutError
+from warmslot.prefix.prefix import SHARED_SCOPE
 
-from warmslot.cache.snapshot import Snapshot, Tier
-from warmslot.plugin import JSON
-from warmslot.prefix.prefix import Point, Prefix
-
-FORMAT = 2
-FOLDER = "snapshots/v1"
-MAX_AGE_SECONDS = 30 * 86400
-GUESSED_TOKEN_SECONDS = 0.002
-_CHUNK = 4 * 1024**2
-
-
-def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(_CHUNK):
-            digest.update(chunk)
-    return digest.hexdigest()
+MIN_DEFAULT_LIMIT = 20 * 1024**3
+DEFAULT_CONVERSATIONS = 16
+"""The default limit holds this many of the largest snapshot, if that takes at most half of the free space."""
 
 
-class DiskTier:
-    """These methods block, and raise OSError."""
+class DiskTier(Tier[Recipe]):
+    """A block is named by its owner and its bytes, and kept for as long as a snapshot needs it.
 
-    def __init__(self, state: Path) -> None:
-        self.folder = state / FOLDER
+    So owners share no block, apart from those of shared prompts. Deleting an owner's snapshots deletes its data, and
+    nobody learns from a quick save what another has stored.
+    """
 
-    def data(self, snapshot: Snapshot) -> Path:
-        return self.folder / f"{snapshot.name}.kv"
+    def __init__(self, state: Path, limit: int | None) -> None:
+        """With no `limit`, it follows from the snapshots' size and the free space."""
+        self._files = SnapshotFolder(state)
+        super().__init__(self._files.path, limit or MIN_DEFAULT_LIMIT)
+        self._is_limit_fixed = bool(limit)
+        self._users: Counter[Block] = Counter()
+        self._fetching = Transfer()
 
-    def read(self) -> list[Snapshot]:
-        """The whole snapshots, least recently used first."""
-        snapshots = [snapshot for manifest in self.folder.glob("*.json") for snapshot in _parse(manifest)]
-        return sorted(snapshots, key=lambda snapshot: snapshot.used)
+    async def open(self) -> None:
+        """Read the manifests, and remove what a crash left. Raises OSError."""
+        await self._in_order(self._files.make)
+        found = await self._in_order(self._files.read)
+        await self._in_order(self._files.keep_only, found)
+        for snapshot, recipe in found.items():
+            self._add(snapshot, recipe)
+        self.allow_for(max((snapshot.size for snapshot in found), default=0))
 
-    def open(self) -> list[Snapshot]:
-        """As `read`, and removes what a crash left. The caller holds the state folder's lock."""
-        self.make_folder()
-        snapshots = self.read()
-        whole = {snapshot.name for snapshot in snapshots}
-        for path in self.folder.iterdir():
-            if path.is_file() and (path.stem not in whole or path.suffix == ".part"):
-                path.unlink()
-        return snapshots
+    def allow_for(self, size: int) -> None:
+        """Raise a default limit to suit a model whose snapshots are this large."""
+        wanted = DEFAULT_CONVERSATIONS * size
+        if wanted > self.limit and not self._is_limit_fixed:
+            self.limit = int(max(self.limit, min(wanted, (self.size + self.room()) / 2)))
 
-    def make_folder(self) -> None:
-        for folder in (self.folder.parents[1], self.folder.parent, self.folder):
-            folder.mkdir(mode=0o700, exist_ok=True)
+    def fetch_seconds(self, snapshot: Snapshot) -> float:
+        return snapshot.size * self._fetching.value
 
-    def reserve(self, snapshot: Snapshot) -> Path:
-        """Make the file that the server, or `copy_in`, is to fill."""
-        self.data(snapshot).touch(0o600)
-        return self.data(snapshot)
+    def size_of(self, snapshots: Iterable[Snapshot]) -> int:
+        blocks = {block for snapshot in snapshots if snapshot in self for block in self._copies[snapshot].blocks}
+        return sum(block.size for block in blocks)
 
-    def copy_in(self, snapshot: Snapshot, source: Path) -> None:
-        shutil.copyfile(source, self.reserve(snapshot))
-        self.write_manifest(snapshot)
+    async def put(self, snapshot: Snapshot, source: Path, admit: Callable[[int], bool]) -> None:
+        """Store a server's file, if `admit` agrees to the bytes that it adds. Raises OSError.
 
-    def write_manifest(self, snapshot: Snapshot) -> None:
-        # No fsync: after a power cut the checksums find what was lost.
-        content = snapshot.content
-        fields = {name: getattr(snapshot, name) for name in ("model", "fingerprint", "size", "checksum")}
-        fields |= {name: getattr(snapshot, name) for name in ("seconds", "returns", "is_branch")}
-        fields |= {name: getattr(content, name) for name in ("scope", "tokens", "media_tokens", "tail")}
-        fields |= {"topic": content.conversation_key, "text": content.text.decode(errors="ignore")}
-        fields |= {"format": FORMAT, "checkpoints": list(map(list, content.checkpoints))}
-        scratch = self.data(snapshot).with_suffix(".part")
-        scratch.touch(0o600)
-        scratch.write_bytes(orjson.dumps(fields | {"digest": _digest(fields)}))
-        scratch.replace(scratch.with_suffix(".json"))
-        self.touch(snapshot)
+        The snapshot already counts when `admit` is asked, so making room for it frees no block that it needs.
+        """
+        parsed, sums = await asyncio.to_thread(_examine, source, can_cut=snapshot.can_cut)
+        sizes = slot_blocks.block_sizes(parsed.outline)
+        blocks = (self._block(snapshot.content.owner, *pair) for pair in zip(sizes, sums, strict=True))
+        recipe = Recipe(parsed.outline, tuple(blocks))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.remove, snapshot)
+            if not admit(self._add(snapshot, recipe)):
+                return
+            self.written += await self._in_order(self._files.write_blocks, source, parsed, recipe)
+            await self.write_manifest(snapshot)
+            on_failure.pop_all()
+
+    async def get(self, snapshot: Snapshot, target: Path, positions: Collection[int] | None) -> int:
+        """Fill `target`, and return its size. Raises OSError. With `positions`, other checkpoints are left out."""
+        recipe = self._copies[snapshot]
+        if positions is not None:
+            recipe = recipe.serving(positions)
+        size = slot_blocks.file_size(recipe.outline)
+        started = time.perf_counter()
+        await asyncio.to_thread(self._files.join, recipe, target)
+        self._fetching.observe(time.perf_counter() - started, size)
+        return size
+
+    async def write_manifest(self, snapshot: Snapshot) -> None:
+        if snapshot in self:
+            await self._in_order(self._files.write_manifest, snapshot, self._copies[snapshot])
 
     def touch(self, snapshot: Snapshot) -> None:
-        used = time.time() - (time.monotonic() - snapshot.used)
-        with contextlib.suppress(OSError, OverflowError):
-            os.utime(self.data(snapshot).with_suffix(".json"), (used, used))
+        if snapshot in self:
+            self._in_order(self._files.touch, snapshot)
 
     def remove(self, snapshot: Snapshot) -> None:
-        for suffix in (".json", ".kv", ".part"):
-            with contextlib.suppress(OSError):
-                self.data(snapshot).with_suffix(suffix).unlink()
-
-
-def _parse(manifest: Path) -> Iterator[Snapshot]:
-    """Nothing, if it is damaged. One that merely can't be read now raises OSError, so that it is not removed."""
-    with contextlib.suppress(FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError, AttributeError):
-        fields = orjson.loads(manifest.read_bytes())
-        digest = fields.pop("digest", None)
-        is_sound = digest == _digest(fields) if digest else fields["format"] == 1
-        if not is_sound or fields["format"] > FORMAT or manifest.with_suffix(".kv").stat().st_size != fields["size"]:
+        if snapshot not in self:
             return
-        content = Prefix(
-            str(fields["scope"]),
-            fields["text"].encode(),
-            int(fields["tokens"]),
-            str(fields["topic"]),
-            int(fields.get("media_tokens", 0)),
-            fields.get("tail", 0),
-            tuple(Point(*point) for point in fields.get("checkpoints", ())),
-        )
-        # The wall clock may have been set since, in either direction.
-        age = min(max(time.time() - manifest.stat().st_mtime, 0), MAX_AGE_SECONDS)
-        yield Snapshot(
-            content,
-            manifest.stem,
-            model=str(fields["model"]),
-            fingerprint=str(fields["fingerprint"]),
-            size=fields["size"],
-            checksum=fields["checksum"],
-            seconds=fields.get("seconds", content.tokens * GUESSED_TOKEN_SECONDS),
-            returns=fields.get("returns", 0),
-            is_branch=fields.get("is_branch", False),
-            used=time.monotonic() - age,
-            tier=Tier.DISK,
-        )
+        garbage = []
+        for block in dict.fromkeys(self._copies.pop(snapshot).blocks):
+            self._users[block] -= 1
+            if not self._users[block]:
+                del self._users[block]
+                garbage.append(block)
+        self._free(sum(block.size for block in garbage), self._files.remove, snapshot, garbage)
+
+    def _add(self, snapshot: Snapshot, recipe: Recipe) -> int:
+        """Returns the size of the blocks that are new."""
+        blocks = set(recipe.blocks)
+        added = sum(block.size for block in blocks if block not in self._users)
+        self._users.update(blocks)
+        self._copies[snapshot] = recipe
+        self.size += added
+        return added
+
+    def _block(self, owner: str, size: int, checksum: str) -> Block:
+        def owned_by(scope: str) -> Block:
+            return Block(f"{checksums.digest(scope)}-{checksum}", size, checksum)
+
+        shared = owned_by(SHARED_SCOPE)
+        return shared if shared in self._users else owned_by(owner)
+
+    def _make_folder(self) -> None:
+        self._files.make()
 
 
-def _digest(fields: JSON) -> str:
-    return xxhash.xxh3_64_hexdigest(orjson.dumps(fields))
+def _examine(path: Path, *, can_cut: bool) -> tuple[SlotFile, list[str]]:
+    """A file's layout, and the checksum of each of its blocks. One of an unknown layout is a single block."""
+    with path.open("rb") as file:
+        parsed = SlotFile(Outline(opening=path.stat().st_size), order=[])
+        if can_cut:
+            with contextlib.suppress(UnknownLayoutError):
+                parsed = slot_file.parse(file)
+        hashers = [checksums.hasher() for _ in slot_blocks.block_sizes(parsed.outline)]
+        for number, data in slot_blocks.cut(file, parsed, range(len(hashers))):
+            hashers[number].update(data)
+    return parsed, [hasher.hexdigest() for hasher in hashers]

@@ -1,116 +1,108 @@
-"""The files of both tiers, and the room that their file systems really have."""
+"""A tier of whole files, which servers write and read."""
 
 import asyncio
 import contextlib
-import shutil
-from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from warmslot.cache.disk import DiskTier, checksum
-from warmslot.cache.snapshot import Snapshot, Tier
-from warmslot.file_watch import Stamp, stamps_of
-
-FLOOR_SHARE = 0.05
-MAX_FLOOR_BYTES = 5 * 1024**3
-"""What is left free for other programs: that share of a file system, up to this much."""
+from warmslot.cache.snapshot import Snapshot
+from warmslot.cache.tier import Tier
+from warmslot.platform.files import link
 
 
-class SnapshotFiles:
-    """Servers read and write one folder, `folder`, which is in memory. A snapshot on disk is a link there."""
+@dataclass(slots=True)
+class _File:
+    name: str
+    size: int
 
-    def __init__(self, runtime: Path, disk: DiskTier | None) -> None:
-        self.folder = runtime / "slots"
-        self.folder.mkdir(mode=0o700)
-        self.disk = disk
-        self._removing: Counter[Tier] = Counter()
-        self._thread = ThreadPoolExecutor(1)
-        """Removing gigabytes takes long. With one thread, a manifest is never written after its removal."""
+    stamp: tuple[int, ...] | None = None
+    """None until it has been written."""
+
+
+class FileTier(Tier[_File]):
+    """Servers use only `slot_folder`, so a file that lies elsewhere has a link there.
+
+    These files are private, and do not outlast the process. One whose stamp has not changed is trusted with no
+    checksum, so that a swap costs only the server's own save and restore.
+    """
+
+    def __init__(self, folder: Path, slot_folder: Path, limit: int) -> None:
+        super().__init__(folder, limit)
+        self._slot_folder = slot_folder
+
+    def fetch_seconds(self, snapshot: Snapshot) -> float:
+        return 0.0
+
+    def size_of(self, snapshots: Iterable[Snapshot]) -> int:
+        return sum(self._copies[snapshot].size for snapshot in snapshots if snapshot in self)
+
+    def room(self) -> float:
+        return super().room() - sum(file.size for file in self._copies.values() if not file.stamp)
 
     def path(self, snapshot: Snapshot) -> Path:
-        return self.folder / f"{snapshot.name}.kv"
-
-    def stamp(self, snapshot: Snapshot) -> Stamp | None:
-        return stamps_of([self.path(snapshot)])[self.path(snapshot)]
-
-    def room(self, tier: Tier) -> float:
-        """Bytes above the floor, once the removals in hand are done. Others may have removed the folders."""
-        try:
-            self.folder.parent.mkdir(mode=0o700, exist_ok=True)
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            if disk := tier is Tier.DISK and self.disk:
-                disk.make_folder()
-            usage = shutil.disk_usage(disk.folder if disk else self.folder)
-        except OSError:
-            return -float("inf")
-        return usage.free + self._removing[tier] - min(FLOOR_SHARE * usage.total, MAX_FLOOR_BYTES)
+        return self._slot_folder / self._copies[snapshot].name
 
     def create(self, snapshot: Snapshot) -> None:
-        if snapshot.tier is Tier.DISK and self.disk:
-            self.path(snapshot).symlink_to(self.disk.reserve(snapshot))
-        else:
-            self.path(snapshot).touch(0o600)
-
-    def link(self, snapshot: Snapshot) -> None:
-        if snapshot.tier is Tier.DISK and self.disk:
-            with contextlib.suppress(OSError):
-                self.path(snapshot).symlink_to(self.disk.data(snapshot))
-
-    async def checksum(self, snapshot: Snapshot) -> str:
-        return await asyncio.to_thread(checksum, self.path(snapshot))
-
-    async def write_manifest(self, snapshot: Snapshot) -> None:
-        if snapshot.tier is Tier.DISK and self.disk:
-            await self._in_order(self.disk.write_manifest, snapshot)
-
-    def touch(self, snapshot: Snapshot) -> None:
-        if snapshot.tier is Tier.DISK and self.disk:
-            self._thread.submit(self.disk.touch, snapshot)
-
-    async def move_to_disk(self, snapshot: Snapshot) -> None:
-        assert self.disk
+        """Make an empty file, to be filled and then committed. Raises OSError."""
+        # The name is new, as the snapshot's last file may still be waiting for its removal.
+        file = _File(f"{secrets.token_hex(12)}.kv", snapshot.size)
+        self._copies[snapshot] = file
+        self.size += file.size
         try:
-            await asyncio.to_thread(self.disk.copy_in, snapshot, self.path(snapshot))
-            await self._in_order(self._replace_by_link, snapshot, self.disk.data(snapshot))
+            (self.folder / file.name).touch(0o600)
+            if self.folder != self._slot_folder:
+                link(self.path(snapshot), self.folder / file.name)
         except OSError:
-            await self._in_order(self.disk.remove, snapshot)
+            self.remove(snapshot)
             raise
 
+    def commit(self, snapshot: Snapshot, size: int) -> bool:
+        """Trust the file from now on, if it has `size` bytes."""
+        stamp = self._stamp(snapshot)
+        if not (size and stamp and stamp[0] == size):
+            return False
+        file = self._copies[snapshot]
+        self.size += size - file.size
+        self.written += 0 if file.stamp else size
+        file.size = size
+        file.stamp = stamp
+        return True
+
+    def is_intact(self, snapshot: Snapshot) -> bool:
+        stamp = self._stamp(snapshot)
+        return stamp is not None and stamp == self._copies[snapshot].stamp
+
     def remove(self, snapshot: Snapshot) -> None:
-        size = Counter({snapshot.tier: snapshot.size})
-        self._removing += size
-        removal = asyncio.wrap_future(self._thread.submit(self._remove, snapshot))
-        removal.add_done_callback(lambda _: self._removing.subtract(size))
+        if file := self._copies.pop(snapshot, None):
+            self._free(file.size, self._unlink, file.name)
 
-    async def remove_unlisted(self, listed: Callable[[], set[str]]) -> None:
-        """`listed` is asked for the names to keep once the folder has been read, so that none is too new for it."""
+    async def remove_strays(self) -> None:
+        """A server goes on with a save that was cancelled, and so may make a file again after its removal."""
         with contextlib.suppress(OSError):
-            found = await asyncio.to_thread(lambda: {path.stem for path in self.folder.glob("*.kv")})
-            for name in sorted(found - listed()):
-                await self._in_order((self.folder / f"{name}.kv").unlink, True)
+            found = await asyncio.to_thread(lambda: {path.name for path in self.folder.glob("*.kv") if _is_own(path)})
+            for name in sorted(found - {file.name for file in self._copies.values()}):
+                self._free(0, self._unlink, name)
 
-    async def settled(self) -> None:
-        """Until the removals in hand are done."""
-        if self._removing.total():
-            await self._in_order(lambda: None)
+    def _stamp(self, snapshot: Snapshot) -> tuple[int, ...] | None:
+        """No program can set `st_ctime`, so no write can be hidden."""
+        try:
+            status = self.path(snapshot).stat()
+        except (KeyError, OSError):
+            return None
+        return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
-    async def close(self) -> None:
-        await self._in_order(lambda: None)
+    def _make_folder(self) -> None:
+        for folder in dict.fromkeys([self._slot_folder.parent, self._slot_folder, self.folder.parent, self.folder]):
+            folder.mkdir(mode=0o700, exist_ok=True)
 
-    async def _in_order(self, work: Callable[..., None], *arguments: object) -> None:
-        await asyncio.wrap_future(self._thread.submit(work, *arguments))
-
-    def _replace_by_link(self, snapshot: Snapshot, target: Path) -> None:
-        """In one step, so that a restore in progress finds one file or the other."""
-        link = self.path(snapshot).with_suffix(".link")
-        link.unlink(missing_ok=True)
-        link.symlink_to(target)
-        link.replace(self.path(snapshot))
-
-    def _remove(self, snapshot: Snapshot) -> None:
-        for suffix in (".kv", ".link"):
+    def _unlink(self, name: str) -> None:
+        for folder in dict.fromkeys([self._slot_folder, self.folder]):
             with contextlib.suppress(OSError):
-                self.path(snapshot).with_suffix(suffix).unlink()
-        if self.disk:
-            self.disk.remove(snapshot)
+                (folder / name).unlink()
+
+
+def _is_own(path: Path) -> bool:
+    """A link is another tier's."""
+    return not path.is_symlink()

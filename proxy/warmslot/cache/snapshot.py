@@ -1,16 +1,10 @@
 """What is known of a saved slot, wherever its bytes are."""
 
-import enum
 from dataclasses import KW_ONLY, dataclass
 
 from warmslot.prefix.prefix import Prefix
 
 TYPICAL_PAUSE_SECONDS = 120
-
-
-class Tier(enum.IntEnum):
-    MEMORY = 0
-    DISK = 1
 
 
 @dataclass(slots=True, eq=False)
@@ -20,7 +14,9 @@ class Snapshot:
     _: KW_ONLY
     model: str = ""
     fingerprint: str = ""
+
     size: int = 0
+    """Of its whole file."""
 
     seconds: float = 0.0
     """What evaluating its tokens would take."""
@@ -40,8 +36,11 @@ class Snapshot:
     is_stale: bool = False
     """Its conversation has gone on in a slot, so it is of use only if that slot is lost."""
 
-    tier: Tier = Tier.MEMORY
-    checksum: str = ""
+    can_cut: bool = False
+    """Whether the self-test has proved its file's layout, so that it may be cut into blocks."""
+
+    due: float = 0.0
+    """When it is to be written to disk."""
 
     def value(self, now: float) -> float:
         """The seconds that each of its bytes is expected to save, up to a factor.

@@ -47,9 +47,11 @@ def _list(state: Path, model: str | None) -> None:
     from rich.filesize import decimal
     from rich.table import Table
 
-    from warmslot.cache.disk import DiskTier
+    from warmslot.cache.folder import SnapshotFolder
 
-    snapshots = [snapshot for snapshot in DiskTier(state).read()[::-1] if model in (None, snapshot.model)]
+    recipes = SnapshotFolder(state).read()
+    snapshots = [snapshot for snapshot in reversed(recipes) if model in (None, snapshot.model)]
+    blocks = {block for snapshot in snapshots for block in recipes[snapshot].blocks}
     table = Table("Snapshot", "Model", "Scope", "Tokens", "Size", "Last used", box=None)
     for snapshot in snapshots:
         scope = snapshot.content.owner[:8] or "-"
@@ -59,7 +61,7 @@ def _list(state: Path, model: str | None) -> None:
         )
     if snapshots:
         Console(markup=False).print(table)
-    typer.echo(f"{len(snapshots)} snapshots, {decimal(sum(snapshot.size for snapshot in snapshots))}, in {state}")
+    typer.echo(f"{len(snapshots)} snapshots, {decimal(sum(block.size for block in blocks))}, in {state}")
 
 
 def _clear(state: Path, model: str | None) -> int:
@@ -67,7 +69,7 @@ def _clear(state: Path, model: str | None) -> int:
     import shutil
     import sqlite3
 
-    from warmslot.cache.disk import DiskTier
+    from warmslot.cache.folder import SnapshotFolder
     from warmslot.llamacpp import capabilities
     from warmslot.models.resources import locked
     from warmslot.plugin_manager.database import Database
@@ -75,12 +77,7 @@ def _clear(state: Path, model: str | None) -> int:
 
     with locked(state):
         try:
-            disk_tier = DiskTier(state)
-            snapshots = [snapshot for snapshot in disk_tier.open() if model in (None, snapshot.model)]
-            for snapshot in snapshots:
-                disk_tier.remove(snapshot)
-            if any(disk_tier.data(snapshot).exists() for snapshot in snapshots):
-                raise OSError("some snapshots can't be removed")
+            removed = SnapshotFolder(state).clear(model)
             with contextlib.closing(Database(state, limit=sys.maxsize)) as database:
                 if not database.folder:
                     raise OSError("the remembered replies can't be opened")
@@ -89,7 +86,7 @@ def _clear(state: Path, model: str | None) -> int:
             raise SetupError(f"{state} was not cleared: {error}") from None
         for folder in (capabilities.FOLDER, digests.FOLDER):
             shutil.rmtree(state / folder, ignore_errors=True)
-    return len(snapshots)
+    return removed
 
 
 def _state_folders(config: Path | None) -> list[Path]:

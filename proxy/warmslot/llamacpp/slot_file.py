@@ -168,10 +168,10 @@ class _Parser:
         cells, _, sequences, is_transposed = self._unpack("IiII")
         _require((cells, sequences, is_transposed) == (1, 0, 0))
         for _ in range(2 * self._count()):
-            if self._peek(4) in (b"", CHECKPOINTS_MAGIC):
-                return
             _, size = self._unpack("iQ")
             self._skip(size)
+            if self._peek(4) in (b"", CHECKPOINTS_MAGIC):
+                return
 
     def _checkpoints(self) -> tuple[Checkpoint, ...]:
         if self._peek(4) != CHECKPOINTS_MAGIC:

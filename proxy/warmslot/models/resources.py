@@ -11,7 +11,6 @@ import filelock
 import psutil
 
 from warmslot import paths
-from warmslot.cache.disk import DiskTier
 from warmslot.cache.store import SnapshotStore
 from warmslot.config.schema import GB, Config
 from warmslot.config_loader import ResolvedConfig
@@ -84,8 +83,9 @@ async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> Asy
         runtime = stack.enter_context(host.runtime_folder())
         database = await asyncio.to_thread(Database, state, config.cache.plugins)
         stack.callback(database.close)
-        store = SnapshotStore(runtime.path, state, memory=memory, disk=config.cache.disk or 20 * GB)
-        await store.open()
+        store = SnapshotStore(runtime.path, memory=memory)
+        if state:
+            await store.open_disk(state, config.cache.disk)
         stack.push_async_callback(store.close)
         places = RuntimePaths(runtime, store.folder, state, memory, setup.folder, config.log_prompts)
         resources = Resources(host, places, store, database, Usage())
@@ -112,7 +112,7 @@ async def _taking_over(config: Config, resources: Resources, held: contextlib.As
                 await asyncio.wait_for(is_ending.wait(), LOCK_POLL_SECONDS)
         await resources.database.move_to(state)
         await held.enter_async_context(kept_usage(state, resources.usage, known))
-        await resources.store.open_disk(DiskTier(state), config.cache.disk or 20 * GB)
+        await resources.store.open_disk(state, config.cache.disk)
         log.info("%s has become free, and this Warmslot now keeps its state there.", state)
 
     task = asyncio.create_task(take_over())

@@ -1,17 +1,14 @@
 """What things cost on this model and this machine, as last measured."""
 
-import time
-from collections import deque
 from dataclasses import dataclass, field
 
+from warmslot.cache.transfer import Transfer
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.plugin import Reply
 from warmslot.prefix.prefix import Prefix
 
 DECAY = 0.9
 CALL_SECONDS = 0.001
-TRANSFER_SAMPLES = 4
-TRANSFER_MEMORY_SECONDS = 600
 SAMPLE_TOKENS = 16
 GOOD_SAMPLE_TOKENS = 64
 """Shorter runs say more about a call's overhead than about a rate."""
@@ -35,28 +32,6 @@ class Ewma:
             self.amount = self.amount * DECAY + amount
             self.units = self.units * DECAY + units
             self.value = self.amount / self.units
-
-
-@dataclass(slots=True)
-class Transfer:
-    """Seconds a byte, for saves or for restores.
-
-    A transfer that looks too slow is not made, so a bad sample would never be corrected. Therefore the best of the
-    latest samples counts, and old ones expire, until the first guess is back.
-    """
-
-    guess: float = 1e-9
-    _samples: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=TRANSFER_SAMPLES))
-
-    @property
-    def value(self) -> float:
-        recent = [rate for rate, at in self._samples if time.monotonic() - at < TRANSFER_MEMORY_SECONDS]
-        if len(recent) < TRANSFER_SAMPLES:
-            recent.append(self.guess)
-        return min(recent)
-
-    def observe(self, seconds: float, size: int) -> None:
-        self._samples.append((seconds / max(size, 1), time.monotonic()))
 
 
 @dataclass(slots=True)

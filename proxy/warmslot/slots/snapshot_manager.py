@@ -1,12 +1,14 @@
-"""Moving one model's state between its slots and the snapshot store."""
+"""The calls that move one model's state between its servers' slots and the snapshot store's files."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from warmslot.cache.snapshot import Snapshot, Tier
+from warmslot.cache.fetcher import UnavailableError
+from warmslot.cache.snapshot import Snapshot
 from warmslot.cache.store import Insertion, SnapshotStore
 from warmslot.errors import RequestError
 from warmslot.llamacpp.capabilities import Feature, Resume
@@ -15,13 +17,18 @@ from warmslot.llamacpp.errors import ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.observability.misses.turns import Fate
 from warmslot.observability.units import size
-from warmslot.prefix.prefix import Prefix
+from warmslot.prefix.prefix import Point, Prefix
+from warmslot.prefix.resume import spaced_checkpoints
 from warmslot.scheduler.cost_model import CostModel
 
 log = logging.getLogger(__name__)
 
 MAX_CRASHES = 2
 """The server aborts on some files that it can't read. One loss may be chance."""
+REWIND_CHANCE = 0.05
+"""That a conversation goes back to one of its earlier checkpoints, before it is next swapped."""
+MIN_DROPPED_BYTES = 32 * 1024**2
+"""Fewer take no time that anyone would notice."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class SnapshotManager:
     @property
     def quiet_seconds(self) -> float:
         """How long a conversation is silent before it is written to disk."""
-        return self.store.quiet_seconds
+        return self.store.quiet_seconds_for(can_cut=self.costs.capabilities.blocks)
 
     @contextlib.contextmanager
     def insert(self, content: Prefix | None, *, is_branch: bool = False, is_quiet: bool = False) -> Iterator[Insertion]:
@@ -58,9 +65,10 @@ class SnapshotManager:
             seconds=content.tokens * costs.prefill.value,
             used=time.monotonic(),
             is_branch=is_branch,
-            tier=Tier.DISK if is_quiet else Tier.MEMORY,
+            can_cut=costs.capabilities.blocks,
         )
-        with self.store.insert(snapshot, exactly=is_branch or not costs.capabilities.rewinds) as insertion:
+        exactly = is_branch or not costs.capabilities.rewinds
+        with self.store.insert(snapshot, exactly=exactly, is_quiet=is_quiet) as insertion:
             if not insertion.snapshot:
                 cause = f"it needs {size(snapshot.size)}. Raise `cache.memory` or `cache.disk`, or free some space"
                 self._not_saved(content, "save_no_room", cause)
@@ -69,62 +77,47 @@ class SnapshotManager:
     async def save(self, client: Client, slot: int, insertion: Insertion) -> None:
         """A failed save costs a cache miss later, and nothing now."""
         snapshot = insertion.snapshot
-        if not (snapshot and insertion.is_new):
+        if not (snapshot and insertion.path and insertion.is_open):
             return
-        await self.store.files.settled()
+        await self.store.until_room(snapshot)
         try:
-            answer = await client.post(f"/slots/{slot}?action=save", self._file(snapshot))
-            tokens, written, seconds = answer["n_saved"], answer["n_written"], answer["timings"]["save_ms"] / 1000
+            answer = await client.post(f"/slots/{slot}?action=save", {"filename": insertion.path.name})
+            content = _corrected(snapshot.content, answer["n_saved"])
+            written = answer["n_written"]
+            seconds = answer["timings"]["save_ms"] / 1000
         except (RequestError, KeyError) as error:
+            self.store.abort(insertion)
             self.checks.observe(Feature.SNAPSHOTS, works=False)
             self._not_saved(snapshot.content, "save_failed", str(error))
+            return
+        # The snapshot may have been deleted since it was inserted, or a file of the model replaced.
+        if not content or snapshot not in self.store or self.has_changed():
+            self.store.abort(insertion)
+            return
+        snapshot.content = content
+        if self.store.commit(insertion, written):
+            self.checks.events["save"] += 1
+            self.on_save(content, "save")
+            self.costs.observe_save(content, written, seconds)
         else:
-            content = self._corrected(snapshot.content, tokens)
-            # The snapshot may have been deleted since it was reserved, or a file of the model replaced.
-            if content and snapshot in self.store.snapshots and not self.has_changed():
-                snapshot.content = content
-                if self.store.commit(snapshot, written):
-                    self.checks.events["save"] += 1
-                    self.on_save(content, "save")
-                    self.costs.observe_save(content, written, seconds)
-                    return
-                self._not_saved(
-                    content, "save_failed", "the server did not write all of it. Its file system may be full"
-                )
-        self.store.abort(snapshot)
+            self._not_saved(content, "save_failed", "the server did not write all of it. Its file system may be full")
 
     async def restore(self, client: Client, slot: int, snapshot: Snapshot, wanted: Prefix) -> bool:
-        """Load a pinned snapshot. After False, the slot's content is unknown."""
-        started = time.perf_counter()
-        if self.has_changed() or not (is_unchanged := await self.store.check(snapshot)):
+        """Load a locked snapshot, which may lose checkpoints on the way. After False, the slot's content is unknown."""
+        if self.has_changed():
             return False
-        checking = time.perf_counter() - started
-        if adapters := snapshot.content.adapters:
-            # A slot forgets what it holds when its adapters change, so they are changed before the restore.
-            await client.overwrite(slot, lora=adapters)
-        elif self.costs.capabilities.live is Resume.CHECKPOINTS and self.costs.capabilities.saved is Resume.END:
-            await client.overwrite(slot)  # On such a build, the last occupant's checkpoints would outlive the restore.
+        is_loaded = False
         try:
-            answer = await client.post(f"/slots/{slot}?action=restore", self._file(snapshot))
-        except UpstreamError as error:
-            log.warning("%s: snapshot %s was refused: %s", self.checks.model, snapshot.name, error)
-            self.checks.observe(Feature.SNAPSHOTS, works=False)
-            self.store.discard(snapshot)
+            async with self.store.materialize(snapshot, self._needed_checkpoints(snapshot.content, wanted)) as path:
+                is_loaded = await self._load(client, slot, snapshot, path)
+        except UnavailableError:
+            if is_loaded:  # The file changed while the server read it.
+                await client.overwrite(slot)
             return False
-        except ServerLostError:
-            snapshot.crashes += 1
-            if snapshot.crashes >= MAX_CRASHES:
-                self.store.discard(snapshot)
-            raise
-        if not await is_unchanged():
-            await client.overwrite(slot)
-            return False
-        restoring = answer["timings"]["restore_ms"] / 1000
-        # The check's time may include a wait for the save, which is no part of the rate.
-        self.costs.restore.observe(restoring + min(checking, restoring), snapshot.size)
-        snapshot.returns += 1
-        snapshot.is_stale = snapshot.is_left_behind_by(wanted)
-        return True
+        if is_loaded:
+            snapshot.returns += 1
+            snapshot.is_stale = snapshot.is_left_behind_by(wanted)
+        return is_loaded
 
     async def erase(self, client: Client, slot: int) -> None:
         capabilities = self.costs.capabilities
@@ -135,13 +128,39 @@ class SnapshotManager:
         else:
             await client.overwrite(slot)
 
-    def _corrected(self, content: Prefix, tokens: int) -> Prefix | None:
-        """A slot holds less than we thought when its prefill was cancelled, or the server dropped it."""
-        if not tokens or tokens >= content.tokens - 2:
-            return replace(content, tokens=tokens) if tokens else None
-        text = content.text[: len(content.text) * tokens // content.tokens]
-        checkpoints = tuple(point for point in content.checkpoints if point.tokens < tokens)
-        return replace(content, text=text, tokens=tokens, tail=0, checkpoints=checkpoints)
+    async def _load(self, client: Client, slot: int, snapshot: Snapshot, path: Path) -> bool:
+        capabilities = self.costs.capabilities
+        if adapters := snapshot.content.adapters:
+            # A slot forgets what it holds when its adapters change, so they are changed before the restore.
+            await client.overwrite(slot, lora=adapters)
+        elif capabilities.live is Resume.CHECKPOINTS and capabilities.saved is Resume.END:
+            await client.overwrite(slot)  # On such a build, the last occupant's checkpoints would outlive the restore.
+        try:
+            answer = await client.post(f"/slots/{slot}?action=restore", {"filename": path.name})
+        except UpstreamError as error:
+            log.warning("%s: snapshot %s was refused: %s", self.checks.model, snapshot.name, error)
+            self.checks.observe(Feature.SNAPSHOTS, works=False)
+            self.store.evict(snapshot)
+            return False
+        except ServerLostError:
+            snapshot.crashes += 1
+            if snapshot.crashes >= MAX_CRASHES:
+                self.store.evict(snapshot)
+            raise
+        self.costs.restore.observe(answer["timings"]["restore_ms"] / 1000, snapshot.size)
+        return True
+
+    def _needed_checkpoints(self, held: Prefix, wanted: Prefix) -> tuple[Point, ...] | None:
+        """None for all. Each costs its bytes in this restore and the next save, and pays only if a turn is edited."""
+        costs = self.costs
+        if not (held.checkpoints and costs.capabilities.blocks):
+            return None
+        size = costs.capabilities.state_bytes
+        seconds = size * (costs.restore.value + costs.save.value)
+        start = held.reusable_for(wanted, Resume.CHECKPOINTS)
+        needed = spaced_checkpoints(held, start, spacing=seconds / REWIND_CHANCE / costs.prefill.value)
+        dropped = len(held.checkpoints) - len(needed)
+        return needed if dropped * size >= MIN_DROPPED_BYTES else None
 
     def _not_saved(self, content: Prefix, event: Fate, cause: str) -> None:
         self.on_save(content, event)
@@ -150,5 +169,13 @@ class SnapshotManager:
         if (count := self.checks.events[event]).bit_count() == 1:
             log.warning("%s: a snapshot was not saved: %s. (%d so far)", self.checks.model, cause.rstrip("."), count)
 
-    def _file(self, snapshot: Snapshot) -> dict[str, str]:
-        return {"filename": self.store.files.path(snapshot).name}
+
+def _corrected(content: Prefix, tokens: int) -> Prefix | None:
+    """A slot holds less than we thought when its prefill was cancelled, or the server dropped it."""
+    if not tokens:
+        return None
+    if tokens >= content.tokens - 2:
+        return replace(content, tokens=tokens)
+    text = content.text[: len(content.text) * tokens // content.tokens]
+    checkpoints = tuple(point for point in content.checkpoints if point.tokens < tokens)
+    return replace(content, text=text, tokens=tokens, tail=0, checkpoints=checkpoints)

@@ -64,7 +64,7 @@ async def test_a_quiet_key_saves_up_no_credit_beside_a_shared_prompt(serve, tmp_
     (tmp_path / "shared.txt").write_text("Be brief. " * 50)
     proxy = await serve({"slots": 1, "shared_prompts": ["shared.txt"]}, api_keys=KEYS)
     proxy.client.session.headers.update(key("boss"))
-    await eventually(lambda: proxy.engine.resources.store.snapshots)
+    await eventually(lambda: proxy.engine.resources.store.status()["count"])
 
     def ask(name, letter):
         return proxy.chat(letter * 2000, headers=key(name))

@@ -12,6 +12,7 @@ import pytest
 from benchmarks.support import fake_server, models
 from tests.support import first_release
 from tests.support.in_process import eventually
+from tests.support.snapshots import listed
 from warmslot.launch import fingerprint
 from warmslot.launch.fingerprint import LaunchFiles
 
@@ -110,7 +111,7 @@ async def test_a_touched_model_keeps_its_snapshots_and_no_reply_waits_for_its_di
     may_read, content_digest = threading.Event(), fingerprint.content_digest
     monkeypatch.setattr(fingerprint, "content_digest", lambda *given: may_read.wait(60) and content_digest(*given))
     warmslot = await serve({"model": model})
-    store = warmslot.models.resources.store
+    store = warmslot.engine.resources.store
 
     assert not await is_warm(warmslot)
     may_read.set()
@@ -122,6 +123,6 @@ async def test_a_touched_model_keeps_its_snapshots_and_no_reply_waits_for_its_di
     assert not await is_warm(warmslot, "Other")
     may_read.set()
     await eventually(
-        lambda: {one.fingerprint for one in store.snapshots} == {warmslot.deployment.local.launched.fingerprint}
+        lambda: {one.fingerprint for one in listed(store)} == {warmslot.deployment.local.launched.fingerprint}
     )
     assert await is_warm(warmslot)

@@ -6,8 +6,6 @@ import yaml
 
 from benchmarks.support.talk import prose
 from benchmarks.support.templates import assistant, system, user
-from tests.support.in_process import eventually
-from warmslot.cache.snapshot import Tier
 from warmslot.observability.misses import turns
 from warmslot.plugin import Plugin, hook
 
@@ -105,16 +103,20 @@ async def a_lost_state_says_what_became_of_its_snapshot(proxy):
         return [[user(f"{name} {prose(name.upper(), 200)}")] for name in names]
 
     await miss_of(proxy, *chats("ab"))
-    for path in await eventually(lambda: list(proxy.folder.glob("state/**/*.kv"))):
+    store = proxy.engine.resources.store
+    await store.flush("chat")
+    for path in proxy.folder.glob("state/snapshots/v1/*.kv"):
         path.write_bytes(path.read_bytes()[::-1])
     assert (await miss_of(proxy, *chats("a"))).cause == "snapshot"
 
+    await store.forget(lambda content: True)
+    store._inventory.disk = store._inventory.scratch = None
     for names, memory, quirk, detail, offered in [
         ("cdc", 1, "", "no room for a snapshot", {"cache": {"memory": "1MB"}}),
         ("efghe", 2000, "", "dropped to make room", {"cache": {"memory": "1MB"}}),
         ("iji", 10**6, "full_disk", "the save failed", None),
     ]:
-        proxy.deployment.local.snapshots.store.limits = {Tier.MEMORY: memory, Tier.DISK: 0}
+        store._inventory.memory.limit = memory
         proxy.quirks.write_text(quirk)
         miss = await miss_of(proxy, *chats(names))
         assert (miss.cause, detail in miss.detail, pasted(miss)) == ("eviction", True, offered)

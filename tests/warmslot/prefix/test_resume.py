@@ -1,12 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warmslot.cache.transfer import TRANSFER_MEMORY_SECONDS, Transfer
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.llamacpp.views import Progress
 from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import SHARED_SCOPE, Point, Prefix
-from warmslot.prefix.resume import after_prefill
-from warmslot.scheduler.cost_model import TRANSFER_MEMORY_SECONDS, CostModel, Transfer
+from warmslot.prefix.resume import after_prefill, spaced_checkpoints
+from warmslot.scheduler.cost_model import CostModel
 
 HYBRID = Capabilities(
     live=Resume.CHECKPOINTS, saved=Resume.CHECKPOINTS, max_checkpoints=6, state_bytes=1000, token_bytes=1
@@ -72,3 +73,10 @@ def test_slow_saves_are_believed_only_when_they_persist_and_not_for_ever(monkeyp
         rates.append(transfer.value)
     now = TRANSFER_MEMORY_SECONDS
     assert [*rates, transfer.value] == [transfer.guess] * 3 + [0.001, transfer.guess]
+
+
+def test_a_restore_keeps_the_checkpoint_that_it_starts_from_and_earlier_ones_that_lie_apart():
+    points = [Point(tokens, tokens) for tokens in (40, 500, 520, 700, 720, 740)]
+    held = Prefix("", b"a" * 750, 750, checkpoints=tuple(points))
+    assert [point.tokens for point in spaced_checkpoints(held, points[4], spacing=100)] == [500, 700, 720]
+    assert spaced_checkpoints(held, Point(750, 750), spacing=1000) == ()

@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from tests.support.in_process import eventually, slot_states
-from warmslot.cache import files
+from tests.support.snapshots import listed
+from warmslot.cache.folder import SnapshotFolder
 from warmslot.slots.snapshot_manager import SnapshotManager
 
 ANN, BOB = "ann " * 200, "bob " * 200
@@ -38,16 +39,17 @@ async def test_a_lease_that_outlives_its_server_never_reaches_the_next_one(serve
     proxy = await serve({"slots": 1})
     for text in (ANN, BOB):
         await proxy.chat(text)
-    await eventually(lambda: all(snapshot.checksum for snapshot in proxy.engine.resources.store.snapshots))
-    reached, go, checksum = threading.Event(), threading.Event(), files.checksum
+    await proxy.engine.resources.store.flush("chat")
+    reached = threading.Event()
+    go = threading.Event()
+    join = SnapshotFolder.join
 
-    def slow(path):
-        if b"ann" in path.read_bytes() and not reached.is_set():
-            reached.set()
-            go.wait(20)
-        return checksum(path)
+    def slow(*arguments):
+        reached.set()
+        go.wait(20)
+        join(*arguments)
 
-    monkeypatch.setattr(files, "checksum", slow)
+    monkeypatch.setattr(SnapshotFolder, "join", slow)
     returning = proxy.send(ANN, "Yes", "More")
     await eventually(reached.is_set)
     (server,) = proxy.deployment.servers
@@ -99,7 +101,7 @@ async def test_a_request_that_is_cancelled_at_its_grant_gives_everything_back(in
 
     backend._lease = cancelled_at_once
     await proxy.chat(BOB)
-    assert (slot_states(await proxy.status()), list(proxy.engine.resources.store.snapshots)) == (["idle"], [])
+    assert (slot_states(await proxy.status()), listed(proxy.engine.resources.store)) == (["idle"], [])
     assert reused(await proxy.chat(ANN, "Yes", "More")) > 190
 
 
