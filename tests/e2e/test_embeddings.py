@@ -132,7 +132,8 @@ def test_a_chat_is_pointed_to_the_right_route(warmslot, model, route):
 
 def test_the_list_of_models_says_what_each_gives(warmslot):
     outputs = {one["id"]: one["architecture"]["output_modalities"] for one in warmslot.ok("/v1/models")["data"]}
-    assert outputs == {"embed": ["embeddings"], "rank": ["rerank"], "long": ["embeddings"], "tiny-rank": ["rerank"]}
+    rerankers = {name: ["rerank"] for name in ("rank", "tiny-rank", "unasked")}
+    assert outputs == {"embed": ["embeddings"], "long": ["embeddings"], **rerankers}
 
 
 def test_the_servers_own_form_is_counted_like_openais(warmslot):

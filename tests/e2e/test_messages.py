@@ -110,14 +110,15 @@ def test_hosted_tools_are_reported(sdk):
     assert "weather" in message.warmslot["prompt"]
 
 
-def test_unknown_blocks_are_reported_wherever_they_stand(sdk):
+def test_unknown_blocks_are_reported_but_a_tools_own_rows_reach_the_model(sdk):
     odd = {"type": "hologram"}
     called = {"role": "assistant", "content": [odd, {"type": "tool_use", "id": "c", "name": "t", "input": {}}]}
     output = [{"type": "browser_state", "tabs": []}, {"type": "text", "text": "Seen"}]
     messages = [user([odd]), called, user([{"type": "tool_result", "tool_use_id": "c", "content": output}])]
     message = sdk.messages.create(**USUAL, messages=messages, speed="fast")
-    assert set(message.warmslot["ignored"]) == {"block hologram", "block browser_state", "speed"}
-    assert "For c: Seen" in message.warmslot["prompt"]
+    assert set(message.warmslot["ignored"]) == {"block hologram", "speed"}
+    result = message.warmslot["prompt"].partition("For c: ")[2]
+    assert 0 <= result.index("browser_state") < result.index("Seen")
 
 
 def test_a_limit_of_zero_only_evaluates_the_prompt(ask):

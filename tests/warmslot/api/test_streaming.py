@@ -1,6 +1,7 @@
 """A stream's bounds and its late errors, with a stand-in for the engine and a quick clock."""
 
 import asyncio
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -85,7 +86,7 @@ async def overflow_late(request, emit):
 
 def storeless():
     dialect = Responses(None)
-    dialect._store = None
+    dialect._store = SimpleNamespace(conversation="")
     return dialect
 
 
@@ -95,7 +96,7 @@ async def test_a_late_error_is_raised_by_each_sdk(serve):
     messages, _ = await serve(Messages, overflow_late)
     calls = [
         (openai.AsyncOpenAI, chat, lambda sdk: sdk.chat.completions.create(model="a", messages=HELLO, stream=True)),
-        (openai.AsyncOpenAI, responses, lambda sdk: sdk.responses.create(model="a", input=HELLO, stream=True)),
+        (openai.AsyncOpenAI, responses, lambda sdk: sdk.responses.create(input=HELLO, stream=True, store=False)),
         (
             anthropic.AsyncAnthropic,
             messages,

@@ -51,6 +51,6 @@ async def test_a_model_that_cannot_start_leaves_the_working_one_its_place(serve,
     # Only a load can show this one's fault. The other comes back unasked, and does not make way again.
     assert "no-such-architecture" in await refusal("unknown")
     await eventually(lambda: loads(warmslot) == {"chat": 2})
-    warmslot.models.registry.loader._entries[warmslot.engine.deployments["unknown"]].failed_at -= 60
+    warmslot.engine.registry.loader._entries[warmslot.engine.deployments["unknown"]].failed_at -= 60
     assert "no-such-architecture" in await refusal("unknown")
     assert (warmslot.deployment.local is not None, loads(warmslot)) == (True, {"chat": 2})

@@ -200,8 +200,8 @@ async def test_a_hook_that_misses_its_deadline_is_ended_and_logged(serve, monkey
         async def turn_ended(self):
             await asyncio.Event().wait()
 
-    monkeypatch.setattr(hook_runner, "DEADLINES", dict.fromkeys(hook_runner.DEADLINES, 0.05))
     proxy = await serve({"slots": 1}, [Stuck])
+    monkeypatch.setattr(hook_runner, "DEADLINES", dict.fromkeys(hook_runner.DEADLINES, 0.05))
     async with asyncio.timeout(20):
         status, answer = await proxy.chat("Hang")
         assert (status, "`Stuck`" in answer["error"]["message"]) == (500, True)

@@ -1,7 +1,6 @@
 """The stricter rules, which apply to reasoning."""
 
 import random
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -68,7 +67,7 @@ def test_regular_text_is_left_whole(tokens_of, text):
 
 
 def test_no_false_alarm_on_installed_packages(tokens_of):
-    packages = Path(sysconfig.get_path("purelib"))
+    packages = Path(pytest.__file__).parents[1]
     shares = {".py": 120, ".pyi": 20, ".rst": 30, ".md": 20, ".txt": 20, ".csv": 10, ".json": 10, ".h": 10, "": 20}
     files = {suffix: [] for suffix in shares}
     for path in sorted(packages.rglob("*")):

@@ -45,7 +45,7 @@ def _text(row: Any) -> str | None:
 
 def _image_url(row: Any) -> str | None:
     match row:
-        case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}}:
+        case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}} if not row.get("file_id"):
             return url
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return url
