@@ -134,6 +134,7 @@ def test_what_a_scope_is_told_does_not_depend_on_what_another_has_sent(warmslot,
 def test_a_scope_still_reuses_its_own_conversation(warmslot):
     conversation, ann = Conversation("own"), bearer("ann")
     first = conversation.ask(warmslot, headers=ann, **PLAIN)
+    warmslot.settle()  # With reuse unpriced, her next turn would not wait for a slot that is doing idle prefill.
     warmslot.chat([user(prose("between", 50))], bearer("bob"), **PLAIN)
     expected = 0 if warmslot.mode == "failed pins" else first["usage"]["prompt_tokens"] - 8
     assert reused(conversation.ask(warmslot, headers=ann, **PLAIN)) >= expected
