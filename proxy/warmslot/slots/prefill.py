@@ -8,28 +8,51 @@ import bisect
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from warmslot.llamacpp.client import Listener
+from warmslot.cache.store import Insertion
+from warmslot.llamacpp.client import Client, Listener
 from warmslot.llamacpp.errors import UpstreamError
+from warmslot.llamacpp.supervisor import Server
 from warmslot.llamacpp.views import Progress
 from warmslot.plugin import JSON, Request
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.prefix.resume import after_prefill
+from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.planner import FEW_TOKENS
-from warmslot.scheduler.state import Action, Cut, State
+from warmslot.scheduler.state import Action, Cut, Grant, State
+from warmslot.slots.read_back import ReadBack
 from warmslot.slots.slices import Slice, Slicer, progress_in
+from warmslot.slots.slot_manager import SlotManager
 from warmslot.slots.steps import Pace
-
-if TYPE_CHECKING:
-    from warmslot.slots.lease import SlotLease
+from warmslot.tasks import Tasks
 
 UNKNOWN = Prefix(UNKNOWN_SCOPE, b"", 0)
 """What a slot holds from the start of a call to the server, until we have seen how that ended."""
 
 
+class Leased(Protocol):
+    """What a prefill needs of its `SlotLease`, which describes these members."""
+
+    slots: SlotManager
+    model: ServedModel
+    grant: Grant
+    server: Server
+    client: Client
+    read_back: ReadBack | None
+    background: Tasks
+    held: Prefix | None
+
+    @property
+    def may_reuse(self) -> bool: ...
+    def enter(self, state: State) -> None: ...
+    def check_reuse(self, progress: Progress) -> None: ...
+    def reserve(self, content: Prefix | None, *, is_branch: bool = False) -> Insertion: ...
+    async def save(self, insertion: Insertion) -> None: ...
+
+
 class Prefill:
-    def __init__(self, lease: "SlotLease", request: Request) -> None:
+    def __init__(self, lease: Leased, request: Request) -> None:
         """`request` has the prompt's images and adapters."""
         self._lease = lease
         self._grant = lease.grant
@@ -131,9 +154,9 @@ class Prefill:
 
         before = lease.held
         lease.held = UNKNOWN
-        reports = await piece.evaluate(lease.client, lease.slot.id, self._capabilities, follow, reuse=self._may_reuse)
+        reports = await piece.evaluate(lease.client, grant.slot.id, self._capabilities, follow, reuse=self._may_reuse)
         lease.held = after_prefill(before, piece.content, reports, self._capabilities)
-        lease.slot.scope = grant.content.scope
+        grant.slot.scope = grant.content.scope
         if not self._earlier:
             lease.check_reuse(reports[-1])
         self._earlier = self._with_earlier(reports[-1])
@@ -144,7 +167,7 @@ class Prefill:
         content = lease.held
         assert content
         # Within the system prompt and tools, or where strangers part, it belongs to no one conversation.
-        if not lease.plan.is_own_branch or cut.length <= max(lease.job.preamble, default=0):
+        if not self._grant.plan.is_own_branch or cut.length <= max(self._grant.job.preamble, default=0):
             content = replace(content, conversation_key="")
         insertion = lease.reserve(content, is_branch=True)
         await lease.save(insertion)
@@ -160,7 +183,7 @@ class Prefill:
         def follow(event: JSON) -> bool:
             nonlocal shared
             self.is_accepted = True
-            lease.slot.scope = self._grant.content.scope
+            self._grant.slot.scope = self._grant.content.scope
             progress = progress_in(event)
             was_done = bool(reports) and reports[-1].is_done
             if progress and not was_done:
@@ -174,8 +197,8 @@ class Prefill:
                 self.is_accepted = False
             return shared is not None
 
-        fields = self._capabilities.fields_for(lease.slot.id if self._slots.sends_slot_ids else None)
-        fields["n_cache_reuse"] = lease.job.shift_tokens
+        fields = self._capabilities.fields_for(self._grant.slot.id if self._slots.sends_slot_ids else None)
+        fields["n_cache_reuse"] = self._grant.job.shift_tokens
         fields["cache_prompt"] = self._may_reuse
         lease.held = UNKNOWN
         try:
@@ -206,14 +229,14 @@ class Prefill:
         lease = self._lease
         grant = self._grant
         if grant.state is State.PREFILL:
-            grant.reserved_tokens += progress.total - lease.job.content.tokens
+            grant.reserved_tokens += progress.total - grant.job.content.tokens
         if not self._earlier:
             lease.check_reuse(progress)
-        if grant.content.media_tokens and lease.generation:
-            turn = lease.generation.turn
+        if grant.content.media_tokens and lease.read_back:
+            turn = lease.read_back.generation.turn
             model = lease.model
             lease.background.spawn(model.counts.learn(turn.request, turn.prompt.text, progress.total, model.context))
-            must_encode = lease.plan.images and progress.cached < lease.plan.reused + grant.content.media_tokens / 2
+            must_encode = grant.plan.images and progress.cached < grant.plan.reused + grant.content.media_tokens / 2
             if must_encode and not progress.is_done:
                 self._encoding_since = time.monotonic()
 
@@ -224,13 +247,13 @@ class Prefill:
         content = self._grant.content
         text_tokens = min(progress.total - progress.cached, content.tokens - content.media_tokens)
         seconds = time.monotonic() - self._encoding_since - text_tokens * costs.prefill.value
-        costs.encode.observe(max(seconds, 0), self._lease.plan.images)
+        costs.encode.observe(max(seconds, 0), self._grant.plan.images)
         self._encoding_since = None
 
     @property
     def _is_awaited(self) -> bool:
         """Whether to share the prompt. After a reply of a few tokens, the others can have the slot itself."""
-        return bool(self._grant.cuts_that(Action.SHARE)) and self._lease.job.max_tokens > FEW_TOKENS
+        return bool(self._grant.cuts_that(Action.SHARE)) and self._grant.job.max_tokens > FEW_TOKENS
 
     async def _share(self, prefill: Progress) -> None:
         lease = self._lease
