@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 
+from benchmarks import blocks
 from benchmarks.support import models, serving, talk
 from benchmarks.tables import markdown
 from warmslot.plugin import JSON
@@ -75,4 +76,4 @@ def report() -> str:
         "MB to disk",
         "Another stream's longest gap, s",
     ]
-    return markdown(header, rows)
+    return f"{markdown(header, rows)}\n\n{blocks.report()}"

@@ -32,7 +32,7 @@ class Disk:
             tempfile.TemporaryDirectory(prefix="simulation-", dir=in_memory) as folder,
             mock.patch.multiple(os, **operations),
             mock.patch.object(io, "open", functools.partial(self._open, io.open)),
-            mock.patch.multiple(shutil, copyfile=_copy, disk_usage=self._watched("usage", self._usage)),
+            mock.patch.multiple(shutil, disk_usage=self._watched("usage", self._usage)),
         ):
             yield Path(folder)
 
@@ -75,12 +75,11 @@ class _File(io.FileIO):
         self._disk.before("read")
         return super().read(size)
 
+    def readinto(self, buffer):
+        self._disk.before("read")
+        return super().readinto(buffer)
+
     def write(self, data):
         half = super().write(data[: len(data) // 2])
         self._disk.before("write")
         return half + super().write(data[half:])
-
-
-def _copy(source, target, **_):
-    """The real one copies within the kernel, in steps that can't be seen."""
-    Path(target).write_bytes(Path(source).read_bytes())

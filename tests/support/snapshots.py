@@ -43,10 +43,17 @@ def peek(store, snapshot):
             return tier.path(snapshot).read_bytes()
         recipe = _recipes(store)[snapshot]
         folder = store._inventory.disk.folder
-        blocks = [io.BytesIO((folder / f"{block.name}.kv").read_bytes()) for block in recipe.blocks]
+        blocks = [(folder / f"{block.name}.kv").read_bytes() for block in recipe.blocks]
     except OSError:
         return b""
-    return b"".join(slot_blocks.join(recipe.outline, lambda number, size: blocks[number].read(size)))
+    return joined(recipe.outline, blocks)
+
+
+def joined(outline, blocks):
+    sources = list(map(io.BytesIO, blocks))
+    file = io.BytesIO()
+    slot_blocks.join(outline, lambda number, buffer: sources[number].readinto(buffer), file)
+    return file.getvalue()
 
 
 def own_files(store):

@@ -8,6 +8,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterable, Mapping
+from io import BufferedReader, BufferedWriter
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +23,8 @@ FOLDER = "snapshots/v1"
 SCRATCH_FOLDER = "snapshots/scratch"
 """For whole files that memory can't hold. They do not outlast the process."""
 MAX_AGE_SECONDS = 30 * 86400
+WRITE_BUFFER_BYTES = 256 * 1024
+"""A transposed V is joined from pieces of 512 bytes."""
 
 
 class DamagedError(OSError):
@@ -88,16 +91,14 @@ class SnapshotFolder:
         """Fill a file that exists. A damaged block is removed, so that the next snapshot with those bytes mends it."""
         hashers = [checksums.hasher() for _ in recipe.blocks]
 
-        def read(number: int, size: int) -> bytes:
-            data = sources[number].read(size)
-            hashers[number].update(data)
-            return data
+        def fill(number: int, buffer: memoryview) -> None:
+            size = sources[number].readinto(buffer)
+            hashers[number].update(buffer[:size])
 
         with contextlib.ExitStack() as stack:
             sources = [stack.enter_context(self._open(block)) for block in recipe.blocks]
-            file = stack.enter_context(target.open("r+b"))
-            for data in slot_blocks.join(recipe.outline, read):
-                file.write(data)
+            file = stack.enter_context(BufferedWriter(target.open("r+b", buffering=0), WRITE_BUFFER_BYTES))
+            slot_blocks.join(recipe.outline, fill, file)
         pairs = zip(recipe.blocks, hashers, strict=True)
         damaged = [block for block, hasher in pairs if hasher.hexdigest() != block.checksum]
         if damaged:
@@ -128,7 +129,7 @@ class SnapshotFolder:
         except FileNotFoundError:
             return False
 
-    def _open(self, block: Block) -> BinaryIO:
+    def _open(self, block: Block) -> BufferedReader:
         try:
             return self._block(block).open("rb")
         except FileNotFoundError:

@@ -13,15 +13,25 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
+from io import BufferedIOBase
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from warmslot.llamacpp.slot_file import CHECKPOINTS_HEADER, CHECKPOINTS_MAGIC, Outline, SlotFile, parse
 
-PIECE_BYTES = 4 * 1024**2
+PIECE_BYTES = 512 * 1024
+"""Bytes pass through one buffer of this size. A fresh one for each piece would take twice as long, in page faults."""
+BATCH_BYTES = 4 * 1024**2
+"""Of a transposed V. A block's part of one lane is too small for a read of its own, so many lanes go together."""
 
-Piece: TypeAlias = tuple[int, bytes]
-"""A block's number, and its next bytes."""
+Piece: TypeAlias = tuple[int, bytes | memoryview]
+"""A block's number, and its next bytes. They may be overwritten once the next piece is asked for."""
+
+Fill: TypeAlias = Callable[[int, memoryview], object]
+"""Fills a buffer with the next bytes of the block with that number."""
+
+_Wanted: TypeAlias = list[tuple[int, list[range]]]
+"""Blocks' numbers, each with where the file has its cells."""
 
 
 class _Span(NamedTuple):
@@ -45,9 +55,13 @@ class _Rows(NamedTuple):
     def size(self) -> int:
         return self.lanes * self.cells * self.item
 
-    def batches(self) -> Iterator[int]:
-        """How many lanes to take at a time. A block's part of one lane is too small for a read of its own."""
-        return _portions(self.lanes, max(PIECE_BYTES // (self.cells * self.item), 1))
+    def batches(self) -> Iterator[tuple[int, memoryview]]:
+        """How many lanes to take next, and a buffer of their size."""
+        lane_size = self.cells * self.item
+        most = min(max(BATCH_BYTES // lane_size, 1), self.lanes)
+        buffer = memoryview(bytearray(most * lane_size))
+        for lanes in _portions(self.lanes, most):
+            yield lanes, buffer[: lanes * lane_size]
 
 
 def block_sizes(outline: Outline) -> list[int]:
@@ -65,37 +79,44 @@ def file_size(outline: Outline) -> int:
     return sum(map(_size, _parts(outline)))
 
 
-def cut(file: BinaryIO, parsed: SlotFile, blocks: Container[int]) -> Iterator[Piece]:
+def cut(file: BufferedIOBase, parsed: SlotFile, blocks: Container[int]) -> Iterator[Piece]:
     """The bytes of these blocks, in the file's order."""
+    buffer = _buffer(parsed.outline)
     runs = list(_runs(parsed))
     offset = 0
     for part in _parts(parsed.outline):
-        file.seek(offset)
         if isinstance(part, _Span) and part.block in blocks:
-            for size in _portions(part.size, PIECE_BYTES):
-                yield part.block, file.read(size)
+            yield from _read(file, offset, part, buffer)
         elif isinstance(part, _Rows):
             wanted = [(block, own) for (block, _), own in zip(part.groups, runs, strict=True) if block in blocks]
-            yield from (_cut_rows if part.lanes == 1 else _cut_lanes)(file, part, wanted)
+            if part.lanes == 1:
+                yield from _cut_rows(file, offset, part, wanted, buffer)
+            else:
+                yield from _cut_lanes(file, offset, part, wanted)
         offset += _size(part)
 
 
-def join(outline: Outline, read: Callable[[int, int], bytes]) -> Iterator[bytes]:
-    """The file's bytes. `read` is given a block's number and a size, and returns that block's next bytes."""
+def join(outline: Outline, fill: Fill, file: BufferedIOBase) -> None:
+    buffer = _buffer(outline)
+
+    def copy(block: int, total: int) -> None:
+        for size in _portions(total, len(buffer)):
+            fill(block, buffer[:size])
+            file.write(buffer[:size])
+
     for part in _parts(outline):
         if isinstance(part, bytes):
-            yield part
+            file.write(part)
         elif isinstance(part, _Span):
-            for size in _portions(part.size, PIECE_BYTES):
-                yield read(part.block, size)
+            copy(part.block, part.size)
         elif part.lanes == 1:
             for block, cells in part.groups:
-                yield read(block, cells * part.item)
+                copy(block, cells * part.item)
         else:
-            yield from _join_lanes(part, read)
+            _join_lanes(part, fill, file)
 
 
-def drop_checkpoints(file: BinaryIO, positions: Sequence[int]) -> int:
+def drop_checkpoints(file: BufferedIOBase, positions: Sequence[int]) -> int:
     """Shorten a file in place to the checkpoints that serve these positions. Returns its new size."""
     outline = parse(file).outline
     kept = outline.serving(positions).checkpoints
@@ -125,7 +146,7 @@ def rearrange(path: Path, scratch: Path) -> None:
             blocks[number].write(data)
         for each in (file, *blocks):
             each.seek(0)
-        file.writelines(join(outline, lambda number, size: blocks[number].read(size)))
+        join(outline, lambda number, buffer: blocks[number].readinto(buffer), file)
         drop_checkpoints(file, [outline.cells])
 
 
@@ -163,39 +184,57 @@ def _runs(parsed: SlotFile) -> Iterator[list[range]]:
         yield runs
 
 
-def _cut_rows(file: BinaryIO, rows: _Rows, wanted: list[tuple[int, list[range]]]) -> Iterator[Piece]:
-    offset = file.tell()
+def _cut_rows(file: BufferedIOBase, offset: int, rows: _Rows, wanted: _Wanted, buffer: memoryview) -> Iterator[Piece]:
     for block, runs in wanted:
         for run in runs:
-            file.seek(offset + run.start * rows.item)
-            yield block, file.read(len(run) * rows.item)
+            yield from _read(file, offset + run.start * rows.item, _Span(block, len(run) * rows.item), buffer)
 
 
-def _cut_lanes(file: BinaryIO, rows: _Rows, wanted: list[tuple[int, list[range]]]) -> Iterator[Piece]:
-    lane_size = rows.cells * rows.item
-    for lanes in rows.batches():
-        data = file.read(lanes * lane_size)
-        starts = range(0, len(data), lane_size)
+def _cut_lanes(file: BufferedIOBase, offset: int, rows: _Rows, wanted: _Wanted) -> Iterator[Piece]:
+    file.seek(offset)
+    for _, batch in rows.batches():
+        file.readinto(batch)
+        lanes = range(0, len(batch), rows.cells * rows.item)
         for block, runs in wanted:
             spans = [(run.start * rows.item, run.stop * rows.item) for run in runs]
-            yield block, b"".join([data[lane + start : lane + stop] for lane in starts for start, stop in spans])
+            yield block, b"".join([batch[lane + start : lane + stop] for lane in lanes for start, stop in spans])
 
 
-def _join_lanes(rows: _Rows, read: Callable[[int, int], bytes]) -> Iterator[bytes]:
-    for lanes in rows.batches():
-        pieces = [(read(block, lanes * cells * rows.item), cells * rows.item) for block, cells in rows.groups]
-        yield b"".join([data[lane * size : (lane + 1) * size] for lane in range(lanes) for data, size in pieces])
+def _join_lanes(rows: _Rows, fill: Fill, file: BufferedIOBase) -> None:
+    for lanes, batch in rows.batches():
+        spans = []
+        start = 0
+        for block, cells in rows.groups:
+            size = cells * rows.item
+            fill(block, batch[start : start + lanes * size])
+            spans.append((start, size))
+            start += lanes * size
+        for lane in range(lanes):
+            file.writelines([batch[start + lane * size : start + (lane + 1) * size] for start, size in spans])
 
 
-def _move(file: BinaryIO, source: int, target: int, size: int) -> None:
+def _read(file: BufferedIOBase, offset: int, span: _Span, buffer: memoryview) -> Iterator[Piece]:
+    file.seek(offset)
+    for size in _portions(span.size, len(buffer)):
+        file.readinto(buffer[:size])
+        yield span.block, buffer[:size]
+
+
+def _buffer(outline: Outline) -> memoryview:
+    return memoryview(bytearray(min(PIECE_BYTES, file_size(outline))))
+
+
+def _move(file: BufferedIOBase, source: int, target: int, size: int) -> None:
     """Towards the file's start, so that no byte is overwritten before it has been read."""
     if source == target:
         return
-    for done in range(0, size, PIECE_BYTES):
+    buffer = memoryview(bytearray(min(PIECE_BYTES, size)))
+    for done in range(0, size, len(buffer)):
+        piece = buffer[: size - done]
         file.seek(source + done)
-        data = file.read(min(PIECE_BYTES, size - done))
+        file.readinto(piece)
         file.seek(target + done)
-        file.write(data)
+        file.write(piece)
 
 
 def _checkpoints_header(count: int) -> bytes:

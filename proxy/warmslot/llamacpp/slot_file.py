@@ -17,7 +17,7 @@ import io
 import struct
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import BinaryIO, NamedTuple, Self
+from typing import NamedTuple, Self
 
 BLOCK_CELLS = 256
 CHECKPOINTS_HEADER = struct.Struct("<4sII")
@@ -89,7 +89,7 @@ class SlotFile(NamedTuple):
     """The cells' indexes, by position. The server writes them as they lie in its cache, which others may share."""
 
 
-def parse(file: BinaryIO) -> SlotFile:
+def parse(file: io.BufferedIOBase) -> SlotFile:
     """Raises UnknownLayoutError. It reads only the cells and the headers."""
     for cell_size in _CELL_SIZES:
         with contextlib.suppress(UnknownLayoutError):
@@ -103,7 +103,7 @@ def _require(condition: object) -> None:
 
 
 class _Parser:
-    def __init__(self, file: BinaryIO, cell_size: int) -> None:
+    def __init__(self, file: io.BufferedIOBase, cell_size: int) -> None:
         self._file = file
         self._cell_size = cell_size
         self._end = file.seek(0, io.SEEK_END)

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.slot_files import slot_file
+from tests.support.snapshots import joined
 from warmslot.llamacpp import slot_blocks
 from warmslot.llamacpp.slot_file import UnknownLayoutError, parse
 
@@ -38,12 +39,11 @@ def cut(data):
 @given(FORMS, st.sampled_from([{}, HYBRID]), st.integers(1, 700), st.integers(), st.sampled_from([5, 1000, 10**6]))
 def test_joining_gives_the_file_with_its_cells_in_order(form, kind, count, seed, piece_bytes):
     order = random.Random(seed).sample(range(count), count)
-    with mock.patch.object(slot_blocks, "PIECE_BYTES", piece_bytes):
+    with mock.patch.multiple(slot_blocks, PIECE_BYTES=piece_bytes, BATCH_BYTES=piece_bytes):
         outline, blocks = cut(slot_file(rows(count), order=order, **form, **kind))
-        sources = list(map(io.BytesIO, blocks))
-        joined = b"".join(slot_blocks.join(outline, lambda number, size: sources[number].read(size)))
-    assert joined == slot_file(rows(count), **form, **kind)
-    assert (list(map(len, blocks)), len(joined)) == (slot_blocks.block_sizes(outline), slot_blocks.file_size(outline))
+        data = joined(outline, blocks)
+    assert data == slot_file(rows(count), **form, **kind)
+    assert (list(map(len, blocks)), len(data)) == (slot_blocks.block_sizes(outline), slot_blocks.file_size(outline))
 
 
 @pytest.mark.parametrize("turned", [False, True])
