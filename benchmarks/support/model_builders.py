@@ -107,6 +107,18 @@ def llama(source: Path, path: Path, geometry: Geometry = TINY) -> None:
     _finish(writer)
 
 
+def long_rope(source: Path, path: Path, original_context: int) -> None:
+    """A Llama that scales its positions otherwise when it is given more than its original context."""
+    writer, layer = _attention_model(source, path, "llama", TINY)
+    writer.add_rope_dimension_count(HEAD)
+    writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+    writer.add_rope_scaling_orig_ctx_len(original_context)
+    writer.add_tensor("rope_factors_short.weight", np.full(HEAD // 2, 1, np.float32))
+    writer.add_tensor("rope_factors_long.weight", np.full(HEAD // 2, 4, np.float32))
+    _add_language_model(writer, TINY, [layer] * TINY.layers)
+    _finish(writer)
+
+
 def gemma3(source: Path, path: Path, window: int = 64) -> None:
     geometry = Geometry(layers=6)  # Five sliding layers, then one that sees everything.
     writer, layer = _attention_model(source, path, "gemma3", geometry)

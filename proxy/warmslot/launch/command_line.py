@@ -12,7 +12,7 @@ from warmslot.config.schema import ModelConfig
 from warmslot.launch.fingerprint import LaunchFiles
 from warmslot.llamacpp import drafts, sizing, wrapper
 from warmslot.llamacpp.binary import Binary, command_of
-from warmslot.llamacpp.capabilities import Capabilities
+from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.llamacpp.devices import placements, uses_gpu
 from warmslot.llamacpp.flags import ENCODER_FLAGS, UserFlags, value_of
 from warmslot.llamacpp.process import Command
@@ -124,7 +124,7 @@ class CommandLine:
         return self._binary.converts_f16_slowly and has_flash_attention and not (self.uses_gpu or is_users_choice)
 
     def _model_args(self) -> list[str]:
-        """All that bears on what a snapshot means."""
+        """Earlier releases filed snapshots under all of these, so their order and spelling must stay."""
         layout = self._config.layout
         files = self._weights
         args = ["--model", str(files.model), *(["--mmproj", str(files.mmproj)] if files.mmproj else [])]
@@ -197,6 +197,23 @@ class CommandLine:
         for path, text in self._template_files.items():
             if not path.exists() or path.read_bytes() != text:  # Another replica may be reading it.
                 path.write_bytes(text)
+
+    def geometry(self, capabilities: Capabilities, slot_context: int) -> dict[str, object]:
+        """All that the slots and the context do to a snapshot. `slot_context` is as a running server reports it."""
+        layout = self._config.layout
+        args = self.launch.args
+        architecture = self._metadata.get("general.architecture")
+        streams = 1 if layout.unified else layout.slots
+        geometry: dict[str, object] = {"streams": streams}
+        if self._weights.has_long_rope:
+            trained = self._metadata.get(f"{architecture}.context_length", 0)
+            original = self._metadata.get(f"{architecture}.rope.scaling.original_context_length", trained)
+            context = max(slot_context, (layout.capacity or 0) // streams)
+            geometry["long_rope"] = context if "--override-kv" in args else context > original
+        if capabilities.saved is Resume.END and f"{architecture}.attention.sliding_window" in self._metadata:
+            # Such a build saves every cell of the window's cache, and these two decide how many there are.
+            geometry["window"] = [layout.slots, value_of(args, "-ub", "--ubatch-size")]
+        return geometry
 
     def files(self) -> LaunchFiles:
         env = self.launch.env

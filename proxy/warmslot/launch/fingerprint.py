@@ -1,4 +1,4 @@
-"""What a snapshot is valid for: the content of the binary and of every file that it loads, its flags, and its build.
+"""What a snapshot is valid for: the build, the flags that bear on the KV state, and the content of what those load.
 
 Reading a model takes seconds, and no reply waits for that. It is read while its server loads it. If the server is the
 quicker, this load goes by a provisional fingerprint, which holds for these very files alone. Older snapshots come under
@@ -11,9 +11,10 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from warmslot.checksums import digest
+from warmslot.llamacpp.state_flags import bearing_on_state
 from warmslot.provision import gguf_files
 from warmslot.provision.digests import Version, content_digest, version_of
 from warmslot.tasks import Tasks, in_daemon_thread
@@ -34,6 +35,7 @@ class LaunchFiles:
     def __init__(
         self, binary: Path, args: Sequence[str], env: Mapping[str, str], parts: Sequence[Path], folder: Path
     ) -> None:
+        self._given = binary, args, env, parts
         pairs = zip(["", *args], args, strict=False)
         self._words = [word for before, word in pairs if word not in _THREAD_FLAGS and before not in _THREAD_FLAGS]
         self._env = sorted(env.items())
@@ -46,6 +48,11 @@ class LaunchFiles:
         self._have_changed = False
         if any(flag in args for flag in _SHIFT_FLAGS):
             self._words.append("shifts apart")  # Version 0.1.0 saved shifted states as if they were exact.
+
+    def bearing_on_state(self) -> "LaunchFiles":
+        """Those of the same command line, without the flags that leave the KV state as it is."""
+        binary, args, env, parts = self._given
+        return LaunchFiles(binary, bearing_on_state(args), env, parts, self._folder)
 
     def have_changed(self) -> bool:
         """Once true, it stays so. A file that has gone does not count: a server keeps it open, and it may come back."""
@@ -91,53 +98,83 @@ def _versions_of(paths: Iterable[Path]) -> dict[Path, Version]:
     return {path: version for path in files if (version := version_of(path))}
 
 
+class _Digests(NamedTuple):
+    of_state: str
+
+    of_all_flags: str
+    """The second release filed snapshots under this."""
+
+
 class Fingerprint:
     """Of one load. Making it starts the reading of the files."""
 
     def __init__(self, files: LaunchFiles, state: Path | None) -> None:
         self.files = files
-        self.value = self._build = ""
+        self.value = ""
+        self._state_files = files.bearing_on_state()
+        self._build = ""
+        self._geometry: Mapping[str, object] = {}
         self._tasks = Tasks()
         self._content = self._tasks.spawn(self._read(state))
         self._adopt: Adopt | None = None
+        self.has_adopted = asyncio.Event()
+        """Once it is set, a snapshot under any other fingerprint is known not to suit this load."""
 
-    def settle(self, build: str) -> str:
-        """Call this once the servers are up. `value` then stays as it is."""
+    def settle(self, build: str, geometry: Mapping[str, object]) -> str:
+        """Call this once the servers are up. `geometry` is what else shapes their states. `value` then stays."""
         self._build = build
+        self._geometry = geometry
         self.value = self._by_content or self._provisional
         return self.value
 
     async def adopt(self, adopt: Adopt) -> None:
         """Bring under `value` the snapshots that were made with the same files, under any other fingerprint."""
         self._adopt = adopt
-        await adopt(self.files.by_date, self.value)
-        if self.value == self._provisional:
-            self._tasks.spawn(self._adopt_when_read(adopt))
+        # The provisional ones are those of a Warmslot that never came to unload.
+        await self._take(self.files.by_date, digest(self.files.by_version, self._build), self._provisional)
+        if self._content.done():
+            await self._adopt_by_content()
         else:
-            await adopt(self._provisional, self.value)  # Those of a Warmslot that never came to unload.
+            self._tasks.spawn(self._adopt_by_content())
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        if self._adopt and (lasting := self._by_content) and lasting != self.value:
+        lasting = self._by_content
+        if self._adopt and lasting and lasting != self.value:
             await self._adopt(self.value, lasting)
 
     @property
     def _provisional(self) -> str:
-        return digest(self.files.by_version, self._build)
+        return digest(self._state_files.by_version, self._build, self._geometry)
 
     @property
     def _by_content(self) -> str | None:
-        content = self._content.done() and not self._content.cancelled() and self._content.result()
-        return digest(content, self._build) if content else None
+        digests = self._digests
+        return digest(digests.of_state, self._build, self._geometry) if digests else None
 
-    async def _read(self, state: Path | None) -> str | None:
+    @property
+    def _digests(self) -> _Digests | None:
+        is_read = self._content.done() and not self._content.cancelled()
+        return self._content.result() if is_read else None
+
+    async def _read(self, state: Path | None) -> _Digests | None:
+        def read() -> _Digests:
+            return _Digests(self._state_files.by_content(state), self.files.by_content(state))
+
         try:
-            return await in_daemon_thread(lambda: self.files.by_content(state))
+            return await in_daemon_thread(read)
         except OSError as error:
             log.warning("A model's files could not be read, so its earlier snapshots are not used: %s", error)
             return None
 
-    async def _adopt_when_read(self, adopt: Adopt) -> None:
+    async def _adopt_by_content(self) -> None:
         await asyncio.wait([self._content])
-        if lasting := self._by_content:
-            await adopt(lasting, self.value)
+        if self._digests:
+            await self._take(self._by_content, digest(self._digests.of_all_flags, self._build))
+        self.has_adopted.set()
+
+    async def _take(self, *fingerprints: str | None) -> None:
+        assert self._adopt
+        for former in fingerprints:
+            if former and former != self.value:
+                await self._adopt(former, self.value)

@@ -174,7 +174,7 @@ class Launcher:
             servers=[first, *others],
             capabilities=self._with_flags(capabilities),
             capabilities_file=stored,
-            fingerprint=identity.settle(first.build),
+            fingerprint=identity.settle(first.build, self._line.geometry(capabilities, first.context)),
             identity=identity,
             layout=self._config.layout,
             template=self._line.launch.template,

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -73,6 +73,18 @@ def number_of(args: Sequence[str], *names: str, default: int = 0) -> int:
     """A value that is no number is left for the server to refuse."""
     value = value_of(args, *names) or ""
     return int(value) if value.isdecimal() else default
+
+
+def without(args: Sequence[str], options: Collection[str], switches: Collection[str] = ()) -> list[str]:
+    """`args` less these flags. Each of the `options` takes a value, which goes too."""
+    kept = []
+    words = iter(args)
+    for word in words:
+        if word in options:
+            next(words, None)
+        elif word not in switches:
+            kept.append(word)
+    return kept
 
 
 def is_flag(word: str) -> bool:

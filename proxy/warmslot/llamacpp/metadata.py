@@ -29,6 +29,7 @@ _BYTE_TYPE = 6
 _COUNTS_OFFSET = 8
 _MAX_DIMENSIONS = 4
 _CLASSIFIER = frozenset({"cls.weight", "cls.output.weight"})
+_LONG_ROPE = "rope_factors_long.weight"
 _FLOAT_BYTES = {0: 4, 1: 2, 30: 2}
 """By tensor type. The others are quantized, and take more than a bit for each value."""
 
@@ -45,6 +46,9 @@ class Header:
     """Of a file that has all its tensors. None if the reading stopped at the vocabulary."""
 
     has_classifier: bool = False
+
+    has_long_rope: bool = False
+    """Whether it has a second set of RoPE factors, for a context longer than its original one."""
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
@@ -101,7 +105,12 @@ class _Reader:
             if value is not None:
                 metadata[key] = value
         ends = {self.text(): self.tensor_end() for _ in range(tensors)}
-        return Header(metadata, self._offset + max(ends.values(), default=0), not _CLASSIFIER.isdisjoint(ends))
+        return Header(
+            metadata,
+            least_size=self._offset + max(ends.values(), default=0),
+            has_classifier=not _CLASSIFIER.isdisjoint(ends),
+            has_long_rope=_LONG_ROPE in ends,
+        )
 
     def arrays(self, *keys: str) -> dict[str, list[Any]]:
         self.scalar(_U64)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from warmslot.llamacpp.encoders import Encoder
-from warmslot.llamacpp.metadata import read_metadata, read_special_tokens
+from warmslot.llamacpp.metadata import read_header, read_metadata, read_special_tokens
 from warmslot.provision import fetch_model, gguf_files
 
 
@@ -22,6 +22,7 @@ class Weights:
 
     encoder: Encoder | None
     special_tokens: frozenset[str] = frozenset()
+    has_long_rope: bool = False
 
     @classmethod
     def fetch(cls, model: str, mmproj: str | None) -> Self:
@@ -36,4 +37,5 @@ class Weights:
         metadata = read_metadata(files.model)
         encoder = Encoder.of(files.model, metadata)
         special_tokens = frozenset() if encoder else read_special_tokens(files.model)
-        return cls(files.model, files.mmproj, parts, size, metadata, sees, encoder, special_tokens)
+        has_long_rope = any(read_header(path).has_long_rope for path in parts)
+        return cls(files.model, files.mmproj, parts, size, metadata, sees, encoder, special_tokens, has_long_rope)
