@@ -36,17 +36,21 @@ def test_the_doctor_reports_each_model_and_fails_for_a_broken_one(tmp_path):
     assert "does not answer" in far
 
 
-@pytest.mark.parametrize("vision", [False, True])
-def test_tune_prints_a_configuration_that_checks(tmp_path, vision):
+@pytest.mark.parametrize(
+    ("vision", "draft_seconds"), [(False, 0), (True, 0), pytest.param(False, 1, marks=pytest.mark.slow)]
+)
+def test_tune_prints_a_configuration_that_checks(tmp_path, vision, draft_seconds):
     model = {"model": str(models.one_layer_model()), "args": "--threads 1 --no-warmup"}
     model |= {"mmproj": str(models.tiny_projector())} if vision else {}
     (tmp_path / "w.yaml").write_text(
         yaml.safe_dump({"llama_server": str(models.llama_server()), "models": {"chat": model}})
     )
-    sizes = ["--prompt-tokens", 100, "--reply-tokens", 2, "--repeats", 1]
+    sizes = ["--prompt-tokens", 100, "--reply-tokens", 2, "--repeats", 1, "--draft-seconds", draft_seconds]
     result = command("tune", "chat", "--config", tmp_path / "w.yaml", *sizes)
     assert all(f"{tried}: " in result.stderr for tried in ("defaults", "--flash-attn off", "--ubatch-size 64"))
     assert "failed" not in result.stderr
+    assert ("Drafting, 3/4" in result.stderr) == bool(draft_seconds)
+    assert "could not be measured" not in result.stdout
     assert ("an image" in result.stdout) == vision
     assert yaml.safe_load(result.stdout)["models"]["chat"]["args"][0] == "--no-warmup"
     (tmp_path / "tuned.yaml").write_text(result.stdout)

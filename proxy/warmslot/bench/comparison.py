@@ -24,6 +24,7 @@ MOST_ROUNDS = 5
 class Options:
     cases: Sequence[str]
     seconds: float = 300
+    with_bare: bool = True
 
     # Each of these is fitted to `seconds`, unless it is given.
     tokens: int | None = None
@@ -47,6 +48,7 @@ async def compare(subject: Subject, options: Options, show: Callable[[str, int, 
     binary = await Binary.probe(subject.binary, environment(subject.config.env))
     can_draft = DRAFTING.split()[0] in binary.flags
     entries = [entry for name in options.cases for entry in entries_of(name, can_draft=can_draft)]
+    entries = [entry for entry in entries if entry.is_warmslot or options.with_bare]
     show("Trying the machine", 0, len(entries))
     machine, sizes = await fit(subject, binary, entries, options.seconds, options.tokens)
     if options.pause_seconds is not None:

@@ -91,10 +91,21 @@ def ratios(entry: Entry, entries: Sequence[Entry]) -> tuple[float, float] | None
 
 def gains_by_drafting(entries: Sequence[Entry]) -> dict[str, float]:
     """The cases in which Warmslot gains beyond the noise, each with how many times as fast it is."""
-    plain = {entry.name: entry for entry in entries if entry.is_warmslot and not entry.flags}
-    drafting = [entry for entry in entries if entry.is_warmslot and entry.flags == DRAFTING]
     return {
-        entry.name: plain[entry.name].total.median / entry.total.median
-        for entry in drafting
-        if entry.always_beats(plain[entry.name])
+        plain.name: plain.total.median / drafting.total.median
+        for plain, drafting in _drafting_pairs(entries)
+        if drafting.always_beats(plain)
     }
+
+
+def losses_by_drafting(entries: Sequence[Entry]) -> dict[str, float]:
+    """The cases in which it may lose, likewise."""
+    pairs = [(plain, drafting) for plain, drafting in _drafting_pairs(entries) if plain.runs and drafting.runs]
+    speeds = {plain.name: plain.total.median / drafting.total.median for plain, drafting in pairs}
+    return {name: speed for name, speed in speeds.items() if speed < 1 - NOISE}
+
+
+def _drafting_pairs(entries: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
+    ours = [entry for entry in entries if entry.is_warmslot]
+    plain = {entry.name: entry for entry in ours if not entry.flags}
+    return [(plain[entry.name], entry) for entry in ours if entry.flags == DRAFTING]

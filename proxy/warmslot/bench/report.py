@@ -1,6 +1,6 @@
 """A comparison, for people and for programs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from rich import box
@@ -10,7 +10,7 @@ from rich.text import Text
 
 from warmslot.bench.cases import CASES, DRAFTING
 from warmslot.bench.comparison import Comparison
-from warmslot.bench.lineup import Entry, Spread, gains_by_drafting, ratios
+from warmslot.bench.lineup import Entry, Spread, gains_by_drafting, losses_by_drafting, ratios
 from warmslot.bench.search import NOISE
 from warmslot.observability.units import counted, duration, size
 from warmslot.plugin import JSON
@@ -108,5 +108,12 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
     for entry in entries:
         if entry.failure:
             yield f"{entry.case.title}: {entry.server} {entry.flags} failed: {entry.failure}"
-    for name, gain in gains_by_drafting(entries).items():
-        yield f"{CASES[name].title} is {gain:.2f} times as fast with `args: {DRAFTING}`."
+    yield from remarks_on_drafting(entries)
+
+
+def remarks_on_drafting(entries: Sequence[Entry]) -> Iterator[str]:
+    """The setting is named only if it gains somewhere, and then with what it costs elsewhere."""
+    gains = gains_by_drafting(entries)
+    if gains:
+        for name, speed in (gains | losses_by_drafting(entries)).items():
+            yield f"{CASES[name].title} is {speed:.2f} times as fast with `args: {DRAFTING}`."

@@ -1,13 +1,17 @@
-"""Timing one kind of request on servers started with different flags."""
+"""Timing one kind of request on servers started with different flags, and then trying drafts."""
 
 import base64
 import io
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from warmslot.bench.cases import CASES, DRAFTING
+from warmslot.bench.comparison import Options, compare
+from warmslot.bench.lineup import Entry, gains_by_drafting, losses_by_drafting
+from warmslot.bench.report import remarks_on_drafting
 from warmslot.bench.search import Choice
 from warmslot.bench.servers import Subject, bare_server
 from warmslot.errors import RequestError, SetupError
@@ -56,6 +60,38 @@ class Tuner:
         # The reply repeats one token, since any other might end it, or not be text.
         reply = {"n_predict": self.reply_tokens, "logit_bias": [[sample[1], 1000]], "temperature": 0}
         return {"prompt": prompt, "cache_prompt": False, **reply}
+
+
+@dataclass(frozen=True)
+class DraftingVerdict:
+    remarks: list[str]
+
+    args: Sequence[str] = ()
+    """The setting, if it gained in one case and lost in none."""
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> "DraftingVerdict":
+        if failure := next((entry.failure for entry in entries if entry.failure), None):
+            return cls([f"Drafting could not be measured: {failure}"])
+        if not gains_by_drafting(entries):
+            return cls(["Drafting from n-grams was not clearly faster."])
+        remarks = list(remarks_on_drafting(entries))
+        if losses_by_drafting(entries):
+            return cls([*remarks, "Add that setting if most of your work is of the faster kind."])
+        return cls(remarks, DRAFTING.split())
+
+
+async def try_drafting(
+    subject: Subject, args: list[str], seconds: float, show: Callable[[str, int, int], None]
+) -> DraftingVerdict:
+    """Run the cases of `warmslot bench` that drafts may help, with `args` in place of the subject's own."""
+    tuned = replace(subject, config=subject.config.model_copy(update={"args": args}))
+    options = Options(cases=[name for name, case in CASES.items() if case.drafts], seconds=seconds, with_bare=False)
+    try:
+        comparison = await compare(tuned, options, show)
+    except (SetupError, RequestError) as error:
+        return DraftingVerdict([f"Drafting could not be measured: {error}"])
+    return DraftingVerdict.of(comparison.entries)
 
 
 def words(choice: Choice) -> list[str]:

@@ -100,13 +100,18 @@ def tune(
     ] = 32,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="A usual image, for a vision model.")] = None,
     repeats: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Requests timed for each setting.")] = 3,
+    draft_seconds: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The time for trying n-gram drafting. 0 leaves that out.")
+    ] = 120,
 ) -> None:
-    """Find the fastest threads, flash attention and batch sizes, and print the YAML to paste."""
+    """Find the fastest threads, flash attention, batch sizes and drafting, and print the YAML to paste."""
     import yaml
 
     from warmslot.bench.search import candidates, search
     from warmslot.bench.servers import Subject
-    from warmslot.bench.tuning import Tuner, sample_image, untuned, words
+    from warmslot.bench.tuning import Tuner, sample_image, try_drafting, untuned, words
+    from warmslot.llamacpp import drafts
+    from warmslot.llamacpp.flags import normalized
     from warmslot.platform.machine import usable_cores
 
     subject = Subject.find(model, config)
@@ -129,6 +134,16 @@ def tune(
     gain = f"{verdict.seconds:.3f} s with these, {verdict.default_seconds / verdict.seconds:.2f} times as fast"
     typer.echo(f"# {job}: {verdict.default_seconds:.3f} s with the defaults")
     typer.echo(f"# {gain if verdict.choice else 'No setting was clearly faster.'}")
-    entry = {"model": subject.config.model, "args": [*untuned(subject.config.args), *words(verdict.choice)]}
+    args = [*untuned(subject.config.args), *words(verdict.choice)]
+    if draft_seconds and not drafts.are_on(list(normalized(args))):
+
+        def show(description: str, done: int, total: int) -> None:
+            typer.echo(f"Drafting, {done}/{total}: {description}", err=True)
+
+        drafting = event_loop.run(try_drafting(subject, args, draft_seconds, show))
+        for remark in drafting.remarks:
+            typer.echo(f"# {' '.join(remark.split())}")  # An error's further lines would be taken for YAML.
+        args += drafting.args
+    entry = {"model": subject.config.model, "args": args}
     document = {"models": {subject.name: entry}}
     typer.echo(yaml.safe_dump(document, default_flow_style=None, sort_keys=False, width=200), nl=False)

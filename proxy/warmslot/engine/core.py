@@ -192,8 +192,7 @@ class Engine:
             if chosen.adapters and ctx.endpoint.generates and not ctx.request.body.get("lora"):
                 ctx.request.body["lora"] = chosen.adapters
             self.sessions.note(ctx.request)
-            chosen.note_scope(ctx.request.scope)
-            with self._admitted(chosen, ctx):
+            with self._admitted(chosen, ctx), chosen.suited_to(ctx):
                 ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
                 async with self.registry.using(chosen) as backend:
                     with journaled(self.resources.database, ctx.request) as journal:

@@ -61,9 +61,14 @@ class CommandLine:
         paths: RuntimePaths,
         *,
         is_shared: bool,
+        may_draft: bool = True,
     ) -> None:
         self._is_shared = is_shared
         self.launch = launch
+        self._args = drafts.without_pools(launch.args) if is_shared else launch.args
+        self.withholds_drafts = drafts.are_on(self._args) and not may_draft
+        if self.withholds_drafts:
+            self._args = drafts.without_drafts(self._args)
         self._name = launch.model
         self._config = config
         self._weights = weights
@@ -105,7 +110,11 @@ class CommandLine:
 
     @property
     def pools_drafts(self) -> bool:
-        return not self._is_shared and bool(drafts.pooling_flags(self.launch.args))
+        return bool(drafts.pooling_flags(self._args))
+
+    @property
+    def makes_drafts(self) -> bool:
+        return drafts.are_on(self._args)
 
     @property
     def wraps_template(self) -> bool:
@@ -138,7 +147,7 @@ class CommandLine:
             args.append("--kv-unified")
         if self.quantizes_kv:
             args += QUANTIZED_KV
-        return args + (drafts.without_pools(self.launch.args) if self._is_shared else self.launch.args)
+        return args + self._args
 
     def _shortcuts(self, *, is_again: bool) -> list[str]:
         """Steps of the server's start that would change nothing. A user's flags come later, and prevail."""

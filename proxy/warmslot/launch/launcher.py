@@ -62,6 +62,11 @@ class RunningServers:
     pools_drafts: bool
     """With either, the servers keep text of all their requests in one place, and so may serve only one scope."""
 
+    makes_drafts: bool
+
+    withholds_drafts: bool
+    """The user's flags ask for drafts, but the servers were started without, to give log probabilities."""
+
     placements: list[list[str]]
     """Each replica's flags for its devices or threads."""
 
@@ -125,7 +130,7 @@ class Launcher:
         """Whether other plugins would have had the servers started just as they were."""
         return await self._configured(hooks) == self._line.launch
 
-    async def launch(self, hooks: HookRunner, *, is_shared: bool) -> RunningServers:
+    async def launch(self, hooks: HookRunner, *, is_shared: bool, may_draft: bool = True) -> RunningServers:
         """`is_shared` is whether the servers must keep scopes apart."""
         quantized_kv = bool(self._launched_as) and self._line.quantizes_kv
         launch = await self._configured(hooks)
@@ -133,7 +138,9 @@ class Launcher:
             for flag in drafts.pooling_flags(launch.args):
                 message = "%s: %s would show one scope's text to another, so only %s makes drafts from text."
                 log.warning(message, self._name, flag, drafts.PRIVATE_TYPE)
-        self._line = CommandLine(self._config, launch, self.weights, self._binary, self._paths, is_shared=is_shared)
+        self._line = CommandLine(
+            self._config, launch, self.weights, self._binary, self._paths, is_shared=is_shared, may_draft=may_draft
+        )
         self._line.quantizes_kv = quantized_kv
         if not self._launched_as and self._line.gains_by_quantized_kv:
             self._line.quantizes_kv = True
@@ -187,6 +194,8 @@ class Launcher:
             shifts_context="--context-shift" in self._line.launch.args,
             has_ram_cache=self._line.has_ram_cache(capabilities),
             pools_drafts=self._line.pools_drafts,
+            makes_drafts=self._line.makes_drafts,
+            withholds_drafts=self._line.withholds_drafts,
             placements=self._line.placements,
             advice=self._advice,
         )

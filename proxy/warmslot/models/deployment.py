@@ -1,8 +1,11 @@
 """One configured model, wherever it runs."""
 
 import abc
+import contextlib
+import math
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeAlias
@@ -11,6 +14,8 @@ from warmslot.config.schema import ModelConfig
 from warmslot.config_loader import ResolvedConfig
 from warmslot.llamacpp.supervisor import Server
 from warmslot.models.resources import Resources
+from warmslot.pipeline.context import RequestContext
+from warmslot.pipeline.generation import rules_out_drafts
 from warmslot.plugin import JSON, ModelCard
 from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.plugin_manager.hook_runner import HookRunner
@@ -18,6 +23,9 @@ from warmslot.plugin_manager.instances import PluginInstances, PluginSet
 from warmslot.slots.backend import LocalBackend
 
 Commit: TypeAlias = Callable[[], None]
+
+UNDRAFTED_SECONDS = 300
+"""Drafting stays off for this long after a request for log probabilities, as each change takes a load."""
 
 _LIVE_KEYS = {
     "aliases",
@@ -84,11 +92,27 @@ class Deployment(abc.ABC):
         self._past_restarts = 0
         self._scopes: set[str] = set()
         """The first two that have asked for it."""
+        self._logprob_requests = 0
+        self._drafts_from = -math.inf
 
-    def note_scope(self, scope: str) -> None:
-        """Call this before a request uses the model. A header can make a second scope at any time."""
+    @contextlib.contextmanager
+    def suited_to(self, ctx: RequestContext) -> Iterator[None]:
+        """Around a request's use of the model. Servers that would serve it wrongly become outdated."""
         if len(self._scopes) < 2:
-            self._scopes.add(scope)
+            self._scopes.add(ctx.request.scope)  # A header can make a second scope at any time.
+        if not (ctx.endpoint.generates and rules_out_drafts(ctx.request)):
+            yield
+            return
+        self._logprob_requests += 1
+        try:
+            yield
+        finally:
+            self._logprob_requests -= 1
+            self._drafts_from = time.monotonic() + UNDRAFTED_SECONDS
+
+    @property
+    def may_draft(self) -> bool:
+        return not self._logprob_requests and time.monotonic() >= self._drafts_from
 
     @property
     def is_shared(self) -> bool:

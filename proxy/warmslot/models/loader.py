@@ -23,6 +23,8 @@ FAILURE_SECONDS = 5
 """A model that failed to load is not tried again for this long."""
 COSTLY_FAILURE_SECONDS = 600
 """Nor for this long, if another would have to make way and its files have not changed."""
+LULL_SECONDS = 30
+"""A model must be unused for this long before it is loaded anew with no request in need of that."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -199,7 +201,23 @@ class ModelLoader:
             entry.loaded_at = entry.last_used = time.monotonic()
             entry.swap_seconds = entry.loaded_at - started
             _admit(entry)  # Before any other model can claim the room.
+            self._loads.spawn(self._resume_drafting(entry))
         self._review()
+
+    async def _resume_drafting(self, entry: _Entry) -> None:
+        """Replace servers that were started without drafts, once nobody needs that, or would wait for the load."""
+        deployment = entry.deployment
+        launched = deployment.local.launched if deployment.local else None
+        while launched and launched.withholds_drafts:
+            await asyncio.sleep(LULL_SECONDS)
+            is_running = self.state(deployment) is State.LOADED and deployment.servers is launched.servers
+            if not is_running:
+                return
+            is_lull = not entry.users and time.monotonic() - entry.last_used >= LULL_SECONDS
+            if is_lull and deployment.may_draft:
+                await self.unload(deployment)
+                await self._bring_back([deployment])
+                return
 
     async def _bring_back(self, deployments: list[LocalDeployment]) -> None:
         for deployment in deployments:
@@ -207,7 +225,7 @@ class ModelLoader:
             if self.has_room(deployment) and not (is_room_wanted or deployment.is_retired):
                 with contextlib.suppress(SetupError):
                     async with self.using(deployment):
-                        log.info("%s is back in the place that it gave up", deployment.name)
+                        log.info("%s is loaded again", deployment.name)
 
     async def _unload(self, entry: _Entry) -> None:
         try:

@@ -54,13 +54,16 @@ class LocalDeployment(Deployment):
     def is_outdated(self) -> bool:
         if not self.local:
             return False
-        return self._proven is not self.spec or self.local.launched.has_changed or self._would_leak
+        return self._proven is not self.spec or self.local.launched.has_changed or self._is_unsuited
 
     @property
-    def _would_leak(self) -> bool:
-        """Whether its servers were started for one scope, and it now has several."""
-        launched = self.local.launched if self.local else None
-        return bool(launched and self.is_shared and (launched.has_ram_cache or launched.pools_drafts))
+    def _is_unsuited(self) -> bool:
+        """Whether its servers would now leak between scopes, or leave out log probabilities."""
+        if not self.local:
+            return False
+        launched = self.local.launched
+        would_leak = self.is_shared and (launched.has_ram_cache or launched.pools_drafts)
+        return would_leak or (launched.makes_drafts and not self.may_draft)
 
     @property
     def hooks_in_use(self) -> list[HookRunner]:
@@ -116,7 +119,7 @@ class LocalDeployment(Deployment):
         except SetupError as error:
             self._fall_back(error)
             await self._load(self.spec)
-        if self._would_leak:  # A second scope came during the load, and its request is about to be let in.
+        if self._is_unsuited:  # The request that makes it so came during the load, and is about to be let in.
             await self.unload()
             await self.load()
 
@@ -183,7 +186,7 @@ class LocalDeployment(Deployment):
     async def _load(self, spec: ModelSpec) -> None:
         launcher = await self._launcher_for(spec)
         self._launcher = None  # It knows the binary as it was, which may be why a launch fails.
-        launched = await launcher.launch(spec.hooks, is_shared=self.is_shared)
+        launched = await launcher.launch(spec.hooks, is_shared=self.is_shared, may_draft=self.may_draft)
         backend = self._backend(spec, launched)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(backend.close)
@@ -198,6 +201,8 @@ class LocalDeployment(Deployment):
         if spec is self.spec:
             self._adopt(spec, launcher.weights)
         log.info("%s is ready: %s", self.name, self.local)
+        if launched.withholds_drafts:
+            log.info("%s: drafting is off for now, as drafted tokens have no log probabilities.", self.name)
         for advice in launched.advice if is_first else ():
             log.warning("%s: %s", self.name, advice)
         for loss in backend.slots.checks.lost.values() if is_first else ():

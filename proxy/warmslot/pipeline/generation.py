@@ -32,6 +32,11 @@ def limit_logprobs(request: Request) -> None:
         request.limit(MAX_KEPT_LOGPROBS // (per_token * request.choices), "logprobs")
 
 
+def rules_out_drafts(request: Request) -> bool:
+    """A drafted token has no log probability. A reply's first token is never drafted."""
+    return bool(_logprobs_per_token(request.body)) and request.max_tokens not in (0, 1)
+
+
 def _logprobs_per_token(body: JSON) -> int:
     """A chat's `logprobs` is a switch, and a completion's is a number."""
     asked = body.get("logprobs") or 0

@@ -7,6 +7,7 @@ from warmslot.bench.fitting import Machine, free_memory
 from warmslot.bench.lineup import Entry
 from warmslot.bench.report import as_json, as_text
 from warmslot.bench.stage import Run, Sizes, Timing
+from warmslot.bench.tuning import DraftingVerdict
 from warmslot.llamacpp.devices import Device
 
 GB = 1024**3
@@ -54,6 +55,19 @@ def test_drafting_is_advised_only_beyond_the_noise(drafted, is_advised):
     result = comparison(entry("edit", [2, 4], ours=True), entry("edit", drafted, ours=True, flags=DRAFTING))
     assert bool(as_json(result)["suggested_args"]) == is_advised
     assert (f"args: {DRAFTING}" in text(result)) == is_advised
+
+
+@pytest.mark.parametrize(
+    ("edit", "story", "is_named", "is_set"),
+    [([1, 2], [2, 4], True, True), ([1, 2], [3, 5], True, False), ([1, 4.1], [2, 4], False, False)],
+)
+def test_tuning_sets_drafting_only_if_it_gains_and_loses_nowhere(edit, story, is_named, is_set):
+    entries = [entry(name, [2, 4], ours=True) for name in ("edit", "story")]
+    entries += [entry("edit", edit, ours=True, flags=DRAFTING), entry("story", story, ours=True, flags=DRAFTING)]
+    verdict = DraftingVerdict.of(entries)
+    assert (DRAFTING in verdict.remarks[0]) == is_named
+    assert list(verdict.args) == DRAFTING.split() * is_set
+    assert any("Prose is 0.75 times" in remark for remark in verdict.remarks) == (is_named and not is_set)
 
 
 def test_a_model_that_fits_an_empty_gpu_has_only_its_free_memory():
