@@ -1,7 +1,9 @@
 """Finding the snapshots that a prompt can start from. No I/O."""
 
+import copy
+import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from warmslot.cache.snapshot import Snapshot
 from warmslot.llamacpp.capabilities import Resume
@@ -28,6 +30,13 @@ class Catalog:
     def __init__(self, fetch_seconds: Callable[[Snapshot], float] = lambda snapshot: 0.0) -> None:
         self._fetch_seconds = fetch_seconds
         self._index = PrefixIndex[Snapshot]()
+        self._most_tokens = math.inf
+
+    def within(self, tokens: float) -> Self:
+        """A live view for slots of this context, whose server would refuse a longer snapshot."""
+        view = copy.copy(self)
+        view._most_tokens = tokens
+        return view
 
     def __reversed__(self) -> Iterator[Snapshot]:
         """The newest first."""
@@ -45,6 +54,7 @@ class Catalog:
         matches = [
             Match(snapshot, snapshot.content.reusable_for(wanted, resume), self._fetch_seconds(snapshot))
             for snapshot in self._index.relatives(wanted, NEIGHBOURS)
+            if self._fits(snapshot)
         ]
         return sorted(matches, key=lambda match: (-match.start.length, match.fetch_seconds))
 
@@ -54,8 +64,14 @@ class Catalog:
 
     def covering(self, content: Prefix, *, exactly: bool) -> Snapshot | None:
         """A snapshot whose text is `content`'s, or, unless `exactly`, starts with it."""
-        return self._index.covering(content, exactly=exactly)
+        found = self._index.covering(content, exactly=exactly)
+        if found and not self._fits(found):
+            return None if exactly else self.covering(content, exactly=True)
+        return found
 
     def superseded_by(self, later: Snapshot) -> list[Snapshot]:
         relatives = self._index.relatives(later.content, RELATIVES)
         return [older for older in relatives if older is not later and older.is_superseded_by(later)]
+
+    def _fits(self, snapshot: Snapshot) -> bool:
+        return snapshot.content.tokens <= self._most_tokens

@@ -12,7 +12,7 @@ from warmslot.cache.folder import SnapshotFolder
 from warmslot.cache.manifest import Block, Recipe
 from warmslot.cache.snapshot import Snapshot
 from warmslot.cache.tier import Tier
-from warmslot.cache.transfer import Transfer
+from warmslot.cache.transfer import Transfer, rates_file
 from warmslot.llamacpp import slot_blocks, slot_file
 from warmslot.llamacpp.slot_file import Outline, SlotFile, UnknownLayoutError
 from warmslot.prefix.prefix import SHARED_SCOPE
@@ -36,6 +36,7 @@ class DiskTier(Tier[Recipe]):
         self._is_limit_fixed = bool(limit)
         self._users: Counter[Block] = Counter()
         self._fetching = Transfer()
+        self._rates = rates_file(state, "disk")
 
     async def open(self) -> None:
         """Read the manifests, and remove what a crash left. Raises OSError."""
@@ -45,6 +46,12 @@ class DiskTier(Tier[Recipe]):
         for snapshot, recipe in found.items():
             self._add(snapshot, recipe)
         self.allow_for(max((snapshot.size for snapshot in found), default=0))
+        self._fetching.recall(await self._in_order(self._rates.read) or [])
+
+    async def close(self) -> None:
+        if self._fetching.samples:
+            self._in_order(self._rates.write, self._fetching.samples)
+        await super().close()
 
     def allow_for(self, size: int) -> None:
         """Raise a default limit to suit a model whose snapshots are this large."""

@@ -50,6 +50,7 @@ class _Manifest(BaseModel):
     fingerprint: str
     scope: str
     account: str = ""
+    template: str = ""
     topic: str
     text: str
     tokens: int
@@ -74,6 +75,7 @@ def encode(snapshot: Snapshot, recipe: Recipe) -> bytes:
         fingerprint=snapshot.fingerprint,
         scope=content.scope,
         account=content.account,
+        template=content.template,
         topic=content.conversation_key,
         text=content.text.decode(errors="ignore"),
         tokens=content.tokens,
@@ -107,6 +109,7 @@ def decode(name: str, data: bytes) -> tuple[Snapshot, Recipe]:
         tail=manifest.tail,
         checkpoints=manifest.checkpoints,
         account=manifest.account,
+        template=manifest.template,
     )
     snapshot = Snapshot(
         content,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -118,13 +119,15 @@ class SnapshotStore:
         return self._inventory.lock(snapshot, is_leaving=is_leaving)
 
     @contextlib.contextmanager
-    def insert(self, snapshot: Snapshot, *, exactly: bool, is_quiet: bool = False) -> Iterator[Insertion]:
+    def insert(
+        self, snapshot: Snapshot, *, exactly: bool, is_quiet: bool = False, context: float = math.inf
+    ) -> Iterator[Insertion]:
         """List a snapshot before it is written, so that its conversation can already plan on it.
 
         It is evicted unless `commit` is called within the block. It is not needed if another has its text or, unless
-        `exactly`, starts with it. One whose conversation `is_quiet` is due on disk at once.
+        `exactly`, starts with it and fits the `context`. One whose conversation `is_quiet` is due on disk at once.
         """
-        if covering := self.catalog(snapshot.fingerprint).covering(snapshot.content, exactly=exactly):
+        if covering := self.catalog(snapshot.fingerprint).within(context).covering(snapshot.content, exactly=exactly):
             covering.is_stale = False
             covering.is_branch |= snapshot.is_branch and covering.content.scope == SHARED_SCOPE
             yield Insertion(covering)

@@ -7,7 +7,8 @@ import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from warmslot.checksums import digest
+from warmslot.cache.transfer import rates_file
+from warmslot.checksums import CacheFile, digest
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError, SetupError
 from warmslot.launch.command_line import CommandLine, RuntimePaths
@@ -40,6 +41,7 @@ class RunningServers:
     servers: list[Server]
     capabilities: Capabilities
     capabilities_file: CapabilitiesFile
+    rates_file: CacheFile
 
     fingerprint: str
     """Equal for servers whose snapshots mean the same."""
@@ -48,6 +50,10 @@ class RunningServers:
 
     layout: Layout
     template: str | None
+
+    template_digest: str
+    """Equal for servers that write a chat in the same way."""
+
     special_tokens: frozenset[str]
     marker: str
     default_max_tokens: int | None
@@ -181,10 +187,12 @@ class Launcher:
             servers=[first, *others],
             capabilities=self._with_flags(capabilities),
             capabilities_file=stored,
+            rates_file=self._rates_file(),
             fingerprint=identity.settle(first.build, self._line.geometry(capabilities, first.context)),
             identity=identity,
             layout=self._config.layout,
             template=self._line.launch.template,
+            template_digest=self._template_digest(),
             special_tokens=self.weights.special_tokens,
             marker=first.props.get("media_marker", "<__media__>"),
             default_max_tokens=self._flags.default_max_tokens,
@@ -199,6 +207,17 @@ class Launcher:
             placements=self._line.placements,
             advice=self._advice,
         )
+
+    def _rates_file(self) -> CacheFile:
+        """For this model on these devices. Another build or flag changes its rates less than a guess would be off."""
+        gpus = [gpu.description for gpu in self._binary.gpus] if self._line.uses_gpu else []
+        key = digest(self.weights.model.name, self.weights.size, gpus, self._line.placements)
+        return rates_file(self._paths.state, key)
+
+    def _template_digest(self) -> str:
+        launch = self._line.launch
+        variables = value_of(launch.args, "--chat-template-kwargs")
+        return digest(launch.template or self._flags.template, variables, "--no-jinja" in launch.args)
 
     def _can_shift(self, capabilities: Capabilities) -> bool:
         """Without snapshots, the server's RAM cache would hand shifted states to any request."""

@@ -1,8 +1,8 @@
 """Speculation, where it would give a wrong result.
 
-Some kinds draft from earlier requests, whoever sent them. How many drafts were accepted shows in a reply's `timings` and
-in its speed, and so gives away those requests' text. And with every kind, the server reports a drafted token as certain,
-with no alternatives. No field of a request turns drafting off.
+Some kinds draft from earlier requests, whoever sent them. How many drafts were accepted shows in a reply's `timings`
+and in its speed, and so gives away those requests' text. And with every kind, the server reports a drafted token as
+certain, with no alternatives. No field of a request turns drafting off.
 """
 
 import itertools

@@ -218,7 +218,10 @@ class LocalDeployment(Deployment):
 
     def _backend(self, spec: ModelSpec, launched: RunningServers) -> LocalBackend:
         # What was measured before a swap still holds after it.
-        costs = self._costs.get(launched.fingerprint) or CostModel(launched.capabilities)
+        costs = self._costs.get(launched.fingerprint)
+        if not costs:
+            costs = CostModel(launched.capabilities)
+            costs.recall(launched.rates_file.read() or {})
         costs.capabilities = launched.capabilities
         self._costs = {launched.fingerprint: costs}
         # A verdict that serving contradicts is forgotten, so that the next load runs the self-test again.

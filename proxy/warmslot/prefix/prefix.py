@@ -56,6 +56,12 @@ class Prefix:
     account: str = field(default="", compare=False)
     """The scope of the key that asked. A request may narrow that for `scope`, which is then only a hash of it."""
 
+    template: str = field(default="", compare=False)
+    """A digest of the model's chat template. Empty unless the text spells all the tokens."""
+
+    is_disposable: bool = field(default=False, compare=False)
+    """Unfinished work that no request has asked for. It is never saved, and evicting it costs nothing."""
+
     @property
     def history_length(self) -> int:
         return len(self.text) - self.tail

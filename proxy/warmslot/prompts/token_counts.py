@@ -32,6 +32,7 @@ class TokenCounts:
     tokens_per_byte: Ewma = field(default_factory=lambda: Ewma(1, 4))
     media: MediaCosts = field(default_factory=lambda: MediaCosts(0))
     shift_tokens: Callable[[Request], int] = lambda request: 0
+    template_digest: str = ""
     _learning: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def content(self, request: Request, text: str) -> Prefix:
@@ -86,10 +87,24 @@ class TokenCounts:
         media = Media.of(request.body)
         tags = media.found_in(text)
         media_tokens = max(self.media.of(request.scope, tags).total, 1) if tags else 0
-        return Prefix(scope, media.weighted(text), 0, media_tokens=media_tokens, account=request.caller.scope), tags
+        content = Prefix(
+            scope,
+            media.weighted(text),
+            tokens=0,
+            media_tokens=media_tokens,
+            account=request.caller.scope,
+            template=self.template_digest if _is_text(request) and not tags else "",
+        )
+        return content, tags
 
     def _beyond(self, content: Prefix, tags: list[str], start: int) -> tuple[int, int]:
         """What follows the first `start` bytes: the length of its text, and the tokens of its media."""
         new = tags[len(tags) - content.images_from(start) :]
         length = len(content.text) - start - sum(len(one) + len(WEIGHT) for one in new)
         return max(length, 0), self.media.of(content.owner, new).total
+
+
+def _is_text(request: Request) -> bool:
+    """Token ids and the parts of an infill have only a stand-in for a text."""
+    body = request.body
+    return request.kind == "chat" or (isinstance(body.get("prompt"), str) and "input_prefix" not in body)

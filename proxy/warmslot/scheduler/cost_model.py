@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from warmslot.cache.transfer import Transfer
 from warmslot.llamacpp.capabilities import Capabilities, Resume
-from warmslot.plugin import Reply
+from warmslot.plugin import JSON, Reply
 from warmslot.prefix.prefix import Prefix
 
 DECAY = 0.9
@@ -23,15 +23,25 @@ class Ewma:
     is_measured: bool = False
     value: float = field(init=False)
 
+    is_guess: bool = True
+    """False once this process or an earlier one has measured it."""
+
     def __post_init__(self) -> None:
         self.value = self.amount / self.units
 
     def observe(self, amount: float, units: float) -> None:
         if units > 0:
             self.is_measured = True
+            self.is_guess = False
             self.amount = self.amount * DECAY + amount
             self.units = self.units * DECAY + units
             self.value = self.amount / self.units
+
+    def recall(self, value: float) -> None:
+        """Start from an earlier process's value. Settings may have changed, so it weighs as little as a guess."""
+        self.amount = value * self.units
+        self.value = value
+        self.is_guess = False
 
 
 @dataclass(slots=True)
@@ -53,6 +63,27 @@ class CostModel:
     """Tokens a byte of text."""
     reply: Ewma = field(default_factory=lambda: Ewma(100, 0.5))
     """Tokens a reply."""
+
+    def rates(self) -> JSON:
+        """What has been measured of the machine, for `recall`."""
+        measured: JSON = {name: rate.value for name, rate in self._speeds.items() if not rate.is_guess}
+        return measured | {"save": self.save.samples, "restore": self.restore.samples}
+
+    def recall(self, rates: JSON) -> None:
+        for name, rate in self._speeds.items():
+            if name in rates:
+                rate.recall(rates[name])
+        self.save.recall(rates.get("save", []))
+        self.restore.recall(rates.get("restore", []))
+
+    @property
+    def _speeds(self) -> dict[str, Ewma]:
+        return {"prefill": self.prefill, "decode": self.decode, "encode": self.encode}
+
+    @property
+    def can_price_restores(self) -> bool:
+        """Whether both a restore and the prefill that it would spare have been measured."""
+        return bool(self.restore.samples) and not self.prefill.is_guess
 
     def snapshot_bytes(self, content: Prefix) -> int:
         return round(self._foretold_bytes(content) * self.size_error.value)

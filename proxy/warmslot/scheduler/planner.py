@@ -29,6 +29,8 @@ BRANCH_TOKENS = 48
 """A resume point must be this far beyond the one before it."""
 BRANCH_RETURN = 2
 """A resume point's first use must save this many times what making it costs."""
+UNMEASURED_RESTORE_SHARE = 0.25
+"""Until both are measured, a restore is taken to cost at most this share of the prefill that it spares."""
 
 
 class Source(NamedTuple):
@@ -137,7 +139,7 @@ class Planner:
         plan.cost = plan.images * self.costs.encode.value + self._contention(slot)
         if source:
             plan.source = source.holder
-            plan.cost += source.fetch_seconds + self.costs.restore_seconds(source.content) * _stalled(slot)
+            plan.cost += self._seconds_to_restore(source, slot)
         recovery = self._price_eviction(plan)
         option = SlotOption(
             replica=slot.replica.number,
@@ -151,11 +153,20 @@ class Planner:
         plan.cost += job.score(option)
         return plan
 
+    def _seconds_to_restore(self, source: Source, slot: Slot) -> float:
+        """A snapshot that is mostly of use is not passed over for a guess, or its rate would never be measured."""
+        costs = self.costs
+        seconds = source.fetch_seconds + costs.restore_seconds(source.content) * _stalled(slot)
+        is_good = isinstance(source.holder, Snapshot) and 2 * source.start.tokens >= source.content.tokens
+        if is_good and not costs.can_price_restores:
+            return min(seconds, UNMEASURED_RESTORE_SHARE * source.start.tokens * costs.prefill.value)
+        return seconds
+
     def _price_eviction(self, plan: Plan) -> float:
         """Decide whether to save what the plan displaces. Returns how long its conversation would wait for it."""
         costs = self.costs
         held = plan.displaced
-        if not held:
+        if not held or held.is_disposable:
             return 0.0
         kept = START if plan.source else plan.start
         evicted = held.tokens - kept.tokens

@@ -44,6 +44,7 @@ from warmslot.slots.monitor import Monitor
 from warmslot.slots.shared_prompts import SharedPrompt
 from warmslot.slots.slot_manager import SlotManager
 from warmslot.slots.snapshot_manager import SnapshotManager
+from warmslot.slots.warming import Warming
 from warmslot.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ log = logging.getLogger(__name__)
 FIRST_IMAGE_TOKENS = 512
 """The guess until one has been measured."""
 MAX_LEADS = 8
+RATES_SECONDS = 60
 
 
 class LocalBackend(Backend):
@@ -66,11 +68,12 @@ class LocalBackend(Backend):
         self.launched = launched
         # Snapshots of an earlier load may be in the store, though this load's self-test has failed.
         catalog = store.catalog(launched.fingerprint) if launched.capabilities.snapshots else Catalog()
-        scheduler = Scheduler(costs, catalog)
+        context = launched.servers[0].context
+        scheduler = Scheduler(costs, catalog.within(context))
         self._misses = MissAnalyzer(scheduler, store, launched.fingerprint)
         self.past_turns = self._misses.turns
         self.snapshots = SnapshotManager(
-            store, launched.fingerprint, costs, checks, lambda: launched.has_changed, self.past_turns.note
+            store, launched.fingerprint, costs, checks, lambda: launched.has_changed, self.past_turns.note, context
         )
         self.slots = SlotManager(launched, scheduler, self.snapshots)
         super().__init__(_served_model(self.slots, config, hooks))
@@ -86,6 +89,9 @@ class LocalBackend(Backend):
         self._shared: list[SharedPrompt] = []
         self._housekeeping = Tasks()
         self._housekeeping.spawn(self._chores.save_quiet_slots())
+        self._housekeeping.spawn(self._keep_rates())
+        if launched.capabilities.snapshots and self.slots.sends_slot_ids:
+            self._housekeeping.spawn(Warming(self.slots, self.model).run())
 
     def __str__(self) -> str:
         layout = self.launched.layout
@@ -239,6 +245,17 @@ class LocalBackend(Backend):
         await self._housekeeping.cancel()
         await self.slots.tasks.cancel()
         await self.launched.stop()
+        await asyncio.to_thread(self.launched.rates_file.write, self.slots.costs.rates())
+
+    async def _keep_rates(self) -> None:
+        """For the start after a crash."""
+        written = self.slots.costs.rates()
+        while True:
+            await asyncio.sleep(RATES_SECONDS)
+            rates = self.slots.costs.rates()
+            if rates != written:
+                await asyncio.to_thread(self.launched.rates_file.write, rates)
+                written = rates
 
     async def _job(self, ctx: RequestContext) -> Job:
         if not ctx.generation:
@@ -264,6 +281,13 @@ def _served_model(slots: SlotManager, config: ModelConfig, hooks: HookRunner) ->
         exact_prompts=is_exact,
         hooks=hooks,
         renderer=Renderer(slots.post, launched.marker, is_wrapped=is_exact),
-        counts=TokenCounts(slots.post, slots.scheduler.nearest, slots.costs.tokens_per_byte, media, launched.shift_for),
+        counts=TokenCounts(
+            slots.post,
+            slots.scheduler.nearest,
+            slots.costs.tokens_per_byte,
+            media,
+            launched.shift_for,
+            launched.template_digest,
+        ),
         post=slots.post,
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -43,6 +44,9 @@ class SnapshotManager:
     on_save: Callable[[Prefix, Fate], None] = lambda content, fate: None
     """Told how each attempt ended."""
 
+    context: float = math.inf
+    """The most tokens that a slot holds."""
+
     @property
     def quiet_seconds(self) -> float:
         """How long a conversation is silent before it is written to disk."""
@@ -52,7 +56,11 @@ class SnapshotManager:
     def insert(self, content: Prefix | None, *, is_branch: bool = False, is_quiet: bool = False) -> Iterator[Insertion]:
         """Reserve room for a `save` within the block. A conversation that `is_quiet` goes on to disk at once."""
         costs = self.costs
-        if not (costs.capabilities.snapshots and content and content.text) or self.has_changed():
+        if (
+            not (costs.capabilities.snapshots and content and content.text)
+            or content.is_disposable
+            or self.has_changed()
+        ):
             yield Insertion()
             return
         if costs.capabilities.saved is not Resume.CHECKPOINTS:
@@ -68,7 +76,7 @@ class SnapshotManager:
             can_cut=costs.capabilities.blocks,
         )
         exactly = is_branch or not costs.capabilities.rewinds
-        with self.store.insert(snapshot, exactly=exactly, is_quiet=is_quiet) as insertion:
+        with self.store.insert(snapshot, exactly=exactly, is_quiet=is_quiet, context=self.context) as insertion:
             if not insertion.snapshot:
                 cause = f"it needs {size(snapshot.size)}. Raise `cache.memory` or `cache.disk`, or free some space"
                 self._not_saved(content, "save_no_room", cause)
