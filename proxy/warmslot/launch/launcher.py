@@ -232,6 +232,7 @@ class Launcher:
             capabilities,
             max_checkpoints=sizing.checkpoints(self._metadata, args),
             micro_batch=chosen or 512,
+            window_slack=(chosen or 512) if sizing.has_only_windows(self._metadata) else 0,
             efficient_batch=chosen or (512 if self._binary.gpus else CPU_BATCH),
         )
 

@@ -78,6 +78,9 @@ class Capabilities:
     efficient_batch: int = 512
     """These three follow from the flags. A smaller batch than the last costs more for each token."""
 
+    window_slack: int = 0
+    """The tokens that a sliding window's cache has room for beyond the window. It follows from the flags too."""
+
     @property
     def rewinds(self) -> bool:
         return self.saved is Resume.ANYWHERE

@@ -40,6 +40,12 @@ def state_bytes(metadata: Mapping[str, Any], args: Sequence[str]) -> int:
     return recurrent + round(_number(metadata, "attention.sliding_window") * _token_bytes(metadata, args))
 
 
+def has_only_windows(metadata: Mapping[str, Any]) -> bool:
+    """Whether it has sliding windows, and no recurrent state beside them."""
+    is_recurrent = _number(metadata, "ssm.state_size") or _number(metadata, "shortconv.l_cache")
+    return bool(_number(metadata, "attention.sliding_window")) and not is_recurrent
+
+
 def server_bytes(weights: int, layout: Layout, metadata: Mapping[str, Any], args: Sequence[str]) -> int:
     """Counts full attention in every layer that may have it, so it is too high for sliding-window models."""
     cache = _token_bytes(metadata, args) * (layout.capacity or _number(metadata, "context_length"))

@@ -53,6 +53,9 @@ class Prefix:
     checkpoints: tuple[Point, ...] = ()
     """Those that the server is thought to keep. See `resume`."""
 
+    slack: int = field(default=0, compare=False)
+    """How many tokens a slot can go back with no checkpoint, as its window's cache still has what came before."""
+
     account: str = field(default="", compare=False)
     """The scope of the key that asked. A request may narrow that for `scope`, which is then only a hash of it."""
 

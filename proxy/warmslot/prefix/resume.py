@@ -59,4 +59,7 @@ def after_prefill(
     batches = itertools.pairwise(sorted({cached, *(one.processed for one in progress if one.processed > cached)}))
     made = [point(begin) for begin, end in batches if begin and total - end < capabilities.micro_batch]
     kept = [one for one in held.checkpoints if one.tokens <= cached] if held else []
-    return replace(prompt, checkpoints=(*kept, *made)[-max(capabilities.max_checkpoints - 1, 1) :])
+    checkpoints = (*kept, *made)[-max(capabilities.max_checkpoints - 1, 1) :]
+    slack_left = max(held.slack - (held.tokens - cached), 0) if held and cached else 0
+    slack = min(slack_left + total - cached, capabilities.window_slack)
+    return replace(prompt, checkpoints=checkpoints, slack=slack)

@@ -22,6 +22,8 @@ STEP_SECONDS = 0.5
 """A long prefill stops this often, to let other requests in."""
 SHIFT_LENIENCY = 0.75
 """The server measures runs in tokens and we in bytes, and a run that we miss costs more than one that it does."""
+SLACK_MARGIN = 0.95
+"""Tokens are estimated from bytes, and a rewind that just fails may cost the whole prompt."""
 QUESTION_TOKENS = 256
 EXCHANGE_TOKENS = 1024
 """A short question about an image may take the place of the last one and its answer, at no cost."""
@@ -60,7 +62,20 @@ class Planner:
 
     def in_place(self, slot: Slot) -> Plan:
         """The plan that starts from what the slot holds. If it is busy, from what it will hold."""
-        return self._priced(slot, self.start_from(slot.content, self.costs.capabilities.live), None)
+        start = self.start_from(slot.content, self.costs.capabilities.live)
+        return self._priced(slot, max(start, self._within_slack(slot)), None)
+
+    def _within_slack(self, slot: Slot) -> Point:
+        """Where the prompt parts from the slot's text, if a sliding window can still go back that far."""
+        held = slot.content
+        if not (held and held.slack) or self.job.no_cache:
+            return START
+        replica = slot.replica
+        others = [other for other in replica.slots if other is not slot]
+        if replica.kv_capacity and any(other.grant or other.last_used > slot.last_used for other in others):
+            return START  # In a unified KV cache, other slots take the cells that have left a window.
+        parting = held.reusable_for(self.job.content, Resume.ANYWHERE)
+        return parting if held.tokens - parting.tokens <= SLACK_MARGIN * held.slack else START
 
     def start_from(self, held: Prefix | None, resume: Resume) -> Point:
         job = self.job

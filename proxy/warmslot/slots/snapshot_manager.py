@@ -63,6 +63,7 @@ class SnapshotManager:
         ):
             yield Insertion()
             return
+        content = replace(content, slack=0)  # A file has only the window.
         if costs.capabilities.saved is not Resume.CHECKPOINTS:
             content = replace(content, checkpoints=())
         snapshot = Snapshot(

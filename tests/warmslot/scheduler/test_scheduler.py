@@ -135,9 +135,11 @@ def test_the_stalest_conversation_is_evicted_and_saved():
     assert (third.slot, third.save, third.displaced) == (first.slot, True, content("a" * 100))
 
 
-def test_a_snapshot_is_restored_only_when_that_beats_prefill():
-    for token_bytes, is_restored in ((1000, True), (10**7, False)):
+def test_a_snapshot_is_passed_over_only_for_a_prefill_that_was_measured_to_be_faster():
+    measured = {"prefill": 0.002, "restore": [1e-9]}
+    for token_bytes, rates, is_restored in ((1000, measured, True), (10**7, measured, False), (10**7, {}, True)):
         bench = Bench(token_bytes=token_bytes)
+        bench.scheduler.costs.recall(rates)
         snapshot = bench.save("a" * 100)
         assert (bench.run("a" * 150).source is snapshot) == is_restored
 

@@ -109,14 +109,14 @@ async def test_it_gives_way_after_one_step_and_goes_on_unless_the_text_was_delet
     await warmslot.chat(story("Ann"))
     monkeypatch.setattr(warming, "STEP_SECONDS", 0)
     in_step, may_go_on = asyncio.Event(), asyncio.Event()
-    run = warming.Prefill.run
 
-    async def held(self, must_stop, **more):
-        in_step.set()
-        await may_go_on.wait()
-        return await run(self, must_stop, **more)
+    class HeldPrefill(warming.Prefill):
+        async def run(self, must_stop):
+            in_step.set()
+            await may_go_on.wait()
+            return await super().run(must_stop)
 
-    monkeypatch.setattr(warming.Prefill, "run", held)
+    monkeypatch.setattr(warming, "Prefill", HeldPrefill)
     await change(warmslot, NEW_SETTINGS)
     await in_step.wait()
     monkeypatch.setattr(warming, "LULL_SECONDS", 2)
@@ -133,3 +133,19 @@ async def test_it_gives_way_after_one_step_and_goes_on_unless_the_text_was_delet
     monkeypatch.setattr(warming, "LULL_SECONDS", 0.02)
     await eventually(lambda: len(ended) == 2)
     assert await is_warm(warmslot, "Ann") != is_deleted
+
+
+async def test_measured_rates_outlast_a_restart(serve):
+    warmslot = await serve({"slots": 1})
+    for name in ("Ann", "Bob", "Ann"):
+        await warmslot.chat(story(name))
+    await warmslot.record(3)
+    costs = warmslot.deployment.local.slots.costs
+    await warmslot.stop()
+    assert costs.can_price_restores
+
+    warmslot = await serve({"slots": 1, **NEW_SETTINGS})
+    await warmslot.post("/tokenize", {"content": "Hello"})
+    recalled = warmslot.deployment.local.slots.costs
+    assert (recalled.prefill.value, recalled.restore.samples) == (costs.prefill.value, costs.restore.samples)
+    assert not recalled.prefill.is_measured  # The watchdog must not take a slower setting for a hang.
