@@ -9,14 +9,14 @@ from typing import Any
 
 import orjson
 
-from warmslot.plugin import JSON, Message, Request, Storage, text_of
+from warmslot.plugin import JSON, Message, Request, Storage, has_media, text_of
 
 
 def of(message: Message) -> JSON:
     """What must be stored to spell an equivalent message as this one. Often that is nothing."""
     content = message.get("content")
     form: JSON = {}
-    if _has_media(message):
+    if has_media(message):
         return form
     if message["role"] == "assistant" or not isinstance(content, str):
         form["content"] = content
@@ -30,7 +30,7 @@ def of(message: Message) -> JSON:
 def restore(history: list[Message], index: int, form: JSON, *, with_ids: bool) -> None:
     """`with_ids` is for ids that the server made up, or that are known to be this conversation's."""
     message = history[index]
-    if not _has_media(message):
+    if not has_media(message):
         message["content"] = form["content"] if "content" in form else text_of(message)
     calls = message.get("tool_calls") or ()
     for call, arguments in zip(calls, form.get("arguments", ()), strict=False):
@@ -89,8 +89,3 @@ def _with_order(value: Any) -> Any:
     properties = value.get("properties")
     members = {key: _with_order(member) for key, member in value.items()}
     return [members, list(properties) if isinstance(properties, dict) else None]
-
-
-def _has_media(message: Message) -> bool:
-    content = message.get("content")
-    return isinstance(content, list) and any(part["type"] != "text" for part in content)

@@ -11,11 +11,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warmslot.plugin import Message, Model, Request, RequestError, text_of
+from warmslot.plugin import SYSTEM_ROLES, Message, Model, Request, text_of, unless_refused
 from warmslot_plugins.canonicalize import repairs
 from warmslot_plugins.canonicalize.probe import said
 from warmslot_plugins.canonicalize.repairs import Site, call_ids_shortened, everywhere, reasoning_dropped, results_named
-from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of, steps
+from warmslot_plugins.canonicalize.shapes import calls_of, steps
 
 _AS_TEXT = (repairs.sent_as_user, repairs.empty_message_filled, repairs.calls_as_text, repairs.results_as_text)
 _WORD = re.compile(r"[A-Za-z0-9]+")
@@ -55,19 +55,16 @@ _RESORTS = [
     functools.partial(everywhere, [call_ids_shortened]),
     functools.partial(everywhere, [reasoning_dropped]),
     functools.partial(everywhere, [call_ids_shortened, results_named, reasoning_dropped]),
-    functools.partial(_flatten, INSTRUCTING),
+    functools.partial(_flatten, SYSTEM_ROLES),
     functools.partial(_flatten, ()),
 ]
 
 
 async def _shows(model: Model, request: Request, messages: list[Message]) -> bool:
     """Templates trim and escape text, so a message counts as shown if its last word is."""
-    try:
-        trial = replace(request, body=request.body | {"messages": messages}, notes={}, state=dict(request.state))
-        prompt = (await model.own_prompt(trial)).text
-    except RequestError as error:
-        if error.status >= 500:
-            raise
+    trial = replace(request, body=request.body | {"messages": messages}, notes={}, state=dict(request.state))
+    prompt = await unless_refused(model.own_prompt(trial))
+    if prompt is None:
         return False
-    told = (text_of(message) for message in messages if not calls_of(message) and message["role"] not in INSTRUCTING)
-    return all(word in prompt for text in told for word in _WORD.findall(text[-80:])[-1:])
+    told = (text_of(message) for message in messages if not calls_of(message) and message["role"] not in SYSTEM_ROLES)
+    return all(word in prompt.text for text in told for word in _WORD.findall(text[-80:])[-1:])

@@ -4,15 +4,14 @@ Each is found by rendering a made-up chat with a mark in that part. The part is 
 show text. This is done on the copy that is sent, so a history is still recognised as the client spells it.
 """
 
-import itertools
 from collections.abc import Callable
 
 import orjson
 
-from warmslot.plugin import Message, Request, text_of
+from warmslot.plugin import Message, Request, has_media, preamble_of, text_of
 from warmslot_plugins.canonicalize import arguments, repairs
 from warmslot_plugins.canonicalize.probe import TOOL_NAME, TemplateProbe, call, result, said
-from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of
+from warmslot_plugins.canonicalize.shapes import calls_of
 
 ASIDE_LABEL = "[Said with the call]"
 _MARK = "Qz9shown9zQ"
@@ -62,7 +61,7 @@ class Omissions:
     async def _join_parts(self, index: int) -> None:
         message = self._messages[index]
         parts = message["content"]
-        if any(part["type"] != "text" for part in parts):
+        if has_media(message):
             return
         sample = _around(message["role"], {"content": _PARTS[: len(parts)]})
         drops_parts = await self._probe.drops(_PART_MARKS[: len(parts)], sample, has_tools=self._has_tools)
@@ -111,7 +110,7 @@ class Omissions:
 
     async def _move_system_text(self) -> None:
         messages = self._messages
-        leading = list(itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages))
+        leading = preamble_of(messages)
         questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if not leading or not questions:
             return

@@ -5,14 +5,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import orjson
+from cachetools import LRUCache
 
-from warmslot.plugin import JSON, Message, Model, RequestError, text_of
+from warmslot.plugin import JSON, Message, Model, text_of, unless_refused
 from warmslot_plugins.canonicalize.splice import common_start
 
 T = TypeVar("T")
 
 PLACEHOLDER = "Qz7placeholder9zQ"
 MAX_FINDINGS = 512
+MAX_QUESTION_BYTES = 4096
+"""A question holds a client's template variables, which may be of any size."""
+
 MAX_CLOSING = 80
 
 TOOL_NAME = "alpha"
@@ -51,7 +55,7 @@ class TemplateProbe:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._findings: dict[bytes, Any] = {}
+        self._findings: LRUCache[bytes, Any] = LRUCache(MAX_FINDINGS)
 
     async def takes_reasoning(self, reply: Message) -> bool:
         """Some templates lose a reply's content, or refuse it, when it comes with reasoning."""
@@ -62,10 +66,8 @@ class TemplateProbe:
             plain = call(content=content) if has_calls else said("assistant", content)
             after = result("Qz2") if has_calls else said("user", "Qz2")
             without, reasoned = await asyncio.gather(
-                *(
-                    self.render([said("user", "Qz0"), one, after], {"tools": has_calls})
-                    for one in (plain, plain | _REASONING)
-                )
+                self.render([said("user", "Qz0"), plain, after], {"tools": has_calls}),
+                self.render([said("user", "Qz0"), plain | _REASONING, after], {"tools": has_calls}),
             )
             return reasoned is not None and (content in reasoned or content not in (without or ""))
 
@@ -76,34 +78,38 @@ class TemplateProbe:
         options = _options(body) | {"add_generation_prompt": False}
 
         async def trial() -> str:
-            last = (
-                [call(), result(PLACEHOLDER)] if role == "tool" else [said("assistant", "Qz1"), said(role, PLACEHOLDER)]
-            )
-            closing = (await self.render([said("user", "Qz0"), *last], options) or "").partition(PLACEHOLDER)[2]
+            if role == "tool":
+                last = [call(), result(PLACEHOLDER)]
+            else:
+                last = [said("assistant", "Qz1"), said(role, PLACEHOLDER)]
+            prompt = await self.render([said("user", "Qz0"), *last], options) or ""
+            closing = prompt.partition(PLACEHOLDER)[2]
             return closing if len(closing) <= MAX_CLOSING else ""
 
         return await self._once(["closing", role, options], trial)
 
     async def delimiter(self, reply: Message, next_role: str, body: JSON) -> str:
         """What the template always writes from the end of a reply's payload into the next message's header."""
-        options, has_calls = _options(body), bool(reply.get("tool_calls"))
+        options = _options(body)
+        has_calls = bool(reply.get("tool_calls"))
 
         async def between(which: int) -> str:
             """In a conversation's only round, or in the middle of a longer one."""
-            replies = (
-                [call(arguments, which=which) for arguments in _ARGUMENTS]
-                if has_calls
-                else [said("assistant", text) for text in ("Qz1", "Qz2")]
-            )
+            if has_calls:
+                replies = [call(arguments, which=which) for arguments in _ARGUMENTS]
+            else:
+                replies = [said("assistant", "Qz1"), said("assistant", "Qz2")]
             following = result(PLACEHOLDER, which=which) if next_role == "tool" else said(next_role, PLACEHOLDER)
-            before, after = [said("user", "Qz0")], []
+            before = [said("user", "Qz0")]
+            after = []
             if which:
                 before += [call(), result("Qz3")] if has_calls else [said("assistant", "Qz3"), said("user", "Qz4")]
                 after += [said("assistant", "Qz5"), said("user", "Qz6")]
             texts = await asyncio.gather(*(self.render([*before, one, following, *after], options) for one in replies))
             if not all(text and PLACEHOLDER in text for text in texts):
                 return ""
-            return common_start(*[(text or "").partition(PLACEHOLDER)[0][::-1] for text in texts])[::-1]
+            backwards = [(text or "").partition(PLACEHOLDER)[0][::-1] for text in texts]
+            return common_start(*backwards)[::-1]
 
         async def trial() -> str:
             return common_start(*await asyncio.gather(between(0), between(1)))
@@ -117,27 +123,20 @@ class TemplateProbe:
             prompt = await self.render(messages, {"tools": has_tools})
             return prompt is not None and not all(mark in prompt for mark in marks)
 
-        return await self._once(["drops", messages, has_tools], trial)
+        return await self._once(["drops", marks, messages, has_tools], trial)
 
     async def render(self, messages: Sequence[Message], options: JSON, tools: list[JSON] = _TOOLS) -> str | None:
         """None if the template refuses. It is given the `tools` if `options` says so, under that name."""
         # The server builds its grammar even to render, and a refusal of that would pass for the template's.
         offer = {"tools": tools, "tool_choice": "none"} if options.get("tools") else {"tools": None}
-        try:
-            return await self._model.render({**options, **offer, "messages": list(messages)})
-        except RequestError as error:
-            if error.status >= 500:
-                raise
-            return None
+        return await unless_refused(self._model.render({**options, **offer, "messages": list(messages)}))
 
     async def _once(self, question: object, trial: Callable[[], Awaitable[T]]) -> T:
         key = orjson.dumps(question)
         if key in self._findings:
             return self._findings[key]  # type: ignore[no-any-return]
         finding = await trial()
-        if len(self._findings) >= MAX_FINDINGS:
-            self._findings.clear()
-        if len(key) < 4096:
+        if len(key) < MAX_QUESTION_BYTES:
             self._findings[key] = finding
         return finding
 

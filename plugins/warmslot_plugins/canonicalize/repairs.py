@@ -11,9 +11,9 @@ from typing import TypeAlias
 
 import orjson
 
-from warmslot.plugin import JSON, Message, Request, reasoning_of, text_of
+from warmslot.plugin import JSON, SYSTEM_ROLES, Message, Request, has_media, reasoning_of, text_of
 from warmslot_plugins.canonicalize.probe import said
-from warmslot_plugins.canonicalize.shapes import INSTRUCTING, calls_of, is_whole, paired, steps
+from warmslot_plugins.canonicalize.shapes import calls_of, is_whole, paired, steps
 
 OPENER = "(The conversation begins.)"
 BRIDGE = "(Noted.)"
@@ -76,8 +76,10 @@ def empty_message_filled(site: Site) -> Site | None:
 def arguments_wrapped(site: Site) -> Site | None:
     def whole(call: JSON) -> JSON:
         function = call["function"]
+        if is_whole(function):
+            return call
         cut = {"cut_off_arguments": function["arguments"]} if function["arguments"] else {}
-        return call if is_whole(function) else call | {"function": function | {"arguments": orjson.dumps(cut).decode()}}
+        return call | {"function": function | {"arguments": orjson.dumps(cut).decode()}}
 
     calls = calls_of(site.step[0])
     wrapped = list(map(whole, calls))
@@ -135,7 +137,7 @@ def calls_as_text(site: Site) -> Site | None:
             return message
         text = with_name_as_text(message)
         lines = (f"[Tool call] {one['function']['name']} {one['function']['arguments']}" for one in calls)
-        return said("assistant", "") | {"content": joined([text, said("assistant", "\n".join(lines))], "\n")}
+        return {"role": "assistant", "content": joined([text, said("assistant", "\n".join(lines))], "\n")}
 
     return replace(site, step=list(map(spelled, site.step))) if calls_of(site.step[0]) else None
 
@@ -167,7 +169,7 @@ def reply_added(site: Site) -> Site | None:
 
 def user_message_added(site: Site) -> Site | None:
     earlier, later = site.roles
-    if later in INSTRUCTING:
+    if later in SYSTEM_ROLES:
         return replace(site, step=[*site.step, said("user", OPENER)]) if site.ends and not site.has_user else None
     if later == "user" or (earlier in (None, "user") and site.has_user):
         return None
@@ -245,9 +247,8 @@ def with_name_as_text(message: Message) -> Message:
 
 
 def joined(messages: Sequence[Message], separator: str) -> str | list[JSON]:
-    parts = [part for message in messages for part in _parts(message)]
-    if any(part["type"] != "text" for part in parts):
-        return parts
+    if any(map(has_media, messages)):
+        return [part for message in messages for part in _parts(message)]
     return separator.join(filter(None, map(text_of, messages)))
 
 

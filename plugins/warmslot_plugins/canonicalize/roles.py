@@ -15,11 +15,11 @@ from typing import NamedTuple
 import orjson
 from cachetools import LRUCache
 
-from warmslot.plugin import Message, Request, Storage
+from warmslot.plugin import SYSTEM_ROLES, Message, Request, Storage
 from warmslot_plugins.canonicalize import repairs
 from warmslot_plugins.canonicalize.probe import TemplateProbe
 from warmslot_plugins.canonicalize.repairs import Repair, Site
-from warmslot_plugins.canonicalize.shapes import INSTRUCTING, Shape, calls_of, samples, shows_marks, steps
+from warmslot_plugins.canonicalize.shapes import Shape, calls_of, samples, shows_marks, steps
 
 MAX_CHOICES = 4096
 MAX_SEARCHES = 256
@@ -52,7 +52,7 @@ class _Place(NamedTuple):
             return self  # A template may take a stray result only because it follows calls.
         outline = shape.outline
         is_user = shape.role == "user"
-        has_system = self.has_system or (not self.previous and shape.role in INSTRUCTING)
+        has_system = self.has_system or (not self.previous and shape.role in SYSTEM_ROLES)
         has_reply = not is_user and (self.has_reply or outline == _REPLY)
         return _Place(outline, has_system, self.has_user or is_user, has_reply)
 
@@ -60,7 +60,7 @@ class _Place(NamedTuple):
         """The shortest history that leads here."""
         if not self.previous:
             return []
-        if self.previous.role in INSTRUCTING and not (self.has_user or self.has_reply):
+        if self.previous.role in SYSTEM_ROLES and not (self.has_user or self.has_reply):
             return [self.previous]
         earlier = [_SYSTEM] * self.has_system + [_USER] * self.has_user + [_REPLY] * self.has_reply
         return earlier if earlier[-1:] == [self.previous] else [*earlier, self.previous]
@@ -143,7 +143,7 @@ class HistoryRepair:
                 not request.body.get("continue_final_message")
                 and request.body.get("add_generation_prompt") is not False
             )
-        is_odd_end = shape.results < shape.calls or (shape.role in INSTRUCTING and not place.has_user)
+        is_odd_end = shape.results < shape.calls or (shape.role in SYSTEM_ROLES and not place.has_user)
         if not is_odd_end or messages[step.stop]["role"] != "assistant":
             return False
         return bool(self._storage.get(request.scope, _ending_key(messages[step.start])))
@@ -161,7 +161,7 @@ class HistoryRepair:
     async def _holds(self, history: list[Message], case: _Case) -> bool:
         """Whether the history can be a request where it may have to be one, and can go on."""
         last = history[-1]
-        awaits_user = last["role"] == "assistant" or all(message["role"] in INSTRUCTING for message in history)
+        awaits_user = last["role"] == "assistant" or all(message["role"] in SYSTEM_ROLES for message in history)
         if (case.ends or not awaits_user) and not await self._keeps(history, has_tools=case.has_tools):
             return False
         if case.ends and last["role"] == "assistant" and not last["content"]:

@@ -7,10 +7,9 @@ from typing import NamedTuple, Self
 
 import orjson
 
-from warmslot.plugin import JSON, Message, reasoning_of, text_of
+from warmslot.plugin import JSON, Message, preamble_of, reasoning_of, text_of
 from warmslot_plugins.canonicalize.probe import call, result, said
 
-INSTRUCTING = ("system", "developer")
 _MARK = re.compile(r"Qz\d+z")
 
 
@@ -67,7 +66,7 @@ def samples(*shapes: Shape, start: int = 0) -> list[list[Message]]:
 
 def shows_marks(prompt: str, messages: Sequence[Message]) -> bool:
     """Whether the prompt has all the marks of made-up messages, in order."""
-    leading = list(itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages))
+    leading = preamble_of(messages)
     places = [prompt.find(mark) for mark in _marks(messages[len(leading) :])]
     # `omissions` mends a template that shows no system text, as some do unless the last message is the user's.
     is_mended = len(leading) == 1 or messages[-1]["role"] != "user"
@@ -88,7 +87,9 @@ def steps(messages: Sequence[Message]) -> Iterator[tuple[int, list[Message]]]:
 
 
 def calls_of(message: Message) -> list[JSON]:
-    return message.get("tool_calls") or [] if message["role"] == "assistant" else []
+    if message["role"] != "assistant":
+        return []
+    return message.get("tool_calls") or []
 
 
 def paired(step: Sequence[Message]) -> list[tuple[JSON, Message | None]]:

@@ -110,7 +110,8 @@ def _end_of(reply: RawReply, rendered: str, start: int, delimiter: str) -> int |
     """Where, in the template's text, the model stopped writing."""
     if not delimiter.strip() or delimiter in reply.text:
         return None
-    found = rendered.find(delimiter, start + len(reply.lead) * rendered.startswith(reply.lead, start))
+    past_lead = start + len(reply.lead) if rendered.startswith(reply.lead, start) else start
+    found = rendered.find(delimiter, past_lead)
     if found < 0:
         return None
     region = squash(rendered[start:found])
@@ -119,27 +120,28 @@ def _end_of(reply: RawReply, rendered: str, start: int, delimiter: str) -> int |
     calls = reply.message.get("tool_calls")
     if calls:
         # A call's closing syntax is part of the delimiter, and the model wrote it.
-        overlap = next(
-            (size for size in range(len(solid_delimiter), 0, -1) if written.endswith(solid_delimiter[:size])), 0
-        )
+        sizes = range(1, len(solid_delimiter) + 1)
+        overlap = max((size for size in sizes if written.endswith(solid_delimiter[:size])), default=0)
         if not overlap or not all(call["function"]["name"] in region for call in calls):
             return None
     else:
         ending = squash(text_of(reply.message))[-ENDING_CHARS:]
-        _, present, after = written.rpartition(ending) if ending else ("", "", "")
-        if (ending and not present) or not region.endswith(ending) or not solid_delimiter.startswith(after):
+        after = written.rpartition(ending)[2] if ending else ""
+        if ending not in written or not region.endswith(ending) or not solid_delimiter.startswith(after):
             return None
         overlap = len(after)
     end = found
     for _ in range(overlap):
         end = _past_space(rendered, end) + 1
     # Whitespace that both the model and the template put there is kept once.
-    return end + len(common_start(reply.text[len(reply.text.rstrip()) :], rendered[end : end + ENDING_CHARS]))
+    trailing = reply.text[len(reply.text.rstrip()) :]
+    return end + len(common_start(trailing, rendered[end : end + ENDING_CHARS]))
 
 
 def _is_cosmetic(reply: RawReply, region: str) -> bool:
     """Whether the template shows all that the model said. Counting copes with reasoning that echoes the rest."""
-    shown, written = squash(region), squash(reply.lead + reply.text)
+    shown = squash(region)
+    written = squash(reply.lead + reply.text)
     reasoning = squash(reply.reasoning)
     has_reasoning = not reasoning or shown.count(reasoning) >= max(written.count(reasoning), 1)
     return has_reasoning and squash(text_of(reply.message)) in shown

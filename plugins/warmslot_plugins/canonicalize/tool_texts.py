@@ -77,7 +77,8 @@ def _marked(schema: Any, prefix: str) -> Iterator[tuple[str, str]]:
             part["description"] += f" {mark}d"
         elif place and not place.endswith("[]"):
             yield place.rpartition(".")[2], f"- {name}: {part.get('type', 'any')}"
-        if isinstance(values := part.get("enum"), list) and values and isinstance(values[-1], str):
+        values = part.get("enum")
+        if isinstance(values, list) and values and isinstance(values[-1], str):
             yield f"{mark}e", f"- {name}: one of {orjson.dumps(values).decode()}"
             part["enum"] = [*values, f"{mark}e"]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import orjson
 import regex
 
-from warmslot.plugin import JSON, Message, RequestError, with_text_rewritten
+from warmslot.plugin import JSON, SYSTEM_ROLES, Message, RequestError, with_text_rewritten
 from warmslot_plugins.control_tokens.vocabulary import Patterns
 
 MARKS = [chr(code) for code in (0x2063, 0x2064, 0x2062, 0x2061, *range(0x206A, 0x2070), *range(0xE000, 0xF900))]
@@ -16,7 +16,7 @@ MAX_HINTED_BYTES = 1024**2
 """The quick search holds the interpreter's lock, and the full one does not."""
 
 _SHOWN_FIELDS = ("tools", "chat_template_kwargs", "reasoning_effort", "response_format", "json_schema")
-_AUTHORS = ("system", "developer", "assistant")
+_AUTHORS = (*SYSTEM_ROLES, "assistant")
 """A system prompt may teach the template's markup, and clients send an assistant's reasoning back in it."""
 _QUOTED_FIELDS = ("name", "tool_calls")
 """Of their messages, these may still hold what others wrote."""

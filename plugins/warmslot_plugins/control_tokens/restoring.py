@@ -47,7 +47,8 @@ class Restorer(BufferingWatcher):
                 function["name"] = self._spelled.sub("", function["name"]).replace(self._mark, "")
             if "arguments" in function:
                 function["arguments"] = mended.pop(index, "")
-        if ends := [{"index": index, "function": {"arguments": text}} for index, text in mended.items()]:
+        ends = [{"index": index, "function": {"arguments": text}} for index, text in mended.items()]
+        if ends:
             delta.tool_calls = [*ends, *delta.tool_calls]
 
     def _take(self, place: str | int, piece: str, mended: dict[str | int, str]) -> None:

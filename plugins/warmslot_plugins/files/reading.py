@@ -89,7 +89,8 @@ def _plain_text(file: bytes) -> str:
         with contextlib.suppress(UnicodeDecodeError):
             return file.decode("utf-8-sig").replace("\0", "\ufffd")
     sample = file[:_SAMPLE_BYTES]
-    if sample != file and (lines := _WHOLE_LINES.match(sample)):
+    lines = _WHOLE_LINES.match(sample)
+    if lines and sample != file:
         sample = lines[0]  # Half a character would rule its encoding out.
     guess = charset_normalizer.from_bytes(sample).best()
     if not guess or "\0" in str(guess):

@@ -2,39 +2,37 @@
 
 `forms` finds the images and puts them where their tags are. `preparing` has each one fetched (`fetching`) or
 read (`payload`), normalised (`pixels`), and kept for later turns (`cache`). Audio and video take the same way,
-but are only checked and bounded (`clips`, `videos`). A chat keeps what a URL first showed it (`pins`).
+but are only checked and bounded (`clips`, `videos`). A chat keeps what a URL first showed it (`mentions`).
 What is old and can't be used becomes a note (`history`).
 """
 
 from collections.abc import Mapping
 
-from warmslot.plugin import JSON, Launch, Model, ModelCard, Plugin, Request, RequestError, Turn, attachments, hook
+from warmslot.plugin import (
+    JSON,
+    Model,
+    ModelCard,
+    Request,
+    RequestError,
+    Turn,
+    attachments,
+    hook,
+    unless_refused,
+)
 from warmslot_plugins.images import forms, history
+from warmslot_plugins.images.bounds import MediaBounds
 from warmslot_plugins.images.preparing import Preparer
-from warmslot_plugins.images.settings import ImagesSettings
-from warmslot_plugins.images.videos import Ffmpeg
 
 
-class Images(Plugin):
-    settings: ImagesSettings
-
+class Images(MediaBounds):
     def setup(self) -> None:
         self._preparer = Preparer(self.settings)
         self._model: Model | None = None
 
     @hook
-    def configure_launch(self, launch: Launch) -> None:
-        self._preparer.ffmpeg = Ffmpeg.of_server(launch)
-
-    @hook
     def model_started(self, model: Model) -> None:
         self._model = model
         self._kinds: dict[str, bool] = {}
-
-    @hook
-    async def request_started(self, request: Request) -> None:
-        if request.kind == "pooling":  # It does not meet `rewrite_request`.
-            await self._preparer.prepare(request, forms.gather_pooling(request.body, self.settings.max_images), {})
 
     @hook
     def choose_model(self, request: Request, models: Mapping[str, ModelCard]) -> str | None:
@@ -70,20 +68,24 @@ class Images(Plugin):
         for attachment in history.old_media(request):
             if not await self._takes(attachment.part, request):
                 history.leave_out(attachment, request, "this model can't take it")
-        # A part that has become a note no longer holds its place.
-        held = {id(one.part.get(one.part["type"])): one for one in attachments(request.messages)} if places else {}
-        if places := [place for place in places if request.kind != "chat" or id(place.holder) in held]:
-            await self._preparer.prepare(request, places, {key: one for key, one in held.items() if not one.is_new})
+        if not places:
+            return
+        held = {id(one.part.get(one.part["type"])): one for one in attachments(request.messages)}
+        if request.kind == "chat":
+            # A part that has become a note no longer holds its place.
+            places = [place for place in places if id(place.holder) in held]
+        await self._preparer.prepare(request, places, {key: one for key, one in held.items() if not one.is_new})
 
     @hook
     def turn_ended(self, turn: Turn) -> None:
-        self._preparer.pins.answered(turn)
+        self._preparer.shown.answered(turn)
 
     async def _takes(self, part: JSON, request: Request) -> bool:
         """A card tells whether a model sees. Only a trial tells whether it hears, or its server takes video."""
         kind = part["type"]
         known = request.state.get(self, {})
-        if kind in known or not (model := self._model):
+        model = self._model
+        if kind in known or not model:
             return bool(known.get(kind, True))
         if kind not in self._kinds:
             self._kinds[kind] = await _renders(part, model) or not await _renders({"type": "text", "text": "Hi"}, model)
@@ -91,10 +93,4 @@ class Images(Plugin):
 
 
 async def _renders(part: JSON, model: Model) -> bool:
-    try:
-        await model.render({"messages": [{"role": "user", "content": [part]}]})
-    except RequestError as error:
-        if error.status >= 500:
-            raise
-        return False
-    return True
+    return await unless_refused(model.render({"messages": [{"role": "user", "content": [part]}]})) is not None

@@ -5,7 +5,7 @@ up as the `data` of `input_audio` and `input_video` parts.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,21 +13,10 @@ from warmslot.plugin import JSON, Message, Request, attachments, text_of
 from warmslot_plugins.images import clips
 from warmslot_plugins.images.errors import ImageError, invalid
 from warmslot_plugins.images.history import KINDS, SEEN
+from warmslot_plugins.images.sources import MARKER, Sent, Source
 
-MARKER = "<__media__>"
 _FIELDS = ("image_data", "multimodal_data")
-_TAG = r"\[img-\d{1,18}\]"
-_ID = re.compile(r"\d{1,18}", re.ASCII)
 _URL = re.compile(r"\s*(?!data:)[a-z]{1,16}:", re.IGNORECASE)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Source:
-    """An image or a clip as the client sent it."""
-
-    part: str
-    data: str
-    clip: clips.Kind | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,26 +69,25 @@ def has_new_images(request: Request) -> bool:
 
 def gather(request: Request, limit: int) -> list[Place]:
     """Rewrite the request, and return the places of its images, at most `limit`."""
-    if request.kind == "chat" and request.body.keys().isdisjoint(_FIELDS) and not _not_plain(request.messages):
+    if request.kind == "chat" and request.body.keys().isdisjoint(_FIELDS) and _is_plain(request.messages):
         return []
-    sent = _Sent(limit)
+    sent = Sent(limit)
     places = _gather_chat(request, sent) if request.kind == "chat" else _gather_completion(request.body, sent)
-    if left_out := sent.left_out():
+    left_out = sent.left_out()
+    if left_out:
         request.notes["images_left_out"] = left_out
     return places
 
 
 def gather_native(request: Request, limit: int) -> list[Place]:
     """As `gather`, but only what is in a form that llama-server reads by itself."""
-    sent = _Sent(limit)
-    places = [
-        _own_place(one.part, one.place, sent) for one in attachments(request.messages) if one.part["type"] in KINDS
-    ]
+    sent = Sent(limit)
+    places = _own_places(request.messages, sent)
     prompt = request.body.get("prompt")
     if request.kind == "completion" and isinstance(prompt, dict):
         media = prompt.get("multimodal_data") or []
         for index, data in enumerate(media):
-            source = sent.place(_source(f"prompt.multimodal_data[{index}]", data))
+            source = sent.place(Source.of(f"prompt.multimodal_data[{index}]", data))
             places.append(_native_place(source, media, index))
     return places
 
@@ -107,12 +95,12 @@ def gather_native(request: Request, limit: int) -> list[Place]:
 def gather_pooling(body: JSON, limit: int) -> list[Place]:
     """The places of the images in inputs to embed, and of those that a decision is about."""
     places = []
-    for number, one in enumerate(body["input"] if isinstance(body.get("input"), list) else []):
+    for number, one in enumerate(_listed(body, "input")):
         media = (one.get("multimodal_data") or []) if isinstance(one, dict) else []
         for index, data in enumerate(media):
-            places.append(_native_place(_source(f"input[{number}].multimodal_data[{index}]", data), media, index))
-    for index, data in enumerate(body["images"] if isinstance(body.get("images"), list) else []):
-        source = _source(f"images[{index}]", data)
+            places.append(_native_place(Source.of(f"input[{number}].multimodal_data[{index}]", data), media, index))
+    for index, data in enumerate(_listed(body, "images")):
+        source = Source.of(f"images[{index}]", data)
         if clips.kind_of(source.data.partition(",")[2]) == "audio":
             places.append(Place(replace(source, clip="audio"), {}, index))  # Only measured: it must stay a data URI.
         else:
@@ -122,99 +110,7 @@ def gather_pooling(body: JSON, limit: int) -> list[Place]:
     return places
 
 
-class _Sent:
-    """The images that came beside the text, and which of them it has called for."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._count = 0
-        self._by_id: dict[int, Source] | None = None
-        self._unnamed: dict[Source, int] = {}
-        self._in_order: list[Source] = []
-        self._in_order_part = ""
-
-    @property
-    def pattern(self) -> re.Pattern[str] | None:
-        """Tags and markers are ordinary text in a request that lacks their field."""
-        kinds = [_TAG] * (self._by_id is not None) + [MARKER] * bool(self._in_order_part)
-        return re.compile(f"({'|'.join(kinds)})", re.ASCII) if kinds else None
-
-    def take_image_data(self, holder: JSON, within: str = "") -> list[Source]:
-        entries = holder.pop("image_data", None)
-        if entries is None:
-            return []
-        found: dict[int, Source] = {}
-        for index, (part, entry) in enumerate(self._members(entries, f"{within}image_data")):
-            if not isinstance(entry, dict):
-                raise invalid(part, "must be an object with `id` and `data`")
-            identity = str(entry.get("id", index))
-            if not _ID.fullmatch(identity):
-                raise invalid(f"{part}.id", "must be a whole number, 0 or more")
-            if int(identity) in found:
-                raise invalid(f"{part}.id", f"repeats the id {identity}")
-            found[int(identity)] = _source(f"{part}.data", entry.get("data"))
-        self._by_id = self._by_id or {}
-        self._by_id |= found
-        self._unnamed |= {source: identity for identity, source in found.items()}
-        return list(found.values())
-
-    def take_multimodal_data(self, holder: JSON, within: str = "") -> list[Source]:
-        entries = holder.pop("multimodal_data", None)
-        if not entries:
-            return []
-        if self._in_order_part:
-            raise invalid("multimodal_data", "is given both in `prompt` and beside it")
-        self._in_order_part = f"{within}multimodal_data"
-        self._in_order = [_source(*member) for member in self._members(entries, self._in_order_part)]
-        return list(self._in_order)
-
-    def calls_for_any(self, text: str) -> bool:
-        pattern = self.pattern
-        return bool(pattern and pattern.search(text))
-
-    def split(self, text: str, part: str) -> Iterator[str | Source]:
-        """The text's pieces and images in their order."""
-        pieces = pattern.split(text, self._limit + 1) if (pattern := self.pattern) else [text]
-        for index, piece in enumerate(pieces):
-            if index % 2:
-                yield self._called_for(piece, part)
-            elif piece:
-                yield piece
-
-    def place(self, source: Source) -> Source:
-        self._count += 1
-        if self._count > self._limit:
-            raise invalid(source.part, f"is past the limit of {self._limit} images in a request")
-        self._unnamed.pop(source, None)
-        if source in self._in_order:
-            self._in_order.remove(source)
-        return source
-
-    def left_out(self) -> list[int]:
-        # Markers have no names, so there is no telling which image was meant to go.
-        if self._in_order:
-            raise invalid(self._in_order_part, f"has more entries than the prompt has {MARKER} markers")
-        return list(self._unnamed.values())
-
-    def _called_for(self, tag: str, part: str) -> Source:
-        if tag == MARKER:
-            if not self._in_order:
-                raise invalid(part, f"has more {MARKER} markers than `{self._in_order_part}` has entries")
-            return self.place(self._in_order[0])
-        source = (self._by_id or {}).get(identity := int(tag[5:-1]))
-        if not source:
-            raise invalid(part, f"has the tag {tag}, and `image_data` has no image with the id {identity}")
-        return self.place(source)
-
-    def _members(self, entries: Any, part: str) -> list[tuple[str, Any]]:
-        if not isinstance(entries, list):
-            raise invalid(part, "must be an array")
-        if len(entries) > self._limit:
-            raise invalid(part, f"has {len(entries)} entries, and the limit is {self._limit}")
-        return [(f"{part}[{index}]", entry) for index, entry in enumerate(entries)]
-
-
-def _gather_completion(body: JSON, sent: _Sent) -> list[Place]:
+def _gather_completion(body: JSON, sent: Sent) -> list[Place]:
     prompt = body["prompt"]
     sources = sent.take_multimodal_data(prompt, "prompt.") if isinstance(prompt, dict) else []
     sources += sent.take_multimodal_data(body) + sent.take_image_data(body)
@@ -239,9 +135,9 @@ def _native_place(source: Source, holder: list[str], index: int) -> Place:
     return Place(replace(source, clip=clips.kind_of(source.data)), holder, index, is_bare=True)
 
 
-def _gather_chat(request: Request, sent: _Sent) -> list[Place]:
+def _gather_chat(request: Request, sent: Sent) -> list[Place]:
     messages = request.messages
-    places = [_own_place(one.part, one.place, sent) for one in attachments(messages) if one.part["type"] in KINDS]
+    places = _own_places(messages, sent)
     shared = sent.take_multimodal_data(request.body) + sent.take_image_data(request.body)
     # The first question, not the last: sent again on each turn, they then stay where the slot has them.
     first = next((message for message in messages if message["role"] == "user"), messages[0])
@@ -262,7 +158,7 @@ def _gather_chat(request: Request, sent: _Sent) -> list[Place]:
     return [replace(place, message=indexes.get(id(place.holder))) for place in places]
 
 
-def _spread(message: Message, name: str, leading: list[Source], sent: _Sent) -> list[Place]:
+def _spread(message: Message, name: str, leading: list[Source], sent: Sent) -> list[Place]:
     content = message.get("content") or ""
     pieces: list[str | Source | JSON] = [*map(sent.place, leading)]
     for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
@@ -271,23 +167,28 @@ def _spread(message: Message, name: str, leading: list[Source], sent: _Sent) -> 
     parts = message["content"] = []
     for piece in pieces:
         if isinstance(piece, Source):
-            places.append(Place(piece, image := {"url": piece.data}, "url"))
+            image = {"url": piece.data}
+            places.append(Place(piece, image, "url"))
             parts.append({"type": "image_url", "image_url": image})
         else:
             parts.append({"type": "text", "text": piece} if isinstance(piece, str) else piece)
     return places
 
 
-def _own_place(part: JSON, name: str, sent: _Sent) -> Place:
+def _own_places(messages: list[Message], sent: Sent) -> list[Place]:
+    return [_own_place(one.part, one.place, sent) for one in attachments(messages) if one.part["type"] in KINDS]
+
+
+def _own_place(part: JSON, name: str, sent: Sent) -> Place:
     if part["type"] != "image_url":
         return _clip_place(part, f"{name}.{part['type']}", sent)
     value = part.get("image_url")
-    source = _source(f"{name}.image_url", value.get("url") if isinstance(value, dict) else value)
+    source = Source.of(f"{name}.image_url", value.get("url") if isinstance(value, dict) else value)
     image = part["image_url"] = {"url": source.data}
     return Place(sent.place(source), image, "url")
 
 
-def _clip_place(part: JSON, name: str, sent: _Sent) -> Place:
+def _clip_place(part: JSON, name: str, sent: Sent) -> Place:
     kind: clips.Kind = "audio" if part["type"] == "input_audio" else "video"
     value = part.pop(part["type"], None)
     data = value.get("data") or value.get("url") if isinstance(value, dict) else value
@@ -304,11 +205,10 @@ def _clip_place(part: JSON, name: str, sent: _Sent) -> Place:
     return Place(source, clip, "data")
 
 
-def _not_plain(messages: list[Message]) -> list[Message]:
-    return [message for message in messages if type(message.get("content")) is list or "image_data" in message]
+def _is_plain(messages: list[Message]) -> bool:
+    return not any(isinstance(message.get("content"), list) or "image_data" in message for message in messages)
 
 
-def _source(part: str, data: Any) -> Source:
-    if not isinstance(data, str) or not data:
-        raise invalid(part, "must hold an image, as base64, a data URI or an http(s) URL")
-    return Source(part, data)
+def _listed(body: JSON, field: str) -> list[Any]:
+    value = body.get(field)
+    return value if isinstance(value, list) else []

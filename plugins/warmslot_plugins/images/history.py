@@ -1,5 +1,6 @@
 """Media of earlier turns. A client sends them again and again, so refusing one would end the conversation."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from warmslot.plugin import Attachment, Message, Request, attachments
@@ -26,7 +27,9 @@ def leave_out_unusable(request: Request, limit: int) -> None:
             leave_out(attachment, request, "it holds no data")
     excess = sum(one.part["type"] == "image_url" for one in attachments(request.messages)) - limit
     step = max(limit // 2, 1)
-    for attachment in [one for one in old if one.part["type"] == "image_url"][: max(excess + -excess % step, 0)]:
+    count = max(math.ceil(excess / step) * step, 0)
+    images = [one for one in old if one.part["type"] == "image_url"]
+    for attachment in images[:count]:
         leave_out(attachment, request, "the conversation has too many")
 
 

@@ -7,7 +7,7 @@ from warmslot.plugin import Message, Request, ScopedCache, Turn, text_of
 from warmslot_plugins.images.cache import MediaCache
 from warmslot_plugins.images.forms import Place
 
-MAX_PINS = 30_000
+MAX_KEYS = 30_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,32 +40,34 @@ class Mention:
         return [(self.scope, hash((self.subject, mark))) for mark in marks]
 
 
-class Pins:
+class Shown:
+    """What each mention showed the model."""
+
     def __init__(self, cache: MediaCache) -> None:
         self._cache = cache
-        self._pins = ScopedCache[tuple[str, int], bytes](MAX_PINS)
+        self._names = ScopedCache[tuple[str, int], bytes](MAX_KEYS)
 
     def find(self, mention: Mention) -> str | None:
         """What the model saw when it answered."""
         if mention.reply is None:
             return None
-        name = next(filter(None, map(self._pins.get, mention.keys)), None)
+        name = next(filter(None, map(self._names.get, mention.keys)), None)
         return self._cache.find((mention.scope, name)) if name else None
 
     def add(self, mention: Mention, media: str, request: Request) -> None:
-        name = b"pinned %d" % hash(media)
+        name = b"shown %d" % hash(media)
         self._cache.keep((mention.scope, name), media)
-        self._pin(mention, name)
+        self._file(mention, name)
         if mention.reply is None:
             request.state.setdefault(self, []).append((mention, name))
 
     def answered(self, turn: Turn) -> None:
         for mention, name in turn.request.state.get(self, ()):
-            self._pin(replace(mention, reply=_gist(turn.reply.message)), name)
+            self._file(replace(mention, reply=_gist(turn.reply.message)), name)
 
-    def _pin(self, mention: Mention, name: bytes) -> None:
+    def _file(self, mention: Mention, name: bytes) -> None:
         for key in mention.keys:
-            self._pins[key] = name
+            self._names[key] = name
 
 
 def _gist(reply: Message) -> str:

@@ -28,7 +28,8 @@ def decode(text: str, max_bytes: int) -> bytes:
     rest = b""
     for piece in _pieces(text):
         piece = rest + piece
-        cut = found if (found := piece.rfind(b"%", -2)) >= 0 else len(piece)
+        split_escape = piece.rfind(b"%", -2)
+        cut = split_escape if split_escape >= 0 else len(piece)
         digits = unquote_to_bytes(piece[:cut]).translate(_STANDARD, _IGNORED)
         whole = len(digits) - len(digits) % 4
         data += _strictly(digits[:whole])

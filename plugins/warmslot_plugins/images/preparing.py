@@ -14,9 +14,10 @@ from warmslot_plugins.images import clips, history, payload
 from warmslot_plugins.images.cache import Key, MediaCache
 from warmslot_plugins.images.errors import ImageError, TooLargeError
 from warmslot_plugins.images.fetching import fetch
-from warmslot_plugins.images.forms import Place, Source, is_url
-from warmslot_plugins.images.pins import Mention, Pins
+from warmslot_plugins.images.forms import Place, is_url
+from warmslot_plugins.images.mentions import Mention, Shown
 from warmslot_plugins.images.settings import MEGABYTE, ImagesSettings
+from warmslot_plugins.images.sources import Source
 from warmslot_plugins.images.videos import Ffmpeg, Video
 
 DECODERS = 2
@@ -36,7 +37,7 @@ class Preparer:
         self._keeps_originals = keeps_originals
         self._settings = settings
         self._cache = MediaCache(round(settings.cache_megabytes * MEGABYTE))
-        self.pins = Pins(self._cache)
+        self.shown = Shown(self._cache)
         self.ffmpeg = Ffmpeg()
         self._videos = asyncio.Semaphore(DECODERS)
         self._downloads = asyncio.Semaphore(DOWNLOADS)
@@ -88,12 +89,13 @@ class Preparer:
         if not is_url(source.data):
             return await self._from_body(source, request)
         mention = Mention.of(place, request)
-        if mention and (pinned := self.pins.find(mention)):
-            return pinned
+        shown = self.shown.find(mention) if mention else None
+        if shown:
+            return shown
         key = _key(request, source, b"url" + hashlib.sha256(source.data.encode(errors="replace")).digest())
         media = await self._cache.get(key, lambda: self._download(source, request))
         if mention:
-            self.pins.add(mention, media, request)
+            self.shown.add(mention, media, request)
         return media
 
     async def _from_body(self, source: Source, request: Request) -> str:

@@ -104,7 +104,8 @@ class ReasoningDetector(LoopDetector):
 
 def _is_figures(unit: bytes) -> bool:
     # The unit may start inside a number, so it is read from the first separator on.
-    start = separator.end() if (separator := re.search(rb"[^0-9A-Za-z]", unit)) else 0
+    separator = re.search(rb"[^0-9A-Za-z]", unit)
+    start = separator.end() if separator else 0
     text = _HEXADECIMAL.sub(b"0", (unit[start:] + unit[:start]) * 3)
     return bool(_FIGURE.search(text)) and not _WORD.search(text)
 

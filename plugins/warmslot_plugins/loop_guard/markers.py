@@ -22,7 +22,8 @@ async def turn_marker(model: Model) -> str | None:
         log.warning("%s has no chat template of its own, so it may not know when to stop.", model.name)
     delimiter = await _between(model, [_QUESTION, _ANSWER, {"role": "user", "content": "Qz2"}], "Qz1", "Qz2")
     tags = _TAG.findall(delimiter)
-    if ordinary := [tag for tag in dict.fromkeys(tags) if len(await model.tokenize(tag)) > 1]:
+    ordinary = [tag for tag in dict.fromkeys(tags) if len(await model.tokenize(tag)) > 1]
+    if ordinary:
         log.warning(
             "%s: the chat template's %s is not a special token of the model. Is it the right template?",
             model.name,

@@ -48,7 +48,8 @@ class _Ollama(Dialect, Generic[B]):
         self._model = models.own_name(self.sent.model, call)
         if not self.is_empty:
             return None
-        if is_unload := _NO_TIME.fullmatch(str(self.sent.keep_alive)):
+        is_unload = _NO_TIME.fullmatch(str(self.sent.keep_alive))
+        if is_unload:
             await call.post("/admin/unload", {"model": self._model})
         else:
             await call.load(self._model)
@@ -56,11 +57,10 @@ class _Ollama(Dialect, Generic[B]):
 
     def parse(self, body: JSON, origin: Request) -> JSON:
         sent = self.sent
-        options = self.sent.options.model_extra or {}
+        options = sent.options.model_extra or {}
         ignored = [f"options.{name[:100]}" for name in options if name not in _SAMPLING][:MAX_IGNORED]
-        if ignored := ignored + [
-            name for name in ("keep_alive", "template") if getattr(sent, name, None) not in (None, "")
-        ]:
+        ignored += [name for name in ("keep_alive", "template") if getattr(sent, name, None) not in (None, "")]
+        if ignored:
             origin.notes["ignored"] = ignored
         body = self.question(origin) | {name: options[name] for name in options.keys() & _SAMPLING}
         if sent.options.num_predict > 0:
@@ -106,7 +106,7 @@ class _Ollama(Dialect, Generic[B]):
             "prompt_eval_duration": prefill,
             "eval_count": reply.generated_tokens,
             "eval_duration": decode,
-            **({"warmslot": notes} if notes else {}),
+            **_present(warmslot=notes),
         }
 
     def _scores(self, logprobs: Sequence[JSON]) -> JSON:
@@ -131,7 +131,7 @@ class Chat(_Ollama[ChatBody]):
 
     def question(self, origin: Request) -> JSON:
         tools = [tool | {"type": tool.get("type") or "function"} for tool in self.sent.tools]
-        return {"messages": messages.to_openai(self.sent.messages), **({"tools": tools} if tools else {})}
+        return {"messages": messages.to_openai(self.sent.messages), **_present(tools=tools)}
 
     def said(self, content: str = "", thinking: str = "", calls: Sequence[JSON] = ()) -> JSON:
         return {"message": {"role": "assistant", "content": content, **_present(thinking=thinking, tool_calls=calls)}}

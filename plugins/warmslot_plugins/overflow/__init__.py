@@ -19,6 +19,7 @@ from warmslot.plugin import (
     Settings,
     Turn,
     hook,
+    preamble_of,
     text_of,
 )
 from warmslot_plugins.overflow.window import Window
@@ -59,9 +60,8 @@ class Overflow(Plugin):
         if self.settings.policy == "trim" and request.kind == "chat":
             cut = request.state[self] = self._last_cut(request)
             if _is_hopeless(cut.history[cut.start :], model):
-                self._advance(
-                    cut, request, sum(map(_size, cut.history[cut.start :])) // USUAL_CHARS_A_TOKEN, model.context
-                )
+                guess = sum(map(_size, cut.history[cut.start :])) // USUAL_CHARS_A_TOKEN
+                self._advance(cut, request, guess, model.context)
             _apply(cut, request)
         # Even rendering a prompt of many megabytes would hold the server up.
         if _is_hopeless(request.messages, model):
@@ -105,10 +105,9 @@ class Overflow(Plugin):
         trial = self.with_settings(policy="trim")
         trial._last_cut(change.earlier)
         cut = trial._last_cut(change.later)
-        is_deeper = cut.start > _preamble(cut.history)
-        return (
-            Remedy({"policy": "trim"}, "It drops more turns at once, so the next ones stay warm") if is_deeper else None
-        )
+        if cut.start <= _preamble(cut.history):
+            return None
+        return Remedy({"policy": "trim"}, "It drops more turns at once, so the next ones stay warm")
 
     def _last_cut(self, request: Request) -> _Cut:
         """The last turn's cut. A client that drops a turn for each new one is cut deeper, once it has passed that."""
@@ -117,8 +116,10 @@ class Overflow(Plugin):
         start, has_slid = cut.window.recall(self.storage)
         if start is not None:
             cut.start = start
-        elif has_slid and (size := sum(map(_size, history[_preamble(history) :]))) >= MIN_SLIDING_CHARS:
-            _move(cut, self.settings.keep * size, _sizes_from(history))
+        elif has_slid:
+            size = sum(map(_size, history[_preamble(history) :]))
+            if size >= MIN_SLIDING_CHARS:
+                _move(cut, self.settings.keep * size, _sizes_from(history))
         # Now as well, since the next turn may come before this one has ended, or in place of its reply.
         cut.window.remember(self.storage, cut.start)
         return cut
@@ -164,7 +165,8 @@ def _keep_pinned(request: Request) -> None:
     """What another plugin put in a message that is gone now opens the first user's message that is left."""
     texts = list(map(text_of, request.messages))
     lost = [pinned for pinned in request.pinned if not any(pinned in text for text in texts)]
-    if lost and (first := next((message for message in request.messages if message["role"] == "user"), None)):
+    first = next((message for message in request.messages if message["role"] == "user"), None)
+    if lost and first:
         content = first["content"]
         text = "\n\n".join(lost)
         is_parts = isinstance(content, list)
@@ -172,8 +174,7 @@ def _keep_pinned(request: Request) -> None:
 
 
 def _preamble(history: list[Message]) -> int:
-    roles = (message["role"] for message in history[:-1])
-    return sum(1 for _ in itertools.takewhile(lambda role: role in ("system", "developer"), roles))
+    return len(preamble_of(history[:-1]))
 
 
 def _starts_turn(history: list[Message], index: int) -> bool:

@@ -6,7 +6,7 @@ import functools
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from warmslot.plugin import Request, Storage, text_of
+from warmslot.plugin import SYSTEM_ROLES, Request, Storage, text_of
 
 HEAD_MESSAGES = 64
 """A client that drops more than this in one step has made a deep cut of its own."""
@@ -29,7 +29,7 @@ class Window:
     def __init__(self, request: Request, preamble: int) -> None:
         self._scope = request.scope
         self._pinned = request.pinned
-        self._places = [at for at, one in enumerate(request.messages) if one["role"] not in ("system", "developer")]
+        self._places = [at for at, one in enumerate(request.messages) if one["role"] not in SYSTEM_ROLES]
         self._messages = [request.messages[at] for at in self._places]
         fixed = [request.body.get("tools"), *map(text_of, request.messages[:preamble])]
         self._fixed = xxh3_64_hexdigest(orjson.dumps(fixed))
@@ -52,7 +52,8 @@ class Window:
             if not dropped and turn["head"] == self._head[: ends[key]]:
                 return self._place(turn["cut"]), False
             if dropped > 0 and self._has_slid(turn["head"]):
-                return self._place(turn["cut"] - dropped) if turn["cut"] > dropped else None, True
+                start = self._place(turn["cut"] - dropped) if turn["cut"] > dropped else None
+                return start, True
         return None, False
 
     def _place(self, index: int) -> int:

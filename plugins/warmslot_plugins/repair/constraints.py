@@ -10,9 +10,8 @@ async def accepted(fields: JSON, trials: Trials) -> list[Change]:
     if not (fields.get("tools") and fields.get("grammar")) or await trials.accepts(fields):
         return []
     # A grammar that is refused on its own is the client's mistake, and it should hear of that.
-    if not await trials.accepts(
-        {name: value for name, value in fields.items() if name not in ("tools", "tool_choice")}
-    ):
+    without_tools = {name: value for name, value in fields.items() if name not in ("tools", "tool_choice")}
+    if not await trials.accepts(without_tools):
         return []
     if fields.get("tool_choice") == "required":
         return [Change("constraint_dropped", ["grammar"], {"grammar": None}, relaxes=True)]
@@ -23,7 +22,8 @@ async def accepted(fields: JSON, trials: Trials) -> list[Change]:
 def dropped(fields: JSON) -> list[Change]:
     """For an assistant prefill that they do not allow. The model is not told, which leaves the prefix as it is."""
     places: list[str] = [name for name in ("response_format", "json_schema", "grammar") if name in fields]
-    places += ["tool_choice"] * (fields.get("tool_choice") == "required")
+    if fields.get("tool_choice") == "required":
+        places.append("tool_choice")
     return [Change("constraint_dropped", places, dict.fromkeys(places), relaxes=True)] if places else []
 
 

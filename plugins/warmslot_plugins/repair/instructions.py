@@ -2,7 +2,7 @@
 
 import orjson
 
-from warmslot.plugin import JSON, Message, Request, text_of
+from warmslot.plugin import JSON, SYSTEM_ROLES, Message, Request, text_of
 from warmslot_plugins.repair.constraints import may_call
 
 _BESIDE_TOOLS = "When you answer without calling a tool, write nothing but "
@@ -17,7 +17,7 @@ def state_beside_tools(request: Request) -> None:
     body = request.body
     messages = request.messages
     text = _BESIDE_TOOLS + _shape(body)
-    if messages[0]["role"] not in ("system", "developer"):
+    if messages[0]["role"] not in SYSTEM_ROLES:
         messages.insert(0, {"role": "system", "content": text})
     elif _BESIDE_TOOLS not in text_of(messages[0]):  # A router may have stated it already.
         messages[0] = _extended(messages[0], text)

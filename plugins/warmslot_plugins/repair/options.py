@@ -6,7 +6,9 @@ from typing import Any
 from warmslot.plugin import JSON
 from warmslot_plugins.repair.trials import Change, Trials
 
-_EFFORT, _VARIABLES = FIELDS = ("reasoning_effort", "chat_template_kwargs")
+_EFFORT = "reasoning_effort"
+_VARIABLES = "chat_template_kwargs"
+FIELDS = (_EFFORT, _VARIABLES)
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -14,7 +16,8 @@ _SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, 
 async def accepted(fields: JSON, trials: Trials) -> list[Change]:
     """Each option that is refused beside those before it gets the nearest value that is not, or is dropped."""
     given = [(_VARIABLES, *variable) for variable in (fields.get(_VARIABLES) or {}).items()]
-    given += [("", _EFFORT, fields[_EFFORT])] if _EFFORT in fields else []
+    if _EFFORT in fields:
+        given.append(("", _EFFORT, fields[_EFFORT]))
     kept: JSON = {}
     notes = []
     for holder, name, value in given:
@@ -23,7 +26,8 @@ async def accepted(fields: JSON, trials: Trials) -> list[Change]:
             option = {holder: kept.get(holder, {}) | {name: nearby}} if holder else {name: nearby}
             if await trials.accepts(kept | option):
                 kept |= option
-                notes += [("option_changed", f"{place}={str(nearby).lower()}")] if nearby is not value else []
+                if nearby is not value:
+                    notes.append(("option_changed", f"{place}={str(nearby).lower()}"))
                 break
         else:
             notes.append(("option_dropped", place))

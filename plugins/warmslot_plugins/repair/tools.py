@@ -32,7 +32,8 @@ async def accepted(fields: JSON, trials: Trials) -> list[Change]:
         if await accepts(tools[start:end]):
             return
         if end - start > 1:
-            await search(start, middle := (start + end) // 2)
+            middle = (start + end) // 2
+            await search(start, middle)
             await search(middle, end)
             return
         for name, rewrite in _FORMS:
@@ -67,8 +68,10 @@ def _corrected(given: Any) -> JSON:
         given = {"type": given} if isinstance(given, str) else {}
     schema: JSON = {key: value for key, value in given.items() if isinstance(value, _KINDS.get(key, object))}
     kind = schema.pop("type", None)
-    names = (str(name).lower() for name in (kind if isinstance(kind, list) else filter(None, [kind])))
-    if types := [_TYPES[name] for name in names if name in _TYPES]:
+    kinds = kind if isinstance(kind, list) else [kind]
+    names = (str(name).lower() for name in kinds)
+    types = [_TYPES[name] for name in names if name in _TYPES]
+    if types:
         schema = {"type": types if len(types) > 1 else types[0], **schema}
     for key in schema.keys() & _NAMED:
         schema[key] = {name: _corrected(member) for name, member in schema[key].items() if member is not False}
@@ -89,7 +92,8 @@ def _shallow(schema: JSON) -> JSON:
     def argument(member: JSON) -> JSON:
         kind = member.get("type")
         plain: JSON = {"type": kind} if isinstance(kind, str) else {}
-        plain |= {"items": {}} if kind == "array" else {}
+        if kind == "array":
+            plain["items"] = {}
         rest = {key: value for key, value in member.items() if key != "description" and plain.get(key) != value}
         return plain | {"description": _described(member, rest)}
 

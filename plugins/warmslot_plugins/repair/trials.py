@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from warmslot.plugin import JSON, Message, Model, RequestError
+from warmslot.plugin import JSON, Message, Model, unless_refused
 
 MAX_TRIALS = 256
 """For one refusal. Beyond that, everything counts as refused."""
@@ -36,10 +36,5 @@ class Trials:
         if not self._left:
             return False
         self._left -= 1
-        try:
-            await self._model.render(fields | {"messages": [{"role": "user", "content": "Hello"}, *prefill]})
-        except RequestError as error:
-            if error.status >= 500:
-                raise
-            return False
-        return True
+        body = fields | {"messages": [{"role": "user", "content": "Hello"}, *prefill]}
+        return await unless_refused(self._model.render(body)) is not None

@@ -52,8 +52,8 @@ class VolatileText(Plugin):
         changes = {"billing_lines": billing.remove(messages) if settings.nonces else 0}
         if messages and (settings.learn or settings.clocks or settings.patterns or settings.tags):
             changes |= await self._stabilise(request, model)
-        if changes := {name: count for name, count in changes.items() if count}:
-            request.notes["volatile_text"] = changes
+        if any(changes.values()):
+            request.notes["volatile_text"] = {name: count for name, count in changes.items() if count}
 
     @hook
     def plan_prefill(self, turn: Turn) -> None:
@@ -66,9 +66,11 @@ class VolatileText(Plugin):
         if change.cause != "message":
             return None
         gains = []
-        for remedy in await asyncio.to_thread(list, remedies.candidates(change, self.settings.model_dump(mode="json"))):
+        candidates = remedies.candidates(change, self.settings.model_dump(mode="json"))
+        for remedy in await asyncio.to_thread(list, candidates):
             rewrite = functools.partial(self.with_settings(**remedy.settings)._stabilise, model=model)
-            gains.append((await remedies.kept_chars(change, rewrite, teaches="learn" in remedy.settings), remedy))
+            gain = await remedies.kept_chars(change, rewrite, teaches="learn" in remedy.settings)
+            gains.append((gain, remedy))
         return remedies.best(gains, change)
 
     async def _stabilise(self, request: Request, model: Model) -> dict[str, int]:

@@ -9,9 +9,9 @@ from typing import Any, Self
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from warmslot.plugin import Message, Storage
+from warmslot.plugin import SYSTEM_ROLES, Message, Storage
 from warmslot_plugins.volatile_text.scanner import Kind, Scanner
-from warmslot_plugins.volatile_text.texts import INSTRUCTING, texts_of
+from warmslot_plugins.volatile_text.texts import texts_of
 
 REQUEST_SECONDS = 2
 MAX_CHARS_A_TOKEN = 32
@@ -67,7 +67,7 @@ class Entry:
                 steady.append(str(len(text)))
                 continue
             # A date that a user typed is the user's to edit.
-            spans = [] if role == "assistant" else scanner.scan(text, clocks=role in INSTRUCTING, deadline=deadline)
+            spans = [] if role == "assistant" else scanner.scan(text, clocks=role in SYSTEM_ROLES, deadline=deadline)
             is_unscanned |= spans is None
             found = [Value(part, *span, text[span.start : span.end]) for span in spans or ()]
             edges = [0, *(edge for value in found for edge in (value.start, value.end)), len(text)]
@@ -109,7 +109,7 @@ class History:
             entry.after = reply
             entry.place = f"{name}.{seen[name]}"
             reply = entry.place if entry.role == "assistant" else reply
-        history = cls(entries, [], [entry for entry in entries if entry.role not in ("assistant", *INSTRUCTING)])
+        history = cls(entries, [], [entry for entry in entries if entry.role not in ("assistant", *SYSTEM_ROLES)])
         marks = itertools.chain(
             (digest(texts_of(entry.message)) for entry in history.preamble),
             (digest(value.text) for entry in entries for value in entry.values),
@@ -119,14 +119,16 @@ class History:
 
     @property
     def preamble(self) -> list[Entry]:
-        return list(itertools.takewhile(lambda entry: entry.role in INSTRUCTING, self.entries))
+        return list(itertools.takewhile(lambda entry: entry.role in SYSTEM_ROLES, self.entries))
 
     def last_placement(self, storage: Storage, scope: str) -> Placement | None:
         """That of the latest turn which this history continues."""
         places = [entry.place for entry in reversed(self.asked[-LOOK_BACK:-1]) if entry.after != self.asked[-1].after]
         for start in range(0, len(places), _KEYS_A_READ):
-            stored = storage.get_many(scope, some := places[start : start + _KEYS_A_READ])
-            if alike := next(filter(None, map(stored.get, some)), None):
+            some = places[start : start + _KEYS_A_READ]
+            stored = storage.get_many(scope, some)
+            alike = next(filter(None, map(stored.get, some)), None)
+            if alike:
                 return Placement(**max(alike, key=lambda one: len({*one["signature"]} & {*self.signature})))
         return None
 

@@ -12,9 +12,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from warmslot.plugin import Storage, text_of
+from warmslot.plugin import Storage, has_media, text_of
 from warmslot_plugins.volatile_text.history import History, digest
-from warmslot_plugins.volatile_text.texts import has_media
 
 MAX_LAYOUTS = 16
 """For each scope. The one that was used longest ago goes first."""
@@ -75,7 +74,9 @@ class Layout:
             is_last = (block.a + block.size, block.b + block.size) == (len(steady), len(prompt.names))
             run = prompt.run(block.b, block.b + block.size, is_first=is_first, is_last=is_last)
             if run and (is_first or is_last or sum(len(prompt.lines[line]) for line in run) >= MIN_RUN_CHARS):
-                runs[len(runs) - is_first :] = [prompt.names[run.start : run.stop]]
+                if is_first:
+                    runs.clear()  # The empty run stood for a gap at the start.
+                runs.append(prompt.names[run.start : run.stop])
                 ours = block.a + run.stop - block.b
                 theirs = run.stop
         if (ours, theirs) != (len(steady), len(prompt.names)):
@@ -100,8 +101,8 @@ class _Prompt:
 
     def run(self, start: int, stop: int, *, is_first: bool, is_last: bool) -> range:
         """Less the `Name: value` lines next to a gap. Where the folder differs today, the date will tomorrow."""
-        first = start + _MAX_FIELDS * (not is_first)
-        last = stop - _MAX_FIELDS * (not is_last)
+        first = start if is_first else start + _MAX_FIELDS
+        last = stop if is_last else stop - _MAX_FIELDS
         while start < min(first, stop) and _FIELD.fullmatch(self.lines[start]):
             start += 1
         while stop > max(last, start) and _FIELD.fullmatch(self.lines[stop - 1]):
@@ -122,7 +123,8 @@ class Layouts:
         preamble = history.preamble
         text = "\n\n".join(text_of(entry.message) for entry in preamble)
         is_usable = history.asked and 0 < len(text) <= MAX_CHARS and not any(has_media(one.message) for one in preamble)
-        if not (is_usable and (prompt := _Prompt.of(text))):
+        prompt = _Prompt.of(text) if is_usable else None
+        if not prompt:
             return None, {}
         layout = await self._layout_for(scope, prompt, used)
         pieces = []
@@ -140,8 +142,9 @@ class Layouts:
         return layout.key, notes
 
     async def _layout_for(self, scope: str, prompt: _Prompt, used: str | None) -> Layout:
-        if used and (stored := self._storage.get(scope, used)) and Layout(**stored).gaps_in(prompt) is not None:
-            return Layout(**stored)
+        kept = self._storage.get(scope, used) if used else None
+        if kept and Layout(**kept).gaps_in(prompt) is not None:
+            return Layout(**kept)
         async with self._learning:
             keys: list[str] = self._storage.get(scope, _INDEX) or []
             stored = self._storage.get_many(scope, keys)
@@ -157,7 +160,8 @@ class Layouts:
 
 def _choose(known: dict[str, Layout], prompt: _Prompt) -> tuple[str | None, Layout]:
     """A layout for the prompt, and the key of the one that it replaces."""
-    if fitting := [layout for layout in known.values() if layout.gaps_in(prompt) is not None]:
+    fitting = [layout for layout in known.values() if layout.gaps_in(prompt) is not None]
+    if fitting:
         return None, max(fitting, key=_steady_lines)
     widened = [(key, wider) for key, layout in known.items() if (wider := layout.widened(prompt))]
     return max(widened, key=lambda pair: _steady_lines(pair[1]), default=(None, Layout([prompt.names], prompt.size)))

@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
+from warmslot.plugin import SYSTEM_ROLES, has_media
 from warmslot_plugins.volatile_text.history import Entry, History, Placement, digest
-from warmslot_plugins.volatile_text.texts import INSTRUCTING, has_media, surround, texts_of
+from warmslot_plugins.volatile_text.texts import surround, texts_of
 
 MAX_MESSAGES = 16
 """Only the newest that could move are followed."""
@@ -27,15 +28,16 @@ def put_messages_back(history: History, before: Placement | None, now: Placement
     copies = Counter(entry.steady for entry in entries)
     # One that is there twice has been said again, not moved.
     for entry in [one for one in _movable(history) if copies[one.steady] == 1][-MAX_MESSAGES:]:
-        offset = sum(
-            other.role not in INSTRUCTING for other in entries[_start(entries, entry.after) : entries.index(entry)]
-        )
+        since_reply = entries[_start(entries, entry.after) : entries.index(entry)]
+        offset = sum(other.role not in SYSTEM_ROLES for other in since_reply)
         spot = _Spot(entry.after, offset, entry.place)
         was = _Spot(*before.messages.get(entry.steady, spot)) if before else spot
         if was.after in replies and (replies[was.after], was.offset) < (replies[spot.after], spot.offset):
             entries.remove(entry)
             entries.insert(_index(entries, was), entry)
-            entry.after, _, entry.place = spot = was
+            spot = was
+            entry.after = was.after
+            entry.place = was.place
             moved.append(entry)
         now.messages[entry.steady] = list(spot)
     return moved
@@ -49,7 +51,7 @@ def _movable(history: History) -> list[Entry]:
         for entry in history.entries
         if not has_media(entry.message)
         and (
-            entry.role in INSTRUCTING
+            entry.role in SYSTEM_ROLES
             or (entry.role == "user" and users[entry.after] > 1 and entry is not history.asked[-1])
         )
     ]
@@ -62,7 +64,7 @@ def _start(entries: list[Entry], reply: str) -> int:
 def _index(entries: list[Entry], spot: _Spot) -> int:
     left = spot.offset
     for index in range(_start(entries, spot.after), len(entries)):
-        left -= entries[index].role not in INSTRUCTING
+        left -= entries[index].role not in SYSTEM_ROLES
         if left < 0 or entries[index].role == "assistant":
             return index
     return len(entries)
@@ -86,8 +88,9 @@ def put_reminders_back(history: History, before: Placement | None, now: Placemen
                 surround(entry.message, head, tail)
                 now.reminders[entry.place] = ends
                 restored += 1
-    if users and (ends := _ends(users[-1])):
-        now.reminders[users[-1].place] = ends
+    newest_ends = _ends(users[-1]) if users else None
+    if newest_ends:
+        now.reminders[users[-1].place] = newest_ends
     return restored
 
 
@@ -103,7 +106,8 @@ def _ends(entry: Entry) -> list[list[str]] | None:
     own = [number for number in range(0, len(pieces), 2) if pieces[number].strip()]
     if not blocks or len(own) != 1:
         return None
-    text = pieces[at := own[0]]
+    (at,) = own
+    text = pieces[at]
     head = [*pieces[:at], text[: len(text) - len(text.lstrip())]]
     tail = [text[len(text.rstrip()) :], *pieces[at + 1 :]]
     return [end if len(end) > 1 else [] for end in (head, tail)]

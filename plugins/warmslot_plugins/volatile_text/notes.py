@@ -112,10 +112,14 @@ class Notes:
     def _write(self, entry: Entry, notes: list[_Note]) -> list[str]:
         lines = "\n".join(note.text for note in notes if note.is_lines)
         values = "; ".join(note.text for note in notes if not note.is_lines)
-        values = values and f"[Now: {values}]"
-        is_first = entry is self._carriers[0] and entry.role == "user"
-        before, after = (lines, [values]) if is_first else ("", [lines, values])
-        surround(entry.message, before and f"{before}\n\n", "".join(f"\n\n{text}" for text in after if text))
+        if values:
+            values = f"[Now: {values}]"
+        before = ""
+        after = [lines, values]
+        if lines and entry is self._carriers[0] and entry.role == "user":
+            before = f"{lines}\n\n"
+            after = [values]
+        surround(entry.message, before, "".join(f"\n\n{text}" for text in after if text))
         return [text for text in (lines, values) if text]
 
 
@@ -135,7 +139,7 @@ def _labelled(entry: Entry) -> Iterator[tuple[Value, str]]:
         ends[value.part] = value.end
         clause = re.split(r"[.!?] |\n", texts[value.part][start : value.start])[-1]
         words = " ".join(clause.split()[-3:])
-        label = words + " " * (bool(words) and clause.endswith(" "))
+        label = f"{words} " if words and clause.endswith(" ") else words
         yield value, value.text.rpartition("</")[2] if value.kind == "block" else label
 
 
@@ -146,6 +150,9 @@ def _replace(message: Message, stand_ins: dict[Value, str]) -> None:
         after = texts[value.part][value.end :]
         if not stand_in:
             # Its whitespace goes too, so that the text is the same as in a prompt that has no such block.
-            before, after = (before.rstrip(), after) if before.strip() else (before, after.lstrip())
+            if before.strip():
+                before = before.rstrip()
+            else:
+                after = after.lstrip()
         texts[value.part] = before + stand_in + after
     set_texts(message, texts)

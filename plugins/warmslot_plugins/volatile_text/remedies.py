@@ -7,9 +7,8 @@ from dataclasses import replace
 
 import orjson
 
-from warmslot.plugin import JSON, Change, Message, Remedy, Request, common_length, text_of
+from warmslot.plugin import JSON, SYSTEM_ROLES, Change, Message, Remedy, Request, common_length, preamble_of, text_of
 from warmslot_plugins.volatile_text.clocks import CLOCK
-from warmslot_plugins.volatile_text.texts import INSTRUCTING
 
 MAX_CHARS = 256 * 1024
 """Of each request's text. No more is searched for tags and clocks."""
@@ -26,14 +25,17 @@ _LABEL = re.compile(r"(?:[A-Za-z][\w-]{0,30} ){0,2}[A-Za-z][\w-]{0,30}(?:: |=)")
 
 def candidates(change: Change, present: JSON) -> Iterator[Remedy]:
     """Those that alter least of a prompt come first."""
-    clocks, learn, tags, patterns = map(present.__getitem__, ("clocks", "learn", "tags", "patterns"))
-    old, new = (_texts(request) for request in (change.earlier, change.later))
-    ticks = {} if clocks or _clocks(old) == _clocks(new) else {"clocks": True}
+    tags = present["tags"]
+    patterns = present["patterns"]
+    old = _texts(change.earlier)
+    new = _texts(change.later)
+    ticks = {} if present["clocks"] or _clocks(old) == _clocks(new) else {"clocks": True}
     if ticks:
         yield Remedy(ticks)
-    if names := [name for name in _changing_tags(old, new) if name not in tags][:MAX_TAGS]:
+    names = [name for name in _changing_tags(old, new) if name not in tags][:MAX_TAGS]
+    if names:
         yield Remedy(ticks | {"tags": [*tags, *names]}, quotes=not WELL_KNOWN_TAGS.issuperset(names))
-    if not learn:
+    if not present["learn"]:
         yield Remedy({"learn": True}, LEARNS_SLOWLY)
     pattern = _labelled_value(old, new)
     if pattern and pattern not in patterns:
@@ -65,20 +67,19 @@ def _turn_before(change: Change) -> list[Message]:
     return [*_split(change.later)[0], *rest[:last_reply]]
 
 
-def _agreement(*requests: Request) -> int:
+def _agreement(earlier: Request, later: Request) -> int:
+    return common_length(_spelled(earlier), _spelled(later))
+
+
+def _spelled(request: Request) -> bytes:
     """In the order of most templates."""
-    texts = [
-        orjson.dumps([list(map(text_of, preamble)), request.body["tools"], rest])
-        for request in requests
-        for preamble, rest in [_split(request)]
-    ]
-    return common_length(*texts)
+    preamble, rest = _split(request)
+    return orjson.dumps([list(map(text_of, preamble)), request.body["tools"], rest])
 
 
 def _split(request: Request) -> tuple[list[Message], list[Message]]:
-    messages = request.messages
-    end = next((at for at, message in enumerate(messages) if message["role"] not in INSTRUCTING), len(messages))
-    return messages[:end], messages[end:]
+    preamble = preamble_of(request.messages)
+    return preamble, request.messages[len(preamble) :]
 
 
 def _texts(request: Request) -> list[tuple[str, str]]:
@@ -86,13 +87,14 @@ def _texts(request: Request) -> list[tuple[str, str]]:
     texts = []
     room = MAX_CHARS
     for message in request.messages:
-        texts.append((message["role"], text := "" if message["role"] == "assistant" else text_of(message)[:room]))
+        text = "" if message["role"] == "assistant" else text_of(message)[:room]
+        texts.append((message["role"], text))
         room -= len(text)
     return texts
 
 
 def _clocks(texts: list[tuple[str, str]]) -> list[str]:
-    return [clock for role, text in texts if role in INSTRUCTING for clock in CLOCK.findall(text)]
+    return [clock for role, text in texts if role in SYSTEM_ROLES for clock in CLOCK.findall(text)]
 
 
 def _first_change(old: list[tuple[str, str]], new: list[tuple[str, str]]) -> tuple[str, str]:

@@ -2,8 +2,6 @@
 
 from warmslot.plugin import Message
 
-INSTRUCTING = ("system", "developer")
-
 
 def texts_of(message: Message) -> list[str]:
     content = message.get("content") or ""
@@ -29,8 +27,3 @@ def surround(message: Message, before: str = "", after: str = "") -> None:
         message["content"] = [*head, *content, *tail]
     else:
         message["content"] = before + (content or "") + after
-
-
-def has_media(message: Message) -> bool:
-    content = message.get("content")
-    return isinstance(content, list) and any(part["type"] != "text" for part in content)

@@ -7,7 +7,7 @@ from typing import Self
 
 from warmslot.cache.store import SnapshotStore
 from warmslot.models.loader import ModelLoader
-from warmslot.plugin import Message, reasoning_of, text_of
+from warmslot.plugin import SYSTEM_ROLES, Message, reasoning_of, text_of
 from warmslot.prefix.prefix import Prefix
 
 SEARCHED_CHARS = 4096
@@ -55,7 +55,7 @@ class Marks:
         for message in messages:
             if message["role"] == "assistant":
                 answered.update(_marks_of(message))
-            elif message["role"] not in ("system", "developer"):
+            elif message["role"] not in SYSTEM_ROLES:
                 asked.update(_marks_of(message))
         distinctive = (mark for mark in asked | answered if len(mark) >= DISTINCTIVE_BYTES)
         return cls(owner, frozenset(asked), frozenset(distinctive))

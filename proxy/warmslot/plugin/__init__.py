@@ -11,8 +11,8 @@ from warmslot.plugin.base import Plugin, Settings, hook
 from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.hooks import Hooks
 from warmslot.plugin.memory import ConversationMemory, RememberedTurn, Thread
-from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
-from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
+from warmslot.plugin.messages import JSON, SYSTEM_ROLES, Message, has_media, preamble_of, reasoning_of, text_of
+from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption, unless_refused
 from warmslot.plugin.parts import Attachment, Picture, attachments
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.remedy import Change, Remedy
@@ -28,6 +28,7 @@ from warmslot.text import common_length
 
 __all__ = [
     "JSON",
+    "SYSTEM_ROLES",
     "Attachment",
     "BufferingWatcher",
     "Call",
@@ -66,10 +67,13 @@ __all__ = [
     "Watcher",
     "attachments",
     "common_length",
+    "has_media",
     "hook",
     "limit_memory",
+    "preamble_of",
     "reasoning_of",
     "rewrite_text",
     "text_of",
+    "unless_refused",
     "with_text_rewritten",
 ]

@@ -1,11 +1,24 @@
 """Reading OpenAI chat messages, which clients spell in several ways."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 JSON: TypeAlias = dict[str, Any]
 Message: TypeAlias = dict[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+SYSTEM_ROLES = ("system", "developer")
+
+
+def preamble_of(messages: Iterable[Message]) -> list[Message]:
+    """The system messages that open a chat."""
+    return list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+
+
+def has_media(message: Message) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any(part["type"] != "text" for part in content)
 
 
 def text_of(message: Message) -> str:

@@ -1,11 +1,15 @@
 """What plugins can see of a model, its servers and its slots."""
 
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from warmslot.errors import RequestError
 from warmslot.plugin.messages import JSON
 from warmslot.plugin.request import Prompt, Request
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -80,6 +84,16 @@ class Model(Protocol):
 
     async def fits(self, request: Request, prompt: Prompt, room: int = 1) -> bool:
         """Whether the context holds the prompt and `room` more tokens. Tokens are counted only if in doubt."""
+
+
+async def unless_refused(rendering: Awaitable[T]) -> T | None:
+    """For trying a chat on a `Model`: None if it is refused. A server's failure is no answer, and is still raised."""
+    try:
+        return await rendering
+    except RequestError as error:
+        if error.status >= 500:
+            raise
+        return None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

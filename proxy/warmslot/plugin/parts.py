@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from warmslot.plugin.messages import JSON, Message
+from warmslot.plugin.messages import JSON, SYSTEM_ROLES, Message
 from warmslot.plugin.request import Request
 
 
@@ -68,7 +68,7 @@ def _newest_from_user(messages: Sequence[Message]) -> int | None:
     """The last message, apart from a prefill and instructions, if the user wrote it."""
     for index in reversed(range(len(messages))):
         role = messages[index].get("role")
-        if role in ("system", "developer") or (role == "assistant" and index == len(messages) - 1):
+        if role in SYSTEM_ROLES or (role == "assistant" and index == len(messages) - 1):
             continue
         # Chat has no images in tool results, so agents put those in a user message straight after.
         is_for_tool = index > 0 and messages[index - 1].get("role") == "tool"

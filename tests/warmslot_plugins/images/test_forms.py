@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from benchmarks.support.pictures import part, showing
 from benchmarks.support.talk import user
 from warmslot.plugin import Request, RequestError
-from warmslot_plugins.images.forms import MARKER, gather, has_images
+from warmslot_plugins.images.forms import gather, has_images
+from warmslot_plugins.images.sources import MARKER
 
 RED, BLUE = {"id": 12, "data": "red"}, {"id": 1, "data": "blue"}
 

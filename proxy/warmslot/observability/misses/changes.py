@@ -1,7 +1,6 @@
 """Naming what changed between two requests whose prompts part."""
 
 import functools
-import itertools
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import orjson
 
 from warmslot.observability.misses.alignment import Strictness, rejoined
 from warmslot.observability.misses.turns import TEMPLATE_FIELDS
-from warmslot.plugin import JSON, Message, reasoning_of, text_of
+from warmslot.plugin import JSON, Message, preamble_of, reasoning_of, text_of
 from warmslot.text import common_length
 
 SHORT_CHARS = 256
@@ -119,7 +118,7 @@ class Chats:
 
 
 def _preamble(body: JSON) -> list[Message]:
-    return list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), body["messages"]))
+    return preamble_of(body["messages"])
 
 
 def _instructions(body: JSON) -> bytes:
