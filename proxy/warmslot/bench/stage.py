@@ -32,6 +32,9 @@ class Timing:
     evaluated: int
     """Prompt tokens that the server evaluated for it."""
 
+    prefill: float = 0.0
+    """What those took, by the server's account. The rest of `first_token` is the wait for its state."""
+
 
 @dataclass
 class Run:
@@ -97,6 +100,7 @@ class _Reply:
     def __init__(self) -> None:
         self.content = ""
         self._evaluated = 0
+        self._prefill = 0.0
         self._first_token: float | None = None
         self._sent = time.perf_counter()
 
@@ -108,8 +112,9 @@ class _Reply:
                 self._first_token = time.perf_counter() - self._sent
         if "timings" in event:
             self._evaluated = event["timings"]["prompt_n"]
+            self._prefill = event["timings"]["prompt_ms"] / 1000
         return False
 
     def timing(self) -> Timing:
         last_token = time.perf_counter() - self._sent
-        return Timing(self._first_token or last_token, last_token, self._evaluated)
+        return Timing(self._first_token or last_token, last_token, self._evaluated, self._prefill)
