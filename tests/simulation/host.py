@@ -24,6 +24,7 @@ class SimulatedHost(Host):
     @contextlib.contextmanager
     def runtime_folder(self):
         folder = RuntimeFolder(self._world.folder)
+        folder.is_in_ram = True
         folder.make()
         try:
             yield folder

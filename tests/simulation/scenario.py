@@ -80,6 +80,9 @@ class Scenario:
     quiet_seconds: float
     scopes: tuple[str, ...]
 
+    cell_seconds: float = 0
+    """What each token in an idle slot adds to each that is evaluated."""
+
     @classmethod
     def draw(cls, random):
         choice = random.choice

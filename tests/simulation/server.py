@@ -139,7 +139,9 @@ class Server:
                 work.append((slot, text))
         tokens = sum(template.count(text) for _, text in work)
         if work and self._make_room(tokens):
-            await asyncio.sleep(0.01 + self.world.scenario.token_seconds * tokens)
+            scenario = self.world.scenario
+            idle_cells = sum(slot.state.tokens for slot in self.slots if not slot.task)
+            await asyncio.sleep(0.01 + tokens * (scenario.token_seconds + idle_cells * scenario.cell_seconds))
             self.world.clock.announce("batch")
             for slot, text in work:
                 self._evaluate(slot, text)

@@ -21,6 +21,7 @@ from warmslot.models.deployment import Deployment
 from warmslot.models.resources import open_resources
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin_manager.hook_runner import HookRunner
+from warmslot.scheduler import bets
 from warmslot.scheduler.state import Grant
 from warmslot.slots.lease import SlotLease
 from warmslot.tasks import until
@@ -51,7 +52,9 @@ class World(logging.Handler):
     def run(self, script=None):
         """A `script` is an asynchronous function that takes the place of the seed's traffic and faults."""
         self._script = script or self._play_seed
-        with self._taking_logs(), self.disk.mounted() as self.folder:
+        # Simulated snapshots are so small that none would be worth moving in a lull.
+        any_bet = mock.patch.object(bets, "MIN_SECONDS", 1e-9)
+        with any_bet, self._taking_logs(), self.disk.mounted() as self.folder:
             try:
                 self.clock.run(self._until_failure(), UNORDERED)
             except AssertionError as error:

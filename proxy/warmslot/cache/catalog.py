@@ -27,7 +27,12 @@ class Match(NamedTuple):
 class Catalog:
     """The snapshots of one fingerprint, by their text. It is all that the scheduler sees of the store."""
 
-    def __init__(self, fetch_seconds: Callable[[Snapshot], float] = lambda snapshot: 0.0) -> None:
+    def __init__(
+        self,
+        fetch_seconds: Callable[[Snapshot], float] = lambda snapshot: 0.0,
+        spare_memory: Callable[[], float] = lambda: math.inf,
+    ) -> None:
+        self.spare_memory = spare_memory
         self._fetch_seconds = fetch_seconds
         self._index = PrefixIndex[Snapshot]()
         self._most_tokens = math.inf

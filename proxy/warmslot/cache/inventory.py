@@ -27,7 +27,7 @@ class Inventory:
         self.disk: DiskTier | None = None
         self.scratch: FileTier | None = None
         """On disk, for a file that memory can't hold, on its way to or from `disk`."""
-        self.catalogs: defaultdict[str, Catalog] = defaultdict(lambda: Catalog(self._fetch_seconds))
+        self.catalogs: defaultdict[str, Catalog] = defaultdict(lambda: Catalog(self._fetch_seconds, self.spare_memory))
         self.writing: dict[Snapshot, asyncio.Event] = {}
         """Those whose file is being written, each with the event that is set at the end."""
         self.locks: Counter[Snapshot] = Counter()
@@ -116,12 +116,17 @@ class Inventory:
         """Whether its only user is the conversation that goes on from it."""
         return self.locks[snapshot] == self._leaving[snapshot] == 1
 
-    def place(self, snapshot: Snapshot) -> FileTier | None:
+    def place(self, snapshot: Snapshot, *, is_early: bool = False) -> FileTier | None:
         """Make room for a snapshot's file, and create it. None if there is no room.
 
-        A file that memory can't hold goes to disk. Moving another there for it would write just as much.
+        A file that memory can't hold goes to disk. Moving another there for it would write just as much. One that
+        `is_early` may never be needed, so it goes only to memory, and only stale ones give way to it.
         """
-        if self._fits_memory(snapshot, filter(self._is_redundant, self.memory)):
+        if is_early:
+            if not self._fits_memory(snapshot, [one for one in self.memory if one.is_stale]):
+                return None
+            tier = self.memory
+        elif self._fits_memory(snapshot, filter(self._is_redundant, self.memory)):
             tier = self.memory
         elif self.disk and self.scratch and self._fits_scratch(snapshot, self.scratch, self.disk):
             tier = self.scratch
@@ -173,6 +178,11 @@ class Inventory:
         if self.memory_excess > 0:
             droppable = [one for one in self.memory if self._is_redundant(one) or not self.disk]
             self._drop_least(self.memory, self.memory_excess, self._spare(droppable))
+
+    def spare_memory(self) -> float:
+        """The bytes that memory could take with nothing lost."""
+        droppable = self.memory.size_of(self._spare(filter(self._is_redundant, self.memory)))
+        return min(-self.memory_excess, self.memory.room()) + droppable
 
     @property
     def memory_excess(self) -> int:

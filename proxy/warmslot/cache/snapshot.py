@@ -34,7 +34,7 @@ class Snapshot:
     """It ends where prompts part, and so is of use to more than the conversation that it was taken from."""
 
     is_stale: bool = False
-    """Its conversation has gone on in a slot, so it is of use only if that slot is lost."""
+    """A slot holds its conversation, at this turn or a later one. So it is the first to go."""
 
     can_cut: bool = False
     """Whether the self-test has proved its file's layout, so that it may be cut into blocks."""

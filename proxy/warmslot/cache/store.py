@@ -49,7 +49,8 @@ class Insertion:
 
 
 class SnapshotStore:
-    def __init__(self, runtime: Path, *, memory: int) -> None:
+    def __init__(self, runtime: Path, *, memory: int, is_in_ram: bool = True) -> None:
+        self._is_in_ram = is_in_ram
         self.folder = runtime / "slots"
         """The only one in which servers read and write."""
         self.folder.mkdir(mode=0o700)
@@ -126,13 +127,15 @@ class SnapshotStore:
 
         It is evicted unless `commit` is called within the block. It is not needed if another has its text or, unless
         `exactly`, starts with it and fits the `context`. One whose conversation `is_quiet` is due on disk at once.
+        One that is stale from the start is an early copy of a slot, and is made only where it costs nothing but time.
         """
         if covering := self.catalog(snapshot.fingerprint).within(context).covering(snapshot.content, exactly=exactly):
-            covering.is_stale = False
+            covering.is_stale &= snapshot.is_stale
             covering.is_branch |= snapshot.is_branch and covering.content.scope == SHARED_SCOPE
             yield Insertion(covering)
             return
-        tier = self._inventory.place(snapshot)
+        is_early = snapshot.is_stale
+        tier = None if is_early and not self._is_in_ram else self._inventory.place(snapshot, is_early=is_early)
         if not tier:
             yield Insertion()
             return
@@ -171,20 +174,31 @@ class SnapshotStore:
 
     @contextlib.asynccontextmanager
     async def materialize(
-        self, snapshot: Snapshot, checkpoints: tuple[Point, ...] | None = None
+        self, snapshot: Snapshot, checkpoints: tuple[Point, ...] | None = None, *, is_use: bool = True
     ) -> AsyncIterator[Path]:
         """A locked snapshot's file. Raises UnavailableError if there is none, or if it has changed by the block's end.
 
-        If the snapshot is leaving, and nobody else needs it, it first loses all but these `checkpoints`.
+        If the snapshot is leaving, and nobody else needs it, it first loses all but these `checkpoints`. Unless
+        this `is_use` of it, its age goes on counting.
         """
         await self._fetcher.fetch(snapshot, checkpoints)
         path = self._fetcher.intact_file(snapshot)
-        snapshot.used = time.monotonic()
-        if self._inventory.disk:
-            self._inventory.disk.touch(snapshot)
+        if is_use:
+            snapshot.used = time.monotonic()
+            if self._inventory.disk:
+                self._inventory.disk.touch(snapshot)
         yield path
         if self._fetcher.intact_file(snapshot) != path:
             raise UnavailableError
+
+    async def prefetch(self, snapshot: Snapshot) -> bool:
+        """Try to bring a locked snapshot into memory before it is needed. Returns whether it has a file there."""
+        inventory = self._inventory
+        if snapshot not in inventory.memory:
+            if not self._is_in_ram or snapshot.size > min(inventory.spare_memory(), inventory.memory.limit):
+                return False
+            await self._fetcher.fetch(snapshot, None)
+        return snapshot in inventory.memory
 
     def evict(self, snapshot: Snapshot) -> None:
         self._inventory.evict(snapshot)

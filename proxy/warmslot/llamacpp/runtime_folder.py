@@ -27,6 +27,7 @@ class RuntimeFolder:
 
     def __init__(self, parent: Path) -> None:
         self.path = parent / f"{_PREFIX}{secrets.token_hex(4)}"
+        self.is_in_ram = parent == RAM_FOLDER
         self._lock: int | None = None
 
     def make(self) -> None:

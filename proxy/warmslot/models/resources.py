@@ -83,7 +83,7 @@ async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> Asy
         runtime = stack.enter_context(host.runtime_folder())
         database = await asyncio.to_thread(Database, state, config.cache.plugins)
         stack.callback(database.close)
-        store = SnapshotStore(runtime.path, memory=memory)
+        store = SnapshotStore(runtime.path, memory=memory, is_in_ram=runtime.is_in_ram)
         if state:
             await store.open_disk(state, config.cache.disk)
         stack.push_async_callback(store.close)

@@ -6,6 +6,7 @@ from warmslot.cache.transfer import Transfer
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.plugin import JSON, Reply
 from warmslot.prefix.prefix import Prefix
+from warmslot.scheduler.crowding import Drag, Run
 
 DECAY = 0.9
 CALL_SECONDS = 0.001
@@ -55,6 +56,8 @@ class CostModel:
     """Seconds a generated token."""
     encode: Ewma = field(default_factory=lambda: Ewma(0.01, 0.01))
     """Seconds an image, which its few tokens say little about."""
+    prefill_drag: Drag = field(default_factory=Drag)
+    decode_drag: Drag = field(default_factory=Drag)
     save: Transfer = field(default_factory=Transfer)
     restore: Transfer = field(default_factory=Transfer)
     size_error: Ewma = field(default_factory=lambda: Ewma(1, 1))
@@ -85,6 +88,11 @@ class CostModel:
         """Whether both a restore and the prefill that it would spare have been measured."""
         return bool(self.restore.samples) and not self.prefill.is_guess
 
+    @property
+    def restores_whole(self) -> bool:
+        """Whether a slot that is saved and restored keeps all its resume points."""
+        return self.capabilities.snapshots and self.capabilities.saved is self.capabilities.live
+
     def snapshot_bytes(self, content: Prefix) -> int:
         return round(self._foretold_bytes(content) * self.size_error.value)
 
@@ -105,7 +113,8 @@ class CostModel:
             states += len(content.checkpoints)
         return content.tokens * capabilities.token_bytes + states * capabilities.state_bytes
 
-    def observe(self, reply: Reply, prompt: Prefix) -> None:
+    def observe(self, reply: Reply, prompt: Prefix, idle_cells: int | None = None) -> None:
+        """`idle_cells` are those of other slots in a unified KV cache, if the request ran alone beside them."""
         timings = reply.extra.get("timings", {})
         if reply.prompt_tokens and not prompt.media_tokens:  # A request may end before the server has counted.
             self.tokens_per_byte.observe(reply.prompt_tokens, len(prompt.text))
@@ -115,3 +124,16 @@ class CostModel:
             if timings["prompt_n"] >= least_tokens:
                 self.prefill.observe(timings["prompt_ms"] / 1000, timings["prompt_n"])
             self.decode.observe(timings["predicted_ms"] / 1000, timings["predicted_n"] - 1)
+            if idle_cells is not None and not prompt.media_tokens:
+                self._observe_drag(timings, prompt.tokens, idle_cells)
+
+    def _observe_drag(self, timings: JSON, prompt_tokens: int, idle_cells: int) -> None:
+        evaluated = timings["prompt_n"]
+        generated = timings["predicted_n"] - 1
+        if evaluated >= GOOD_SAMPLE_TOKENS:
+            self.prefill_drag.observe(
+                Run(timings["prompt_ms"] / 1000, evaluated, prompt_tokens - evaluated // 2, idle_cells)
+            )
+        self.decode_drag.observe(
+            Run(timings["predicted_ms"] / 1000, generated, prompt_tokens + generated // 2, idle_cells)
+        )

@@ -53,8 +53,13 @@ class SnapshotManager:
         return self.store.quiet_seconds_for(can_cut=self.costs.capabilities.blocks)
 
     @contextlib.contextmanager
-    def insert(self, content: Prefix | None, *, is_branch: bool = False, is_quiet: bool = False) -> Iterator[Insertion]:
-        """Reserve room for a `save` within the block. A conversation that `is_quiet` goes on to disk at once."""
+    def insert(
+        self, content: Prefix | None, *, is_branch: bool = False, is_quiet: bool = False, is_early: bool = False
+    ) -> Iterator[Insertion]:
+        """Reserve room for a `save` within the block. A conversation that `is_quiet` goes on to disk at once.
+
+        A copy that `is_early` is of a slot that keeps its state, and is made only if memory has room to spare.
+        """
         costs = self.costs
         if (
             not (costs.capabilities.snapshots and content and content.text)
@@ -74,11 +79,12 @@ class SnapshotManager:
             seconds=content.tokens * costs.prefill.value,
             used=time.monotonic(),
             is_branch=is_branch,
+            is_stale=is_early,
             can_cut=costs.capabilities.blocks,
         )
         exactly = is_branch or not costs.capabilities.rewinds
         with self.store.insert(snapshot, exactly=exactly, is_quiet=is_quiet, context=self.context) as insertion:
-            if not insertion.snapshot:
+            if not (insertion.snapshot or is_early):
                 cause = f"it needs {size(snapshot.size)}. Raise `cache.memory` or `cache.disk`, or free some space"
                 self._not_saved(content, "save_no_room", cause)
             yield insertion
@@ -111,21 +117,25 @@ class SnapshotManager:
         else:
             self._not_saved(content, "save_failed", "the server did not write all of it. Its file system may be full")
 
-    async def restore(self, client: Client, slot: int, snapshot: Snapshot, wanted: Prefix) -> bool:
-        """Load a locked snapshot, which may lose checkpoints on the way. After False, the slot's content is unknown."""
+    async def restore(self, client: Client, slot: int, snapshot: Snapshot, wanted: Prefix | None) -> bool:
+        """Load a locked snapshot, which may lose checkpoints on the way. After False, the slot's content is unknown.
+
+        If no prompt is `wanted` yet, it keeps its checkpoints, and does not count as used.
+        """
         if self.has_changed():
             return False
+        checkpoints = self._needed_checkpoints(snapshot.content, wanted) if wanted else None
         is_loaded = False
         try:
-            async with self.store.materialize(snapshot, self._needed_checkpoints(snapshot.content, wanted)) as path:
+            async with self.store.materialize(snapshot, checkpoints, is_use=bool(wanted)) as path:
                 is_loaded = await self._load(client, slot, snapshot, path)
         except UnavailableError:
             if is_loaded:  # The file changed while the server read it.
                 await client.overwrite(slot)
             return False
         if is_loaded:
-            snapshot.returns += 1
-            snapshot.is_stale = snapshot.is_left_behind_by(wanted)
+            snapshot.returns += bool(wanted)
+            snapshot.is_stale = not wanted or snapshot.is_left_behind_by(wanted)
         return is_loaded
 
     async def erase(self, client: Client, slot: int) -> None:

@@ -1,0 +1,79 @@
+"""Whether to empty a unified KV cache's idle slots before a request, so that attention does not run over their cells.
+
+It is all of them or none, and only before the request has cells of its own: the server goes as far as the last cell in
+use, whatever is free before that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warmslot.cache.catalog import Catalog
+from warmslot.cache.snapshot import TYPICAL_PAUSE_SECONDS
+from warmslot.prefix.prefix import Prefix
+from warmslot.scheduler.cost_model import CostModel
+from warmslot.scheduler.planner import BRANCH_TOKENS
+from warmslot.scheduler.state import Grant, Slot
+
+MIN_GAIN_SECONDS = 0.05
+MIN_GAIN_SHARE = 0.1
+"""Of the request's own time. Less than either may be noise in the measurements."""
+
+
+@dataclass(frozen=True)
+class Clearing:
+    slots: Sequence[Slot]
+    costs: CostModel
+    catalog: Catalog
+
+    @property
+    def unsaved(self) -> list[Prefix]:
+        exactly = not self.costs.capabilities.rewinds
+        held = [slot.content for slot in self.slots if slot.content]
+        return [content for content in held if not self.catalog.covering(content, exactly=exactly)]
+
+    def gain(self, prompt_tokens: int, reply_tokens: float, now: float) -> float:
+        """The seconds that it spares a request, less the restores that the idle conversations may then wait for."""
+        costs = self.costs
+        if not costs.restores_whole:
+            return 0.0
+        cells = sum(slot.content.tokens for slot in self.slots if slot.content)
+        gain = cells * (prompt_tokens * costs.prefill_drag.value + reply_tokens * costs.decode_drag.value)
+        own_seconds = prompt_tokens * costs.prefill.value + reply_tokens * costs.decode.value
+        if gain < max(MIN_GAIN_SECONDS, MIN_GAIN_SHARE * own_seconds):
+            return 0.0
+        for slot in self.slots:
+            if slot.content:
+                chance_of_return = TYPICAL_PAUSE_SECONDS / (TYPICAL_PAUSE_SECONDS + now - slot.last_used)
+                gain -= chance_of_return * costs.restore_seconds(slot.content)
+        return gain
+
+    def pays(self, prompt_tokens: int, reply_tokens: float, now: float) -> bool:
+        """Whether it gains more than the saves take. Those must fit in memory, or they would push others out."""
+        gain = self.gain(prompt_tokens, reply_tokens, now)
+        if gain <= 0:
+            return False
+        unsaved = self.unsaved
+        if gain <= sum(map(self.costs.save_seconds, unsaved)):
+            return False
+        return sum(map(self.costs.snapshot_bytes, unsaved)) <= self.catalog.spare_memory()
+
+
+def is_crowded(grant: Grant, costs: CostModel, catalog: Catalog, now: float) -> bool:
+    """Whether the other slots are to be emptied for a job that is just starting."""
+    plan = grant.plan
+    replica = grant.slot.replica
+    has_cells = not plan.source and plan.reused >= BRANCH_TOKENS
+    if has_cells or not replica.kv_capacity or replica.grants != [grant]:
+        return False
+    others = [slot for slot in replica.slots if slot is not grant.slot]
+    reply_tokens = min(costs.reply.value, grant.job.max_tokens)
+    return Clearing(others, costs, catalog).pays(grant.unevaluated, reply_tokens, now)
+
+
+def idle_cells(grant: Grant) -> int | None:
+    """What lay beside a job that has ended. None unless it had a unified KV cache's server to itself."""
+    replica = grant.slot.replica
+    others = [slot for slot in replica.slots if slot is not grant.slot]
+    if not replica.kv_capacity or any(slot.grant or slot.last_used > grant.job.arrived for slot in others):
+        return None
+    return sum(slot.content.tokens for slot in others if slot.content)
