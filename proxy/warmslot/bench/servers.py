@@ -20,6 +20,7 @@ from warmslot.config.schema import CacheConfig, ModelConfig
 from warmslot.config_loader import ConfigSource
 from warmslot.errors import SetupError
 from warmslot.launch.command_line import environment
+from warmslot.llamacpp import capabilities
 from warmslot.llamacpp.binary import command_of
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.flags import UserFlags, value_of
@@ -32,7 +33,6 @@ from warmslot.provision.weights import Weights
 
 _ADDRESS = re.compile(r"Listening on (\S+)")
 _READY = "Ready."
-_SELF_TESTS = "probes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +158,7 @@ class Proxy(Contender):
         for path in self._state.glob("*"):
             if path.is_file():
                 path.unlink()
-            elif path.name != _SELF_TESTS:
+            elif path.name != capabilities.FOLDER:
                 shutil.rmtree(path)
 
     async def start(self) -> None:

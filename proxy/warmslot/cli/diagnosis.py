@@ -99,8 +99,7 @@ class Doctor:
                 await deployment.prepare()
             workers = deployment.backend.router.workers.values()
             self.failures += not any(worker.up for worker in workers)
-            return [f"{worker.url}: {worker.kind if worker.up else worker.failure}" for worker in workers] or [
-                "No server found."
-            ]
+            lines = [f"{worker.url}: {worker.kind if worker.up else worker.failure}" for worker in workers]
+            return lines or ["No server found."]
         finally:
             await deployment.close()

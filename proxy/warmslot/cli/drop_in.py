@@ -25,7 +25,7 @@ from warmslot.config.mistakes import ConfigError
 from warmslot.config.values import DEFAULT_ADDRESS, Address
 from warmslot.errors import SetupError
 from warmslot.llamacpp.binary import command_of
-from warmslot.llamacpp.flags import normalized, value_of
+from warmslot.llamacpp.flags import normalized, value_of, without
 from warmslot.llamacpp.options import Options
 from warmslot.observability import logs
 from warmslot.platform import event_loop, require_support
@@ -103,7 +103,7 @@ def command_line(argv: list[str], env: Mapping[str, str], options: Options) -> l
 def configuration(args: list[str], options: Options) -> dict[str, Any]:
     """With no model, llama-server is a router: it serves its presets, its folder, or else the Hub's cache."""
     preset_file = value_of(args, "--models-preset")
-    keys = FlagKeys.parse(_without(args, "--models-preset", "-hft", "--hf-token"))
+    keys = FlagKeys.parse(without(args, ("--models-preset", "-hft", "--hf-token")))
     if keys.mistakes:
         raise SetupError("\n".join(keys.mistakes))
     port = re.search(r"--port PORT.*default: (\d+)", options.help)
@@ -146,10 +146,6 @@ def _router(keys: FlagKeys, preset_file: str | None, options: Options) -> dict[s
 
 def _usual_name(model: str) -> str:
     return model.removeprefix("hf:") if model.startswith("hf:") else Path(model).name
-
-
-def _without(args: list[str], *flags: str) -> list[str]:
-    return [word for before, word in itertools.pairwise(["", *args]) if word not in flags and before not in flags]
 
 
 def _hub_variables(args: list[str]) -> dict[str, str]:

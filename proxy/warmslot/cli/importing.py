@@ -31,7 +31,8 @@ def import_file(
         draft = llama_swap.convert(document, ask_binary)
     else:
         raise SetupError(f"{file} is neither a configuration of llama-swap nor the presets of llama-server's router.")
-    draft.shared |= {"llama_server": str(binary)} if binary else {}
+    if binary:
+        draft.shared["llama_server"] = str(binary)
     if models_dir:
         draft.shared["models_dir"] = str(models_dir.absolute())
     elif "models_dir" not in draft.shared:

@@ -82,7 +82,9 @@ class Document:
         elif details["type"] == "missing":
             message = REQUIRED
         elif details["type"] in ("model_type", "dict_type"):
-            message = "expected lines of `key: value` here" + ". A folder goes in `models_dir`." * (keys == ("models",))
+            message = "expected lines of `key: value` here"
+            if keys == ("models",):
+                message += ". A folder goes in `models_dir`."
         place = next((place for place in places if (*place, *keys[:1]) in self.lines), places[-1])
         return self.place((*place, *keys), message)
 

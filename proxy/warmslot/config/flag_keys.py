@@ -85,8 +85,12 @@ class FlagKeys:
             self.notes.append(f"{flag} has no effect: {_WHY_NEEDLESS[flag]}.")
             if flag in ("-sps", "--slot-prompt-similarity"):
                 next_value(flag, rest)
+        elif flag == "--host":
+            self.host = _host(next_value(flag, rest))
+        elif flag == "--port":
+            self.port = _port(next_number(flag, rest))
         elif not (self._take_own(flag, rest) or self._take_shared(flag, rest, folder)):
-            self._take_address(flag, rest) if flag in ("--host", "--port") else self.args.append(flag)
+            self.args.append(flag)
 
     def _take_own(self, flag: str, rest: Iterator[str]) -> bool:
         match flag:
@@ -130,17 +134,6 @@ class FlagKeys:
                 return False
         return True
 
-    def _take_address(self, flag: str, rest: Iterator[str]) -> None:
-        if flag == "--port":
-            port = next_number(flag, rest)
-            if not 0 <= port <= 65535:
-                raise ValueError(f"--port needs a number up to 65535, not {port}")
-            self.port = port
-        elif "," in (host := next_value(flag, rest)) or "/" in host or host.endswith(".sock"):
-            raise ValueError(f"--host {host} can't be honoured: Warmslot listens on one IP address or host name.")
-        else:
-            self.host = host.strip("[]")
-
     def add_to(self, entry: dict[str, Any], name: str, data: dict[str, Any], folder: Path = Path()) -> None:
         """Set the keys in the model's `entry` and the configuration's `data`. Keys that are set already prevail."""
         own = dict(self.model)
@@ -173,7 +166,9 @@ class FlagKeys:
                 holder = holder[name]
         if isinstance(holder, dict) and holder.get(key) is None:
             holder[key] = value
-        elif (kept := holder[key] if isinstance(holder, dict) else "off") != value:
+            return
+        kept = holder[key] if isinstance(holder, dict) else "off"
+        if kept != value:
             self.notes.append(f"the flags ask for `{path}: {value}`, but {kept} is set and prevails.")
 
 
@@ -191,6 +186,18 @@ def move_flags(document: Document, at: KeyPath, entry: Any) -> None:
         document.args[at] = keys.args
         document.notes += [document.place((*at, "args"), note) for note in keys.notes]
         document.mistakes += [document.place((*at, "args"), mistake) for mistake in keys.mistakes]
+
+
+def _host(host: str) -> str:
+    if "," in host or "/" in host or host.endswith(".sock"):
+        raise ValueError(f"--host {host} can't be honoured: Warmslot listens on one IP address or host name.")
+    return host.strip("[]")
+
+
+def _port(port: int) -> int:
+    if not 0 <= port <= 65535:
+        raise ValueError(f"--port needs a number up to 65535, not {port}")
+    return port
 
 
 def _items(value: str) -> list[str]:

@@ -51,9 +51,8 @@ def remove(data: Any, mistakes: Iterable[Mistake]) -> bool:
             continue  # It is in a model that `models_dir` found.
         elif holder is models and key is not None:
             entry = holder[key] if isinstance(holder[key], dict) else {}
-            holder[key] = {name: value for name, value in entry.items() if name not in REMOTE_KEYS} | {
-                "model": ANY_MODEL
-            }
+            local = {name: value for name, value in entry.items() if name not in REMOTE_KEYS}
+            holder[key] = local | {"model": ANY_MODEL}
         elif key is not None:
             holder.pop(key, None)
     return repr(data) != before

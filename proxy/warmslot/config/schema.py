@@ -52,7 +52,7 @@ class KubernetesService(StrictModel):
     namespace: str | None = None
     """The Service's namespace. By default, this pod's own."""
     port: str | None = None
-    """The port's name or number. By default, the first; in a folder, the one that was found first."""
+    """The port's name or number. By default, the first."""
 
 
 _PLACES = ("model", "urls", "kubernetes")
@@ -208,7 +208,7 @@ class Config(StrictModel):
     allowed_hosts: Annotated[list[str], Flat] = Field(default_factory=list)
     """Host names by which a Warmslot with no keys may be reached."""
     default_model: str | None = None
-    """The model for requests that name none. By default, the first."""
+    """The model for requests that name none. By default, the first; in a folder, the one that was found first."""
     max_loaded_models: Count | None = None
     """Models that may be loaded at once."""
     memory_budget: Size | None = None

@@ -14,8 +14,8 @@ from warmslot.strict import ConfigPath, from_folder
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]?)(?:I?B)?", re.IGNORECASE)
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([smh]?)")
-# Quoted text, to be kept; then comments, and what sh, cmd and PowerShell end a line with to go on in the next.
 _WINDOWS_PATH = re.compile(r'(?<![^\s=])"?(?:[A-Za-z]:|\.\.?)\\\w')
+# Quoted text, to be kept; then comments, and what sh, cmd and PowerShell end a line with to go on in the next.
 _NOT_WORDS = re.compile(
     r"""('[^']*'|"(?:\\.|[^"\\])*"|\\\S)|^[ \t]*#.*|(?<!\S)#[ \t].*|\\[ \t\r]*$|(?<!\S)[\\^`](?!\S)|\xa0""",
     re.MULTILINE,

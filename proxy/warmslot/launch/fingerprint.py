@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from warmslot.checksums import digest
+from warmslot.llamacpp.flags import without
 from warmslot.llamacpp.state_flags import bearing_on_state
 from warmslot.provision import gguf_files
 from warmslot.provision.digests import Version, content_digest, version_of
@@ -36,8 +37,7 @@ class LaunchFiles:
         self, binary: Path, args: Sequence[str], env: Mapping[str, str], parts: Sequence[Path], folder: Path
     ) -> None:
         self._given = binary, args, env, parts
-        pairs = zip(["", *args], args, strict=False)
-        self._words = [word for before, word in pairs if word not in _THREAD_FLAGS and before not in _THREAD_FLAGS]
+        self._words = without(args, _THREAD_FLAGS)
         self._env = sorted(env.items())
         self._folder = folder
         binary = binary.resolve()

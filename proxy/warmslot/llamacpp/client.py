@@ -138,9 +138,9 @@ class Client:
 
     async def overwrite(self, slot: int | None, **fields: object) -> None:
         """Leave one token in a slot. Unlike erasing, this works with a projector, and drops checkpoints."""
-        pin = {} if slot is None else {"id_slot": slot}
+        named = {} if slot is None else {"id_slot": slot}
         with contextlib.suppress(UnparsableReplyError):  # The token that it samples may be half a character.
-            await self.post("/completion", {"prompt": ".", "n_predict": 1, "cache_prompt": False, **pin, **fields})
+            await self.post("/completion", {"prompt": ".", "n_predict": 1, "cache_prompt": False, **named, **fields})
 
     async def erase(self, slot: int) -> None:
         """It waits for a slot that is busy."""

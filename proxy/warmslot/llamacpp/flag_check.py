@@ -51,12 +51,18 @@ def _groups(args: Sequence[str], options: Options) -> list[list[str]]:
     """Each flag with its values. An unknown one takes the words up to the next flag."""
     groups: list[list[str]] = []
     for word in args:
-        last = options.by_flag.get(groups[-1][0]) if groups else None
-        if (len(groups[-1]) <= last.values and word not in options.by_flag) if last else (groups and not is_flag(word)):
+        if groups and _takes(groups[-1], word, options):
             groups[-1].append(word)
         else:
             groups.append([word])
     return groups
+
+
+def _takes(group: list[str], word: str, options: Options) -> bool:
+    option = options.by_flag.get(group[0])
+    if not option:
+        return not is_flag(word)
+    return len(group) <= option.values and word not in options.by_flag
 
 
 def _missing_files(group: list[str], folder: Path) -> Iterator[str]:

@@ -39,7 +39,9 @@ class Option:
         is_on = _SWITCH.get(value.lower())
         if is_on is None:
             raise ValueError(f"{self.flag} is on or off, not `{value}`")
-        return [self.flag] if is_on != negated else [_long(self.negations)] if self.negations else []
+        if is_on != negated:
+            return [self.flag]
+        return [_long(self.negations)] if self.negations else []
 
 
 class Options:

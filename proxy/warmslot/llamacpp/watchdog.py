@@ -72,7 +72,8 @@ class Watchdog:
             silence += seconds
             process = self._server.process
             client = self._server.client
-            if not (self._server.up and process and (usage := process.usage())):
+            usage = process.usage() if process and self._server.up else None
+            if not usage:
                 continue
             if self._server.is_unreachable:
                 await self._server.confirm()

@@ -45,8 +45,10 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"number": units.count, "duration": units.duration, "size": units.size}
     environment.filters |= {
+        "number": units.count,
+        "duration": units.duration,
+        "size": units.size,
         "counted": units.counted,
         "share": units.share,
         "prefilled": units.prefilled,

@@ -19,7 +19,7 @@ class RecentTexts(Generic[T]):
         self.index = PrefixIndex[T]()
         self._entries: dict[T, tuple[Prefix, int]] = {}
         self._shares = ScopeShares(MAX_BYTES)
-        self._size = 0
+        self.size = 0
 
     def __iter__(self) -> Iterator[T]:
         """Newest first."""
@@ -34,7 +34,7 @@ class RecentTexts(Generic[T]):
         self._entries[item] = content, size
         self.index.put(item, content)
         self._count(content, size)
-        while self._size > MAX_BYTES:
+        while self.size > MAX_BYTES:
             owner = self._shares.largest()
             self.discard(next(one for one, (text, _) in self._entries.items() if owner in (None, text.owner)))
 
@@ -50,5 +50,5 @@ class RecentTexts(Generic[T]):
                 self.discard(item)
 
     def _count(self, content: Prefix, size: int) -> None:
-        self._size += size
+        self.size += size
         self._shares.add(content.owner, size)

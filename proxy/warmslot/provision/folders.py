@@ -81,12 +81,13 @@ def _groups(root: Path, seen: set[str], skipped: dict[Path, str]) -> Iterator[tu
             return
         is_repository = "snapshots" in subfolders and _HUB_REPOSITORY.fullmatch(folder.name)
         subfolders[:] = [] if real in seen or is_repository else sorted(one for one in subfolders if one[0] != ".")
-        if real not in seen:
-            seen.add(real)
-            yield (
-                folder,
-                _cached(folder) if is_repository else [folder / f for f in sorted(files) if ".gguf" in f.lower()],
-            )
+        if real in seen:
+            continue
+        seen.add(real)
+        if is_repository:
+            yield folder, _cached(folder)
+        else:
+            yield folder, [folder / file for file in sorted(files) if ".gguf" in file.lower()]
 
 
 def _cached(repository: Path) -> list[Path]:
@@ -101,16 +102,14 @@ def _cached(repository: Path) -> list[Path]:
 def _models(root: Path, folder: Path, headers: dict[Path, Header], skipped: dict[Path, str]) -> Iterator[Found]:
     files: defaultdict[str, list[Path]] = defaultdict(list)
     for file, header in headers.items():
-        files[kind := _kind(file, header)].append(file)
+        kind = _kind(file, header)
+        files[kind].append(file)
         if kind not in ("model", "projector"):
             skipped[file] = f"{file} is not a model: it is of the type `{kind}`."
     repository = _HUB_REPOSITORY.fullmatch(folder.name)
     projectors = gguf_files.pair(files["model"], files["projector"], is_one_models=folder != root or bool(repository))
-    skipped |= {
-        one: f"{one} is a projector, but no model beside it has its name."
-        for one in files["projector"]
-        if not projectors
-    }
+    if not projectors:
+        skipped |= {one: f"{one} is a projector, but no model beside it has its name." for one in files["projector"]}
     for file in files["model"]:
         stem = router_name = gguf_files.stem(file.name)
         if repository:

@@ -1,6 +1,6 @@
 """A model whose servers run elsewhere.
 
-No slot is ever pinned there: nothing shows whether others use that server too, or how it was started.
+A request never names a slot there: nothing shows whether others use that server too, or how it was started.
 """
 
 import asyncio
@@ -58,7 +58,8 @@ class RemoteBackend(Backend):
     ) -> None:
         """A worker that is a Warmslot runs the built-in plugins itself, so for it only the `named` ones run here."""
         self.router = router
-        self._for_bare, self._for_warmslot = self._model(name, hooks), self._model(name, named)
+        self._for_bare = self._model(name, hooks)
+        self._for_warmslot = self._model(name, named)
         super().__init__(self._for_bare)
         self._events = events
         self._is_shared = is_shared
@@ -160,6 +161,7 @@ class RemoteBackend(Backend):
                     log.warning("%s could not delete a conversation: %s", worker.url, error)
                     raise RequestError(message, status=503, code="storage_failed", retry_after=5) from None
 
+        self._own_reuse.forget(scope)
         texts = [
             {"role": one["role"], "content": text_of(one), "reasoning_content": reasoning_of(one)} for one in messages
         ]
@@ -194,10 +196,11 @@ class RemoteBackend(Backend):
                     raise
 
     def _fail_over(self, error: RequestError, workers: list[Worker]) -> bool:
-        if is_worth_it := error.code in _ELSEWHERE and len(workers) > 1:
-            del workers[0]
-            self._events["failover"] += 1
-        return is_worth_it
+        if error.code not in _ELSEWHERE or len(workers) == 1:
+            return False
+        del workers[0]
+        self._events["failover"] += 1
+        return True
 
     async def _prefill(self, turn: Turn, worker: Worker) -> None:
         """The conversation's next turn waits for this, or the server would give it another slot."""
@@ -242,11 +245,10 @@ class _WorkerLease(Lease):
 
     def _for_worker(self, body: JSON) -> JSON:
         prompt = body.get("prompt")
-        if isinstance(prompt, dict) and (marker := self.worker.facts.get("marker")):
-            return {
-                **body,
-                "prompt": {**prompt, "prompt_string": prompt["prompt_string"].replace(PUBLIC_MARKER, marker)},
-            }
+        marker = self.worker.facts.get("marker")
+        if marker and isinstance(prompt, dict):
+            marked = prompt["prompt_string"].replace(PUBLIC_MARKER, marker)
+            return body | {"prompt": prompt | {"prompt_string": marked}}
         if self.worker.is_warmslot and self.request.kind == "chat":
             body = {**body, "stop": self.request.body.get("stop", [])}  # It applies them to the answer, as we would.
         if self.request.allowed_tools is None or not self.worker.is_warmslot:

@@ -33,7 +33,9 @@ async def follow(service: KubernetesService, update: Callable[[dict[str, str]], 
             failure = None
         except Exception as error:  # The library passes on the errors of all that is beneath it.
             cause = f"{error.status} {error.reason}" if hasattr(error, "reason") and hasattr(error, "status") else error
-            if failure != (failure := f"{type(error).__name__}: {cause}"):
+            earlier = failure
+            failure = f"{type(error).__name__}: {cause}"
+            if failure != earlier:
                 log.warning("Can't read the EndpointSlices of `%s`: %s", service.service, failure)
             await asyncio.sleep(RETRY_SECONDS)
 
@@ -84,7 +86,8 @@ async def _watch(service: KubernetesService, update: Callable[[dict[str, str]], 
             version = listing.metadata.resource_version
             events = watcher.stream(list_slices, **query, resource_version=version, timeout_seconds=WATCH_SECONDS)
             async for event in events:
-                slices[name := event["object"].metadata.name] = event["object"]
+                name = event["object"].metadata.name
+                slices[name] = event["object"]
                 if event["type"] == "DELETED":
                     del slices[name]
                 update(workers_in(slices.values(), service.port))

@@ -9,11 +9,9 @@ from dataclasses import dataclass, replace
 from warmslot.llamacpp.views import Progress
 from warmslot.pipeline.accumulator import held_text
 from warmslot.plugin import JSON, Reply
-from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Point, Prefix
-from warmslot.shares import ScopeShares
+from warmslot.prefix.recent import RecentTexts
 
-MAX_BYTES = 32 * 1024**2
 RELATIVES = 4
 _OVERHEAD_BYTES = 512
 
@@ -34,34 +32,24 @@ class _Turn:
 
 
 class OwnReuse:
-    """The latest turns of each scope, up to `MAX_BYTES` in all."""
+    """The latest turns of each scope."""
 
     def __init__(self) -> None:
-        self._index = PrefixIndex[_Turn]()
-        self._sizes: dict[_Turn, int] = {}
-        self._shares = ScopeShares(MAX_BYTES)
-        self._size = 0
+        self._recent = RecentTexts[_Turn]()
 
     def tokens(self, prompt: Prefix) -> int:
         """How many of the prompt's tokens its scope could have had. The last one is always evaluated."""
-        bounds = [turn.reusable_for(prompt) for turn in self._index.relatives(prompt, RELATIVES)]
+        bounds = [turn.reusable_for(prompt) for turn in self._recent.index.relatives(prompt, RELATIVES)]
         return max(min(max(bounds, default=0), prompt.tokens - 1), 0)
 
     def add(self, prompt: Prefix, reply: Reply) -> None:
         prompt = replace(prompt, tokens=reply.prompt_tokens)
         content = prompt.extended(held_text(reply).encode(), max(reply.generated_tokens - 1, 0))
         turn = _Turn(content, Point(len(prompt.text), prompt.tokens))
-        self._index.put(turn, content)
-        self._sizes[turn] = len(content.text) + _OVERHEAD_BYTES
-        self._size += self._sizes[turn]
-        self._shares.add(content.owner, self._sizes[turn])
-        while self._size > MAX_BYTES:
-            owner = self._shares.largest()
-            oldest = next(one for one in self._sizes if owner in (None, one.content.owner))
-            size = self._sizes.pop(oldest)
-            self._size -= size
-            self._shares.add(oldest.content.owner, -size)
-            self._index.put(oldest, None)
+        self._recent.add(turn, content, overhead=_OVERHEAD_BYTES)
+
+    def forget(self, scope: str) -> None:
+        self._recent.forget(lambda content: content.owner == scope)
 
 
 class CountMask:

@@ -85,7 +85,9 @@ class Router:
             while not self.is_checked:
                 self._changed.clear()
                 await asyncio.wait_for(self._changed.wait(), 0.2 if self.live else ANSWER_SECONDS + 1)
-        if live := [worker for worker in self.live if has_images and worker.facts.get("vision")] or self.live:
+        seeing = [worker for worker in self.live if worker.facts.get("vision")]
+        live = seeing if has_images and seeing else self.live
+        if live:
             return ranked(key, {worker: worker.name for worker in sorted(live, key=lambda worker: worker.url)})
         cause = next((f"The first is {worker.failure}." for worker in self.workers.values()), "None has been found.")
         raise RequestError(

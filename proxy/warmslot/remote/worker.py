@@ -85,6 +85,8 @@ class Worker:
             return await self.client.post(path, {**body, "model": self.model}, headers)
 
     async def stream(self, path: str, body: JSON, listener: Listener, headers: Headers) -> None:
+        task = asyncio.current_task()
+
         def follow(event: JSON) -> bool:
             progress = Progress.of(event.get("prompt_progress"))
             if not progress or progress.is_done:
@@ -92,7 +94,7 @@ class Worker:
             return listener(event)
 
         async with self.in_use():
-            self._allowances[task := asyncio.current_task()] = _prefill_seconds(body)
+            self._allowances[task] = _prefill_seconds(body)
             await self.client.stream(path, {**body, "model": self.model, "return_progress": True}, follow, headers)
 
     async def watch(self) -> None:
@@ -100,8 +102,10 @@ class Worker:
         progress = 0
         while True:
             answered = await self._check()
-            if has_moved := self.client.progress != progress:
-                self._silence, progress = 0, self.client.progress
+            has_moved = self.client.progress != progress
+            progress = self.client.progress
+            if has_moved:
+                self._silence = 0
             silent = 0 if answered or has_moved else silent + 1
             if silent >= SILENT_CHECKS:
                 self._calls.interrupt(lambda: ServerLostError("it has gone silent"))

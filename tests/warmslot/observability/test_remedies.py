@@ -6,8 +6,8 @@ import yaml
 
 from benchmarks.support.talk import prose
 from benchmarks.support.templates import assistant, system, user
-from warmslot.observability.misses import turns
 from warmslot.plugin import Plugin, hook
+from warmslot.prefix import recent
 
 
 async def miss_of(proxy, *chats, headers=None):
@@ -51,7 +51,7 @@ async def test_reports(serve, monkeypatch):
     proxy = await serve({"slots": 1}, [Broken], log_prompts=True, cache={"memory": 0})
     await a_lost_state_says_what_became_of_its_snapshot(proxy)
     await each_change_is_offered_the_setting_that_mends_it(proxy)
-    monkeypatch.setattr(turns, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(recent, "MAX_BYTES", 10_000)
     await turns_are_bounded_and_a_conversation_keeps_only_its_last(proxy)
     await proxy.reload(api_keys=["ann", "bob"])
     await no_remedy_quotes_a_prompt_unless_allowed_and_no_scope_sees_another(proxy)
@@ -95,7 +95,7 @@ async def turns_are_bounded_and_a_conversation_keeps_only_its_last(proxy):
     remembered, question = proxy.deployment.local._misses.turns, user(prose("question", 200))
     await miss_of(proxy, [question], [question, assistant("Yes."), user("Why?")])
     assert sum(question["content"].encode() in past.content.text for past in remembered) == 1
-    assert 5000 < remembered.size <= 10_000
+    assert 5000 < remembered._recent.size <= 10_000
 
 
 async def a_lost_state_says_what_became_of_its_snapshot(proxy):

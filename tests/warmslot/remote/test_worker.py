@@ -34,3 +34,18 @@ async def test_a_body_may_end_with_its_connection():
         client = Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
         assert await client.get("/health") == {"status": "ok"}
         await client.close()
+
+
+async def test_a_deleted_conversation_is_no_longer_reported_as_reused(in_process):
+    proxy = await in_process.start({"urls": [await in_process.bare_server()]})
+    question = "Which way does the ferry go when the river has frozen over?"
+
+    async def reused(scope):
+        body = {"messages": [{"role": "user", "content": question}]}
+        response = await proxy.client.post("/v1/chat/completions", json=body, headers={"X-Warmslot-Scope": scope})
+        return (await response.json())["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [bool(await reused(scope)) for scope in ("ann", "ann", "bob", "bob")] == [False, True, False, True]
+    anns = proxy.engine.request_log.recent[0].scope
+    await proxy.engine.forget(anns, [{"role": "user", "content": question}], "chat")
+    assert [bool(await reused(scope)) for scope in ("ann", "bob")] == [False, True]

@@ -168,9 +168,8 @@ class _Rehearsal:
 
 def _tokens_after(last: _Said, prompt: str) -> int:
     ending = last.raw[last.raw.rfind(last.line.last_words) :].rstrip()
-    return scripted_model.count_tokens(prompt[prompt.rfind(last.line.last_words) :]) - scripted_model.count_tokens(
-        ending
-    )
+    rest = prompt[prompt.rfind(last.line.last_words) :]
+    return scripted_model.count_tokens(rest) - scripted_model.count_tokens(ending)
 
 
 def _drift(last: _Said, prompt: str) -> str | None:

@@ -49,7 +49,8 @@ def _settings(path: Path, section: _Section, options: Options, draft: Draft) -> 
             elif key.lower() == "stop-timeout":
                 raise ValueError("stop-timeout: Warmslot ends a server once its slots are saved")
             else:
-                option, settings[option] = options.setting(key if key in options else key.lower(), value)
+                option, words = options.setting(key if key in options else key.lower(), value)
+                settings[option] = words
         except ValueError as error:
             draft.left_out.append(f"{path}:{line}: {error}")
     return settings
@@ -62,7 +63,8 @@ def _sections(path: Path, text: str) -> dict[str, _Section]:
     for number, whole in enumerate(text.splitlines(), 1):
         line = re.split(r"[;#]", whole)[0].strip()  # As in the router, a comment may start inside a value.
         if header := re.fullmatch(r"\[\s*(.+?)\s*\]", line):
-            sections[name := header[1]] = {}
+            name = header[1]
+            sections[name] = {}
         elif setting := re.fullmatch(r"([\w.-]+)\s*=\s*(.*)", line):
             # The router would keep quotation marks around a value, which nobody who writes them means.
             value = re.sub(r"""^"([^"]*)"$|^'([^']*)'$""", r"\1\2", setting[2])

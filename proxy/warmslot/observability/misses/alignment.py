@@ -55,13 +55,16 @@ def _shared_runs(old: bytes, new: bytes, start: int, shortest: int) -> Iterator[
             return
         piece = new[at : at + shortest]
         found = old.find(piece, expected)
-        if found < 0 and (found := old.find(piece, start, expected + shortest)) < 0:
+        if found < 0:
+            found = old.find(piece, start, expected + shortest)
+        if found < 0:
             # The longer the gap, the longer a run must be to matter.
             at += shortest // 4 + (at - end) // 8
             continue
         before = common_length(old[max(found - (at - end), start) : found][::-1], new[end:at][::-1])
         after = common_length(old[found:], new[at:])
-        yield (run := range(at - before, min(at + after, at - before + left)))
+        run = range(at - before, min(at + after, at - before + left))
+        yield run
         at = end = run.stop
         expected = found + after
         left -= len(run)

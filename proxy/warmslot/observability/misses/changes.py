@@ -49,7 +49,8 @@ class Chats:
 
     def goes_on(self, *, opens_alike: bool) -> bool:
         """Whether the later is a further turn of the same conversation, going by the last question and its reply."""
-        return (any if opens_alike else all)(message in self._new[:-1] for message in self._old[-2:])
+        are_kept = [message in self._new[:-1] for message in self._old[-2:]]
+        return any(are_kept) if opens_alike else all(are_kept)
 
     @property
     def is_side_request(self) -> bool:
@@ -78,8 +79,9 @@ class Chats:
             return tools
         if index is not None:
             return self._message(index)
-        if names := [name for name in TEMPLATE_FIELDS if self.earlier[name] != self.later[name]]:
-            return Cause("options", f"`{names[0]}` changed", f"have the client send the same `{names[0]}` on each turn")
+        for name in TEMPLATE_FIELDS:
+            if self.earlier[name] != self.later[name]:
+                return Cause("options", f"`{name}` changed", f"have the client send the same `{name}` on each turn")
         if not keeps_history:
             detail = "the template rewrites earlier turns (old reasoning, a date, or text that it moves)"
             return Cause("template", detail)
@@ -107,14 +109,17 @@ class Chats:
     def _tools(self) -> Cause | None:
         if orjson.dumps(self.earlier["tools"] or []) == orjson.dumps(self.later["tools"] or []):
             return None
-        old, new = (
-            {one["function"]["name"]: one for one in body["tools"] or ()} for body in (self.earlier, self.later)
-        )
+        old = _tools_by_name(self.earlier)
+        new = _tools_by_name(self.later)
         name = next((name for name in old | new if old.get(name) != new.get(name)), None)
         if name is None:
             return Cause("tools", "the tools are in another order", is_cosmetic=True)
         how = "was added" if name not in old else "changed" if name in new else "is gone"
         return Cause("tools", f"tool {name[:64]!r} {how}", "have the client send the same tools on each turn")
+
+
+def _tools_by_name(body: JSON) -> dict[str, JSON]:
+    return {tool["function"]["name"]: tool for tool in body["tools"] or ()}
 
 
 def _preamble(body: JSON) -> list[Message]:

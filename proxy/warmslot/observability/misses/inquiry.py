@@ -21,7 +21,8 @@ CHANCE_TOKENS = 48
 """Unrelated prompts share this much by chance, and by their template's markup."""
 TRIAL_TOKENS = 16
 """A smaller miss is not worth trying settings on."""
-QUOTED_BEFORE, QUOTED_AFTER = 120, 240
+QUOTED_BEFORE = 120
+QUOTED_AFTER = 240
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,15 +54,13 @@ class Inquiry:
 
     async def miss(self) -> Miss | None:
         """Lost state accounts for tokens up to the point where the prompt parts, and a change for those after it."""
-        reply, known = self.turn.reply, self.known
-        lost, copy = await self._lost_tokens(), await self._near_copy()
-        changed = min(await self._count(copy.rejoined), reply.prompt_tokens - reply.cached_tokens - lost) if copy else 0
-        if not copy or changed <= (SLACK_TOKENS if copy.is_own else CHANCE_TOKENS):
-            changed = 0
+        lost = await self._lost_tokens()
+        copy = await self._near_copy()
+        changed = await self._changed_tokens(copy, lost) if copy else 0
         if copy and changed > lost:
             miss = replace(await self._changed_text(copy, changed), tokens=lost + changed)
             return miss if self.may_quote else miss.unquoted()
-        if lost <= (SLACK_TOKENS if known.is_extended or changed else CHANCE_TOKENS):
+        if lost <= (SLACK_TOKENS if self.known.is_extended or changed else CHANCE_TOKENS):
             return None
         cause = self._lost_state()
         return Miss(cause.word, lost + changed, cause.detail, cause.remedy)
@@ -83,7 +82,8 @@ class Inquiry:
         return min(self.turn.reply.cached_tokens / planned, 1) if planned else 1
 
     async def _lost_tokens(self) -> int:
-        reply, past = self.turn.reply, self.known.past
+        reply = self.turn.reply
+        past = self.known.past
         most = reply.prompt_tokens
         if not self._shared:
             return 0
@@ -94,12 +94,18 @@ class Inquiry:
         if most - reply.cached_tokens <= SLACK_TOKENS:
             return 0
         # Tokens a byte vary too much along a prompt for an estimate to tell a loss from none.
-        start, rest = self.grant.content.text[: self._shared], self.grant.content.text[self._shared :]
+        start = self.grant.content.text[: self._shared]
+        rest = self.grant.content.text[self._shared :]
         if len(start) <= len(rest):
             tokens = await self._count(start, add_special=True)
         else:
             tokens = reply.prompt_tokens - await self._count(rest)
         return max(min(most, tokens) - reply.cached_tokens, 0)
+
+    async def _changed_tokens(self, copy: NearCopy, lost: int) -> int:
+        reply = self.turn.reply
+        changed = min(await self._count(copy.rejoined), reply.prompt_tokens - reply.cached_tokens - lost)
+        return changed if changed > (SLACK_TOKENS if copy.is_own else CHANCE_TOKENS) else 0
 
     async def _near_copy(self) -> NearCopy | None:
         if self.known.is_extended or self.grant.job.no_cache or not self.known.held:
@@ -117,14 +123,17 @@ class Inquiry:
         return len(answer["tokens"]) + self.model.counts.media.of(content.owner, tags).total
 
     def _lost_state(self) -> Cause:
-        plan, past, (length, holder) = self.grant.plan, self.known.past, self._holder
+        plan = self.grant.plan
+        past = self.known.past
+        length, holder = self._holder
         if self.grant.job.no_cache:
             return Cause("requested", "the request has `cache_prompt: false`", "leave `cache_prompt` out")
         if plan.source and not self.restored:
             return Cause("snapshot", "its snapshot was damaged or refused", "check the disk of `state_dir`")
         if past and self._is_resplit(past):
             return Cause("tokenizer", "the model split its reply into unusual tokens")
-        gone, unused = self.known.shared - length, length - plan.start.length * self._reused
+        gone = self.known.shared - length
+        unused = length - plan.start.length * self._reused
         if past and gone > max(unused, 0):
             return self.losses.of_gone_state(past)
         assert holder  # Some text shares a start with the prompt, or nothing would have been lost.
@@ -137,13 +146,13 @@ class Inquiry:
         return is_planned and past.content.tokens > past.prompt_tokens and self.turn.reply.cached_tokens >= reusable
 
     async def _changed_text(self, copy: NearCopy, tokens: int) -> Miss:
-        request, shared = self.turn.request, copy.held.shared_with(self.grant.content)
+        request = self.turn.request
+        shared = copy.held.shared_with(self.grant.content)
         if copy.chats:
             cause = copy.chats.cause(keeps_history=shared >= copy.held.history_length)
         else:
-            cause = Cause(
-                "prompt", f"the prompt changed about {self.grant.content.tokens_in(shared)} tokens from its start"
-            )
+            place = self.grant.content.tokens_in(shared)
+            cause = Cause("prompt", f"the prompt changed about {place} tokens from its start")
         is_mendable = cause.is_cosmetic and (cause.word != "template" or self.model.exact_prompts)
         if is_mendable and "canonicalize" not in self.model.hooks:
             cause = cause._replace(remedy=f"set {to_paste({'plugins': {'canonicalize': True}})}")

@@ -7,13 +7,11 @@ from typing import Literal, TypeAlias
 import orjson
 
 from warmslot.plugin import JSON, Message, Reply, Request
-from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import Point, Prefix, Selector
+from warmslot.prefix.recent import RecentTexts
 from warmslot.prompts.media import Media
 from warmslot.scheduler.state import Slot
-from warmslot.shares import ScopeShares
 
-MAX_BYTES = 32 * 1024**2
 MAX_CHECKPOINTS = 128
 TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "response_format")
 _OVERHEAD_BYTES = 1024
@@ -56,38 +54,32 @@ def outline(request: Request) -> JSON:
 
 def _dropped(past: PastTurn, content: Prefix) -> tuple[Point, ...]:
     oldest = content.checkpoints[0].tokens if content.checkpoints else 0
-    return tuple(point for point in (*past.dropped, *past.content.checkpoints) if point.tokens < oldest)[
-        -MAX_CHECKPOINTS:
-    ]
+    dropped = [point for point in (*past.dropped, *past.content.checkpoints) if point.tokens < oldest]
+    return tuple(dropped[-MAX_CHECKPOINTS:])
 
 
 class PastTurns:
-    """The oldest go first, of the scope that holds most if any holds much.
-
-    A turn also goes when its conversation has gone on, as the next one holds all its text.
-    """
+    """A turn goes when its conversation has gone on, as the next one holds all its text."""
 
     def __init__(self) -> None:
-        self._index = PrefixIndex[PastTurn]()
-        self._sizes: dict[PastTurn, int] = {}
-        self._shares = ScopeShares(MAX_BYTES)
-        self.size = 0
+        self._recent = RecentTexts[PastTurn]()
 
     def __iter__(self) -> Iterator[PastTurn]:
         """Newest first."""
-        return reversed(self._sizes)
+        return iter(self._recent)
 
     def add(self, asked: JSON, reply: Reply, content: Prefix, slot: Slot, before: PastTurn | None) -> PastTurn:
         past = PastTurn(content, slot, reply.prompt_tokens, orjson.dumps([asked, reply.message]))
         if before and content.continues(before.content):
-            self._remove(before)
+            self._recent.discard(before)
             past.dropped = _dropped(before, content)
         self._put(past)
         return past
 
     def rewrite(self, past: PastTurn, content: Prefix) -> None:
         """An idle prefill has put this in its place."""
-        if self._remove(past):
+        if past in self._recent:
+            self._recent.discard(past)
             past.dropped = _dropped(past, content)
             past.content = content
             past.prompt_tokens = content.tokens
@@ -95,7 +87,7 @@ class PastTurns:
 
     def nearest(self, content: Prefix) -> tuple[int, PastTurn | None]:
         """The one that starts most like `content`, with the bytes shared."""
-        return next(iter(self._index.nearest(content, 1)), (0, None))
+        return next(iter(self._recent.index.nearest(content, 1)), (0, None))
 
     def behind(self, held: Prefix) -> PastTurn | None:
         """The turn whose history a slot or a snapshot holds, or holds the start of."""
@@ -108,22 +100,7 @@ class PastTurns:
             past.fate = fate
 
     def remove(self, which: Selector) -> None:
-        for past in list(self._sizes):
-            if which(past.content):
-                self._remove(past)
+        self._recent.forget(which)
 
     def _put(self, past: PastTurn) -> None:
-        self._sizes[past] = size = _OVERHEAD_BYTES + len(past.content.text) + len(past.encoded)
-        self._index.put(past, past.content)
-        self._shares.add(past.content.owner, size)
-        self.size += size
-        while self.size > MAX_BYTES:
-            owner = self._shares.largest()
-            self._remove(next(one for one in self._sizes if owner in (None, one.content.owner)))
-
-    def _remove(self, past: PastTurn) -> bool:
-        size = self._sizes.pop(past, 0)
-        self.size -= size
-        self._shares.add(past.content.owner, -size)
-        self._index.put(past, None)
-        return bool(size)
+        self._recent.add(past, past.content, overhead=_OVERHEAD_BYTES + len(past.encoded))

@@ -75,11 +75,11 @@ def find(tag: str) -> Release:
     is_older = tag.startswith("b") and builds.version_of(tag) < builds.version_of(TESTED_TAG)
     if not is_older and (requirement := builds.unmet_requirement()):
         raise SetupError(f"llama.cpp's releases need {requirement}. {builds.BUILD_SCRIPT} builds one that runs here.")
-    # The pins also spare a first run the API, whose rate limit is shared by everyone behind one address.
-    return _pinned() if tag == TESTED_TAG else _resolve(API, tag)
+    # Its files are known, which spares a first run the API, whose rate limit is shared by everyone behind one address.
+    return _tested_release() if tag == TESTED_TAG else _resolve(API, tag)
 
 
-def _pinned() -> Release:
+def _tested_release() -> Release:
     assets = {
         name: Asset(name=name, size=size, browser_download_url=name, digest=f"sha256:{sha256}")
         for name, (size, sha256) in known_releases.FILES.items()
@@ -94,8 +94,10 @@ def _resolve(api: str, tag: str) -> Release:
     pointer = release.assets.get(_POINTER)
     if not pointer:
         raise SetupError(f"The release {tag} has no {_POINTER} to name its build. Name a bNNNN tag instead.")
-    release.download(pointer, text := io.BytesIO(), _MAX_POINTER_BYTES)
-    if not re.fullmatch(rb"b\d{1,9}", build := text.read().strip()):
+    text = io.BytesIO()
+    release.download(pointer, text, _MAX_POINTER_BYTES)
+    build = text.read().strip()
+    if not re.fullmatch(rb"b\d{1,9}", build):
         raise SetupError(f"The {_POINTER} of {tag} does not name a build.")
     return find(build.decode())
 
@@ -103,8 +105,9 @@ def _resolve(api: str, tag: str) -> Release:
 def _list(api: str, tag: str) -> Release:
     url = f"{api}/{LATEST}" if tag == LATEST else f"{api}/tags/{tag}"
     token = os.environ.get("GITHUB_TOKEN") if api == API else None
+    body = io.BytesIO()
     try:
-        _get(url, body := io.BytesIO(), MAX_LISTING_BYTES, token)
+        _get(url, body, MAX_LISTING_BYTES, token)
         listing = _Listing.model_validate_json(body.getvalue())
     except _NotFoundError:
         raise SetupError(f"There is no release {tag} at {api}.") from None
