@@ -6,8 +6,7 @@ from typing import Any
 
 import psutil
 
-from warmslot.config.values import flattened, words
-from warmslot.llamacpp.flags import ENCODER_FLAGS
+from warmslot.config.values import flattened
 from warmslot.provision.folder_names import FolderNames
 from warmslot.provision.folders import Found
 
@@ -46,7 +45,4 @@ def add_entries(data: dict[str, Any], names: FolderNames, folder: Path) -> dict[
 
 def _entry(found: Found, defaults: dict[str, Any] | None, own: dict[str, Any]) -> dict[str, Any]:
     entry = {"mmproj": found.mmproj and str(found.mmproj)} | copy.deepcopy(defaults or {}) | own
-    args = entry.get("args") or []
-    if isinstance(args, list) and not any(flag in words(args) for flag in ENCODER_FLAGS):
-        entry["args"] = [*found.args, *args]
     return entry | {"model": str(found.model)}

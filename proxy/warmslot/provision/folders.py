@@ -16,16 +16,12 @@ from warmslot.provision import drafts, gguf_files
 MAX_ENTRIES = 50_000
 """Of one tree, so that naming a home folder by mistake does not hold up the start."""
 _HUB_REPOSITORY = re.compile(r"models--(.+?)--(.+)")
-_RERANKING = 4
-"""The pooling type of a reranker."""
 
 
 @dataclass(frozen=True)
 class Found:
     model: Path
     mmproj: Path | None
-    args: tuple[str, ...]
-    """What a model that does not generate text needs."""
 
     names: tuple[str, ...]
     """From the shortest to one that no other file has."""
@@ -118,21 +114,13 @@ def _models(root: Path, folder: Path, headers: dict[Path, Header], skipped: dict
             router_name = folder.name
         inner = f"{'/'.join(repository.groups())}/{stem}" if repository else str(folder.relative_to(root) / stem)
         names = (stem, inner, f"{root.name}/{inner}", str(file))
-        yield Found(file, projectors.get(file), _args(headers[file]), names, router_name)
+        yield Found(file, projectors.get(file), names, router_name)
 
 
 def _kind(file: Path, header: Header) -> str:
     if header.metadata.get("general.architecture") == "clip" or "mmproj" in file.name.lower():
         return "projector"
     return "draft head" if drafts.is_head(file.name) else str(header.metadata.get("general.type", "model"))
-
-
-def _args(header: Header) -> tuple[str, ...]:
-    architecture = header.metadata.get("general.architecture")
-    pooling = header.metadata.get(f"{architecture}.pooling_type")
-    if pooling == _RERANKING:
-        return ("--reranking",)
-    return ("--embeddings",) if pooling or header.metadata.get(f"{architecture}.attention.causal") is False else ()
 
 
 def _size(file: Path) -> int:

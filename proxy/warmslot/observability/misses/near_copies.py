@@ -56,13 +56,19 @@ def nearest_copy(prompt: Prefix, asked: JSON, known: int, texts: Sequence[Held])
 
 
 def _compared(held: Held, prompt: Prefix, new: bytes, asked: JSON, known: int) -> NearCopy | None:
-    chats = Chats(*held.past.decode(), asked) if held.past and asked["messages"] else None
+    chats = _chats(held.past, asked) if held.past else None
     if chats and chats.is_side_request:
         return None
     is_own = bool(chats and chats.goes_on(opens_alike=held.content.conversation_key == prompt.conversation_key))
     runs = rejoined(_comparable(held.content), new, SAME_CONVERSATION if is_own else ANY_OTHER)
     text = b"".join(prompt.text[max(run.start, known) : run.stop] for run in runs)
     return NearCopy(held.content, chats, is_own, text) if text else None
+
+
+def _chats(past: PastTurn, asked: JSON) -> Chats | None:
+    """None if either request is a raw completion."""
+    earlier, reply = past.decode()
+    return Chats(earlier, reply, asked) if earlier["messages"] and asked["messages"] else None
 
 
 def _comparable(content: Prefix) -> bytes:
