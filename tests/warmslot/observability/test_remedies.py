@@ -51,10 +51,20 @@ async def test_reports(serve, monkeypatch):
     proxy = await serve({"slots": 1}, [Broken], log_prompts=True, cache={"memory": 0})
     await a_lost_state_says_what_became_of_its_snapshot(proxy)
     await each_change_is_offered_the_setting_that_mends_it(proxy)
+    await a_chat_that_repeats_a_raw_prompt_is_a_changed_prompt(proxy)
     monkeypatch.setattr(recent, "MAX_BYTES", 10_000)
     await turns_are_bounded_and_a_conversation_keeps_only_its_last(proxy)
     await proxy.reload(api_keys=["ann", "bob"])
     await no_remedy_quotes_a_prompt_unless_allowed_and_no_scope_sees_another(proxy)
+
+
+async def a_chat_that_repeats_a_raw_prompt_is_a_changed_prompt(proxy):
+    text = prose("raw", 200)
+    count = len(proxy.engine.request_log.recent)
+    await proxy.post("/v1/completions", {"prompt": text, "max_tokens": 2})
+    await proxy.record(count + 1)
+    miss = await miss_of(proxy, [user(text)])
+    assert (miss.cause, miss.remedy) == ("prompt", "none")
 
 
 async def each_change_is_offered_the_setting_that_mends_it(proxy):

@@ -5,6 +5,7 @@ import pytest
 from tests.support.gguf_stubs import stub, write_tree
 from tests.support.in_process import eventually
 from warmslot.config_loader import ConfigSource
+from warmslot.provision.weights import Weights
 
 
 def served(root, text=""):
@@ -78,8 +79,9 @@ def test_defaults_and_entries_of_the_same_name(tmp_path):
         "b": (3, "-t 1"),
         "own": (None, ""),
         "a": (2, "-t 1"),
-        "e": (2, "--embeddings -t 1"),
+        "e": (2, "-t 1"),
     }
+    assert "--embeddings" in Weights.fetch(config.models["e"].model, None).encoder.flags([], None)
     assert config.memory_budget
 
 
