@@ -113,14 +113,6 @@ def test_a_growing_reply_makes_room_from_idle_slots(tmp_path):
         assert idle.is_warm(warmslot)
 
 
-def test_replies_that_outgrow_the_pool_together_are_tried_again(tmp_path):
-    with Warmslot(tmp_path, {"shared_context": 512, "args": "-t 1"}) as warmslot:
-        body = {**ENDLESS, "max_tokens": 350}
-        answers = together(lambda prompt: warmslot.ok("/completion", body | {"prompt": prompt}), ["One", "Two"])
-        assert [answer["tokens_predicted"] for answer in answers] == [350, 350]
-        assert warmslot.status()["events"]["pool_overflow"] >= 1
-
-
 @pytest.mark.parametrize(
     ("model", "snapshots"),
     [

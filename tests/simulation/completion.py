@@ -71,6 +71,9 @@ class Completion:
 
     def start(self, slot, now):
         self._slot, self._started, self._evaluated = slot, now, now
+        for token in template.begun(self.prompt) if self.call.body.get("echo") else ():
+            if not token.startswith("<"):
+                self._send(token)
         self._report(self.cached)
 
     @property
@@ -104,7 +107,8 @@ class Completion:
             return False
         token, self._decoded = self._reply[self._decoded], self._decoded + 1
         if not token.startswith("<"):
-            self._send(token, **self._scores(state))
+            timings = {"timings": {"predicted_n": self._decoded}} if self.call.body.get("timings_per_token") else {}
+            self._send(token, **self._scores(state), **timings)
         self.has_ended = token == template.END or self._decoded >= self._limit or state.tokens + 1 >= context
         if self.has_ended:
             self._end(now, is_whole=token == template.END)
@@ -127,7 +131,8 @@ class Completion:
             return
         if self._is_chat:
             delta = {"reasoning_content" if text == " hmm" else "content": text}
-            self.call.send({"id": "chatcmpl-1", "choices": [{"delta": delta, "finish_reason": finish_reason}]} | fields)
+            choice = {"delta": delta, "finish_reason": finish_reason}
+            self.call.send({"id": f"chatcmpl-{self._started}", "choices": [choice]} | fields)
         else:
             self.call.send({"content": text, "stop": bool(finish_reason), "tokens_predicted": self._decoded} | fields)
 

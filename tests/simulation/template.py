@@ -19,13 +19,14 @@ def pieces(text):
 def render(body):
     """Like many real templates, it drops the reasoning of earlier turns."""
     exact = body.get("chat_template_kwargs") or {}
-    if wrapper.HISTORY in exact:
-        return exact[wrapper.HISTORY] + exact[wrapper.OPENING]
     messages = body["messages"]
-    opening = OPENING * body.get("add_generation_prompt", True)
-    if body.get("continue_final_message"):
+    opening = exact.get(wrapper.OPENING, OPENING * body.get("add_generation_prompt", True))
+    if field := body.get("continue_final_message"):
         *messages, last = messages
-        opening = f"{OPENING}{THINK}{last['reasoning_content']}{THOUGHT}"
+        opening = f"{OPENING}{THINK}{last.get('reasoning_content', '')}"
+        opening += f"{THOUGHT}{last['content']}" * (field == "content")
+    if wrapper.HISTORY in exact:
+        return exact[wrapper.HISTORY] + opening
     return "".join(f"{_ROLES[one['role']]}{one['content'] or ''}{END}" for one in messages) + opening
 
 
@@ -35,6 +36,16 @@ def answer(prompt, tokens):
     return [f" {(history + 997 * at) % 4096:03x}" for at in range(tokens)]
 
 
+def begun(prompt):
+    """The tokens of the reply that the prompt already ends with."""
+    _, opening, tail = prompt.rpartition(OPENING)
+    return pieces(tail) if opening and END not in tail else []
+
+
 def reply(prompt, tokens, thoughts):
-    reasoning = [THINK, *[" hmm"] * thoughts, THOUGHT] if thoughts and prompt.endswith(OPENING) else []
-    return [*reasoning, *answer(prompt, tokens), END]
+    said = begun(prompt)
+    reasoning = []
+    if thoughts and THOUGHT not in said:
+        reasoning = [THINK, *[" hmm"] * thoughts, THOUGHT][len(said) :]
+    answered = sum(token not in (THINK, " hmm", THOUGHT) for token in said)
+    return [*reasoning, *answer(prompt, tokens)[answered:], END]

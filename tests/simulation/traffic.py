@@ -57,12 +57,27 @@ class User:
         request = self._request(body, "completion" if self._is_raw else "chat")
         request.max_tokens = random.choice([None, None, 2, 20])
         emit = random.choice([None, lambda delta: streamed.append(delta.content)])
-        if not (reply := await self._ask(request, emit=emit)):
+        pausing = asyncio.create_task(self._pause_someone())
+        try:
+            reply = await self._ask(request, emit=emit)
+        finally:
+            pausing.cancel()
+        if not reply:
             return None
         right = "".join(template.answer(prompt, body["tokens"]))
         is_right = reply.content == right if reply.finish_reason == "stop" else right.startswith(reply.content)
         self._world.require(is_right and (not emit or "".join(streamed) == reply.content), "a reply is wrong")
         return reply.content
+
+    async def _pause_someone(self):
+        """As the scheduler does when replies outgrow a unified KV cache, which these are too short for."""
+        for _ in range(self._random.choice([0, 1, 3])):
+            await self._world.faults.a_moment()
+            backends = [one.local for one in self._world.engine.deployments.values() if one.local]
+            grants = [slot.grant for one in backends for slot in one.slots.scheduler.slots() if slot.grant]
+            pausable = [grant for grant in grants if grant.job.can_pause and not grant.promised_tokens]
+            if pausable:
+                self._random.choice(pausable).must_pause.set()
 
     async def _embed(self):
         inputs = ["text" * self._random.randint(1, 30) for _ in range(self._random.choice([1, 3, 3, 66]))]

@@ -63,6 +63,7 @@ def _running(backend: LocalBackend) -> JSON:
         "lost": {str(feature): loss for feature, loss in slots.checks.lost.items()},
         "advice": backend.launched.advice,
         "waiting": len(slots.scheduler.waiting),
+        "paused": sum(job.is_resumed for job in slots.scheduler.waiting),
         "prefills": len(slots.idle_work) + backend.conversations.settling,
         "servers": [_server(*pair) for pair in zip(slots.servers, slots.scheduler.replicas, strict=True)],
     }

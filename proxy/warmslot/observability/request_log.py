@@ -47,6 +47,8 @@ def describe(record: Record) -> str:
         parts.append(f"by {record.caller}")
     if record.slot is not None:
         parts.append(f"slot {record.replica}.{record.slot}" + " (restored)" * record.restored)
+    if record.pauses:
+        parts.append(f"pauses {record.pauses}")
     if record.prompt_tokens:
         evaluated = record.prompt_tokens - record.cached_tokens
         parts.append(f"reused {record.cached_tokens}, evaluated {evaluated}, generated {record.generated_tokens}")

@@ -102,7 +102,8 @@ class RequestContext:
     def count(self, generation: Generation) -> None:
         """A reply may come in several parts, of which the first has the client's prompt."""
         record, reply = self.record, generation.turn.reply
-        record.generated_tokens += reply.generated_tokens
+        record.generated_tokens += reply.generated_tokens - generation.recorded_tokens
+        generation.recorded_tokens = reply.generated_tokens
         record.finish_reason = reply.finish_reason
         if record.first_token_seconds is None:
             record.prompt_tokens = generation.prompt_tokens_done

@@ -13,6 +13,7 @@ from warmslot.llamacpp.views import Progress, timing
 from warmslot.pipeline.accumulator import DeltaAccumulator
 from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.stops import StopFinder
+from warmslot.pipeline.transcript import Transcript
 from warmslot.pipeline.watchers import Watchers
 from warmslot.plugin import JSON, Delta, Prompt, Request, Stop, Turn
 from warmslot.plugin_manager.hook_runner import GuardedWatcher
@@ -74,6 +75,10 @@ class Generation:
         self.first_token_at: float | None = None
         self.progress: Progress | None = None
         self.watchers = Watchers(watchers)
+        self.transcript = Transcript()
+        self.is_paused = False
+        """Whether `run` is to be called again, with another lease."""
+        self.recorded_tokens = 0
         self._named_stops = stops
         # The server would look for a chat's stop strings in its reasoning and its calls too.
         self._asked_stops = [*stops, *(body.get("stop") or ())] if request.kind == "chat" else stops
@@ -89,9 +94,13 @@ class Generation:
 
     async def run(self, lease: Lease, path: str) -> None:
         self._lease = lease
+        self.is_paused = False
         try:
             async with self._stream.scope():
                 await lease.stream(path, self._upstream_body(), self._read)
+            if lease.is_paused:
+                self._pause()
+                return
             if not (self.accumulator.finished or self._is_cut):
                 raise ServerLostError("its reply broke off")
             self._finish()
@@ -193,6 +202,11 @@ class Generation:
     @property
     def _is_cut(self) -> bool:
         return bool(self._abandoned or self.stop or self._finder.found)
+
+    def _pause(self) -> None:
+        self.is_paused = True
+        self.is_turn = False  # Until a slot has it again.
+        self._written = None
 
     def _upstream_body(self) -> JSON:
         request = self.turn.request

@@ -10,6 +10,9 @@ from warmslot.plugin import JSON
 class Lease(abc.ABC):
     """`Backend.acquire` gives one for the length of a block. The defaults suit a server that manages its own slots."""
 
+    is_paused = False
+    """Whether `stream` has ended before the reply did. It is then called again, on another lease."""
+
     @property
     def is_interruptible(self) -> bool:
         """Whether `stream` may be cancelled now."""

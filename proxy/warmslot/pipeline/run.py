@@ -75,17 +75,25 @@ async def attempt(ctx: RequestContext, backend: Backend) -> Explain | None:
         refuse_urls(ctx.request)
     await build_prompt(ctx, model)
     try:
-        async with backend.acquire(ctx) as ctx.lease:
-            await ctx.lease.prepare()
-            try:
-                await generate(ctx, ctx.lease, model)
-            finally:
-                await settle(ctx, ctx.lease)
+        await take_lease(ctx, backend)
+        while _is_paused(ctx):
+            ctx.record.pauses += 1
+            ctx.lease = None
+            await take_lease(ctx, backend)
     finally:
         turn = _finished_turn(ctx)
         if turn:
             await model.hooks.notify("turn_ended", turn=turn, model=model)
     return await backend.conclude(ctx) if turn else None
+
+
+async def take_lease(ctx: RequestContext, backend: Backend) -> None:
+    async with backend.acquire(ctx) as ctx.lease:
+        await ctx.lease.prepare()
+        try:
+            await generate(ctx, ctx.lease, backend.model)
+        finally:
+            await settle(ctx, ctx.lease)
 
 
 @contextlib.asynccontextmanager
@@ -161,7 +169,7 @@ async def generate(ctx: RequestContext, lease: Lease, model: ServedModel) -> Non
         await generation.run(lease, ctx.endpoint)
     finally:
         ctx.count(generation)
-    if ctx.outcome.done() or forced_answer.ask(ctx, generation):
+    if ctx.outcome.done() or generation.is_paused or forced_answer.ask(ctx, generation):
         return
     turn = ctx.reasoning or generation.turn
     try:
@@ -183,6 +191,10 @@ async def settle(ctx: RequestContext, lease: Lease) -> None:
     ctx.recount(generation)
     if generation.is_rewritten:
         generation.turn.reply.raw = None  # Or later prompts would bring back what a watcher took out.
+
+
+def _is_paused(ctx: RequestContext) -> bool:
+    return ctx.generation is not None and ctx.generation.is_paused and not ctx.outcome.done()
 
 
 def _finished_turn(ctx: RequestContext) -> Turn | None:

@@ -49,6 +49,10 @@ class Record:
     replica: int | None = None
     slot: int | None = None
     restored: bool = False
+
+    pauses: int = 0
+    """How often the reply gave up its slot, and queued again."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

@@ -1,6 +1,7 @@
 """A model that can be asked, as plugins and the pipeline see it."""
 
 import copy
+import functools
 from dataclasses import dataclass, replace
 
 from warmslot.errors import RequestError
@@ -9,6 +10,7 @@ from warmslot.llamacpp.errors import GrammarError, PrefillError
 from warmslot.plugin import JSON, Prompt, Request
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prompts.renderer import Renderer, TemplateError, allowed_tools
+from warmslot.prompts.resuming import Resumer
 from warmslot.prompts.token_counts import Post, TokenCounts
 
 MAX_REPAIRS = 8
@@ -36,6 +38,10 @@ class ServedModel:
 
     needs_prompt: bool = True
     """False where neither a scheduler nor a plugin reads it, which saves a call to the server."""
+
+    @functools.cached_property
+    def resumer(self) -> Resumer:
+        return Resumer(self.renderer)
 
     async def render(self, body: JSON) -> str:
         return await self.renderer.render(body)

@@ -11,6 +11,7 @@ from warmslot.cache.catalog import Catalog
 from warmslot.cache.snapshot import Snapshot
 from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
+from warmslot.scheduler import room
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import Planner, is_hinted
 from warmslot.scheduler.state import Action, Cut, Grant, Job, Plan, Replica, Slot, State
@@ -30,7 +31,7 @@ class Refusal(NamedTuple):
 
 
 class Scheduler:
-    """Jobs choose by priority, then by arrival. One that prefers to wait for a busy slot lets later ones pass.
+    """Jobs choose by priority, then by arrival. One that waits for a busy slot, or for room, lets later ones pass.
 
     A decision looks at a fixed number of slots, whatever their total: those that share most with the prompt,
     those idle for longest, and one of the least busy replica.
@@ -97,7 +98,9 @@ class Scheduler:
                 holders = self._likely_holders(job)
                 targets = self._targets(job, holders)
                 if not targets:
-                    return None  # No server can take it. If smaller jobs passed, a large one might never fit.
+                    if self.waiting[job].lets_pass(job, self.replicas):
+                        continue
+                    return None
                 plan = self._plan(job, now, targets, holders)
                 if plan:
                     break
@@ -241,8 +244,7 @@ def _expect(grant: Grant) -> None:
 def _admits(replica: Replica, job: Job) -> bool:
     if not all(_may_run_together(job, other.job) for other in replica.grants):
         return False
-    taken = sum(other.reserved_tokens for other in replica.grants)
-    return not taken or taken + job.reserved_tokens <= (replica.kv_capacity or math.inf)
+    return room.fits(job, replica, replica.grants)
 
 
 def _may_run_together(job: Job, other: Job) -> bool:

@@ -1,5 +1,6 @@
 """The scheduler's view of servers and slots. A `Job` is what is asked, and its `Grant` is how far it has got."""
 
+import asyncio
 import bisect
 import enum
 import math
@@ -23,6 +24,9 @@ class State(enum.IntEnum):
     RESTORING = enum.auto()
     PREFILL = enum.auto()
     DECODE = enum.auto()
+
+    PAUSED = enum.auto()
+    """In place of settling: it is giving up its room, and the reply will go on in another lease."""
 
     SETTLING = enum.auto()
     """The reply is over, but the server may work on it for a moment longer."""
@@ -67,6 +71,14 @@ class Job:
 
     reserved_tokens: int = 0
     """The share of a unified KV cache that it starts with."""
+
+    can_pause: bool = False
+
+    is_resumed: bool = False
+    """Its reply was paused, and `content` ends with what that has written."""
+
+    promised_tokens: int = 0
+    """For a reply that can't be paused: the most of a unified KV cache that it may come to need."""
 
     no_cache: bool = False
     """The client wants nothing reused."""
@@ -194,6 +206,8 @@ class Grant:
     """The job's, with the server's own count and checkpoints once those are known."""
 
     reserved_tokens: int = field(init=False)
+    promised_tokens: int = field(init=False)
+    must_pause: asyncio.Event = field(default_factory=asyncio.Event)
     unevaluated: int = 0
     unencoded: int = 0
     generated: int = 0
@@ -212,6 +226,7 @@ class Grant:
     def __post_init__(self) -> None:
         self.content = self.job.content
         self.reserved_tokens = self.job.reserved_tokens
+        self.promised_tokens = self.job.promised_tokens
         self.cuts = sorted(self.job.cuts)
 
     @property
@@ -226,7 +241,7 @@ class Grant:
     @property
     def is_running(self) -> bool:
         """Otherwise its slot is about to be free."""
-        return not self.job.is_chore and self.state < State.SETTLING
+        return not self.job.is_chore and self.state < State.PAUSED
 
     @property
     def is_prefilling(self) -> bool:

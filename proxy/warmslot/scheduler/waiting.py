@@ -1,11 +1,12 @@
-"""Whether a job does better to wait for a busy slot that has its prefix, than to start on an idle one."""
+"""A job in the queue: whether it does better to wait for a busy slot that has its prefix, and who may pass it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmslot.llamacpp.capabilities import Feature
+from warmslot.scheduler import room
 from warmslot.scheduler.planner import BRANCH_TOKENS, FEW_TOKENS, Planner
-from warmslot.scheduler.state import Action, Cut, Grant, Plan, State
+from warmslot.scheduler.state import Action, Cut, Grant, Job, Plan, Replica, State
 
 PATIENCE = 2.0
 """A job stops waiting for a busy slot after this many times what its best other plan would cost."""
@@ -17,6 +18,19 @@ class Waiter:
 
     patient_since: float
     """When it last waited for an earlier job's prefill, which uses up none of its patience."""
+
+    blockers: set[Grant] | None = None
+    """Those that were running when it first found no room."""
+
+    def lets_pass(self, job: Job, replicas: Sequence[Replica]) -> bool:
+        """Later jobs may pass while it would have no room even without them. So it waits for one round of them."""
+        if self.blockers is None:
+            self.blockers = {grant for replica in replicas for grant in replica.grants}
+        for replica in replicas:
+            ahead = [grant for grant in replica.grants if grant in self.blockers or grant.job.arrived < job.arrived]
+            if replica.up and room.fits(job, replica, ahead):
+                return False
+        return True
 
     def waits(self, planner: Planner, plan: Plan, holders: Sequence[Grant]) -> bool:
         """`plan` is its best on an idle slot. If it waits for a holder's prefill, that gets a cut to save at."""

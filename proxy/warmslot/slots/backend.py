@@ -18,7 +18,7 @@ from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError
 from warmslot.launch.launcher import RunningServers
 from warmslot.llamacpp.capabilities import Feature
-from warmslot.llamacpp.errors import KVCacheFullError, ServerLostError, UpstreamError
+from warmslot.llamacpp.errors import ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.observability.misses import Inquiry, Known, MissAnalyzer, outline
 from warmslot.pipeline.backend import Backend, Explain
@@ -110,17 +110,11 @@ class LocalBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[SlotLease]:
-        job = await self._job(ctx)
+        if ctx.generation and ctx.generation.is_paused:
+            job = jobs.resumed(ctx.request.state[Job], ctx.generation.transcript, self.model.context)
+        else:
+            job = ctx.request.state[Job] = self._ranked(await self._job(ctx), ctx)
         queued = time.monotonic()
-        is_retry = ctx in self._retries
-        self._retries.discard(ctx)
-        job = replace(
-            job,
-            priority=functools.partial(self.model.hooks.prioritize, ctx.request),
-            is_retry=is_retry,
-            # A retry keeps its place in the queue. A further batch does not, so that chats get their turn.
-            arrived=ctx.arrived if is_retry else queued,
-        )
         async with self.slots.lease(job, functools.partial(self._lease, ctx)) as lease:
             ctx.record.queued_seconds += time.monotonic() - queued
             await self.model.hooks.run("slot_granted", record=ctx.record, tokens=lease.grant.unevaluated)
@@ -167,7 +161,8 @@ class LocalBackend(Backend):
             if is_still_there and ran_to_its_end and self.slots.sends_slot_ids:
                 forecast = Forecast(ctx.generation, held, self.model, self.slots, self._leads)
                 IdlePrefill(lease.slot, forecast, on_done=functools.partial(self.past_turns.rewrite, past))
-        return inquiry.miss
+        # The plan of a resumed reply's lease says nothing of how its prompt was reused.
+        return None if lease.job.is_resumed else inquiry.miss
 
     async def may_retry(self, ctx: RequestContext, error: RequestError) -> bool:
         generation = ctx.generation
@@ -175,12 +170,9 @@ class LocalBackend(Backend):
         if generation and length and isinstance(error, UpstreamError):
             # Once its images are priced right, the plugins may trim the prompt to fit.
             return await self.model.counts.learn(ctx.request, generation.turn.prompt.text, length, self.model.context)
-        if isinstance(error, ServerLostError):
-            self._crashes.record(ctx, error)
-        elif isinstance(error, KVCacheFullError):
-            self.slots.events["pool_overflow"] += 1
-        else:
+        if not isinstance(error, ServerLostError):
             return False
+        self._crashes.record(ctx, error)
         was_first_try = isinstance(ctx.lease, SlotLease) and not ctx.lease.job.is_retry
         if not was_first_try or (generation and generation.sent_something):
             return False
@@ -262,7 +254,19 @@ class LocalBackend(Backend):
             return jobs.for_pooling(ctx.request.scope, self.model, self.slots)
         turn = ctx.generation.turn
         job = await jobs.for_turn(turn, self.model, self.slots)
+        job = await jobs.allow_pauses(job, ctx.generation, self.model, self.slots)
         return jobs.allow_cuts(job, turn, self.slots) if ctx.endpoint.has_prompt else job
+
+    def _ranked(self, job: Job, ctx: RequestContext) -> Job:
+        is_retry = ctx in self._retries
+        self._retries.discard(ctx)
+        return replace(
+            job,
+            priority=functools.partial(self.model.hooks.prioritize, ctx.request),
+            is_retry=is_retry,
+            # A retry keeps its place in the queue. A further batch does not, so that chats get their turn.
+            arrived=ctx.arrived if is_retry else time.monotonic(),
+        )
 
     def _lease(self, ctx: RequestContext, grant: Grant) -> SlotLease:
         return SlotLease(self.slots, self.model, grant, ctx)

@@ -4,15 +4,20 @@ import functools
 import itertools
 from dataclasses import replace
 
-from warmslot.plugin import Message, Prompt, Request, Turn, text_of
+from warmslot.llamacpp.capabilities import Feature
+from warmslot.pipeline.generation import Generation
+from warmslot.pipeline.transcript import Transcript
+from warmslot.plugin import JSON, Message, Prompt, Request, Turn, text_of
 from warmslot.prefix.prefix import Prefix
 from warmslot.prompts.media import Media
 from warmslot.prompts.model import ServedModel
+from warmslot.prompts.resuming import Resumable
 from warmslot.scheduler.state import Job
 from warmslot.slots.slot_manager import SlotManager
 
 REPLY_TOKENS = 512
-"""How much of a unified KV cache is reserved for a reply at first. It takes more as it grows."""
+"""How much of a unified KV cache is reserved ahead of a reply. Half of it is left when it takes more, or is paused."""
+RANDOM_SEEDS = (None, -1, 2**32 - 1)
 ESTIMATED_BYTES = 2048
 """A unified KV cache admits a prompt on an estimate only when this little of it is new."""
 SOUGHT_CHARS = 200
@@ -36,11 +41,47 @@ async def for_turn(turn: Turn, model: ServedModel, slots: SlotManager) -> Job:
         content=content,
         max_tokens=max_tokens,
         score=functools.partial(model.hooks.score_slot, request),
-        reserved_tokens=min(content.tokens, model.context) + min(max_tokens, REPLY_TOKENS, model.context // 4),
+        reserved_tokens=room_for(content.tokens, max_tokens, model.context),
         no_cache=request.body.get("cache_prompt") is False,
         shift_tokens=launched.shift_for(request),
         hint=request.slot_hint,
     )
+
+
+async def allow_pauses(job: Job, generation: Generation, model: ServedModel, slots: SlotManager) -> Job:
+    """Where replies share a KV cache, each either can be paused, or is promised all the room that it may need."""
+    layout = slots.launched.layout
+    if not layout.unified or layout.slots == 1:
+        return job
+    if await _can_pause(generation, model, slots):
+        return replace(job, can_pause=True)
+    return replace(job, promised_tokens=most_room(job, model.context))
+
+
+def resumed(first: Job, transcript: Transcript, context: int) -> Job:
+    """The job for the rest of a paused reply. It keeps the first one's place in the queue."""
+    content = first.content.counted(transcript.prompt_tokens or first.content.tokens)
+    content = content.extended(transcript.raw.encode(), transcript.tokens)
+    max_tokens = first.max_tokens - transcript.tokens
+    return replace(
+        first,
+        content=content,
+        max_tokens=max_tokens,
+        reserved_tokens=room_for(content.tokens, max_tokens, context),
+        can_pause=not transcript.needs_promise,
+        promised_tokens=most_room(first, context) if transcript.needs_promise else 0,
+        can_branch=first.can_branch and not transcript.tokens,
+        is_resumed=True,
+    )
+
+
+def room_for(tokens: int, max_tokens: int, context: int) -> int:
+    """The share of a unified KV cache for a text that may grow by `max_tokens`."""
+    return min(tokens + min(max_tokens, REPLY_TOKENS, context // 4), context)
+
+
+def most_room(job: Job, context: int) -> int:
+    return min(job.content.tokens + job.max_tokens, context)
 
 
 def for_pooling(owner: str, model: ServedModel, slots: SlotManager) -> Job:
@@ -96,6 +137,28 @@ def preamble_ends(request: Request, prompt: Prompt) -> tuple[int, ...]:
         places.append(text.find(question, max(system_end, last_tool)))
     end = min((place for place in places if place >= 0), default=system_end)
     return (system_start, end) if 0 < last_tool < system_start else (end,)
+
+
+async def _can_pause(generation: Generation, model: ServedModel, slots: SlotManager) -> bool:
+    turn = generation.turn
+    capabilities = slots.launched.capabilities
+    defaults = slots.servers[0].props.get("default_generation_settings", {}).get("params", {})
+    if _has_sampler_state(defaults | generation.body) or "input_prefix" in generation.body:
+        return False
+    features = (Feature.PROGRESS, Feature.SLOT_STATES, Feature.RAW_REPLIES)
+    if not (slots.sends_slot_ids and all(map(capabilities.has, features))):
+        return False
+    if turn.request.kind == "completion":
+        return generation.body.get("json_schema") is None
+    return await model.resumer.resumable(generation.body, turn.prompt) is not Resumable.NONE
+
+
+def _has_sampler_state(settings: JSON) -> bool:
+    """A new request starts a client's grammar again, and the random numbers, and what a sampler has adapted to."""
+    is_seeded = settings.get("seed") not in RANDOM_SEEDS
+    is_adaptive = settings.get("mirostat") or "adaptive_p" in (settings.get("samplers") or ())
+    is_sampled = settings.get("temperature") != 0
+    return bool(settings.get("grammar") or (is_sampled and (is_seeded or is_adaptive)))
 
 
 def _estimate(turn: Turn, model: ServedModel) -> Prefix:

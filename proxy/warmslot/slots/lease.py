@@ -18,15 +18,18 @@ from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.prompts.model import ServedModel
+from warmslot.scheduler import room
 from warmslot.scheduler.planner import FEW_TOKENS
 from warmslot.scheduler.state import Grant, Slot, State
+from warmslot.slots.jobs import room_for
+from warmslot.slots.pausing import ChatPart, CompletionPart, Part
 from warmslot.slots.prefill import UNKNOWN, Prefill
 from warmslot.slots.read_back import ReadBack
 from warmslot.slots.slot_manager import SlotManager
 from warmslot.tasks import Tasks
 
-GROWTH_TOKENS = 256
-"""How much more of a unified KV cache a reply takes when it outgrows its share."""
+UNSEEN_TOKENS = b"\0"
+"""Stands for the few that the server generates after a stream is closed."""
 
 
 class SlotLease(Lease):
@@ -82,11 +85,11 @@ class SlotLease(Lease):
 
     @property
     def is_interruptible(self) -> bool:
-        """False until the server accepts the request.
+        """False until the server accepts the request, and during a pause.
 
         If we hang up earlier, it still runs the request, in a slot that we believe is idle.
         """
-        return self._prefill is not None and self._prefill.is_accepted
+        return self._prefill is not None and self._prefill.is_accepted and not self.is_paused
 
     @property
     def may_reuse(self) -> bool:
@@ -113,10 +116,18 @@ class SlotLease(Lease):
     async def stream(self, path: str, body: JSON, listener: Listener) -> None:
         assert self.generation
         self._prefill = Prefill(self, self.generation.turn.request)
-        await self._prefill.stream(path, body, listener)
+        if not self.job.can_pause:
+            await self._prefill.stream(path, body, listener)
+            return
+        kind = ChatPart if self.generation.turn.request.kind == "chat" else CompletionPart
+        part = kind(self, self.generation, self._prefill, listener)
+        await part.stream(path, body)
+        if part.is_paused:
+            await self._pause(part)
 
     def generating(self, tokens: int) -> None:
-        self.grant.generated = tokens
+        assert self.generation
+        self.grant.generated = tokens - self.generation.transcript.tokens
         if self.grant.state is State.PREFILL:
             self.enter(State.DECODE)
         if self.slot.replica.kv_capacity and self.grant.has_slot:
@@ -263,14 +274,33 @@ class SlotLease(Lease):
                 self.slot.scope = snapshot.content.scope
         self.slots.events["restore" if self.restored else "failed_restore"] += 1
 
+    async def _pause(self, part: Part) -> None:
+        """Save the reply so far, and free its room. Without a snapshot, its next lease evaluates it again."""
+        assert self.read_back
+        assert self._prefill
+        self.is_paused = True
+        self.enter(State.PAUSED)
+        self.slots.events["pause"] += 1
+        await self.read_back.until_idle()
+        if part.has_overflowed:
+            self.slots.events["pool_overflow"] += 1
+            self.held = None
+        elif self._prefill.is_accepted:
+            unseen = b"" if self.slots.costs.capabilities.rewinds else UNSEEN_TOKENS
+            self.held = self.grant.content.extended(part.written.encode() + unseen, part.tokens)
+        if self.held and self.held is not UNKNOWN and not self.grant.has_deleted(self.held):
+            await self.save(self.reserve(self.held))
+        await self.erase()
+
     def _grow(self) -> None:
-        """Take more of a unified KV cache shortly before the reply outgrows its share."""
+        """Take more of a unified KV cache when the reply has used half of its spare room."""
         grant = self.grant
-        most = grant.content.tokens + self.job.max_tokens
-        room = grant.reserved_tokens - grant.content.tokens - grant.generated
-        if room >= GROWTH_TOKENS // 4 or grant.reserved_tokens >= most:
+        used = grant.content.tokens + grant.generated
+        wanted = room_for(used, self.job.max_tokens - grant.generated, self.model.context)
+        if 2 * (grant.reserved_tokens - used) >= wanted - used:
             return
-        grant.reserved_tokens = min(grant.reserved_tokens + GROWTH_TOKENS, most)
+        grant.reserved_tokens = wanted
+        room.pause_excess(self.slot.replica)
         cleared = [self._lease_too(other) for other in self.slots.scheduler.make_room(self.slot.replica)]
         if cleared:
             self.background.spawn(self._clear(cleared))

@@ -65,7 +65,9 @@ class ReadBack:
         text = held_text(reply)
         if pieces and reply.finish_reason == "length":  # Otherwise that token is an end token, which has no text.
             text = text.removesuffix(pieces[-1])
-        return prompt.extended(text.encode(), max(reply.generated_tokens - 1, 0))
+        earlier = self.generation.transcript  # The prompt of a resumed reply ends with its earlier parts.
+        tokens = max(reply.generated_tokens - earlier.tokens - 1, 0)
+        return prompt.extended(text.removeprefix(earlier.raw).encode(), tokens)
 
     async def raw_reply(self) -> tuple[str, int] | None:
         progress = self.generation.progress
@@ -83,7 +85,7 @@ class ReadBack:
             views = await self.client.slots()
             if self.slots.sends_slot_ids:
                 if not views[slot.id].is_busy:
-                    return views[slot.id]
+                    return self.generation.transcript.whole(views[slot.id])
             elif sum(view.is_busy for view in views) < len(slot.replica.grants) or not slot.grant:
                 return next((view for view in views if not view.is_busy and self._is_ours(view)), None)
             await asyncio.sleep(POLL_SECONDS)
@@ -94,7 +96,8 @@ class ReadBack:
         ours = [views[self.slot.id]] if self.slots.sends_slot_ids else list(filter(self._is_ours, views))
         if len(ours) != 1 or not ours[0].is_busy:
             return False
-        return self.generation.catch_up(ours[0].decoded, ours[0].written)
+        view = self.generation.transcript.whole(ours[0])
+        return self.generation.catch_up(view.decoded, view.written)
 
     def _read_raw_reply(self, view: SlotView) -> None:
         reply = self.generation.turn.reply
@@ -102,6 +105,8 @@ class ReadBack:
         if is_this_reply and self.slots.costs.capabilities.has(Feature.RAW_REPLIES):
             reply.raw = view.raw_reply
         self.slots.checks.observe(Feature.RAW_REPLIES, works=reply.raw is not None)
+        if not self.generation.transcript.is_exact:
+            reply.raw = None
 
     def _is_unshifted(self, view: SlotView, context: int) -> bool:
         """The server goes on for an unknown number of tokens after a stream is closed, and counts no shifts."""

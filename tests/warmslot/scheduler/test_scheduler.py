@@ -199,7 +199,7 @@ def test_a_shared_pool_admits_by_tokens_in_order_and_clears_idle_slots():
     (cleared,) = running.cleared
     assert (cleared.slot, cleared.plan.displaced) == (idle.slot, content("a" * 400))
     large = bench.submit("c" * 700)
-    assert bench.start("d" * 10) is None
+    assert bench.start("d" * 400) is None
     bench.end(running)
     assert bench.scheduler.next(bench.now).job is large
 
