@@ -20,7 +20,7 @@ SAVE = {"name": "save", "parameters": {"type": "object", "properties": {"text": 
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 WORDS = " ".join(f"word{number}" for number in range(55))
 
-# In place of a neighbour that outgrows the pool, it asks a reply to pause at chosen lengths.
+# In place of a neighbour that outgrows the pool, it pauses a reply at chosen lengths. Or it hides a reply's growth.
 PAUSER = """
 from warmslot.plugin import Plugin
 from warmslot.slots.lease import SlotLease
@@ -28,8 +28,8 @@ from warmslot.slots.lease import SlotLease
 generating = SlotLease.generating
 
 def pausing(lease, tokens):
-    generating(lease, tokens)
     request = lease.ctx.request
+    generating(lease, min(tokens, 1) if request.body.get("unnoticed") else tokens)
     lengths = request.state.setdefault("pause_at", list(request.body.get("pause_at", ())))
     if lengths and tokens >= lengths[0] and not lease.grant.must_pause.is_set():
         lengths.pop(0)
@@ -121,6 +121,14 @@ def test_a_paused_reply_equals_the_unpaused_one(scripted, case):
     assert paused == alone
 
 
+def test_a_long_chat_that_is_sent_as_exact_text_is_paused_too(scripted):
+    body = cued(THOUGHT + WORDS, pause_at=[9, 100])
+    body["messages"][:0] = [user("Hi <think>"), {"role": "assistant", "content": "Yes"}] * 5
+    pauses, reply = streamed(scripted, body)
+    assert pauses
+    assert (reply["reasoning"], reply["content"]) == ("Hm.", WORDS)
+
+
 def test_a_paused_reply_that_is_not_streamed_has_its_calls_and_counts(scripted):
     body = cued(THOUGHT + call_of(WORDS), **TOOLS)
     alone = scripted.ok(CHAT, body)
@@ -153,9 +161,12 @@ def test_scripted_replies_that_outgrow_the_pool_together_are_exact(scripted, tho
     assert [reply["content"] for reply in replies] == texts
 
 
-def test_two_streams_that_outgrow_the_pool_both_arrive_whole(plain):
-    bodies = [{"messages": [user(letter * 400)], **LETTERS, "max_tokens": 900} for letter in "ab"]
+@pytest.mark.parametrize(("fields", "event"), [({}, "pause"), ({"unnoticed": True}, "pool_overflow")])
+def test_two_streams_that_outgrow_the_pool_both_arrive_whole(plain, fields, event):
+    bodies = [{"messages": [user(letter * 400)], **LETTERS, "max_tokens": 900, **fields} for letter in "ab"]
+    before = plain.status()["events"].get(event, 0)
     replies = together(lambda body: streamed(plain, body)[1], bodies)
+    assert plain.status()["events"][event] > before
     assert [reply["tokens"][1] for reply in replies] == [900, 900]
     assert [len(reply["content"]) for reply in replies] == [900, 900]
 
@@ -172,9 +183,8 @@ def test_a_short_chat_passes_a_large_prompt_that_waits_for_room(tmp_path):
         assert cat.result()["usage"]["prompt_tokens"] > 1500
 
 
-@pytest.mark.parametrize("seed", range(1))
-def test_replies_that_each_fit_the_context_never_fail_each_other(plain, seed):
-    draw = random.Random(seed)
+def test_replies_that_each_fit_the_context_never_fail_each_other(plain):
+    draw = random.Random(0)
     kinds = [{}, {"stream": True}, {"seed": 1, "temperature": 0.8}, {"grammar": "root ::= [a-z ]+"}]
 
     def request(number):

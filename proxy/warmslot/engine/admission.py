@@ -28,6 +28,6 @@ def displaced_by(request: Request, admitted: Sequence[RequestContext], deploymen
 
 def is_waiting(ctx: RequestContext, deployment: Deployment) -> bool:
     """Whether no work would be lost with it. A remote model's requests wait at its workers, and so have a lease."""
-    if ctx.outcome.done() or ctx.results or ctx.reasoning:
+    if ctx.outcome.done() or ctx.results or ctx.reasoning or ctx.record.pauses:
         return False
     return not ctx.lease or (deployment.config.is_remote and ctx.generation is not None and not ctx.generation.accepted)

@@ -95,6 +95,7 @@ class Generation:
     async def run(self, lease: Lease, path: str) -> None:
         self._lease = lease
         self.is_paused = False
+        self.is_turn = self.accepted
         try:
             async with self._stream.scope():
                 await lease.stream(path, self._upstream_body(), self._read)

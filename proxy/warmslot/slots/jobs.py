@@ -20,6 +20,8 @@ REPLY_TOKENS = 512
 RANDOM_SEEDS = (None, -1, 2**32 - 1)
 ESTIMATED_BYTES = 2048
 """A unified KV cache admits a prompt on an estimate only when this little of it is new."""
+DOUBTED_BYTES = 128
+"""It promises room on one only when this little is."""
 SOUGHT_CHARS = 200
 """A message is found in the prompt by this much of its start or its end."""
 
@@ -55,7 +57,13 @@ async def allow_pauses(job: Job, generation: Generation, model: ServedModel, slo
         return job
     if await _can_pause(generation, model, slots):
         return replace(job, can_pause=True)
-    return replace(job, promised_tokens=most_room(job, model.context))
+    # A promise must not fall short as an estimate may. No token is shorter than a byte.
+    doubt = model.counts.unknown_bytes(job.content)
+    if DOUBTED_BYTES < doubt <= ESTIMATED_BYTES:
+        tokens = await model.count_tokens(generation.turn.request, generation.turn.prompt)
+        job = replace(job, content=replace(job.content, tokens=tokens))
+    margin = doubt if doubt <= DOUBTED_BYTES else 0
+    return replace(job, promised_tokens=min(most_room(job, model.context) + margin, model.context))
 
 
 def resumed(first: Job, transcript: Transcript, context: int) -> Job:
