@@ -125,7 +125,9 @@ class LocalDeployment(Deployment):
 
     async def unload(self) -> None:
         """Save the slots, and end the servers. The caller has let the requests end."""
-        backend, self._past_restarts, self.local = self.local, self.restarts, None
+        backend = self.local
+        self._past_restarts = self.restarts
+        self.local = None
         if not backend:
             return
         if backend.launched.has_changed:
@@ -139,7 +141,8 @@ class LocalDeployment(Deployment):
         await backend.model.hooks.notify("model_stopped", model=backend.model)
 
     async def stage(self, spec: ModelSpec) -> Commit:
-        backend, running = self.local, self._proven
+        backend = self.local
+        running = self._proven
         if not (backend and running and self._launcher):
             return lambda: self._adopt(spec, None)
         weights = await self._fetch(spec)  # The old servers go on serving during a download.
@@ -157,7 +160,8 @@ class LocalDeployment(Deployment):
 
         def commit() -> None:
             if successor and self.local is backend:
-                self.local, self._proven = successor, spec
+                self.local = successor
+                self._proven = spec
                 successor.share(spec.shared_prompts)
             self._adopt(spec, weights)
 
@@ -166,8 +170,10 @@ class LocalDeployment(Deployment):
     def _adopt(self, spec: ModelSpec, weights: Weights | None) -> None:
         if not spec.has_servers_of(self.spec):
             self.adapters = []  # Their numbers may now mean other files.
-        self.spec, self._weights = spec, weights
-        config, flags = spec.config, UserFlags.parse(spec.config.args)
+        self.spec = spec
+        self._weights = weights
+        config = spec.config
+        flags = UserFlags.parse(config.args)
         self._layout = config.layout
         if weights:
             estimate = sizing.server_bytes(weights.size, self._layout, weights.metadata, flags.passed)
@@ -196,16 +202,22 @@ class LocalDeployment(Deployment):
         is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))
         self.local = backend
         backend.share(spec.shared_prompts)
-        self._launcher, self._proven, self._announced = launcher, spec, launched.capabilities
+        self._launcher = launcher
+        self._proven = spec
+        self._announced = launched.capabilities
         self.events["load"] += 1
         if spec is self.spec:
             self._adopt(spec, launcher.weights)
         log.info("%s is ready: %s", self.name, self.local)
         if launched.withholds_drafts:
             log.info("%s: drafting is off for now, as drafted tokens have no log probabilities.", self.name)
-        for advice in launched.advice if is_first else ():
+        if is_first:
+            self._warn_of_shortcomings(backend)
+
+    def _warn_of_shortcomings(self, backend: LocalBackend) -> None:
+        for advice in backend.launched.advice:
             log.warning("%s: %s", self.name, advice)
-        for loss in backend.slots.checks.lost.values() if is_first else ():
+        for loss in backend.slots.checks.lost.values():
             log.warning("%s has lost %s", self.name, loss)
 
     async def _launcher_for(self, spec: ModelSpec) -> Launcher:
