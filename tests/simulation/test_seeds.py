@@ -9,7 +9,17 @@ from tests.simulation.faults import DISRUPTIVE, HARMLESS
 from tests.simulation.world import World
 
 FEWEST_SEEDS, MOST_SEEDS = 20, 300
-EVENTS = ("save", "restore", "resume_point", "idle_slice", "retry", "pause", "clients that left")
+EVENTS = (
+    "save",
+    "restore",
+    "early_save",
+    "early_restore",
+    "resume_point",
+    "idle_slice",
+    "retry",
+    "pause",
+    "clients that left",
+)
 
 
 def test_every_invariant_holds():

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from warmslot.cache.catalog import Catalog
 from warmslot.cache.snapshot import TYPICAL_PAUSE_SECONDS
-from warmslot.prefix.prefix import Prefix
+from warmslot.prefix.prefix import START, Prefix
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.planner import BRANCH_TOKENS
-from warmslot.scheduler.state import Grant, Slot
+from warmslot.scheduler.planner import BRANCH_TOKENS, Planner
+from warmslot.scheduler.state import Grant, Plan, Slot
 
 MIN_GAIN_SECONDS = 0.05
 MIN_GAIN_SHARE = 0.1
@@ -58,22 +58,33 @@ class Clearing:
         return sum(map(self.costs.snapshot_bytes, unsaved)) <= self.catalog.spare_memory()
 
 
-def is_crowded(grant: Grant, costs: CostModel, catalog: Catalog, now: float) -> bool:
-    """Whether the other slots are to be emptied for a job that is just starting."""
-    plan = grant.plan
-    replica = grant.slot.replica
+def is_crowded(planner: Planner, plan: Plan) -> bool:
+    """Whether the other slots are to be emptied first. Some may still be settling, or have a chore to end."""
+    job = planner.job
+    replica = plan.slot.replica
     has_cells = not plan.source and plan.reused >= BRANCH_TOKENS
-    if has_cells or not replica.kv_capacity or replica.grants != [grant]:
+    if has_cells or isinstance(plan.source, Slot) or replica.running or not replica.kv_capacity:
         return False
-    others = [slot for slot in replica.slots if slot is not grant.slot]
-    reply_tokens = min(costs.reply.value, grant.job.max_tokens)
-    return Clearing(others, costs, catalog).pays(grant.unevaluated, reply_tokens, now)
+    others = [slot for slot in replica.slots if slot is not plan.slot]
+    reply_tokens = min(planner.costs.reply.value, job.max_tokens)
+    clearing = Clearing(others, planner.costs, planner.catalog)
+    return clearing.pays(job.content.tokens - plan.reused, reply_tokens, planner.now)
 
 
-def idle_cells(grant: Grant) -> int | None:
-    """What lay beside a job that has ended. None unless it had a unified KV cache's server to itself."""
+def clear_all(plan: Plan) -> None:
+    """The few tokens that it would reuse in place go too, as they may lie behind all the others."""
+    plan.clears_all = True
+    if not plan.source:
+        plan.start = START
+        plan.reused = 0
+
+
+def count_idle_cells(grant: Grant) -> None:
+    """Note what lies beside a job that is starting. Jobs that run together say nothing of what idle cells cost."""
     replica = grant.slot.replica
-    others = [slot for slot in replica.slots if slot is not grant.slot]
-    if not replica.kv_capacity or any(slot.grant or slot.last_used > grant.job.arrived for slot in others):
-        return None
-    return sum(slot.content.tokens for slot in others if slot.content)
+    running = replica.running
+    for other in running:
+        other.idle_cells = None
+    if replica.kv_capacity and running == [grant]:
+        others = [slot for slot in replica.slots if slot is not grant.slot]
+        grant.idle_cells = sum(slot.content.tokens for slot in others if slot.content)

@@ -12,6 +12,7 @@ from warmslot.cache.snapshot import Snapshot
 from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.scheduler import room
+from warmslot.scheduler.clearing import clear_all, count_idle_cells, is_crowded
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import Planner, is_hinted
 from warmslot.scheduler.state import Action, Cut, Grant, Job, Plan, Replica, Slot, State
@@ -21,6 +22,8 @@ LOOKAHEAD = 64
 """How many waiting jobs one decision looks at."""
 NEIGHBOURS = 3
 SHIFT_CANDIDATES = 16
+SETTLING_SECONDS = 0.5
+"""A job that gains by emptying all other slots waits this long for the last of them to fall idle."""
 
 
 class Refusal(NamedTuple):
@@ -120,9 +123,9 @@ class Scheduler:
             job = Job(content=content, reserved_tokens=content.tokens, is_chore=True)
         return self._occupy(job, Plan(slot=slot, displaced=slot.content))
 
-    def make_room(self, replica: Replica) -> list[Grant]:
+    def make_room(self, replica: Replica, *, clears_all: bool = False) -> list[Grant]:
         """Borrow the idle slots that must be emptied for the running jobs to go on. Their room counts as free."""
-        excess = math.inf if replica.is_pooling else -_free_tokens(replica)
+        excess = math.inf if clears_all or replica.is_pooling else -_free_tokens(replica)
         cleared = []
         for slot in sorted(replica.slots, key=_disuse):
             if excess <= 0:
@@ -203,6 +206,11 @@ class Scheduler:
         busy = [slot.grant for slot in holders if slot.grant]
         if self.waiting[job].waits(planner, plan, busy):
             return None
+        if len(self.waiting) == 1 and is_crowded(planner, plan):
+            if not plan.slot.replica.grants:
+                clear_all(plan)
+            elif now - job.arrived < SETTLING_SECONDS:
+                return None
         if job.can_branch:
             shared, known = max(self.nearest(job.content), key=lambda pair: pair[0], default=(0, job.content))
             plan.is_own_branch = known.conversation_key == job.content.conversation_key
@@ -217,9 +225,14 @@ class Scheduler:
         _expect(grant)
         for length in plan.branches:
             grant.add_cut(Cut(length, Action.SAVE))
+        if plan.displaced and not job.content.continues(plan.displaced):
+            # To save what has an early copy writes nothing, but the store then keeps that copy.
+            saved = self.catalog.covering(plan.displaced, exactly=not self.costs.capabilities.rewinds)
+            plan.save |= bool(saved and saved.is_stale)
         plan.slot.hint = job.hint
         self.hold(plan.slot, job.content)
-        plan.cleared = self.make_room(plan.slot.replica)
+        plan.cleared = self.make_room(plan.slot.replica, clears_all=plan.clears_all)
+        count_idle_cells(grant)
         return grant
 
     def _occupy(self, job: Job, plan: Plan) -> Grant:
@@ -248,7 +261,7 @@ def _admits(replica: Replica, job: Job) -> bool:
 
 
 def _may_run_together(job: Job, other: Job) -> bool:
-    if job.is_retry or other.is_retry:
+    if job.is_retry or other.is_retry or other.is_early:
         return False
     if job.is_pooling or other.is_pooling:
         return job.is_pooling == other.is_pooling and job.content.scope == other.content.scope

@@ -101,6 +101,9 @@ class Job:
     is_chore: bool = False
     """Brief work on an idle slot, which no request has asked for: a save, an erase or an idle prefill."""
 
+    is_early: bool = False
+    """A save or a restore in a lull. It blocks the server, so others are placed only once its outcome is known."""
+
     cuts: tuple[Cut, ...] = ()
     """Where its prefill must stop."""
 
@@ -190,6 +193,9 @@ class Plan:
     is_own_branch: bool = False
     """Whether the prompt parts from an earlier one of its own conversation."""
 
+    clears_all: bool = False
+    """Whether the server's other slots would slow the job by more than emptying them costs."""
+
     cleared: list["Grant"] = field(default_factory=list)
     """Idle slots to be saved and emptied, to make room in a unified KV cache, or for pooling."""
 
@@ -219,6 +225,9 @@ class Grant:
     """How many bytes of its prompt the server has been given."""
 
     is_stepping: bool = False
+
+    idle_cells: int | None = None
+    """The other slots' tokens in a unified KV cache, for as long as it runs alone beside them."""
 
     deletions: list[Selector] = field(default_factory=list)
     """What was deleted while it had its slot. If the slot ends up holding any of that, it is never saved."""

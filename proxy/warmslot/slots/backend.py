@@ -40,6 +40,7 @@ from warmslot.slots.endpoints import check_served
 from warmslot.slots.forecast import Forecast
 from warmslot.slots.idle_prefill import IdlePrefill
 from warmslot.slots.lease import SlotLease
+from warmslot.slots.lulls import Lulls
 from warmslot.slots.monitor import Monitor
 from warmslot.slots.shared_prompts import SharedPrompt
 from warmslot.slots.slot_manager import SlotManager
@@ -78,6 +79,7 @@ class LocalBackend(Backend):
         self.slots = SlotManager(launched, scheduler, self.snapshots)
         super().__init__(_served_model(self.slots, config, hooks))
         self._chores = Chores(self.slots, self.model)
+        self._lulls = Lulls(self.slots, self.model)
         self._monitor = Monitor(self.slots, config.max_memory, self.model.context)
         self._crashes = CrashTracker()
         self._retries: weakref.WeakSet[RequestContext] = weakref.WeakSet()
@@ -89,6 +91,7 @@ class LocalBackend(Backend):
         self._shared: list[SharedPrompt] = []
         self._housekeeping = Tasks()
         self._housekeeping.spawn(self._chores.save_quiet_slots())
+        self._housekeeping.spawn(self._lulls.run())
         self._housekeeping.spawn(self._keep_rates())
         if launched.capabilities.snapshots and self.slots.sends_slot_ids:
             self._housekeeping.spawn(Warming(self.slots, self.model).run())
@@ -100,6 +103,7 @@ class LocalBackend(Backend):
         return f"{slots} slots, {self.model.context} tokens a conversation{source}; {self.launched.capabilities}"
 
     async def route(self, ctx: RequestContext) -> Self:
+        self._lulls.end()
         await self._crashes.admit(ctx)
         if ctx.endpoint not in self._served:
             await check_served(self.model, ctx.endpoint, generates=self.launched.capabilities.generates)
@@ -116,6 +120,8 @@ class LocalBackend(Backend):
             job = ctx.request.state[Job] = self._ranked(await self._job(ctx), ctx)
         queued = time.monotonic()
         async with self.slots.lease(job, functools.partial(self._lease, ctx)) as lease:
+            self._lulls.end()
+            self._lulls.bets.note(lease.grant)
             ctx.record.queued_seconds += time.monotonic() - queued
             await self.model.hooks.run("slot_granted", record=ctx.record, tokens=lease.grant.unevaluated)
             ctx.request.state[Known] = self._misses.known(job, lease.plan)
@@ -137,7 +143,9 @@ class LocalBackend(Backend):
         assert ctx.generation
         turn = ctx.generation.turn
         costs = self.slots.costs
-        costs.observe(turn.reply, lease.grant.content)
+        costs.observe(turn.reply, lease.grant.content, lease.grant.idle_cells)
+        if turn.reply.tool_calls:
+            self._lulls.bets.arrivals.await_tool(lease.job.content)
         ctx.record.saved_seconds = ctx.record.cached_tokens * costs.prefill.value
         if not ctx.endpoint.has_prompt:
             return None
@@ -214,6 +222,7 @@ class LocalBackend(Backend):
         """See that no slot saves such content from now on. Running requests go on, and are not waited for."""
         scheduler = self.slots.scheduler
         self._misses.erased(which)
+        self._lulls.bets.arrivals.forget(which)
         grants = {slot.grant for slot in scheduler.slots() if slot.grant}
         grants.update(lease.grant for lease in self._leases)
         for grant in grants:

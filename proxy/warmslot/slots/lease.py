@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from dataclasses import replace
 from typing import Any, Self
 
@@ -94,7 +95,8 @@ class SlotLease(Lease):
     @property
     def may_reuse(self) -> bool:
         """Reusing another scope's tokens would show in `cached_tokens`, and in the time to the first token."""
-        return not self.job.no_cache and self.slot.scope in (None, *self.job.content.scopes)
+        starts_clean = self.job.no_cache or (self.plan.clears_all and not self.plan.source)
+        return not starts_clean and self.slot.scope in (None, *self.job.content.scopes)
 
     async def prepare(self) -> None:
         await self._save_copy()
@@ -103,7 +105,7 @@ class SlotLease(Lease):
         await self._evict()
         if isinstance(self.plan.source, Snapshot):
             self.enter(State.RESTORING)
-            await self._restore(self.plan.source)
+            await self._restore(self.plan.source, self.job.content)
         if self.slots.snapshots.has_changed():
             self.slot.scope = UNKNOWN_SCOPE  # The job was queued before a write to the model's files.
         self.enter(State.PREFILL)
@@ -162,13 +164,21 @@ class SlotLease(Lease):
             self.grant.state = state
             self.slots.dispatch()
 
-    def reserve(self, content: Prefix | None, *, is_branch: bool = False, is_quiet: bool = False) -> Insertion:
+    def reserve(
+        self, content: Prefix | None, *, is_branch: bool = False, is_quiet: bool = False, is_early: bool = False
+    ) -> Insertion:
         """Room in the store for a `save` during this lease."""
-        insertion = self.slots.snapshots.insert(content, is_branch=is_branch, is_quiet=is_quiet)
+        insertion = self.slots.snapshots.insert(content, is_branch=is_branch, is_quiet=is_quiet, is_early=is_early)
         return self._resources.enter_context(insertion)
 
     async def save(self, insertion: Insertion) -> None:
         await self.slots.snapshots.save(self.client, self.slot.id, insertion)
+
+    async def restore_early(self, snapshot: Snapshot) -> None:
+        """Load a locked snapshot that no request has asked for yet."""
+        self.slot.hint = None
+        self.slot.last_used = time.monotonic()  # Or it would be the first to be evicted.
+        await self._restore(snapshot, None)
 
     async def erase(self) -> None:
         self.slots.stop_idle_work(self.slot)
@@ -264,15 +274,16 @@ class SlotLease(Lease):
                 await self.client.erase(slot.id)
             slot.scope = scope
 
-    async def _restore(self, snapshot: Snapshot) -> None:
+    async def _restore(self, snapshot: Snapshot, wanted: Prefix | None) -> None:
         self.held = None
         self.slot.scope = UNKNOWN_SCOPE
         with self._source_lock:
-            if await self.slots.snapshots.restore(self.client, self.slot.id, snapshot, self.job.content):
+            if await self.slots.snapshots.restore(self.client, self.slot.id, snapshot, wanted):
                 self.restored = snapshot
                 self.held = snapshot.content
                 self.slot.scope = snapshot.content.scope
-        self.slots.events["restore" if self.restored else "failed_restore"] += 1
+        success = "restore" if wanted else "early_restore"
+        self.slots.events[success if self.restored else "failed_restore"] += 1
 
     async def _pause(self, part: Part) -> None:
         """Save the reply so far, and free its room. Without a snapshot, its next lease evaluates it again."""
