@@ -27,4 +27,4 @@ def standalone_host(live=Resume.ANYWHERE, saved=Resume.ANYWHERE):
     world.scenario = replace(world.scenario, capabilities=capabilities, token_seconds=0, transfer_seconds=0)
     world.folder = ""
     yield SimulatedHost(world)
-    assert not world.failure
+    assert not world.failure, world.failure

@@ -1,13 +1,12 @@
 """What a request asks of the scheduler: its text, its room, and the places where its prefill might be cut."""
 
 import functools
-import itertools
 from dataclasses import replace
 
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.transcript import Transcript
-from warmslot.plugin import JSON, Message, Prompt, Request, Turn, text_of
+from warmslot.plugin import JSON, Message, Prompt, Request, Turn, preamble_of, text_of
 from warmslot.prefix.prefix import Prefix
 from warmslot.prompts.media import Media
 from warmslot.prompts.model import ServedModel
@@ -121,7 +120,7 @@ def allow_cuts(job: Job, turn: Turn, slots: SlotManager) -> Job:
 
 def system_length(request: Request, prompt: Prompt) -> int:
     """The bytes up to the end of the system prompt's own text. 0 if there is none, or it can't be found."""
-    system = _system_messages(request)
+    system = preamble_of(request.messages)
     ending = text_of(system[-1]).strip()[-SOUGHT_CHARS:] if system else ""
     if not ending:
         return 0
@@ -131,7 +130,7 @@ def system_length(request: Request, prompt: Prompt) -> int:
 
 def preamble_ends(request: Request, prompt: Prompt) -> tuple[int, ...]:
     """In bytes: the start of the first message that is no system prompt, and of a system prompt that follows tools."""
-    system = _system_messages(request)
+    system = preamble_of(request.messages)
     tools = request.body.get("tools") or []
     if len(system) == len(request.messages) or not (system or tools):
         return ()
@@ -175,10 +174,6 @@ def _estimate(turn: Turn, model: ServedModel) -> Prefix:
     if content.media_tokens:
         return replace(content, tail=len(Media.of(turn.request.body).weighted(opening)))
     return replace(content, tail=len(opening.encode()))
-
-
-def _system_messages(request: Request) -> list[Message]:
-    return list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), request.messages))
 
 
 def _opening(message: Message) -> bytes:
