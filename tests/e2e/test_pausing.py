@@ -165,10 +165,15 @@ def test_scripted_replies_that_outgrow_the_pool_together_are_exact(scripted, tho
 def test_two_streams_that_outgrow_the_pool_both_arrive_whole(plain, fields, event):
     bodies = [{"messages": [user(letter * 400)], **LETTERS, "max_tokens": 900, **fields} for letter in "ab"]
     before = plain.status()["events"].get(event, 0)
-    replies = together(lambda body: streamed(plain, body)[1], bodies)
-    assert plain.status()["events"][event] > before
-    assert [reply["tokens"][1] for reply in replies] == [900, 900]
-    assert [len(reply["content"]) for reply in replies] == [900, 900]
+
+    def have_met():
+        """So fast a model may end one reply before the other has got far."""
+        plain.ok("/admin/erase", {})
+        replies = together(lambda body: streamed(plain, body)[1], bodies)
+        assert [(reply["tokens"][1], len(reply["content"])) for reply in replies] == [(900, 900)] * 2
+        return plain.status()["events"].get(event, 0) > before
+
+    wait_for(have_met, "the replies to outgrow the pool")
 
 
 def test_a_short_chat_passes_a_large_prompt_that_waits_for_room(tmp_path):

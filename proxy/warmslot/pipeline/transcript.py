@@ -107,6 +107,8 @@ class Transcript:
             self._upstream_id = event.get("id")
             self._unechoed = Counter({key: sum(map(len, pieces)) for key, pieces in self._received.items()})
         change = event["choices"][0]["delta"]
+        if self.tokens and "role" in change:
+            event["choices"][0].pop("logprobs", None)  # Only a request's first token has them without any text.
         for field in (REASONING, CONTENT):
             if change.get(field):
                 change[field] = self._new(field, change[field])

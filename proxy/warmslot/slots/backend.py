@@ -18,7 +18,7 @@ from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError
 from warmslot.launch.launcher import RunningServers
 from warmslot.llamacpp.capabilities import Feature
-from warmslot.llamacpp.errors import ServerLostError, UpstreamError
+from warmslot.llamacpp.errors import KVCacheFullError, ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.observability.misses import Inquiry, Known, MissAnalyzer, outline
 from warmslot.pipeline.backend import Backend, Explain
@@ -84,6 +84,8 @@ class LocalBackend(Backend):
         self._crashes = CrashTracker()
         self._retries: weakref.WeakSet[RequestContext] = weakref.WeakSet()
         """Requests whose next attempt is a second try."""
+        self._paused: weakref.WeakKeyDictionary[RequestContext, Grant] = weakref.WeakKeyDictionary()
+        """For each reply that has been paused, its first grant."""
         self._leases: weakref.WeakSet[SlotLease] = weakref.WeakSet()
         """A turn is concluded only after its slot is free, and may be erased in between."""
         self._served = {Endpoint.CHAT, Endpoint.COMPLETION} if launched.capabilities.generates else set()
@@ -114,10 +116,12 @@ class LocalBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[SlotLease]:
-        if ctx.generation and ctx.generation.is_paused:
-            job = jobs.resumed(ctx.request.state[Job], ctx.generation.transcript, self.model.context)
+        generation = ctx.generation
+        first = self._paused.get(ctx) if generation and generation.is_paused else None
+        if generation and first:
+            job = jobs.resumed(first.job, generation.transcript, self.model.context)
         else:
-            job = ctx.request.state[Job] = self._ranked(await self._job(ctx), ctx)
+            job = self._ranked(await self._job(ctx), ctx)
         queued = time.monotonic()
         async with self.slots.lease(job, functools.partial(self._lease, ctx)) as lease:
             self._lulls.end()
@@ -126,6 +130,8 @@ class LocalBackend(Backend):
             await self.model.hooks.run("slot_granted", record=ctx.record, tokens=lease.grant.unevaluated)
             ctx.request.state[Known] = self._misses.known(job, lease.plan)
             self._leases.add(lease)
+            if first:
+                lease.grant.deletions += first.deletions
             with self._monitor.watching(lease):
                 try:
                     yield lease
@@ -134,6 +140,8 @@ class LocalBackend(Backend):
                         ctx.record.replica = lease.slot.replica.number
                         ctx.record.slot = lease.slot.id
                         ctx.record.restored |= bool(lease.restored)
+            if lease.is_paused:
+                self._paused[ctx] = first or lease.grant
         self._crashes.clear(ctx)
 
     async def conclude(self, ctx: RequestContext) -> Explain | None:
@@ -178,9 +186,13 @@ class LocalBackend(Backend):
         if generation and length and isinstance(error, UpstreamError):
             # Once its images are priced right, the plugins may trim the prompt to fit.
             return await self.model.counts.learn(ctx.request, generation.turn.prompt.text, length, self.model.context)
-        if not isinstance(error, ServerLostError):
+        if isinstance(error, ServerLostError):
+            self._crashes.record(ctx, error)
+        elif isinstance(error, KVCacheFullError):
+            # A picture may take more room than was promised for it, and not every reply can go on from its text.
+            self.slots.events["pool_overflow"] += 1
+        else:
             return False
-        self._crashes.record(ctx, error)
         was_first_try = isinstance(ctx.lease, SlotLease) and not ctx.lease.job.is_retry
         if not was_first_try or (generation and generation.sent_something):
             return False
@@ -225,6 +237,7 @@ class LocalBackend(Backend):
         self._lulls.bets.arrivals.forget(which)
         grants = {slot.grant for slot in scheduler.slots() if slot.grant}
         grants.update(lease.grant for lease in self._leases)
+        grants.update(self._paused.values())
         for grant in grants:
             grant.deletions.append(which)
         for slot in scheduler.slots():

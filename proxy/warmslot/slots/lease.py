@@ -129,8 +129,9 @@ class SlotLease(Lease):
 
     def generating(self, tokens: int) -> None:
         assert self.generation
-        self.grant.generated = tokens - self.generation.transcript.tokens
-        if self.grant.state is State.PREFILL:
+        self.grant.generated = max(tokens - self.generation.transcript.tokens, 0)
+        # A resumed reply may show the last of its earlier text while its prefill still runs.
+        if self.grant.state is State.PREFILL and self.grant.generated:
             self.enter(State.DECODE)
         if self.slot.replica.kv_capacity and self.grant.has_slot:
             self._grow()

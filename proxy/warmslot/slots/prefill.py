@@ -19,6 +19,7 @@ from warmslot.plugin import JSON, Request
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.prefix.resume import after_prefill
 from warmslot.prompts.model import ServedModel
+from warmslot.scheduler import room
 from warmslot.scheduler.planner import FEW_TOKENS
 from warmslot.scheduler.state import Action, Cut, Grant, State
 from warmslot.slots.read_back import ReadBack
@@ -230,6 +231,7 @@ class Prefill:
         grant = self._grant
         if grant.state is State.PREFILL:
             grant.reserved_tokens += progress.total - grant.job.content.tokens
+            room.pause_excess(grant.slot.replica)
         if not self._earlier:
             lease.check_reuse(progress)
         if grant.content.media_tokens and lease.read_back:
