@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from benchmarks.support import models
+from benchmarks.support import model_builders, models
 from benchmarks.support.serving import Bare, Warmslot
-from benchmarks.support.talk import prose, reused
+from benchmarks.support.talk import prose, reused, user
 
 MODELS = {
     "plain": lambda: models.trained_model(2),
@@ -39,7 +39,9 @@ def scores(answer):
 def test_a_joined_snapshot_gives_the_cold_answer(tmp_path, kind, flags, build):
     args, tolerance = FLAGS[flags]
     args = ["-t", "1", *args.split()]
-    model = {"model": MODELS[kind](), "slots": 2, "context": 1024, "shared_context": 2048, "args": args}
+    # Build 9222 does not know the trained sliding model's architecture.
+    weights = models.sliding_window_model() if (kind, build) == ("sliding", "9222") else MODELS[kind]()
+    model = {"model": weights, "slots": 2, "context": 1024, "shared_context": 2048, "args": args}
     opening = prose("opening", 300)
     grown = f"{opening} {prose('more', 300)}"
     with Warmslot(tmp_path, model, llama_server=BUILDS[build]()) as warmslot:
@@ -60,3 +62,26 @@ def test_a_joined_snapshot_gives_the_cold_answer(tmp_path, kind, flags, build):
         cold = complete(bare, prompt)
     assert reused(answer) == 600
     assert scores(answer) == pytest.approx(scores(cold), abs=tolerance)
+
+
+@pytest.mark.slow
+def test_a_hybrid_that_is_restored_with_fewer_checkpoints_resumes_at_its_own_and_gives_the_cold_answer(tmp_path):
+    geometry = model_builders.Geometry(layers=4, state=128, value_heads=48)
+    weights = models.built("state-9mb.gguf", lambda path: model_builders.qwen35(models.full_model(), path, geometry))
+    args = ["-t", "1", *FLAGS["turned"][0].split()]
+    messages = []
+    with Warmslot(tmp_path, {"model": weights, "slots": 1, "context": 1024, "args": args}) as warmslot:
+        for turn in range(6):
+            messages += [user(prose(turn, 100 if turn == 0 else 10)), {"role": "assistant", "content": "Yes"}]
+            last = warmslot.chat(messages[:-1], logit_bias=[[" No", 100]])
+        warmslot.chat([user("Another")])
+        whole = warmslot.ok("/admin/status")["snapshots"]["memory"]["bytes"]
+        asked = {"messages": [*messages, user("And?")], "logprobs": True, "top_logprobs": 8}
+        answer = warmslot.chat(**asked)
+        memory = warmslot.ok("/admin/status")["snapshots"]["memory"]
+    with Bare(tmp_path, weights, "-c", 1024, "-np", 1, *args) as bare:
+        cold = bare.chat(**asked)
+    assert memory["written"] - memory["bytes"] > whole / 2
+    assert reused(answer) >= last["usage"]["prompt_tokens"] - 8
+    ours, theirs = (one["choices"][0]["logprobs"]["content"][0]["top_logprobs"] for one in (answer, cold))
+    assert [top["logprob"] for top in ours] == pytest.approx([top["logprob"] for top in theirs], abs=0.01)

@@ -71,9 +71,8 @@ class DiskTier(Tier[Recipe]):
 
         The snapshot already counts when `admit` is asked, so making room for it frees no block that it needs.
         """
-        parsed, sums = await asyncio.to_thread(_examine, source, can_cut=snapshot.can_cut)
-        sizes = slot_blocks.block_sizes(parsed.outline)
-        blocks = (self._block(snapshot.content.owner, *pair) for pair in zip(sizes, sums, strict=True))
+        parsed, contents = await asyncio.to_thread(_examine, source, can_cut=snapshot.can_cut)
+        blocks = (self._block(snapshot.content.owner, size, checksum) for size, checksum in contents)
         recipe = Recipe(parsed.outline, tuple(blocks))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.remove, snapshot)
@@ -133,14 +132,15 @@ class DiskTier(Tier[Recipe]):
         self._files.make()
 
 
-def _examine(path: Path, *, can_cut: bool) -> tuple[SlotFile, list[str]]:
-    """A file's layout, and the checksum of each of its blocks. One of an unknown layout is a single block."""
+def _examine(path: Path, *, can_cut: bool) -> tuple[SlotFile, list[tuple[int, str]]]:
+    """A file's layout, and the size and checksum of each of its blocks. One of an unknown layout is a single block."""
     with path.open("rb") as file:
         parsed = SlotFile(Outline(opening=path.stat().st_size), order=[])
         if can_cut:
             with contextlib.suppress(UnknownLayoutError):
                 parsed = slot_file.parse(file)
-        hashers = [checksums.hasher() for _ in slot_blocks.block_sizes(parsed.outline)]
+        sizes = slot_blocks.block_sizes(parsed.outline)
+        hashers = [checksums.hasher() for _ in sizes]
         for number, data in slot_blocks.cut(file, parsed, range(len(hashers))):
             hashers[number].update(data)
-    return parsed, [hasher.hexdigest() for hasher in hashers]
+    return parsed, [(size, hasher.hexdigest()) for size, hasher in zip(sizes, hashers, strict=True)]
