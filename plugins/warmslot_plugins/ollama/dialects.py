@@ -110,9 +110,9 @@ class _Ollama(Dialect, Generic[B]):
         }
 
     def _scores(self, logprobs: Sequence[JSON]) -> JSON:
-        best = self.sent.top_logprobs
-        scores = [score | {"top_logprobs": score.get("top_logprobs", [])[:best]} for score in logprobs]
-        return {"logprobs": scores} if scores else {}
+        if not self.sent.top_logprobs:  # The server gives none at all unless it is asked for one alternative.
+            logprobs = [score | {"top_logprobs": []} for score in logprobs]
+        return {"logprobs": logprobs} if logprobs else {}
 
     def _object(self, said: JSON, **fields: Any) -> JSON:
         now = datetime.datetime.now(datetime.UTC)

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import orjson
@@ -119,20 +119,33 @@ class JsonText:
         self._at = end
 
     def _string(self) -> str:
-        pieces = []
+        """It grows in place, part by part, since one join of a whole long string would hold the GIL."""
+        text = ""
+        length = 0
+        is_ascii = True
         self._at += 1
-        while not self._data.startswith(b'"', self._at):
+        while not self._is_at_quote():
+            part = "".join(self._pieces_up_to(self._at + MAX_WHOLE_BYTES))
+            length += len(part)
+            is_ascii &= part.isascii()
+            # Only a file in base64 has reason to be longer. Other text may take four bytes a character.
+            if length <= MAX_HISTORY or is_ascii:
+                text += part
+        self._at += 1
+        if len(text) < length:
+            raise too_much_text("The prompt", length, MAX_HISTORY)
+        return text
+
+    def _pieces_up_to(self, end: int) -> Iterator[str]:
+        while self._at < end and not self._is_at_quote():
             match = _STRING_PIECE.match(self._data, self._at)
             if not match or match.end() == self._at:
                 raise orjson.JSONDecodeError("a string has no end", "", 0)
             self._at = match.end()
-            pieces.append(self._loads(b'"%b"' % match[0]))
-        self._at += 1
-        length = sum(map(len, pieces))
-        # Only a file in base64 has reason to be longer. Other text may take four bytes a character to join.
-        if length > MAX_HISTORY and not all(map(str.isascii, pieces)):
-            raise too_much_text("The prompt", length, MAX_HISTORY)
-        return "".join(pieces)
+            yield self._loads(b'"%b"' % match[0])
+
+    def _is_at_quote(self) -> bool:
+        return self._data.startswith(b'"', self._at)
 
 
 def _filled(outline: Any, strings: list[str]) -> Any:

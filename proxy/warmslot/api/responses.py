@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import orjson
 from aiohttp import web
 
 from warmslot.errors import RequestError
+from warmslot.pipeline.json_list import dumps
 from warmslot.plugin import JSON
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def as_response(result: Any, status: int = 200) -> web.StreamResponse:
         return result
     if isinstance(result, str):
         return web.Response(text=result, status=status)
-    return web.Response(body=orjson.dumps(result), status=status, content_type="application/json")
+    return web.Response(body=dumps(result), status=status, content_type="application/json")
 
 
 def error_response(error: RequestError, form: Callable[[RequestError], JSON]) -> web.StreamResponse:

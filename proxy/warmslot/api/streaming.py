@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from aiohttp import web
 
 from warmslot.api.call import HttpCall
+from warmslot.api.dialects.base import BuiltInDialect
 from warmslot.api.responses import as_request_error
 from warmslot.pipeline.context import Endpoint
 from warmslot.pipeline.generation import Emit
@@ -33,7 +34,10 @@ async def generate(call: HttpCall, dialect: Dialect) -> Any:
     requests = await call.requests_in(dialect, body)
     if dialect.streaming:
         return await Stream(dialect, answer).send(call.http)
-    return dialect.whole(await _all(answer(request, None) for request in requests))
+    replies = await _all(answer(request, None) for request in requests)
+    if isinstance(dialect, BuiltInDialect) and any(reply.logprobs for reply in replies):
+        return await asyncio.to_thread(dialect.whole, replies)  # It may have to parse megabytes of them.
+    return dialect.whole(replies)
 
 
 async def _all(choices: Iterable[Coroutine[Any, Any, Reply]]) -> list[Reply]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from warmslot.llamacpp.views import Progress
+from warmslot.pipeline.json_list import JsonList
 from warmslot.plugin import JSON, Delta, Reply
 
 _CHAT_ENVELOPE = ("id", "object", "created", "model")
@@ -18,7 +19,8 @@ class DeltaAccumulator:
 
     def __init__(self, *, chat: bool, timings: bool = False) -> None:
         """`timings` is whether the client wants them with each token of a chat."""
-        self.reply = Reply()
+        self._logprobs = JsonList()
+        self.reply = Reply(logprobs=self._logprobs)
         self.finished = False
         self.pieces: list[str] = []
         """The content and reasoning as they came, which shows where the model split its tokens."""
@@ -50,15 +52,16 @@ class DeltaAccumulator:
         if delta.tool_calls:
             self._add_calls(delta.tool_calls)
         if delta.logprobs:
-            self.reply.logprobs += delta.logprobs
+            self._logprobs.extend(delta.logprobs)
         if tokens := delta.extra.get("tokens"):
             self.reply.extra.setdefault("tokens", []).extend(tokens)
 
     def mark_of_cut_call(self) -> Delta | None:
         """Clients read no arguments as `{}`, so a call that was cut before its arguments gets an open brace."""
-        if self._calls and not self._calls[index := max(self._calls)]["arguments"]:
-            return Delta(tool_calls=[{"index": index, "function": {"arguments": "{"}}])
-        return None
+        index = max(self._calls, default=None)
+        if index is None or self._calls[index]["arguments"]:
+            return None
+        return Delta(tool_calls=[{"index": index, "function": {"arguments": "{"}}])
 
     def close(self) -> Reply:
         reply = self.reply

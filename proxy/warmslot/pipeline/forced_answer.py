@@ -6,6 +6,7 @@ from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.pipeline.context import RequestContext
 from warmslot.pipeline.generation import Generation
+from warmslot.pipeline.json_list import JsonList
 from warmslot.plugin import Reply, Request, Turn, text_of
 
 _PREFILL = {"continue_final_message": "content", "add_generation_prompt": False, "echo": False}
@@ -58,7 +59,7 @@ def whole_reply(ctx: RequestContext, last: Turn) -> Reply:
         answer,
         content=reasoning.content + answer.content,
         reasoning=reasoning.reasoning + answer.reasoning,
-        logprobs=reasoning.logprobs + answer.logprobs,
+        logprobs=JsonList(reasoning.logprobs, answer.logprobs),
         prompt_tokens=reasoning.prompt_tokens,
         cached_tokens=reasoning.cached_tokens,
         generated_tokens=reasoning.generated_tokens + answer.generated_tokens,

@@ -57,7 +57,8 @@ class Watchers:
         if delta.logprobs or not _FREE_OF_TEXT.issuperset(server_fields):
             self._hold(delta, server_fields)
         if self.is_rewritten:
-            self._drop_held()
+            self._extra = self._withhold(self._logprobs, self._extra)
+            self._logprobs = []
         elif is_partial or any(self._unsent):
             return
         delta.logprobs = self._logprobs
@@ -71,13 +72,9 @@ class Watchers:
 
     def close(self, reply: Reply) -> None:
         """A whole reply that was rewritten has no details, since those of one token hint at the next."""
-        if not self.is_rewritten:
-            return
-        self._logprobs = reply.logprobs
-        self._extra = reply.extra
-        self._drop_held()
-        reply.logprobs = self._logprobs
-        reply.extra = self._extra
+        if self.is_rewritten:
+            reply.extra = self._withhold(reply.logprobs, reply.extra)
+            reply.logprobs = []
 
     def _run(self, watchers: Sequence[Watcher], delta: Delta) -> None:
         for watcher in watchers:
@@ -102,12 +99,12 @@ class Watchers:
             else:
                 self._extra[name] = value
 
-    def _drop_held(self) -> None:
-        if self._logprobs:
+    def _withhold(self, logprobs: Sequence[JSON], extra: JSON) -> JSON:
+        """Note which details the client does not get. Returns the rest of `extra`."""
+        if logprobs:
             self.withheld.add("logprobs")
-        self.withheld |= self._extra.keys() - _FREE_OF_TEXT
-        self._logprobs = []
-        self._extra = {name: value for name, value in self._extra.items() if name in _FREE_OF_TEXT}
+        self.withheld |= extra.keys() - _FREE_OF_TEXT
+        return {name: value for name, value in extra.items() if name in _FREE_OF_TEXT}
 
 
 def _texts(delta: Delta) -> tuple[str, str, str]:

@@ -75,7 +75,9 @@ class Reply:
     content: str = ""
     reasoning: str = ""
     tool_calls: list[JSON] = field(default_factory=list)
-    logprobs: list[JSON] = field(default_factory=list)
+
+    logprobs: Sequence[JSON] = field(default_factory=list)
+    """An entry for each token. They can be read, and put in an answer as they are, but not changed."""
 
     finish_reason: FinishReason | None = None
     """None when the client left, or the server failed, before the end."""

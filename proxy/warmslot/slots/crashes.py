@@ -1,6 +1,7 @@
 """Requests that were running when a server died. Clients retry, and one such request could kill it for ever."""
 
 import weakref
+from collections.abc import Iterator
 
 import orjson
 import xxhash
@@ -11,11 +12,14 @@ from warmslot.llamacpp.errors import ServerLostError, UnreachableError
 from warmslot.pipeline.context import RequestContext
 from warmslot.plugin import Request
 from warmslot.tasks import give_way
+from warmslot.validation.json_size import characters_in
 
 MAX_CRASHES = 3
 MAX_REQUESTS = 256
 MEMORY_SECONDS = 600
-MESSAGES_A_STEP = 32
+ITEMS_A_PIECE = 256
+CHARACTERS_A_PIECE = 2**19
+_LONG_FIELDS = ("messages", "prompt", "input", "documents")
 
 
 class CrashTracker:
@@ -45,10 +49,31 @@ class CrashTracker:
 
 
 async def _digest(request: Request) -> bytes:
-    """A long history is taken in parts, as serialising it whole would hold up the event loop."""
-    digest = xxhash.xxh3_128(orjson.dumps([request.scope, request.body | {"messages": None}]))
-    messages = request.messages
-    for start in range(0, len(messages), MESSAGES_A_STEP):
-        await give_way()
-        digest.update(orjson.dumps(messages[start : start + MESSAGES_A_STEP]))
+    """The fields that may be long are taken in pieces, as serialising one whole would hold up the event loop."""
+    digest = xxhash.xxh3_128(orjson.dumps([request.scope, request.body | dict.fromkeys(_LONG_FIELDS)]))
+    for name in _LONG_FIELDS:
+        for piece in _pieces(request.body.get(name, "")):
+            await give_way()
+            digest.update(orjson.dumps(piece))
     return digest.digest()
+
+
+def _pieces(value: object) -> Iterator[object]:
+    match value:
+        case str():
+            for start in range(0, len(value), CHARACTERS_A_PIECE):
+                yield value[start : start + CHARACTERS_A_PIECE]
+        case dict():
+            for name, member in value.items():
+                yield name
+                yield from _pieces(member)
+        case list():
+            for start in range(0, len(value), ITEMS_A_PIECE):
+                items = value[start : start + ITEMS_A_PIECE]
+                if characters_in(items) <= CHARACTERS_A_PIECE:
+                    yield items
+                    continue
+                for item in items:
+                    yield from _pieces(item)
+        case _:
+            yield value

@@ -4,22 +4,22 @@ import abc
 import time
 from typing import ClassVar
 
-import orjson
-
 from warmslot.api.dialects.ignored import Options, report_options
+from warmslot.pipeline.json_list import dumps
 from warmslot.plugin import JSON, Dialect, Reply, Request
 from warmslot.validation.generation import Delivery
 
 
 def event(data: JSON) -> bytes:
-    return b"data: " + orjson.dumps(data) + b"\n\n"
+    return b"data: " + dumps(data) + b"\n\n"
 
 
 class BuiltInDialect(Dialect):
     unserved: ClassVar[Options] = {}
 
     def parse(self, body: JSON, origin: Request) -> JSON:
-        self.id, self.created = origin.id, int(time.time())
+        self.id = origin.id
+        self.created = int(time.time())
         options = Delivery.read({"stream_options": body.get("stream_options")}).stream_options
         self.wants_usage = bool(options and options.include_usage)
         report_options(body, origin, {**self.unserved, "stream_options.include_obfuscation": ()})

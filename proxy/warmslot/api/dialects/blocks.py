@@ -1,18 +1,18 @@
 """The base of the dialects whose reply is a row of blocks, each opened, filled and closed before the next."""
 
 import abc
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import orjson
-
 from warmslot.api.dialects.base import BuiltInDialect
+from warmslot.pipeline.json_list import JsonList, dumps
 from warmslot.plugin import JSON, Delta, Reply
 
 
 def named_event(data: JSON) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), orjson.dumps(data))
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), dumps(data))
 
 
 @dataclass(slots=True)
@@ -21,7 +21,7 @@ class Block:
     index: int
     pieces: list[str] = field(default_factory=list)
     """The text, or a call's arguments."""
-    logprobs: list[JSON] = field(default_factory=list)
+    logprobs: JsonList = field(default_factory=JsonList)
     call_id: str = ""
     name: str = ""
 
@@ -52,10 +52,11 @@ class BlockDialect(BuiltInDialect):
         if reply.reasoning:
             self.blocks.append(Block("reasoning", 0, [reply.reasoning]))
         if reply.content:
-            self.blocks.append(Block("text", len(self.blocks), [reply.content], reply.logprobs))
+            self.blocks.append(Block("text", len(self.blocks), [reply.content], JsonList(reply.logprobs)))
         for call in reply.tool_calls:
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            self.blocks.append(Block("call", len(self.blocks), [arguments], call_id=call["id"], name=name))
+            function = call["function"]
+            block = Block("call", len(self.blocks), [function["arguments"]], call_id=call["id"], name=function["name"])
+            self.blocks.append(block)
 
     def delta(self, index: int, delta: Delta) -> bytes:
         data = b""
@@ -74,22 +75,30 @@ class BlockDialect(BuiltInDialect):
         return b"".join(map(self._words, self._held)) + self._close()
 
     def _words(self, delta: Delta) -> bytes:
-        data = self._add("reasoning", delta.reasoning, ()) if delta.reasoning else b""
-        return data + self._add("text", delta.content, delta.logprobs) if delta.content else data
+        data = b""
+        if delta.reasoning:
+            data += self._add("reasoning", delta.reasoning, ())
+        if delta.content:
+            data += self._add("text", delta.content, delta.logprobs)
+        return data
 
     def _add(self, kind: Literal["reasoning", "text"], text: str, logprobs: Sequence[JSON]) -> bytes:
-        block, data = self._current, b""
+        data = b""
+        block = self._current
         if not block or block.kind != kind:
-            data = self._begin(block := Block(kind, len(self.blocks))) + self._announce(block)
+            block = Block(kind, len(self.blocks))
+            data = self._begin(block) + self._announce(block)
         block.pieces.append(text)
-        block.logprobs += logprobs
+        block.logprobs.extend(logprobs)
         return data + self.piece(block, text, logprobs)
 
     def _call(self, piece: JSON) -> bytes:
-        data, function = b"", piece.get("function", {})
-        if not (block := self._calls.get(piece["index"])):
+        data = b""
+        block = self._calls.get(piece["index"])
+        if not block:
             block = self._calls[piece["index"]] = Block("call", len(self.blocks))
             data = self._begin(block)
+        function = piece.get("function", {})
         block.call_id = piece.get("id") or block.call_id
         block.name += function.get("name") or ""
         # A call is announced with its first arguments, when its name is surely whole.
@@ -101,7 +110,8 @@ class BlockDialect(BuiltInDialect):
     def _begin(self, block: Block) -> bytes:
         data = self._close()
         self.blocks.append(block)
-        self._current, self._announced = block, False
+        self._current = block
+        self._announced = False
         return data
 
     def _announce(self, block: Block) -> bytes:
@@ -111,7 +121,8 @@ class BlockDialect(BuiltInDialect):
         return self.opening(block)
 
     def _close(self) -> bytes:
-        if not (block := self._current):
+        block = self._current
+        if not block:
             return b""
         data = self._announce(block) + self.closing(block)
         self._current = None
@@ -122,4 +133,4 @@ def reasoning_tokens(reply: Reply) -> int:
     """The server counts no such thing, so this is the reasoning's share of the reply's characters."""
     calls = sum(len(call["function"]["name"]) + len(call["function"]["arguments"]) for call in reply.tool_calls)
     characters = len(reply.reasoning) + len(reply.content) + calls
-    return -(-reply.generated_tokens * len(reply.reasoning) // characters) if characters else 0
+    return math.ceil(reply.generated_tokens * len(reply.reasoning) / characters) if characters else 0

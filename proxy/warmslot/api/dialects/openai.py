@@ -9,6 +9,7 @@ from warmslot.api.dialects import chat_forms, unserved
 from warmslot.api.dialects.base import BuiltInDialect, event
 from warmslot.api.dialects.custom_tools import custom_input
 from warmslot.api.dialects.ignored import report_ignored
+from warmslot.pipeline.json_list import JsonList
 from warmslot.plugin import JSON, Delta, Reply, Request, Typed
 from warmslot.validation.fields import Whole, refused_if_set
 from warmslot.validation.generation import LogprobsOrSwitch
@@ -106,7 +107,9 @@ class _OpenAI(BuiltInDialect):
 
 
 class Chat(_OpenAI):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     unserved = unserved.CHAT
 
     def translate(self, body: JSON, origin: Request) -> JSON:
@@ -145,8 +148,8 @@ class Chat(_OpenAI):
         if delta.tool_calls and not self._custom:
             if not self._is_legacy:
                 change["tool_calls"] = delta.tool_calls
-            elif (piece := delta.tool_calls[0])["index"] == 0:
-                change["function_call"] = piece.get("function", {})
+            elif delta.tool_calls[0]["index"] == 0:
+                change["function_call"] = delta.tool_calls[0].get("function", {})
         return {"delta": change}
 
     def logprobs(self, index: int, entries: Sequence[JSON]) -> JSON:
@@ -156,10 +159,11 @@ class Chat(_OpenAI):
         return "function_call" if self._is_legacy and reply.finish_reason == "tool_calls" else reply.finish_reason
 
     def _call(self, call: JSON) -> JSON:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        if name not in self._custom:
+        function = call["function"]
+        if function["name"] not in self._custom:
             return call
-        return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+        custom = {"name": function["name"], "input": custom_input(function["arguments"])}
+        return {"id": call["id"], "type": "custom", "custom": custom}
 
 
 class CompletionOptions(Typed):
@@ -173,7 +177,9 @@ class CompletionOptions(Typed):
 
 
 class TextCompletion(_OpenAI):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def translate(self, body: JSON, origin: Request) -> JSON:
         options = CompletionOptions.read(body)
@@ -206,16 +212,20 @@ class TextCompletion(_OpenAI):
         """The legacy lists, and beside them `content`, which is all that llama-server gives."""
         if "logprob" not in entries[0]:  # `post_sampling_probs` gives plain probabilities.
             return {"content": entries}
-        tokens = [entry["token"] for entry in entries]
+        tokens = []
+        scores = []
+        alternatives = JsonList()
+        for entry in entries:
+            tokens.append(entry["token"])
+            scores.append(entry["logprob"])
+            shown = (*entry["top_logprobs"][: self._alternatives], entry)
+            alternatives.append({one["token"]: one["logprob"] for one in shown})
         start = self._offsets.get(index, self._starts[index * self.prompts // len(self.requests)])
         *offsets, self._offsets[index] = itertools.accumulate(map(len, tokens), initial=start)
         return {
             "tokens": tokens,
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {one["token"]: one["logprob"] for one in (*entry["top_logprobs"][: self._alternatives], entry)}
-                for entry in entries
-            ],
+            "token_logprobs": scores,
+            "top_logprobs": alternatives,
             "text_offset": offsets,
             "content": entries,
         }

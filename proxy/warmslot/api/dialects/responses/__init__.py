@@ -33,13 +33,16 @@ class Responses(BlockDialect):
         self._cut: Block | None = None
 
     async def read(self, call: Call) -> JSON:
-        body, self._store = await call.json(), self._store_of(call)
-        if isinstance(previous := body.get("previous_response_id"), str):
+        body = await call.json()
+        self._store = self._store_of(call)
+        previous = body.get("previous_response_id")
+        if isinstance(previous, str):
             self._earlier = await self._store.history(previous)
         return body
 
     def translate(self, body: JSON, origin: Request) -> JSON:
-        request, echo = ResponsesRequest.read(body), echo_of(body)
+        request = ResponsesRequest.read(body)
+        echo = echo_of(body)
         # Encoded now, since checks and plugins change tools and messages in place.
         self._echo = echo | {field: orjson.Fragment(orjson.dumps(echo[field])) for field in ("tools", "text")}
         self._toolbox = Toolbox(origin)
@@ -54,7 +57,8 @@ class Responses(BlockDialect):
         instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
         if body.get("input") is None and not self._earlier:
             raise invalid("input", "is required")
-        if not (messages := [*instructions, *self._earlier, *history.messages]):
+        messages = [*instructions, *self._earlier, *history.messages]
+        if not messages:
             raise invalid("input", "is empty")
 
         body = translate_options(request)
@@ -64,7 +68,8 @@ class Responses(BlockDialect):
         return body | ONE_CHOICE
 
     def whole(self, replies: Sequence[Reply]) -> JSON:
-        self.take_whole(reply := self.within_limit(0, replies[0]))
+        reply = self.within_limit(0, replies[0])
+        self.take_whole(reply)
         self._mark_cut(reply)
         return self._finish(reply)
 
@@ -99,7 +104,8 @@ class Responses(BlockDialect):
         return data + self._event("output_item.done", output_index=block.index, item=item)
 
     def end_choice(self, index: int, reply: Reply) -> bytes:
-        self._mark_cut(reply := self.within_limit(index, reply))
+        reply = self.within_limit(index, reply)
+        self._mark_cut(reply)
         data = self.close_blocks()
         response = self._finish(reply)
         return data + self._event(response["status"], response=response)
@@ -153,7 +159,8 @@ class Responses(BlockDialect):
             if block.kind == "text":
                 return {"type": "message", **item, "role": "assistant", "content": content}
             return {"type": "reasoning", **item, "summary": [], "content": content}
-        tool, arguments = self._toolbox[block.name], block.text if done else ""
+        tool = self._toolbox[block.name]
+        arguments = block.text if done else ""
         item |= {"call_id": block.call_id, "name": tool.name}
         if tool.namespace:
             item["namespace"] = tool.namespace

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import orjson
 
 from warmslot.errors import RequestError
+from warmslot.pipeline.json_list import dumps
 from warmslot.plugin import JSON, Message
 from warmslot.plugin_manager.database import RESPONSES, Database
 from warmslot.plugin_manager.journal import Place
@@ -44,7 +45,7 @@ class ResponseStore:
     def put(self, response: JSON, question: bytes, answer: list[Message]) -> str | None:
         """`question` is the JSON of the new input messages. Returns why the response was not stored, if it was not."""
         entry = {"response": response, "question": orjson.Fragment(question), "answer": answer}
-        value = orjson.dumps(entry | {"conversation": self.conversation})
+        value = dumps(entry | {"conversation": self.conversation})
         if len(value) > self.database_limit // LARGEST_SHARE:
             return "The input is too large for `cache.plugins`."
         return None if self.database.write(self._owner, response["id"], VERSION, value) else _UNWRITABLE
@@ -77,14 +78,17 @@ class ResponseStore:
         """The conversation up to and including a response, without any `instructions`."""
         too_long = _forgotten(last, "ends a conversation that is longer than a request may be")
         turns: list[list[Message]] = []
-        identity, messages = last, 0
+        identity = last
+        messages = 0
         while identity:
-            if not (entry := self._read(identity)):
+            entry = self._read(identity)
+            if not entry:
                 raise _forgotten(last, "was not stored, or has been forgotten")
             self.conversation = _conversation_of(entry)
             turns.append(entry["question"] + entry["answer"])
             self._count(len(orjson.dumps(turns[-1])), too_long)
-            if (messages := messages + max(len(turns[-1]), 1)) > MAX_MESSAGES:
+            messages += max(len(turns[-1]), 1)
+            if messages > MAX_MESSAGES:
                 raise too_long
             identity = entry["response"]["previous_response_id"]
             await asyncio.sleep(0)  # There may be thousands, and other streams must go on.
@@ -107,9 +111,12 @@ class ResponseStore:
 
     def _read(self, identity: str) -> JSON | None:
         """A value from the first release had no checksum when it was written, so its shape is checked too."""
-        for _, version, value in self.database.read(self._owner, [identity]) if identity.isascii() else ():
+        if not identity.isascii():
+            return None
+        for _, version, value in self.database.read(self._owner, [identity]):
             with contextlib.suppress(orjson.JSONDecodeError):
-                match entry := orjson.loads(value):
+                entry = orjson.loads(value)
+                match entry:
                     case {
                         "response": {"output": list(), "previous_response_id": str() | None},
                         "question": list(),
