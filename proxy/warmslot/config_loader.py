@@ -97,8 +97,9 @@ class ConfigSource:
 
     def _read(self) -> Document:
         document = _read_ours(self.path) if self.path else Document(data=copy.deepcopy(self.data))
+        data = document.data
         # A file of the wrong shape is left for validation to report.
-        if self.model and isinstance(data := document.data, dict) and isinstance(data.get("models") or {}, dict):
+        if self.model and _can_take_models(data):
             is_path = not self.model.startswith("hf:")
             reference = str(Path(os.path.expanduser(self.model)).absolute()) if is_path else self.model  # noqa: PTH111
             if is_path and Path(reference).is_dir():
@@ -112,7 +113,7 @@ class ConfigSource:
         scan = folders.Scan()
         unlisted = {}
         names = self.names
-        if isinstance(data, dict) and data.get("models_dir") and isinstance(data.get("models") or {}, dict):
+        if _can_take_models(data) and data.get("models_dir"):
             keys = ("models_dir", "folder_defaults", "state_dir", "cache")
             own = document.validate(Config, {key: data.get(key) for key in keys})
             document.validate(ModelConfig, own.folder_defaults | {"model": ANY_MODEL}, ("folder_defaults",))
@@ -129,9 +130,16 @@ class ConfigSource:
         notes = [*map(str, document.notes), *(f"Skipped: {why}" for why in dict.fromkeys(scan.skipped.values()))]
         if not config.models:
             notes += [f"{folder} has no model yet. One that is put there is served." for folder in config.models_dir]
-        plugins = choose_plugins(config, document), choose_server_plugins(config, document)
         return ResolvedConfig(
-            config, document.folder, *plugins, _shared_prompts(config, document), scan, notes, unlisted, names
+            config=config,
+            folder=document.folder,
+            plugins=choose_plugins(config, document),
+            server_plugins=choose_server_plugins(config, document),
+            shared_prompts=_shared_prompts(config, document),
+            scan=scan,
+            notes=notes,
+            unlisted=unlisted,
+            names=names,
         )
 
     def _names_record(self, config: Config) -> Path:
@@ -190,5 +198,10 @@ def _read_ours(path: Path) -> Document:
     return document
 
 
+def _can_take_models(data: object) -> bool:
+    return isinstance(data, dict) and isinstance(data.get("models") or {}, dict)
+
+
 def _models(data: dict[str, Any]) -> dict[str, Any]:
-    return models if isinstance(models := data.get("models"), dict) else {}
+    models = data.get("models")
+    return models if isinstance(models, dict) else {}

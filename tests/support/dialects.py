@@ -11,7 +11,7 @@ from PIL import Image
 from benchmarks.support import models
 from benchmarks.support.forcing import scripted, witness
 from benchmarks.support.serving import Warmslot
-from warmslot.api.call import parse
+from warmslot.api.call import requests_of
 from warmslot.cli.template_check import scripted_model
 from warmslot.plugin import Request
 
@@ -40,6 +40,10 @@ def picture(colour):
     file = io.BytesIO()
     Image.new("RGB", (32, 32), colour).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
+
+
+def parse(dialect, body, origin):
+    return requests_of(dialect, dialect.parse(body, origin), origin)
 
 
 def parsed(dialect, body, **origin):

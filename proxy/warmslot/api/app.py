@@ -78,7 +78,7 @@ class Api:
 
     async def _admit(self, call: HttpCall, route: Route) -> Any:
         http = call.http
-        headers = call.http.headers
+        headers = http.headers
         if route.rights is Rights.NONE:
             return await route.handler(call)
         self._cors.check_host(headers)
@@ -94,8 +94,7 @@ class Api:
 
         call.caller = await identify(headers, self.keys, self._hooks or HookRunner({}))
         account.set(call.caller.scope)
-        if route.rights is Rights.ADMIN and not call.caller.admin:
-            raise RequestError("This route needs a key with `admin: true`.", status=403, code="admin_required")
+        call.check_rights(route)
         if route.rights is Rights.ADMIN or http.method != "POST":
             return await route.handler(call)
         with self._limiter.admit(call.caller, time.monotonic()):

@@ -64,9 +64,12 @@ class HttpCall:
 
     async def post(self, path: str, body: JSON) -> Any:
         route = self.posts[path]
-        if route.rights is Rights.ADMIN and not self.caller.admin:
-            raise RequestError("This needs a key with `admin: true`.", status=403, code="admin_required")
+        self.check_rights(route)
         return await route.handler(replace(self, params={}, body=body))
+
+    def check_rights(self, route: Route) -> None:
+        if route.rights is Rights.ADMIN and not self.caller.admin:
+            raise RequestError("This route needs a key with `admin: true`.", status=403, code="admin_required")
 
     async def json(self) -> JSON:
         if self.body is None:
@@ -126,10 +129,6 @@ class HttpCall:
             await compute(check_text_size, body, context)
 
 
-def parse(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
-    return requests_of(dialect, dialect.parse(body, origin), origin)
-
-
 def requests_of(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
     """`body` is what the dialect has parsed."""
     delivery = Delivery.read({name: body.pop(name) for name in Delivery.model_fields if name in body})
@@ -137,5 +136,6 @@ def requests_of(dialect: Dialect, body: JSON, origin: Request) -> list[Request]:
         origin.model = delivery.model
     if delivery.stream is not None:
         dialect.streaming = delivery.stream
-    dialect.requests = requests = fan_out(body, origin, is_infill=dialect.infill)
+    requests = fan_out(body, origin, is_infill=dialect.infill)
+    dialect.requests = requests
     return requests

@@ -18,7 +18,10 @@ UNREAD_SECONDS = 120
 
 
 class Connections:
-    """At the cap, a new connection closes the one that has been quiet longest. Calls may not take all, so one is."""
+    """At the cap, a new connection closes the one that has been quiet longest.
+
+    Calls in progress may use only seven eighths of the cap, so there is always a quiet one to close.
+    """
 
     def __init__(self, server: web.Server, descriptors: int, header_seconds: Callable[[], float]) -> None:
         self._server = server

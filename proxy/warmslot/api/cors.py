@@ -37,9 +37,8 @@ class CorsRules:
             raise origin_refusal(headers)
 
     def cors_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
-        if not self._origins or not (origin := headers.get("Origin", "")).isascii():
-            return {}
-        if not origin or not _matches(origin.lower(), self._origins):
+        origin = headers.get("Origin", "")
+        if not (origin and origin.isascii() and _matches(origin.lower(), self._origins)):
             return {}
         return {
             "Access-Control-Allow-Origin": origin,

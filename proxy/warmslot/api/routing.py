@@ -54,7 +54,8 @@ class RouteTable:
         if method == "POST":
             self._posts[route.path] = route
         served = replace(route, handler=functools.partial(self._handle, route))
-        for one in ("GET", "HEAD") if method == "GET" else (method,):
+        methods = ["GET", "HEAD"] if method == "GET" else [method]
+        for one in methods:
             self._routes[self._dispatcher.add_route(one, route.path, _never_called)] = served
 
 

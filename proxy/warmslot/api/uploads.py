@@ -20,7 +20,7 @@ _CHECKS = 10
 
 
 class BodyBudget:
-    """A call may hold as much as it leaves free. Large ones can therefore never take the room that small ones need."""
+    """A call may use at most half of what the others have left, so large ones never take the room of small ones."""
 
     def __init__(self) -> None:
         self._uploads: set[Upload] = set()

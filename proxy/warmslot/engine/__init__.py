@@ -1,1 +1,1 @@
-"""The configured models: which one answers a request, and loading and swapping them."""
+"""Admitting requests, running each on its model, and showing the state of them all."""

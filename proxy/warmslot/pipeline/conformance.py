@@ -3,7 +3,6 @@
 The server's grammar covers only part of that, and which part depends on the template and the build.
 """
 
-import pickle
 from dataclasses import replace
 
 import orjson
@@ -15,6 +14,7 @@ from warmslot.plugin.request import MAX_PLACES
 from warmslot.plugin_manager.hook_runner import GuardedWatcher
 from warmslot.validation import checker
 from warmslot.validation.checker import Violation
+from warmslot.validation.choices import copy_of
 
 _CHOICE = "tool_choice"
 _NOT_RUN = "This call was not run, as another call of the same reply was invalid. Make it again."
@@ -51,9 +51,7 @@ class Conformance:
         has_strict_answer = any(schema.is_strict for schema in request.response_schemas)
         is_strict = self._has_strict_tools or has_strict_answer or request.body.get("tool_choice") == "required"
         if self._is_beside_tools or (is_strict and not self._emit):
-            body = pickle.loads(pickle.dumps(request.body))  # Many times as quick as `copy.deepcopy`.
-            notes = pickle.loads(pickle.dumps(request.notes))
-            self._original = replace(request, body=body, notes=notes, state=dict(request.state), pinned=[])
+            self._original = copy_of(request)
         if request.response_schemas or request.tool_schemas:
             checker.start()
 

@@ -1,6 +1,6 @@
 """Embeddings, reranking and decisions, which generate nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import orjson
@@ -17,35 +17,52 @@ BATCH_BYTES = 16 * 1024
 """A long list goes in batches. Between them chats get their turn, and the watchdog sees progress."""
 
 INPUTS = {Endpoint.EMBEDDINGS: "input", Endpoint.NATIVE_EMBEDDINGS: "input", Endpoint.RERANK: "documents"}
-"""A decision's questions go whole, as some models weigh them together."""
 
 
 async def send_batch(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
-    """After the last, the reply's `extra` is the server's answer, with every batch's results in `results`."""
+    """After the last batch, the reply's `extra` has the results of them all in `results`."""
+    if ctx.endpoint is Endpoint.DECISION:
+        await _decide(ctx, lease)
+        return
     body = ctx.request.body
-    field = INPUTS.get(ctx.endpoint)
+    field = INPUTS[ctx.endpoint]
     done = len(ctx.results)
-    inputs = body[field] if field else []
-    batch = {field: next(batches(inputs[done:], len(body.get("query", ""))))} if field else {}
+    batch = first_batch(body[field][done:], len(body.get("query", "")))
     try:
-        # A worker that is a Warmslot would truncate too, and we could not say which inputs it had cut.
-        answer = await lease.post(ctx.endpoint, body | batch | ({"truncate": False} if "truncate" in body else {}))
+        answer = await _post(ctx, lease, body | {field: batch})
     except UpstreamError as error:
         limit = min(longest_input(error) or 0, model.context)
-        if field and limit and await LongInputs(ctx, model, limit).fit(field, lease):
+        if limit and await LongInputs(ctx, model, limit).fit(field, lease):
             return
         raise
-    whole: JSON = answer
     if isinstance(answer, list):
-        whole = {"data": answer, "usage": {"prompt_tokens": await _count(batch["input"], model)}}
-    usage = whole.get("usage", {})
-    ctx.record.prompt_tokens += usage.get("prompt_tokens") or usage.get("input_tokens", 0)
-    results = (whole.get("data") or whole.get("results") or []) if field else []
-    if field and len(results) != len(batch[field]):
+        answer = {"data": answer, "usage": {"prompt_tokens": await _count(batch, model)}}
+    ctx.record.prompt_tokens += _tokens_used(answer)
+    results = answer.get("data") or answer.get("results") or []
+    if len(results) != len(batch):
         raise UpstreamError("llama-server's answer does not have one result for each input.", status=502)
     ctx.results += [result | {"index": done + result["index"]} for result in results]
-    if len(ctx.results) >= len(inputs):
-        ctx.answer(Reply(prompt_tokens=ctx.record.prompt_tokens, extra={"results": ctx.results} if field else whole))
+    if len(ctx.results) >= len(body[field]):
+        ctx.answer(Reply(prompt_tokens=ctx.record.prompt_tokens, extra={"results": ctx.results}))
+
+
+async def _decide(ctx: RequestContext, lease: Lease) -> None:
+    """Its questions go whole, as some models weigh them together. The reply's `extra` is the server's answer."""
+    answer = await _post(ctx, lease, ctx.request.body)
+    ctx.record.prompt_tokens += _tokens_used(answer)
+    ctx.answer(Reply(prompt_tokens=ctx.record.prompt_tokens, extra=answer))
+
+
+async def _post(ctx: RequestContext, lease: Lease, body: JSON) -> Any:
+    if "truncate" in body:
+        # A worker that is a Warmslot would truncate too, and we could not say which inputs it had cut.
+        body = body | {"truncate": False}
+    return await lease.post(ctx.endpoint, body)
+
+
+def _tokens_used(answer: JSON) -> int:
+    usage = answer.get("usage", {})
+    return int(usage.get("prompt_tokens") or usage.get("input_tokens", 0))
 
 
 async def _count(inputs: Sequence[Any], model: ServedModel) -> int:
@@ -57,13 +74,11 @@ async def _count(inputs: Sequence[Any], model: ServedModel) -> int:
     return len(own["tokens"]) + len(added["tokens"]) * sum(isinstance(one, str) for one in texts)
 
 
-def batches(inputs: Sequence[Any], extra_bytes: int = 0) -> Iterator[Sequence[Any]]:
-    start = size = 0
-    for index, item in enumerate(inputs):
-        length = len(orjson.dumps(item)) + extra_bytes
-        if index > start and (index - start == BATCH_INPUTS or size + length > BATCH_BYTES):
-            yield inputs[start:index]
-            start = index
-            size = 0
-        size += length
-    yield inputs[start:]
+def first_batch(inputs: Sequence[Any], query_length: int = 0) -> Sequence[Any]:
+    """At least one input. A reranker reads its query again with each."""
+    size = 0
+    for index, item in enumerate(inputs[:BATCH_INPUTS]):
+        size += len(orjson.dumps(item)) + query_length
+        if index and size > BATCH_BYTES:
+            return inputs[:index]
+    return inputs[:BATCH_INPUTS]

@@ -146,9 +146,9 @@ class Request:
 
     def report_not_enforced(self, place: str) -> None:
         """Tell the client, in `warmslot.not_enforced`, that the reply is not held to what stands there."""
-        places = self.notes.get("not_enforced", [])
+        places = self.notes.setdefault("not_enforced", [])
         if len(places) < MAX_NOT_ENFORCED and place not in places:
-            self.notes["not_enforced"] = [*places, place]  # A new list, as the choices of a request share the old.
+            places.append(place)
 
 
 @dataclass(frozen=True)

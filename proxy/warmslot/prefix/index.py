@@ -56,11 +56,13 @@ class PrefixIndex(Generic[T]):
         for scope in content.scopes:
             start = content.text
             for _ in range(MAX_DEPTH):
-                if not start or not (before := self._around(scope, start + b"\0", 1, 0)):
+                before = self._around(scope, start + b"\0", 1, 0) if start else []
+                if not before:
                     break
-                found.append(before[0][1])
-                shared = common_length(start, before[0][0])
-                start = start[: shared - (shared == len(before[0][0]))]
+                text, item = before[0]
+                found.append(item)
+                # If `start` holds all of this text, the search goes on from just before its end.
+                start = start[: min(common_length(start, text), len(text) - 1)]
         return list(dict.fromkeys(found))
 
     def covering(self, content: Prefix, *, exactly: bool) -> T | None:

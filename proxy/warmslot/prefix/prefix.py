@@ -90,11 +90,15 @@ class Prefix:
 
     def tokens_in(self, length: int) -> int:
         """About how many tokens the first `length` bytes make."""
-        if not (self.media_tokens and (images := self.images_from(0))):
+        all_images = self.images_from(0)
+        if not all_images:
             return self.tokens * length // len(self.text) if self.text else 0
-        within, media = images - self.images_from(length), min(self.media_tokens, self.tokens)
-        words, all_words = length - within * len(WEIGHT), len(self.text) - images * len(WEIGHT)
-        return (self.tokens - media) * words // max(all_words, 1) + media * within // images
+        images = all_images - self.images_from(length)
+        text_bytes = length - images * len(WEIGHT)
+        all_text_bytes = len(self.text) - all_images * len(WEIGHT)
+        media_tokens = min(self.media_tokens, self.tokens)
+        text_tokens = self.tokens - media_tokens
+        return text_tokens * text_bytes // max(all_text_bytes, 1) + media_tokens * images // all_images
 
     def images_from(self, start: int) -> int:
         """How many images or sounds lie beyond the first `start` bytes."""
@@ -142,7 +146,11 @@ def shiftable_length(held: bytes, wanted: bytes, chunk: int) -> int:
     As in the server, runs are taken in order, and the first gap in `wanted` ends the search.
     """
     have = at = common_length(held, wanted)
-    while have + chunk <= len(wanted) and (at := held.find(wanted[have : have + chunk], at)) >= 0:
+    while have + chunk <= len(wanted):
+        at = held.find(wanted[have : have + chunk], at)
+        if at < 0:
+            break
         run = common_length(held[at:], wanted[have:])
-        have, at = have + run, at + run
+        have += run
+        at += run
     return have

@@ -43,7 +43,8 @@ def after_prefill(
     The server makes a checkpoint before each batch that ends within a micro-batch of the prompt's end, and drops the
     oldest when it has too many. It reports each batch, in tokens; their places in the text are estimates.
     """
-    total, cached = progress[0].total, progress[0].cached
+    total = progress[0].total
+    cached = progress[0].cached
     prompt = prompt.counted(total)
     if capabilities.live is not Resume.CHECKPOINTS:
         return prompt

@@ -45,10 +45,17 @@ class StandInBackend(Backend):
     """Its template is ChatML, and its tokens are words, marks and ChatML's markers. Each scope has a slot."""
 
     def __init__(self, name: str, context: int, hooks: HookRunner) -> None:
-        parts: JSON = {"renderer": Renderer(_post, PUBLIC_MARKER), "counts": TokenCounts(_post), "post": _post}
-        super().__init__(
-            ServedModel(name=name, context=context, template="ChatML", exact_prompts=True, hooks=hooks, **parts)
+        model = ServedModel(
+            name=name,
+            context=context,
+            template="ChatML",
+            exact_prompts=True,
+            hooks=hooks,
+            renderer=Renderer(_post, PUBLIC_MARKER),
+            counts=TokenCounts(_post),
+            post=_post,
         )
+        super().__init__(model)
         self.scripts: dict[RequestContext, Script] = {}
         self._held: dict[str, str] = {}
 

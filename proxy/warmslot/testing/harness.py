@@ -62,7 +62,8 @@ class Harness(Generic[P]):
         database = Database(None, STORAGE_BYTES)
         weakref.finalize(self, self._loop.close)
         instances: dict[str, Plugin] = {}
-        for entry in plugin if isinstance(plugin, Sequence) else [plugin]:
+        entries = plugin if isinstance(plugin, Sequence) else [plugin]
+        for entry in entries:
             kind, own = entry if isinstance(entry, tuple) else (entry, None if instances else settings)
             check_plugin(kind)
             label = kind.__name__ if kind.__name__ not in instances else f"{kind.__name__}{len(instances)}"

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from warmslot.llamacpp import wrapper
 from warmslot.plugin import JSON, Typed
 from warmslot.validation.fields import ByShape, ByType, CountOrNone, Size, at_most, invalid
-from warmslot.validation.generation import Generation, Logprobs, Word
+from warmslot.validation.generation import GenerationBody, Logprobs, Word
 from warmslot.validation.json_size import MAX_DEPTH, holds_deep_json
 from warmslot.validation.options import MAX_TOOLS
 
@@ -130,7 +130,7 @@ Tools: TypeAlias = Annotated[list[Tool], at_most(MAX_TOOLS), BeforeValidator(lam
 """Some languages write an empty array as an empty object."""
 
 
-class ChatBody(Generation):
+class ChatBody(GenerationBody):
     messages: Annotated[list[Message], at_most(MAX_MESSAGES), Field(min_length=1)]
     tools: Tools = Field(default_factory=list)
     parallel_tool_calls: bool = False

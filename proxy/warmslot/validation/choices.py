@@ -10,7 +10,7 @@ import orjson
 from warmslot.plugin import JSON, Request
 from warmslot.validation.chat import ChatBody
 from warmslot.validation.fields import invalid
-from warmslot.validation.generation import MAX_CHOICES, Generation
+from warmslot.validation.generation import MAX_CHOICES, GenerationBody
 from warmslot.validation.grammar_cost import affordable
 from warmslot.validation.json_size import characters_in, levels
 from warmslot.validation.options import take_options
@@ -23,6 +23,7 @@ RANDOM_SEED = 2**32 - 1
 MAX_COPIED_VALUES = 2**19
 MAX_COPIED_BYTES = 64 * 1024**2
 """Plugins change a body in place, so each choice gets a copy, and then a prompt of its own."""
+_CONTAINERS = (dict, list)
 _SEARCHED_KEYWORD = re.compile(rb'"(?:pattern":"|anyOf"|oneOf"|allOf"|multipleOf")')
 
 
@@ -35,17 +36,33 @@ def fan_out(body: JSON, origin: Request, *, is_infill: bool = False) -> list[Req
         prompts = [{"prompt": prompt} for prompt in as_several(body.pop("prompt"))]
     if choices * len(prompts) > MAX_CHOICES:
         raise invalid("n", f"must be from 1 to {MAX_CHOICES}, counting every prompt")
-    origin = replace(origin, body=body, choices=choices * len(prompts))
+    origin = replace(origin, body=body, notes=dict(origin.notes), choices=choices * len(prompts))
     take_options(origin)
-    check_constraints(body, origin)
+    _check_constraints(origin)
     seed = checked.seed % 2**32
-    requests: list[Request] = []
-    for index, own in enumerate(_unshared([body | prompt for prompt in prompts for _ in range(choices)])):
-        if "seed" in own:
-            own["seed"] = -1 if seed == RANDOM_SEED else (seed + index % choices) % RANDOM_SEED
-        identity = f"{origin.id}.{index}" if index else origin.id
-        requests.append(replace(origin, id=identity, body=own, notes=dict(origin.notes), state={}))
+    first, *others = (replace(origin, body=body | prompt) for prompt in prompts for _ in range(choices))
+    _check_copies([request.body for request in others])
+    requests = [first, *map(copy_of, others)]
+    for index, request in enumerate(requests):
+        if index:
+            request.id = f"{origin.id}.{index}"
+        if "seed" in request.body:
+            request.body["seed"] = -1 if seed == RANDOM_SEED else (seed + index % choices) % RANDOM_SEED
     return requests
+
+
+def copy_of(request: Request) -> Request:
+    """A request that shares nothing with this one that plugins change in place."""
+    return replace(
+        request,
+        body=_copy(request.body),
+        notes=_copy(request.notes),
+        allowed_tools=_copy(request.allowed_tools),
+        response_schemas=list(request.response_schemas),
+        tool_schemas=dict(request.tool_schemas),
+        pinned=list(request.pinned),
+        state=dict(request.state),
+    )
 
 
 def is_slow_to_check(body: JSON) -> bool:
@@ -56,14 +73,15 @@ def is_slow_to_check(body: JSON) -> bool:
     return bool(schemas) and bool(_SEARCHED_KEYWORD.search(orjson.dumps(schemas)))
 
 
-def _model_for(origin: Request, is_infill: bool) -> type[Generation]:
+def _model_for(origin: Request, is_infill: bool) -> type[GenerationBody]:
     if origin.kind == "chat":
         return ChatBody
     return InfillBody if is_infill else CompletionBody
 
 
-def check_constraints(body: JSON, origin: Request) -> None:
+def _check_constraints(origin: Request) -> None:
     """Check what constrains a reply: schemas, tools and grammars."""
+    body = origin.body
     form = body.get("response_format", {})
     tools = body.get("tools", []) if origin.kind == "chat" else []
     if tools:
@@ -83,21 +101,19 @@ def check_constraints(body: JSON, origin: Request) -> None:
         raise invalid("ignore_eos", "can't be used with a schema, tools, or a grammar that can come to an end")
 
 
-def _unshared(bodies: list[JSON]) -> list[JSON]:
-    first, *others = bodies
-    if not others:
-        return bodies
-    values = itertools.accumulate(sum(map(len, level)) for level in levels(others))
+def _check_copies(bodies: list[JSON]) -> None:
+    values = itertools.accumulate(sum(map(len, level)) for level in levels(bodies))
     if any(count > MAX_COPIED_VALUES for count in values):
         raise invalid("n", f"is too high for so large a request: its copies would hold over {MAX_COPIED_VALUES} values")
-    if characters_in(others) > MAX_COPIED_BYTES:
+    if characters_in(bodies) > MAX_COPIED_BYTES:
         problem = f"is too high for so large a request: its copies would hold over {MAX_COPIED_BYTES} characters"
         raise invalid("n", problem)
-    return [first, *map(_copy, others)]
 
 
 def _copy(value: Any) -> Any:
-    """Several times as quick as `copy.deepcopy`, which looks for cycles that JSON can't have."""
+    """Several times as quick as `copy.deepcopy`, which looks for cycles that JSON can't have. Strings are shared."""
     if type(value) is dict:
-        return {key: _copy(member) for key, member in value.items()}
-    return list(map(_copy, value)) if type(value) is list else value
+        return {key: _copy(member) if type(member) in _CONTAINERS else member for key, member in value.items()}
+    if type(value) is list:
+        return [_copy(member) if type(member) in _CONTAINERS else member for member in value]
+    return value

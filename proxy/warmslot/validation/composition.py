@@ -71,7 +71,10 @@ def _name_targets(root: JSON) -> None:
     """Make each `$ref` point at a definition. The compiler refuses `#`, and other paths may not outlast a merge."""
     referrers = [schema for _, schema in walk(root) if not _DEFINITION.fullmatch(schema.get("$ref", "#/$defs/_"))]
     targets = {schema["$ref"]: resolve(schema["$ref"], root) for schema in referrers}
-    if not targets or not isinstance(definitions := root.setdefault("$defs", {}), dict):
+    if not targets:
+        return
+    definitions = root.setdefault("$defs", {})
+    if not isinstance(definitions, dict):
         return
     names = {reference: f"part{len(definitions) + index}_" for index, reference in enumerate(targets)}
     for schema in referrers:

@@ -112,7 +112,7 @@ class Delivery(Typed):
     stream_options: StreamOptions | None = None
 
 
-class Generation(Options):
+class GenerationBody(Options):
     """An absent field is not filled in: the server has its own defaults. Fields that are not named go on unread."""
 
     n: Annotated[int, between(1, MAX_CHOICES), WHOLE] | None = None

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from warmslot.validation.grammar import CHARACTER, Grammar, Item, Options
+from warmslot.validation.patterns import complement
 
 MAX_STACKS = 1024
 MAX_PARSES = 2**15
@@ -169,7 +170,7 @@ def _terminals(text: str) -> Iterator[Ranges]:
     elif text.startswith("["):
         members = _RANGES.findall(text[1:-1].removeprefix("^"))
         ranges = sorted((_code_point(first), _code_point(last or first)) for first, last in members)
-        taken = tuple(_complement(ranges) if text.startswith("[^") else ranges)
+        taken = tuple(complement(ranges) if text.startswith("[^") else ranges)
         if all(first > last for first, last in taken):
             raise ValueError(f"no character matches {text[:64]}")
         yield taken
@@ -184,15 +185,6 @@ def _code_point(character: str) -> int:
     if len(character) > 2:
         return int(character[2:], 16)
     return ord(_ESCAPES.get(character[1:], character[-1]))
-
-
-def _complement(ranges: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    start = 0
-    for first, last in ranges:
-        if start < first:
-            yield start, first - 1
-        start = max(start, last + 1)
-    yield start, sys.maxunicode
 
 
 class _Search:

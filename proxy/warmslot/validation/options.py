@@ -45,6 +45,9 @@ class Options(Typed):
     ]
 
 
+_CHECKED = tuple(Options.model_fields)
+
+
 def take_options(request: Request) -> None:
     """Move them from the body to the request's attributes, or put them in the form that the server takes."""
     body = request.body
@@ -70,9 +73,6 @@ def take_options(request: Request) -> None:
         variables = body.get("chat_template_kwargs")
         if isinstance(variables, dict):
             variables.pop("add_generation_prompt", None)
-
-
-_CHECKED = tuple(Options.model_fields)
 
 
 def _take_limit(options: Options, request: Request) -> None:

@@ -62,7 +62,7 @@ def translate(pattern: str) -> str | None:
     if not text or reader.rest not in ("", "$"):
         return None
     if not reader.rest:
-        text = text.removesuffix(f"{_one_character('.')}*") + f"{_any_of(_complement([]))}*"
+        text = text.removesuffix(f"{_one_character('.')}*") + f"{_any_of(complement([]))}*"
     return f"^{text}$"
 
 
@@ -119,7 +119,7 @@ def _one_character(source: str) -> str:
     """For a class, an escape or a dot."""
     match = _CLASS.fullmatch(r"[^\n\r]" if source == "." else source)
     members = _members(match[2] if match else source)
-    return _any_of(_complement(members) if match and match[1] else members)
+    return _any_of(complement(members) if match and match[1] else members)
 
 
 def _members(text: str) -> _Ranges:
@@ -129,7 +129,7 @@ def _members(text: str) -> _Ranges:
         if not shorthand:
             ranges.append((_code(first), _code(last or first)))
             continue
-        ranges += shorthand if first.islower() else _complement(shorthand)
+        ranges += shorthand if first.islower() else complement(shorthand)
         if last:  # After a shorthand, a hyphen is only itself.
             ranges += _members("-") + _members(last)
     if any(first > last for first, last in ranges):
@@ -149,7 +149,8 @@ def _code(character: str) -> int:
     return code
 
 
-def _complement(ranges: _Ranges) -> _Ranges:
+def complement(ranges: _Ranges) -> _Ranges:
+    """The code points that are in none of the ranges."""
     gaps = []
     start = 0
     for first, last in sorted(ranges):
@@ -161,10 +162,10 @@ def _complement(ranges: _Ranges) -> _Ranges:
 
 def _any_of(ranges: _Ranges) -> str:
     """One of these characters, as it stands in a JSON string."""
-    bare = _complement(_complement(ranges) + _NEVER_BARE)
+    bare = complement(complement(ranges) + _NEVER_BARE)
     options = []
     if bare and bare[-1][1] == sys.maxunicode:
-        options.append(f"[^{_spelled(_complement(bare))}]")
+        options.append(f"[^{_spelled(complement(bare))}]")
     elif bare:
         options.append(f"[{_spelled(bare)}]")
     escapes = [escape for one, escape in _JSON_ESCAPES.items() if any(a <= ord(one) <= b for a, b in ranges)]

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, AliasChoices, Discriminator, Field, Tag, mo
 from warmslot.plugin import JSON, Typed
 from warmslot.validation.chat import MAX_PARTS
 from warmslot.validation.fields import MAX_INT, WHOLE, ByShape, Size, TokenId, at_most, between, invalid
-from warmslot.validation.generation import MAX_CHOICES, Generation
+from warmslot.validation.generation import MAX_CHOICES, GenerationBody
 from warmslot.validation.json_size import characters_in
 
 MAX_TEXT = 4 * 1024**2
@@ -52,7 +52,7 @@ def _one_or_several(one: Any, most: int) -> Any:
 Prompts = _one_or_several(Prompt, MAX_CHOICES)
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     prompt: Prompts  # type: ignore[valid-type]
 
 
@@ -61,7 +61,7 @@ class InfillFile(Typed):
     filename: str = ""
 
 
-class InfillBody(Generation):
+class InfillBody(GenerationBody):
     input_prefix: str = ""
     input_suffix: str = ""
     prompt: str = ""

@@ -15,11 +15,12 @@ from warmslot.validation.fields import invalid
 from warmslot.validation.grammar import Grammar
 from warmslot.validation.grammar_cost import MAX_STACKS, TooCostlyError, search
 from warmslot.validation.json_size import characters_in
-from warmslot.validation.schemas import MAX_CACHED_BYTES, take_out
+from warmslot.validation.schemas import take_out
 
 MAX_COST = 2**19
 """For all of a request's schemas: elements of the server's grammar, and steps of our own search."""
 MAX_PATTERN_STEPS = 2**14
+MAX_CACHED_BYTES = 256 * 1024
 
 _ANY_NAME = None
 _PATTERN_ATOM = re.compile(r"(\[(?:\\.|[^\]\\])+\]|\{[0-9,]+\}|[()|*+?.])|\\?(.)", re.DOTALL)

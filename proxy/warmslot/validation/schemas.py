@@ -18,10 +18,10 @@ from warmslot.validation import patterns
 from warmslot.validation.composition import CHOICES, resolve, simplify, walk
 from warmslot.validation.fields import invalid
 
-MAX_CACHED_BYTES = 256 * 1024
 MAX_REMEMBERED_BYTES = 16 * 1024**2
 MAX_EXACT_NUMBER = 2**53
 MAX_MULTIPLES = 128
+MAX_SPELLED_OUT_BYTES = 4096
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _COUNTS = (("minItems", "maxItems"), ("minLength", "maxLength"))
@@ -86,7 +86,8 @@ def _malformed(schema: JSON, root: JSON, place: str, proven: set[int]) -> Iterat
         value = schema.get(keyword, 0)
         is_count = keyword not in _RANGES
         if not _is_number(value) or (value < 0 and is_count):
-            yield keyword, invalid(f"{place}.{keyword}", "must be a number" + ", 0 or more" * is_count)
+            problem = "must be a number, 0 or more" if is_count else "must be a number"
+            yield keyword, invalid(f"{place}.{keyword}", problem)
     for keyword in (*CHOICES, "enum"):
         if schema.get(keyword) == []:
             yield keyword, invalid(f"{place}.{keyword}", "is empty, so nothing could match")
@@ -106,9 +107,10 @@ def _refuse_contradictions(schema: JSON, place: str) -> None:
 def _refuse_unknown_types(schema: JSON, place: str) -> None:
     """The server would too, but beside tools it is not shown the schema."""
     kinds = schema.get("type", [])
-    for kind in kinds if isinstance(kinds, list) else [kinds]:
-        if kind not in _TYPES:
-            raise invalid(f"{place}.type", f"has an unrecognized type. The types are {', '.join(_TYPES)}")
+    if not isinstance(kinds, list):
+        kinds = [kinds]
+    if any(kind not in _TYPES for kind in kinds):
+        raise invalid(f"{place}.type", f"has an unrecognized type. The types are {', '.join(_TYPES)}")
 
 
 def _refuse_endless(schema: JSON, root: JSON, place: str, proven: set[int], trail: tuple[int, ...]) -> None:
@@ -165,7 +167,7 @@ def _spell_out_required(schema: JSON) -> None:
     """The compiler requires only names that are in `properties`. Zod's records have none there."""
     match schema:
         case {"required": list(names), "additionalProperties": dict(value)} if "properties" not in schema:
-            if len(names) * len(orjson.dumps(value)) <= MAX_CACHED_BYTES // 64 and "required" not in value:
+            if len(names) * len(orjson.dumps(value)) <= MAX_SPELLED_OUT_BYTES and "required" not in value:
                 schema["properties"] = dict.fromkeys(map(str, names), value)
                 if schema.get("propertyNames") in ({"enum": names}, {"type": "string", "enum": names}):
                     schema["additionalProperties"] = False

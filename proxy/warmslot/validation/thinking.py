@@ -7,15 +7,15 @@ _FOREIGN = ("enable_thinking", "thinking", "reasoning")
 
 llama-server reads none of them, so clients send them in any form, and a form that is unknown here is no error.
 """
-_WORDS = dict.fromkeys(("enabled", "adaptive", "true", "on"), True) | dict.fromkeys(
-    ("disabled", "false", "off", "none"), False
-)
+_WORDS = {
+    **dict.fromkeys(("enabled", "adaptive", "true", "on"), True),
+    **dict.fromkeys(("disabled", "false", "off", "none"), False),
+}
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _MAX_EFFORT_CHARS = 256
 
 
 def take_thinking(body: JSON) -> None:
-    """A template variable that the client has set itself wins."""
     given = {name: body.pop(name) for name in _FOREIGN if name in body}
     if effort := _effort(given.get("reasoning")):
         body.setdefault("reasoning_effort", effort)
@@ -24,9 +24,15 @@ def take_thinking(body: JSON) -> None:
     if body.get("reasoning_effort") == "none":
         switches.append(False)
     is_on = next((switch for switch in switches if switch is not None), None)
+    if is_on is not None:
+        set_thinking(body, enabled=is_on)
+
+
+def set_thinking(body: JSON, *, enabled: bool) -> None:
+    """A template variable that the client has set itself wins."""
     variables = body.get("chat_template_kwargs") or {}
-    if is_on is not None and isinstance(variables, dict):
-        body["chat_template_kwargs"] = {"enable_thinking": is_on} | variables
+    if isinstance(variables, dict):  # Anything else is refused with the rest of the body.
+        body["chat_template_kwargs"] = {"enable_thinking": enabled} | variables
 
 
 def _switch(value: object) -> bool | None:

@@ -158,3 +158,14 @@ async def test_tasks_that_are_ready_together_let_others_run_between_them(monkeyp
 
     await asyncio.gather(*map(step, "abc"))
     assert order == ["a", "other", "b", "other", "c", "other"]
+
+
+def test_what_a_plugin_changes_in_one_choice_shows_in_no_other():
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 2, "json_schema": {"type": "object"}}
+    first, second = parsed(Chat(), body, notes={"repaired": {"early": ["body"]}}).requests
+    first.pinned.append("A note")
+    first.response_schemas.clear()
+    first.report_repair("late", "messages[0]")
+    first.report_not_enforced("json_schema")
+    assert (second.pinned, len(second.response_schemas)) == ([], 1)
+    assert second.notes == {"repaired": {"early": ["body"]}}

@@ -8,8 +8,8 @@ import openai
 import pytest
 from aiohttp import web
 
+from tests.support.dialects import parse
 from warmslot.api import streaming
-from warmslot.api.call import parse
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.openai import Chat
 from warmslot.api.dialects.responses import Responses

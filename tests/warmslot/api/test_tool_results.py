@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from warmslot.api.call import parse
+from tests.support.dialects import parse
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.openai import Chat
 from warmslot.api.dialects.responses import Responses

@@ -17,7 +17,7 @@ from warmslot.api.dialects.responses import Responses
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.errors import RequestError
 from warmslot.pipeline.accumulator import DeltaAccumulator
-from warmslot.pipeline.pooling import BATCH_BYTES, BATCH_INPUTS, batches
+from warmslot.pipeline.pooling import BATCH_BYTES, BATCH_INPUTS, first_batch
 from warmslot.pipeline.stops import StopFinder
 from warmslot.plugin import Delta, Reply
 from warmslot.plugin_manager.database import Database
@@ -193,7 +193,10 @@ def test_the_first_stop_to_end_is_found_however_the_text_is_split(stops, pieces)
 
 @given(st.lists(st.integers(0, 9000).map(lambda length: "a" * length) | st.just("a"), min_size=1, max_size=150))
 def test_batches_cover_the_inputs_within_their_bounds(inputs):
-    parts = list(batches(inputs))
+    parts = []
+    while (done := sum(map(len, parts))) < len(inputs):
+        parts.append(first_batch(inputs[done:]))
+        assert parts[-1]
     assert [item for part in parts for item in part] == inputs
     assert all(1 <= len(part) <= BATCH_INPUTS and sum(map(len, part)) <= BATCH_BYTES for part in parts)
 

@@ -12,7 +12,7 @@ def custom_parameters(grammar: str | None, origin: Request, param: str) -> JSON:
     text: JSON = {"type": "string"}
     if grammar:
         text["description"] = f"Text that follows this grammar:\n{grammar}"
-        origin.notes.setdefault("not_enforced", []).append(param)
+        origin.report_not_enforced(param)
     return {"type": "object", "properties": {_FREE_TEXT: text}, "required": [_FREE_TEXT]}
 
 

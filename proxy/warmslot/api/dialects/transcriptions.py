@@ -39,7 +39,8 @@ class Transcription(BuiltInDialect):
         return await read_form(call.http, self._max_bytes)
 
     def translate(self, body: JSON, origin: Request) -> JSON:
-        if not isinstance(file := body.pop("file", None), bytes) or not file:
+        file = body.pop("file", None)
+        if not (file and isinstance(file, bytes)):
             raise invalid("file", "must be an uploaded audio file")
         form = Form.read(body)
         self.format = form.response_format or "json"
@@ -119,7 +120,8 @@ async def read_form(http: web.Request, limit: int) -> JSON:
 
 def _typed(text: str) -> str | float:
     with contextlib.suppress(orjson.JSONDecodeError):
-        if isinstance(value := orjson.loads(text), int | float):
+        value = orjson.loads(text)
+        if isinstance(value, int | float):
             return value
     return text
 

@@ -25,13 +25,6 @@ class SchemaFormat(Typed):
         return {"type": "json_schema", "json_schema": labels | {"schema": self.definition}}
 
 
-def set_thinking(body: JSON, *, enabled: bool) -> None:
-    """The client's own `chat_template_kwargs` have the last word."""
-    variables = body.get("chat_template_kwargs") or {}
-    if isinstance(variables, dict):  # Anything else is refused later, with the rest of the body.
-        body["chat_template_kwargs"] = {"enable_thinking": enabled, **variables}
-
-
 def function_tool(name: str, description: str, parameters: JSON | None, *, strict: bool = False) -> JSON:
     parameters = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description, "parameters": parameters}

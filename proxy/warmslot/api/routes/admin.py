@@ -55,7 +55,7 @@ async def _view(call: HttpCall) -> web.Response:
     from warmslot.observability import page  # jinja2 is imported only if somebody looks.
 
     engine = call.engine
-    config = call.engine.setup.config
+    config = engine.setup.config
     # Behind a reverse proxy, only the browser knows Warmslot's address.
     url = call.http.query.get("url", f"http://{call.http.host}").rstrip("/")
     model = config.default_model or next(iter(engine.deployments), "")
@@ -74,8 +74,9 @@ async def _metrics(call: HttpCall) -> web.Response:
 
 
 async def _load(call: HttpCall) -> JSON:
-    async with call.engine.using(name := _local(call.engine, await call.json()).name):
-        return {"loaded": name}
+    deployment = _local(call.engine, await call.json())
+    async with call.engine.using(deployment.name):
+        return {"loaded": deployment.name}
 
 
 async def _unload(call: HttpCall) -> JSON:
@@ -85,23 +86,29 @@ async def _unload(call: HttpCall) -> JSON:
 
 
 async def _erase(call: HttpCall) -> JSON:
-    deployment = _local(call.engine, body := await call.json())
+    body = await call.json()
+    deployment = _local(call.engine, body)
     if not deployment.local:
         raise RequestError("The model is not loaded.", status=409, code="not_loaded")
     replicas = deployment.local.slots.scheduler.replicas
     named = SlotChoice.read(body)
-    chosen = {}
-    for name, count in (("replica", len(replicas)), ("slot", len(replicas[0].slots))):
-        number = getattr(named, name)
-        if number is not None and not 0 <= number < count:
-            raise invalid(name, f"must be from 0 to {count - 1}")
-        chosen[name] = range(count) if number is None else [number]
-    erased = [{"replica": replica, "slot": slot} for replica in chosen["replica"] for slot in chosen["slot"]]
+    replica_numbers = _chosen("replica", named.replica, len(replicas))
+    slot_numbers = _chosen("slot", named.slot, len(replicas[0].slots))
+    erased = [{"replica": replica, "slot": slot} for replica in replica_numbers for slot in slot_numbers]
     async with call.engine.using(deployment.name) as backend:
         assert isinstance(backend, LocalBackend)
         for place in erased:
             await backend.erase(place["replica"], place["slot"])
     return {"erased": erased}
+
+
+def _chosen(name: str, number: int | None, count: int) -> list[int]:
+    """All of them, unless one is named."""
+    if number is None:
+        return list(range(count))
+    if not 0 <= number < count:
+        raise invalid(name, f"must be from 0 to {count - 1}")
+    return [number]
 
 
 async def _file(call: HttpCall) -> web.Response:

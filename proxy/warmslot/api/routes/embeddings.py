@@ -29,7 +29,8 @@ async def _embeddings(call: HttpCall) -> JSON:
 
 async def _native_embeddings(call: HttpCall) -> list[JSON]:
     body, upstream = await _embedding_body(call)
-    return (await _pool(call, Endpoint.NATIVE_EMBEDDINGS, body, upstream))[1]
+    _, results = await _pool(call, Endpoint.NATIVE_EMBEDDINGS, body, upstream)
+    return results
 
 
 async def _embedding_body(call: HttpCall) -> tuple[EmbeddingBody, JSON]:
@@ -46,18 +47,19 @@ async def _rerank(call: HttpCall) -> Any:
     """Jina's and Cohere's form, or with `texts` that of Text Embeddings Inference."""
     given = await call.json()
     body = await call.http[UPLOAD].work(RerankBody.read, given)
-    field = "texts" if given.get("documents") is None else "documents"
     documents = [document if isinstance(document, str) else document.text for document in body.documents]
-    with_text = body.return_text if field == "texts" else body.return_documents
     head, results = await _pool(call, Endpoint.RERANK, body, {"query": body.query, "documents": list(documents)})
     results = sorted(results, key=lambda result: -(result["relevance_score"] or 0))[: body.top_n]
-    for result in results:
-        shown = {"text": documents[result["index"]]}
-        if field == "texts":
-            result |= {"score": result.pop("relevance_score"), **(shown if with_text else {})}
-        elif with_text:
-            result["document"] = shown
-    return results if field == "texts" else head | {"results": results}
+    if given.get("documents") is None:
+        for result in results:
+            result["score"] = result.pop("relevance_score")
+            if body.return_text:
+                result["text"] = documents[result["index"]]
+        return results
+    if body.return_documents:
+        for result in results:
+            result["document"] = {"text": documents[result["index"]]}
+    return head | {"results": results}
 
 
 async def _decide(call: HttpCall) -> JSON:

@@ -18,17 +18,19 @@ async def _props(call: HttpCall) -> JSON:
         model = backend.model
         servers = backend.launched.servers if isinstance(backend, LocalBackend) else []
     own = servers[0].props if servers else {}
-    return {
-        "default_generation_settings": own.get("default_generation_settings", {"params": {}})
-        | {"n_ctx": model.context},
-        **({"total_slots": own["total_slots"] * len(servers)} if servers else {}),
+    settings = own.get("default_generation_settings", {"params": {}})
+    props = {name: own[name] for name in _SHOWN if name in own} | dict.fromkeys(_OFF, False)
+    props |= {
+        "default_generation_settings": settings | {"n_ctx": model.context},
         "model_alias": model.name,
         "model_path": model.name,
         "media_marker": PUBLIC_MARKER,
-        **{name: own[name] for name in _SHOWN if name in own},
-        **({"chat_template": model.template} if model.template else {}),
-        **dict.fromkeys(_OFF, False),
     }
+    if servers:
+        props["total_slots"] = own["total_slots"] * len(servers)
+    if model.template:
+        props["chat_template"] = model.template
+    return props
 
 
 ROUTES = [Route("GET", "/props", _props)]

@@ -64,7 +64,7 @@ async def _count_tokens(call: HttpCall, dialect: Dialect) -> int:
                 await _apply_rules(request, model)
             return await model.count_tokens(request, await model.repaired_prompt(request)) + correction
         except RequestError as error:
-            if error.code != "context_length_exceeded":
+            if "n_prompt_tokens" not in error.details:
                 raise
             return int(error.details["n_prompt_tokens"])
 

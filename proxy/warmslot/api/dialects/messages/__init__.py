@@ -45,7 +45,8 @@ class Messages(BlockDialect):
         return body | ONE_CHOICE
 
     def whole(self, replies: Sequence[Reply]) -> JSON:
-        self.take_whole(reply := self.within_limit(0, replies[0]))
+        reply = self.within_limit(0, replies[0])
+        self.take_whole(reply)
         content = [_content(block, block.text) for block in self.blocks]
         return self._message(content, _usage(reply)) | self._ending(reply) | self.notes(0)
 
@@ -102,7 +103,8 @@ class Messages(BlockDialect):
         }
 
     def _ending(self, reply: Reply) -> JSON:
-        if word := (None if self.wants_no_tokens(0) else reply.extra.get("stopping_word")):
+        word = None if self.wants_no_tokens(0) else reply.extra.get("stopping_word")
+        if word:
             reason = "stop_sequence"
         elif reply.finish_reason != "length":
             reason = "tool_use" if reply.tool_calls else "end_turn"

@@ -2,9 +2,10 @@
 
 from warmslot.api.dialects.ignored import report_ignored
 from warmslot.api.dialects.messages import request as api
-from warmslot.api.dialects.translation import function_choice, function_tool, set_thinking
+from warmslot.api.dialects.translation import function_choice, function_tool
 from warmslot.plugin import JSON, Request
-from warmslot.validation.fields import invalid
+from warmslot.validation.fields import MAX_INT, invalid
+from warmslot.validation.thinking import set_thinking
 
 _DROPPED = ("metadata", "cache_control", "container", "mcp_servers", "context_management")
 
@@ -15,7 +16,7 @@ def translate_options(request: api.MessagesRequest, origin: Request) -> JSON:
     if request.thinking.type:
         set_thinking(body, enabled=request.thinking.type != "disabled")
     if request.thinking.budget_tokens:
-        body["thinking_budget_tokens"] = min(request.thinking.budget_tokens, 2**31 - 1)
+        body["thinking_budget_tokens"] = min(request.thinking.budget_tokens, MAX_INT)
     if request.output_config.effort:
         body["reasoning_effort"] = request.output_config.effort
     if form := request.output_config.format or request.output_format:

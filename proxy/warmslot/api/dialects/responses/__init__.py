@@ -152,7 +152,9 @@ class Responses(BlockDialect):
         }
 
     def _item(self, block: Block, *, done: bool) -> JSON:
-        status = ("incomplete" if block is self._cut else "completed") if done else "in_progress"
+        status = "in_progress"
+        if done:
+            status = "incomplete" if block is self._cut else "completed"
         item = {"id": self._item_id(block), "status": status}
         if block.kind != "call":
             content = [_part(block, done=True)] if done else []

@@ -1,8 +1,9 @@
 """The Responses API's options, as chat fields."""
 
 from warmslot.api.dialects.responses.request import ResponsesRequest
-from warmslot.api.dialects.translation import SchemaFormat, set_thinking
+from warmslot.api.dialects.translation import SchemaFormat
 from warmslot.plugin import JSON, Typed
+from warmslot.validation.thinking import set_thinking
 
 _ECHOED: JSON = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p")),
@@ -33,7 +34,8 @@ def translate_options(request: ResponsesRequest) -> JSON:
     if effort := request.reasoning.effort:
         body["reasoning_effort"] = effort
         set_thinking(body, enabled=effort != "none")
-    if (form := request.text.format).type != "text":
+    form = request.text.format
+    if form.type != "text":
         body["response_format"] = form.for_chat() if isinstance(form, SchemaFormat) else {"type": form.type}
     if "message.output_text.logprobs" in request.include or request.top_logprobs:
         body |= {"logprobs": True, "top_logprobs": request.top_logprobs}

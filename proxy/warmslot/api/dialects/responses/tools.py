@@ -62,7 +62,8 @@ class Toolbox:
         raise invalid("tool_choice", 'must be "auto" or "none", or ask for a tool that Warmslot can serve')
 
     def _add_one(self, given: api.Function | api.Custom, param: str, namespace: str, description: str) -> None:
-        flat, tool = flat_name(given, namespace), Tool(given.name, namespace, isinstance(given, api.Custom))
+        flat = flat_name(given, namespace)
+        tool = Tool(given.name, namespace, isinstance(given, api.Custom))
         if flat in self._tools:
             if self._tools[flat] != tool:
                 raise invalid(f"{param}.name", f"gives a second tool the name {flat[:100]!r}")
