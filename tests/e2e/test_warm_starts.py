@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from benchmarks.support import model_builders, models
-from benchmarks.support.serving import Warmslot
-from benchmarks.support.talk import prose, reused
+from benchmarks.support.serving import Bare, Warmslot, wait_for
+from benchmarks.support.talk import Conversation, evaluated, prose, reused
 from tests.e2e.test_cold_answers import EXACT, SCORED, TOLERANCE, scores, slow
 
 HARMLESS = {
@@ -94,3 +94,35 @@ def test_a_context_counts_where_it_changes_rope_scaling_and_a_snapshot_that_does
         assert checked_reuse(warmslot, prose("long", 420)) >= 400
         assert not is_warm_after(settings(weights, slots=1, context=2048))
         assert "failed_restore" not in warmslot.status()["events"]
+
+
+@pytest.mark.parametrize(
+    "weights", [lambda: models.trained_model(2), slow(models.hybrid_model)], ids=["plain", "hybrid"]
+)
+def test_after_another_kv_type_a_conversation_is_warmed_again_in_idle_time(tmp_path, weights):
+    model = settings(weights(), slots=1, context=1024)
+    with Warmslot(tmp_path, model) as warmslot:
+        chat = Conversation("chat", opening=500)
+        chat.ask(warmslot)
+        ask(warmslot, prose("raw", 300))
+        reconfigure(warmslot, model | {"args": ["-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]})
+        warmslot.ok("/tokenize", {"content": "Hello"})
+        wait_for(lambda: warmslot.status()["events"].get("warmed") == 2, "the warming")
+        assert reused(chat.ask(warmslot)) > 500
+        assert checked_reuse(warmslot, prose("raw", 320)) >= 300
+
+
+@pytest.mark.parametrize("message_tokens", [50, slow(150)])
+def test_an_authors_note_in_a_raw_prompt_costs_a_sliding_window_no_more_than_on_a_bare_server(tmp_path, message_tokens):
+    def tokens_on(server):
+        total = 0
+        for count in range(5, 17, 2):
+            chat = [prose(number, message_tokens) for number in range(count)]
+            prompt = "\n".join([prose("card", 600), *chat[:-4], f"[Note: {prose('note', 30)}]", *chat[-4:], "Bot:"])
+            total += evaluated(ask(server, prompt, n_predict=4, logit_bias=[[" river", 100]]))
+        return total
+
+    weights, flags = models.sliding_window_model(), ["-t", "1", "-c", "8192"]
+    with Bare(tmp_path, weights, *flags) as bare, Warmslot(tmp_path, {"model": weights, "args": flags}) as warmslot:
+        assert tokens_on(warmslot) <= 1.05 * tokens_on(bare)
+        assert "restore" not in warmslot.status()["events"]

@@ -70,6 +70,7 @@ def _clear(state: Path, model: str | None) -> int:
     import sqlite3
 
     from warmslot.cache.folder import SnapshotFolder
+    from warmslot.cache.transfer import RATES_FOLDER
     from warmslot.llamacpp import capabilities
     from warmslot.models.resources import locked
     from warmslot.plugin_manager.database import Database
@@ -84,7 +85,7 @@ def _clear(state: Path, model: str | None) -> int:
                 database.clear(model)
         except (OSError, sqlite3.Error) as error:
             raise SetupError(f"{state} was not cleared: {error}") from None
-        for folder in (capabilities.FOLDER, digests.FOLDER):
+        for folder in (capabilities.FOLDER, digests.FOLDER, RATES_FOLDER):
             shutil.rmtree(state / folder, ignore_errors=True)
     return removed
 

@@ -228,11 +228,13 @@ class Launcher:
     def _with_flags(self, capabilities: Capabilities) -> Capabilities:
         args = self._line.launch.args
         chosen = number_of(args, "-ub", "--ubatch-size")
+        window = sizing.window(self._metadata)
         return replace(
             capabilities,
             max_checkpoints=sizing.checkpoints(self._metadata, args),
             micro_batch=chosen or 512,
-            window_slack=(chosen or 512) if sizing.has_only_windows(self._metadata) else 0,
+            window=window,
+            window_slack=sizing.window_slack(window, self._config.layout, chosen or 512),
             efficient_batch=chosen or (512 if self._binary.gpus else CPU_BATCH),
         )
 

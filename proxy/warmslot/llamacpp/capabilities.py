@@ -78,8 +78,9 @@ class Capabilities:
     efficient_batch: int = 512
     """These three follow from the flags. A smaller batch than the last costs more for each token."""
 
+    window: int = 0
     window_slack: int = 0
-    """The tokens that a sliding window's cache has room for beyond the window. It follows from the flags too."""
+    """A sliding window's tokens, and how many more its cache has room for. These follow from the model and flags."""
 
     @property
     def rewinds(self) -> bool:

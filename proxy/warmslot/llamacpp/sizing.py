@@ -1,5 +1,6 @@
 """Estimating the memory that a model's server will take, before it is started."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from warmslot.llamacpp.layout import Layout
 BUFFERS = 0.1
 """Compute buffers, as a share of the weights."""
 CHECKPOINT_FLAGS = ("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints")
+CELL_PADDING = 256
 CHECKPOINT_BYTES = 1024**3
 FEWEST_CHECKPOINTS, MOST_CHECKPOINTS = 6, 16
 """A turn makes up to three. Six serve a regeneration and an edit of the last message, and each three more a turn."""
@@ -40,10 +42,18 @@ def state_bytes(metadata: Mapping[str, Any], args: Sequence[str]) -> int:
     return recurrent + round(_number(metadata, "attention.sliding_window") * _token_bytes(metadata, args))
 
 
-def has_only_windows(metadata: Mapping[str, Any]) -> bool:
-    """Whether it has sliding windows, and no recurrent state beside them."""
+def window(metadata: Mapping[str, Any]) -> int:
+    """The tokens of its sliding window. 0 if it has none, or a recurrent state too, which can never go back."""
     is_recurrent = _number(metadata, "ssm.state_size") or _number(metadata, "shortconv.l_cache")
-    return bool(_number(metadata, "attention.sliding_window")) and not is_recurrent
+    return 0 if is_recurrent else _number(metadata, "attention.sliding_window")
+
+
+def window_slack(window: int, layout: Layout, micro_batch: int) -> int:
+    """The cells that the server gives a window's cache beyond one window."""
+    if not window:
+        return 0
+    cells = window * (layout.slots if layout.unified else 1) + micro_batch
+    return math.ceil(cells / CELL_PADDING) * CELL_PADDING - window
 
 
 def server_bytes(weights: int, layout: Layout, metadata: Mapping[str, Any], args: Sequence[str]) -> int:

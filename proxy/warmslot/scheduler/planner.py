@@ -70,12 +70,16 @@ class Planner:
         held = slot.content
         if not (held and held.slack) or self.job.no_cache:
             return START
-        replica = slot.replica
-        others = [other for other in replica.slots if other is not slot]
-        if replica.kv_capacity and any(other.grant or other.last_used > slot.last_used for other in others):
-            return START  # In a unified KV cache, other slots take the cells that have left a window.
+        capabilities = self.costs.capabilities
+        room = capabilities.window_slack
+        if slot.replica.kv_capacity:
+            # In a unified KV cache, each other slot keeps its own window, and takes the cells that have left ours.
+            others = [other for other in slot.replica.slots if other is not slot]
+            if any(other.grant or other.last_used > slot.last_used for other in others):
+                return START
+            room -= capabilities.window * sum(other.content is not None for other in others)
         parting = held.reusable_for(self.job.content, Resume.ANYWHERE)
-        return parting if held.tokens - parting.tokens <= SLACK_MARGIN * held.slack else START
+        return parting if held.tokens - parting.tokens <= SLACK_MARGIN * min(held.slack, room) else START
 
     def start_from(self, held: Prefix | None, resume: Resume) -> Point:
         job = self.job

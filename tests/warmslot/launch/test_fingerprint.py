@@ -15,6 +15,7 @@ from tests.support.in_process import eventually
 from tests.support.snapshots import listed
 from warmslot.launch import fingerprint
 from warmslot.launch.fingerprint import LaunchFiles
+from warmslot.llamacpp.state_flags import bearing_on_state
 
 STORY = "The river runs past the mill. " * 40
 
@@ -46,6 +47,18 @@ def test_files_are_known_by_their_content_and_their_role(tmp_path):
         change_a_weight(tmp_path / name)
         seen.add(identity())
     assert len(seen) == 6
+
+
+@pytest.mark.parametrize(
+    ("args", "bearing"),
+    [
+        ("--temp 0.6 --mlock -ngl 99 --spec-type ngram-simple,none --reasoning-budget-message --lora", ""),
+        ("--top-k 4 --not-yet-known 3 -ctk q8_0 --seed -1 -fa", "--not-yet-known 3 -ctk q8_0 -fa"),
+        ("--spec-type ngram-mod,draft-mtp -md draft", "--spec-type draft-mtp -md draft"),
+    ],
+)
+def test_only_flags_that_are_known_to_leave_the_state_alone_are_left_out(args, bearing):
+    assert " ".join(bearing_on_state(args.split())) == bearing
 
 
 LOADED_FILES = ["server", "libggml-cpu.so", "projector", "a:b", "vector", "draft-00002-of-00002.gguf"]
