@@ -139,7 +139,7 @@ class LocalBackend(Backend):
                     if ctx.generation:
                         ctx.record.replica = lease.slot.replica.number
                         ctx.record.slot = lease.slot.id
-                        ctx.record.restored |= bool(lease.restored)
+                        ctx.record.restored |= bool(lease.restored) or self._lulls.has_restored_for(lease.plan)
             if lease.is_paused:
                 self._paused[ctx] = first or lease.grant
         self._crashes.clear(ctx)

@@ -8,7 +8,7 @@ from warmslot.errors import RequestError
 from warmslot.prefix.prefix import Prefix
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.bets import Bets, EarlyRestore
-from warmslot.scheduler.state import Job, Slot
+from warmslot.scheduler.state import Job, Plan, Slot
 from warmslot.slots.lease import SlotLease
 from warmslot.slots.slot_manager import SlotManager
 
@@ -23,6 +23,8 @@ class Lulls:
         self._slots = slots
         self._model = model
         self._store = slots.snapshots.store
+        self._restored: Prefix | None = None
+        """What the last early restore has put in a slot."""
         self._quiet_since = 0.0
         self._is_over = asyncio.Event()
         """Set once a request has ended the present lull."""
@@ -30,6 +32,11 @@ class Lulls:
     def end(self) -> None:
         """A request has come, or has changed what the slots hold."""
         self._is_over.set()
+
+    def has_restored_for(self, plan: Plan) -> bool:
+        """Whether the plan goes on from what an early restore has left."""
+        held = plan.displaced
+        return held is not None and held is self._restored and not plan.source and 2 * plan.start.tokens >= held.tokens
 
     async def run(self) -> None:
         if not self._slots.costs.capabilities.snapshots:
@@ -103,6 +110,7 @@ class Lulls:
                 async with lease:
                     lease.reserve(lease.held)  # Its early copy is now all that there is.
                     await lease.restore_early(snapshot)
+                    self._restored = lease.held
 
     async def _empty(self, slot: Slot) -> None:
         lease = self._lease(slot, slot.content) if self._is_quiet and self._is_saved(slot) else None
