@@ -118,11 +118,11 @@ async def _lone_chat(stages: list[Stage]) -> AsyncIterator[str]:
 
 
 SCENES = [
-    Scene("wide", 200, _swaps),
+    Scene("wide", 160, _swaps),
     Scene("hybrid", 128, _swaps),
-    Scene("hybrid", 768, _agents, slots=4, tunings=("--slot-prompt-similarity 0.9",)),
-    Scene("plain", 600, _newcomers, slots=4),
-    Scene("plain", 600, _newcomers, slots=4, flags="-fa off"),
+    Scene("hybrid", 512, _agents, slots=4, tunings=("--slot-prompt-similarity 0.9",)),
+    Scene("plain", 560, _newcomers, slots=4),
+    Scene("plain", 560, _newcomers, slots=4, flags="-fa off"),
     Scene("SmolLM2-135M", 128, _lone_chat, slots=4),
 ]
 
@@ -163,7 +163,7 @@ async def _contenders(scene: Scene, threads: int) -> AsyncIterator[list[Contende
         contenders += [Bare(subject, [*flags, *tuning.split()]) for tuning in ("", *scene.tunings)]
         for contender in contenders:
             stack.push_async_callback(contender.stop)
-            await contender.start()
+        await asyncio.gather(*(contender.start() for contender in contenders))
         yield contenders
 
 
