@@ -21,7 +21,8 @@ from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Featu
 from warmslot.llamacpp.encoders import MISRANKS
 from warmslot.llamacpp.flags import UserFlags, number_of, value_of
 from warmslot.llamacpp.layout import Layout
-from warmslot.llamacpp.self_test import SHORT, SelfTest
+from warmslot.llamacpp.self_test import SelfTest
+from warmslot.llamacpp.snapshot_test import SHORT
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import Launch, Request
 from warmslot.plugin_manager.hook_runner import HookRunner

@@ -16,9 +16,7 @@ from warmslot.llamacpp.capabilities import Capabilities, Feature
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
 from warmslot.llamacpp.proofs import TEXT, DisprovedError, Outcome, require
-from warmslot.llamacpp.snapshot_test import SHORT, SnapshotTest
-
-__all__ = ["SHORT", "SelfTest"]
+from warmslot.llamacpp.snapshot_test import SnapshotTest
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON
 from warmslot.tasks import until
