@@ -15,6 +15,8 @@ from warmslot.scheduler.state import Grant, Job, Plan, Slot
 
 FEW_TOKENS = 8
 """Fewer than this are not worth a save, a restore or a wait."""
+SHORT_TOKENS = 64
+"""A longer conversation is saved whatever the rates say: a wrong rate would lose it, and never be corrected."""
 SLOWDOWN = 0.5
 """What each other running request adds to a request's time, and loses to it."""
 MAX_AGE = 1e6
@@ -196,7 +198,9 @@ class Planner:
             if not plan.source and self.job.content.continues(held):
                 return 0.0  # Only its last reply is lost, which this very request rewrites.
             saving = costs.save_seconds(held) * _stalled(plan.slot)
-            if 2 * evicted < held.tokens and saving >= recovery:
+            keeps_most = 2 * evicted < held.tokens
+            is_short = held.tokens < SHORT_TOKENS and costs.prefill.is_measured
+            if (keeps_most and saving >= recovery) or (is_short and saving + costs.restore_seconds(held) >= recovery):
                 plan.skips_save = True
                 return recovery
             plan.save = True

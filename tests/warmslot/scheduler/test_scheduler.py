@@ -248,3 +248,12 @@ def test_every_job_is_served_and_no_slot_or_pool_is_overbooked(steps, pool, snap
         bench.end(running.pop())
         dispatch()
     assert not unserved
+
+
+def test_a_short_chat_is_saved_only_if_that_is_quicker_than_evaluating_it_again():
+    for token_seconds, is_saved in ((1e-2, True), (1e-5, False)):
+        bench = Bench(slots=1)
+        bench.scheduler.costs.prefill.observe(10_000 * token_seconds, 10_000)
+        bench.run("a" * 30)
+        assert bench.run("b" * 300).save == is_saved
+        assert bench.run("c" * 300).save
