@@ -89,7 +89,7 @@ class Scenario:
         live, saved = choice(
             [(Resume.ANYWHERE,) * 2, (Resume.CHECKPOINTS,) * 2] * 2 + [(Resume.CHECKPOINTS, Resume.END)]
         )
-        lost = choice([[]] * 5 + [[Feature.SNAPSHOTS]] * 2 + [[Feature.SNAPSHOTS, Feature.PINS]])
+        lost = choice([[]] * 5 + [[Feature.SNAPSHOTS]] * 2 + [[Feature.SNAPSHOTS, Feature.SLOT_IDS]])
         lost = [*lost, *choice([[]] * 6 + [[Feature.PROGRESS], [Feature.RAW_REPLIES]]), Feature.EXACT_PROMPTS]
         return cls(
             capabilities=Capabilities(

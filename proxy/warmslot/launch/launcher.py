@@ -83,7 +83,7 @@ class RunningServers:
     @property
     def passes_through(self) -> bool:
         """Whether the servers choose the slots."""
-        return self.has_ram_cache or Feature.PINS in self.capabilities.lost
+        return self.has_ram_cache or Feature.SLOT_IDS in self.capabilities.lost
 
     @property
     def has_changed(self) -> bool:

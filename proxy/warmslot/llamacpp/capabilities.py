@@ -22,7 +22,7 @@ class Feature(enum.StrEnum):
 
     PROGRESS = "progress"
     SLOT_STATES = "slot_states"
-    PINS = "pins"
+    SLOT_IDS = "pins"  # Whether `id_slot` is obeyed. The status and stored results have this name.
     RAW_REPLIES = "raw_replies"
     EXACT_PROMPTS = "exact_prompts"
     SNAPSHOTS = "snapshots"
@@ -31,7 +31,7 @@ class Feature(enum.StrEnum):
 CONSEQUENCES = {
     Feature.PROGRESS: "A hang during prefill is found later, and requests that arrive together share no prefill.",
     Feature.SLOT_STATES: "A loop of tokens that show no text runs until the reply's limit.",
-    Feature.PINS: "The server chooses the slots, as a bare one does. With several scopes, no prompt is reused.",
+    Feature.SLOT_IDS: "The server chooses the slots, as a bare one does. With several scopes, no prompt is reused.",
     Feature.RAW_REPLIES: "A reply that the template respells is evaluated again, between turns if there is time.",
     Feature.EXACT_PROMPTS: "A turn that the template rewrites is evaluated again, between turns if there is time.",
     Feature.SNAPSHOTS: "An evicted conversation is evaluated again if there are several scopes, or after a restart.",
@@ -94,9 +94,9 @@ class Capabilities:
         return self.has(Feature.SNAPSHOTS)
 
     def fields_for(self, slot: int | None) -> dict[str, int]:
-        """The request fields that pin it to a slot and ask for progress, as far as those work."""
-        pin = {"id_slot": slot} if slot is not None and self.has(Feature.PINS) else {}
-        return {"return_progress": self.has(Feature.PROGRESS), **pin}
+        """The request fields that name its slot and ask for progress, as far as those work."""
+        named = {"id_slot": slot} if slot is not None and self.has(Feature.SLOT_IDS) else {}
+        return {"return_progress": self.has(Feature.PROGRESS), **named}
 
     def __str__(self) -> str:
         if not self.snapshots:

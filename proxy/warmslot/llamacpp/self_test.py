@@ -49,7 +49,7 @@ class SelfTest:
         proofs: dict[Feature, Callable[[], Awaitable[None]]] = {
             Feature.PROGRESS: self._progress,
             Feature.SLOT_STATES: self._slot_states,
-            Feature.PINS: self._pins,
+            Feature.SLOT_IDS: self._slot_ids,
             Feature.RAW_REPLIES: self._raw_replies,
             Feature.EXACT_PROMPTS: self._exact_prompts,
             Feature.SNAPSHOTS: self._snapshots,
@@ -57,7 +57,7 @@ class SelfTest:
         for feature, proof in proofs.items():
             if cause := await self._failure(proof):
                 self._found = replace(self._found, lost={**self._found.lost, feature: cause})
-        if self._found.has(Feature.PINS) and not self._found.snapshots:
+        if self._found.has(Feature.SLOT_IDS) and not self._found.snapshots:
             await self._failure(self._snapshot_test.try_resuming)
         found = self._found
         return replace(self._snapshot_test.found, build=found.build, lost=found.lost, blocks=found.blocks)
@@ -91,12 +91,12 @@ class SelfTest:
         ids = [view.id for view in await self._client.slots()]
         require(ids == list(range(self._last_slot + 1)), "`/slots` does not list the slots")
 
-    async def _pins(self) -> None:
+    async def _slot_ids(self) -> None:
         if not self._last_slot:
             return
         await self._client.overwrite(self._last_slot)
         require(await self._stay_apart({"prompt": TEXT.strip()}, {"prompt": f"{TEXT}So"}), "`id_slot` is ignored")
-        with contextlib.suppress(UpstreamError):  # A template may refuse any chat, and that is no fault of pins.
+        with contextlib.suppress(UpstreamError):  # A template may refuse any chat, and that is no fault of `id_slot`.
             chat = {"messages": [_MESSAGE]}
             require(await self._stay_apart(chat, chat), "`id_slot` is ignored in a chat")
         await self._client.overwrite(self._last_slot)
@@ -131,7 +131,7 @@ class SelfTest:
         return str(whole[common_length(whole, bare) :])
 
     async def _snapshots(self) -> None:
-        require(self._found.has(Feature.PINS), "it needs `pins`")
+        require(self._found.has(Feature.SLOT_IDS), "it needs `pins`")
         try:
             await self._snapshot_test.prove_restores()
             failure = await self._failure(self._snapshot_test.prove_blocks)

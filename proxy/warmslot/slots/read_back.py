@@ -38,7 +38,7 @@ class ReadBack:
         if is_finished and generation.turn.request.kind == "completion":
             reply.raw = reply.content
             if self.slots.sends_slot_ids:
-                checks.observe(Feature.PINS, works=reply.extra.get("id_slot", self.slot.id) == self.slot.id)
+                checks.observe(Feature.SLOT_IDS, works=reply.extra.get("id_slot", self.slot.id) == self.slot.id)
                 return fits
         try:
             view = await self.until_idle()
@@ -133,7 +133,7 @@ class ReadBack:
         if view.prompt is None:
             return
         is_ours = self._is_ours(view)
-        self.slots.checks.observe(Feature.PINS, works=is_ours)
+        self.slots.checks.observe(Feature.SLOT_IDS, works=is_ours)
         sent = self.generation.turn.prompt
         own = self.generation.own
         if is_ours and own != sent:
