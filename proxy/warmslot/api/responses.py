@@ -12,6 +12,14 @@ from warmslot.plugin import JSON
 
 log = logging.getLogger(__name__)
 
+LARGE_BYTES = 1024**2
+
+
+class _LargeResponse(web.Response):
+    """aiohttp would copy the whole body, to send it in one write with the headers."""
+
+    _send_headers_immediately = True
+
 
 def as_response(result: Any, status: int = 200) -> web.StreamResponse:
     """From what a route's handler returned."""
@@ -19,7 +27,9 @@ def as_response(result: Any, status: int = 200) -> web.StreamResponse:
         return result
     if isinstance(result, str):
         return web.Response(text=result, status=status)
-    return web.Response(body=dumps(result), status=status, content_type="application/json")
+    body = dumps(result)
+    kind = _LargeResponse if len(body) > LARGE_BYTES else web.Response
+    return kind(body=body, status=status, content_type="application/json")
 
 
 def error_response(error: RequestError, form: Callable[[RequestError], JSON]) -> web.StreamResponse:
