@@ -114,7 +114,8 @@ class Engine:
     @contextlib.asynccontextmanager
     async def using(self, name: str | None) -> AsyncIterator[AnyBackend]:
         """For calls that take no slot and leave no record: a model, kept loaded for the length of the block."""
-        with self._admitted(deployment := self.find(name), object()):
+        deployment = self.find(name)
+        with self._admitted(deployment, object()):
             async with self._clients.scope(), self.registry.using(deployment) as backend:
                 yield backend
 
@@ -218,7 +219,8 @@ class Engine:
         """A caller that has spent its day's tokens loses what it has queued, or a burst would go far beyond them."""
         usage = self.resources.usage
         now = time.time()
-        if not (usage.add(ctx.record, now) and ctx.request.caller.tokens_per_day):
+        was_counted = usage.add(ctx.record, now)
+        if not (was_counted and ctx.request.caller.tokens_per_day):
             return
         for deployment in self.deployments.values():
             for other in self._requests_of(deployment):
@@ -228,7 +230,8 @@ class Engine:
 
     @contextlib.contextmanager
     def _admitted(self, deployment: Deployment, ticket: object) -> Iterator[None]:
-        if len(deployment.admitted) >= (limit := deployment.slots + self.setup.config.limits.queue):
+        limit = deployment.slots + self.setup.config.limits.queue
+        if len(deployment.admitted) >= limit:
             self._make_room(deployment, ticket, limit)
         deployment.admitted.add(ticket)
         try:

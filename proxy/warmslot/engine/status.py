@@ -19,19 +19,20 @@ _SNAPSHOTS = {Resume.ANYWHERE: "full", Resume.CHECKPOINTS: "checkpoints", Resume
 
 
 def status(engine: Engine) -> JSON:
-    store, history = engine.resources.store, engine.request_log.history
+    history = engine.request_log.history
     return {
         "ready": engine.ready,
         "uptime_seconds": time.monotonic() - history.started,
         "tasks": len(asyncio.all_tasks()),
         "totals": asdict(history.total),
         "models": {name: _model(deployment, engine) for name, deployment in engine.deployments.items()},
-        "snapshots": store.status(),
+        "snapshots": engine.resources.store.status(),
     }
 
 
 def _model(deployment: Deployment, engine: Engine) -> JSON:
-    backend, stats = deployment.local, engine.request_log.stats.get(deployment.name) or Stats()
+    backend = deployment.local
+    stats = engine.request_log.stats.get(deployment.name) or Stats()
     model = {
         "state": engine.registry.state(deployment),
         "loaded": backend is not None,
@@ -53,7 +54,8 @@ def _model(deployment: Deployment, engine: Engine) -> JSON:
 
 
 def _running(backend: LocalBackend) -> JSON:
-    slots, capabilities = backend.slots, backend.launched.capabilities
+    slots = backend.slots
+    capabilities = backend.launched.capabilities
     return {
         "context": backend.model.context,
         "snapshots": _SNAPSHOTS[capabilities.saved] if capabilities.snapshots else "none",

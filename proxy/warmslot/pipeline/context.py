@@ -101,7 +101,8 @@ class RequestContext:
 
     def count(self, generation: Generation) -> None:
         """A reply may come in several parts, of which the first has the client's prompt."""
-        record, reply = self.record, generation.turn.reply
+        record = self.record
+        reply = generation.turn.reply
         record.generated_tokens += reply.generated_tokens - generation.recorded_tokens
         generation.recorded_tokens = reply.generated_tokens
         record.finish_reason = reply.finish_reason
@@ -118,12 +119,13 @@ class RequestContext:
     def _end(self, status: int, error: str | None) -> bool:
         if self.outcome.done():
             return False
-        self.record.status, self.record.error = status, error
+        self.record.status = status
+        self.record.error = error
         self.record.total_seconds = time.monotonic() - self.arrived
         return True
 
 
 def _summary(error: Exception) -> tuple[int, str]:
-    return (
-        (error.status, error.code or "invalid_request") if isinstance(error, RequestError) else (500, "internal_error")
-    )
+    if isinstance(error, RequestError):
+        return error.status, error.code or "invalid_request"
+    return 500, "internal_error"
