@@ -4,7 +4,7 @@ import asyncio
 import copy
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from typing import Any
 import xxhash
 
 from warmslot import paths
+from warmslot.config import overlays
 from warmslot.config.document import Document, read_text
-from warmslot.config.flag_keys import move_flags
+from warmslot.config.flag_keys import FlagKeys, move_flags
 from warmslot.config.importing import is_llama_swap, is_presets
 from warmslot.config.mistakes import ANY_MODEL, ConfigError, remove
 from warmslot.config.schema import Config, ModelConfig
@@ -67,6 +68,10 @@ class ConfigSource:
     """A configuration that is in no file. It names a folder's models as llama-server's router does."""
     names: FolderNames | None = None
     """Those in force, if this is a reload."""
+    preset: str | None = None
+    context: int | None = None
+    flags: Sequence[str] = ()
+    """llama-server's. They and `context` are for `model`, or with no `model` for each that runs here."""
 
     def load(self) -> ResolvedConfig:
         """With no file and no model, the result has no models."""
@@ -83,6 +88,7 @@ class ConfigSource:
             for name, entry in _models(data).items():
                 move_flags(document, ("models", name), entry)
             move_flags(document, ("folder_defaults",), data.get("folder_defaults"))
+            overlays.add_preset(data)
         for _ in range(MAX_ROUNDS):
             try:
                 return self._resolve(document), document
@@ -99,14 +105,28 @@ class ConfigSource:
         document = _read_ours(self.path) if self.path else Document(data=copy.deepcopy(self.data))
         data = document.data
         # A file of the wrong shape is left for validation to report.
-        if self.model and _can_take_models(data):
-            is_path = not self.model.startswith("hf:")
-            reference = str(Path(os.path.expanduser(self.model)).absolute()) if is_path else self.model  # noqa: PTH111
-            if is_path and Path(reference).is_dir():
-                data["models_dir"] = [*flattened(data.get("models_dir") or []), reference]
-            else:
-                data["models"] = _models(data) | {self.model_name or _name_of(reference): {"model": reference}}
+        if not _can_take_models(data):
+            return document
+        if self.preset:
+            data["preset"] = self.preset
+        model = self.model or FlagKeys.parse(self.flags).model.get("model")
+        if model:
+            overlays.add_options(data, self._add_model(data, model), self.context, self.flags)
+        elif self.context or self.flags:
+            for entry in overlays.local_entries(data):
+                overlays.add_options(data, entry, self.context, self.flags)
         return document
+
+    def _add_model(self, data: dict[str, Any], model: str) -> dict[str, Any]:
+        """Returns the entry that holds its keys."""
+        is_path = not model.startswith("hf:")
+        reference = str(Path(os.path.expanduser(model)).absolute()) if is_path else model  # noqa: PTH111
+        if is_path and Path(reference).is_dir():
+            data["models_dir"] = [*flattened(data.get("models_dir") or []), reference]
+            return overlays.folder_defaults(data)
+        entry = {"model": reference}
+        data["models"] = _models(data) | {self.model_name or _name_of(reference): entry}
+        return entry
 
     def _resolve(self, document: Document) -> ResolvedConfig:
         data = document.data
@@ -121,7 +141,11 @@ class ConfigSource:
             scan = folders.scan(own.models_dir)
             names = FolderNames(scan, self._names_record(own), self.names, as_router=bool(self.data))
             unlisted = add_entries(data, names, document.folder)
-        config = document.validate(Config, data) if data or self.path else Config.model_construct()
+        if self.path or data.get("models") or data.get("models_dir"):
+            config = document.validate(Config, data)
+        else:  # The default model is still to be fetched, and its options are checked before that.
+            stand_in = {"default": data.get("folder_defaults", {}) | {"model": ANY_MODEL}}
+            config = document.validate(Config, data | {"models": stand_in}).model_copy(update={"models": {}})
         if self.listen:
             try:
                 config = config.model_copy(update={"listen": parse_address(self.listen)})

@@ -1,6 +1,7 @@
 """What the subcommands share."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, ParamSpec
@@ -8,6 +9,7 @@ from typing import Annotated, ParamSpec
 import typer
 
 from warmslot.errors import SetupError
+from warmslot.llamacpp.flags import is_flag, normalized
 from warmslot.observability import logs
 from warmslot.platform import require_support
 
@@ -18,6 +20,28 @@ ModelOption = Annotated[
     str | None,
     typer.Option("--model", "-m", metavar="REF", help="A GGUF file, a folder of them, or hf:ORG/REPO[:QUANT]."),
 ]
+ListenOption = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="127.0.0.1:8080 unless configured.")]
+PresetOption = Annotated[str | None, typer.Option(metavar="NAME", help="`agent`: the settings for coding agents.")]
+ContextOption = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Tokens for one conversation: with --model, or else with each local model."),
+]
+FlagsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[-- FLAGS]", help="llama-server's flags, for the same models as --context."),
+]
+
+
+def server_flags(words: list[str] | None) -> list[str]:
+    """With their files' paths made absolute, as a configuration's paths and a service's start from elsewhere."""
+    flags = list(normalized(words or ()))
+    if flags and not is_flag(flags[0]):
+        raise SetupError(f"`{flags[0]}` is not an option. A model follows --model, and llama-server's flags follow --.")
+    return [str(Path(word).absolute()) if _is_path(word) else word for word in flags]
+
+
+def _is_path(word: str) -> bool:
+    return ("." in word or "/" in word) and os.path.exists(word)  # noqa: PTH110 (It takes a word of any length.)
 
 
 def reporting(command: Callable[P, None]) -> Callable[P, None]:

@@ -8,11 +8,19 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from warmslot.cli.common import ConfigOption, ModelOption, reporting
+from warmslot.cli.common import (
+    ConfigOption,
+    ContextOption,
+    FlagsArgument,
+    ListenOption,
+    ModelOption,
+    PresetOption,
+    reporting,
+    server_flags,
+)
 from warmslot.errors import SetupError
 from warmslot.platform.services import MARK, service_manager
 
@@ -27,19 +35,27 @@ _KEPT = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|XDG_(DATA|CACHE)_HOME|\w+_V
 def install(
     config: ConfigOption = None,
     model: ModelOption = None,
-    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="127.0.0.1:8080 unless configured.")] = None,
+    listen: ListenOption = None,
+    preset: PresetOption = None,
+    context: ContextOption = None,
+    flags: FlagsArgument = None,
 ) -> None:
     """Start `warmslot serve` with these options, now and at every login."""
     from warmslot.config_loader import ConfigSource
 
     manager = service_manager()
-    address = ConfigSource(config, model, listen).load().config.listen
+    flags = server_flags(flags)
+    address = ConfigSource(config, model, listen, preset=preset, context=context, flags=flags).load().config.listen
     options = {
         "--config": config and config.absolute(),
         "--model": model and (model if model.startswith("hf:") else Path(model).expanduser().absolute()),
         "--listen": listen,
+        "--preset": preset,
+        "--context": context,
     }
     arguments = [str(word) for flag, value in options.items() if value for word in (flag, value)]
+    if flags:
+        arguments += ["--", *flags]
     used = re.findall(rb"\$\{(\w+)", config.read_bytes().replace(b"\0", b"")) if config else []  # UTF-16 has NULs.
     env = {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name) or name.encode() in used}
     text = manager.text([sys.executable, "-m", "warmslot", "serve", *arguments], env)

@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from warmslot.cli.common import ConfigOption, ModelOption
+from warmslot.cli.common import (
+    ConfigOption,
+    ContextOption,
+    FlagsArgument,
+    ListenOption,
+    ModelOption,
+    PresetOption,
+    server_flags,
+)
 from warmslot.errors import SetupError
 from warmslot.observability import logs
 from warmslot.platform import event_loop
@@ -14,13 +22,16 @@ from warmslot.platform import event_loop
 def serve(
     config: ConfigOption = None,
     model: ModelOption = None,
-    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="127.0.0.1:8080 unless configured.")] = None,
+    listen: ListenOption = None,
+    preset: PresetOption = None,
+    context: ContextOption = None,
+    flags: FlagsArgument = None,
 ) -> None:
     """Serve models in the foreground. With no options, fetch and serve a small chat model."""
     from warmslot.config_loader import ConfigSource
     from warmslot.service import Service
 
-    source = ConfigSource(config, model, listen)
+    source = ConfigSource(config, model, listen, preset=preset, context=context, flags=server_flags(flags))
     setup = source.load()
     logs.configure(setup.config.log_format)
     event_loop.run(Service(source, setup).run_until_signalled())

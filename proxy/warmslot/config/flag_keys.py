@@ -21,6 +21,7 @@ REFUSED = {
     ("--ssl-key-file", "--ssl-cert-file"): "Warmslot does not speak TLS. Put a proxy in front of it for that",
     ("--api-prefix",): "Warmslot's routes have no prefix. Put a proxy in front of it to add one",
     ("--models-preset",): "`warmslot import FILE` turns the presets into models",
+    ("--connect", "--connect-code"): "its tunnel would let others reach the server without Warmslot's keys and guards",
 }
 NEEDLESS = {
     ("-sps", "--slot-prompt-similarity"): "Warmslot gives each request the slot that holds most of its prompt",
@@ -79,7 +80,8 @@ class FlagKeys:
 
     def _take(self, flag: str, rest: Iterator[str], folder: Path) -> None:
         if flag in _WHY_REFUSED:
-            next(rest, None)
+            if flag != "--connect":
+                next(rest, None)
             raise ValueError(f"{flag} can't be honoured: {_WHY_REFUSED[flag]}.")
         if flag in _WHY_NEEDLESS:
             self.notes.append(f"{flag} has no effect: {_WHY_NEEDLESS[flag]}.")

@@ -75,6 +75,8 @@ class ModelConfig(StrictModel):
     """Tokens for one conversation."""
     shared_context: Count | None = None
     """Tokens in a unified KV cache, which all slots draw on."""
+    min_context: Count = 8192
+    """With no `context`, the least that the server may cut it to, so that the model fits on a GPU."""
     truncate: bool = False
     """Cut an input that is too long to embed or rerank, unless its request says otherwise."""
     ignore_token_types: bool = False
@@ -195,6 +197,8 @@ class Limits(StrictModel):
 class Config(StrictModel):
     model_config = _WITH_X_KEYS
 
+    preset: Literal["agent"] | None = None
+    """`agent` is a set of settings for coding agents. The file's own keys prevail."""
     listen: Listen = DEFAULT_ADDRESS
     """The address to serve on, as HOST:PORT."""
     llama_server: Program | None = None

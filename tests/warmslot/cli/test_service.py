@@ -83,3 +83,9 @@ def test_a_manager_that_fails_or_is_missing_is_named(home, unit, monkeypatch):
 def test_the_version_is_the_projects():
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     assert run("--version").output == f"warmslot {project['version']}\n"
+
+
+def test_the_service_gets_every_option_of_serve(home, unit):
+    options = ["--model", "hf:a/b", "--preset", "agent", "--context", "512", "--", "--threads", "2"]
+    assert run("service", "install", *options).exit_code == 0
+    assert " ".join(f'"{word}"' for word in ["serve", *options]) in unit.read_text()
