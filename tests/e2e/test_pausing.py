@@ -93,6 +93,26 @@ def streamed(warmslot, body):
     }
 
 
+def streamed_with_pauses(warmslot, body):
+    """So fast a model may end its reply before a busy machine has paused it."""
+
+    def paused():
+        pauses, reply = streamed(warmslot, body)
+        return pauses and reply
+
+    return wait_for(paused, "a pause")
+
+
+def answered_with_pauses(warmslot, route, body):
+    before = warmslot.status()["events"].get("pause", 0)
+
+    def paused():
+        answer = warmslot.ok(route, body)
+        return warmslot.status()["events"].get("pause", 0) > before and answer
+
+    return wait_for(paused, "a pause")
+
+
 def call_of(text):
     return "<call>" + json.dumps({"name": "save", "arguments": {"text": text}}) + "</call>"
 
@@ -116,23 +136,20 @@ def test_a_paused_reply_equals_the_unpaused_one(scripted, case):
     body = cued(reply, **fields)
     _, alone = streamed(scripted, body)
     assert alone["tokens"][1] > 300
-    pauses, paused = streamed(scripted, body | {"pause_at": [9, 60, 150, 260]})
-    assert pauses
-    assert paused == alone
+    assert streamed_with_pauses(scripted, body | {"pause_at": [9, 60, 150, 260]}) == alone
 
 
 def test_a_long_chat_that_is_sent_as_exact_text_is_paused_too(scripted):
     body = cued(THOUGHT + WORDS, pause_at=[9, 100])
     body["messages"][:0] = [user("Hi <think>"), {"role": "assistant", "content": "Yes"}] * 5
-    pauses, reply = streamed(scripted, body)
-    assert pauses
+    reply = streamed_with_pauses(scripted, body)
     assert (reply["reasoning"], reply["content"]) == ("Hm.", WORDS)
 
 
 def test_a_paused_reply_that_is_not_streamed_has_its_calls_and_counts(scripted):
     body = cued(THOUGHT + call_of(WORDS), **TOOLS)
     alone = scripted.ok(CHAT, body)
-    paused = scripted.ok(CHAT, body | {"pause_at": [9, 100]})
+    paused = answered_with_pauses(scripted, CHAT, body | {"pause_at": [9, 100]})
     (call,) = paused["choices"][0]["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"text": WORDS}
     assert paused["usage"]["total_tokens"] == alone["usage"]["total_tokens"]
@@ -146,9 +163,7 @@ def test_a_paused_reply_that_is_not_streamed_has_its_calls_and_counts(scripted):
 def test_a_paused_completion_equals_the_unpaused_one(scripted, text):
     body = {"prompt": scripted_model.cue(text + " END more", ""), "temperature": 0, "stop": [" END"], "n_predict": 480}
     alone = scripted.ok("/completion", body)
-    before = scripted.status()["events"].get("pause", 0)
-    paused = scripted.ok("/completion", body | {"pause_at": [9, 100, 200]})
-    assert scripted.status()["events"]["pause"] > before
+    paused = answered_with_pauses(scripted, "/completion", body | {"pause_at": [9, 100, 200]})
     assert alone["content"] == text
     for field in ("content", "prompt", "tokens_predicted", "tokens_evaluated", "stop_type"):
         assert paused[field] == alone[field]
@@ -215,7 +230,6 @@ def test_a_hybrid_model_goes_on_after_a_pause(tmp_path):
     keys = {"model": models.hybrid_model(), "shared_context": POOL, "args": "-t 1"}
     with Warmslot(tmp_path, keys, plugins=pauser(tmp_path)) as warmslot:
         body = {"messages": [user(prose("hybrid", 100))], **ENDLESS, "max_tokens": 60, "pause_at": [5, 15, 25]}
-        pauses, reply = streamed(warmslot, body)
-        assert pauses
+        reply = streamed_with_pauses(warmslot, body)
         assert reply["tokens"][1] == len(reply["content"].split()) == 60
         assert not warmslot.status()["lost"]

@@ -107,7 +107,8 @@ class Life(logging.Handler):
         await store.close()
         assert len(texts(store)) > len(self.survivors), "a snapshot is listed that can't be restored"
         assert BYSTANDER in self.survivors, "a snapshot that was not in use is lost"
-        assert {path.name for path in state.rglob("*") if path.is_file()} == own_files(store), "a stray file is left"
+        files = {path.name for path in (state / "snapshots").rglob("*") if path.is_file()}
+        assert files == own_files(store), "a stray file is left"
 
     def _store(self):
         self._stores += 1

@@ -134,11 +134,16 @@ class ReadBack:
             return
         is_ours = self._is_ours(view)
         self.slots.checks.observe(Feature.SLOT_IDS, works=is_ours)
-        sent = self.generation.turn.prompt
+        turn = self.generation.turn
         own = self.generation.own
-        if is_ours and own != sent:
-            # Some tokenizers add spaces, and a start token.
-            shown = view.prompt.replace(" ", "")
-            shows_sent = shown.endswith(sent.text.replace(" ", ""))
-            works = shows_sent or not shown.endswith(own.text.replace(" ", ""))
-            self.slots.checks.observe(Feature.EXACT_PROMPTS, works=works)
+        lacks_messages = len(self.generation.body.get("messages", ())) < len(turn.request.body.get("messages", ()))
+        if not is_ours or (own == turn.prompt and not lacks_messages):
+            return
+        # Some tokenizers add spaces, and a start token.
+        shown = view.prompt.replace(" ", "")
+        sent = TAG.sub("", turn.prompt.text).replace(" ", "")
+        if lacks_messages:
+            works = 2 * len(shown) > len(sent)  # Rendered from the messages alone, it would have no history.
+        else:
+            works = shown.endswith(sent) or not shown.endswith(own.text.replace(" ", ""))
+        self.slots.checks.observe(Feature.EXACT_PROMPTS, works=works)

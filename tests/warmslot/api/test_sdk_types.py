@@ -7,7 +7,6 @@ import re
 import types
 import typing
 
-import orjson
 import pydantic
 import pytest
 from anthropic.types import message_create_params as messages_params
@@ -24,6 +23,7 @@ from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.dialects.responses import Responses
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.errors import RequestError
+from warmslot.pipeline.json_list import dumps
 from warmslot.plugin import Reply
 from warmslot.plugin_manager.database import Database
 
@@ -137,5 +137,5 @@ def test_a_response_is_valid_whatever_it_repeats_of_its_request():
                 call = parsed(responses(), copy.deepcopy(body), model="a")
             except RequestError:
                 continue
-            valid += bool(Response.model_validate_json(orjson.dumps(call.whole([Reply(content="OK")]))))
+            valid += bool(Response.model_validate_json(dumps(call.whole([Reply(content="OK")]))))
     assert valid > 100
