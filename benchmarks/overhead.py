@@ -102,18 +102,19 @@ class Meter:
 
 
 @contextlib.contextmanager
-def metered(cache: JSON | None = None, **model: int) -> Iterator[Meter]:
+def metered(cache: JSON | None = None, plugins: JSON | None = None, **model: int) -> Iterator[Meter]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-")))
         keys = {"slots": 4, "context": CONTEXT} | model
-        endpoint = serving.Warmslot(folder, keys, llama_server=fake_server.program(folder), cache=cache)
+        server = fake_server.program(folder)
+        endpoint = serving.Warmslot(folder, keys, llama_server=server, cache=cache, plugins=plugins or {})
         runner = stack.enter_context(asyncio.Runner())
         meter = Meter(stack.enter_context(endpoint), runner)
         stack.callback(lambda: runner.run(meter.session.close()))
         yield meter
 
 
-def _by_turns(*measures: Callable[[], float]) -> list[float]:
+def by_turns(*measures: Callable[[], float]) -> list[float]:
     """The median of each, measured in turn so that the machine's moods fall on all alike."""
     rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
@@ -123,7 +124,7 @@ def cpu_report() -> str:
     with metered() as meter:
         turns = {f"A warm turn of {label}": (meter.history(size), count) for label, (size, count) in SIZES.items()}
         measures = {label: partial(meter.request_seconds, *turn) for label, turn in turns.items()}
-        figures = _by_turns(*measures.values(), meter.chunk_seconds)
+        figures = by_turns(*measures.values(), meter.chunk_seconds)
     rows = [
         [name, f"{1000 * seconds:.2f}"] for name, seconds in zip([*measures, "A streamed chunk"], figures, strict=True)
     ]
