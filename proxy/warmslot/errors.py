@@ -47,9 +47,20 @@ class ShuttingDownError(RequestError):
         super().__init__("Warmslot is shutting down.", status=503, code="shutting_down", retry_after=2)
 
 
+_TYPES: dict[int | str | None, str] = {
+    "context_length_exceeded": "exceed_context_size_error",
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    501: "not_supported_error",
+    503: "unavailable_error",
+}
+"""By code or status. OpenAI's clients go by an error's `code`, and llama-server's by its `type`."""
+
+
 def openai_error(error: RequestError) -> dict[str, Any]:
-    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _TYPES.get(error.code) or _TYPES.get(error.status, usual)
     return {
         "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code, **error.details}
     }

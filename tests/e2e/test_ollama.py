@@ -179,7 +179,8 @@ def test_any_key_may_load_and_only_an_admin_unload(client, warmslot):
         ("generate", {"prompt": "a", "context": [1, 2, 3]}, 400, "`context`"),
         ("generate", b"{", 400, "not valid JSON"),
         ("embed", {"model": "embed", "input": [1]}, 400, "`input[0]`"),
-        *((path, {"model": "puppet"}, 501, "configuration") for path in ("pull", "create", "blobs/sha256:0")),
+        *((path, {"model": "puppet"}, 501, "configuration") for path in ("create", "blobs/sha256:0")),
+        ("pull", {"model": "absent"}, 404, "configuration"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -159,8 +159,8 @@ def test_props_show_the_models_own_template_and_nothing_private(warmslot):
     props = warmslot.ok("/props")
     assert props["chat_template"] == templates.path_of("steady").read_text()
     assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (4096, 2)
-    assert (props["model_path"], props["media_marker"]) == ("chat", "<__media__>")
-    assert not any(private in json.dumps(props) for private in (".gguf", "warmslot_", "<__media_0", "/tmp"))
+    assert (props["model_path"], props["media_marker"]) == ("steady.gguf", "<__media__>")
+    assert not any(private in json.dumps(props) for private in ("warmslot_", "<__media_0", "/tmp"))
     assert warmslot.ok("/props?model=embed")["model_alias"] == "embed"
 
 
@@ -186,7 +186,6 @@ def test_parameters_follow_the_alias_in_every_dialect(warmslot):
 @pytest.mark.parametrize(
     ("path", "body", "status", "named"),
     [
-        ("/slots", None, 404, "/slots"),
         ("/slots/0?action=erase", {}, 404, "/slots/0"),
         ("/props", {}, 405, "POST"),
         ("/absent.js", None, 404, "absent.js"),

@@ -67,7 +67,7 @@ class Process:
         body, server = call.body, self.server
         if not self.is_alive or self.is_frozen:
             return
-        if call.path in ("/health", "/props"):
+        if call.path in ("/health", "/props", "/v1/models"):
             sizes = {"default_generation_settings": {"n_ctx": server.context}, "total_slots": len(server.slots)}
             call.answer(sizes | {"build_info": server.kind.build})
         elif call.path == "/apply-template":

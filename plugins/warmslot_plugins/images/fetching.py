@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from pathlib import Path
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
@@ -53,6 +54,9 @@ class _Gate:
 
 async def fetch(url: str, settings: UrlSettings, max_bytes: int, resolver: AbstractResolver | None = None) -> Download:
     url = url.strip()
+    if settings.folder and url.startswith("file://"):
+        file = await asyncio.to_thread(_read_file, settings.folder, url.removeprefix("file://"), max_bytes)
+        return Download(file, fresh_seconds=0)
     if not url[:8].lower().startswith(("http://", "https://")):
         raise _refused("is a URL of a kind that is not fetched: use http, https or a data URI")
     if not settings.fetch:
@@ -76,6 +80,17 @@ async def fetch(url: str, settings: UrlSettings, max_bytes: int, resolver: Abstr
         if gate.refused_last:
             raise _refused("leads to an address that is not public, and is not in `images.urls.allow`") from None
         raise _failed(_cause(error)) from None
+
+
+def _read_file(folder: Path, name: str, max_bytes: int) -> bytes:
+    """One refusal serves for all, so that nobody learns what lies outside the folder."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        path = (folder / name.lstrip("/")).resolve()
+        if ".." not in Path(name).parts and path.is_relative_to(folder.resolve()) and path.is_file():
+            if path.stat().st_size > max_bytes:
+                raise too_many_bytes(max_bytes)
+            return path.read_bytes()
+    raise _failed("the media folder has no such file")
 
 
 async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:

@@ -4,14 +4,17 @@ from typing import Annotated
 
 from pydantic import Field, IPvAnyNetwork, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from warmslot.plugin import Settings
+from warmslot.plugin import ConfigPath, Settings
 
 MEGABYTE = 1024**2
 
 
 class UrlSettings(Settings):
     fetch: bool = True
-    """False refuses every URL."""
+    """False refuses every http(s) URL."""
+
+    folder: ConfigPath | None = None
+    """Where a URL such as `file://sea.png` is read from. Every client can then have its files looked at."""
 
     allow: list[IPvAnyNetwork] = Field(default_factory=list)
     """Addresses or networks that may be reached although they are not public."""

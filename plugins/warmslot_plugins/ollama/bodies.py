@@ -30,6 +30,10 @@ class ShowBody(Named):
     """The older field. The CLI fills this one, and leaves `model` empty."""
 
 
+class PullBody(ShowBody):
+    stream: bool = True
+
+
 class Function(Typed):
     name: str
     arguments: JSON = Field(default_factory=dict)
@@ -63,6 +67,7 @@ class Generation(Named):
     format: Annotated[JSON | None, BeforeValidator(_as_schema)] = None
     think: Literal[True, False, "low", "medium", "high", "max"] | None = None
     keep_alive: Any = None
+    truncate: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     options: Options = Field(default_factory=Options)

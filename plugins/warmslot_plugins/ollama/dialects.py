@@ -27,6 +27,7 @@ _NO_TIME = re.compile(r"0+(\.0*)?[a-z]*")
 
 class _Ollama(Dialect, Generic[B]):
     content_type = "application/x-ndjson"
+    answers_in_json = True
     form: type[B]
 
     @property
@@ -177,6 +178,7 @@ def _continued(sent: GenerateBody) -> list[ChatMessage]:
 
 def _chat_fields(sent: Generation) -> JSON:
     fields: JSON = {"echo": False}  # A last assistant message is continued, and not said again.
+    fields["truncate"] = sent.truncate
     if sent.think is not None:
         fields["chat_template_kwargs"] = {"enable_thinking": bool(sent.think)}
     if isinstance(sent.think, str):

@@ -35,7 +35,7 @@ MIN_SLIDING_CHARS = 2000
 
 class OverflowSettings(Settings):
     policy: Literal["error", "trim"] = "error"
-    """`error` refuses the prompt, and `trim` drops its oldest turns."""
+    """`error` refuses the prompt, and `trim` drops its oldest turns. A request's `truncate` overrules this."""
 
     keep: Annotated[float, Field(gt=0, le=0.8)] = 0.4
     """The share of the context beyond the system prompt that is still full after a trim."""
@@ -57,7 +57,7 @@ class Overflow(Plugin):
 
     @hook
     async def rewrite_request(self, request: Request, model: Model) -> None:
-        if self.settings.policy == "trim" and request.kind == "chat":
+        if request.kind == "chat" and request.body.get("truncate", self.settings.policy == "trim") is True:
             cut = request.state[self] = self._last_cut(request)
             if _is_hopeless(cut.history[cut.start :], model):
                 guess = sum(map(_size, cut.history[cut.start :])) // USUAL_CHARS_A_TOKEN
@@ -116,7 +116,7 @@ class Overflow(Plugin):
         start, has_slid = cut.window.recall(self.storage)
         if start is not None:
             cut.start = start
-        elif has_slid:
+        elif has_slid and self.settings.policy == "trim":  # A request's `truncate` allows only what makes it fit.
             size = sum(map(_size, history[_preamble(history) :]))
             if size >= MIN_SLIDING_CHARS:
                 _move(cut, self.settings.keep * size, _sizes_from(history))

@@ -51,7 +51,7 @@ class CorsRules:
             raise origin_refusal(headers)
         asked = headers.get("Access-Control-Request-Headers", "")
         return {
-            "Access-Control-Allow-Methods": "GET, POST, DELETE",
+            "Access-Control-Allow-Methods": "GET, POST, DELETE, OPTIONS",
             "Access-Control-Allow-Headers": asked if asked.isascii() else "",
             "Access-Control-Max-Age": str(PREFLIGHT_SECONDS),
         }
@@ -81,7 +81,9 @@ def _is_private(name: str) -> bool:
 
 
 def _matches(text: str, patterns: Sequence[str]) -> bool:
-    return text in patterns or any("*" in pattern and fnmatch.fnmatchcase(text, pattern) for pattern in patterns)
+    """Brackets belong to an IPv6 address, where `fnmatch` would read a set of characters."""
+    wild = (pattern.replace("[", "[[]") for pattern in patterns if "*" in pattern)
+    return text in patterns or any(fnmatch.fnmatchcase(text, pattern) for pattern in wild)
 
 
 def _is_from_another_site(headers: Mapping[str, str]) -> bool:

@@ -21,6 +21,7 @@ Answer: TypeAlias = Callable[[Request, Emit | None], Coroutine[Any, Any, Reply]]
 KEEP_ALIVE_SECONDS = 5.0
 MAX_UNREAD_BYTES = 8 * 1024**2
 MAX_UNREAD_SECONDS = 120
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 async def generate(call: HttpCall, dialect: Dialect) -> Any:
@@ -66,8 +67,7 @@ class Stream:
         self._has_begun = False
 
     async def send(self, http: web.Request) -> web.StreamResponse:
-        headers = {"Content-Type": self._dialect.content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        response = web.StreamResponse(headers=headers)
+        response = web.StreamResponse(headers={"Content-Type": self._dialect.content_type, **STREAM_HEADERS})
         work = asyncio.create_task(self._generate())
         work.add_done_callback(lambda _: self._changed.set())
         try:

@@ -26,13 +26,14 @@ REFUSED = {
 NEEDLESS = {
     ("-sps", "--slot-prompt-similarity"): "Warmslot gives each request the slot that holds most of its prompt",
     ("--cache-idle-slots",): "Warmslot keeps snapshots of idle slots",
-    ("--no-slots",): "no client can reach the server's own /slots",
+    ("--no-slots",): "/slots shows no text, and no client can reach the server's own",
     ("--reuse-port",): "a conversation's turns must reach the Warmslot that holds it",
     ("--log-disable",): "Warmslot reads the server's log to explain failures",
     ("--models-autoload", "--no-models-autoload"): "a model loads when it is asked for",
 }
 _WHY_REFUSED = {flag: reason for flags, reason in REFUSED.items() for flag in flags}
 _WHY_NEEDLESS = {flag: reason for flags, reason in NEEDLESS.items() for flag in flags}
+_LOCAL_ORIGINS = [f"*://{host}{port}" for host in ("localhost", "127.0.0.1", "[::1]") for port in ("", ":*")]
 _SHARED_LISTS = ("api_keys", "cors_origins", "models_dir")
 _TEXTS = {
     **dict.fromkeys(("-m", "--model"), "model"),
@@ -91,10 +92,10 @@ class FlagKeys:
             self.host = _host(next_value(flag, rest))
         elif flag == "--port":
             self.port = _port(next_number(flag, rest))
-        elif not (self._take_own(flag, rest) or self._take_shared(flag, rest, folder)):
+        elif not (self._take_own(flag, rest, folder) or self._take_shared(flag, rest, folder)):
             self.args.append(flag)
 
-    def _take_own(self, flag: str, rest: Iterator[str]) -> bool:
+    def _take_own(self, flag: str, rest: Iterator[str], folder: Path) -> bool:
         match flag:
             case _ if flag in _TEXTS:
                 self.model[_TEXTS[flag]] = next_value(flag, rest)
@@ -108,6 +109,11 @@ class FlagKeys:
                 self.model["plugins.loop_guard.max_context_shifts"] = None if "no-" in flag else CONTEXT_SHIFTS
             case "--cache-prompt" | "--no-cache-prompt":
                 self.model["plugins.parameters.defaults.cache_prompt"] = False if "no-" in flag else None
+            case "--media-path":
+                self.model["plugins.images.urls.folder"] = str((folder / next_value(flag, rest)).absolute())
+            case "-v" | "--verbose" | "--log-verbose":
+                self.model["plugins.parameters.defaults.verbose"] = True
+                return False  # The server's log grows too.
             case _:
                 return False
         return True
@@ -120,9 +126,7 @@ class FlagKeys:
                 self.shared.setdefault("api_keys", []).extend(_keys_in(folder / next_value(flag, rest)))
             case "--cors-origins":
                 origins = _items(next_value(flag, rest))
-                self.shared["cors_origins"] = (
-                    ["*://localhost", "*://localhost:*"] if origins == ["localhost"] else origins
-                )
+                self.shared["cors_origins"] = _LOCAL_ORIGINS if origins == ["localhost"] else origins
             case "--models-dir":
                 self.shared["models_dir"] = [next_value(flag, rest)]
             case "--models-max":

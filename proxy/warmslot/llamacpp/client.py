@@ -94,6 +94,11 @@ class Client:
         async with self._request(path, None, headers) as response:
             return await self._json(response)
 
+    async def text(self, path: str) -> str:
+        async with self._request(path, None, None) as response:
+            with self._blaming_server():
+                return (await _read(response)).decode()
+
     async def post(self, path: str, body: JSON, headers: Headers = None) -> Any:
         is_rendering = path.startswith(_WITHOUT_INFERENCE)
         started = time.monotonic()

@@ -12,6 +12,7 @@ from typing import Self, TypeAlias
 
 from warmslot.config.schema import ModelConfig
 from warmslot.config_loader import ResolvedConfig
+from warmslot.launch.launcher import RunningServers
 from warmslot.llamacpp.supervisor import Server
 from warmslot.models.resources import Resources
 from warmslot.pipeline.context import RequestContext
@@ -81,6 +82,8 @@ class Deployment(abc.ABC):
         self.resources = resources
         self.local: LocalBackend | None = None
         """While its servers run on this machine."""
+        self.meta: JSON = {}
+        """What the servers of `last_launch` say of the model, such as its number of parameters."""
         self.events: Counter[str] = Counter()
         self.adapters: list[JSON] = []
         """The `lora` of requests that have none, if the operator has chosen one."""
@@ -126,6 +129,11 @@ class Deployment(abc.ABC):
     @property
     def servers(self) -> list[Server]:
         return self.local.launched.servers if self.local else []
+
+    @property
+    def last_launch(self) -> RunningServers | None:
+        """Its servers, which may have ended. None if a load would not start the same."""
+        return None
 
     @property
     def config(self) -> ModelConfig:

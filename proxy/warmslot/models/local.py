@@ -16,7 +16,7 @@ from warmslot.llamacpp.flags import UserFlags
 from warmslot.models.deployment import Commit, Deployment, ModelSpec
 from warmslot.models.resources import Resources
 from warmslot.models.vetting import faults
-from warmslot.plugin import ModelCard
+from warmslot.plugin import JSON, ModelCard
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.provision import has_projector
 from warmslot.provision.weights import Weights
@@ -36,6 +36,7 @@ class LocalDeployment(Deployment):
         self._launcher: Launcher | None = None
         self._proven: ModelSpec | None = None
         """The spec that last loaded."""
+        self._launched: RunningServers | None = None
         self._vetted: ModelSpec | None = None
         self._announced: Capabilities | None = None
         self._costs: dict[str, CostModel] = {}
@@ -49,6 +50,11 @@ class LocalDeployment(Deployment):
     @property
     def slots(self) -> int:
         return self._layout.slots * self.config.replicas
+
+    @property
+    def last_launch(self) -> RunningServers | None:
+        launched = self._launched
+        return launched if launched and self._proven is self.spec and not launched.has_changed else None
 
     @property
     def is_outdated(self) -> bool:
@@ -187,6 +193,7 @@ class LocalDeployment(Deployment):
             context=self.local.model.context if self.local and not self.is_outdated else context,
             files=tuple(weights.parts) if weights else (),
             metadata=weights.metadata if weights else {},
+            build=self._launched.capabilities.build if self._launched else "",
         )
 
     async def _load(self, spec: ModelSpec) -> None:
@@ -198,11 +205,13 @@ class LocalDeployment(Deployment):
             on_failure.push_async_callback(backend.close)
             await launched.identity.adopt(self.resources.store.adopt)
             await self._start_plugins(backend)
+            self.meta = await _meta_of(launched)
             on_failure.pop_all()
         is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))
         self.local = backend
         backend.share(spec.shared_prompts)
         self._launcher = launcher
+        self._launched = launched
         self._proven = spec
         self._announced = launched.capabilities
         self.events["load"] += 1
@@ -254,3 +263,12 @@ class LocalDeployment(Deployment):
     async def _fetch(self, spec: ModelSpec) -> Weights:
         config = spec.config
         return await in_daemon_thread(lambda: self.resources.host.fetch_weights(config.model or "", config.mmproj))
+
+
+async def _meta_of(launched: RunningServers) -> JSON:
+    """Only clients want it, so a server that has none still serves."""
+    with contextlib.suppress(RequestError, LookupError, TimeoutError):
+        async with asyncio.timeout(5):
+            listed = await launched.servers[0].client.get("/v1/models")
+        return dict(listed["data"][0]["meta"])
+    return {}

@@ -57,13 +57,14 @@ class ModelRegistry:
         await asyncio.gather(self.loader.stop(), *(deployment.close() for deployment in remote))
         await self.plugins.close()
 
-    def named(self, name: str | None) -> Deployment:
+    def named(self, name: str | None, *, exactly: bool = False) -> Deployment:
+        """Unless `exactly`, a lone model answers to any name."""
         for deployment in self.deployments.values():
             if name == deployment.name or name in deployment.config.aliases:
                 return deployment
         if found := self.deployments.get(self._unlisted.get(name or "", "")):
             return found
-        if self.deployments and (not name or len(self.deployments) == 1):
+        if self.deployments and not exactly and (not name or len(self.deployments) == 1):
             return next(iter(self.deployments.values()))
         names = list(self.deployments) or ["none yet"]
         if len(names) > MAX_NAMES_SHOWN:

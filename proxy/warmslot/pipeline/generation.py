@@ -22,7 +22,6 @@ from warmslot.tasks import Interrupter
 Emit: TypeAlias = Callable[[Delta], None]
 
 CONTROL = "/v1/chat/completions/control"
-DEFAULT_TOP_LOGPROBS = 20
 MAX_KEPT_LOGPROBS = 2**19
 """In all the replies of one call, which keep them until it ends."""
 _MARKER = re.compile(r"<\|[^|<>\s]{1,40}\|>")
@@ -42,9 +41,13 @@ def _logprobs_per_token(body: JSON) -> int:
     """A chat's `logprobs` is a switch, and a completion's is a number."""
     asked = body.get("logprobs") or 0
     if asked is True:
-        top = body.get("top_logprobs")
-        asked = DEFAULT_TOP_LOGPROBS if top is None else max(top, 1)
+        asked = max(body.get("top_logprobs") or 0, 1)
     return int(max(asked, body.get("n_probs") or 0, 0))
+
+
+def _wants_no_alternatives(body: JSON) -> bool:
+    """The server gives a token's own log probability only with at least one alternative."""
+    return body.get("logprobs") is True and not (body.get("top_logprobs") or body.get("n_probs"))
 
 
 class Generation:
@@ -221,9 +224,10 @@ class Generation:
             if request.raw_stops:
                 body["verbose"] = True  # Only there does the server say that it met one.
             # The server refuses `logprobs` in a stream with tools, but not its own name for them.
-            if body.pop("logprobs", None):
-                wanted = body.pop("top_logprobs", None)
-                body["n_probs"] = DEFAULT_TOP_LOGPROBS if wanted is None else max(wanted, 1)
+            if body.get("logprobs"):
+                body["n_probs"] = _logprobs_per_token(body)
+                body.pop("top_logprobs", None)
+            body.pop("logprobs", None)
             # Its whole replies start with the assistant prefill, and its streams do so only when asked.
             if not self._emit and request.messages[-1]["role"] == "assistant":
                 body.setdefault("echo", True)
@@ -242,6 +246,9 @@ class Generation:
             if self._emit and self.progress and shows_progress:
                 self._emit(Delta(extra={"prompt_progress": shown}))
         elif delta := self.accumulator.read(event):
+            if delta.logprobs and _wants_no_alternatives(self.body):
+                for score in delta.logprobs:
+                    score["top_logprobs" if "logprob" in score else "top_probs"] = []
             self.take(delta)
         return self._is_cut
 

@@ -24,6 +24,9 @@ class Dialect(abc.ABC):
     streaming = False
     """The default, for a body with no `stream`."""
 
+    answers_in_json = False
+    """Whether `whole` is sure to give JSON. A client that waits long for that is sent spaces meanwhile."""
+
     stops: Sequence[str] = ()
     """Stop strings for Warmslot to look for. The one that is met is the reply's `extra["stopping_word"]`."""
 

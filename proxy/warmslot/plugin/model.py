@@ -44,6 +44,9 @@ class ModelCard:
     metadata: JSON = field(default_factory=dict, hash=False, repr=False)
     """The keys of the weights' GGUF header, but for arrays. It is empty while `files` is."""
 
+    build: str = ""
+    """The llama-server that last ran it on this machine, such as `b11669-0c1e570`."""
+
 
 class Model(Protocol):
     """A model that is loaded."""

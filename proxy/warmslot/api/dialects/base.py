@@ -15,6 +15,7 @@ def event(data: JSON) -> bytes:
 
 
 class BuiltInDialect(Dialect):
+    answers_in_json = True
     unserved: ClassVar[Options] = {}
 
     def parse(self, body: JSON, origin: Request) -> JSON:

@@ -10,8 +10,8 @@ from warmslot.api.dialects.base import BuiltInDialect, event
 from warmslot.api.dialects.custom_tools import custom_input
 from warmslot.api.dialects.ignored import report_ignored
 from warmslot.pipeline.json_list import JsonList
-from warmslot.plugin import JSON, Delta, Reply, Request, Typed
-from warmslot.validation.fields import Whole, refused_if_set
+from warmslot.plugin import JSON, Call, Delta, Reply, Request, Typed
+from warmslot.validation.fields import Whole, invalid, refused_if_set
 from warmslot.validation.generation import LogprobsOrSwitch
 from warmslot.validation.raw import as_several
 
@@ -23,6 +23,8 @@ class _OpenAI(BuiltInDialect):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     prompts = 1
+    _client_call: Call | None = None
+    _build = ""
 
     @abc.abstractmethod
     def whole_choice(self, reply: Reply) -> JSON: ...
@@ -36,8 +38,12 @@ class _OpenAI(BuiltInDialect):
     def finish_reason(self, reply: Reply) -> str | None:
         return reply.finish_reason
 
-    def passed_on(self, extra: JSON) -> JSON:
-        return extra
+    def passed_on(self, part: Delta | Reply) -> JSON:
+        return part.extra
+
+    async def read(self, call: Call) -> JSON:
+        self._client_call = call
+        return await call.json()
 
     def whole(self, replies: Sequence[Reply]) -> JSON:
         replies = [self.within_limit(index, reply) for index, reply in enumerate(replies)]
@@ -51,14 +57,14 @@ class _OpenAI(BuiltInDialect):
             for index, reply in enumerate(replies)
         ]
         notes = {key: value for index in range(len(replies)) for key, value in self.notes(index).items()}
-        extra = {"usage": self._usage(replies), **self.passed_on(replies[0].extra), **notes}
+        extra = {"usage": self._usage(replies), **self.passed_on(replies[0]), **notes}
         return self._envelope(self.whole_object, choices, extra)
 
     def keep_alive(self) -> bytes:
         return self._chunk(0, self.chunk_choice(Delta()), {})
 
     def delta(self, index: int, delta: Delta) -> bytes:
-        extra = self.passed_on(delta.extra)
+        extra = self.passed_on(delta)
         if self.wants_no_tokens(index):
             delta = Delta()
         if not (delta.content or delta.reasoning or delta.tool_calls or delta.logprobs or extra):
@@ -70,11 +76,11 @@ class _OpenAI(BuiltInDialect):
 
     def end_choice(self, index: int, reply: Reply) -> bytes:
         choice = {**self.chunk_choice(Delta()), "finish_reason": self.finish_reason(self.within_limit(index, reply))}
-        return self._chunk(index, choice, self.passed_on(reply.extra) | self.notes(index))
+        return self._chunk(index, choice, self.passed_on(reply) | self.notes(index))
 
     def end(self, replies: Sequence[Reply]) -> bytes:
         replies = [self.within_limit(index, reply) for index, reply in enumerate(replies)]
-        extra = {"usage": self._usage(replies), **self.passed_on(replies[0].extra)}
+        extra = {"usage": self._usage(replies), **self.passed_on(replies[0])}
         usage = event(self._envelope(self.chunk_object, [], extra)) if self.wants_usage else b""
         return usage + b"data: [DONE]\n\n"
 
@@ -88,9 +94,16 @@ class _OpenAI(BuiltInDialect):
             "object": kind,
             "created": self.created,
             "model": self.model,
+            **self._fingerprint(),
             "choices": choices,
             **extra,
         }
+
+    def _fingerprint(self) -> JSON:
+        """It is not known until the model has loaded."""
+        if self._client_call and not self._build and (card := self._client_call.models.get(self.model)):
+            self._build = card.build
+        return {"system_fingerprint": self._build} if self._build else {}
 
     def _usage(self, replies: Sequence[Reply]) -> JSON:
         """A prompt counts once, however many choices it has."""
@@ -170,7 +183,7 @@ class CompletionOptions(Typed):
     """The fields in which OpenAI's completions differ from llama-server's."""
 
     echo: Annotated[Any, refused_if_set("is not supported by llama-server")] = None
-    suffix: Annotated[Any, refused_if_set("is not supported by llama-server")] = None
+    suffix: str = ""
     best_of: Whole = 1
     n: Whole = 1
     logprobs: LogprobsOrSwitch = False
@@ -197,6 +210,11 @@ class TextCompletion(_OpenAI):
         # OpenAI counts `text_offset` from the start of the prompt.
         self._starts = [len(prompt) if isinstance(prompt, str) else 0 for prompt in prompts]
         self._offsets: dict[int, int] = {}
+        if options.suffix:
+            if len(prompts) != 1 or not isinstance(prompts[0], str):
+                raise invalid("prompt", "must be one text if there is a `suffix`")
+            self.infill = True
+            body |= {"input_prefix": prompts[0], "input_suffix": options.suffix, "prompt": ""}
         return body
 
     def whole_choice(self, reply: Reply) -> JSON:
@@ -205,8 +223,11 @@ class TextCompletion(_OpenAI):
     def chunk_choice(self, delta: Delta) -> JSON:
         return {"text": delta.content, "logprobs": None}
 
-    def passed_on(self, extra: JSON) -> JSON:
-        return {field: extra[field] for field in _PASSED_FROM_NATIVE if field in extra}
+    def passed_on(self, part: Delta | Reply) -> JSON:
+        fields = {field: part.extra[field] for field in _PASSED_FROM_NATIVE if field in part.extra}
+        if part.extra and self.requests[0].body.get("verbose"):
+            fields["__verbose"] = part.extra | {"content": part.content, "model": self.model}
+        return fields
 
     def logprobs(self, index: int, entries: Sequence[JSON]) -> JSON:
         """The legacy lists, and beside them `content`, which is all that llama-server gives."""

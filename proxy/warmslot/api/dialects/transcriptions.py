@@ -44,6 +44,7 @@ class Transcription(BuiltInDialect):
             raise invalid("file", "must be an uploaded audio file")
         form = Form.read(body)
         self.format = form.response_format or "json"
+        self.answers_in_json = self.format == "json"
         words = form.prompt or INSTRUCTION
         if form.language:
             words += f" (language: {form.language})"
