@@ -17,7 +17,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}." if names else "There is nothing to set here."
 
 
-def mistake_at(key: str | tuple[str, ...], message: str) -> PydanticCustomError:
+def mistake_at(key: str | tuple[str | int, ...], message: str) -> PydanticCustomError:
     """An error for a whole-model validator to raise, which the report places at one of its keys."""
     return PydanticCustomError(
         "mistake_at", "{message}", {"keys": key if isinstance(key, tuple) else (key,), "message": message}

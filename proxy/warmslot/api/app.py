@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from warmslot.api.auth import Keys, identify
+from warmslot.api.auth import Keys, identify, keys_sent
 from warmslot.api.built_in import BuiltInRoutes
 from warmslot.api.call import HttpCall
 from warmslot.api.connections import serving
@@ -92,17 +92,34 @@ class Api:
             call.caller = Caller(admin=self.keys.is_open)
             return await route.handler(call)
 
-        call.caller = await identify(headers, self.keys, self._hooks or HookRunner({}))
+        await self._authorize(call, route)
         account.set(call.caller.scope)
-        call.check_rights(route)
         if route.rights is Rights.ADMIN or http.method != "POST":
             return await route.handler(call)
         with self._limiter.admit(call.caller, time.monotonic()):
             return await route.handler(call)
 
+    async def _authorize(self, call: HttpCall, route: Route) -> None:
+        try:
+            call.caller = await identify(call.http, self.keys, self._hooks or HookRunner({}))
+            call.check_rights(route)
+        except RequestError as error:
+            if reason := _why_refused(error, call.http):
+                record = call.record_of(error)
+                # Not the path as it was sent: a client that is set up wrongly may have put its key there.
+                record.notes = {"route": route.path, "key": reason, "from": call.http.remote}
+                self._engine.request_log.add_refused_key(reason, record)
+            raise
+
     async def _stamp(self, http: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Request-Id"] = http.get(REQUEST_ID) or secrets.token_hex(8)
         response.headers.update(self._cors.cors_headers(http.headers))
+
+
+def _why_refused(error: RequestError, http: web.Request) -> str | None:
+    if error.status == 401:
+        return "wrong" if keys_sent(http.headers) else "missing"
+    return "forbidden" if error.status == 403 else None
 
 
 def _keys_of(setup: ResolvedConfig, earlier: Keys | None) -> Keys:

@@ -6,6 +6,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from aiohttp import web
+
+from warmslot.api.people import person_named
 from warmslot.config.access import KeyEntry
 from warmslot.config.schema import Config
 from warmslot.errors import RequestError
@@ -31,38 +34,76 @@ class Keys:
             self._lone_admin = None
         # Looking up a digest tells nothing of a key by its timing.
         self.callers: dict[str, Caller] = {}
+        self._entries: dict[str, KeyEntry] = {}
         for given in entries:
             entry = KeyEntry(key=given, admin=given == self._lone_admin) if isinstance(given, str) else given
             digest = _digest(entry.key)
-            scope = _named_scope(entry.scope) if entry.scope else digest[:16]
-            limits = entry.model_dump(exclude={"key", "name", "scope"})
-            self.callers.setdefault(digest, Caller(id=digest, name=entry.name or _label(digest), scope=scope, **limits))
+            self._entries.setdefault(digest, entry)
+            self.callers.setdefault(digest, _caller_of(entry, digest))
 
     def find(self, headers: Mapping[str, str]) -> Caller | None:
         if self.is_open:
             return Caller(admin=True)
-        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")):
-            if caller := self.callers.get(_digest(key.strip())):
+        for key in keys_sent(headers):
+            if caller := self.callers.get(_digest(key)):
                 return caller
         return None
 
+    def with_person(self, caller: Caller, http: web.Request) -> Caller:
+        """For a key that has people."""
+        entry = self._entries[caller.id]
+        person = person_named(http, entry.user_header) if entry.user_header else ""
+        if not person:
+            return caller
+        name = f"{caller.name}/{person}"
+        scope = person_scope(caller.scope, name)
+        return replace(caller, person=Caller(id=scope, name=name, scope=scope, **entry.per_user.model_dump()))
 
-async def identify(headers: Mapping[str, str], keys: Keys, hooks: HookRunner) -> Caller:
-    if caller := await hooks.first("authenticate", Caller, headers=headers):
+
+def _caller_of(entry: KeyEntry, digest: str) -> Caller:
+    return Caller(
+        id=digest,
+        name=entry.name or _label(digest),
+        scope=_named_scope(entry.scope) if entry.scope else digest[:16],
+        has_people=bool(entry.user_header),
+        **entry.model_dump(exclude={"key", "name", "scope", "user_header", "per_user"}),
+    )
+
+
+def keys_sent(headers: Mapping[str, str]) -> list[str]:
+    scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+    keys = (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""))
+    return [key.strip() for key in keys if key.strip()]
+
+
+async def identify(http: web.Request, keys: Keys, hooks: HookRunner) -> Caller:
+    if caller := await hooks.first("authenticate", Caller, headers=http.headers):
         identity = f"\0{caller.id or caller.name}"  # No key can be spelled like this.
         name = caller.name.encode(errors="replace").decode() or _label(_digest(identity))
-        return replace(caller, id=identity, name=name, scope=_named_scope(caller.scope or identity))
-    if caller := keys.find(headers):
-        return caller
+        return replace(caller, id=identity, name=name, scope=_named_scope(caller.scope or identity), person=None)
+    if caller := keys.find(http.headers):
+        return keys.with_person(caller, http) if caller.has_people else caller
     message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
     raise RequestError(message, status=401, code="invalid_api_key")
 
 
+def person_scope(key_scope: str, name: str) -> str:
+    """For the name `KEY_NAME/PERSON`. It needs nothing stored, and so is the same wherever the keys are.
+
+    It starts with the key's scope and a dot, so that all of a key's people can be found without their names.
+    """
+    digest = _digest(f"{key_scope}/{name}")
+    return f"{key_scope}.{digest[:32]}"
+
+
 def scope_of(caller: Caller, headers: Mapping[str, str]) -> str:
-    """A narrowed scope is longer than any caller's, and is made from its caller's, so it meets no other."""
+    """A narrowed scope is made from its asker's, so it meets no other. Within a person's, it starts with that too."""
+    scope = caller.asker.scope
     text = headers.get(SCOPE_HEADER)
-    return _digest(f"{caller.scope}\0{text}")[:32] if text else caller.scope
+    if not text:
+        return scope
+    narrowed = _digest(f"{scope}\0{text}")[:32]
+    return f"{scope}.{narrowed}" if caller.person else narrowed
 
 
 def _lone_plain_key(entries: Sequence[str | KeyEntry]) -> str | None:
@@ -101,7 +142,7 @@ def warn_about_exposure(config: Config, keys: Keys) -> None:
     if not keys.callers:
         log.warning("`api_keys` has become empty, so nobody is let in. Add a key, or restart to serve with none.")
     elif not any(caller.admin for caller in keys.callers.values()):
-        log.warning("No key has `admin: true`, so nobody can use the status page, `/admin/...` or `/metrics`.")
+        log.warning("No key has `admin: true`, so nobody can use the status page or `/admin/...`.")
 
 
 def _is_loopback(host: str) -> bool:

@@ -68,8 +68,14 @@ class HttpCall:
         return await route.handler(replace(self, params={}, body=body))
 
     def check_rights(self, route: Route) -> None:
-        if route.rights is Rights.ADMIN and not self.caller.admin:
-            raise RequestError("This route needs a key with `admin: true`.", status=403, code="admin_required")
+        caller = self.caller
+        if caller.admin or (caller.monitor and route.rights is Rights.MONITOR):
+            return
+        if caller.monitor:
+            raise RequestError("A `monitor` key may only read the status and metrics.", status=403, code="monitor_only")
+        if route.rights in (Rights.ADMIN, Rights.MONITOR):
+            rights = "`admin: true`" if route.rights is Rights.ADMIN else "`admin: true` or `monitor: true`"
+            raise RequestError(f"This route needs a key with {rights}.", status=403, code="admin_required")
 
     async def json(self) -> JSON:
         if self.body is None:
@@ -94,7 +100,7 @@ class HttpCall:
             id=self.id,
             model=self.named[:100] if isinstance(self.named, str) else "",
             scope=self.scope,
-            caller=self.caller.name,
+            caller=self.caller.asker.name,
             started=time.time(),
             status=refusal.status,
             error=refusal.code or "invalid_request",

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from warmslot.config.access import ApiKey, KeyEntry
+from warmslot.config.access import ApiKey, KeyEntry, check_names
 from warmslot.config.values import (
     DEFAULT_ADDRESS,
     Count,
@@ -234,11 +234,21 @@ class Config(StrictModel):
     plugin_order: list[str] = Field(default_factory=list)
     """Plugins to run first, in this order."""
 
+    @property
+    def key_entries(self) -> list[KeyEntry]:
+        return [key if isinstance(key, KeyEntry) else KeyEntry(key=key) for key in self.api_keys]
+
     @functools.cached_property
     def has_several_scopes(self) -> bool:
         """By its keys alone. A request's header, or a plugin that authenticates, can make more."""
-        entries = (key if isinstance(key, KeyEntry) else KeyEntry(key=key) for key in self.api_keys)
-        return len({(entry.scope, None if entry.scope else entry.key) for entry in entries}) > 1
+        entries = [entry for entry in self.key_entries if not entry.monitor]
+        scopes = {(entry.scope, None if entry.scope else entry.key) for entry in entries}
+        return len(scopes) > 1 or any(entry.user_header for entry in entries)
+
+    @model_validator(mode="after")
+    def _keys_are_no_people(self) -> Self:
+        check_names(self.key_entries)
+        return self
 
     @model_validator(mode="after")
     def _scopes_share_no_drafts(self) -> Self:
@@ -248,7 +258,7 @@ class Config(StrictModel):
                 raise mistake_at(
                     ("models", name, "args"),
                     f"{flags[0]} makes drafts from earlier requests, and so would show one key's text to another. "
-                    f"Use `--spec-type {drafts.PRIVATE_TYPE}`, or give all keys one `scope`.",
+                    f"Use `--spec-type {drafts.PRIVATE_TYPE}`, or give all keys one `scope` and no `user_header`.",
                 )
         return self
 

@@ -14,7 +14,14 @@ def displaced_by(request: Request, admitted: Sequence[RequestContext], deploymen
     """The newest waiting request of the caller that holds most places, or else of such a user of `request`'s caller.
 
     None unless that one would be left with as many places as the newcomer. `admitted` is in order of arrival.
+    Background requests give way first, and only to the others.
     """
+    is_background = request.caller.background
+    if not is_background:
+        for ctx in reversed(admitted):
+            if ctx.request.caller.background and is_waiting(ctx, deployment):
+                return ctx
+    admitted = [ctx for ctx in admitted if ctx.request.caller.background == is_background]
     for holder in _HOLDERS:
         held = Counter(holder(ctx.request) for ctx in admitted)
         own = holder(request)

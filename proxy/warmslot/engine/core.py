@@ -219,12 +219,13 @@ class Engine:
         """A caller that has spent its day's tokens loses what it has queued, or a burst would go far beyond them."""
         usage = self.resources.usage
         now = time.time()
-        was_counted = usage.add(ctx.record, now)
-        if not (was_counted and ctx.request.caller.tokens_per_day):
+        caller = ctx.request.caller
+        was_counted = usage.add(ctx.record, now, is_person=caller.person is not None)
+        if not (was_counted and quota_refusal(usage, caller, now)):
             return
         for deployment in self.deployments.values():
             for other in self._requests_of(deployment):
-                is_affected = other.record.caller == ctx.record.caller and is_waiting(other, deployment)
+                is_affected = other.request.caller.name == caller.name and is_waiting(other, deployment)
                 if is_affected and (refusal := quota_refusal(usage, other.request.caller, now)):
                     self._turn_away(other, refusal, deployment)
 

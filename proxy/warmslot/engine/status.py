@@ -25,6 +25,7 @@ def status(engine: Engine) -> JSON:
         "uptime_seconds": time.monotonic() - history.started,
         "tasks": len(asyncio.all_tasks()),
         "totals": asdict(history.total),
+        "refused_keys": dict(engine.request_log.refused_keys),
         "models": {name: _model(deployment, engine) for name, deployment in engine.deployments.items()},
         "snapshots": engine.resources.store.status(),
     }

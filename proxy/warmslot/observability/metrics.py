@@ -23,6 +23,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[JSON], float]]] = {
 }
 _GAUGES: dict[str, tuple[str, Callable[[JSON], float]]] = {
     "queue_length": ("Requests waiting for a slot, or for their model", lambda m: m["waiting"]),
+    "paused_replies": ("Replies that gave up their slot, and wait to go on", lambda m: m.get("paused", 0)),
     "requests_in_flight": ("Requests that run or wait", lambda m: m["in_flight"]),
     "features_lost": ("Features of llama-server that do not work", lambda m: len(m.get("lost", ()))),
     "servers_up": ("Servers that answer", lambda m: sum(one["up"] for one in m.get("servers") or m.get("nodes", ()))),
@@ -61,6 +62,13 @@ class _Scrape(Collector):
         yield from self._labelled()
         yield from self._histograms()
         yield from self._storage()
+        yield self._refused_keys()
+
+    def _refused_keys(self) -> Metric:
+        family = CounterMetricFamily("warmslot_refused_keys", "Calls refused for their key", labels=["reason"])
+        for reason, count in self._status["refused_keys"].items():
+            family.add_metric([reason], count)
+        return family
 
     def _labelled(self) -> Iterator[Metric]:
         for (name, label), (description, read) in _LABELLED.items():

@@ -11,6 +11,9 @@ log = logging.getLogger("warmslot.requests")
 
 MAX_RECORDS = 500
 MAX_REFUSALS = 100
+KEY_FAULTS = {"missing": "no key", "wrong": "a wrong key", "forbidden": "a key that lacks the right"}
+KEY_FAULT_SECONDS = 10
+"""Anyone can send a wrong key, so each fault gets a line and a record only this often."""
 
 
 class RequestLog:
@@ -18,6 +21,8 @@ class RequestLog:
         self.recent: deque[Record] = deque(maxlen=MAX_RECORDS)
         self.refused: deque[Record] = deque(maxlen=MAX_REFUSALS)
         """Calls that reached no model. They count for none, and push no other record out."""
+        self.refused_keys = dict.fromkeys(KEY_FAULTS, 0)
+        self._quiet_until = dict.fromkeys(KEY_FAULTS, 0.0)
         self.stats: defaultdict[str, Stats] = defaultdict(Stats)
         """For each model."""
         self.history = History(time.monotonic())
@@ -39,6 +44,18 @@ class RequestLog:
         if not any(one.id == record.id for one in self.recent):
             self.refused.append(record)
             log.info("%s", describe(record), extra={"request": record})
+
+    def add_refused_key(self, fault: str, record: Record) -> None:
+        self.refused_keys[fault] += 1
+        now = time.monotonic()
+        if now < self._quiet_until[fault]:
+            return
+        self._quiet_until[fault] = now + KEY_FAULT_SECONDS
+        self.refused.append(record)
+        sender = record.caller or record.notes["from"]
+        route = record.notes["route"] or "an unknown route"
+        message = "Refused a call with %s, from %s to %s (%d since the start)."
+        log.warning(message, KEY_FAULTS[fault], sender, route, self.refused_keys[fault], extra={"request": record})
 
 
 def describe(record: Record) -> str:

@@ -59,7 +59,7 @@ class RequestContext:
             id=request.id,
             model=request.model,
             scope=request.scope,
-            caller=request.caller.name,
+            caller=request.caller.asker.name,
             started=time.time(),
             notes=request.notes,
         )

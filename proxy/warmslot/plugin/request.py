@@ -28,6 +28,10 @@ class Caller:
     """Callers with the same scope share a cache. From `authenticate`, an empty one means a cache of its own."""
 
     admin: bool = False
+
+    monitor: bool = False
+    """Whether it may read the status and metrics, and do nothing else."""
+
     max_concurrent: int | None = None
     requests_per_minute: int | None = None
 
@@ -36,6 +40,20 @@ class Caller:
 
     weight: float = 1.0
     """Its share of a busy model's work, beside those of the others that wait."""
+
+    background: bool = False
+    """Whether its requests use only what others leave, and are paused for them."""
+
+    has_people: bool = False
+    """Whether it is a key with a `user_header`. Its limits then hold for all of its people together."""
+
+    person: "Caller | None" = None
+    """Whom that header names in this call: a name, `KEY_NAME/PERSON`, with a scope and limits of its own."""
+
+    @property
+    def asker(self) -> "Caller":
+        """The person, or else the caller itself. Records and usage bear its name."""
+        return self.person or self
 
     def __post_init__(self) -> None:
         if not 0 < self.weight < math.inf:
@@ -129,7 +147,9 @@ class Request:
 
     @property
     def user(self) -> str:
-        """Tells apart those who share a caller: by the scope header, or else by the body's `user`. It may be empty."""
+        """Tells apart those who share a caller: by person, scope header, or else the body's `user`. It may be empty."""
+        if self.caller.person:
+            return self.caller.person.scope
         return self.scope if self.scope != self.caller.scope else str(self.body.get("user") or "")[:MAX_USER_CHARS]
 
     def limit(self, tokens: int, reason: str) -> None:

@@ -24,6 +24,11 @@ class Rights(enum.Enum):
     """Anyone who uses an allowed host name. For files with no data in them: a browser can't send a key for those."""
 
     KEY = enum.auto()
+    """Any key but a `monitor` one."""
+
+    MONITOR = enum.auto()
+    """An admin, or a `monitor` key. For answers that hold nobody's name or text."""
+
     ADMIN = enum.auto()
 
 

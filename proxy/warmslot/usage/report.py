@@ -11,15 +11,15 @@ from typing import Any
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON
 from warmslot.strict import suggest
-from warmslot.usage.totals import COUNTS, KEYS, Usage
+from warmslot.usage.totals import COUNTS, KEYS, Usage, key_name_of
 
 FILTERS = ("from", "to", "name", "model", "by")
 # Where commas are decimal marks, a spreadsheet starts a new cell at a semicolon, even inside our quotes.
 _FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[-+=@\uff0d\uff0b\uff1d\uff20])")
 
 
-def report(usage: Usage, query: Mapping[str, str]) -> JSON:
-    """`query` may hold the `FILTERS`."""
+def report(usage: Usage, query: Mapping[str, str], *, with_people: bool = True) -> JSON:
+    """`query` may hold the `FILTERS`. A key's `name` also selects its people, if `with_people`."""
     first = _day(query, "from", datetime.date.min)
     last = _day(query, "to", datetime.date.max)
     by = list(dict.fromkeys(key.strip() for key in query["by"].split(","))) if "by" in query else list(KEYS)
@@ -28,8 +28,10 @@ def report(usage: Usage, query: Mapping[str, str]) -> JSON:
     groups: defaultdict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     for day in (day for day in usage.days if first <= day <= last):
         for name, models in usage.days[day].items():
+            if query.get("name", name) not in (name, key_name_of(name) if with_people else name):
+                continue
             for model, counts in models.items():
-                if query.get("name", name) == name and query.get("model", model) == model:
+                if query.get("model", model) == model:
                     keys = {"day": day, "name": name, "model": model}
                     groups[tuple(map(keys.__getitem__, by))].update(counts)
     rows = [dict(zip(by, keys, strict=True)) | {one: groups[keys][one] for one in COUNTS} for keys in sorted(groups)]

@@ -12,6 +12,8 @@ from warmslot.plugin import Caller, Record
 KEYS = ("day", "name", "model")
 COUNTS = ("requests", "reused_tokens", "evaluated_tokens", "generated_tokens")
 MAX_DAYS = 400
+MAX_PEOPLE = 1000
+"""Of one key, on one day. Any more are counted under the key's own name."""
 DAY_SECONDS = 24 * 3600
 
 Day: TypeAlias = defaultdict[str, defaultdict[str, Counter[str]]]
@@ -36,6 +38,11 @@ def day_of(now: float) -> str:
     return datetime.datetime.fromtimestamp(now, datetime.UTC).date().isoformat()
 
 
+def key_name_of(name: str) -> str:
+    """A person's name is `KEY_NAME/PERSON`, and the name of a key that has people holds no slash."""
+    return name.partition("/")[0]
+
+
 class Usage:
     """It holds the last `MAX_DAYS` days with any use."""
 
@@ -49,12 +56,15 @@ class Usage:
             self.days[day][name][model] = Counter(dict(zip(COUNTS, counts, strict=True)))
         self._drop_oldest()
 
-    def add(self, record: Record, now: float) -> bool:
+    def add(self, record: Record, now: float, *, is_person: bool = False) -> bool:
         """Returns whether it counts. A request that failed does only if a server worked on it."""
         if record.status != 200 and not record.prompt_tokens:
             return False
         day = day_of(now)
-        self.days[day][record.caller][record.model].update(
+        name = record.caller
+        if is_person and not self.has_room_for(name, now):
+            name = key_name_of(name)
+        self.days[day][name][record.model].update(
             requests=1,
             reused_tokens=record.cached_tokens,
             evaluated_tokens=record.prompt_tokens - record.cached_tokens,
@@ -77,10 +87,16 @@ class Usage:
                 for model, counts in models.items():
                     self.days[day][name][model].update(counts - before.days[day][name][model])
 
-    def tokens_today(self, name: str, now: float) -> int:
+    def tokens_today(self, name: str, now: float, *, with_people: bool = False) -> int:
         """What `tokens_per_day` limits. Reused tokens cost next to nothing, and are left out."""
-        models = self.days.get(day_of(now), empty_day())[name]
-        return sum(counts["evaluated_tokens"] + counts["generated_tokens"] for counts in models.values())
+        today = self._today(now)
+        names = [name, *_people_of(name, today)] if with_people else [name]
+        rows = (counts for one in names for counts in today.get(one, {}).values())
+        return sum(counts["evaluated_tokens"] + counts["generated_tokens"] for counts in rows)
+
+    def has_room_for(self, person: str, now: float) -> bool:
+        today = self._today(now)
+        return person in today or len(_people_of(key_name_of(person), today)) < MAX_PEOPLE
 
     def rows(self, days: Iterable[str]) -> Iterator[Row]:
         for day in days:
@@ -88,20 +104,33 @@ class Usage:
                 for model, counts in models.items():
                     yield Row(day, name, model, *(counts[count] for count in COUNTS))
 
+    def _today(self, now: float) -> Day:
+        return self.days.get(day_of(now), empty_day())
+
     def _drop_oldest(self) -> None:
         while len(self.days) > MAX_DAYS:
             del self.days[min(self.days)]
 
 
+def _people_of(key_name: str, day: Day) -> list[str]:
+    start = f"{key_name}/"
+    return [name for name in day if name.startswith(start)]
+
+
 def quota_refusal(usage: Usage, caller: Caller, now: float) -> RequestError | None:
-    if not caller.tokens_per_day:
-        return None
-    used = usage.tokens_today(caller.name, now)
-    if used < caller.tokens_per_day:
-        return None
-    message = (
-        f"This key may use {caller.tokens_per_day} tokens a day (`tokens_per_day`), and has used {used}. "
-        "The count starts again at midnight UTC."
-    )
+    person = caller.person
+    if person and person.tokens_per_day and not usage.has_room_for(person.name, now):
+        return _until_midnight(f"This key may bring {MAX_PEOPLE} people a day.", "too_many_people", now)
+    for who, holder in (("person", person), ("key", caller)):
+        if not (holder and holder.tokens_per_day):
+            continue
+        used = usage.tokens_today(holder.name, now, with_people=holder.has_people)
+        if used >= holder.tokens_per_day:
+            limit = f"This {who} may use {holder.tokens_per_day} tokens a day (`tokens_per_day`)"
+            return _until_midnight(f"{limit}, and has used {used}.", "token_limit_exceeded", now)
+    return None
+
+
+def _until_midnight(problem: str, code: str, now: float) -> RequestError:
     wait = math.ceil(DAY_SECONDS - now % DAY_SECONDS)
-    return RequestError(message, status=429, code="token_limit_exceeded", retry_after=wait)
+    return RequestError(f"{problem} The count starts again at midnight UTC.", status=429, code=code, retry_after=wait)

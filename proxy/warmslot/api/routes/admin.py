@@ -140,15 +140,15 @@ def _records(engine: Engine, count: int) -> list[Record]:
 
 
 ROUTES = [
-    Route("GET", "/admin/status", _status, Rights.ADMIN),
+    Route("GET", "/admin/status", _status, Rights.MONITOR),
     Route("GET", "/admin/requests", _requests, Rights.ADMIN),
-    Route("GET", "/admin/history", _history, Rights.ADMIN),
+    Route("GET", "/admin/history", _history, Rights.MONITOR),
     Route("GET", "/admin/logs", _logs, Rights.ADMIN),
     Route("GET", "/admin/view", _view, Rights.ADMIN),
     Route("POST", "/admin/load", _load, Rights.ADMIN),
     Route("POST", "/admin/unload", _unload, Rights.ADMIN),
     Route("POST", "/admin/erase", _erase, Rights.ADMIN),
-    Route("GET", "/metrics", _metrics, Rights.ADMIN),
+    Route("GET", "/metrics", _metrics, Rights.MONITOR),
     Route("GET", "/ui", _file, Rights.PAGE),
     Route("GET", "/ui/", _to_page, Rights.PAGE),
     Route("GET", "/ui/{name}", _file, Rights.PAGE),
