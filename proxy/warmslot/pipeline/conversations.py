@@ -24,7 +24,8 @@ class Conversations:
     @contextlib.asynccontextmanager
     async def in_order(self, ctx: RequestContext) -> AsyncIterator[None]:
         """Wait for the conversation's last turn to settle, and make its next turn wait for this block."""
-        if not ctx.conversation.is_opening:
+        # The turn that a hook's request seems to follow may be the very one that waits for it.
+        if not (ctx.conversation.is_opening or ctx.request.askers):
             for earlier, settled in list(self._running.items()):
                 if _is_settling(earlier) and (ctx.conversation.follows(earlier.conversation) or _quotes(ctx, earlier)):
                     await settled.wait()

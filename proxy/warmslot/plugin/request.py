@@ -3,10 +3,11 @@
 import functools
 import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from warmslot.errors import RequestError
 from warmslot.plugin.messages import JSON, Message
 
 MAX_PLACES = 16
@@ -71,6 +72,10 @@ class Schema:
 
     is_strict: bool = False
     """Whether a reply that breaks it is an error. Otherwise the breach is reported."""
+
+
+async def _unserved(asker: object, outer: "Request", wanted: "Request") -> None:
+    raise RequestError("A plugin can embed or chat only for a client's request.", status=500, code="plugin_error")
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -139,6 +144,18 @@ class Request:
 
     hold: Callable[[int], None] = lambda size: None
     """Counts bytes that a part has grown to, such as a file's text, against the body's limit. It may refuse them."""
+
+    is_confidential: bool = False
+    """Set this to keep the client's own text off the disk: the Responses API then stores it in memory only."""
+
+    rewrites: tuple[Callable[[str], str], ...] = ()
+    """The functions that `rewrite_text` has applied. What Warmslot adds to the request later must pass them too."""
+
+    askers: tuple[type, ...] = ()
+    """For a request that a hook made: its plugin's class, after any that led to it. None of them sees the request."""
+
+    inner_call: Callable[[object, "Request", "Request"], Awaitable[Any]] = _unserved
+    """What `Plugin.chat` and `Plugin.embed` go through."""
 
     @property
     def messages(self) -> list[Message]:
