@@ -13,6 +13,7 @@ from warmslot_plugins.ollama import Ollama
 from warmslot_plugins.overflow import Overflow
 from warmslot_plugins.parameters import Parameters
 from warmslot_plugins.repair import Repair
+from warmslot_plugins.summaries import Summaries
 from warmslot_plugins.tool_calls import ToolCalls
 from warmslot_plugins.volatile_text import VolatileText
 
@@ -21,6 +22,7 @@ BUILT_IN: dict[str, type[Plugin]] = {
     "parameters": Parameters,
     "files": Files,
     "images": Images,
+    "summaries": Summaries,
     "volatile_text": VolatileText,
     "canonicalize": Canonicalize,
     "repair": Repair,

@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from warmslot.plugin import JSON, Message, Request, Storage, has_media, text_of
+from warmslot.plugin import IN_HISTORY, JSON, Message, Request, Storage, has_media, listed_tools, text_of
 
 
 def of(message: Message) -> JSON:
@@ -52,16 +52,17 @@ def restore_tools(request: Request, storage: Storage, last_turn: JSON | None) ->
     The order of a schema's properties is the order in which the model writes them, so it has meaning. A new chat
     gets the order that it sends, and a chat under way keeps that of its `last_turn`.
     """
-    tools = request.body.get("tools")
+    tools = listed_tools(request.body)
     if not tools:
         return None
+    found = [tool for tool in request.body["tools"] if IN_HISTORY in tool]
     unordered = sorted(orjson.dumps(tool, option=orjson.OPT_SORT_KEYS) for tool in tools)
     key = f"tools:{hashlib.sha256(b''.join(unordered)).hexdigest()}"
     # A turn that names no key was stored when each set of tools had only one order.
     kept = last_turn and last_turn.get("tools", key)
     first_seen = storage.get(request.scope, kept) if kept and kept.startswith(key) else None
     if first_seen:
-        request.body["tools"] = first_seen
+        request.body["tools"] = first_seen + found
         return str(kept)
 
     first_seen = storage.get(request.scope, key)
@@ -69,7 +70,7 @@ def restore_tools(request: Request, storage: Storage, last_turn: JSON | None) ->
         key = f"{key}:{_order_of(tools)}"
         first_seen = storage.get(request.scope, key)
     if first_seen:
-        request.body["tools"] = first_seen
+        request.body["tools"] = first_seen + found
     else:
         storage.put(request.scope, key, tools)
     return key

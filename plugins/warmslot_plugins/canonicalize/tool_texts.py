@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import orjson
 from cachetools import LRUCache
 
-from warmslot.plugin import JSON, Request, RequestError
+from warmslot.plugin import IN_HISTORY, JSON, Request, RequestError, listed_tools
 from warmslot_plugins.canonicalize.probe import TemplateProbe, said
 
 MAX_REMEMBERED_CHARS = 8 * 1024**2
@@ -35,7 +35,7 @@ class ToolTexts:
         self._findings: LRUCache[bytes, _Finding] = LRUCache(MAX_REMEMBERED_CHARS, lambda finding: finding.size)
 
     async def mend(self, request: Request) -> None:
-        tools = request.body.get("tools")
+        tools = listed_tools(request.body)
         if not tools:
             return
         key = hashlib.sha256(orjson.dumps([request.scope, tools])).digest()
@@ -45,8 +45,10 @@ class ToolTexts:
         if not finding.shows_tools and request.body.get("tool_choice") != "none":
             message = "The model's chat template has no place for tools. Leave out `tools`, or use another template."
             raise RequestError(message, code="tools_not_supported", param="tools")
-        request.body["tools"] = tools = list(tools)
-        for index, addition in finding.additions.items():
+        places = [index for index, tool in enumerate(request.body["tools"]) if IN_HISTORY not in tool]
+        request.body["tools"] = tools = list(request.body["tools"])
+        for number, addition in finding.additions.items():
+            index = places[number]
             function = tools[index]["function"]
             description = f"{function.get('description', '')}\n{addition}".lstrip()
             tools[index] = tools[index] | {"function": function | {"description": description}}

@@ -6,7 +6,7 @@ import functools
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from warmslot.plugin import SYSTEM_ROLES, Request, Storage, text_of
+from warmslot.plugin import SYSTEM_ROLES, Request, Storage, listed_tools, text_of
 
 HEAD_MESSAGES = 64
 """A client that drops more than this in one step has made a deep cut of its own."""
@@ -31,7 +31,7 @@ class Window:
         self._pinned = request.pinned
         self._places = [at for at, one in enumerate(request.messages) if one["role"] not in SYSTEM_ROLES]
         self._messages = [request.messages[at] for at in self._places]
-        fixed = [request.body.get("tools"), *map(text_of, request.messages[:preamble])]
+        fixed = [listed_tools(request.body) or None, *map(text_of, request.messages[:preamble])]
         self._fixed = xxh3_64_hexdigest(orjson.dumps(fixed))
         self._name = functools.cache(self._digest)
         # Now, before a trim has changed any message.

@@ -7,7 +7,7 @@ from warmslot.api.call import HttpCall
 from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.native import Infill, Native
 from warmslot.api.dialects.openai import Chat, TextCompletion
-from warmslot.api.dialects.responses import Responses
+from warmslot.api.dialects.responses import Compact, Responses, stored
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.api.dialects.transcriptions import Transcription
 from warmslot.api.routes import admin, control, embeddings, models, peer, props, tokenize, usage, webui
@@ -19,7 +19,7 @@ from warmslot.plugin import JSON, Call, Dialect, Plugin, Rights, Route, hook
 class BuiltInRoutes(Plugin):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._responses = functools.partial(Responses, self._store)
+        self._responses = functools.partial(Responses, self._store, self._sampling_defaults)
 
     @hook
     def register_dialects(self) -> dict[str, Callable[[], Dialect]]:
@@ -29,6 +29,7 @@ class BuiltInRoutes(Plugin):
             ("/completion", "/completions"): Native,
             ("/infill",): Infill,
             ("/v1/responses", "/responses"): self._responses,
+            ("/v1/responses/compact", "/responses/compact"): functools.partial(Compact, self._store),
             ("/v1/messages",): Messages,
             ("/v1/audio/transcriptions", "/audio/transcriptions"): lambda: Transcription(
                 self._engine.setup.config.limits.body
@@ -41,7 +42,8 @@ class BuiltInRoutes(Plugin):
         counted: dict[str, Callable[[], Dialect]] = {"/chat/completions": Chat, "/responses": self._responses}
         return [
             *(Route("GET", path, self._health, Rights.NONE) for path in ("/health", "/v1/health")),
-            Route("GET", "/v1/responses/{id}", self._stored_response),
+            Route("GET", "/v1/responses/{id}", lambda call: stored.retrieve(self._store(call), call)),
+            Route("GET", "/v1/responses/{id}/input_items", lambda call: stored.input_items(self._store(call), call)),
             Route("DELETE", "/v1/responses/{id}", self._delete_response),
             *(
                 Route("POST", f"{version}{path}/input_tokens", functools.partial(tokenize.input_tokens, make))
@@ -59,12 +61,14 @@ class BuiltInRoutes(Plugin):
         self._engine.check_health()
         return {"status": "ok"}
 
-    async def _stored_response(self, call: HttpCall) -> JSON:
-        return self._store(call).get(call.params["id"])
-
     async def _delete_response(self, call: HttpCall) -> JSON:
         await self._store(call).delete(call.params["id"], self._engine.forget)
         return {"id": call.params["id"], "object": "response", "deleted": True}
+
+    def _sampling_defaults(self, model: str) -> JSON:
+        deployment = self._engine.deployments.get(model)
+        props = deployment.servers[0].props if deployment and deployment.servers else {}
+        return dict(props.get("default_generation_settings", {}).get("params", {}))
 
     def _store(self, call: Call) -> ResponseStore:
         config = self._engine.setup.config

@@ -26,6 +26,8 @@ PRESETS = {
             "volatile_text": {"learn": True, "clocks": True, "tags": ["system-reminder"]},
             # A tool loop has no pauses in which to prefill a history without its reasoning.
             "canonicalize": {"keep_reasoning": True},
+            # They ask for a summary without their tools.
+            "summaries": {"keep_prefix": True},
             # Agents compact their history when they are refused.
             "overflow": {"policy": "error"},
             # Small models write some calls as plain JSON.

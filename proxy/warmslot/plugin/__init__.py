@@ -11,7 +11,17 @@ from warmslot.plugin.base import Plugin, Settings, hook
 from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.hooks import Hooks
 from warmslot.plugin.memory import ConversationMemory, RememberedTurn, Thread
-from warmslot.plugin.messages import JSON, SYSTEM_ROLES, Message, has_media, preamble_of, reasoning_of, text_of
+from warmslot.plugin.messages import (
+    IN_HISTORY,
+    JSON,
+    SYSTEM_ROLES,
+    Message,
+    has_media,
+    listed_tools,
+    preamble_of,
+    reasoning_of,
+    text_of,
+)
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption, unless_refused
 from warmslot.plugin.parts import Attachment, Picture, attachments
 from warmslot.plugin.record import Miss, Record
@@ -27,6 +37,7 @@ from warmslot.strict import ConfigPath
 from warmslot.text import common_length
 
 __all__ = [
+    "IN_HISTORY",
     "JSON",
     "SYSTEM_ROLES",
     "Attachment",
@@ -70,6 +81,7 @@ __all__ = [
     "has_media",
     "hook",
     "limit_memory",
+    "listed_tools",
     "preamble_of",
     "reasoning_of",
     "rewrite_text",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.plugin.equivalence import digest, meaning
-from warmslot.plugin.messages import JSON, Message, reasoning_of, text_of
+from warmslot.plugin.messages import JSON, Message, listed_tools, reasoning_of, text_of
 from warmslot.plugin.reply import Turn
 from warmslot.plugin.request import Request
 from warmslot.plugin.storage import Storage
@@ -215,7 +215,7 @@ def _is_quick_to_hash(messages: Sequence[Message]) -> bool:
 def _setting(body: JSON) -> str:
     # A switch such as `enable_thinking` holds no text, and clients flip it from turn to turn.
     variables = {name: one for name, one in (body.get("chat_template_kwargs") or {}).items() if type(one) is not bool}
-    return digest([sorted(map(digest, body.get("tools") or ())), variables, *map(body.get, _OWNER_FIELDS)])
+    return digest([sorted(map(digest, listed_tools(body))), variables, *map(body.get, _OWNER_FIELDS)])
 
 
 def _is_long(reply: Message) -> bool:

@@ -9,6 +9,13 @@ Message: TypeAlias = dict[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
 SYSTEM_ROLES = ("system", "developer")
+IN_HISTORY = "defined_in_history"
+"""The key that marks a tool whose definition stands in a message. It may be called, and the template omits it."""
+
+
+def listed_tools(body: JSON) -> list[JSON]:
+    """The tools that the template shows, near the prompt's start."""
+    return [tool for tool in body.get("tools") or () if IN_HISTORY not in tool]
 
 
 def preamble_of(messages: Iterable[Message]) -> list[Message]:

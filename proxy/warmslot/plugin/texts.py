@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from warmslot.plugin.messages import JSON, REASONING_FIELDS
+from warmslot.plugin.messages import IN_HISTORY, JSON, REASONING_FIELDS
 from warmslot.plugin.request import Request
 
 Rewrite: TypeAlias = Callable[[str], str]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAPE_WORDS = frozenset({
-    "function", "name", "parameters", "strict", "json_schema", "json_object", "schema", "text",
+    "function", "name", "parameters", "strict", "json_schema", "json_object", "schema", "text", IN_HISTORY,
     "object", "array", "string", "number", "integer", "boolean", "null",
     "#", "$schema", "$id", "$ref", "$defs", "$anchor", "$comment", "definitions",
     "type", "title", "description", "default", "examples", "deprecated", "enum", "const", "nullable",

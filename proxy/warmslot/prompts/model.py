@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from warmslot.errors import RequestError
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.errors import GrammarError, PrefillError
-from warmslot.plugin import JSON, Prompt, Request
+from warmslot.plugin import JSON, Prompt, Request, listed_tools
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prompts.renderer import Renderer, TemplateError, allowed_tools
 from warmslot.prompts.resuming import Resumer
@@ -47,7 +47,7 @@ class ServedModel:
         return await self.renderer.render(body)
 
     async def own_prompt(self, request: Request) -> Prompt:
-        return await self.renderer.own_prompt(await self._prepared(request))
+        return await self.renderer.own_prompt(self._as_shown(await self._prepared(request)))
 
     async def prompt(self, request: Request) -> Prompt:
         return await self.hooks.rewrite_prompt(request, await self.own_prompt(request), self)
@@ -92,13 +92,13 @@ class ServedModel:
         sent = await self._prepared(request)
         if not self.needs_prompt:
             return Prompt(""), Prompt(""), _with_allowed_tools(sent, request).body
-        own = await renderer.own_prompt(sent)
+        own = await renderer.own_prompt(self._as_shown(sent))
         given = {name: copy.copy(value) for name, value in request.body.items()}
         prompt = await self.hooks.rewrite_prompt(request, own, self)
         if request.body != given:
             sent = await self._prepared(request)  # A plugin has changed it, as by trimming the history.
-        if request.allowed_tools is not None:
-            # The grammar is made from these alone. The exact prompt still shows all, and so keeps its prefix.
+        if request.allowed_tools is not None or self._as_shown(sent) is not sent:
+            # The grammar is made from the tools that may be called. The exact prompt lists the same ones as ever.
             own = await renderer.own_prompt(_with_allowed_tools(sent, request))
         is_rewritable = self.exact_prompts or request.kind == "completion" or prompt == own
         if is_rewritable:
@@ -109,6 +109,13 @@ class ServedModel:
         sent = _with_allowed_tools(await self._prepared(request), request)
         own = await renderer.own_prompt(sent)
         return own, own, await renderer.upstream_body(sent, own, own) or sent.body
+
+    def _as_shown(self, sent: Request) -> Request:
+        """Without the tools that the history defines. If none were left, the template would not say how to call one."""
+        listed = listed_tools(sent.body) if sent.kind == "chat" and self.exact_prompts else None
+        if not listed or len(listed) == len(sent.body["tools"]):
+            return sent
+        return replace(sent, body=sent.body | {"tools": listed})
 
     async def _prepared(self, request: Request) -> Request:
         """A copy with the body that is rendered and sent. It shares the request's notes and state."""

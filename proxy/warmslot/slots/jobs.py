@@ -6,7 +6,7 @@ from dataclasses import replace
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.transcript import Transcript
-from warmslot.plugin import JSON, Message, Prompt, Request, Turn, preamble_of, text_of
+from warmslot.plugin import JSON, Message, Prompt, Request, Turn, listed_tools, preamble_of, text_of
 from warmslot.prefix.prefix import Prefix
 from warmslot.prompts.media import Media
 from warmslot.prompts.model import ServedModel
@@ -131,7 +131,7 @@ def system_length(request: Request, prompt: Prompt) -> int:
 def preamble_ends(request: Request, prompt: Prompt) -> tuple[int, ...]:
     """In bytes: the start of the first message that is no system prompt, and of a system prompt that follows tools."""
     system = preamble_of(request.messages)
-    tools = request.body.get("tools") or []
+    tools = listed_tools(request.body)
     if len(system) == len(request.messages) or not (system or tools):
         return ()
     text = prompt.history.encode()

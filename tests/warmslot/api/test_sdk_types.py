@@ -33,7 +33,7 @@ WITHOUT_EFFECT = re.compile(
     r"|cache_control|prompt_cache_\w+|strict|eager_input_streaming|betas|user_profile_id|workspace_id)\b"
     r"|output_text\)\.logprobs|_call\)\.async|_output\)\.name|input_audio\)\.format|\.service_tier|\.type$"
     # Examples that happen to say nothing new: a second tool "a", a second thought "a", and a message with no content.
-    r"|^\.input\(developer\)$|\(reasoning\)\.content$|^\.messages\(system\)$"
+    r"|^\.input\((developer|tool_search_output)\)$|\(reasoning\)\.content$|^\.messages\(system\)$"
 )
 # What llama-server reads of a body that is passed on as it is.
 SERVER_READS = {"messages", "prompt", "tools", "tool_choice", "parallel_tool_calls", "response_format", "seed", "stop"}
@@ -92,7 +92,10 @@ def effect(dialect, body):
     call = parsed(dialect(), copy.deepcopy(body))
     request = call.requests[0]
     read = {key: value for key, value in request.body.items() if key in SERVER_READS or value != body.get(key)}
-    kept = call.whole([Reply()])["store"] if dialect is responses else None
+    kept = None
+    if dialect is responses:
+        response = call.whole([Reply(reasoning="Hm")])
+        kept = response["store"], [item.get("summary") for item in response["output"]]
     return request.notes, (read, request.max_tokens, len(call.requests), call.stops, call.wants_usage, kept)
 
 

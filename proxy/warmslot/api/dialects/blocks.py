@@ -4,7 +4,9 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import orjson
 
 from warmslot.api.dialects.base import BuiltInDialect
 from warmslot.pipeline.json_list import JsonList, dumps
@@ -127,6 +129,16 @@ class BlockDialect(BuiltInDialect):
         data = self._announce(block) + self.closing(block)
         self._current = None
         return data
+
+
+def arguments_object(arguments: str) -> Any:
+    """A call that was cut short has no arguments. The reply says that it was cut."""
+    try:
+        is_object = isinstance(orjson.loads(arguments), dict)
+    except orjson.JSONDecodeError:
+        return {}
+    # Passed as it was written, since parsing would round long numbers.
+    return orjson.Fragment(arguments) if is_object else {}
 
 
 def reasoning_tokens(reply: Reply) -> int:

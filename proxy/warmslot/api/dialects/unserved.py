@@ -28,7 +28,7 @@ RESPONSES: Options = {
     **{
         f"{tools}.{option}": (["direct"],)
         for tools in ("tools[]", "tools[].tools[]", "input[].tools[]", "input[].tools[].tools[]")
-        for option in ("allowed_callers", "async", "defer_loading", "output_schema")
+        for option in ("allowed_callers", "async", "output_schema")
     },
     "access_programs": (),
     "background": (),
@@ -42,9 +42,7 @@ RESPONSES: Options = {
     "personality": (),
     "reasoning.context": ("auto",),
     "reasoning.experimental": (),
-    "reasoning.generate_summary": (),
     "reasoning.mode": ("standard",),
-    "reasoning.summary": (),
     "storage_routing": (),
     "text.format.description": (),
     "text.verbosity": ("medium",),
@@ -57,6 +55,11 @@ MESSAGES: Options = {
         for blocks in ("messages[].content[]", "messages[].content[].content[]")
         for option in ("citations.enabled", "transformations", "source.content[].transformations")
     },
+    **{
+        f"{tool}.{option}": (["direct"],)
+        for tool in ("tools[]", "messages[].content[].tool.definition")
+        for option in ("allowed_callers", "input_examples")
+    },
     "billing_policy": (),
     "compaction": (),
     "container": (),
@@ -68,6 +71,7 @@ MESSAGES: Options = {
     "mcp_servers": (),
     "messages[].clear_at": ("never",),
     "messages[].content[].status": ("completed", "failed"),
+    "messages[].content[].tool.definition.defer_loading": (),
     "messages[].content[].tool_changes": (),
     "messages[].content[].toolset_name": (),
     "messages[].output_config": (),
@@ -79,7 +83,4 @@ MESSAGES: Options = {
     "thinking.block_binding": (),
     "thinking.display": ("summarized",),
     "thread": (),
-    "tools[].allowed_callers": (["direct"],),
-    "tools[].defer_loading": (),
-    "tools[].input_examples": (),
 }

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import orjson
 
-from warmslot.plugin import JSON, Message, Reply, Request
+from warmslot.plugin import JSON, Message, Reply, Request, listed_tools
 from warmslot.prefix.prefix import Point, Prefix, Selector
 from warmslot.prefix.recent import RecentTexts
 from warmslot.prompts.media import Media
@@ -49,7 +49,8 @@ def outline(request: Request) -> JSON:
         one | {"content": light(one["content"])} if isinstance(one.get("content"), list) else dict(one)
         for one in request.messages
     ]
-    return {name: request.body.get(name) for name in ("tools", *TEMPLATE_FIELDS)} | {"messages": messages}
+    options = {name: request.body.get(name) for name in TEMPLATE_FIELDS}
+    return options | {"tools": listed_tools(request.body) or None, "messages": messages}
 
 
 def _dropped(past: PastTurn, content: Prefix) -> tuple[Point, ...]:

@@ -1,14 +1,11 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import orjson
 
 from warmslot.api.dialects import unserved
-from warmslot.api.dialects.blocks import Block, BlockDialect, named_event
-from warmslot.api.dialects.messages.history import translate_history
-from warmslot.api.dialects.messages.options import translate_options
+from warmslot.api.dialects.blocks import Block, BlockDialect, arguments_object, named_event
+from warmslot.api.dialects.messages.history import History
+from warmslot.api.dialects.messages.options import offer_of, translate_options
 from warmslot.api.dialects.messages.request import MessagesRequest
 from warmslot.api.dialects.translation import ONE_CHOICE
 from warmslot.errors import RequestError
@@ -39,7 +36,9 @@ class Messages(BlockDialect):
         self._started = False
         request = MessagesRequest.read(body)
         self.stops = [stop for stop in request.stop_sequences if stop]
-        body = {"messages": translate_history(request, origin), **translate_options(request, origin)}
+        offer = offer_of(request, origin)
+        messages = History(offer, origin).read(request)
+        body = {"messages": messages, **translate_options(request, offer)}
         # The prompt's length comes with its progress, in time for the first event.
         body["return_progress"] = True
         return body | ONE_CHOICE
@@ -120,17 +119,7 @@ def _content(block: Block, text: str) -> JSON:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text)}
-
-
-def _input(arguments: str) -> Any:
-    """A call that was cut short has no input. The stop reason says so."""
-    try:
-        is_object = isinstance(orjson.loads(arguments), dict)
-    except orjson.JSONDecodeError:
-        return {}
-    # Passed as it was written, since parsing would round long numbers.
-    return orjson.Fragment(arguments) if is_object else {}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_object(text)}
 
 
 def _block_delta(block: Block, change: JSON) -> bytes:

@@ -97,8 +97,42 @@ class Compaction(Typed):
     content: str = ""
 
 
+class Tool(Typed):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str = ""
+    input_schema: JSON | None = None
+    strict: bool = False
+    defer_loading: bool = False
+
+
+class ToolName(Typed):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class ToolDefinition(Typed):
+    type: Literal["tool_definition"]
+    definition: Annotated[Tool | Unknown, ByType()]
+
+
+class ToolChange(Typed):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[ToolName | ToolDefinition | Unknown, ByType()] | None = None
+
+
 Block: TypeAlias = Annotated[
-    Text | Image | Document | SearchResult | ToolReference | Thinking | ToolUse | ToolResult | Compaction | Unknown,
+    Text
+    | Image
+    | Document
+    | SearchResult
+    | ToolReference
+    | Thinking
+    | ToolUse
+    | ToolResult
+    | ToolChange
+    | Compaction
+    | Unknown,
     ByType(),
 ]
 
@@ -112,14 +146,6 @@ class Turn(Typed):
     def _system_needs_no_content(cls, data: Any) -> Any:
         is_bare = isinstance(data, dict) and data.get("role") == "system" and data.get("content") is None
         return data | {"content": []} if is_bare else data
-
-
-class Tool(Typed):
-    type: Literal["custom"] = "custom"
-    name: str
-    description: str = ""
-    input_schema: JSON | None = None
-    strict: bool = False
 
 
 class ToolMode(Typed):

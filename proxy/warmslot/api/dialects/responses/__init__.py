@@ -6,30 +6,37 @@ from collections.abc import Callable, Sequence
 import orjson
 
 from warmslot.api.dialects import unserved
-from warmslot.api.dialects.blocks import Block, BlockDialect, named_event, reasoning_tokens
+from warmslot.api.dialects.blocks import Block, BlockDialect, arguments_object, reasoning_tokens
 from warmslot.api.dialects.custom_tools import custom_input
+from warmslot.api.dialects.responses import compaction
+from warmslot.api.dialects.responses.echo import echo_of, sampling_of
+from warmslot.api.dialects.responses.events import Events
 from warmslot.api.dialects.responses.items import History
-from warmslot.api.dialects.responses.options import echo_of, translate_options
+from warmslot.api.dialects.responses.listed_items import listed
+from warmslot.api.dialects.responses.options import translate_options
 from warmslot.api.dialects.responses.request import ResponsesRequest
-from warmslot.api.dialects.responses.store import ResponseStore
-from warmslot.api.dialects.responses.tools import Toolbox
-from warmslot.api.dialects.translation import ONE_CHOICE, replace_unreadable
+from warmslot.api.dialects.responses.store import Question, ResponseStore
+from warmslot.api.dialects.responses.stored import UNFINISHED
+from warmslot.api.dialects.responses.tools import SEARCH, Toolbox
+from warmslot.api.dialects.translation import ONE_CHOICE
 from warmslot.errors import RequestError, openai_error
-from warmslot.plugin import JSON, Call, Message, Reply, Request
+from warmslot.plugin import JSON, Call, Delta, Message, Reply, Request
 from warmslot.validation.fields import invalid
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 class Responses(BlockDialect):
     unserved = unserved.RESPONSES
 
-    def __init__(self, store_of: Callable[[Call], ResponseStore]) -> None:
+    def __init__(
+        self, store_of: Callable[[Call], ResponseStore], sampling_defaults: Callable[[str], JSON] = lambda model: {}
+    ) -> None:
         super().__init__()
         self._store_of = store_of
+        self._sampling_defaults = sampling_defaults
         self._earlier: list[Message] = []
-        self._sequence = -1
+        self._events = Events()
         self._cut: Block | None = None
 
     async def read(self, call: Call) -> JSON:
@@ -45,152 +52,182 @@ class Responses(BlockDialect):
         echo = echo_of(body)
         # Encoded now, since checks and plugins change tools and messages in place.
         self._echo = echo | {field: orjson.Fragment(orjson.dumps(echo[field])) for field in ("tools", "text")}
-        self._toolbox = Toolbox(origin)
-        self._toolbox.add(request.tools, "tools")
+        self._wants_summary = request.reasoning.wants_summary
+        self._toolbox = Toolbox(request.tools, origin)
         history = History(self._toolbox, self._store, origin)
-        history.add_all(request.input)
-        replace_unreadable(history.messages, origin)
-        self._question = orjson.dumps(history.messages) if request.store else b""
-        if request.store and not self._store.conversation:
-            self._store.conversation = origin.id
-        origin.stored_conversation = self._store.conversation
-        instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        history.read(request.input)
+        self._compacts = history.ends_with_trigger
         if body.get("input") is None and not self._earlier:
             raise invalid("input", "is required")
-        messages = [*instructions, *self._earlier, *history.messages]
-        if not messages:
+        messages = [*self._earlier, *history.messages]
+        if not (messages or request.instructions):
             raise invalid("input", "is empty")
+        self._question = self._to_store(body, history, origin) if request.store else None
+        origin.stored_conversation = self._store.conversation
 
         body = translate_options(request)
-        body |= {"messages": messages, "tool_choice": self._toolbox.choice(request.tool_choice)}
-        if self._toolbox.functions:
-            body |= {"tools": self._toolbox.functions, "parallel_tool_calls": request.parallel_tool_calls}
+        instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        body |= {"messages": [*instructions, *messages], "tool_choice": self._toolbox.choice(request.tool_choice)}
+        if functions := self._toolbox.offer.functions:
+            body |= {"tools": functions, "parallel_tool_calls": request.parallel_tool_calls}
+        if self._compacts:
+            compaction.ask_for_summary(body, origin)
         return body | ONE_CHOICE
 
     def whole(self, replies: Sequence[Reply]) -> JSON:
         reply = self.within_limit(0, replies[0])
+        if self._compacts:
+            return self._compacted(reply)
         self.take_whole(reply)
         self._mark_cut(reply)
-        return self._finish(reply)
+        return self._answered(reply)
 
     def start(self) -> bytes:
-        return self._event("created", response=self._response("in_progress")) + self.keep_alive()
+        return self._events.status("created", self._response()) + self.keep_alive()
 
     def keep_alive(self) -> bytes:
-        return self._event("in_progress", response=self._response("in_progress"))
+        return self._events.status("in_progress", self._response())
+
+    def delta(self, index: int, delta: Delta) -> bytes:
+        return b"" if self._compacts else super().delta(index, delta)
 
     def opening(self, block: Block) -> bytes:
-        data = self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
-        if block.kind == "call":
-            return data
-        return data + self._about(block, "content_part.added", part=_part(block, done=False))
+        return self._events.opening(self._item(block))
 
     def piece(self, block: Block, text: str, logprobs: Sequence[JSON]) -> bytes:
-        if block.kind == "text":
-            return self._about(block, "output_text.delta", delta=text, logprobs=logprobs)
-        # Free text can't be told from its JSON wrapping until the call is whole.
-        return b"" if self._is_custom(block) else self._about(block, f"{_EVENTS[block.kind]}.delta", delta=text)
+        return self._events.piece(text, logprobs)
 
     def closing(self, block: Block) -> bytes:
-        item = self._item(block, done=True)
-        if self._is_custom(block):
-            data = self._about(block, "custom_tool_call_input.delta", delta=item["input"])
-            data += self._about(block, "custom_tool_call_input.done", input=item["input"])
-        elif block.kind == "call":
-            data = self._about(block, "function_call_arguments.done", name=item["name"], arguments=item["arguments"])
-        else:
-            data = self._about(block, f"{_EVENTS[block.kind]}.done", text=block.text, logprobs=block.logprobs)
-            data += self._about(block, "content_part.done", part=item["content"][0])
-        return data + self._event("output_item.done", output_index=block.index, item=item)
+        return self._events.closing(self._item(block))
 
     def end_choice(self, index: int, reply: Reply) -> bytes:
         reply = self.within_limit(index, reply)
-        self._mark_cut(reply)
-        data = self.close_blocks()
-        response = self._finish(reply)
-        return data + self._event(response["status"], response=response)
+        if self._compacts:
+            response = self._compacted(reply)
+            data = self._events.whole(response["output"][0])
+        else:
+            self._mark_cut(reply)
+            data = self.close_blocks()
+            response = self._answered(reply)
+        return data + self._events.status(response["status"], response)
 
     def failure(self, error: RequestError) -> bytes:
         """Codex reads the second event. The SDKs raise only for an `error` field, which the first has."""
         detail = openai_error(error)["error"]
-        failed = self._response("failed") | {"error": {"code": _failure_code(error), "message": error.message}}
-        self._sequence += 1
-        alarm = named_event({**detail, "type": "error", "error": detail, "sequence_number": self._sequence})
-        return alarm + self._event("failed", response=failed)
+        failed = {"status": "failed", "error": {"code": _failure_code(error), "message": error.message}}
+        alarm = self._events.event("error", detail | {"type": "error", "error": detail})
+        return alarm + self._events.status("failed", self._response() | failed)
+
+    def _to_store(self, body: JSON, history: History, origin: Request) -> Question:
+        self._store.conversation = self._store.conversation or origin.id
+        question = Question.of(history.messages, body.get("input"), history.tools)
+        if self._compacts:
+            question.kept = orjson.dumps(list(filter(compaction.outlasts, [*self._earlier, *history.messages])))
+        return question
 
     def _mark_cut(self, reply: Reply) -> None:
         if reply.finish_reason == "length" and self.blocks:
             self._cut = self.blocks[-1]
 
-    def _finish(self, reply: Reply) -> JSON:
-        is_cut = reply.finish_reason == "length"
-        response = self._response("incomplete" if is_cut else "completed") | {
-            "completed_at": None if is_cut else int(time.time()),
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(block, done=True) for block in self.blocks],
+    def _answered(self, reply: Reply) -> JSON:
+        outcome: JSON = {"output": list(map(self._item, self.blocks))}
+        if reply.finish_reason == "length":
+            details = {"reason": "max_output_tokens"}
+            outcome |= {"status": "incomplete", "completed_at": None, "incomplete_details": details}
+        return self._finished(reply, outcome, reply.message)
+
+    def _compacted(self, reply: Reply) -> JSON:
+        """A summary that met its limit is still sent as completed: a client has no other way to go on."""
+        summary = compaction.summary_of(reply, self.requests[0])
+        item = compaction.as_item(summary, f"cmp_{self.id}_0")
+        return self._finished(reply, {"output": [item]}, compaction.as_message(summary))
+
+    def _finished(self, reply: Reply, outcome: JSON, answer: Message) -> JSON:
+        response = self._response() | {
+            "status": "completed",
+            "completed_at": int(time.time()),
+            **outcome,
             "usage": _usage(reply),
             **({"timings": reply.extra["timings"]} if "timings" in reply.extra else {}),
             **self.notes(0),
         }
-        if self._question and (problem := self._store.put(response, self._question, [reply.message])):
+        if self._question and (problem := self._store.put(response, self._question, [answer])):
             self.requests[0].notes["not_stored"] = problem
             response |= {"store": False, **self.notes(0)}
         return response
 
-    def _response(self, status: str) -> JSON:
+    def _response(self) -> JSON:
         return {
             "id": f"resp_{self.id}",
             "object": "response",
             "created_at": self.created,
-            "status": status,
             "model": self.model,
-            "error": None,
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
+            **UNFINISHED,
             **self._echo,
+            **sampling_of(self.requests[0].body, self._sampling_defaults(self.model)),
         }
 
-    def _item(self, block: Block, *, done: bool) -> JSON:
-        status = "in_progress"
-        if done:
-            status = "incomplete" if block is self._cut else "completed"
-        item = {"id": self._item_id(block), "status": status}
-        if block.kind != "call":
-            content = [_part(block, done=True)] if done else []
-            if block.kind == "text":
-                return {"type": "message", **item, "role": "assistant", "content": content}
-            return {"type": "reasoning", **item, "summary": [], "content": content}
+    def _item(self, block: Block) -> JSON:
+        status = "incomplete" if block is self._cut else "completed"
+        item = {"id": f"{_PREFIXES[block.kind]}_{self.id}_{block.index}", "status": status}
+        if block.kind == "text":
+            part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": block.logprobs}
+            return {"type": "message", **item, "role": "assistant", "content": [part]}
+        if block.kind == "call":
+            return self._call_item(block, item | {"call_id": block.call_id})
+        # The reasoning stands in one place only, as some clients show both.
+        if self._wants_summary:
+            return {"type": "reasoning", **item, "summary": [{"type": "summary_text", "text": block.text}]}
+        return {"type": "reasoning", **item, "summary": [], "content": [{"type": "reasoning_text", "text": block.text}]}
+
+    def _call_item(self, block: Block, item: JSON) -> JSON:
         tool = self._toolbox[block.name]
-        arguments = block.text if done else ""
-        item |= {"call_id": block.call_id, "name": tool.name}
+        if tool == SEARCH:
+            return {
+                "type": "tool_search_call",
+                **item,
+                "execution": "client",
+                "arguments": arguments_object(block.text),
+            }
+        item["name"] = tool.name
         if tool.namespace:
             item["namespace"] = tool.namespace
-        if tool.custom:
-            return {"type": "custom_tool_call", **item, "input": custom_input(arguments)}
-        return {"type": "function_call", **item, "arguments": arguments}
-
-    def _item_id(self, block: Block) -> str:
-        return f"{_PREFIXES[block.kind]}_{self.id}_{block.index}"
-
-    def _is_custom(self, block: Block) -> bool:
-        return block.kind == "call" and self._toolbox[block.name].custom
-
-    def _about(self, block: Block, kind: str, **fields: object) -> bytes:
-        if block.kind != "call":
-            fields["content_index"] = 0
-        return self._event(kind, item_id=self._item_id(block), output_index=block.index, **fields)
-
-    def _event(self, kind: str, **fields: object) -> bytes:
-        self._sequence += 1
-        return named_event({"type": f"response.{kind}", "sequence_number": self._sequence, **fields})
+        if tool.type == "custom":
+            return {"type": "custom_tool_call", **item, "input": custom_input(block.text)}
+        return {"type": "function_call", **item, "arguments": block.text}
 
 
-def _part(block: Block, *, done: bool) -> JSON:
-    text = block.text if done else ""
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": block.logprobs if done else []}
+class Compact(Responses):
+    """`/responses/compact`: a response whose input ends with a trigger, given back as the input that is to follow."""
+
+    async def read(self, call: Call) -> JSON:
+        body = await super().read(call)
+        previous = body.get("previous_response_id")
+        self._items = await self._store.input_items(previous) if isinstance(previous, str) else []
+        return body | {"stream": False, "store": False}
+
+    def translate(self, body: JSON, origin: Request) -> JSON:
+        given = body.get("input")
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+        if not isinstance(items, list):
+            raise invalid("input", "must be an array")
+        if not (items or self._earlier):
+            raise invalid("input", "is required")
+        chat = super().translate(body | {"input": [*items, {"type": "compaction_trigger"}]}, origin)
+        self._items += listed(items, self.id)
+        return chat
+
+    def whole(self, replies: Sequence[Reply]) -> JSON:
+        response = super().whole(replies)
+        questions = [item for item in self._items if item["type"] == "message" and item.get("role") == "user"]
+        return {
+            "id": response["id"],
+            "object": "response.compaction",
+            "created_at": self.created,
+            "output": [*questions, *response["output"]],
+            "usage": response["usage"],
+            **self.notes(0),
+        }
 
 
 def _usage(reply: Reply) -> JSON:

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 
 from warmslot.api.dialects.custom_tools import custom_arguments
 from warmslot.api.dialects.ignored import report_ignored
+from warmslot.api.dialects.responses import compaction
 from warmslot.api.dialects.responses import request as api
 from warmslot.api.dialects.responses.store import ResponseStore
-from warmslot.api.dialects.responses.tools import Toolbox, flat_name
+from warmslot.api.dialects.responses.tools import SEARCH, Toolbox, flat_name
 from warmslot.api.dialects.translation import (
     as_content,
     audio_part,
     file_part,
     function_call,
     image_part,
+    replace_unreadable,
     text_part,
     unreadable_part,
 )
@@ -34,15 +36,23 @@ class History:
 
     def __init__(self, toolbox: Toolbox, store: ResponseStore, origin: Request) -> None:
         self.messages: list[Message] = []
+        self.tools = api.BroughtTools()
+        self.ends_with_trigger = False
         self._toolbox = toolbox
         self._store = store
         self._origin = origin
 
-    def add_all(self, items: list[api.Item]) -> None:
+    def read(self, items: list[api.Item]) -> None:
         if sum(isinstance(item, api.Reference) for item in items) > MAX_REFERENCES:
             raise invalid("input", f"has more than {MAX_REFERENCES} item references")
+        for earlier in map(api.BroughtTools.read, self._store.tools):
+            self._toolbox.add(earlier.listed, "previous_response_id.tools")
+            self._toolbox.define(earlier.defined, "previous_response_id.tools")
         for index, item in enumerate(items):
+            if self.ends_with_trigger:
+                raise invalid(f"input[{index - 1}]", "is a `compaction_trigger`, which must be the last item")
             self._add(item, f"input[{index}]")
+        replace_unreadable(self.messages, self._origin)
 
     def _add(self, item: api.Item, name: str) -> None:
         match item:
@@ -50,17 +60,20 @@ class History:
                 self._add_message(item.role, as_content(self._parts(item.content, f"{name}.content")))
             case api.Reasoning():
                 self._add_reasoning(item)
-            case api.FunctionCall():
-                self._add_call(item, item.arguments or "{}")
-            case api.CustomCall():
-                self._add_call(item, custom_arguments(item.input))
+            case api.FunctionCall() | api.CustomCall() | api.SearchCall(call_id=str()):
+                self._add_call(item)
             case api.CallOutput():
                 content = as_content(self._parts(item.output, f"{name}.output"))
                 self.messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
-            case api.AdditionalTools():
-                self._toolbox.add(item.tools, f"{name}.tools")
+            case api.SearchOutput() | api.AdditionalTools():
+                self._add_tools(item, f"{name}.tools")
             case api.Reference():
-                self.add_all(api.ResponsesRequest.read({"input": [self._store.item(item.id, f"{name}.id")]}).input)
+                stored = self._store.item(item.id, f"{name}.id")
+                self._add(api.ResponsesRequest.read({"input": [stored]}).input[0], name)
+            case api.Compaction() if (summary := compaction.summary_in(item.encrypted_content)) is not None:
+                self.messages.append(compaction.as_message(summary))
+            case api.CompactionTrigger():
+                self.ends_with_trigger = True
             case _:
                 report_ignored(self._origin, f"item {item.type}")
 
@@ -81,9 +94,30 @@ class History:
         elif item.encrypted_content:
             report_ignored(self._origin, "encrypted reasoning")
 
-    def _add_call(self, item: api.FunctionCall | api.CustomCall, arguments: str) -> None:
-        call = function_call(item.call_id, flat_name(item), arguments)
+    def _add_call(self, item: api.FunctionCall | api.CustomCall | api.SearchCall) -> None:
+        name = SEARCH.name if isinstance(item, api.SearchCall) else flat_name(item)
+        arguments = custom_arguments(item.input) if isinstance(item, api.CustomCall) else item.arguments or "{}"
+        call = function_call(item.call_id or "", name, arguments)
         (self._last_reply() or self._new_reply()).setdefault("tool_calls", []).append(call)
+        self._toolbox.offer.allow(name)
+
+    def _add_tools(self, item: api.SearchOutput | api.AdditionalTools, name: str) -> None:
+        """Only tools that come before the conversation are listed: there they cost no prefix."""
+        if isinstance(item, api.SearchOutput) and item.call_id:
+            content = self._toolbox.define(item.tools, name) or "No tool was found."
+            self.messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+        elif self._has_begun():
+            if content := self._toolbox.define(item.tools, name):
+                self.messages.append({"role": "user", "content": content})
+        else:
+            self._toolbox.add(item.tools, name)
+            self.tools.listed += item.tools
+            return
+        self.tools.defined += item.tools
+
+    def _has_begun(self) -> bool:
+        follows_stored = bool(self._store.conversation)
+        return follows_stored or any(message["role"] == "assistant" for message in self.messages)
 
     def _last_reply(self) -> Message | None:
         return self.messages[-1] if self.messages and self.messages[-1]["role"] == "assistant" else None

@@ -5,24 +5,9 @@ from warmslot.api.dialects.translation import SchemaFormat
 from warmslot.plugin import JSON, Typed
 from warmslot.validation.thinking import set_thinking
 
-_ECHOED: JSON = {
-    **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p")),
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "store": True,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-}
-
 
 class CacheOptions(Typed):
     prewarm: bool = False
-
-
-def echo_of(body: JSON) -> JSON:
-    """The fields that a response repeats from its request."""
-    return {field: default if body.get(field) is None else body[field] for field, default in _ECHOED.items()}
 
 
 def translate_options(request: ResponsesRequest) -> JSON:

@@ -52,9 +52,13 @@ class Named(Typed):
     namespace: str = ""
 
 
-class Function(Named):
-    type: Literal["function"]
+class Definition(Named):
     description: str = ""
+    defer_loading: bool = False
+
+
+class Function(Definition):
+    type: Literal["function"]
     parameters: JSON | None = None
     strict: bool = False
 
@@ -63,9 +67,8 @@ class TextGrammar(Typed):
     definition: str = ""
 
 
-class Custom(Named):
+class Custom(Definition):
     type: Literal["custom"]
-    description: str = ""
     format: TextGrammar = Field(default_factory=TextGrammar)
 
 
@@ -79,7 +82,14 @@ class Namespace(Typed):
     tools: Callables
 
 
-Tool: TypeAlias = Annotated[Function | Custom | Namespace | Unknown, ByType()]
+class Search(Typed):
+    type: Literal["tool_search"]
+    execution: str = "server"
+    description: str = ""
+    parameters: JSON | None = None
+
+
+Tool: TypeAlias = Annotated[Function | Custom | Namespace | Search | Unknown, ByType()]
 Tools: TypeAlias = Annotated[list[Tool], at_most(MAX_TOOLS)]
 
 
@@ -133,9 +143,31 @@ class CallOutput(Typed):
     output: Annotated[Parts, BeforeValidator(_output)]
 
 
+class SearchCall(Typed):
+    type: Literal["tool_search_call"]
+    call_id: str | None = None
+    """A search that the vendor ran has none."""
+    arguments: Annotated[str, BeforeValidator(as_json)] = ""
+
+
+class SearchOutput(Typed):
+    type: Literal["tool_search_output"]
+    call_id: str = ""
+    tools: Tools
+
+
 class AdditionalTools(Typed):
     type: Literal["additional_tools"]
     tools: Tools
+
+
+class Compaction(Typed):
+    type: Literal["compaction"]
+    encrypted_content: str
+
+
+class CompactionTrigger(Typed):
+    type: Literal["compaction_trigger"]
 
 
 class Reference(Typed):
@@ -150,7 +182,18 @@ def _typed_reference(item: Any) -> Any:
 
 
 Item: TypeAlias = Annotated[
-    Turn | Reasoning | FunctionCall | CustomCall | CallOutput | AdditionalTools | Reference | Unknown,
+    Turn
+    | Reasoning
+    | FunctionCall
+    | CustomCall
+    | CallOutput
+    | SearchCall
+    | SearchOutput
+    | AdditionalTools
+    | Compaction
+    | CompactionTrigger
+    | Reference
+    | Unknown,
     ByType(),
     BeforeValidator(_typed_reference),
 ]
@@ -159,8 +202,22 @@ Items: TypeAlias = Annotated[
 ]
 
 
+class BroughtTools(Typed):
+    """The tools that input items have brought, which later responses of the conversation may call too."""
+
+    listed: list[Tool] = Field([])
+    defined: list[Tool] = Field([])
+
+
 class ReasoningConfig(Typed):
     effort: str = ""
+    summary: str = ""
+    generate_summary: str = ""
+    """The older name."""
+
+    @property
+    def wants_summary(self) -> bool:
+        return (self.summary or self.generate_summary) not in ("", "none")
 
 
 class PlainFormat(Typed):

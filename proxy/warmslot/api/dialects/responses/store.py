@@ -5,10 +5,13 @@ import contextlib
 import re
 import sqlite3
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import orjson
 
+from warmslot.api.dialects.responses.listed_items import is_reference, items_of, listed
+from warmslot.api.dialects.responses.request import BroughtTools
 from warmslot.errors import RequestError
 from warmslot.pipeline.json_list import dumps
 from warmslot.plugin import JSON, Message
@@ -21,8 +24,34 @@ from warmslot.validation.fields import invalid
 VERSION = 1
 LARGEST_SHARE = 8
 """One response may take this part of the database, so that it can't push all else out."""
+MAX_KEPT_TWICE = 1024**2
 _UNWRITABLE = "The database in `state_dir` can't be written to. Its disk may be full."
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_[0-9]+")
+
+
+@dataclass
+class Question:
+    """What one call adds to its conversation, as JSON text: checks and plugins change the originals in place."""
+
+    messages: bytes
+
+    items: bytes = b""
+    """Its `input`, to be listed. Where that is a string, or too large to keep twice, `messages` stand for it."""
+
+    tools: bytes = b""
+    """Those that its items brought."""
+
+    kept: bytes = b""
+    """For a compaction: the messages that stand, with its answer, for the whole conversation."""
+
+    @classmethod
+    def of(cls, messages: list[Message], items: object, tools: BroughtTools) -> Self:
+        question = cls(orjson.dumps(messages))
+        if isinstance(items, list) and len(question.messages) <= MAX_KEPT_TWICE:
+            question.items = orjson.dumps(items)
+        if tools.listed or tools.defined:
+            question.tools = orjson.dumps(tools.model_dump(serialize_as_any=True))
+        return question
 
 
 @dataclass
@@ -40,12 +69,19 @@ class ResponseStore:
     conversation: str = ""
     """The call's `Request.stored_conversation`."""
 
+    tools: list[JSON] = field(default_factory=list)
+    """What the input of each response in its `history` brought."""
+
     _read_bytes: int = 0
 
-    def put(self, response: JSON, question: bytes, answer: list[Message]) -> str | None:
-        """`question` is the JSON of the new input messages. Returns why the response was not stored, if it was not."""
-        entry = {"response": response, "question": orjson.Fragment(question), "answer": answer}
-        value = dumps(entry | {"conversation": self.conversation})
+    def put(self, response: JSON, question: Question, answer: list[Message]) -> str | None:
+        """Returns why the response was not stored, if it was not."""
+        encoded = {"question": question.messages, "tools": question.tools, "kept": question.kept}
+        entry = {"response": response, "answer": answer, "conversation": self.conversation}
+        entry |= {name: orjson.Fragment(text) for name, text in encoded.items() if text}
+        value = dumps(entry)
+        if question.items and len(value) + len(question.items) < self.database_limit // LARGEST_SHARE // 2:
+            value = dumps(entry | {"input": orjson.Fragment(question.items)})
         if len(value) > self.database_limit // LARGEST_SHARE:
             return "The input is too large for `cache.plugins`."
         return None if self.database.write(self._owner, response["id"], VERSION, value) else _UNWRITABLE
@@ -65,34 +101,49 @@ class ResponseStore:
             raise RequestError(message, status=503, code="storage_failed", retry_after=5) from None
 
     def item(self, identity: str, param: str) -> JSON:
-        """An output item. Its id holds its response's."""
-        match = _ITEM_ID.fullmatch(identity)
-        entry = self._read(f"resp_{match[1]}") if match else None
-        items: list[JSON] = entry["response"]["output"] if entry else []
-        if item := next((item for item in items if item.get("id") == identity), None):
+        if item := self._item(identity):
             self._count(len(orjson.dumps(item)), invalid(param, "and the references before it exceed `limits.body`"))
             return item
         raise RequestError(f"There is no stored item {identity[:100]!r}.", code="item_not_found", param=param)
 
     async def history(self, last: str) -> list[Message]:
         """The conversation up to and including a response, without any `instructions`."""
+        entries = await self._chain(last)
+        if not entries or _has_parent(entries[0]):
+            raise _forgotten(last, "was not stored, or has been forgotten")
+        self.conversation = _conversation_of(entries[0])
+        self.tools = [entry["tools"] for entry in entries if "tools" in entry]
+        return [message for entry in entries for message in _messages_of(entry)]
+
+    async def input_items(self, identity: str) -> list[JSON]:
+        """Oldest first, with those of the responses that it follows, as far as they are kept."""
+        *earlier, last = await self._chain(identity) or [self._entry(identity)]
+        items = [item for entry in earlier for item in (*_input_of(entry), *entry["response"]["output"])]
+        resolved = (self._item(item["id"]) if is_reference(item) else item for item in [*items, *_input_of(last)])
+        return list(filter(None, resolved))
+
+    async def _chain(self, last: str) -> list[JSON]:
+        """The entries that lead to a response, oldest first. It starts after any that is gone."""
         too_long = _forgotten(last, "ends a conversation that is longer than a request may be")
-        turns: list[list[Message]] = []
-        identity = last
+        entries = []
         messages = 0
-        while identity:
-            entry = self._read(identity)
-            if not entry:
-                raise _forgotten(last, "was not stored, or has been forgotten")
-            self.conversation = _conversation_of(entry)
-            turns.append(entry["question"] + entry["answer"])
-            self._count(len(orjson.dumps(turns[-1])), too_long)
-            messages += max(len(turns[-1]), 1)
+        entry = self._read(last)
+        while entry:
+            entries.append(entry)
+            self._count(len(orjson.dumps(_messages_of(entry))), too_long)
+            messages += max(len(_messages_of(entry)), 1)
             if messages > MAX_MESSAGES:
                 raise too_long
-            identity = entry["response"]["previous_response_id"]
+            entry = self._read(entry["response"]["previous_response_id"]) if _has_parent(entry) else None
             await asyncio.sleep(0)  # There may be thousands, and other streams must go on.
-        return [message for turn in reversed(turns) for message in turn]
+        return entries[::-1]
+
+    def _item(self, identity: str) -> JSON | None:
+        """An item's id holds its response's."""
+        match = _ITEM_ID.fullmatch(identity)
+        entry = self._read(f"resp_{match[1]}") if match else None
+        items = [*entry["response"]["output"], *_input_of(entry)] if entry else []
+        return next((item for item in items if item.get("id") == identity and not is_reference(item)), None)
 
     @property
     def _owner(self) -> tuple[str, str, str]:
@@ -124,6 +175,18 @@ class ResponseStore:
                     } if version == VERSION:
                         return dict(entry)
         return None
+
+
+def _messages_of(entry: JSON) -> list[Message]:
+    return [*entry.get("kept", entry["question"]), *entry["answer"]]
+
+
+def _has_parent(entry: JSON) -> bool:
+    return bool(entry["response"]["previous_response_id"]) and "kept" not in entry
+
+
+def _input_of(entry: JSON) -> list[JSON]:
+    return listed(entry.get("input") or items_of(entry["question"]), entry["response"]["id"])
 
 
 def _conversation_of(entry: JSON) -> str:
