@@ -12,10 +12,11 @@ from typing import Annotated
 from pydantic import Field
 
 from warmslot.plugin import Change, Model, Plugin, Remedy, Request, Settings, Turn, hook, text_of
-from warmslot_plugins.volatile_text import billing, moves, remedies
+from warmslot_plugins.volatile_text import billing, documents, moves, remedies
 from warmslot_plugins.volatile_text.history import History, Placement
 from warmslot_plugins.volatile_text.layouts import Layouts
 from warmslot_plugins.volatile_text.notes import Notes
+from warmslot_plugins.volatile_text.opening import Opening
 from warmslot_plugins.volatile_text.scanner import Scanner
 
 
@@ -24,7 +25,7 @@ class VolatileTextSettings(Settings):
     """Take the billing line out of system messages. It means nothing to a model."""
 
     learn: bool = False
-    """Find the lines that vary between near-identical system prompts, and the messages that a client moves."""
+    """Find what varies between near-identical system prompts, and put it last. Keep messages that a client moves."""
 
     clocks: bool = False
     """Treat dates and times in system messages as changing text."""
@@ -77,23 +78,33 @@ class VolatileText(Plugin):
         end = len(request.messages) - (request.messages[-1]["role"] == "assistant")  # A prefill stays as it is.
         if not end:
             return {}
-        history = await asyncio.to_thread(History.of, request.messages[:end], self._scanner, model.context)
+        read = functools.partial(History.of, request.messages[:end], self._scanner, model.context)
+        history = await asyncio.to_thread(read)
+        kept = documents.put_documents_back(history, self.storage, request.scope)
+        if kept:
+            request.pinned += kept
+            history = await asyncio.to_thread(read)
         before = history.last_placement(self.storage, request.scope)
         now = Placement(history.signature)
         moved = moves.put_messages_back(history, before, now) if self.settings.learn else []
         reminders = moves.put_reminders_back(history, before, now, room=model.context)
+        counts = {"moved_messages": len(moved), "kept_reminders": reminders, "kept_documents": len(kept)}
+        opening = await asyncio.to_thread(Opening, history) if self.settings.learn else None
+        if opening:
+            counts["joined_messages"] = opening.join_instructions()
         notes = request.state[self] = Notes(history, before, now)
         notes.take_values()
         request.pinned += (text_of(entry.message) for entry in moved if entry not in history.preamble)
-        if self.settings.learn:
-            now.layout, lines = await self._layouts.split(request.scope, history, before.layout if before else None)
-            notes.take_lines(lines)
+        if opening:
+            opening.merge_instructions()
+            lead, counts["moved_blocks"] = opening.sort_blocks()
+            used = before.layout if before else None
+            now.layout, lines = await self._layouts.split(request.scope, history, used, opening.workspace)
+            notes.take_lines(lines, lead)
         request.pinned += notes.write()
+        if opening:
+            request.shared_ends += (lead, opening.before_question())
         history.remember(self.storage, request.scope, now)
         request.messages[:end] = [entry.message for entry in history.entries]
-        return {
-            "notes": len(notes),
-            "moved_messages": len(moved),
-            "kept_reminders": reminders,
-            "unscanned_messages": sum(entry.is_unscanned for entry in history.entries),
-        }
+        unscanned = sum(entry.is_unscanned for entry in history.entries)
+        return counts | {"notes": len(notes), "unscanned_messages": unscanned}

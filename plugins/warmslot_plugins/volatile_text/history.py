@@ -9,7 +9,7 @@ from typing import Any, Self
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from warmslot.plugin import SYSTEM_ROLES, Message, Storage
+from warmslot.plugin import SYSTEM_ROLES, Message, Storage, has_media, text_of
 from warmslot_plugins.volatile_text.scanner import Kind, Scanner
 from warmslot_plugins.volatile_text.texts import texts_of
 
@@ -120,6 +120,16 @@ class History:
     @property
     def preamble(self) -> list[Entry]:
         return list(itertools.takewhile(lambda entry: entry.role in SYSTEM_ROLES, self.entries))
+
+    def preamble_text(self) -> str:
+        """Empty if the preamble holds more than text."""
+        messages = [entry.message for entry in self.preamble]
+        return "" if any(map(has_media, messages)) else "\n\n".join(map(text_of, messages))
+
+    def set_preamble(self, text: str) -> None:
+        """Its messages become one."""
+        self.entries[0].message["content"] = text
+        del self.entries[1 : len(self.preamble)]
 
     def last_placement(self, storage: Storage, scope: str) -> Placement | None:
         """That of the latest turn which this history continues."""

@@ -1,19 +1,21 @@
 """Learning which lines vary between near-identical system prompts.
 
 A layout is a system prompt's steady runs of lines, as digests, with a gap between each two. Here a sentence counts
-as a line, as some prompts are one long line. The first prompt of its kind gives a layout with no gap. Each near
-copy that does not fit it opens gaps where the two differ.
+as a line, as some prompts are one long line. The first prompt of its kind gives a layout with gaps only where it
+describes an agent's folder. Each near copy that does not fit it opens gaps where the two differ.
 """
 
 import asyncio
+import bisect
 import difflib
 import itertools
 import re
 from dataclasses import dataclass
 from typing import Self
 
-from warmslot.plugin import Storage, has_media, text_of
+from warmslot.plugin import Storage
 from warmslot_plugins.volatile_text.history import History, digest
+from warmslot_plugins.volatile_text.workspace import Workspace
 
 MAX_LAYOUTS = 16
 """For each scope. The one that was used longest ago goes first."""
@@ -38,6 +40,18 @@ class Layout:
 
     size: int
     """Of the first prompt of its kind, so that a chain of near copies can't wear a layout away."""
+
+    @classmethod
+    def first(cls, prompt: "_Prompt", workspace: Workspace | None) -> "Layout":
+        whole = cls([prompt.names], prompt.size)
+        ends = list(itertools.accumulate(map(len, prompt.lines)))
+        elsewhere = list(prompt.names)
+        for mention in workspace.mentions("".join(prompt.lines)) if workspace else ():
+            for line in range(bisect.bisect(ends, mention.start), bisect.bisect(ends, mention[-1]) + 1):
+                elsewhere[line] = "other"
+        if elsewhere == prompt.names:
+            return whole
+        return cls([elsewhere], prompt.size).widened(prompt) or whole
 
     @property
     def key(self) -> str:
@@ -115,18 +129,19 @@ class Layouts:
         self._storage = storage
         self._learning = asyncio.Lock()
 
-    async def split(self, scope: str, history: History, used: str | None) -> tuple[str | None, dict[str, str]]:
+    async def split(
+        self, scope: str, history: History, used: str | None, workspace: Workspace | None
+    ) -> tuple[str | None, dict[str, str]]:
         """Put stand-ins in the system prompt. Returns its layout's key, and the notes by name.
 
         A conversation keeps the layout that it `used` while that fits, so that a newcomer never changes its prefix.
         """
-        preamble = history.preamble
-        text = "\n\n".join(text_of(entry.message) for entry in preamble)
-        is_usable = history.asked and 0 < len(text) <= MAX_CHARS and not any(has_media(one.message) for one in preamble)
+        text = history.preamble_text()
+        is_usable = history.asked and 0 < len(text) <= MAX_CHARS
         prompt = _Prompt.of(text) if is_usable else None
         if not prompt:
             return None, {}
-        layout = await self._layout_for(scope, prompt, used)
+        layout = await self._layout_for(scope, prompt, used, workspace)
         pieces = []
         notes = {}
         end = 0
@@ -137,11 +152,10 @@ class Layouts:
                 notes[f"{layout.key}:{number}"] = f'<system-note id="{number}">\n{lines}\n</system-note>'
         if pieces:
             # A message that only some prompts have is a gap like any other, so the messages become one.
-            preamble[0].message["content"] = "".join([*pieces, *prompt.lines[end:]]).removesuffix("\n")
-            del history.entries[1 : len(preamble)]
+            history.set_preamble("".join([*pieces, *prompt.lines[end:]]).removesuffix("\n"))
         return layout.key, notes
 
-    async def _layout_for(self, scope: str, prompt: _Prompt, used: str | None) -> Layout:
+    async def _layout_for(self, scope: str, prompt: _Prompt, used: str | None, workspace: Workspace | None) -> Layout:
         kept = self._storage.get(scope, used) if used else None
         if kept and Layout(**kept).gaps_in(prompt) is not None:
             return Layout(**kept)
@@ -149,7 +163,7 @@ class Layouts:
             keys: list[str] = self._storage.get(scope, _INDEX) or []
             stored = self._storage.get_many(scope, keys)
             known = {key: Layout(**stored[key]) for key in keys if key in stored}
-            replaced, layout = await asyncio.to_thread(_choose, known, prompt)
+            replaced, layout = await asyncio.to_thread(_choose, known, prompt, workspace)
             if layout.key not in known:
                 self._storage.put(scope, layout.key, layout)
             if keys[:1] != [layout.key]:
@@ -158,13 +172,15 @@ class Layouts:
             return layout
 
 
-def _choose(known: dict[str, Layout], prompt: _Prompt) -> tuple[str | None, Layout]:
+def _choose(known: dict[str, Layout], prompt: _Prompt, workspace: Workspace | None) -> tuple[str | None, Layout]:
     """A layout for the prompt, and the key of the one that it replaces."""
     fitting = [layout for layout in known.values() if layout.gaps_in(prompt) is not None]
     if fitting:
         return None, max(fitting, key=_steady_lines)
     widened = [(key, wider) for key, layout in known.items() if (wider := layout.widened(prompt))]
-    return max(widened, key=lambda pair: _steady_lines(pair[1]), default=(None, Layout([prompt.names], prompt.size)))
+    if widened:
+        return max(widened, key=lambda pair: _steady_lines(pair[1]))
+    return None, Layout.first(prompt, workspace)
 
 
 def _spelled(names: list[str]) -> str:

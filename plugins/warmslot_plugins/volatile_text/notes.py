@@ -50,6 +50,7 @@ class Notes:
         self._notes = defaultdict[Entry, list[_Note]](list)
         self._newest: Any = None
         """The content of the newest message, without its notes."""
+        self._lead = ""
 
     def __len__(self) -> int:
         return sum(map(len, self._notes.values()))
@@ -73,8 +74,12 @@ class Notes:
             if stand_ins:
                 _replace(entry.message, stand_ins)
 
-    def take_lines(self, notes: dict[str, str]) -> None:
-        """They go ahead of the first question, so that sessions in one folder share them too."""
+    def take_lines(self, notes: dict[str, str], lead: str) -> None:
+        """They go ahead of the first question, so that sessions in one folder share them too.
+
+        `lead` opens that message, and is the same in every folder, so it stays first.
+        """
+        self._lead = lead
         for name, text in notes.items():
             self._add(name, text, self._carriers[-1 if self._before else 0], is_lines=True)
 
@@ -119,6 +124,9 @@ class Notes:
         if lines and entry is self._carriers[0] and entry.role == "user":
             before = f"{lines}\n\n"
             after = [values]
+        if before and self._lead:
+            entry.message["content"] = entry.message["content"].removeprefix(self._lead)
+            before = self._lead + before
         surround(entry.message, before, "".join(f"\n\n{text}" for text in after if text))
         return [text for text in (lines, values) if text]
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import orjson
 
 from warmslot.plugin import JSON, SYSTEM_ROLES, Change, Message, Remedy, Request, common_length, preamble_of, text_of
+from warmslot_plugins.volatile_text import documents
 from warmslot_plugins.volatile_text.clocks import CLOCK
 
 MAX_CHARS = 256 * 1024
@@ -15,7 +16,7 @@ MAX_CHARS = 256 * 1024
 MAX_TAGS = 4
 WORTHWHILE_CHARS = 400
 """A setting must keep this much, or else half of the miss."""
-WELL_KNOWN_TAGS = {"system-reminder"}
+WELL_KNOWN_TAGS = {"system-reminder", "context"}
 """Naming these gives nothing of a prompt away."""
 LEARNS_SLOWLY = "It takes effect from the third such prompt"
 
@@ -32,9 +33,10 @@ def candidates(change: Change, present: JSON) -> Iterator[Remedy]:
     ticks = {} if present["clocks"] or _clocks(old) == _clocks(new) else {"clocks": True}
     if ticks:
         yield Remedy(ticks)
-    names = [name for name in _changing_tags(old, new) if name not in tags][:MAX_TAGS]
-    if names:
-        yield Remedy(ticks | {"tags": [*tags, *names]}, quotes=not WELL_KNOWN_TAGS.issuperset(names))
+    for found in (_document_tags(old, new), _changing_tags(old, new)):
+        names = [name for name in found if name not in tags][:MAX_TAGS]
+        if names:
+            yield Remedy(ticks | {"tags": [*tags, *names]}, quotes=not WELL_KNOWN_TAGS.issuperset(names))
     if not present["learn"]:
         yield Remedy({"learn": True}, LEARNS_SLOWLY)
     pattern = _labelled_value(old, new)
@@ -99,6 +101,15 @@ def _clocks(texts: list[tuple[str, str]]) -> list[str]:
 
 def _first_change(old: list[tuple[str, str]], new: list[tuple[str, str]]) -> tuple[str, str]:
     return next(((was, now) for (_, was), (_, now) in zip(old, new, strict=False) if was != now), ("", ""))
+
+
+def _document_tags(old: list[tuple[str, str]], new: list[tuple[str, str]]) -> list[str]:
+    """The tag of the longest block that has gone, unchanged, from one newest message to the next."""
+    was, now = (next((text for role, text in reversed(texts) if role == "user"), "") for texts in (old, new))
+    names = list(dict.fromkeys(_TAG.findall(was)))[: 16 * MAX_TAGS]
+    blocks = {name: was.rpartition(f"</{name}>")[0].rpartition(f"<{name}")[2] for name in names}
+    moved = [name for name, block in blocks.items() if len(block) >= documents.MIN_CHARS and block in now]
+    return sorted(moved, key=lambda name: len(blocks[name]))[-1:]
 
 
 def _changing_tags(old: list[tuple[str, str]], new: list[tuple[str, str]]) -> list[str]:

@@ -139,6 +139,9 @@ class Request:
     pinned: list[str] = field(default_factory=list)
     """Texts that a plugin has put at the start or end of old messages. A trim that drops the message keeps them."""
 
+    shared_ends: tuple[str, ...] = ()
+    """Texts of the messages after which other conversations are likely to part. Each may get a resume point."""
+
     state: dict[object, Any] = field(default_factory=dict)
     """Where a plugin keeps things from one hook to the next, under its own instance as the key."""
 

@@ -121,3 +121,33 @@ def test_a_trim_keeps_the_notes_and_holds_its_cut(window):
         last, cold = prompt, cold + [count] * (not prompt.startswith(last))
     assert stage.request.notes["trimmed_messages"]
     assert len(cold) == 1
+
+
+def session(folder, question, *later):
+    """As coding agents open: the folder is in the system prompt, among blocks, and in instructions that come last."""
+    status = f"Current branch: {folder}\n" + f" M {folder}.py, a file with changes\n" * 9 + f"5b96e10 Start {folder}\n"
+    memory = f"Use /home/ann/.agent/-home-ann-{folder}. <p>Keep /etc/hosts out of the working directory.</p>\n"
+    blocks = f"<r>In /home/ann/{folder}</r>\n<skills>{RULES[29]}</skills>\n<r>{RULES[28]}</r>\n"
+    environment = f"Working directory: /home/ann/{folder}\n" + "".join(RULES[14:28])
+    preamble = "".join([*RULES[:5], memory, *RULES[5:10], status, *RULES[10:14]])
+    return [system(preamble), user(blocks + question), system(environment), *later]
+
+
+def test_the_second_folder_shares_all_that_is_not_about_the_first(stage):
+    first = stage.prompt(session("apple", "One?"))
+    assert stage.request.notes == {"volatile_text": {"notes": 3, "joined_messages": 1, "moved_blocks": 1}}
+    lead, before_question = stage.request.shared_ends
+    assert first.partition(before_question)[2].startswith("One?")
+    second = stage.prompt(session("birch", "Other?"))
+    common = "".join(first.partition(lead)[:2])
+    assert second.startswith(common)
+    assert all(text in common for text in [*RULES, "/etc/hosts"])
+    assert (second.count("apple"), second.count("birch")) == (0, str(session("birch", "")).count("birch"))
+
+
+def test_a_session_goes_on_from_its_rearranged_opening(stage):
+    first = stage.prompt(session("apple", "One?"))
+    reminder = system("".join(RULES))
+    second = stage.prompt(session("apple", "One?", assistant("Yes."), user("Two?"), reminder))
+    assert second.startswith(first)
+    assert second.index("Two?") < second.rindex(RULES[0])
