@@ -1,1 +1,1 @@
-"""How much of its system prompt and tools a coding agent's new session reuses."""
+"""How much of all that a coding agent sends is reused, in a new session and within one."""

@@ -68,15 +68,15 @@ def _run(agent: str, path: list[Path], files: dict[str, Path], folder: Path) -> 
 
 
 def _report(results: dict[str, list[Result]]) -> str:
-    header = ["Agent, model, server", "System prompt and tools", *(one.column for one in SESSIONS if one.column)]
+    header = ["Agent, model, server", "Tokens of a session", *(one.column for one in SESSIONS if one.column)]
     rows, notes = [header, ["---"] * len(header)], []
     for row, sessions in results.items():
         shown = [one for session, one in zip(SESSIONS, sessions, strict=True) if session.column]
         cells = [f"{one.share:.1%} ({one.prompt_tokens - one.cached_tokens:,})" for one in shown]
-        rows.append([row, f"{sessions[0].fixed_tokens:,}", *cells])
+        rows.append([row, f"{sessions[0].prompt_tokens:,}", *cells])
         notes += [f"- {row}, session {number}: {one.problem}." for number, one in enumerate(sessions, 1) if one.problem]
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    legend = "Cells are the share of the system prompt and tools that was reused, and the tokens evaluated in all."
+    legend = "Cells are the share of all prompt tokens that was reused, and the tokens evaluated."
     return "\n\n".join([table, legend, "\n".join(notes) or "Each prompt held its own folder and no other."])
 
 

@@ -30,18 +30,13 @@ class Session:
     """Its heading, if it is reported."""
 
     restarts: bool = False
-    learn: bool = False
 
 
 SESSIONS = (
     Session("heron-api", "Which bird flies furthest?"),
     Session("heron-api", "Name a fish that can climb.", "Second session"),
     Session("heron-api", "How long does a tortoise live?", "After a restart", restarts=True),
-    Session("heron-api", "Why do owls turn their heads?", restarts=True, learn=True),
-    Session("otter-site", "What does an otter eat?", learn=True),
-    Session("lynx-compiler", "Where do eels breed?", "Third folder", learn=True),
-    Session("marmot-notes", "Can a bee see red?", "Fourth folder", learn=True),
-    Session("gecko-firmware", "Do whales sleep?", "Fifth, after a restart", restarts=True, learn=True),
+    Session("otter-site", "What does an otter eat?", "Another folder"),
 )
 FOLDERS = {session.folder for session in SESSIONS}
 
