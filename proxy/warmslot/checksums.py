@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ def digest(*parts: object) -> str:
 
 def of_bytes(data: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def of_reference(reference: str) -> str:
+    """Of a model's absolute path or `hf:` name. A client that knows it can tell the model, and others learn no path."""
+    return hashlib.sha256(os.fsencode(os.path.normpath(reference))).hexdigest()[:32]
 
 
 def hasher() -> xxhash.xxh3_128:

@@ -49,7 +49,7 @@ for command in COMMANDS:
     app.command()(reporting(command))
 app.command("import")(reporting(importing.import_file))
 app.add_typer(models.app, name="models")
-app.command(context_settings=launch.PASSES_ARGUMENTS)(reporting(launch.launch))
+app.command(cls=launch.Command)(reporting(launch.launch))
 app.add_typer(cache.app, name="cache")
 app.add_typer(server.app, name="server")
 app.add_typer(service.app, name="service")

@@ -4,10 +4,12 @@ Each gets the settings in the form that outranks the user's own. Other users can
 key travels only in the environment.
 """
 
+import contextlib
 import hashlib
+import itertools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -31,6 +33,9 @@ class Target:
     context: int
     vision: bool = False
 
+    args: Sequence[str] = ()
+    """The user's own, for the agent."""
+
     @property
     def reply_tokens(self) -> int:
         """Agents keep this much of the context free, and their own figure can exceed a local model's context."""
@@ -41,7 +46,8 @@ def _claude(target: Target) -> Setup:
     tiers = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU")]
     clouds = [f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS")]
     roles = ["ANTHROPIC_MODEL", "ANTHROPIC_SMALL_FAST_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers]
-    return [], {
+    # In its automatic mode, it has the model vet each command with a prompt of over 30,000 tokens.
+    return [] if _has_claude_mode(target.args) else ["--permission-mode", "default"], {
         # With this, it passes over the endpoint, key and models in its settings files.
         "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
         **dict.fromkeys(roles, target.model),
@@ -51,6 +57,24 @@ def _claude(target: Target) -> Setup:
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.reply_tokens),
     }
+
+
+def _has_claude_mode(args: Sequence[str]) -> bool:
+    """Whether the user has chosen a permission mode, which an option of ours would outrank."""
+    if any(arg.startswith(("--permission-mode", "--dangerously-skip-permissions")) for arg in args):
+        return True
+    given = [arg.removeprefix("--settings=") for arg in args if arg.startswith("--settings=")]
+    given += [value for name, value in itertools.pairwise(args) if name == "--settings"]
+    own = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+    managed = Path("/Library/Application Support/ClaudeCode" if is_macos() else "/etc/claude-code")
+    projects = [folder / ".claude" for folder in (Path.cwd(), *Path.cwd().parents)]
+    files = [own / "settings.json", managed / "managed-settings.json", *map(Path, given)]
+    files += [folder / name for folder in projects for name in ("settings.json", "settings.local.json")]
+    texts = list(given)
+    for file in files:
+        with contextlib.suppress(OSError):
+            texts.append(file.read_text(errors="replace"))
+    return any('"defaultMode"' in text for text in texts)
 
 
 def _codex(target: Target) -> Setup:
@@ -115,10 +139,13 @@ class Agent(NamedTuple):
     package: str
     configure: Callable[[Target], Setup]
 
+    first_prompt: int
+    """About how many tokens its first request has, in an empty folder."""
+
 
 AGENTS = {
-    "claude": Agent("@anthropic-ai/claude-code", _claude),
-    "codex": Agent("@openai/codex", _codex),
-    "opencode": Agent("opencode-ai", _opencode),
-    "qwen": Agent("@qwen-code/qwen-code", _qwen),
+    "claude": Agent("@anthropic-ai/claude-code", _claude, 13_000),
+    "codex": Agent("@openai/codex", _codex, 8_500),
+    "opencode": Agent("opencode-ai", _opencode, 7_500),
+    "qwen": Agent("@qwen-code/qwen-code", _qwen, 15_000),
 }

@@ -22,6 +22,12 @@ class NotRunningError(SetupError):
     pass
 
 
+class RefusedError(SetupError):
+    def __init__(self, message: str, code: str | None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 def base_url(settings: "Config", url: str | None) -> str:
     given = url or settings.listen.url
     return (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
@@ -35,6 +41,15 @@ def get(settings: "Config", url: str | None, path: str, key: str | None = None, 
             return await client.get(path)
 
     return asyncio.run(ask())
+
+
+def is_loading(settings: "Config", url: str | None) -> bool:
+    """Any other trouble is for a later request to report."""
+    try:
+        get(settings, url, "/health")
+    except RefusedError as error:
+        return error.code == "loading"
+    return False
 
 
 @contextlib.asynccontextmanager
@@ -54,7 +69,7 @@ async def connected(settings: "Config", url: str | None, key: str | None = None)
         yield client
     except UpstreamError as error:
         hint = f" Set {KEY_VARIABLE}, or pass --config." if error.status in (401, 403) else ""
-        raise SetupError(f"{base} answered {error.status}: {error.message}{hint}") from None
+        raise RefusedError(f"{base} answered {error.status}: {error.message}{hint}", error.code) from None
     except (RequestError, TimeoutError):
         raise NotRunningError(f"No Warmslot answers at {base}. Name another with --url or --config.") from None
     finally:

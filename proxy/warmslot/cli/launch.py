@@ -1,22 +1,63 @@
 """`warmslot launch`."""
 
+import contextlib
 import os
 import shutil
-from typing import TYPE_CHECKING, Annotated
-from urllib.parse import urlencode
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlencode, urlsplit
 
 import typer
+from typer.core import TyperCommand
 
+from warmslot import checksums
 from warmslot.cli import client
+from warmslot.cli.agent_server import AgentServer
 from warmslot.cli.agents import AGENTS, Target
 from warmslot.cli.common import ConfigOption
 from warmslot.errors import SetupError
+from warmslot.platform import foreground
 
 if TYPE_CHECKING:
     from warmslot.config.schema import Config
+    from warmslot.config_loader import ConfigSource
 
-PASSES_ARGUMENTS = {"allow_interspersed_args": False}
-"""Agents have options with the same names as ours, so all that follows the agent's name is the agent's."""
+POLL_SECONDS = 0.1
+ADVISED_CONTEXT = 32768
+_OPTIONS = ("--model", "--context", "--url", "--config")
+
+
+class Command(TyperCommand):
+    """Agents have options with the same names as ours, so ours end soon after the agent's name."""
+
+    allow_interspersed_args = False
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = 0
+        while at < len(args) and args[at].startswith("-"):
+            at += 1 if "=" in args[at] else 2
+        ours, theirs = _parted(args[at + 1 :])
+        return super().parse_args(ctx, [*args[:at], *ours, *args[at : at + 1], *theirs])
+
+
+def _parted(args: list[str]) -> tuple[list[str], list[str]]:
+    """Ours are the long options that come first, and a `--model` anywhere that names a model's file."""
+    ours: list[str] = []
+    theirs: list[str] = []
+    while args and args[0] != "--":
+        name, equals, value = args[0].partition("=")
+        value = value if equals else "".join(args[1:2])
+        is_setting = name == "--config" and "=" in value  # Codex's.
+        is_file = name == "--model" and (value.startswith("hf:") or value.endswith(".gguf"))
+        is_ours = name in _OPTIONS and (is_file or not (theirs or is_setting))
+        count = 2 if is_ours and not equals else 1
+        (ours if is_ours else theirs).extend(args[:count])
+        args = args[count:]
+    return ours, theirs + args
 
 
 def launch(
@@ -24,9 +65,17 @@ def launch(
     args: Annotated[list[str] | None, typer.Argument(help="Passed to the agent.")] = None,
     config: ConfigOption = None,
     url: client.UrlOption = None,
-    model: Annotated[str | None, typer.Option("--model", "-m", metavar="NAME", help="If not the default.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", "-m", metavar="REF", help="A GGUF file, hf:ORG/REPO[:QUANT], or a served model's name."
+        ),
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Tokens for one conversation, if Warmslot is started.")
+    ] = None,
 ) -> None:
-    """Start a coding agent on a running Warmslot. The key is WARMSLOT_API_KEY, or a key of --config."""
+    """Run a coding agent. Warmslot is started for it, unless one that serves the model is running."""
     from warmslot.config_loader import ConfigSource
 
     if agent not in AGENTS:
@@ -34,14 +83,100 @@ def launch(
     program = shutil.which(agent)
     if not program:
         raise SetupError(f"`{agent}` is not on the PATH. Install it with `npm install -g {AGENTS[agent].package}`.")
-    settings = ConfigSource(config).load().config
-    target = _target(settings, client.base_url(settings, url), model)
-    options, env = AGENTS[agent].configure(target)
+    if context:
+        _check_context(agent, context)
     given = args[1:] if args and args[0] == "--" else args or []
-    try:
-        os.execve(program, [program, *options, *given], os.environ | env | {client.KEY_VARIABLE: target.key})
-    except OSError as error:
-        raise SetupError(f"{program} could not be started: {error.strerror}.") from None
+    source = ConfigSource(config and config.absolute(), context=context)
+    with _serving(source, url, model) as (target, is_kept):
+        _check_context(agent, target.context)
+        options, env = AGENTS[agent].configure(replace(target, args=given))
+        command = [program, *options, *given]
+        env = os.environ | env | {client.KEY_VARIABLE: target.key}
+        try:
+            if is_kept:
+                raise typer.Exit(foreground.run(command, env))
+            os.execve(program, command, env)
+        except OSError as error:
+            raise SetupError(f"{program} could not be started: {error.strerror}.") from None
+
+
+def _check_context(agent: str, context: int) -> None:
+    needed = AGENTS[agent].first_prompt
+    if context <= needed:
+        raise SetupError(
+            f"The first prompt of `{agent}` has about {needed:,} tokens, and the context is {context:,}. Start Warmslot"
+            f" with `--context {ADVISED_CONTEXT}` or more, and with a model that was trained for as many."
+        )
+
+
+@contextlib.contextmanager
+def _serving(source: "ConfigSource", url: str | None, model: str | None) -> Iterator[tuple[Target, bool]]:
+    """What the agent is to use, and whether it runs only while this process does."""
+    settings = source.load().config
+    base = client.base_url(settings, url)
+    reference = _reference(model) if model and model not in settings.models else None
+    with contextlib.ExitStack() as stack:
+        server = AgentServer.at(base)
+        if server:
+            stack.enter_context(server.kept())
+            server = server if server.is_running else None
+        try:
+            _wait_until_ready(settings, base, server)
+            target = _target(settings, base, model, reference)
+        except (client.NotRunningError, _NotServedError) as error:
+            is_vacant = isinstance(error, client.NotRunningError)
+            if not ((reference and (is_vacant or not url)) or (source.path and is_vacant and not url)):
+                if is_vacant and not url:
+                    raise SetupError(f"{error} To start one, give a model's file: --model FILE.") from None
+                raise
+            stack.close()
+            server = _start(replace(source, model=reference, listen=url and urlsplit(base).netloc), stack)
+            target = _target(settings, server.url, model, reference)
+            typer.echo(f"Warmslot's status page is {server.url}/ui, and its log is {server.log}.", err=True)
+        yield target, server is not None
+
+
+def _reference(model: str) -> str | None:
+    """None for what can only be a name."""
+    if model.startswith("hf:"):
+        return model
+    path = os.path.abspath(os.path.expanduser(model))  # noqa: PTH100, PTH111
+    return path if model.endswith(".gguf") or os.path.isfile(path) else None  # noqa: PTH113
+
+
+def _start(source: "ConfigSource", stack: contextlib.ExitStack) -> AgentServer:
+    """It listens as configured, or on any free port if something else does."""
+    settings = source.load().config
+    server = AgentServer.of(source)
+    stack.enter_context(server.kept())
+    address = settings.listen
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    for port in (address.port, 0):
+        with contextlib.suppress(OSError), socket.create_server((address.host, port), family=family) as probe:
+            address = address._replace(port=address.port if source.listen else probe.getsockname()[1])
+            break
+    server.start(replace(source, listen=str(address)), address.url)
+    _wait_until_ready(settings, server.url, server)
+    return server
+
+
+def _wait_until_ready(settings: "Config", base: str, server: AgentServer | None) -> None:
+    """Meanwhile the log of a server of ours is shown, as it may be downloading a model."""
+    shown = 0
+    while True:
+        is_running = bool(server and server.is_running)
+        log = server.log.read_text(errors="replace") if server else ""
+        try:
+            if not client.is_loading(settings, base):
+                return
+        except client.NotRunningError:
+            if not server:
+                raise
+        typer.echo(log[shown:], err=True, nl=False)
+        shown = len(log)
+        if server and not is_running:
+            raise client.NotRunningError("Warmslot has stopped.")
+        time.sleep(POLL_SECONDS)
 
 
 def _key(settings: "Config") -> str:
@@ -50,12 +185,19 @@ def _key(settings: "Config") -> str:
     return min(keys, key=lambda pair: pair[0])[1] if keys else "none"
 
 
-def _target(settings: "Config", base: str, name: str | None) -> Target:
+class _NotServedError(SetupError):
+    pass
+
+
+def _target(settings: "Config", base: str, name: str | None, reference: str | None) -> Target:
     key = os.environ.get(client.KEY_VARIABLE) or _key(settings)
     cards = {card["id"]: card for card in client.get(settings, base, "/v1/models", key)["data"]}
+    if reference and name not in cards:
+        wanted = {checksums.of_reference(reference), checksums.of_reference(str(Path(reference).resolve()))}
+        name = next((one for one, card in cards.items() if card.get("source_id") in wanted), name)
     name = name or next(iter(cards), "")
     if name not in cards:
-        raise SetupError(f"{base} has no model `{name}`. It has: {', '.join(cards) or 'none'}.")
+        raise _NotServedError(f"{base} has no model `{name}`. It has: {', '.join(cards) or 'none'}.")
     context = cards[name].get("context_length")
     if not context:
         typer.echo(f"Loading {name} to learn its context size.", err=True)

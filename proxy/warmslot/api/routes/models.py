@@ -3,6 +3,7 @@
 import datetime
 from typing import Any
 
+from warmslot import checksums
 from warmslot.api.call import HttpCall
 from warmslot.api.routes import router
 from warmslot.llamacpp.flags import value_of
@@ -40,6 +41,7 @@ def _describe(name: str, deployment: Deployment, call: HttpCall) -> JSON:
         "created": int(_STARTED.timestamp()),
         "owned_by": "llamacpp",  # Programs such as llama-swap know the server by it.
         "root": card.name,
+        "source_id": deployment.config.model and checksums.of_reference(deployment.config.model),
         "aliases": card.aliases,
         "tags": sorted({tag.strip() for tag in tags} - {""}),
         "status": router.status_of(deployment, call.engine),
