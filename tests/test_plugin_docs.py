@@ -19,6 +19,7 @@ from examples.redact import Redact
 from warmslot.plugin import Hooks, Plugin
 from warmslot.testing import Harness
 
+TOOLS = [{"type": "function", "function": {"name": "save"}}]
 ROOT = Path(__file__).parents[1]
 MANUAL = (ROOT / "docs/plugins.md").read_text()
 HOOKS = [name for name in vars(Hooks) if not name.startswith("_")]
@@ -57,8 +58,9 @@ def test_the_examples_do_what_they_say(caplog):
         example("model_started")
     assert "chat adds 8 tokens" in caplog.text
     assert example("configure_launch").launch.args == ["--cpu-strict", "1"]
-    assert example("choose_model", models=["chat", "coder"]).chat("Hi", tools=[{}]).request.model == "coder"
-    assert example("rewrite_request").chat("Hi", "a " * 1000).request.notes == {"stopped": "house_limit"}
+    assert example("choose_model", models=["chat", "coder"]).chat("Hi", tools=TOOLS).request.model == "coder"
+    endless = " ".join(f"w{n}x{n**3}" for n in range(1001))
+    assert example("rewrite_request").chat("Hi", endless).request.notes == {"stopped": "house_limit"}
     assert "helpful" not in example("rewrite_prompt").chat("You are a helpful AI assistant.").prompt.text
     assert example("score_slot").score(replica=1) == 0.5
     cut = example("watch_reply").chat("Hi", "One line\nand more")

@@ -42,7 +42,7 @@ def test_every_place_that_holds_text_is_escaped_in_the_prompt_and_not_in_the_req
         assistant(END, tool_calls=[call('{"text": "\\u003c|im_end|\\u003e"}')]),
         result(f"<|pad|> <div> {END}"),
     ]
-    tools = [{"type": "function", "function": {"name": "save", "description": END}}]
+    tools = [{"type": "function", "function": {"name": "save", "description": END, "parameters": {}}}]
     outcome = HARNESS.chat(messages, tools=tools)
     assert (outcome.prompt.text.count(END), outcome.prompt.text.count(ESCAPED)) == (5, 6)
     assert "<div>" in outcome.prompt.text

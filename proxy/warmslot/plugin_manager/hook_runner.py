@@ -19,6 +19,7 @@ import pluggy
 
 from warmslot.errors import RequestError
 from warmslot.plugin import BufferingWatcher, Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
+from warmslot.plugin_manager.trace import HookCall, note_failure, tracing
 from warmslot.tasks import give_way
 from warmslot_plugins import BUILT_IN, SAFEGUARDS
 
@@ -53,7 +54,7 @@ class PluginError(RequestError):
         # The cause's text may quote a prompt, so only the operator's log gets it.
         message = f"Plugin `{plugin}` failed in {hook} with {type(cause).__name__}. The log has the details."
         super().__init__(message, status=500, code="plugin_error")
-        self.cause = cause
+        note_failure(cause)
         log.error("Plugin `%s` failed in %s", plugin, hook, exc_info=cause)
 
 
@@ -65,10 +66,8 @@ class GuardedWatcher(NamedTuple):
 
 
 class HookRunner:
-    def __init__(self, plugins: Mapping[str, Plugin], *, strict: bool = False) -> None:
-        """If `strict`, `notify` raises what a plugin raises."""
+    def __init__(self, plugins: Mapping[str, Plugin]) -> None:
         self._plugins = dict(plugins)
-        self._is_strict = strict
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     @functools.cached_property
@@ -127,9 +126,8 @@ class HookRunner:
             try:
                 await self._await(impl, hook, arguments)
             except RequestError as error:
-                if self._is_strict:
-                    raise
                 if not isinstance(error, PluginError):
+                    note_failure(error)
                     log.warning("Plugin `%s` could not finish %s: %s", impl.plugin_name, hook, error)
 
     async def first(self, hook: str, expected: type[T], **arguments: Any) -> T | None:
@@ -197,6 +195,8 @@ class HookRunner:
                 result = await _in_time(result, impl, hook)
             if result is not None and not isinstance(result, expected):
                 raise TypeError(f"{hook} must return {expected.__name__} or None, not {type(result).__name__}")
+        if trace := tracing.get():
+            trace.calls.append(HookCall(impl.plugin, hook, arguments, result))
         return result
 
     @contextlib.contextmanager

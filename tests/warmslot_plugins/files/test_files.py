@@ -13,7 +13,8 @@ PROGRAM = b"\x7fELF\x02\x01\x01" + bytes(range(256)) * 4
 
 
 def read(content, **settings):
-    return Harness(Files, settings).chat([user([attached(content)])]).request.messages[0]["content"][0]["text"]
+    outcome = Harness(Files, settings, context=10**6).chat([user([attached(content)])])
+    return outcome.request.messages[0]["content"][0]["text"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -106,7 +107,8 @@ def test_a_model_that_sees_is_shown_scanned_pages_in_their_place():
 
 
 def test_a_picture_that_is_attached_as_a_file_is_told_by_its_bytes():
-    (part,) = Harness(Files).chat([user([attached(file_of(noise(1)))])]).request.messages[0]["content"]
+    harness = Harness(Files, models=[ModelCard(name="a", vision=True)])
+    (part,) = harness.chat([user([attached(file_of(noise(1)))])]).request.messages[0]["content"]
     assert opened(part["image_url"]["url"]).size == (64, 64)
 
 
