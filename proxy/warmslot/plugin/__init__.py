@@ -26,6 +26,7 @@ from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption, unless_r
 from warmslot.plugin.parts import Attachment, Picture, attachments
 from warmslot.plugin.record import Miss, Record
 from warmslot.plugin.remedy import Change, Remedy
+from warmslot.plugin.replacer import Replacer
 from warmslot.plugin.reply import BufferingWatcher, Delta, Reply, Stop, Turn, Watcher
 from warmslot.plugin.request import Caller, Prompt, Request, Schema
 from warmslot.plugin.routes import Call, Rights, Route
@@ -61,6 +62,7 @@ __all__ = [
     "Record",
     "Remedy",
     "RememberedTurn",
+    "Replacer",
     "Reply",
     "Request",
     "RequestError",

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import orjson
@@ -41,6 +41,7 @@ def rewrite_text(request: Request, rewrite: Rewrite) -> None:
     for message, changed in zip(request.messages, rewritten.pop("messages", ()), strict=request.kind == "chat"):
         message.update(changed)
     request.body.update(rewritten)
+    request.rewrites += (rewrite,)
     if request.allowed_tools and "tools" in request.body:
         request.allowed_tools = _in_schema(request.allowed_tools, rewrite)
 
@@ -48,6 +49,12 @@ def rewrite_text(request: Request, rewrite: Rewrite) -> None:
 def with_text_rewritten(fields: JSON, rewrite: Rewrite) -> JSON:
     """As `rewrite_text`, but it makes a copy, of a body or of one message, whole or in part."""
     return {name: _WALKS[name](value, rewrite) if name in _WALKS else value for name, value in fields.items()}
+
+
+def rewritten_by(rewrites: Iterable[Rewrite], fields: JSON) -> JSON:
+    for rewrite in rewrites:
+        fields = with_text_rewritten(fields, rewrite)
+    return fields
 
 
 def _in_fields(value: Any, rewrite: Rewrite) -> Any:
