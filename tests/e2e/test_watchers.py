@@ -65,6 +65,7 @@ def without_settings(events):
     """The request's own grammar and stop strings come back in these."""
     for event in events:
         event.pop("generation_settings", None)
+        event.get("__verbose", {}).pop("generation_settings", None)
     return json.dumps(events)
 
 

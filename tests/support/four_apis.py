@@ -57,8 +57,18 @@ def body_for(api, question, *, schema=None, tool=None, strict=True, one_call=Fal
 
 def ask(server, api, body, *, stream, headers=None):
     with server.open(PATHS[api], body | {"stream": stream}, headers) as response:
-        answer = Answer(response.status)
-        lines = [line.removeprefix(b"data: ") for line in response]
+        return answer_in(api, response.status, response.read())
+
+
+def post(harness, api, body, reply="OK", *, stream):
+    """As `ask`, on the harness."""
+    response = harness.post(PATHS[api], {"model": "chat"} | body | {"stream": stream}, reply)
+    return answer_in(api, response.status, response.text.encode())
+
+
+def answer_in(api, status, data):
+    answer = Answer(status)
+    lines = [line.removeprefix(b"data: ") for line in data.split(b"\n")]
     for event in (json.loads(line) for line in lines if line.startswith(b"{")):
         event = event.get("response", event)
         answer.notes = event.get("warmslot", answer.notes)

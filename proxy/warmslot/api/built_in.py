@@ -8,17 +8,18 @@ from warmslot.api.dialects.messages import Messages
 from warmslot.api.dialects.native import Infill, Native
 from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.dialects.responses import Compact, Responses, stored
-from warmslot.api.dialects.responses.store import ResponseStore
+from warmslot.api.dialects.responses.store import MAX_CONFIDENTIAL_BYTES, ResponseStore
 from warmslot.api.dialects.transcriptions import Transcription
 from warmslot.api.routes import admin, control, embeddings, models, peer, props, tokenize, usage, webui
 from warmslot.api.uploads import UPLOAD
 from warmslot.engine.core import Engine
-from warmslot.plugin import JSON, Call, Dialect, Plugin, Rights, Route, hook
+from warmslot.plugin import JSON, Call, Dialect, Plugin, Rights, Route, ScopedCache, hook
 
 
 class BuiltInRoutes(Plugin):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._confidential = ScopedCache[tuple[str, str], bytes](MAX_CONFIDENTIAL_BYTES, len)
         self._responses = functools.partial(Responses, self._store, self._sampling_defaults)
 
     @hook
@@ -74,4 +75,4 @@ class BuiltInRoutes(Plugin):
         config = self._engine.setup.config
         database = self._engine.resources.database
         hold = call.http[UPLOAD].hold
-        return ResponseStore(database, call.scope, config.cache.plugins, config.limits.body, hold)
+        return ResponseStore(database, call.scope, config.cache.plugins, config.limits.body, self._confidential, hold)

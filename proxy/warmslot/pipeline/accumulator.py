@@ -23,7 +23,7 @@ class DeltaAccumulator:
         self.reply = Reply(logprobs=self._logprobs)
         self.finished = False
         self.pieces: list[str] = []
-        """The content and reasoning as they came, which shows where the model split its tokens."""
+        """The content and reasoning as they came, before any watcher. This shows where the model split its tokens."""
         self.read = self._read_chat if chat else self._read_completion
         self._content: list[str] = []
         self._reasoning: list[str] = []
@@ -42,13 +42,14 @@ class DeltaAccumulator:
             self._echo = change
         return len(change.get("content") or "")
 
+    def note_pieces(self, delta: Delta) -> None:
+        self.pieces += filter(None, (delta.reasoning, delta.content))
+
     def add(self, delta: Delta) -> None:
         if delta.reasoning:
             self._reasoning.append(delta.reasoning)
-            self.pieces.append(delta.reasoning)
         if delta.content:
             self._content.append(delta.content)
-            self.pieces.append(delta.content)
         if delta.tool_calls:
             self._add_calls(delta.tool_calls)
         if delta.logprobs:

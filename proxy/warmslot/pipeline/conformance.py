@@ -11,6 +11,7 @@ from warmslot.errors import RequestError
 from warmslot.pipeline.generation import Emit
 from warmslot.plugin import JSON, Delta, Message, Reply, Request, Stop, text_of
 from warmslot.plugin.request import MAX_PLACES
+from warmslot.plugin.texts import rewritten_by
 from warmslot.plugin_manager.hook_runner import GuardedWatcher
 from warmslot.validation import checker
 from warmslot.validation.checker import Violation
@@ -190,25 +191,26 @@ def _answer(request: Request, reply: Reply) -> str:
 
 
 def _add_correction(request: Request, reply: Reply, found: list[list[Violation]]) -> None:
-    """Show the model its reply, and what is wrong with it."""
+    """Show the model its reply, and what is wrong with it. Both must pass any mask that the request has passed."""
     body = request.body
     complaint = f"That reply is invalid: {_causes(found[0])}. Write it again, corrected."
     if request.kind != "chat":
-        _add_to_prompt(body, reply.content, complaint)
+        correction = {"prompt": f"{reply.content}\n\n{complaint}\n\n"}
+        _add_to_prompt(body, rewritten_by(request.rewrites, correction)["prompt"])
         return
     feedback: list[Message] = [{"role": "user", "content": complaint}]
     if reply.tool_calls:
         feedback = [_refusal(call, violations) for call, violations in zip(reply.tool_calls, found, strict=True)]
     prefill = _prefill(request)
     history = request.messages[:-1] if prefill else request.messages
-    body["messages"] = [*history, reply.message | {"content": _answer(request, reply)}, *feedback, *prefill]
+    added = {"messages": [reply.message | {"content": _answer(request, reply)}, *feedback]}
+    body["messages"] = [*history, *rewritten_by(request.rewrites, added)["messages"], *prefill]
     if _may_call(request) and body.get("tool_choice") != "required":
         # The model has chosen between a call and an answer, and the grammar now holds it to that.
         body["tool_choice"] = "required" if reply.tool_calls else "none"
 
 
-def _add_to_prompt(body: JSON, said: str, complaint: str) -> None:
-    correction = f"{said}\n\n{complaint}\n\n"
+def _add_to_prompt(body: JSON, correction: str) -> None:
     match body:
         case {"input_prefix": str(), "input_extra": list(files)}:
             files.append({"text": correction})

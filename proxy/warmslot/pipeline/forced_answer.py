@@ -7,7 +7,7 @@ from warmslot.llamacpp.errors import UpstreamError
 from warmslot.pipeline.context import RequestContext
 from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.json_list import JsonList
-from warmslot.plugin import Reply, Request, Turn, text_of
+from warmslot.plugin import Reply, Request, text_of
 
 _PREFILL = {"continue_final_message": "content", "add_generation_prompt": False, "echo": False}
 
@@ -30,7 +30,7 @@ def ask(ctx: RequestContext, generation: Generation) -> bool:
     if is_spent or not reply.reasoning.strip() or request.messages[-1]["role"] == "assistant":
         return False
     body = {**request.body, **_PREFILL, "messages": [*request.messages, reply.message | {"content": ""}]}
-    ctx.reasoning = generation.turn
+    ctx.reasoning = replace(generation.turn, reply=generation.reply)
     ctx.request = replace(request, body=body, max_tokens=remaining, notes={})
     return True
 
@@ -44,14 +44,14 @@ def do_without(ctx: RequestContext, error: RequestError) -> bool:
     return True
 
 
-def whole_reply(ctx: RequestContext, last: Turn) -> Reply:
+def whole_reply(ctx: RequestContext, last: Generation) -> Reply:
     """The one reply that the client asked for, whether it came in one part or two."""
     if not ctx.reasoning:
         return last.reply
     notes = ctx.reasoning.request.notes
     reasoning = ctx.reasoning.reply
     answer = last.reply
-    notes |= {"reasoning_stopped": notes.pop("stopped"), **last.request.notes}
+    notes |= {"reasoning_stopped": notes.pop("stopped"), **last.turn.request.notes}
     first = reasoning.extra.get("timings", {})
     second = answer.extra.get("timings", {})
     sums = {name: first.get(name, 0) + second.get(name, 0) for name in ("predicted_n", "predicted_ms")}

@@ -15,7 +15,7 @@ from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.stops import StopFinder
 from warmslot.pipeline.transcript import Transcript
 from warmslot.pipeline.watchers import Watchers
-from warmslot.plugin import JSON, Delta, Prompt, Request, Stop, Turn
+from warmslot.plugin import JSON, Delta, Prompt, Reply, Request, Stop, Turn
 from warmslot.plugin_manager.hook_runner import GuardedWatcher
 from warmslot.tasks import Interrupter
 
@@ -77,7 +77,7 @@ class Generation:
         self.sent_something = False
         self.first_token_at: float | None = None
         self.progress: Progress | None = None
-        self.watchers = Watchers(watchers)
+        self.watchers = Watchers(watchers, request.rewrites)
         self.transcript = Transcript()
         self.is_paused = False
         """Whether `run` is to be called again, with another lease."""
@@ -134,6 +134,7 @@ class Generation:
         content = self._finder.feed(delta.content, is_last=bool(delta.tool_calls))
         delta = replace(delta, content=content, tool_calls=() if self._finder.found else delta.tool_calls)
         self._written = None
+        self.accumulator.note_pieces(delta)
         # An empty delta's text may still come: the server too holds back what could start a stop string.
         self.watchers.show(delta, is_partial=delta.is_empty or bool(self._finder.held))
         if self.stop:
@@ -179,6 +180,11 @@ class Generation:
         return await self._lease.post(CONTROL, body) if self.accepted and self._stream else None
 
     @property
+    def reply(self) -> Reply:
+        """The client's. That of `turn` is the one to remember."""
+        return self.watchers.as_sent(self.turn.reply)
+
+    @property
     def met_stop_string(self) -> bool:
         return bool(self._finder.found)
 
@@ -188,7 +194,7 @@ class Generation:
 
     @property
     def is_rewritten(self) -> bool:
-        return self.watchers.is_rewritten
+        return self.watchers.is_rewritten and not self.watchers.is_undone
 
     @property
     def prompt_tokens_done(self) -> int:
@@ -336,6 +342,7 @@ class Generation:
         if not reply.finish_reason:
             return  # The client has left.
         last = Delta(self._finder.held, generated=reply.generated_tokens, finish_reason=reply.finish_reason)
+        self.accumulator.note_pieces(last)
         self.watchers.show(last, is_partial=False)
         if self.stop:
             self.turn.request.notes.setdefault("stopped", self.stop.reason)
@@ -349,7 +356,7 @@ class Generation:
 
     def _close(self) -> None:
         reply = self.turn.reply
-        self.accumulator.close()
+        self.watchers.undo(self.accumulator.close())
         progress = self.progress
         if progress and not self.accumulator.finished:
             # A stream that is cut lacks its last event, which has the counts.

@@ -173,7 +173,7 @@ async def generate(ctx: RequestContext, lease: Lease, model: ServedModel) -> Non
         return
     turn = ctx.reasoning or generation.turn
     try:
-        reply = await ctx.conformance.accept(turn.request, forced_answer.whole_reply(ctx, generation.turn))
+        reply = await ctx.conformance.accept(turn.request, forced_answer.whole_reply(ctx, generation))
     except conformance.ViolationError as error:
         ctx.fail(error)
     else:

@@ -24,7 +24,7 @@ from warmslot.api.dialects.responses import Responses
 from warmslot.api.dialects.responses.store import ResponseStore
 from warmslot.errors import RequestError
 from warmslot.pipeline.json_list import dumps
-from warmslot.plugin import Reply
+from warmslot.plugin import Reply, ScopedCache
 from warmslot.plugin_manager.database import Database
 
 # Labels, the vendor's notes on earlier replies, hints on caching, and what is always so here.
@@ -85,7 +85,7 @@ def changes(kind, path="", given=None):
 
 
 def responses():
-    return Responses(lambda _: ResponseStore(Database(None, 2**20), "", 2**20, 2**20))
+    return Responses(lambda _: ResponseStore(Database(None, 2**20), "", 2**20, 2**20, ScopedCache(0)))
 
 
 def effect(dialect, body):

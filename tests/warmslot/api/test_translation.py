@@ -19,14 +19,14 @@ from warmslot.errors import RequestError
 from warmslot.pipeline.accumulator import DeltaAccumulator
 from warmslot.pipeline.pooling import BATCH_BYTES, BATCH_INPUTS, first_batch
 from warmslot.pipeline.stops import StopFinder
-from warmslot.plugin import Delta, Reply
+from warmslot.plugin import Delta, Reply, ScopedCache
 from warmslot.plugin_manager.database import Database
 
 words = st.text("ab \n", min_size=1, max_size=4)
 
 
 def store(limit=2**20):
-    return ResponseStore(Database(None, limit), "", limit, 2**20)
+    return ResponseStore(Database(None, limit), "", limit, 2**20, ScopedCache(0))
 
 
 def responses(body, kept=None):

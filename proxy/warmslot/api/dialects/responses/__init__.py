@@ -151,7 +151,10 @@ class Responses(BlockDialect):
             **({"timings": reply.extra["timings"]} if "timings" in reply.extra else {}),
             **self.notes(0),
         }
-        if self._question and (problem := self._store.put(response, self._question, [answer])):
+        if not self._question:
+            return response
+        is_confidential = self.requests[0].is_confidential
+        if problem := self._store.put(response, self._question, [answer], is_confidential=is_confidential):
             self.requests[0].notes["not_stored"] = problem
             response |= {"store": False, **self.notes(0)}
         return response

@@ -14,7 +14,7 @@ from warmslot.api.dialects.responses.listed_items import is_reference, items_of,
 from warmslot.api.dialects.responses.request import BroughtTools
 from warmslot.errors import RequestError
 from warmslot.pipeline.json_list import dumps
-from warmslot.plugin import JSON, Message
+from warmslot.plugin import JSON, Message, ScopedCache
 from warmslot.plugin_manager.database import RESPONSES, Database
 from warmslot.plugin_manager.journal import Place
 from warmslot.plugin_manager.retention import erase_conversation
@@ -24,6 +24,7 @@ from warmslot.validation.fields import invalid
 VERSION = 1
 LARGEST_SHARE = 8
 """One response may take this part of the database, so that it can't push all else out."""
+MAX_CONFIDENTIAL_BYTES = 64 * 1024**2
 MAX_KEPT_TWICE = 1024**2
 _UNWRITABLE = "The database in `state_dir` can't be written to. Its disk may be full."
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_[0-9]+")
@@ -63,6 +64,9 @@ class ResponseStore:
     database_limit: int
     history_limit: int
 
+    confidential: ScopedCache[tuple[str, str], bytes]
+    """The entries that must stay off the disk. Each has a stub in the database, and is gone once that is deleted."""
+
     hold: Callable[[int], None] = lambda size: None
     """Told of the bytes that are read for a request, as those take memory just as its body does."""
 
@@ -74,7 +78,7 @@ class ResponseStore:
 
     _read_bytes: int = 0
 
-    def put(self, response: JSON, question: Question, answer: list[Message]) -> str | None:
+    def put(self, response: JSON, question: Question, answer: list[Message], *, is_confidential: bool) -> str | None:
         """Returns why the response was not stored, if it was not."""
         encoded = {"question": question.messages, "tools": question.tools, "kept": question.kept}
         entry = {"response": response, "answer": answer, "conversation": self.conversation}
@@ -84,6 +88,11 @@ class ResponseStore:
             value = dumps(entry | {"input": orjson.Fragment(question.items)})
         if len(value) > self.database_limit // LARGEST_SHARE:
             return "The input is too large for `cache.plugins`."
+        if is_confidential:
+            if len(value) > MAX_CONFIDENTIAL_BYTES // LARGEST_SHARE:
+                return "The input is too large to be kept in memory, and a plugin keeps it off the disk."
+            self.confidential[self.scope, response["id"]] = value
+            value = dumps({"response": {"model": response.get("model")}})
         return None if self.database.write(self._owner, response["id"], VERSION, value) else _UNWRITABLE
 
     def get(self, identity: str) -> JSON:
@@ -99,6 +108,7 @@ class ResponseStore:
         except (OSError, sqlite3.Error):
             message = f"It was not deleted. {_UNWRITABLE}"
             raise RequestError(message, status=503, code="storage_failed", retry_after=5) from None
+        self.confidential.discard((self.scope, identity))
 
     def item(self, identity: str, param: str) -> JSON:
         if item := self._item(identity):
@@ -166,7 +176,7 @@ class ResponseStore:
             return None
         for _, version, value in self.database.read(self._owner, [identity]):
             with contextlib.suppress(orjson.JSONDecodeError):
-                entry = orjson.loads(value)
+                entry = orjson.loads(self.confidential.get((self.scope, identity)) or value)
                 match entry:
                     case {
                         "response": {"output": list(), "previous_response_id": str() | None},
