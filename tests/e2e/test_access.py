@@ -146,7 +146,7 @@ def test_cors_is_off_but_for_listed_origins(keyed, keyless):
     listed = {"Origin": "https://chat.example"}
     asking = listed | {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     status, headers = outcome(keyless, CHAT, None, asking, "OPTIONS")
-    assert (status, headers["Access-Control-Allow-Headers"]) == (204, "authorization")
+    assert (status, headers["Access-Control-Allow-Headers"]) == (200, "authorization")
     for body in (HELLO, HELLO | {"stream": True}, {}):
         assert outcome(keyless, CHAT, body, listed)[1]["Access-Control-Allow-Origin"] == "https://chat.example"
     assert outcome(keyed, CHAT, None, asking, "OPTIONS")[0] == 403

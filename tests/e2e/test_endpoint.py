@@ -8,6 +8,7 @@ import pytest
 from benchmarks.support import models
 from benchmarks.support.serving import Bare, Warmslot
 from benchmarks.support.talk import AS_BARE, user
+from tests.support.shapes import paths_in
 
 # The same batches give the same numbers, so nothing is reused where replies are compared.
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12, "extra_body": {"cache_prompt": False}}
@@ -17,13 +18,14 @@ SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}},
 
 @pytest.fixture(scope="module")
 def warmslot(tmp_path_factory):
-    with Warmslot(tmp_path_factory.mktemp("warmslot"), {"model": models.full_model(), "args": AS_BARE}) as endpoint:
+    model = {"model": models.full_model(), "args": [*AS_BARE, "--metrics"]}
+    with Warmslot(tmp_path_factory.mktemp("warmslot"), model) as endpoint:
         yield endpoint
 
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
-    with Bare(tmp_path_factory.mktemp("bare"), models.full_model(), "-t", 1) as endpoint:
+    with Bare(tmp_path_factory.mktemp("bare"), models.full_model(), "-t", 1, "--metrics") as endpoint:
         yield endpoint
 
 
@@ -177,3 +179,46 @@ def test_by_default_a_conversation_gets_the_bare_servers_context_from_one_pool(w
     context = props["default_generation_settings"]["n_ctx"]
     assert (status["context"], status["servers"][0]["pool"]) == (context, context)
     assert len(status["servers"][0]["slots"]) == props["total_slots"]
+
+
+ASKING = {"temperature": 0, "max_tokens": 2, "cache_prompt": False, "timings_per_token": True, "return_progress": True}
+ASKING |= {"verbose": True, "return_tokens": True, "stream_options": {"include_usage": True}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", ASKING | {"messages": QUESTION, "logprobs": True, "top_logprobs": 1}),
+        ("/v1/chat/completions", ASKING | {"messages": QUESTION, "n_probs": 1, "post_sampling_probs": True}),
+        ("/v1/completions", ASKING | {"prompt": "One, two,", "n_probs": 1}),
+        ("/completion", ASKING | {"prompt": "One, two,", "n_probs": 1}),
+        ("/v1/messages", ASKING | {"messages": QUESTION}),
+        ("/tokenize", {"content": "One", "with_pieces": True}),
+        ("/v1/messages/count_tokens", {"messages": QUESTION}),
+        ("/v1/chat/completions/input_tokens", {"messages": QUESTION}),
+        ("/v1/models", None),
+        ("/props", None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_answer_has_every_field_that_the_bare_servers_has(warmslot, bare, path, body):
+    # It lists a model's own name as an alias, and calls a response complete that met its limit.
+    meant = {".data.aliases", ".completed_at", ".response.completed_at"}
+    assert paths_in(bare.ok(path, body)) - paths_in(warmslot.ok(path, body)) <= meant
+    if body and "max_tokens" in body:
+        assert paths_in(list(bare.events(path, body))) - paths_in(list(warmslot.events(path, body))) <= meant
+
+
+def test_the_model_and_its_metrics_are_described_as_by_the_bare_server(warmslot, bare):
+    ours, theirs = (endpoint.ok("/v1/models")["data"][0] for endpoint in (warmslot, bare))
+    assert (ours["owned_by"], ours["meta"]) == (theirs["owned_by"], theirs["meta"])
+
+    def series(endpoint):
+        lines = endpoint.open("/metrics").read().decode().splitlines()
+        return dict(line.split() for line in lines if line.startswith("llamacpp:"))
+
+    before = series(warmslot)
+    warmslot.chat(QUESTION, max_tokens=3)
+    after = series(warmslot)
+    assert after.keys() == series(bare).keys()
+    assert float(after["llamacpp:tokens_predicted_total"]) >= float(before["llamacpp:tokens_predicted_total"]) + 3

@@ -9,9 +9,10 @@ import pytest
 from benchmarks.support import models
 from benchmarks.support.forcing import scripted, witness
 from benchmarks.support.serving import Warmslot
-from benchmarks.support.talk import user
+from benchmarks.support.talk import prose, user
 from tests.support.dialects import CITY, COLOUR, call, cue, picture
 from tests.support.encoders import WIDTH, write_bert
+from tests.support.shapes import conforms
 
 WEATHER = {"type": "function", "function": {"name": "weather", "description": "Looks it up.", "parameters": CITY}}
 TWO_CALLS = "<think>Both, then.</think>Looking." + call("weather", city="Oslo") + call("weather", city="Köln")
@@ -153,6 +154,46 @@ def test_embeddings_are_those_of_the_openai_route(client, warmslot):
     assert client.embed("embed:latest", ["a", "b c"]).embeddings == [pytest.approx(one, abs=1e-3) for one in theirs]
     raw = client.embeddings("embed", "a").embedding
     assert (len(raw), math.hypot(*raw) > 1.5) == (WIDTH, True)
+
+
+def test_a_chat_that_outgrows_the_context_loses_old_turns_unless_it_says_not_to(warmslot):
+    body = {"model": "seeing", "messages": [], "stream": False, "options": {"num_predict": 2}}
+    answers = []
+    for turn in range(8):
+        body["messages"].append(user(prose(f"turn {turn}", 80)))
+        answers.append(warmslot.ok("/api/chat", body))
+        body["messages"].append(answers[-1]["message"])
+    trimmed = [answer.get("warmslot", {}).get("trimmed_messages", 0) for answer in answers]
+    assert (trimmed[:2], trimmed[-1] > 4) == ([0, 0], True)
+    status, refusal = warmslot.call("/api/chat", body | {"truncate": False})
+    assert (status, "maximum context length" in refusal["error"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "kind", "more"),
+    [
+        ("chat", {"messages": [user(cue(TWO_CALLS))], "tools": [WEATHER]}, ollama.ChatResponse, ["id", "index"]),
+        ("chat", {"messages": [user(cue("Hi"))], "logprobs": True}, ollama.ChatResponse, ["id", "bytes"]),
+        ("generate", {"prompt": cue("<think>So.</think>Hi")}, ollama.GenerateResponse, []),
+        ("generate", {}, ollama.GenerateResponse, []),
+        ("embed", {"model": "embed", "input": "a"}, ollama.EmbedResponse, []),
+        ("embeddings", {"model": "embed", "prompt": "a"}, ollama.EmbeddingsResponse, []),
+        ("pull", {}, ollama.ProgressResponse, []),
+        ("show", {}, ollama.ShowResponse, []),
+        ("tags", None, ollama.ListResponse, ["name", "capabilities"]),
+        ("ps", None, ollama.ProcessResponse, ["modified_at", "capabilities"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_object_is_of_the_clients_type(warmslot, path, body, kind, more):
+    """`more` are fields that Ollama's server or ours sends, and its Python client does not know."""
+    for is_streamed in (False, True):
+        fields = {"model": "puppet", "options": GREEDY, "stream": is_streamed}
+        with warmslot.open(f"/api/{path}", None if body is None else fields | body) as response:
+            answers = list(map(json.loads, response))
+        has_lines = is_streamed and (path == "pull" or (path in ("chat", "generate") and bool(body)))
+        assert response.headers.get_content_type() == ("application/x-ndjson" if has_lines else "application/json")
+        assert [conforms(kind, answer, "prompt_eval_cached_count", *more) for answer in answers]
 
 
 def test_any_key_may_load_and_only_an_admin_unload(client, warmslot):

@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from openai.types import Completion, ErrorObject
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from benchmarks.support.talk import user
 from tests.support.dialects import CITY, call, cue, serve
+from tests.support.shapes import conforms
 from warmslot.cli.template_check import scripted_model
 
 USUAL = {"model": "puppet", "temperature": 0, "max_tokens": 400}
@@ -151,3 +154,71 @@ def test_a_penalty_window_of_minus_one_is_the_whole_context(warmslot, window, pe
         return warmslot.ok("/completion", body | penalty)["content"]
 
     assert reply(-1) == reply(4096) != reply(64) == "word"
+
+
+FROM_THE_SERVER = ("timings", "reasoning_content", "id", "content")
+"""The last two are in log probabilities: a token's id, and the list that a text completion has beside OpenAI's."""
+
+
+@pytest.mark.parametrize(
+    ("said", "fields"),
+    [
+        ("<think>So.</think>Köln", {"n": 2, "logprobs": True, "top_logprobs": 2}),
+        ("Cut short", {"max_tokens": 2}),
+        (
+            call("weather", city="Oslo") + call("weather", city="Bern"),
+            {"tools": TOOLS[:1], "parallel_tool_calls": True},
+        ),
+        (call("patch", input="aa"), {"tools": TOOLS}),
+        (call("weather", city="Oslo"), {"functions": [WEATHER]}),
+    ],
+    ids=["text", "length", "calls", "custom", "legacy"],
+)
+def test_every_chat_object_is_of_the_sdks_type(warmslot, said, fields):
+    body = USUAL | {"messages": [user(cue(said))]} | fields
+    whole = conforms(ChatCompletion, warmslot.ok("/v1/chat/completions", body), *FROM_THE_SERVER)
+    events = warmslot.events("/v1/chat/completions", body | {"stream_options": {"include_usage": True}})
+    *chunks, last = (conforms(ChatCompletionChunk, event, *FROM_THE_SERVER, "custom") for event in events)
+    assert len({(one.id, one.created, one.model, one.system_fingerprint) for one in (*chunks, last)}) == 1
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.system_fingerprint == whole.system_fingerprint == warmslot.ok("/props?model=puppet")["build_info"]
+    for choice in whole.choices:
+        own = [one for chunk in chunks for one in chunk.choices if one.index == choice.index]
+        assert [one.finish_reason for one in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        assert [one.delta.role for one in own] == ["assistant"] + [None] * (len(own) - 1)
+
+
+def test_every_text_completion_object_is_of_the_sdks_type(warmslot):
+    body = USUAL | {"prompt": scripted_model.cue("One", ""), "logprobs": 2, "stream_options": {"include_usage": True}}
+    answers = [warmslot.ok("/v1/completions", body), *warmslot.events("/v1/completions", body)]
+    for choice in (choice for answer in answers for choice in answer["choices"]):
+        choice["finish_reason"] = choice["finish_reason"] or "stop"  # OpenAI sends null too, against its own type.
+    assert all(conforms(Completion, answer, *FROM_THE_SERVER).system_fingerprint for answer in answers)
+
+
+@pytest.mark.parametrize("fields", [{}, {"top_logprobs": 0}])
+def test_logprobs_come_without_alternatives_unless_some_are_asked_for(ask, fields):
+    scores = ask(user(cue("One")), logprobs=True, **fields).choices[0].logprobs.content
+    assert [(score.token, score.top_logprobs) for score in scores] == [(letter, []) for letter in "One"]
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_answers_and_errors_have_the_headers_and_fields_that_clients_read(warmslot, is_streamed):
+    def post(**fields):
+        body = USUAL | {"messages": [user(cue("Hi"))], "stream": is_streamed} | fields
+        with warmslot.open("/v1/chat/completions", body) as response:
+            assert response.headers["X-Request-Id"]
+            return response.status, response.headers.get_content_type(), response.read()
+
+    status, kind, text = post()
+    assert (status, kind) == (200, "text/event-stream" if is_streamed else "application/json")
+    assert text.endswith(b"\n\ndata: [DONE]\n\n") == is_streamed
+    refusals = {
+        (400, "exceed_context_size_error", "context_length_exceeded", "messages"): {"messages": [user("a" * 5000)]},
+        (400, "invalid_request_error", "invalid_value", "temperature"): {"temperature": "hot"},
+        (404, "invalid_request_error", "model_not_found", "model"): {"model": "absent"},
+    }
+    for expected, fields in refusals.items():
+        status, kind, text = post(**fields)
+        error = conforms(ErrorObject, json.loads(text)["error"], "n_prompt_tokens", "n_ctx")
+        assert (kind, (status, error.type, error.code, error.param)) == ("application/json", expected)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from openai.types import CreateEmbeddingResponse
 
 from benchmarks.support import models, templates
 from benchmarks.support.forcing import saying, scripted
@@ -12,6 +13,7 @@ from benchmarks.support.serving import Bare, Warmslot, wait_for
 from benchmarks.support.talk import ENDLESS, hanging_request, prose, reused, slot_states, user
 from tests.support import encoders
 from tests.support.dialects import CITY, call, cue
+from tests.support.shapes import conforms
 from warmslot.cli.template_check import scripted_model
 
 MARKS = {"pre": 300, "suf": 301, "mid": 302}
@@ -193,6 +195,8 @@ def test_parameters_follow_the_alias_in_every_dialect(warmslot):
         ("/v1/embeddings", {"model": "rank", "input": "a"}, 501, "--embeddings"),
         ("/rerank", {"query": "a", "documents": ["b"]}, 501, "--rerank"),
         ("/infill", {"model": "both"}, 501, "prefix token"),
+        ("/v1/completions", {"model": "both", "prompt": "a", "suffix": "b"}, 501, "prefix token"),
+        ("/v1/completions", {"prompt": ["a", "b"], "suffix": "c"}, 400, "one text"),
         ("/infill", {"input_extra": [{"text": 1}]}, 400, "input_extra[0].text"),
         ("/v1/embeddings", {"model": "embed", "input": []}, 400, "`input`"),
         ("/v1/embeddings", {"model": "embed", "input": ["a", ""]}, 400, "input[1]"),
@@ -215,3 +219,21 @@ def test_refusals_name_their_cause(warmslot, path, body, status, named):
 def test_an_encoder_gets_no_warning_about_chat_templates(warmslot):
     warmslot.ok("/admin/load", {"model": "embed"})
     assert not [line for line in warmslot.log.splitlines() if "embed" in line and "template" in line]
+
+
+def test_a_completion_with_a_suffix_fills_in_the_middle(warmslot):
+    filled = warmslot.ok("/infill", GAP | {"input_extra": []})
+    body = {"prompt": GAP["input_prefix"], "suffix": GAP["input_suffix"], **saying("return a + b")}
+    answer = warmslot.ok("/v1/completions", body)
+    assert answer["choices"][0]["text"] == filled["content"]
+    assert answer["usage"]["prompt_tokens"] == filled["tokens_evaluated"]
+    assert "".join(one["choices"][0]["text"] for one in warmslot.events("/v1/completions", body)) == filled["content"]
+
+
+def test_embeddings_and_models_are_of_the_sdks_types(warmslot):
+    answer = conforms(CreateEmbeddingResponse, warmslot.ok("/v1/embeddings", {"model": "embed", "input": ["a", "b"]}))
+    assert [one.index for one in answer.data] == [0, 1]
+    listed = warmslot.ok("/v1/models")
+    assert listed["object"] == "list"
+    for model in (*listed["data"], warmslot.ok("/v1/models/terse")):
+        conforms(openai.types.Model, model, *model)  # It has other APIs' fields too.

@@ -46,7 +46,7 @@ class _Ollama(Dialect, Generic[B]):
         """A request with nothing to answer loads the model, or with a `keep_alive` of 0 unloads it."""
         self._started = time.monotonic_ns()
         self.sent = self.form.read(body)
-        self._model = models.own_name(self.sent.model, call)
+        self._model = models.own_name(self.sent.model, call) or call.model("").name
         if not self.is_empty:
             return None
         is_unload = _NO_TIME.fullmatch(str(self.sent.keep_alive))

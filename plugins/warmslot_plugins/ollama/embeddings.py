@@ -29,6 +29,7 @@ async def embed_one(call: Call) -> JSON:
 async def _vectors(call: Call, model: str, texts: list[str], **fields: object) -> tuple[list[list[float]], int]:
     """With the number of tokens read. No texts only load the model."""
     model = own_name(model, call)
+    call.promise_json()
     if not texts:
         await call.load(model)
         return [], 0

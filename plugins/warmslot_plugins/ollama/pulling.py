@@ -19,6 +19,7 @@ async def pull(call: Call) -> JSON | web.StreamResponse:
     fetching = asyncio.create_task(_fetch(own_name(sent.model or sent.name, call), call))
     try:
         if not sent.stream:
+            call.promise_json()
             return await fetching
         await asyncio.wait([fetching], timeout=QUIET_SECONDS)
         if fetching.done():

@@ -14,6 +14,7 @@ from warmslot.api.call import HttpCall
 from warmslot.api.connections import serving
 from warmslot.api.cors import CorsRules
 from warmslot.api.dialects.messages import anthropic_error
+from warmslot.api.padding import Padding
 from warmslot.api.rate_limit import RateLimiter
 from warmslot.api.responses import as_request_error, as_response, error_response
 from warmslot.api.routing import RouteTable
@@ -64,7 +65,16 @@ class Api:
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         request[REQUEST_ID] = secrets.token_hex(8)
         route, params = await self._routes.resolve(request)
-        call = HttpCall(self._engine, request, params, request[REQUEST_ID])
+        padding = Padding(request)
+        call = HttpCall(self._engine, request, params, request[REQUEST_ID], padding=padding)
+        try:
+            response = await self._respond(call, route)
+        finally:
+            padding.stop()
+        return await padding.finish(response)
+
+    async def _respond(self, call: HttpCall, route: Route) -> web.StreamResponse:
+        request = call.http
         try:
             with serving(request), self._budget.upload(request, self._config.limits) as request[UPLOAD]:
                 return as_response(await self._admit(call, route))
@@ -83,7 +93,7 @@ class Api:
             return await route.handler(call)
         self._cors.check_host(headers)
         if http.method == "OPTIONS" and "Access-Control-Request-Method" in headers:
-            return web.Response(status=204, headers=self._cors.preflight_headers(headers))
+            return web.Response(headers=self._cors.preflight_headers(headers))
         self._cors.check_origin(headers)
         # A plugin may be about to add this route. One that the operator named may also authenticate.
         if not self._hooks and any(one.is_named or not route.path for one in self._engine.setup.server_plugins):

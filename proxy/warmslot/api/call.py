@@ -11,6 +11,7 @@ from aiohttp import web
 from warmslot.api.auth import scope_of
 from warmslot.api.body import read_json
 from warmslot.api.dialects.base import BuiltInDialect
+from warmslot.api.padding import Padding
 from warmslot.api.uploads import UPLOAD
 from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
@@ -43,6 +44,9 @@ class HttpCall:
     notes: JSON = field(default_factory=dict)
     """What the client should be told of how its body was read."""
 
+    padding: Padding | None = None
+    """None where the answer goes to another handler, and not to the client."""
+
     @property
     def scope(self) -> str:
         return scope_of(self.caller, self.http.headers)
@@ -65,7 +69,11 @@ class HttpCall:
     async def post(self, path: str, body: JSON) -> Any:
         route = self.posts[path]
         self.check_rights(route)
-        return await route.handler(replace(self, params={}, body=body))
+        return await route.handler(replace(self, params={}, body=body, padding=None))
+
+    def promise_json(self) -> None:
+        if self.padding:
+            self.padding.allow()
 
     def check_rights(self, route: Route) -> None:
         caller = self.caller

@@ -35,6 +35,8 @@ async def generate(call: HttpCall, dialect: Dialect) -> Any:
     requests = await call.requests_in(dialect, body)
     if dialect.streaming:
         return await Stream(dialect, answer).send(call.http)
+    if dialect.answers_in_json:
+        call.promise_json()
     replies = await _all(answer(request, None) for request in requests)
     if isinstance(dialect, BuiltInDialect) and any(reply.logprobs for reply in replies):
         return await asyncio.to_thread(dialect.whole, replies)  # It may have to parse megabytes of them.

@@ -65,6 +65,9 @@ class Call(Protocol):
     async def post(self, path: str, body: JSON) -> Any:
         """What another route's handler returns for `body`, such as `/v1/embeddings`. The caller needs its rights."""
 
+    def promise_json(self) -> None:
+        """The handler will return a JSON value. If that takes long, the client is sent spaces meanwhile."""
+
     async def json(self) -> JSON:
         """The body, within `limits.body`. Raises `RequestError` unless it is a JSON object."""
 

@@ -1,5 +1,6 @@
 """Every connection here is to a loopback server of the test's own. Other addresses meet only the pure rule."""
 
+import os
 import socket
 from ipaddress import ip_network
 
@@ -128,3 +129,20 @@ async def test_each_limit_and_failure_is_named(gallery, page, settings, problem)
 async def test_other_urls_are_refused(url, problem):
     with pytest.raises(ImageError, match=problem):
         await get(url)
+
+
+async def test_a_file_url_reaches_the_media_folder_and_nothing_outside_it(tmp_path):
+    (folder := tmp_path / "media").mkdir()
+    (folder / "sea.png").write_bytes(b"sea")
+    (folder / "large.png").write_bytes(bytes(1001))
+    (secret := tmp_path / "media-secret.png").write_bytes(b"secret")
+    (folder / "link.png").symlink_to(secret)
+    os.mkfifo(folder / "pipe")
+    settings = UrlSettings(folder=folder)
+    for name in ("sea.png", "//sea.png"):
+        assert (await fetch(f"file://{name}", settings, 1000)).file == b"sea"
+    for name in ("../media-secret.png", secret, "link.png", "../media/sea.png", "pipe", "", "a\0", "a" * 5000):
+        with pytest.raises(ImageError, match="no such file"):
+            await fetch(f"file://{name}", settings, 1000)
+    with pytest.raises(ImageError, match="limit of 1000 bytes"):
+        await fetch("file://large.png", settings, 1000)

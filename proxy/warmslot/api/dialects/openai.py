@@ -58,6 +58,8 @@ class _OpenAI(BuiltInDialect):
         ]
         notes = {key: value for index in range(len(replies)) for key, value in self.notes(index).items()}
         extra = {"usage": self._usage(replies), **self.passed_on(replies[0]), **notes}
+        if "__verbose" in extra and replies[0].logprobs:
+            extra["__verbose"] = extra["__verbose"] | {"completion_probabilities": replies[0].logprobs}
         return self._envelope(self.whole_object, choices, extra)
 
     def keep_alive(self) -> bytes:
@@ -226,7 +228,8 @@ class TextCompletion(_OpenAI):
     def passed_on(self, part: Delta | Reply) -> JSON:
         fields = {field: part.extra[field] for field in _PASSED_FROM_NATIVE if field in part.extra}
         if part.extra and self.requests[0].body.get("verbose"):
-            fields["__verbose"] = part.extra | {"content": part.content, "model": self.model}
+            taken_out = {"index": 0, "content": part.content, "stop": isinstance(part, Reply), "model": self.model}
+            fields["__verbose"] = part.extra | taken_out
         return fields
 
     def logprobs(self, index: int, entries: Sequence[JSON]) -> JSON:

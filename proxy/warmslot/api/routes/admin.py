@@ -1,5 +1,7 @@
 """The operator's routes: `/admin`, `/metrics` and `/ui`."""
 
+import asyncio
+import contextlib
 import heapq
 import itertools
 import time
@@ -11,15 +13,19 @@ from warmslot.api.call import HttpCall
 from warmslot.engine.core import Engine
 from warmslot.engine.status import status
 from warmslot.errors import RequestError
+from warmslot.llamacpp.supervisor import Server
 from warmslot.models.deployment import Deployment
 from warmslot.observability.example import example_request
 from warmslot.observability.quoting import without_text
 from warmslot.observability.request_log import MAX_RECORDS
+from warmslot.observability.server_metrics import Scrape, merged
 from warmslot.plugin import JSON, Record, Rights, Route
 from warmslot.slots.backend import LocalBackend
 from warmslot.validation.fields import Whole, invalid
 from warmslot.validation.raw import ForModel
 
+SCRAPE_SECONDS = 3
+"""A server answers only between batches."""
 _FILES = {"index.html": "text/html", "style.css": "text/css", "icon.svg": "image/svg+xml"}
 _FILES |= dict.fromkeys(("live.js", "patch.js"), "text/javascript")
 PAGE_HEADERS = {
@@ -70,7 +76,29 @@ async def _metrics(call: HttpCall) -> web.Response:
     from warmslot.observability import metrics
 
     body = metrics.exposition(status(call.engine), call.engine.request_log.stats)
+    body += await _servers_metrics(call.engine, call.http.query.get("model"))
     return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+
+async def _servers_metrics(engine: Engine, model: str | None) -> bytes:
+    """With one model and one server they have no labels, as on a bare server."""
+    deployments = [engine.find(model)] if model else list(engine.deployments.values())
+    scrapes = []
+    for deployment in deployments:
+        if deployment.local and "--metrics" in deployment.config.args:
+            waiting = len(deployment.local.slots.scheduler.waiting)
+            for replica, server in enumerate(deployment.servers):
+                is_alone = len(deployments) == len(deployment.servers) == 1
+                labels = {} if is_alone else {"model": deployment.name, "replica": str(replica)}
+                scrapes.append(_scrape(server, labels, 0 if replica else waiting))
+    return merged(await asyncio.gather(*scrapes))
+
+
+async def _scrape(server: Server, labels: dict[str, str], waiting: int) -> Scrape:
+    with contextlib.suppress(RequestError, TimeoutError):
+        async with asyncio.timeout(SCRAPE_SECONDS):
+            return Scrape(await server.client.text("/metrics"), labels, waiting)
+    return Scrape("", labels, waiting)
 
 
 async def _load(call: HttpCall) -> JSON:

@@ -77,6 +77,7 @@ async def _pool(call: HttpCall, endpoint: Endpoint, body: PoolingBody, upstream:
         request.body["truncate"] = True
     if body.user is not None:
         request.body["user"] = body.user
+    call.promise_json()
     reply = await call.engine.answer(request, endpoint)
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.prompt_tokens)
     notes = {"warmslot": request.notes} if request.notes else {}

@@ -81,4 +81,4 @@ async def _slots(call: HttpCall) -> list[JSON]:
     return [{"id": number, "n_ctx": context, "is_processing": is_busy} for number, is_busy in enumerate(busy)]
 
 
-ROUTES = [Route("GET", "/props", _props), Route("GET", "/slots", _slots, Rights.ADMIN)]
+ROUTES = [Route("GET", "/props", _props), Route("GET", "/slots", _slots, Rights.MONITOR)]

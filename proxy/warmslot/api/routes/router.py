@@ -32,6 +32,7 @@ def status_of(deployment: Deployment, engine: Engine) -> JSON:
 async def _named(call: HttpCall) -> Deployment:
     name = Named.read(await call.json()).model
     call.engine.find(name)  # It refuses while Warmslot starts or stops.
+    call.promise_json()
     return call.engine.registry.named(name, exactly=True)
 
 
