@@ -13,6 +13,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from types import NoneType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import pluggy
@@ -37,6 +38,8 @@ DEADLINES: dict[str, float] = {
     "plan_prefill": 5,
 }
 """In seconds. A slot or the conversation's next turn waits for the short ones. Others have `Plugin.hook_seconds`."""
+_STARTING = ("configure_launch", "model_started")
+NOTICE_SECONDS = 10
 
 
 def plugin_manager() -> pluggy.PluginManager:
@@ -159,6 +162,8 @@ class HookRunner:
         for impl in self._hooks["rewrite_prompt"]:
             arguments = {"request": request, "prompt": prompt, "model": model}
             if rewritten := await self._await(impl, "rewrite_prompt", arguments, Prompt):
+                if rewritten.opening not in ("", prompt.opening):
+                    _warn_once(f"Plugin `{impl.plugin_name}` changes the opening in rewrite_prompt, which is ignored.")
                 prompt = Prompt(rewritten.history, prompt.opening)
         return prompt
 
@@ -173,7 +178,7 @@ class HookRunner:
         return [
             self._guarded(impl, watcher)
             for impl in self._hooks["watch_reply"]
-            if (watcher := await self._await(impl, "watch_reply", arguments))
+            if (watcher := await self._await(impl, "watch_reply", arguments, object))
         ]
 
     def _guarded(self, impl: pluggy.HookImpl, watcher: Watcher) -> GuardedWatcher:
@@ -181,20 +186,23 @@ class HookRunner:
             if delta.finish_reason and delta.is_empty and not isinstance(watcher, BufferingWatcher):
                 return None
             with self._blaming(impl, "watch_reply"):
-                return watcher(delta)
+                stop = watcher(delta)
+                if stop and not isinstance(stop, Stop):
+                    raise _wrong_result("the watcher from `watch_reply`", Stop, stop)
+                return stop
 
         return GuardedWatcher(watch, keeps_raw=isinstance(watcher, BufferingWatcher) and watcher.keeps_raw)
 
     async def _await(
-        self, impl: pluggy.HookImpl, hook: str, arguments: Mapping[str, Any], expected: type = object
+        self, impl: pluggy.HookImpl, hook: str, arguments: Mapping[str, Any], expected: type = NoneType
     ) -> Any:
         await give_way()
         with self._blaming(impl, hook):
             result = impl.function(*map(arguments.get, impl.argnames))
             if result is not None and inspect.isawaitable(result):
                 result = await _in_time(result, impl, hook)
-            if result is not None and not isinstance(result, expected):
-                raise TypeError(f"{hook} must return {expected.__name__} or None, not {type(result).__name__}")
+            if result is not None and not _is_expected(result, expected, arguments):
+                raise _wrong_result(f"`{hook}`", expected, result)
         if trace := tracing.get():
             trace.calls.append(HookCall(impl.plugin, hook, arguments, result))
         return result
@@ -212,12 +220,30 @@ class HookRunner:
             self.seconds[impl.plugin_name] += time.perf_counter() - started
 
 
+def _is_expected(result: object, expected: type, arguments: Mapping[str, Any]) -> bool:
+    """A hook that changes an argument in place may hand it back: nothing is lost by ignoring that."""
+    if expected is NoneType:
+        return any(result is argument for argument in arguments.values())
+    return isinstance(result, expected)
+
+
+def _wrong_result(source: str, expected: type, result: object) -> TypeError:
+    wanted = "None" if expected is NoneType else f"{expected.__name__} or None"
+    advice = " Make changes in place, and refuse with `RequestError`." if expected in (NoneType, Stop) else ""
+    return TypeError(f"{source} must return {wanted}, not {type(result).__name__}.{advice}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
 async def _in_time(result: Awaitable[T], impl: pluggy.HookImpl, hook: str) -> T | None:
     plugin = cast("Plugin", impl.plugin)
     seconds = DEADLINES.get(hook, SLOW_SECONDS if is_built_in(plugin) else plugin.hook_seconds)
     try:
         async with asyncio.timeout(seconds) as deadline:
-            return await result
+            return await (_watched(result, impl.plugin_name, hook) if hook in _STARTING else result)
     except TimeoutError:
         if not deadline.expired():
             raise
@@ -226,3 +252,17 @@ async def _in_time(result: Awaitable[T], impl: pluggy.HookImpl, hook: str) -> T 
         raise PluginError(impl.plugin_name, hook, TimeoutError(message))
     log.error("%s", message)
     return None
+
+
+async def _watched(result: Awaitable[T], plugin: str, hook: str) -> T:
+    """A load or a reload waits for this hook, for so long that the operator must be told why."""
+    message = "Plugin `%s` is still in %s after %g seconds, and its model waits. It has %g seconds in all."
+    arguments = plugin, hook, NOTICE_SECONDS, DEADLINES[hook]
+    notice = asyncio.get_running_loop().call_later(NOTICE_SECONDS, log.warning, message, *arguments)
+    try:
+        return await result
+    except asyncio.CancelledError:
+        log.error("Plugin `%s` was cancelled before it had finished %s.", plugin, hook)
+        raise
+    finally:
+        notice.cancel()
