@@ -4,10 +4,8 @@ import hashlib
 import io
 import json
 import tarfile
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.fake_files import FileHandler, FileHost
 from warmslot.llamacpp.binary import REQUIRED_FLAGS
 
 GPU = "  GPU0: Card (8000 MiB, 7000 MiB free)"
@@ -34,19 +32,12 @@ def tarball(files, folder="llama"):
     return body.getvalue()
 
 
-class FakeReleases(ThreadingHTTPServer):
+class FakeReleases(FileHost):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.listings = {}  # tag -> assets
         self.files = {}  # name -> bytes
         self.refusal = None  # (status, headers, body) for every request
-        self.requests = []  # (path, headers)
-        self.downloads = []
-        self.cut = None  # A file whose connection closes half way.
-        self.stall = None  # A file that stops half way, until `resume` is set.
-        self.stalled = threading.Event()
-        self.resume = threading.Event()
 
     def publish(self, tag, name, body, **fields):
         self.files[name] = body
@@ -56,50 +47,18 @@ class FakeReleases(ThreadingHTTPServer):
         self.listings.setdefault(tag, []).append(asset | fields)
         return name
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
 
-    def __exit__(self, *_):
-        self.resume.set()
-        self.shutdown()
-        self.server_close()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
+class _Handler(FileHandler):
+    def answer(self):
         site = self.server
-        site.requests.append((self.path, self.headers))
         name = self.path.rpartition("/")[2]
         if site.refusal:
-            self._send(*site.refusal)
+            self.send(*site.refusal)
         elif self.path.startswith("/download/"):  # As GitHub's do, downloads lead elsewhere.
-            self._send(302, {"Location": f"/storage/{name}"})
+            self.send(302, {"Location": f"/storage/{name}"})
         elif self.path.startswith("/storage/") and name in site.files:
-            self._send_file(name, site.files[name])
+            self.send_file(name, site.files[name])
         elif name in site.listings and self.path == ("/latest" if name == "latest" else f"/tags/{name}"):
-            self._send(200, {}, json.dumps({"assets": site.listings[name]}).encode())
+            self.send(200, {}, json.dumps({"assets": site.listings[name]}).encode())
         else:
-            self._send(404, {})
-
-    def _send_file(self, name, body):
-        site, half = self.server, len(body) // 2
-        site.downloads.append(name)
-        self._send(200, {"Content-Length": str(len(body))}, body[:half])
-        if name == site.stall:
-            site.stalled.set()
-            site.resume.wait()
-        if name != site.cut:
-            with suppress(ConnectionError):
-                self.wfile.write(body[half:])
-
-    def _send(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in {"Content-Length": str(len(body)), **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        with suppress(ConnectionError):
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        """Keep quiet."""
+            self.send(404, {})

@@ -13,23 +13,25 @@ from typing import TextIO
 
 from warmslot.errors import SetupError
 from warmslot.platform import processes
+from warmslot.provision.retries import TransientError
 
 log = logging.getLogger(__name__)
 
+_TRANSIENT_STATUS = 75
 
-def run_job(name: str, **arguments: str | None) -> None:
+
+def run_job(name: str, **arguments: str | bool | None) -> None:
     """Run the module `jobs.NAME` to its end, logging its notices and raising its error."""
     with processes.start_python("-m", f"{__package__}.jobs.{name}", json.dumps(arguments)) as child:
         assert child.stdout
         for line in child.stdout:
             level, message = json.loads(line)
             if level >= logging.ERROR:
-                child.wait()
-                raise SetupError(message)
+                raise TransientError(message) if child.wait() == _TRANSIENT_STATUS else SetupError(message)
             log.log(level, "%s", message)
         status = child.wait()
     if processes.ending_signal(status) == "SIGKILL":
-        raise SetupError(f"The {name} process was killed. The machine may be out of memory.")
+        raise TransientError(f"The {name} process was killed. The machine may be out of memory.")
     if status != 0:
         raise SetupError(f"The {name} process failed with status {status}; its output is above.")
 
@@ -48,7 +50,7 @@ def serve_job(job: Callable[..., None]) -> None:
         job(**json.loads(sys.argv[1]))
     except (SetupError, OSError) as error:
         ours.error("%s", error)
-        sys.exit(1)
+        sys.exit(_TRANSIENT_STATUS if isinstance(error, TransientError) else 1)
 
 
 class _Reporter(logging.Handler):

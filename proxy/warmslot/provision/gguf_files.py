@@ -10,7 +10,9 @@ from warmslot.provision import drafts
 from warmslot.provision.store import Role
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-_QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?FP?(?:16|32)|MXFP4(?:_MOE)?)(?![A-Z0-9])")
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[ITP]?Q\d(?:_[A-Z0-9]+)*|B?FP?(?:16|32)|(?:MX|NV)FP\d(?:_MOE)?)(?![A-Z0-9])"
+)
 _PREFERRED = {
     Role.MODEL: ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"),
     Role.PROJECTOR: ("F16", "BF16", "Q8_0", "F32"),
@@ -74,6 +76,10 @@ def choose(offered: list[str], reference: HubReference, role: Role) -> str:
         for name in offered:
             if _answers_to(name, wanted):
                 return name
+    # New quantizations keep coming, so a tag may be any part of a name. `Q6_K` is still no part of `Q6_K_L`.
+    for name in offered:
+        if reference.quant and re.search(rf"(?<![A-Z0-9]){re.escape(reference.quant)}[./-]", name.upper()):
+            return name
     if not reference.quant and len(offered) == 1:
         return offered[0]
     problem = f"has no {reference.quant} {role}" if reference.quant else f"has more than one {role}"

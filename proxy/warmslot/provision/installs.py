@@ -1,6 +1,7 @@
 """Where installed builds of llama.cpp are kept, and the record of which is in use."""
 
 import os
+import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,6 +15,9 @@ from warmslot.provision.files import staged
 # Raise this when the folders or the record change shape. Version 1 holds conda-forge's build alone.
 FORMAT_VERSION = 2
 PROGRAM = "llama-server"
+_HOUR = 3600
+# A cause that lasts, such as a firewall, must not slow every start.
+_RETRY_SECONDS = (0, _HOUR, 24 * _HOUR, 7 * 24 * _HOUR, 30 * 24 * _HOUR)
 
 
 def root() -> Path:
@@ -46,6 +50,30 @@ class Selection:
     def write(self) -> None:
         with staged(root() / "selection.json") as scratch:
             scratch.write_bytes(with_checksum(asdict(self)))
+
+
+@dataclass(frozen=True)
+class FailedInstall:
+    """Why the fallback is in use, and when the tested build is next worth a try."""
+
+    cause: str
+    failures: int
+    retry_at: float
+
+    @classmethod
+    def read(cls) -> Self | None:
+        try:
+            return cls(**verified((root() / "failure.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    @classmethod
+    def record(cls, cause: str) -> None:
+        earlier = cls.read()
+        failures = earlier.failures if earlier else 0
+        pause = _RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)]
+        with staged(root() / "failure.json") as scratch:
+            scratch.write_bytes(with_checksum(asdict(cls(cause, failures + 1, time.time() + pause))))
 
 
 class CondaPrefix:

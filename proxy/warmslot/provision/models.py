@@ -11,6 +11,7 @@ from warmslot.config.values import NO_PROJECTOR
 from warmslot.errors import SetupError
 from warmslot.provision import gguf_files, store
 from warmslot.provision.child import run_job
+from warmslot.provision.retries import TransientError
 from warmslot.provision.store import Receipt, Role
 
 log = logging.getLogger(__name__)
@@ -55,17 +56,22 @@ def has_projector(model: str, mmproj: str | None = None) -> bool | None:
 
 
 def fetch_default_model() -> tuple[str, ModelFiles]:
-    """The model to serve when none is named, with a short name for it."""
+    """The model to serve when none is named, with a short name for it. A passing failure never changes which."""
     failure_mark = store.root() / "default-unavailable"
-    if _is_stored(FALLBACK) and not _is_stored(DEFAULT) and _is_recent(failure_mark):
+    has_fallen_back = failure_mark.exists() and _is_stored(FALLBACK) and not _is_stored(DEFAULT)
+    if has_fallen_back and _is_recent(failure_mark):
         log.warning("%s could not be downloaded earlier; --model %s tries again now.", DEFAULT_NAME, DEFAULT)
     else:
         try:
             return DEFAULT_NAME, fetch_model(DEFAULT)
+        except TransientError as error:
+            if not has_fallen_back:
+                raise TransientError(f"{error}\nRun this again to go on, or name another model with --model.") from None
+            log.warning("The default model is still not available. %s", error)
         except SetupError as error:
             log.warning("The default model is not available. %s", error)
-        with suppress(OSError):
-            failure_mark.touch()
+            with suppress(OSError):
+                failure_mark.touch()
     log.warning("Falling back to %s, which is smaller and cannot call tools.", FALLBACK)
     return FALLBACK_NAME, fetch_model(FALLBACK)
 
@@ -100,4 +106,4 @@ def _is_stored(name: str) -> bool:
 
 
 def _is_recent(mark: Path) -> bool:
-    return mark.exists() and 0 <= time.time() - mark.stat().st_mtime < _RETRY_DEFAULT_SECONDS
+    return 0 <= time.time() - mark.stat().st_mtime < _RETRY_DEFAULT_SECONDS

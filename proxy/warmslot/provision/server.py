@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import subprocess
+import time
 from functools import cache
 from pathlib import Path
 
@@ -12,12 +13,13 @@ from warmslot.errors import SetupError
 from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import CONDA_BUILD, TESTED_BUILD, TESTED_TAG
 from warmslot.provision.child import run_job
-from warmslot.provision.installs import PROGRAM, CondaPrefix, Selection
+from warmslot.provision.installs import PROGRAM, CondaPrefix, FailedInstall, Selection
 
 log = logging.getLogger(__name__)
 
 # llama.cpp sets up its GPUs before it prints its help, which takes seconds.
 _HELP_SECONDS = 30
+_STARTED = time.time()
 
 
 def find_llama_server(configured: Path | None) -> Path:
@@ -31,7 +33,22 @@ def find_llama_server(configured: Path | None) -> Path:
     if not found:
         run_job("install", tag=None, backend=None)
         found = _search()
+    elif found == CondaPrefix().binary:
+        _try_tested_build()
+        found = _search()
     return _installed(found)
+
+
+def _try_tested_build() -> None:
+    """Only a later start tries again, so that the build does not change from one model's load to the next."""
+    failed = FailedInstall.read()
+    if not failed or failed.retry_at >= _STARTED:
+        return
+    log.info("Trying again to install llama.cpp %s. The last try ended with: %s", TESTED_TAG, failed.cause)
+    try:
+        run_job("install", tag=None, backend=None, is_retry=True)
+    except SetupError as error:
+        log.warning("%s", error)
 
 
 def present_llama_server(configured: Path | None) -> Path | None:

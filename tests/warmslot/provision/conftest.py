@@ -5,12 +5,14 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.support import models
 from tests.support.fake_hub import FakeHub
 from tests.support.fake_releases import FakeReleases
+from warmslot.provision import retries
 
 
 @pytest.fixture
@@ -39,6 +41,14 @@ def site(home, tmp_path, monkeypatch):
         monkeypatch.setenv("WARMSLOT_RELEASES_URL", site.url)
         monkeypatch.setenv("PATH", str(tmp_path / "path"))
         yield site
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between this process's tries, which take no time."""
+    taken = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(time=time.time, sleep=taken.append))
+    return taken
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,9 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from warmslot.provision import fetch_model
+from benchmarks.support.serving import wait_for
+from warmslot.config.reference import HubReference
+from warmslot.provision import downloads, fetch_model
 
 WEIGHTS = b"GGUF" + bytes(100_000)
 # As in the proxy, the fetch runs in a daemon thread.
@@ -48,23 +50,29 @@ def wait_until_gone(process):
 
 @pytest.mark.timeout(90)
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_a_download_ends_with_its_parent_and_leaves_nothing(start_parent, hub, tmp_path, ending):
+def test_a_download_ends_with_its_parent_and_the_next_run_fetches_only_the_rest(start_parent, hub, tmp_path, ending):
+    hub.share = 0.9
+    arrived = int(0.9 * len(WEIGHTS))
     parent = start_parent()
     [child] = psutil.Process(parent.pid).children()
+    wait_for(lambda: next(tmp_path.rglob("blobs/*.partial")).stat().st_size == arrived, "nine tenths")
     parent.send_signal(ending)
     wait_until_gone(child)
 
-    assert not [file for pattern in ("*.gguf", "*.incomplete", "model-*.json") for file in tmp_path.rglob(pattern)]
+    assert not [file for pattern in ("*.gguf", "model-*.json") for file in tmp_path.rglob(pattern)]
     hub.resume.set()
     assert fetch_model("hf:org/m").model.read_bytes() == WEIGHTS
+    assert hub.starts == [0, arrived]
 
 
-def test_a_killed_download_is_reported_and_not_taken_for_finished(start_parent, hub):
+def test_a_killed_download_is_reported_and_not_taken_for_finished(start_parent, hub, tmp_path):
     parent = start_parent()
     [child] = psutil.Process(parent.pid).children()
     child.kill()
 
-    assert "SetupError: The download process was killed" in parent.communicate()[1]
+    assert "Error: The download process was killed" in parent.communicate()[1]
+    downloads.remove(HubReference("org/m"))
+    assert not list(tmp_path.rglob("blobs/*"))
     hub.resume.set()
     assert fetch_model("hf:org/m").model.read_bytes() == WEIGHTS
 

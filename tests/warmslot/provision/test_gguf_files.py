@@ -54,6 +54,11 @@ def test_a_near_miss_is_refused_with_what_is_on_offer(quant):
         chosen(quant)
 
 
+@pytest.mark.parametrize("tag", ["NVFP4", "MXFP8", "PQ2_0", "APEX-I-Compact", "4.25bpw"])
+def test_any_tag_names_its_file(tag):
+    assert chosen(tag.upper(), files=[*FILES, f"m-{tag}.gguf"]) == f"m-{tag}.gguf"
+
+
 def test_an_only_model_is_chosen_whatever_its_name():
     assert chosen(None, files=["imatrix.gguf", "model.gguf", "mmproj.gguf"]) == "model.gguf"
 

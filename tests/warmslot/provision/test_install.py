@@ -8,10 +8,11 @@ import shutil
 import socket
 import subprocess
 import tarfile
+import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-import aiohttp
 import pytest
 import rattler
 
@@ -19,11 +20,12 @@ from tests.support.fake_releases import GPU, server_script, tarball
 from warmslot.errors import SetupError
 from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import TESTED_TAG, Backend
-from warmslot.provision import find_llama_server
-from warmslot.provision.installs import CondaPrefix, Selection
+from warmslot.provision import find_llama_server, server
+from warmslot.provision.installs import CondaPrefix, FailedInstall, Selection
 from warmslot.provision.jobs import known_releases, releases, upstream
 from warmslot.provision.jobs.host import Host, Nvidia
 from warmslot.provision.jobs.install import install
+from warmslot.provision.transfer import Link
 
 PLAIN = Host("ubuntu", "x64")
 NVIDIA = Host("ubuntu", "x64", (Backend.CUDA, Backend.VULKAN), Nvidia((12, 8), frozenset({(8, 9)})))
@@ -33,7 +35,7 @@ CUDA = "cuda-12.8-x64"
 
 
 @pytest.fixture(autouse=True)
-def machine(site, monkeypatch):
+def machine(site, pauses, monkeypatch):
     """`channel` maps conda's build patterns to programs."""
     machine = SimpleNamespace(host=PLAIN, virtual_package="__linux", channel={"cpu*": server_script("conda")})
 
@@ -83,7 +85,7 @@ def first_run():
 
 
 def kept(home):
-    return sorted(path.name.split("-")[0] for path in (home / "servers/v2").iterdir() if path.is_dir())
+    return sorted(path.name.split("-")[0] for path in (home / "servers/v2").iterdir() if path.match("b[0-9]*"))
 
 
 @pytest.mark.parametrize(
@@ -117,8 +119,41 @@ def test_a_failed_download_does_not_settle_for_the_cpu(site, machine):
     machine.host = NVIDIA
     publish(site)
     site.cut = publish(site, CUDA, SEES_GPU)
-    with pytest.raises(SetupError, match="ended after"):
+    with pytest.raises(SetupError, match="cut off"):
         install(TESTED_TAG, None)
+
+
+def test_a_passing_failure_is_no_reason_to_fall_back(site):
+    site.cut = publish(site)
+    site.times = 1
+    site.answers = [(429, {}), (503, {})]
+    assert first_run() == "x64"
+
+
+def test_a_later_start_tries_again_and_fetches_only_what_is_missing(site, machine, home, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(server, "run_job", lambda _, **arguments: install(**arguments))
+    machine.host = NVIDIA
+    build = publish(site, CUDA, SEES_GPU_WITH_CUDART)
+    site.cut = cudart = site.publish(TESTED_TAG, f"cudart-{build}", tarball({"libcudart.so": ""}, "cudart"))
+    assert first_run() == "conda"
+    site.cut = None
+    assert in_use() == "conda"
+
+    monkeypatch.setattr(server, "_STARTED", time.time())
+    assert in_use() == f"{TESTED_TAG}-{CUDA}"
+    assert f"The last try ended with: The download of {cudart} was cut off" in caplog.text
+    assert (site.downloads.count(build), site.starts[-1]) == (1, len(site.files[cudart]) // 2)
+    assert not (home / "servers/v2/archives").exists()
+
+
+def test_a_cause_that_lasts_is_tried_ever_more_rarely(site, monkeypatch):
+    monkeypatch.setattr(server, "run_job", lambda _, **arguments: install(**arguments))
+    site.refusal = (403, {})
+    assert first_run() == "conda"
+    for hours, failures in [(0, 2), (0, 2), (2, 3), (2, 3), (25, 4)]:
+        monkeypatch.setattr(server, "_STARTED", time.time() + hours * 3600)
+        assert (in_use(), FailedInstall.read().failures) == ("conda", failures)
 
 
 def test_a_named_backend_is_the_only_one_tried(site, machine, caplog):
@@ -138,13 +173,14 @@ def link(target):
     return {"type": tarfile.SYMTYPE, "linkname": target}
 
 
+NO_LIBGOMP = "error while loading shared libraries: libgomp.so.1: cannot open shared object file: No such file"
 WHOLE = tarball({"llama-server": server_script()})
 FAULTS = {
     "should be 0000": {"digest": f"sha256:{'0' * 64}"},
     "gives no SHA-256": {"digest": None},
     "can't be verified": {"digest": "md5:00"},
-    "sent more than": {"size": 10},
-    "of 9,999 bytes": {"size": 9999},
+    "has 10 bytes, but the host": {"size": 10},
+    "has 9,999 bytes, but the host": {"size": 9999},
     "and the limit is": {"size": releases.MAX_ASSET_BYTES + 1},
     "answered HTTP 404": {"browser_download_url": "/gone"},
     "not an HTTP address": {"browser_download_url": "file:///llama.tar.gz"},
@@ -155,6 +191,7 @@ FAULTS = {
     "special file": {"body": tarball({"pipe": {"type": tarfile.FIFOTYPE}})},
     "Can't run llama-server": {"body": tarball({"README": ""})},
     "GLIBC_9 not found": {"body": tarball({"llama-server": "#!/bin/sh\necho GLIBC_9 not found; exit 1"})},
+    "apt install libgomp1": {"body": tarball({"llama-server": f"#!/bin/sh\necho '{NO_LIBGOMP}' >&2; exit 127"})},
     "is too old": {"body": tarball({"llama-server": "#!/bin/sh\necho --ctx-size"})},
     "no cpu build for Linux on x64": {"kind": "s390x"},
 }
@@ -183,13 +220,12 @@ def test_links_between_libraries_survive(site):
 @pytest.mark.parametrize(
     ("refusal", "reason"),
     [
-        ((403, {"X-RateLimit-Remaining": "0"}), "rate limit of 127.0.0.1 is used up"),
-        ((429, {}), "rate limit"),
+        ((429, {"Retry-After": "3600"}), "rate limit of 127.0.0.1 is used up"),
         ((403, {}), "answered HTTP 403"),
         ((200, {}, b"<html>Sign in"), "does not answer as GitHub's release API does"),
         ((200, {}, b" " * (releases.MAX_LISTING_BYTES + 1)), "sent more than"),
     ],
-    ids=["limit", "429", "403", "page", "long"],
+    ids=["limit", "403", "page", "long"],
 )
 def test_a_refusal_is_not_retried_and_the_user_is_told_only_once(site, caplog, refusal, reason):
     caplog.set_level(logging.INFO)
@@ -202,7 +238,7 @@ def test_a_refusal_is_not_retried_and_the_user_is_told_only_once(site, caplog, r
 
 @pytest.mark.parametrize("listens", [True, False])
 def test_a_host_that_does_not_answer_is_given_up(monkeypatch, caplog, listens):
-    monkeypatch.setattr(releases, "TIMEOUT", aiohttp.ClientTimeout(connect=0.1, sock_read=0.1))
+    monkeypatch.setattr(releases, "Link", partial(Link, stall_seconds=0.05))
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         if listens:

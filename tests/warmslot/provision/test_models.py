@@ -98,6 +98,7 @@ def test_a_file_cut_short_in_the_cache_is_fetched_again(hub):
     [
         (ggufs(PARTS[0]), "incomplete: it has no Q8_0/m-Q8_0-00002"),
         ({"m.gguf": b"<html>"}, "not a GGUF file"),
+        (ggufs("../m.gguf"), "outside its folder"),
         (
             {"config.json": b'{"architectures": ["BertModel"]}', "model.safetensors": b"large"},
             "architecture is BertModel.*Name a GGUF repository",
@@ -163,6 +164,27 @@ def test_the_default_gives_way_to_the_fallback_and_is_tried_again_a_day_later(hu
     os.utime(next(home.rglob("default-unavailable")), (0, 0))
     name, files = fetch_default_model()
     assert (name, files.model.name) == ("qwen3-1.7b", "Qwen3-1.7B-Q8_0.gguf")
+
+
+def test_a_passing_failure_never_changes_the_default_model(hub):
+    default = HubReference.parse(DEFAULT).repo
+    hub.repos[default] = ggufs("Qwen3-1.7B-Q8_0.gguf")
+    hub.repos[HubReference.parse(FALLBACK).repo] = ggufs("small.gguf")
+    hub.refusals[default] = (429, "")
+    with pytest.raises(SetupError, match=r"(?s)rate limit.*Run this again"):
+        fetch_default_model()
+    hub.refusals.clear()
+    hub.answers = [(429, {"Retry-After": "0"}), None, (503, {"Retry-After": "0"})]
+    assert fetch_default_model()[0] == "qwen3-1.7b"
+    assert hub.downloads == ["Qwen3-1.7B-Q8_0.gguf"]
+
+
+def test_a_gate_that_only_the_files_have_is_explained(hub):
+    hub.repos["org/m"] = ggufs("m.gguf")
+    hub.lists_digests = True
+    hub.answers = [None, (401, {"X-Error-Code": "GatedRepo"})]
+    with pytest.raises(SetupError, match=r"gated.*HF_TOKEN"):
+        fetch_model("hf:org/m")
 
 
 def test_a_home_that_cannot_be_written_is_explained(hub, home):

@@ -31,7 +31,7 @@ def _install(label: str, pattern: str, *, needs_gpu: bool = False) -> bool:
     prefix = CondaPrefix()
     with exclusive(prefix.path):
         if prefix.is_installed:
-            return True
+            return not (needs_gpu and fault_of(prefix.binary, needs_gpu=True))
         log.info("Installing llama.cpp %s (%s build) from %s", CONDA_BUILD, label, CHANNEL)
         shutil.rmtree(prefix.path, ignore_errors=True)
         try:

@@ -1,26 +1,25 @@
 """llama.cpp's releases, on GitHub or a mirror: what they hold, and verified downloads."""
 
-import asyncio
-import hashlib
-import io
 import os
 import re
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urljoin
 
-import aiohttp
 from pydantic import BaseModel, ValidationError
 
 from warmslot.errors import SetupError
 from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import LATEST, TESTED_TAG
+from warmslot.provision import transfer
 from warmslot.provision.jobs import known_releases
+from warmslot.provision.retries import BusyError, RefusedError
+from warmslot.provision.transfer import Content, Link
 
 API = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
 DOWNLOADS = "https://github.com/ggml-org/llama.cpp/releases/download"
 MIRROR_VARIABLE = "WARMSLOT_RELEASES_URL"
-# A first run waits for these before it falls back, so they are short, and nothing is tried twice.
-TIMEOUT = aiohttp.ClientTimeout(connect=5, sock_read=30)
 MAX_LISTING_BYTES = 4 * 1024**2
 MAX_ASSET_BYTES = 4 * 1024**3
 # A `v` release has no programs, only this file, which names the `b` release of the same commit.
@@ -53,19 +52,20 @@ class Release:
     url: str
     """What the assets' addresses are relative to."""
 
-    def download(self, asset: Asset, file: io.BufferedIOBase, limit: int = MAX_ASSET_BYTES) -> None:
-        """Write the asset to an empty file, check it, and rewind the file."""
-        expected = asset.sha256
+    def download(self, asset: Asset, folder: Path, limit: int = MAX_ASSET_BYTES) -> Path:
+        """Give the verified file. Whatever an earlier call left of it in `folder` is not fetched again."""
+        content = Content(asset.name, asset.size, asset.sha256)
         if asset.size > limit:
             raise SetupError(f"{asset.name} has {asset.size:,} bytes, and the limit is {limit:,}.")
-        _get(urljoin(self.url, asset.browser_download_url), file, asset.size)
-        if file.tell() < asset.size:
-            raise SetupError(f"The download of {asset.name} ended after {file.tell():,} of {asset.size:,} bytes.")
-        file.seek(0)
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-        if found != expected:
-            raise SetupError(f"The SHA-256 of {asset.name} is {found}, and should be {expected}.")
-        file.seek(0)
+        target = folder / asset.sha256
+        if not content.is_in(target):
+            transfer.download(Link(urljoin(self.url, asset.browser_download_url)), content, target)
+        return target
+
+
+def may_run_here() -> bool:
+    """A mirror may hold builds for older systems."""
+    return bool(os.environ.get(MIRROR_VARIABLE)) or not builds.unmet_requirement()
 
 
 def find(tag: str) -> Release:
@@ -94,9 +94,8 @@ def _resolve(api: str, tag: str) -> Release:
     pointer = release.assets.get(_POINTER)
     if not pointer:
         raise SetupError(f"The release {tag} has no {_POINTER} to name its build. Name a bNNNN tag instead.")
-    text = io.BytesIO()
-    release.download(pointer, text, _MAX_POINTER_BYTES)
-    build = text.read().strip()
+    with tempfile.TemporaryDirectory() as folder:
+        build = release.download(pointer, Path(folder), _MAX_POINTER_BYTES).read_bytes().strip()
     if not re.fullmatch(rb"b\d{1,9}", build):
         raise SetupError(f"The {_POINTER} of {tag} does not name a build.")
     return find(build.decode())
@@ -105,50 +104,15 @@ def _resolve(api: str, tag: str) -> Release:
 def _list(api: str, tag: str) -> Release:
     url = f"{api}/{LATEST}" if tag == LATEST else f"{api}/tags/{tag}"
     token = os.environ.get("GITHUB_TOKEN") if api == API else None
-    body = io.BytesIO()
+    link = Link(url, {"Authorization": f"Bearer {token}"} if token else {})
     try:
-        _get(url, body, MAX_LISTING_BYTES, token)
-        listing = _Listing.model_validate_json(body.getvalue())
-    except _NotFoundError:
-        raise SetupError(f"There is no release {tag} at {api}.") from None
+        listing = _Listing.model_validate_json(transfer.read(link, MAX_LISTING_BYTES))
+    except (BusyError, RefusedError) as error:
+        if isinstance(error, RefusedError) and error.status == 404:
+            raise SetupError(f"There is no release {tag} at {api}.") from None
+        if api == API:
+            error.args = (f"{error} {'Check GITHUB_TOKEN.' if token else 'Setting GITHUB_TOKEN may help.'}",)
+        raise
     except ValidationError:
         raise SetupError(f"{url} does not answer as GitHub's release API does.") from None
     return Release(tag, {asset.name: asset for asset in listing.assets}, url)
-
-
-class _NotFoundError(SetupError):
-    pass
-
-
-def _get(url: str, file: io.BufferedIOBase, limit: int, token: str | None = None) -> None:
-    headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
-
-    async def stream() -> None:
-        async with (
-            aiohttp.ClientSession(timeout=TIMEOUT, trust_env=True, auto_decompress=False) as session,
-            session.get(url, headers=headers) as response,
-        ):
-            _check_status(url, response)
-            async for chunk in response.content.iter_any():
-                if file.tell() + len(chunk) > limit:
-                    raise SetupError(f"{url} sent more than the {limit:,} bytes expected.")
-                file.write(chunk)
-
-    try:
-        asyncio.run(stream())
-    except aiohttp.ClientPayloadError:
-        raise SetupError(f"The download of {url} ended after {file.tell():,} bytes.") from None
-    except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
-        raise SetupError(f"{url} is not an HTTP address. Check {MIRROR_VARIABLE}.") from None
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise SetupError(f"Could not fetch {url}: {str(error) or type(error).__name__}") from None
-
-
-def _check_status(url: str, response: aiohttp.ClientResponse) -> None:
-    status = response.status
-    headers = response.headers
-    if status == 429 or (status == 403 and (headers.get("X-RateLimit-Remaining") == "0" or "Retry-After" in headers)):
-        raise SetupError(f"The rate limit of {response.url.host} is used up. Try later, or set GITHUB_TOKEN.")
-    if status != 200:
-        hint = " Check GITHUB_TOKEN." if status == 401 and url.startswith(API) else ""
-        raise (_NotFoundError if status == 404 else SetupError)(f"{url} answered HTTP {status}.{hint}")

@@ -6,9 +6,9 @@ import shutil
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import psutil
 
@@ -18,31 +18,53 @@ from warmslot.provision import installs
 from warmslot.provision.installs import PROGRAM, Selection
 from warmslot.provision.jobs.host import Host
 from warmslot.provision.jobs.releases import Asset, Release
-from warmslot.provision.jobs.trial import fault_of
+from warmslot.provision.jobs.trial import fault_of, names_a_package
+from warmslot.provision.retries import TransientError
+from warmslot.provision.transfer import check_space
 
 log = logging.getLogger(__name__)
 
 MAX_UNPACKED_BYTES = 16 * 1024**3
 
 
-def install(release: Release, host: Host, backends: Iterable[Backend], *, explicit: bool) -> bool:
-    """Select the first build that passes its trial, and say whether one did.
+def install(release: Release, host: Host, backends: Iterable[Backend], *, explicit: bool) -> str | None:
+    """Select the first build that passes its trial. If none does, give the fault of the last.
 
     A failed download raises: a passing fault of the network is no reason to settle for a slower backend.
     """
+    cause = "This machine has no GPU."
     for backend in backends:
         names = host.archives(release.assets, backend)
         if not names:
-            log.warning("llama.cpp %s has no %s build for %s.", release.tag, backend, host)
+            cause = f"llama.cpp {release.tag} has no {backend} build for {host}."
+            log.warning("%s", cause)
         for asset in map(release.assets.__getitem__, names):
             folder = installs.root() / f"{release.tag}-{backend}-{asset.sha256[:8]}"
             if fault := _provide(folder, release, asset, needs_gpu=backend is not Backend.CPU):
-                log.warning("%s is of no use here: %s", asset.name, fault)
+                cause = f"{asset.name} is of no use here: {fault}"
+                log.warning("%s", cause)
             else:
                 _select(folder, explicit=explicit)
                 log.info("Using llama.cpp %s (%s build)", release.tag, backend)
-                return True
-    return False
+                return None
+    return cause
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    """Archives are kept only while an install is stopped, or has failed for a passing cause."""
+    try:
+        yield
+    except TransientError:
+        raise
+    except SetupError:
+        shutil.rmtree(_archives(), ignore_errors=True)
+        raise
+    shutil.rmtree(_archives(), ignore_errors=True)
+
+
+def _archives() -> Path:
+    return installs.root() / "archives"
 
 
 def _provide(folder: Path, release: Release, asset: Asset, *, needs_gpu: bool) -> str | None:
@@ -58,7 +80,7 @@ def _provide(folder: Path, release: Release, asset: Asset, *, needs_gpu: bool) -
         _add(release, asset, build)
         fault = fault_of(build / PROGRAM, needs_gpu=needs_gpu)
         # CUDA's libraries are three times the size of the build, and a machine with the toolkit has them.
-        if fault and (runtime := release.assets.get(f"cudart-{asset.name}")):
+        if fault and not names_a_package(fault) and (runtime := release.assets.get(f"cudart-{asset.name}")):
             _add(release, runtime, build)
             fault = fault_of(build / PROGRAM, needs_gpu=needs_gpu)
         if not fault:
@@ -75,12 +97,9 @@ def _provide(folder: Path, release: Release, asset: Asset, *, needs_gpu: bool) -
 
 def _add(release: Release, asset: Asset, build: Path) -> None:
     """Put an archive's files in `build`, less the one folder that it wraps them in."""
-    _check_space(build, asset.size, asset.name)
     log.info("Downloading %s (%.0f MB)", asset.name, asset.size / 1e6)
     unpacked = Path(tempfile.mkdtemp(dir=build.parent))
-    with tempfile.TemporaryFile(dir=build.parent) as file:
-        release.download(asset, file)
-        _unpack(file, unpacked, asset.name)
+    _unpack(release.download(asset, _archives()), unpacked, asset.name)
     entries = list(unpacked.iterdir())
     if len(entries) == 1 and entries[0].is_dir():
         entries = list(entries[0].iterdir())
@@ -88,24 +107,18 @@ def _add(release: Release, asset: Asset, build: Path) -> None:
         entry.replace(build / entry.name)
 
 
-def _unpack(file: BinaryIO, folder: Path, name: str) -> None:
+def _unpack(file: Path, folder: Path, name: str) -> None:
     if not hasattr(tarfile, "data_filter"):
         raise SetupError(f"Unpacking {name} safely needs Python 3.11.4 or later.")
     try:
-        with tarfile.open(fileobj=file, mode="r:gz") as archive:
+        with tarfile.open(file, mode="r:gz") as archive:
             size = sum(member.size for member in archive)
             if size > MAX_UNPACKED_BYTES:
                 raise SetupError(f"{name} unpacks to {size:,} bytes, and the limit is {MAX_UNPACKED_BYTES:,}.")
-            _check_space(folder, size, name)
+            check_space(folder, size, name)
             archive.extractall(folder, filter="data")
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise SetupError(f"Could not unpack {name}: {error}") from None
-
-
-def _check_space(folder: Path, size: int, name: str) -> None:
-    free = shutil.disk_usage(folder).free
-    if size > free:
-        raise SetupError(f"{name} needs {size / 1e6:,.0f} MB in {installs.root()}, and {free / 1e6:,.0f} MB are free.")
 
 
 def _flush(folder: Path) -> None:
