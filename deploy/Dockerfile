@@ -3,6 +3,8 @@
 #   docker build -f deploy/Dockerfile -t warmslot:cuda --build-arg BACKEND=cuda .
 #
 # llama-server is compiled for the processor of the machine that builds the image.
+# Ubuntu drops a package's old versions from its archive, so none is pinned.
+# hadolint global ignore=DL3008
 ARG BACKEND=cpu
 
 FROM ubuntu:24.04 AS cpu-tools

@@ -193,7 +193,8 @@ add_rocm_flags() {
     HIP_PATH=${HIP_PATH:-$("$hipconfig" -R)}
     export HIPCXX HIP_PATH
     say "ROCm: $HIP_PATH; GPU architectures: ${GPU_TARGETS:-those present}"
-    flags+=(-DGGML_HIP=ON ${GPU_TARGETS:+"-DGPU_TARGETS=$GPU_TARGETS"})
+    # Unless told otherwise, the static HIP library is not position independent, and the program can't be linked.
+    flags+=(-DGGML_HIP=ON -DCMAKE_POSITION_INDEPENDENT_CODE=ON ${GPU_TARGETS:+"-DGPU_TARGETS=$GPU_TARGETS"})
 }
 
 fetch_source() {
@@ -222,6 +223,16 @@ rpc_target() {
     fi
 }
 
+# A CUDA build starts only with the driver's libcuda.so.1, which `docker build` lacks.
+# There it was linked against the toolkit's stub, which is enough to print a version.
+runs_on_stub() {
+    local stub
+    stub=$(grep -s '^CUDA_cuda_driver_LIBRARY:.*/stubs/' "$work/build/CMakeCache.txt") || return
+    say "Trying again with the CUDA toolkit's stand-in for NVIDIA's driver"
+    mkdir "$work/stub" && cp "${stub#*=}" "$work/stub/libcuda.so.1" &&
+        LD_LIBRARY_PATH=$work/stub${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "$1" --version
+}
+
 build_and_install() {
     local built=$work/build/bin/llama-server targets=(llama-server)
     [[ $rpc == OFF ]] || targets+=("$(rpc_target)")
@@ -230,7 +241,7 @@ build_and_install() {
         die "CMake could not configure the build"
     run cmake --build "$work/build" --config Release --target "${targets[@]}" --parallel "$jobs" ||
         die "the build failed. If a compiler was killed for lack of memory, lower --jobs"
-    run "$built" --version || die "the new llama-server does not run, so it was not installed"
+    run "$built" --version || runs_on_stub "$built" || die "the new llama-server does not run, so it was not installed"
     run mkdir -p "$prefix/bin"
     [[ $rpc == OFF ]] || run mv -f "$work/build/bin/${targets[1]}" "$prefix/bin/rpc-server"
     run mv -f "$built" "$prefix/bin/llama-server"

@@ -134,6 +134,7 @@ def test_rocm_is_built_with_its_own_compiler(machine, server):
     machine.env["GPU_TARGETS"] = "gfx1100;gfx1030"
     settings = build(machine, server, "--source", STAND_IN, "--backend", "rocm")
     assert settings.items() >= {"rocm": "ON", "hip": "/rocm/llvm/bin/clang /rocm", "targets": "gfx1100;gfx1030"}.items()
+    assert settings["pic"] == "ON"
 
 
 @pytest.mark.parametrize(("toolkit", "oldest", "status"), [("13.0", "6.1", 1), ("13.0", "7.5", 0), ("12.8", "6.1", 0)])
@@ -172,6 +173,17 @@ def test_a_server_that_does_not_run_leaves_the_old_one(machine, server):
     result = machine.run(SCRIPT, "--source", broken.name)
     assert (result.returncode, machine.run(server).stdout) == (1, "old\n")
     assert "does not run" in result.stderr
+
+
+def test_a_cuda_build_is_tried_on_the_toolkits_stub_where_there_is_no_driver(machine, server):
+    machine.fake("nvcc", "exit 0")
+    machine.env["CUDAARCHS"] = "90"
+    stub = machine.fake(machine.folder / "cuda/lib64/stubs/libcuda.so", "")
+    source = shutil.copytree(STAND_IN, machine.folder / "source")
+    (source / "llama-server.in").write_text('#!/bin/sh\n[ -f "$LD_LIBRARY_PATH/libcuda.so.1" ]\n')
+    found = f"-DCUDA_cuda_driver_LIBRARY:FILEPATH={stub}"
+    assert machine.run(SCRIPT, "--source", source, "--backend", "cuda", "--", found).returncode == 0
+    assert sorted(entry.name for entry in server.parent.iterdir()) == ["llama-server", "rpc-server"]
 
 
 def test_a_dry_run_prints_the_commands_and_changes_nothing(machine):

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from warmslot.cli.common import (
     server_flags,
 )
 from warmslot.errors import SetupError
-from warmslot.platform.services import MARK, service_manager
+from warmslot.platform.services import MARK, STOP_SECONDS, Launchd, Systemd, service_manager
 
 app = typer.Typer(help="Run Warmslot whenever you are logged in, with systemd or launchd.", no_args_is_help=True)
 
@@ -62,6 +63,7 @@ def install(
     if _is_installed(manager.path):
         with contextlib.suppress(SetupError):  # It may not be running.
             _run(manager.stop)
+        _wait_until_gone(manager)
     try:
         manager.path.parent.mkdir(parents=True, exist_ok=True)
         manager.path.touch(mode=0o600)  # The environment may hold keys.
@@ -86,6 +88,7 @@ def remove() -> None:
         _run(manager.stop)
     except SetupError as error:
         typer.echo(f"It may not have been running. {error}", err=True)
+    _wait_until_gone(manager)
     manager.path.unlink()
     with contextlib.suppress(SetupError):
         for command in manager.reread:
@@ -97,6 +100,15 @@ def _is_installed(path: Path) -> bool:
     if path.exists() and MARK.encode() not in path.read_bytes():
         raise SetupError(f"{path} was not written by this command, and is left alone. Move it away first.")
     return path.exists()
+
+
+def _wait_until_gone(manager: Systemd | Launchd) -> None:
+    """The manager kills a service that takes longer than `STOP_SECONDS`."""
+    deadline = time.monotonic() + STOP_SECONDS + 5
+    with contextlib.suppress(SetupError):
+        while manager.lingers and time.monotonic() < deadline:
+            _run(manager.lingers)
+            time.sleep(0.2)
 
 
 def _run(command: Sequence[str]) -> None:

@@ -43,6 +43,8 @@ class Systemd:
     hint = f"Its log: journalctl --user -u {NAME} -f\nTo keep it running after you log out: loginctl enable-linger"
     stop = ("systemctl", "--user", "disable", "--now", NAME)
     reread = (("systemctl", "--user", "daemon-reload"),)
+    lingers = None
+    """A command that succeeds until a stopped service has gone. `systemctl` waits for that by itself."""
     start = ("systemctl", "--user", "enable", "--now", NAME)
 
     def text(self, command: Sequence[str], env: Mapping[str, str]) -> str:
@@ -66,6 +68,11 @@ class Launchd:
     @property
     def stop(self) -> Sequence[str]:
         return "launchctl", "bootout", f"gui/{os.getuid()}/{NAME}"
+
+    @property
+    def lingers(self) -> Sequence[str]:
+        """`bootout` returns at once, and `bootstrap` fails for as long as the label is known."""
+        return "launchctl", "print", f"gui/{os.getuid()}/{NAME}"
 
     @property
     def start(self) -> Sequence[str]:

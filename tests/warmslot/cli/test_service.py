@@ -11,6 +11,15 @@ from typer.testing import CliRunner
 
 from warmslot.cli import app
 
+LINGERING = """#!/bin/sh
+echo "$@" >> "$HOME/calls"
+case $1 in
+    bootout) echo 2 > "$HOME/looks" ;;
+    print) read -r left < "$HOME/looks"; [ "$left" -gt 0 ] && echo $((left - 1)) > "$HOME/looks" ;;
+esac
+"""
+"""A `launchctl` that still knows the label for two looks after each `bootout`."""
+
 
 def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
@@ -58,8 +67,11 @@ def test_an_agent_is_installed_and_removed(home, monkeypatch):
     agent = plistlib.loads((path := home / "Library/LaunchAgents/warmslot.plist").read_bytes())
     assert agent["ProgramArguments"][-2:] == ["--config", f"{home}/my $5 100%.yaml"]
     assert agent["EnvironmentVariables"]["ANN_KEY"] == 'a"b\\c 5%'
+    (home / "launchctl").write_text(LINGERING)
+    assert run("service", "install").exit_code == 0
     run("service", "remove")
-    assert ([call.split()[0] for call in calls(home)], path.exists()) == (["bootstrap", "bootout"], False)
+    stop = ["bootout", "print", "print", "print"]
+    assert ([call.split()[0] for call in calls(home)], path.exists()) == (["bootstrap", *stop] * 2, False)
 
 
 def test_a_bad_configuration_or_a_unit_of_the_users_own_changes_nothing(home, unit):
