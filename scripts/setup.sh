@@ -2,6 +2,11 @@
 # Find a Python that is new enough, and have it prepare .venv. Usage: setup.sh run|dev
 set -euo pipefail
 
+if [[ $OSTYPE == msys* || $OSTYPE == cygwin* ]]; then
+    echo "Warmslot runs on Linux and macOS. On Windows, run it in WSL." >&2
+    exit 1
+fi
+
 scripts=$(dirname -- "${BASH_SOURCE[0]}")
 
 for python in ${PYTHON:+"$PYTHON"} python3 python3.{14,13,12,11} python; do

@@ -22,7 +22,8 @@ unset PYTHONDONTWRITEBYTECODE
 has_chromium || playwright install --only-shell chromium
 
 set -x
-mypy &
+# The tests run on Linux alone, so the types are checked as on a Mac. Only platform/ has branches that this skips.
+{ mypy --platform darwin && mypy --platform linux --cache-dir .mypy_cache/linux proxy/warmslot/platform; } &
 mypy=$!
 python -m benchmarks.support.models
 ruff check

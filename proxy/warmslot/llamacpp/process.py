@@ -38,6 +38,9 @@ class Usage:
 
     resident: int = 0
 
+    read: int = 0
+    """Bytes, counted only during a start."""
+
 
 class Process:
     def __init__(self, process: asyncio.subprocess.Process, log: ServerLog) -> None:
@@ -85,6 +88,7 @@ class Process:
                 cpu_seconds=sum(one.user + one.system for one in times),
                 memory=sum(map(processes.private_bytes, memories)),
                 resident=sum(one.rss for one in memories),
+                read=sum(map(processes.bytes_read, members)) if is_starting else 0,
             )
         return None
 

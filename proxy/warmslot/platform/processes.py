@@ -8,6 +8,7 @@ Each child gets a session of its own. That keeps the terminal's Ctrl-C from it, 
 
 import asyncio
 import contextlib
+import mmap
 import os
 import signal
 import subprocess
@@ -62,6 +63,17 @@ def ending_signal(status: int) -> str | None:
 def private_bytes(memory: Any) -> int:
     """From psutil's `memory_info`: resident memory that no file backs. Only Linux tells, and elsewhere it is 0."""
     return int(memory.rss - memory.shared) if psutil.LINUX else 0
+
+
+def bytes_read(process: psutil.Process) -> int:
+    """A count that grows while a process reads files, or pages them in. macOS counts only the latter."""
+    if sys.platform == "darwin":
+        return process.memory_info().pageins * mmap.PAGESIZE
+    else:  # noqa: RET505
+        with contextlib.suppress(psutil.AccessDenied, AttributeError):  # Some kernels keep no such counts.
+            counters = process.io_counters()
+            return counters.read_chars + counters.read_bytes
+        return 0
 
 
 def limit_memory(pid: int, size: int) -> None:

@@ -102,9 +102,7 @@ def download(link: Link, content: Content, target: Path) -> None:
         if not is_last_try:
             log.warning("%s is damaged, and is downloaded again.", content.name)
     kind = "git id" if content.has_git_id else "SHA-256"
-    raise TransientError(
-        f"The {kind} of {content.name} was twice wrong: {found} should be {content.digest}."
-    )
+    raise TransientError(f"{content.name} came damaged twice. Its {kind} is {found}, and should be {content.digest}.")
 
 
 def check_space(folder: Path, size: int, name: str) -> None:
