@@ -41,9 +41,10 @@ class Server:
         self.kind = world.scenario.capabilities
         self.slots = [Slot(number) for number in range(int(flags["--parallel"]))]
         self.capacity = int(flags["--ctx-size"])
-        self.context = self.capacity // (1 if "--kv-unified" in flags else len(self.slots))
+        streams = 1 if "--kv-unified" in flags else len(self.slots)
+        self.context = self.capacity // streams
         self.stalled_until = 0.0
-        self._model = flags["--model"], len(self.slots), self.context
+        self._model = flags["--model"], streams, self.context
         self._ram_cache = []
         self._queue = []
         self._arrived = asyncio.Event()

@@ -14,10 +14,11 @@ from warmslot.bench.stage import QUESTION_TOKENS, REPLY_TOKENS, Sizes
 from warmslot.errors import SetupError
 from warmslot.llamacpp import sizing
 from warmslot.llamacpp.binary import Binary
-from warmslot.llamacpp.devices import Device, uses_gpu
+from warmslot.llamacpp.devices import Device, gpus_used
 from warmslot.llamacpp.layout import Layout
 from warmslot.llamacpp.supervisor import Server
 from warmslot.observability.units import size
+from warmslot.platform.machine import Memory
 
 MB = 1024**2
 FEWEST_TOKENS = 256
@@ -56,7 +57,7 @@ async def fit(
     """The largest sizes at which all entries should run within `seconds`, unless `tokens` names the size."""
     if subject.weights.encoder:
         raise SetupError(f"`{subject.name}` does not chat, and every case is a chat.")
-    gpus = binary.gpus if uses_gpu(binary.gpus, None, subject.flags) else []
+    gpus = gpus_used(binary.gpus, None, subject.flags)
     most = _most_tokens(subject, gpus, max(entry.case.conversations for entry in entries), tokens)
     started = time.monotonic()
     async with bare_server(subject, [*subject.flags, *pool_flags(1, pool_tokens(most, 1))]) as server:
@@ -139,7 +140,7 @@ def _most_tokens(subject: Subject, gpus: Sequence[Device], conversations: int, a
 
 def free_memory(weights: int, gpus: Sequence[Device]) -> tuple[int, str]:
     """A model that the GPUs could hold is measured only there: half on the CPU, it would show nothing of real use."""
-    ram = psutil.virtual_memory().available
+    ram = min(psutil.virtual_memory().available, Memory.inspect().limit)
     if not gpus:
         return ram, "this machine's memory"
     on_gpus = MB * sum(gpu.free_megabytes for gpu in gpus)

@@ -59,7 +59,7 @@ class Doctor:
         binary = await Binary.probe(path, env)
         machine = await Machine.inspect()
         version = [line for line in (await ask(path, ["--version"], env)).splitlines() if "version" in line]
-        notes = list(advice(machine, binary, [], uses_gpu=bool(binary.gpus)))
+        notes = list(advice(machine, binary, uses_gpu=bool(binary.gpus)))
         self._said.update(notes)
         return [
             f"llama-server {path}",
@@ -82,6 +82,7 @@ class Doctor:
             return [
                 str(spec.config.model),
                 str(backend),
+                *deployment.summary(),
                 f"Memory: about {deployment.size / 1024**2:,.0f} MB",
                 f"Images: {'yes' if deployment.card.vision else 'no'}",
                 f"Proved: {', '.join(one for one in Feature if backend.launched.capabilities.has(one)) or 'nothing'}",

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-import psutil
-
 from warmslot.config.document import Document, read_text
 from warmslot.config.mistakes import KeyPath
 from warmslot.config.values import DEFAULT_ADDRESS, NO_PROJECTOR, Address, flattened, words
 from warmslot.errors import SetupError
 from warmslot.llamacpp.flags import next_number, next_value, normalized
+from warmslot.platform.machine import Memory
 
 CONTEXT_SHIFTS = 100
 """A bare server shifts without end. No request may hold a slot for ever."""
@@ -133,7 +132,7 @@ class FlagKeys:
                 self.shared["max_loaded_models"] = next_number(flag, rest) or None
             case "-cram" | "--cache-ram":
                 size = next_number(flag, rest)
-                self.shared["cache.memory"] = f"{size if size >= 0 else psutil.virtual_memory().total // 1024**2}MB"
+                self.shared["cache.memory"] = f"{size if size >= 0 else Memory.inspect().limit // 1024**2}MB"
             case "--slot-save-path":
                 self.shared["state_dir"] = str(Path(next_value(flag, rest), "warmslot"))
             case _:

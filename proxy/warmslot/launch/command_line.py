@@ -10,14 +10,15 @@ import xxhash
 
 from warmslot.config.schema import ModelConfig
 from warmslot.launch.fingerprint import LaunchFiles
+from warmslot.launch.fit import FIT_CONTEXT, Fit, fit
 from warmslot.llamacpp import drafts, sizing, wrapper
 from warmslot.llamacpp.binary import Binary, command_of
 from warmslot.llamacpp.capabilities import Capabilities, Resume
-from warmslot.llamacpp.devices import placements, uses_gpu
+from warmslot.llamacpp.devices import gpus_used, placements
 from warmslot.llamacpp.flags import ENCODER_FLAGS, UserFlags, value_of
 from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.runtime_folder import RuntimeFolder
-from warmslot.platform.machine import usable_cores
+from warmslot.platform.machine import Memory, usable_cores
 from warmslot.plugin import Launch
 from warmslot.provision.weights import Weights
 
@@ -50,7 +51,10 @@ def environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 
 class CommandLine:
-    """`launch` is the user's flags and template, as plugins have left them. `is_shared` means by several scopes."""
+    """`launch` is the user's flags and template, as plugins have left them. `is_shared` means by several scopes.
+
+    `taken` is the RAM that other models have.
+    """
 
     def __init__(
         self,
@@ -59,7 +63,9 @@ class CommandLine:
         weights: Weights,
         binary: Binary,
         paths: RuntimePaths,
+        memory: Memory,
         *,
+        taken: int,
         is_shared: bool,
         may_draft: bool = True,
     ) -> None:
@@ -80,6 +86,17 @@ class CommandLine:
         self.template_args = self._plan_template()
         self.placements = placements(config.replicas, binary.gpus, config.devices, launch.args, usable_cores())
         self.quantizes_kv = False
+        self._gpus = gpus_used(binary.gpus, config.devices, launch.args)
+        self.fit = fit(config, weights, self._args, self._gpus, memory, taken)
+        if FIT_CONTEXT[0] not in binary.flags:
+            self.fit = Fit(self.fit.layout, wanted=self.fit.wanted)
+        self._context_args = self.fit.flags
+
+    def fix_context(self, tokens: int) -> list[str]:
+        """Give every server from now on this context, whatever memory it finds free. Returns the flags for that."""
+        layout = self.fit.layout
+        self._context_args = [] if layout.capacity else ["--ctx-size", str(layout.with_context(tokens).total)]
+        return self._context_args
 
     def command(
         self, replica: int, capabilities: Capabilities, marker: str, has_changed: Callable[[], bool], *, is_again: bool
@@ -92,6 +109,7 @@ class CommandLine:
             *self._binary.log_flags,
             *self._shortcuts(is_again=is_again),
             *self._model_args(),
+            *self._context_args,
             *self.template_args,
             *self._own_args(capabilities),
             *self.placements[replica],
@@ -122,7 +140,7 @@ class CommandLine:
 
     @property
     def uses_gpu(self) -> bool:
-        return uses_gpu(self._binary.gpus, self._config.devices, self.launch.args)
+        return bool(self._gpus)
 
     @property
     def gains_by_quantized_kv(self) -> bool:
@@ -134,7 +152,7 @@ class CommandLine:
 
     def _model_args(self) -> list[str]:
         """Earlier releases filed snapshots under all of these, so their order and spelling must stay."""
-        layout = self._config.layout
+        layout = self.fit.layout
         files = self._weights
         args = ["--model", str(files.model), *(["--mmproj", str(files.mmproj)] if files.mmproj else [])]
         args += [
@@ -154,7 +172,7 @@ class CommandLine:
         flags = self._binary.flags
         args = []
         is_all_in_ram = not self.uses_gpu and "--rpc" not in self.launch.args
-        if "--fit" in flags and self._config.layout.total and is_all_in_ram:
+        if "--fit" in flags and self.fit.layout.total and is_all_in_ram:
             args += ["--fit", "off"]
         if "--no-warmup" in flags and is_again:
             args.append("--no-warmup")  # A request is waiting, and does the same.
@@ -209,10 +227,10 @@ class CommandLine:
 
     def geometry(self, capabilities: Capabilities, slot_context: int) -> dict[str, object]:
         """All that the slots and the context do to a snapshot. `slot_context` is as a running server reports it."""
-        layout = self._config.layout
+        layout = self.fit.layout
         args = self.launch.args
         architecture = self._metadata.get("general.architecture")
-        streams = 1 if layout.unified else layout.slots
+        streams = layout.streams
         geometry: dict[str, object] = {"streams": streams}
         if self._weights.has_long_rope:
             trained = self._metadata.get(f"{architecture}.context_length", 0)

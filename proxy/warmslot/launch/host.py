@@ -11,6 +11,7 @@ from warmslot.llamacpp.flag_check import refusals
 from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.runtime_folder import RuntimeFolder, runtime_folder
 from warmslot.llamacpp.supervisor import Server
+from warmslot.platform.machine import Memory
 from warmslot.provision import find_llama_server
 from warmslot.provision.weights import Weights
 
@@ -37,6 +38,9 @@ class Host:
 
     async def hardware(self) -> Machine:
         return await Machine.inspect()
+
+    def memory(self) -> Memory:
+        return Memory.inspect()
 
     def capabilities_file(self, state: Path | None, key: str) -> CapabilitiesFile:
         return CapabilitiesFile(state, key)

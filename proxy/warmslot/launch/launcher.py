@@ -4,23 +4,25 @@ import asyncio
 import contextlib
 import logging
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from warmslot.cache.transfer import rates_file
 from warmslot.checksums import CacheFile, digest
-from warmslot.config.schema import ModelConfig
+from warmslot.config.schema import GB, ModelConfig
 from warmslot.errors import RequestError, SetupError
 from warmslot.launch.command_line import CommandLine, RuntimePaths
 from warmslot.launch.fingerprint import Fingerprint
 from warmslot.launch.host import Host
 from warmslot.llamacpp import drafts, sizing
-from warmslot.llamacpp.advice import advice
+from warmslot.llamacpp.advice import advice, layer_advice
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
 from warmslot.llamacpp.encoders import MISRANKS
 from warmslot.llamacpp.flags import UserFlags, number_of, value_of
 from warmslot.llamacpp.layout import Layout
+from warmslot.llamacpp.load_report import LoadReport
 from warmslot.llamacpp.self_test import SelfTest
 from warmslot.llamacpp.snapshot_test import SHORT
 from warmslot.llamacpp.supervisor import Server
@@ -77,8 +79,10 @@ class RunningServers:
     placements: list[list[str]]
     """Each replica's flags for its devices or threads."""
 
+    reports: list[LoadReport]
+
     advice: list[str]
-    """How the servers leave the machine's speed unused."""
+    """How the servers leave the machine's speed unused, or lack memory."""
 
     @property
     def passes_through(self) -> bool:
@@ -137,8 +141,8 @@ class Launcher:
         """Whether other plugins would have had the servers started just as they were."""
         return await self._configured(hooks) == self._line.launch
 
-    async def launch(self, hooks: HookRunner, *, is_shared: bool, may_draft: bool = True) -> RunningServers:
-        """`is_shared` is whether the servers must keep scopes apart."""
+    async def launch(self, hooks: HookRunner, *, is_shared: bool, may_draft: bool, taken: int) -> RunningServers:
+        """`is_shared` is whether the servers must keep scopes apart. `taken` is the RAM that other models have."""
         quantized_kv = bool(self._launched_as) and self._line.quantizes_kv
         launch = await self._configured(hooks)
         if is_shared:
@@ -146,7 +150,15 @@ class Launcher:
                 message = "%s: %s would show one scope's text to another, so only %s makes drafts from text."
                 log.warning(message, self._name, flag, drafts.PRIVATE_TYPE)
         self._line = CommandLine(
-            self._config, launch, self.weights, self._binary, self._paths, is_shared=is_shared, may_draft=may_draft
+            self._config,
+            launch,
+            self.weights,
+            self._binary,
+            self._paths,
+            self._host.memory(),
+            taken=taken,
+            is_shared=is_shared,
+            may_draft=may_draft,
         )
         self._line.quantizes_kv = quantized_kv
         if not self._launched_as and self._line.gains_by_quantized_kv:
@@ -171,10 +183,15 @@ class Launcher:
             on_failure.push_async_callback(identity.close)
             capabilities = stored.read() or Capabilities()
             first = await self._start(0, capabilities, on_failure)
+            if first.context < self._line.fit.floor and not self._line.fit.layout.unified:
+                self._line.fix_context(self._line.fit.floor)  # Older builds divide `--fit-ctx` between the slots.
+                first = await self._restart(first, capabilities, on_failure)
+            # Clients and the scheduler rely on the context, so a server that has crashed comes back with the same.
+            first.restart_flags = self._line.fix_context(first.context)
+            report = LoadReport.of(first.log.start_lines)
             if not self._launched_as:
-                lines = list(first.log.lines)
                 machine = await self._host.hardware()
-                self._advice = list(advice(machine, self._binary, lines, uses_gpu=self._line.uses_gpu))
+                self._advice = list(advice(machine, self._binary, uses_gpu=self._line.uses_gpu))
             if capabilities == Capabilities() or capabilities.build != first.build:
                 if self._line.has_ram_cache(capabilities):
                     first = await self._restart(first, Capabilities(), on_failure)
@@ -191,7 +208,7 @@ class Launcher:
             rates_file=self._rates_file(),
             fingerprint=identity.settle(first.build, self._line.geometry(capabilities, first.context)),
             identity=identity,
-            layout=self._config.layout,
+            layout=self._line.fit.layout,
             template=self._line.launch.template,
             template_digest=self._template_digest(),
             special_tokens=self.weights.special_tokens,
@@ -206,8 +223,19 @@ class Launcher:
             makes_drafts=self._line.makes_drafts,
             withholds_drafts=self._line.withholds_drafts,
             placements=self._line.placements,
-            advice=self._advice,
+            reports=[report, *(LoadReport.of(server.log.start_lines) for server in others)],
+            advice=[*self._advice, *layer_advice(report, first.context), *self._memory_advice(first.context)],
         )
+
+    def _memory_advice(self, context: int) -> Iterator[str]:
+        wanted = self._line.fit.wanted
+        if context < wanted:
+            memory = self._host.memory()
+            whose = "this machine" if memory.limit == memory.physical else "Warmslot's cgroup"
+            yield (
+                f"The context is {context:,} tokens, as {wanted:,} would not fit in the {memory.limit / GB:.1f} GB of "
+                f"memory that {whose} has. `-ctk q8_0 -ctv q8_0` halves what a token takes."
+            )
 
     def _rates_file(self) -> CacheFile:
         """For this model on these devices. Another build or flag changes its rates less than a guess would be off."""
@@ -235,8 +263,8 @@ class Launcher:
             max_checkpoints=sizing.checkpoints(self._metadata, args),
             micro_batch=chosen or 512,
             window=window,
-            window_slack=sizing.window_slack(window, self._config.layout, chosen or 512),
-            efficient_batch=chosen or (512 if self._binary.gpus else CPU_BATCH),
+            window_slack=sizing.window_slack(window, self._line.fit.layout, chosen or 512),
+            efficient_batch=chosen or (512 if self._line.uses_gpu else CPU_BATCH),
         )
 
     async def _configured(self, hooks: HookRunner) -> Launch:

@@ -10,11 +10,13 @@ from typing import Self
 
 from warmslot.errors import SetupError
 from warmslot.llamacpp.builds import CONDA_BUILD, upgrade_command
-from warmslot.llamacpp.devices import Device, gpus_in
+from warmslot.llamacpp.devices import Device, gpu_failure_in, gpus_in
 
 # Builds without --cache-ram also lack the count of reused tokens, on which all placement rests.
 REQUIRED_FLAGS = ("--cache-ram", "--slot-save-path", "--kv-unified", "--chat-template-file")
 ANSWER_SECONDS = 120
+_DEBUG = dict.fromkeys(("LLAMA_ARG_LOG_VERBOSITY", "LLAMA_LOG_VERBOSITY"), "5")
+"""Only then does a listing tell which GPUs are integrated. Older builds read the second name."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,13 @@ class Binary:
     log_flags: list[str]
     """They make it log where a model's layers go, but no prompts."""
 
+    gpu_failure: str | None = None
+
     @classmethod
     async def probe(cls, path: Path, env: Mapping[str, str]) -> Self:
-        help_text, listing = await asyncio.gather(*(ask(path, [flag], env) for flag in ("--help", "--list-devices")))
+        help_text, listing = await asyncio.gather(
+            ask(path, ["--help"], env), ask(path, ["--list-devices"], {**env, **_DEBUG})
+        )
         flags = frozenset(re.findall(r"(?<![\w-])--?[a-z][\w-]*", help_text))
         if "--ctx-size" not in flags:
             raise SetupError(f"{path} does not answer --help as llama-server does: {help_text[-500:].strip()}")
@@ -44,7 +50,7 @@ class Binary:
         with tempfile.TemporaryDirectory() as folder:
             # It says what it was built for only on its way to loading a model.
             log = await ask(path, ["--model", f"{folder}/none.gguf", "--host", f"{folder}/s.sock", *log_flags], env)
-        return cls(path, flags, gpus_in(listing), cpu_features_in(log), log_flags)
+        return cls(path, flags, gpus_in(listing), cpu_features_in(log), log_flags, gpu_failure_in(listing))
 
     @property
     def converts_f16_slowly(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Self
 _FLAG = r"--?[a-zA-Z][\w.-]*"
 DEVICE_FLAGS = ("-dev", "--device")
 THREAD_FLAGS = ("-t", "--threads")
+LAYER_FLAGS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 ENCODER_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
 _TEXTS = {
     "--chat-template": "template",
@@ -24,6 +25,10 @@ _TEXTS = {
 class UserFlags:
     slots: int | None = None
     total_context: int | None = None
+
+    wants_full_context: bool = False
+    """`-c 0` forbids the server to cut the context that the model was trained for."""
+
     unified: bool | None = None
     default_max_tokens: int | None = None
     template: str | None = None
@@ -45,6 +50,7 @@ class UserFlags:
                     flags.slots = _positive(word, words)
                 case "-c" | "--ctx-size":
                     flags.total_context = _positive(word, words)
+                    flags.wants_full_context = not flags.total_context
                 case "-n" | "--predict" | "--n-predict":
                     flags.default_max_tokens = _positive(word, words)
                 case "-kvu" | "--kv-unified" | "-no-kvu" | "--no-kv-unified":

@@ -1,6 +1,7 @@
 """How a server's KV cache is divided between its slots."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from warmslot.llamacpp.flags import UserFlags
 
@@ -24,6 +25,15 @@ class Layout:
     def capacity(self) -> int | None:
         """Tokens in all, if the flags tell."""
         return self.total or (self.slot_context and self.slots * self.slot_context)
+
+    @property
+    def streams(self) -> int:
+        """How many KV caches there are."""
+        return 1 if self.unified else self.slots
+
+    def with_context(self, tokens: int) -> Self:
+        """With room for a conversation of this length."""
+        return replace(self, total=tokens * self.streams)
 
 
 def layout_of(flags: UserFlags, slots: int | None, context: int | None, shared_context: int | None) -> Layout:

@@ -10,6 +10,8 @@ import orjson
 from warmslot.llamacpp.safe_lines import last_words, safe_part
 
 LINES = 500
+START_LINES = 10_000
+"""Some builds log a whole load for each trial of `--fit`."""
 MAX_LINE = 400
 MAX_RAW_LINE = 16 * 1024
 LEFT_OUT = "(left out, as it may quote a request)"
@@ -28,6 +30,7 @@ class ServerLog:
 
     def begin(self) -> None:
         """A new process is about to write."""
+        self.start_lines: deque[str] = deque(maxlen=START_LINES)
         self.trouble: deque[str] = deque(maxlen=6)
         self.last_lines: deque[str] = deque(maxlen=3)
         self.is_serving = False
@@ -41,6 +44,8 @@ class ServerLog:
         lines = [line[:MAX_LINE] for raw in whole for line in _lines_of(raw) if line and not line.startswith("D ")]
         kept = list(filter(None, map(self._screened, lines))) if self.is_serving else lines
         self._keep(kept)
+        if not self.is_serving:
+            self.start_lines += lines
         for line in kept:
             if _TROUBLE.search(line) and not line.startswith(("I ", " ")) and LEFT_OUT not in line:
                 self.trouble.append(line.removeprefix("E "))

@@ -1,6 +1,7 @@
 """Estimating the memory that a model's server will take, before it is started."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,9 +23,13 @@ def _number(metadata: Mapping[str, Any], key: str) -> int:
     return value if isinstance(value, int) else 0
 
 
+def trained_context(metadata: Mapping[str, Any]) -> int:
+    return _number(metadata, "context_length")
+
+
 def conversation_tokens(layout: Layout, metadata: Mapping[str, Any]) -> int | None:
-    total = layout.capacity or _number(metadata, "context_length")
-    return min(total if layout.unified else total // layout.slots, layout.slot_context or total) or None
+    total = layout.capacity or trained_context(metadata)
+    return min(total // layout.streams, layout.slot_context or total) or None
 
 
 def checkpoints(metadata: Mapping[str, Any], args: Sequence[str]) -> int:
@@ -58,9 +63,30 @@ def window_slack(window: int, layout: Layout, micro_batch: int) -> int:
 
 def server_bytes(weights: int, layout: Layout, metadata: Mapping[str, Any], args: Sequence[str]) -> int:
     """Counts full attention in every layer that may have it, so it is too high for sliding-window models."""
-    cache = _token_bytes(metadata, args) * (layout.capacity or _number(metadata, "context_length"))
     states = layout.slots * (1 + checkpoints(metadata, args)) * state_bytes(metadata, args)
-    return round(weights * (1 + BUFFERS) + cache / max(_number(metadata, "full_attention_interval"), 1) + states)
+    return loaded_bytes(weights, layout, metadata, args) + states
+
+
+def loaded_bytes(weights: int, layout: Layout, metadata: Mapping[str, Any], args: Sequence[str]) -> int:
+    """The same before it has served anything, and so without checkpoints."""
+    tokens = layout.capacity or trained_context(metadata)
+    return round(weights * (1 + BUFFERS) + tokens * _cell_bytes(metadata, args))
+
+
+def tokens_in(room: float, layout: Layout, metadata: Mapping[str, Any], args: Sequence[str]) -> int:
+    """The longest conversation for which the KV caches fit in this many bytes."""
+    tokens = min(room / max(_cell_bytes(metadata, args) * layout.streams, 1), sys.maxsize)
+    return int(tokens) // CELL_PADDING * CELL_PADDING
+
+
+def is_exact(metadata: Mapping[str, Any]) -> bool:
+    """Whether every layer keeps keys and values for every token, as the estimates assume."""
+    signs = ("attention.sliding_window", "attention.kv_lora_rank", "ssm.state_size", "shortconv.l_cache")
+    return bool(_number(metadata, "attention.head_count_kv")) and not any(_number(metadata, key) for key in signs)
+
+
+def _cell_bytes(metadata: Mapping[str, Any], args: Sequence[str]) -> float:
+    return _token_bytes(metadata, args) / max(_number(metadata, "full_attention_interval"), 1)
 
 
 def _token_bytes(metadata: Mapping[str, Any], args: Sequence[str]) -> float:

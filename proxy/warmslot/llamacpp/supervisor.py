@@ -64,6 +64,8 @@ class Server:
         self.is_held = False
         """Whether it has been silent for longer than its work explains. The watchdog may still give it time."""
         self.restarts = 0
+        self.restart_flags: list[str] = []
+        """Added to the command at each later start."""
         self.has_other_files = False
         """Whether it has been started, or is about to be, from other files than at first."""
         self.failure: str | None = None
@@ -130,7 +132,7 @@ class Server:
     async def _launch(self) -> None:
         key = secrets.token_urlsafe(24)
         socket = self._runtime / f"{secrets.token_hex(4)}.sock"
-        argv = [*self._command.argv, "--host", str(socket)]
+        argv = [*self._command.argv, *self.restart_flags, "--host", str(socket)]
         env = {**self._command.env, "LLAMA_API_KEY": key}
         try:
             self._command.prepare()

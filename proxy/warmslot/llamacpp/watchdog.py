@@ -5,12 +5,11 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import psutil
-
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.process import Usage
 from warmslot.llamacpp.supervisor import BUSY_CPU_SHARE, BUSY_PATIENCE, Server
+from warmslot.platform.machine import Memory
 from warmslot.tasks import Tasks, nap
 
 HEALTH_SECONDS = 5
@@ -43,7 +42,7 @@ class Watchdog:
         self._workload = workload
         self._hang_seconds = server.hang_seconds
         self._max_memory = max_memory
-        self._silent_growth = SILENT_GROWTH * psutil.virtual_memory().total
+        self._silent_growth = SILENT_GROWTH * Memory.inspect().limit
 
     async def run(self) -> None:
         tasks = Tasks()

@@ -6,14 +6,15 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmslot.cache.store import SnapshotStore
 from warmslot.config.schema import Config
 from warmslot.errors import SetupError
 from warmslot.file_watch import Stamps, stamps_of
+from warmslot.llamacpp.devices import RAM
 from warmslot.models.local import LocalDeployment
-from warmslot.models.swap_policy import Budget, ModelState, State, decide
+from warmslot.models.swap_policy import Budget, ModelState, Needs, State, decide
 from warmslot.slots.backend import LocalBackend
 from warmslot.tasks import Tasks
 
@@ -56,7 +57,9 @@ class ModelLoader:
         return list(self._entries)
 
     def configure(self, config: Config) -> None:
-        self._budget = Budget(config.max_loaded_models or math.inf, config.memory_budget or math.inf)
+        self._budget = replace(
+            self._budget, models=config.max_loaded_models or math.inf, memory=config.memory_budget or math.inf
+        )
         for entry in self._entries.values():
             entry.failed_at = -math.inf
         self._review()
@@ -70,14 +73,24 @@ class ModelLoader:
 
     def has_room(self, deployment: LocalDeployment) -> bool:
         present = {other for other in self._entries if self.state(other) is not State.UNLOADED} | {deployment}
-        return len(present) == 1 or self._budget.holds([ModelState(size=other.size) for other in present])
+        models = [ModelState(size=one.size, needs=self._needs(one), state=self.state(one)) for one in present]
+        return len(present) == 1 or self._budget.holds(models)
+
+    async def size_up(self, deployment: LocalDeployment) -> None:
+        """Learn what a model would take, and where. Raises `SetupError` if it is known not to load."""
+        await deployment.prepare()
+        if self.state(deployment) is not State.UNLOADED:
+            return
+        await self._vet(deployment)
+        # A GPU has the most free before any model is loaded on it.
+        known = self._budget.devices
+        room = {name: max(size, known.get(name, 0)) for name, size in deployment.footprint.room.items()}
+        self._budget = replace(self._budget, devices={**known, **room})
 
     @contextlib.asynccontextmanager
     async def using(self, deployment: LocalDeployment) -> AsyncIterator[LocalBackend]:
         """Raises `SetupError` if the model does not load."""
-        await deployment.prepare()  # Its size is known only then.
-        if self.state(deployment) is State.UNLOADED:
-            await self._vet(deployment)
+        await self.size_up(deployment)
         entry = self._entries.get(deployment)
         if not entry:
             entry = self._entries[deployment] = _Entry(deployment=deployment)
@@ -109,6 +122,10 @@ class ModelLoader:
         self._stopped = True
         await self._loads.cancel()
         await asyncio.gather(self._unloads.wait(), *(deployment.unload() for deployment in self._entries))
+
+    def _needs(self, deployment: LocalDeployment) -> Needs:
+        footprint = deployment.footprint
+        return footprint.least if self.state(deployment) is State.UNLOADED else footprint.held
 
     async def _vet(self, deployment: LocalDeployment) -> None:
         if deployment.failure and (entry := self._entries.get(deployment)):  # Preparing anew clears the failure.
@@ -149,6 +166,7 @@ class ModelLoader:
             return
         for deployment, entry in list(self._entries.items()):
             entry.size = deployment.size
+            entry.needs = self._needs(deployment)
             entry.pinned = deployment.config.pinned
             entry.unload_after = deployment.config.unload_after
             entry.waiting_since = next(iter(entry.waiters.values()), None)
@@ -182,8 +200,9 @@ class ModelLoader:
         displaced = self._displaced
         self._displaced = []
         spec = entry.deployment.spec
+        others = [other for other in self._entries.values() if other is not entry and other.state is not State.UNLOADED]
         try:
-            await entry.deployment.load()
+            await entry.deployment.load(taken=sum(other.needs.get(frozenset([RAM]), 0) for other in others))
         except Exception as error:
             if not isinstance(error, SetupError):
                 log.exception("%s could not be loaded", entry.deployment.name)

@@ -9,13 +9,16 @@ from warmslot.errors import RequestError, SetupError
 from warmslot.launch.command_line import environment
 from warmslot.launch.launcher import Launcher, RunningServers
 from warmslot.llamacpp import sizing
+from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.llamacpp.encoders import outputs_of
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.llamacpp.flags import UserFlags
 from warmslot.models.deployment import Commit, Deployment, ModelSpec
+from warmslot.models.footprint import Footprint
 from warmslot.models.resources import Resources
 from warmslot.models.vetting import faults
+from warmslot.observability.units import size
 from warmslot.plugin import JSON, ModelCard
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.provision import has_projector
@@ -33,12 +36,18 @@ class LocalDeployment(Deployment):
         super().__init__(name, spec, resources)
         self.size = 0
         """Bytes that its servers are expected to take."""
+        self.footprint = Footprint()
+        self._sized: ModelSpec | None = None
+        """The spec that the footprint is of."""
+        self._probed: Binary | None = None
+        """The binary as it was asked for the footprint, which the next load need not ask again."""
         self._launcher: Launcher | None = None
         self._proven: ModelSpec | None = None
         """The spec that last loaded."""
         self._launched: RunningServers | None = None
         self._vetted: ModelSpec | None = None
         self._announced: Capabilities | None = None
+        self._advised: list[str] = []
         self._costs: dict[str, CostModel] = {}
         self._preparing = asyncio.Lock()
         self._adopt(spec, None)
@@ -103,7 +112,18 @@ class LocalDeployment(Deployment):
                 await self._vet(self.spec)
             except SetupError as error:
                 self._fall_back(error)
-            await self._fetch(self.spec)  # Its files may have gone since it was prepared.
+            spec = self.spec
+            weights = await self._fetch(spec)  # Its files may have gone since it was prepared.
+            if spec is not self._sized:
+                with contextlib.suppress(SetupError):  # The load reports it, and may fall back.
+                    self._probed = await self._size_up(spec, weights, await self._find_binary(spec))
+
+    async def _size_up(self, spec: ModelSpec, weights: Weights, path: Path) -> Binary:
+        host = self.resources.host
+        binary = await host.probe(path, environment(spec.config.env))
+        self.footprint = Footprint.estimate(spec.config, weights, binary.gpus, host.memory())
+        self._sized = spec
+        return binary
 
     async def _vet(self, spec: ModelSpec) -> None:
         if spec is not self._vetted and spec is not self._proven:
@@ -119,15 +139,16 @@ class LocalDeployment(Deployment):
         log.error("%s\n  Its earlier settings stay in force.", error)
         self._adopt(self._proven, None)
 
-    async def load(self) -> None:
+    async def load(self, taken: int = 0) -> None:
+        """`taken` is the RAM that other models have."""
         try:
-            await self._load(self.spec)
+            await self._load(self.spec, taken)
         except SetupError as error:
             self._fall_back(error)
-            await self._load(self.spec)
+            await self._load(self.spec, taken)
         if self._is_unsuited:  # The request that makes it so came during the load, and is about to be let in.
             await self.unload()
-            await self.load()
+            await self.load(taken)
 
     async def unload(self) -> None:
         """Save the slots, and end the servers. The caller has let the requests end."""
@@ -196,10 +217,10 @@ class LocalDeployment(Deployment):
             build=self._launched.capabilities.build if self._launched else "",
         )
 
-    async def _load(self, spec: ModelSpec) -> None:
+    async def _load(self, spec: ModelSpec, taken: int) -> None:
         launcher = await self._launcher_for(spec)
         self._launcher = None  # It knows the binary as it was, which may be why a launch fails.
-        launched = await launcher.launch(spec.hooks, is_shared=self.is_shared, may_draft=self.may_draft)
+        launched = await launcher.launch(spec.hooks, is_shared=self.is_shared, may_draft=self.may_draft, taken=taken)
         backend = self._backend(spec, launched)
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(backend.close)
@@ -208,6 +229,9 @@ class LocalDeployment(Deployment):
             self.meta = await _meta_of(launched)
             on_failure.pop_all()
         is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))
+        is_first |= launched.advice != self._advised
+        self._advised = launched.advice
+        self.footprint.measure(launched.reports)
         self.local = backend
         backend.share(spec.shared_prompts)
         self._launcher = launcher
@@ -217,11 +241,23 @@ class LocalDeployment(Deployment):
         self.events["load"] += 1
         if spec is self.spec:
             self._adopt(spec, launcher.weights)
-        log.info("%s is ready: %s", self.name, self.local)
+        log.info("%s is ready: %s", self.name, "\n  ".join([str(backend), *(self.summary() if is_first else ())]))
         if launched.withholds_drafts:
             log.info("%s: drafting is off for now, as drafted tokens have no log probabilities.", self.name)
         if is_first:
             self._warn_of_shortcomings(backend)
+
+    def summary(self) -> list[str]:
+        """Where it runs, and what its caches may take."""
+        reports = self.local.launched.reports if self.local else []
+        kv_bytes = sum(report.kv_bytes for report in reports)
+        tiers = self.resources.store.status()
+        folder = "memory" if self.resources.paths.runtime.is_in_ram else "a temporary folder"
+        return [
+            *(f"Device: {report}" for report in dict.fromkeys(str(one) for one in reports if one.memory)),
+            *([f"KV cache: {size(kv_bytes)}"] if kv_bytes else ()),
+            f"Snapshots: up to {size(tiers['memory']['limit'])} in {folder}, {size(tiers['disk']['limit'])} on disk",
+        ]
 
     def _warn_of_shortcomings(self, backend: LocalBackend) -> None:
         for advice in backend.launched.advice:
@@ -233,9 +269,12 @@ class LocalDeployment(Deployment):
         path = await self._find_binary(spec)
         if self._launcher and spec is self._proven and self._launcher.can_launch_again(path):
             return self._launcher
-        host = self.resources.host
-        binary, weights = await asyncio.gather(host.probe(path, environment(spec.config.env)), self._fetch(spec))
-        return Launcher(self.name, spec.config, weights, binary, self.resources.paths, host)
+        binary = self._probed
+        self._probed = None
+        weights = await self._fetch(spec)
+        if not (binary and binary.path == path and spec is self._sized):
+            binary = await self._size_up(spec, weights, path)
+        return Launcher(self.name, spec.config, weights, binary, self.resources.paths, self.resources.host)
 
     def _backend(self, spec: ModelSpec, launched: RunningServers) -> LocalBackend:
         # What was measured before a swap still holds after it.

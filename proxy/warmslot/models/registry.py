@@ -154,7 +154,7 @@ class ModelRegistry:
         return sorted(wanted, key=lambda deployment: not deployment.config.pinned)
 
     async def _preload(self, deployment: LocalDeployment) -> None:
-        await deployment.prepare()
+        await self.loader.size_up(deployment)
         if deployment.config.pinned or self.loader.has_room(deployment):
             async with self.loader.using(deployment):
                 return

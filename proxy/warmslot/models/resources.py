@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
-import psutil
 
 from warmslot import paths
 from warmslot.cache.store import SnapshotStore
@@ -70,7 +69,7 @@ async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> Asy
     config = setup.config
     memory = config.cache.memory
     if memory is None:
-        memory = min(psutil.virtual_memory().total // 4, MAX_DEFAULT_MEMORY)
+        memory = min(host.memory().limit // 4, MAX_DEFAULT_MEMORY)
     # The lock is released last, also if it is taken late.
     async with contextlib.AsyncExitStack() as held, contextlib.AsyncExitStack() as stack:
         state = None

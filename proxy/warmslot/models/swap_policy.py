@@ -7,8 +7,12 @@ alternating traffic spends most of its time being served.
 
 import enum
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Needs: TypeAlias = Mapping[frozenset[str], int]
+"""Bytes, by the devices among which they may be spread."""
 
 STAY_SWAPS = 4
 MIN_STAY_SECONDS = 1.0
@@ -26,6 +30,7 @@ class State(enum.Enum):
 @dataclass(eq=False, kw_only=True)
 class ModelState:
     size: int = 0
+    needs: Needs = field(default_factory=dict)
     pinned: bool = False
     unload_after: float | None = None
 
@@ -70,8 +75,30 @@ class Budget:
     models: float = math.inf
     memory: float = math.inf
 
+    devices: Mapping[str, int] = field(default_factory=dict)
+    """The bytes that each GPU, and RAM, has for models."""
+
     def holds(self, models: Collection[ModelState]) -> bool:
+        return self._allows(models) and not self._full_devices(models)
+
+    def is_in_the_way(self, model: ModelState, models: Collection[ModelState]) -> bool:
+        """Whether it takes something of which these models together lack some."""
+        full = self._full_devices(models)
+        return not self._allows(models) or any(devices & full for devices in model.needs)
+
+    def _allows(self, models: Collection[ModelState]) -> bool:
         return len(models) <= self.models and sum(model.size for model in models) <= self.memory
+
+    def _full_devices(self, models: Collection[ModelState]) -> frozenset[str]:
+        """Only a model that is still to load can lack room: the loaded ones have theirs."""
+        wanted = {devices for model in models if model.state is State.UNLOADED for devices in model.needs}
+        needs = [need for model in models for need in model.needs.items()]
+        full: set[str] = set()
+        for devices in wanted:
+            taken = sum(size for others, size in needs if others & devices)
+            if taken > sum(self.devices.get(name, math.inf) for name in devices):
+                full |= devices
+        return frozenset(full)
 
 
 @dataclass
@@ -98,6 +125,8 @@ def decide(models: Collection[ModelState], budget: Budget, now: float) -> Decisi
         is_alone = not newcomers and sum(not other.pinned for other in staying) == 1
         if is_alone or budget.holds([*staying, *newcomers]):
             break
+        if not budget.is_in_the_way(model, [*staying, *newcomers]):
+            continue
         staying.remove(model)
         if model.closed or model.min_stay_ends <= now:
             decision.close.add(model)

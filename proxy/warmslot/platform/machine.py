@@ -2,10 +2,49 @@
 
 import os
 import platform
+from collections.abc import Iterator
 from ctypes.util import find_library
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import psutil
+
+MODELS_SHARE = 0.75
+"""Of memory, what models may take by default. The rest is for snapshots, other programs and the system."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    physical: int
+
+    limit: int
+    """What this process and its children may have: less than `physical` in a container or a limited service."""
+
+    @classmethod
+    def inspect(cls, root: Path = Path("/")) -> Self:
+        physical = psutil.virtual_memory().total
+        return cls(physical, min([physical, *_cgroup_limits(root)]))
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Those of this process's cgroup and of each that encloses it. A container sees its own at the top."""
+    for _, controllers, path in (line.split(":", 2) for line in _text_of(root / "proc/self/cgroup").splitlines()):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        file = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 2 names no controllers.
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            limit = _text_of(root / "sys/fs/cgroup" / controllers / folder / file).strip()
+            if limit.isdecimal():
+                yield int(limit)
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
 
 
 def is_macos() -> bool:
@@ -36,10 +75,7 @@ def usable_cores() -> int:
 
 def cpu_flags() -> set[str]:
     """Holds Linux's names for the CPU's instructions, such as `avx2`. Empty on macOS."""
-    try:
-        return set(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
-        return set()
+    return set(_text_of(Path("/proc/cpuinfo")).split())
 
 
 def has_rocm() -> bool:

@@ -4,14 +4,10 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from warmslot.config.values import flattened
+from warmslot.platform.machine import MODELS_SHARE, Memory
 from warmslot.provision.folder_names import FolderNames
 from warmslot.provision.folders import Found
-
-MEMORY_SHARE = 0.75
-"""With no limit, a client that tries each model of a folder in turn would fill the machine."""
 
 
 def add_entries(data: dict[str, Any], names: FolderNames, folder: Path) -> dict[str, str]:
@@ -38,8 +34,9 @@ def add_entries(data: dict[str, Any], names: FolderNames, folder: Path) -> dict[
             served[found.model] = name
     if names.listed and not has_default:
         data["default_model"] = next(iter(names.listed))
+    # With no limit, a client that tries each model of a folder in turn would fill the machine.
     if not (data.get("memory_budget") or data.get("max_loaded_models")):
-        data["memory_budget"] = int(psutil.virtual_memory().total * MEMORY_SHARE)
+        data["memory_budget"] = int(Memory.inspect().limit * MODELS_SHARE)
     return {name: served[found.model] for name, found in known.items() if found.model in served}
 
 

@@ -74,6 +74,9 @@ class Forecast:
             if matches and matches[0].start.length > point.length:
                 return None  # The next turn does better to restore a snapshot.
             start = min(start, point.length)
+        batch = costs.capabilities.efficient_batch
+        if batch > MAX_SLICE_TOKENS:  # The user has raised it, for hardware on which a smaller one is slow.
+            tokens = batch * max(round(tokens / batch), 1)
         ends = slice_ends(target.text, start, round(tokens / costs.tokens_per_byte.value))
         return Work(target, [Cut(end, Action.YIELD) for end in ends])
 

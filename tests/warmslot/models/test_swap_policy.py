@@ -8,6 +8,13 @@ from warmslot.models.swap_policy import Budget, ModelState, State, decide
 LOAD_TICKS = 10
 
 
+GPUS = Budget(devices={"CUDA0": 10, "CUDA1": 10, "RAM": 100})
+
+
+def on(devices, size):
+    return {frozenset(devices.split()): size}
+
+
 def loaded(**fields):
     return ModelState(state=State.LOADED, swap_seconds=1, **fields)
 
@@ -89,3 +96,22 @@ def test_an_idle_model_is_waited_for_only_if_its_client_came_straight_back():
         model.ask(99)
         model.last_used = 100
         assert bool(decide([model, ModelState(waiting_since=100)], Budget(1), 100).close) == makes_way
+
+
+def test_only_a_model_on_the_device_that_is_full_makes_way():
+    on_cpu, other, rival = (loaded(needs=on(name, 8)) for name in ("RAM", "CUDA1", "CUDA0"))
+    newcomer = ModelState(needs=on("CUDA0", 3), waiting_since=99)
+    decision = decide([on_cpu, other, rival, newcomer], GPUS, 100)
+    assert (decision.close, decision.load) == ({rival}, None)
+    assert decide([on_cpu, other, newcomer], GPUS, 100).load is newcomer
+
+
+def test_a_model_for_several_gpus_counts_on_the_room_of_all():
+    first = loaded(needs=on("CUDA0", 8))
+    fitting, larger = (ModelState(needs=on("CUDA0 CUDA1", size), waiting_since=99) for size in (12, 13))
+    assert decide([first, fitting], GPUS, 100).load is fitting
+    assert decide([first, larger], GPUS, 100).close == {first}
+
+
+def test_loaded_models_stay_though_they_took_more_than_was_expected():
+    assert not decide([loaded(needs=on("CUDA0", 8)), loaded(needs=on("CUDA0", 8))], GPUS, 100).close
