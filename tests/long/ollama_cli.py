@@ -30,7 +30,8 @@ _COMMANDS = [
     (["run", "chat", "--verbose", "What is the capital of France?"], "Paris"),
     (["ps"], "chat:latest"),
     (["stop", "chat"], ""),
-    (["run", "absent", "Hello"], "can't be pulled"),
+    (["pull", "chat"], "success"),
+    (["run", "absent", "Hello"], "pulls only the models in its configuration"),
 ]
 """Each with what it must print."""
 
