@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -9,15 +10,19 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine import forgetting
 from warmslot.engine.admission import displaced_by, is_waiting
+from warmslot.engine.call_reports import CallReports, note_served
+from warmslot.engine.inner import InnerCalls
 from warmslot.errors import RequestError, SetupError, ShuttingDownError
 from warmslot.models.deployment import Deployment
 from warmslot.models.registry import AnyBackend, ModelRegistry
 from warmslot.models.remote import RemoteDeployment
 from warmslot.models.resources import Resources
 from warmslot.observability.request_log import RequestLog
+from warmslot.pipeline import answering
 from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Emit, Generation
+from warmslot.pipeline.stay import Stay
 from warmslot.plugin import Message, ModelCard, Reply, Request
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.journal import Journal
@@ -43,6 +48,8 @@ class Engine:
         self._is_draining = False
         self._clients = Interrupter()
         self._tasks = Tasks()
+        self._inner = InnerCalls(self.registry, self.answer)
+        self.reports = CallReports(self._tasks, self.registry.plugins.collect)
 
     @property
     def deployments(self) -> dict[str, Deployment]:
@@ -125,13 +132,15 @@ class Engine:
         deployment = self._address(request)
         ctx = RequestContext(request, deployment.hooks)
         self._previews.add(ctx)
+        note_served(ctx)
         try:
             async with pipeline.unrecorded(ctx), self.using(deployment.name) as backend:
                 await ctx.roster.start(backend.model.hooks, request)
                 ready = backend
                 if isinstance(backend, RemoteBackend) and request.kind == "chat":
                     ready = await backend.for_rendering()
-                yield ready.with_plugins(ctx.roster.joined(ready.model.hooks))
+                with self._inner.holding(ctx):
+                    yield ready.with_plugins(ctx.roster.joined(ready.model.hooks))
         finally:
             self._previews.remove(ctx)
             self.registry.plugins.collect()
@@ -146,6 +155,7 @@ class Engine:
         ctx.outcome.add_done_callback(lambda _: self._count(ctx) if ctx.record.status == 200 else None)
         task = self._running[ctx] = self._tasks.spawn(self._run(ctx, deployment))
         task.add_done_callback(lambda _: self._ended(ctx))
+        note_served(ctx, task)
         try:
             async with self._clients.scope():
                 return await asyncio.shield(ctx.outcome)
@@ -177,6 +187,7 @@ class Engine:
         request.requested_model = request.model
         request.model = deployment.name
         request.vision = deployment.card.vision
+        request.inner_call = self._inner.ask
         return deployment
 
     async def _run(self, ctx: RequestContext, named: Deployment) -> None:
@@ -190,15 +201,18 @@ class Engine:
             deployments = self.deployments | {named.name: named}
             chosen = deployments[await pipeline.choose_model(ctx, self.cards | {named.name: named.card})]
             await ctx.roster.start(chosen.hooks, ctx.request)  # Its refusal must come before its load.
+            if await answering.ask_plugins(ctx, ctx.roster.joined(chosen.hooks)):
+                return
             if chosen.adapters and ctx.endpoint.generates and not ctx.request.body.get("lora"):
                 ctx.request.body["lora"] = chosen.adapters
             self.sessions.note(ctx.request)
             with self._admitted(chosen, ctx), chosen.suited_to(ctx):
                 ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
-                async with self.registry.using(chosen) as backend:
-                    with journaled(self.resources.database, ctx.request) as journal:
+                using = functools.partial(self.registry.using, chosen)
+                async with Stay(using, is_local=not chosen.config.is_remote) as stay:
+                    with self._inner.holding(ctx, stay), journaled(self.resources.database, ctx.request) as journal:
                         ctx.outcome.add_done_callback(lambda _: self._release(journal, ctx))
-                        await pipeline.run(ctx, backend)
+                        await pipeline.run(ctx, stay)
 
     def _release(self, journal: Journal, ctx: RequestContext) -> None:
         is_refused = 400 <= ctx.record.status < 499  # At 499 the client has left, and may well come back.
@@ -208,6 +222,7 @@ class Engine:
         for ctx in (*self._running, *self._previews):
             yield ctx.hooks
             yield from ctx.roster.in_use
+        yield from (report.hooks for report in self.reports.unsent if report.hooks)
 
     def _ended(self, ctx: RequestContext) -> None:
         del self._running[ctx]

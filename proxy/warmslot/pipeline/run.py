@@ -11,6 +11,7 @@ from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Generation, limit_logprobs
 from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.refusals import explained
+from warmslot.pipeline.stay import Stay
 from warmslot.plugin import ModelCard, Prompt, Record, Reply, Turn
 from warmslot.prompts.media import refuse_urls
 from warmslot.prompts.model import ServedModel, infill_text
@@ -22,27 +23,30 @@ ANSWER_ROUNDS = 8
 """Rounds of the event loop in which a reply passes from task to task, until it is written to its client."""
 
 
-async def run(ctx: RequestContext, backend: Backend) -> None:
+async def run(ctx: RequestContext, stay: Stay) -> None:
     """The client is answered in `generate`, and may leave at any time, so this runs in a task of its own."""
+    backend = stay.backend
     await ctx.roster.start(backend.model.hooks, ctx.request)  # A reload may have replaced them during the load.
     await give_way()
     async with backend.conversations.in_order(ctx):
         await give_way()
         backend = await backend.route(ctx)
-        backend = backend.with_plugins(ctx.roster.joined(backend.model.hooks))
+        stay.backend = backend.with_plugins(ctx.roster.joined(backend.model.hooks))
         ctx.conformance.prepare()
-        explanations = await ask(ctx, backend)
+        explanations = await ask(ctx, stay)
         if ctx.conformance.second_ask:
-            await ask_again(ctx, backend)
+            await ask_again(ctx, stay)
     for explain in explanations:
         with contextlib.suppress(RequestError):  # The server may have gone since it answered.
             ctx.record.miss = ctx.record.miss or await explain()
 
 
-async def ask(ctx: RequestContext, backend: Backend) -> list[Explain]:
+async def ask(ctx: RequestContext, stay: Stay) -> list[Explain]:
     """The loop goes round again for a retry, a repair or a forced answer, and for each batch of a pooling request."""
     explanations = []
-    await rewrite_request(ctx, backend.model)
+    async with stay.loosened() as model:
+        await rewrite_request(ctx, model)
+    backend = stay.backend
     while not (ctx.outcome.done() or ctx.conformance.second_ask):
         try:
             if explain := await attempt(ctx, backend):
@@ -55,12 +59,12 @@ async def ask(ctx: RequestContext, backend: Backend) -> list[Explain]:
     return explanations
 
 
-async def ask_again(ctx: RequestContext, backend: Backend) -> None:
+async def ask_again(ctx: RequestContext, stay: Stay) -> None:
     """After a reply that broke its schema. If the longer request is refused, the client's own was not at fault."""
     ctx.request = ctx.conformance.take_second_ask()
     ctx.reasoning = None
     try:
-        await ask(ctx, backend)
+        await ask(ctx, stay)
     except RequestError as error:
         if error.status == 400:
             raise conformance.ViolationError(ctx.conformance.violations) from None
@@ -129,7 +133,7 @@ async def choose_model(ctx: RequestContext, cards: Mapping[str, ModelCard]) -> s
     """Before a backend is known, and so before `run`."""
     request = ctx.request
     if ctx.endpoint.has_prompt:
-        chosen = await ctx.hooks.first("choose_model", str, request=request, models=cards)
+        chosen = await ctx.roster.joined(ctx.hooks).first("choose_model", str, request=request, models=cards)
         if chosen is not None and chosen not in cards:
             raise UnknownChoiceError(chosen)
         request.model = ctx.record.model = chosen or request.model

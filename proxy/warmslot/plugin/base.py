@@ -1,9 +1,13 @@
 """The class that plugins extend."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import pluggy
 
+from warmslot.plugin.messages import Message
+from warmslot.plugin.reply import Reply
+from warmslot.plugin.request import Request
 from warmslot.plugin.storage import ScratchStorage, Storage
 from warmslot.strict import StrictModel
 
@@ -39,6 +43,27 @@ class Plugin:
     def with_settings(self, **changes: Any) -> Self:
         """Another instance, to try settings on. Its storage is empty and is not kept, and no hook fires for it."""
         return type(self)(self.settings.model_validate(dict(self.settings) | changes), ScratchStorage())
+
+    async def chat(self, request: Request, messages: Sequence[Message], *, model: str = "", **fields: Any) -> Reply:
+        """Ask a model, by default the request's, in the scope and usage of the request's caller.
+
+        `fields` are those of an OpenAI chat. The model's plugins see that chat, apart from this one.
+        """
+        wanted = Request(body={"messages": list(messages), **fields}, model=model)
+        reply: Reply = await request.inner_call(self, request, wanted)
+        return reply
+
+    async def embed(
+        self, request: Request, texts: Sequence[str], *, model: str = "", **fields: Any
+    ) -> list[list[float]]:
+        """A vector for each text, on the same terms as `chat`. The default model is the first that embeds."""
+        if isinstance(texts, str):
+            raise TypeError("`embed` takes a list of texts, not one text")
+        if not texts:
+            return []
+        wanted = Request(body={"input": list(texts), **fields}, kind="pooling", model=model)
+        reply: Reply = await request.inner_call(self, request, wanted)
+        return [result["embedding"] for result in reply.extra["results"]]
 
     @classmethod
     def migrate(cls, version: int, value: Any) -> Any:

@@ -31,6 +31,8 @@ class WatchedEngine(Engine):
         """Until the hooks that follow a reply have run, and the next turn's prefix is evaluated."""
         while work := [*self._running.values(), *self._idle_work()]:
             await asyncio.wait(work)
+        for report in list(self.reports.unsent):
+            await report.sent.wait()
 
     def _idle_work(self) -> list[asyncio.Task[None]]:
         managers = [deployment.local.slots for deployment in self.deployments.values() if deployment.local]
