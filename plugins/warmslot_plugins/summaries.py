@@ -63,7 +63,7 @@ class Summaries(Plugin):
         if self in turn.request.state:
             thread, start = turn.request.state[self]
             data = start | {"tokens": turn.reply.prompt_tokens + turn.reply.generated_tokens}
-            self._memory.remember(thread, turn.reply.message, data, private=start.get("tools"))
+            self._memory.remember(thread, self._memory.reply_of(turn), data, private=start.get("tools"))
 
     @hook
     def suggest_remedy(self, change: Change) -> Remedy | None:

@@ -122,7 +122,9 @@ class Api:
             raise
 
     async def _stamp(self, http: web.Request, response: web.StreamResponse) -> None:
-        response.headers["X-Request-Id"] = http.get(REQUEST_ID) or secrets.token_hex(8)
+        response.headers["X-Request-Id"] = identity = http.get(REQUEST_ID) or secrets.token_hex(8)
+        if _is_anthropic(http):
+            response.headers["Request-Id"] = identity
         response.headers.update(self._cors.cors_headers(http.headers))
 
 
@@ -137,7 +139,10 @@ def _keys_of(setup: ResolvedConfig, earlier: Keys | None) -> Keys:
     return Keys(setup.config.api_keys, has_plugin=has_plugin, earlier=earlier)
 
 
-def _error_body(route: Route, http: web.Request) -> Callable[[RequestError], JSON]:
+def _is_anthropic(http: web.Request) -> bool:
     """Anthropic's clients also call routes that they share with OpenAI's, such as the list of models."""
-    is_anthropic = http.path.startswith("/v1/messages") or "anthropic-version" in http.headers
-    return anthropic_error if is_anthropic and route.error_body is openai_error else route.error_body
+    return http.path.startswith("/v1/messages") or "anthropic-version" in http.headers
+
+
+def _error_body(route: Route, http: web.Request) -> Callable[[RequestError], JSON]:
+    return anthropic_error if _is_anthropic(http) and route.error_body is openai_error else route.error_body

@@ -42,7 +42,7 @@ class CorsRules:
             return {}
         return {
             "Access-Control-Allow-Origin": origin,
-            "Access-Control-Expose-Headers": "X-Request-Id, Retry-After",
+            "Access-Control-Expose-Headers": "X-Request-Id, Request-Id, Retry-After",
             "Vary": "Origin",
         }
 

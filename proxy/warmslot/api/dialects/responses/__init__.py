@@ -89,7 +89,13 @@ class Responses(BlockDialect):
         return self._events.status("in_progress", self._response())
 
     def delta(self, index: int, delta: Delta) -> bytes:
-        return b"" if self._compacts else super().delta(index, delta)
+        data = b""
+        if progress := delta.extra.get("prompt_progress"):
+            data = self._events.status("in_progress", self._response(), prompt_progress=progress)
+        if self._compacts:
+            return data
+        self._events.timings = _timings(delta)
+        return data + super().delta(index, delta)
 
     def opening(self, block: Block) -> bytes:
         return self._events.opening(self._item(block))
@@ -109,7 +115,7 @@ class Responses(BlockDialect):
             self._mark_cut(reply)
             data = self.close_blocks()
             response = self._answered(reply)
-        return data + self._events.status(response["status"], response)
+        return data + self._events.status(response["status"], response, **_timings(reply))
 
     def failure(self, error: RequestError) -> bytes:
         """Codex reads the second event. The SDKs raise only for an `error` field, which the first has."""
@@ -148,7 +154,7 @@ class Responses(BlockDialect):
             "completed_at": int(time.time()),
             **outcome,
             "usage": _usage(reply),
-            **({"timings": reply.extra["timings"]} if "timings" in reply.extra else {}),
+            **_timings(reply),
             **self.notes(0),
         }
         if not self._question:
@@ -231,6 +237,10 @@ class Compact(Responses):
             "usage": response["usage"],
             **self.notes(0),
         }
+
+
+def _timings(part: Delta | Reply) -> JSON:
+    return {"timings": part.extra["timings"]} if "timings" in part.extra else {}
 
 
 def _usage(reply: Reply) -> JSON:

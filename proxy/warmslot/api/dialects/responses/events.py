@@ -35,6 +35,8 @@ class Events:
 
     def __init__(self, skipped: int = 0) -> None:
         """The first `skipped` events are counted, but not written."""
+        self.timings: JSON = {}
+        """A field for the pieces that follow, if llama-server has sent one."""
         self._skipped = skipped
         self._sequence = -1
         self._index = -1
@@ -47,8 +49,8 @@ class Events:
             return b""
         return named_event({"type": kind, "sequence_number": self._sequence, **fields})
 
-    def status(self, kind: str, response: JSON) -> bytes:
-        return self.event(f"response.{kind}", {"response": response})
+    def status(self, kind: str, response: JSON, **fields: object) -> bytes:
+        return self.event(f"response.{kind}", {"response": response, **fields})
 
     def opening(self, item: JSON) -> bytes:
         """The item is sent without what the model has written of it."""
@@ -94,7 +96,7 @@ class Events:
     def _delta(self, text: str, logprobs: Sequence[JSON]) -> bytes:
         if not self._form:
             return b""
-        return self._about_text(f"{self._form.text_event}.delta", {"delta": text} | self._logprobs(logprobs))
+        return self._about_text(f"{self._form.text_event}.delta", {"delta": text, **self._logprobs(logprobs), **self.timings})
 
     def _logprobs(self, logprobs: Sequence[JSON]) -> JSON:
         return {"logprobs": logprobs} if self._form is _MESSAGE else {}
