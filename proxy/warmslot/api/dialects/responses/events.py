@@ -96,7 +96,9 @@ class Events:
     def _delta(self, text: str, logprobs: Sequence[JSON]) -> bytes:
         if not self._form:
             return b""
-        return self._about_text(f"{self._form.text_event}.delta", {"delta": text, **self._logprobs(logprobs), **self.timings})
+        return self._about_text(
+            f"{self._form.text_event}.delta", {"delta": text, **self._logprobs(logprobs), **self.timings}
+        )
 
     def _logprobs(self, logprobs: Sequence[JSON]) -> JSON:
         return {"logprobs": logprobs} if self._form is _MESSAGE else {}

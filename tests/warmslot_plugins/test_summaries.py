@@ -1,0 +1,99 @@
+"""When a request without tools gets its conversation's back, and when it must not."""
+
+import pytest
+
+from benchmarks.support.templates import assistant, call, result, system, user
+from tests.support.dialects import COLOUR
+from warmslot.plugin import Delta
+from warmslot.testing import Harness
+from warmslot_plugins.summaries import Summaries
+
+TOOLS = [{"type": "function", "function": {"name": "save", "description": "Secret"}}]
+RULES = system("You are an agent.\nMind the private rules of this house.\nToday is Monday.")
+LONG = "A reply that no other chat would get. " * 5
+CALL = call("{}", "a" * 32)
+
+
+@pytest.fixture(scope="module")
+def harness():
+    return Harness(Summaries, {"keep_prefix": True}, context=2048)
+
+
+@pytest.fixture
+def question(request):
+    return user(request.node.name)
+
+
+@pytest.fixture
+def worked(harness, question):
+    """A history that its call's id proves."""
+    history = [RULES, question]
+    harness.chat(history, [Delta(tool_calls=[CALL | {"index": 0}])], tools=TOOLS)
+    history += [assistant("", tool_calls=[CALL]), result("Saved", CALL["id"])]
+    harness.chat(history, "Done.", tools=TOOLS)
+    return [*history, assistant("Done.")]
+
+
+def kept(outcome):
+    repairs = set(outcome.request.notes.get("repaired", ()))
+    assert ("Secret" in outcome.prompt.text) == ("tools_kept" in repairs)
+    return repairs & {"tools_kept", "system_prompt_kept"}
+
+
+def test_the_tools_come_back_with_calls_off_on_each_further_turn(harness, worked):
+    first = harness.chat([*worked, user("Sum up")], LONG, tools=[])
+    second = harness.chat([*worked, user("Sum up"), assistant(LONG), user("Shorter")])
+    assert (kept(first), first.request.body["tool_choice"]) == ({"tools_kept"}, "none")
+    assert second.prompt.text.startswith(first.prompt.text)
+
+
+def test_a_system_prompt_that_only_changed_a_line_is_the_clients(harness, worked):
+    rules = system(RULES["content"].replace("Monday", "Tuesday"))
+    outcome = harness.chat([rules, *worked[1:], user("Sum up")])
+    assert (kept(outcome), "Monday" in outcome.prompt.text) == ({"tools_kept"}, False)
+
+
+def test_another_system_prompt_goes_before_the_question(harness, worked):
+    outcome = harness.chat([system("Sum chats up."), *worked[1:], user([{"type": "text", "text": "Go"}])])
+    assert kept(outcome) == {"tools_kept", "system_prompt_kept"}
+    assert outcome.prompt.text.index("Saved") < outcome.prompt.text.index("Sum chats up.")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"scope": "bob"},
+        {"user": "bob"},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": COLOUR}}},
+    ],
+)
+def test_nothing_comes_back_for_someone_else_or_beside_a_schema(harness, worked, fields):
+    assert not kept(harness.chat([*worked, user("Sum up")], '{"colour": "red"}', **fields))
+
+
+def test_a_request_that_would_no_longer_fit_is_left_alone(harness, worked):
+    alone = harness.chat([*worked, user("Sum up")], max_tokens=1).reply.prompt_tokens
+    words = next(count for count in range(100, 3000, 100) if _size(harness, count) + alone > 2048 - 256)
+    assert not kept(harness.chat([*worked, user("word " * words)]))
+
+
+def _size(harness, words):
+    return len(harness.post("/tokenize", {"content": "word " * words}).json["tokens"])
+
+
+def test_a_short_reply_proves_nothing(harness, question):
+    harness.chat([RULES, question], "Hello.", tools=TOOLS)
+    assert not kept(harness.chat([RULES, question, assistant("Hello."), user("Sum up")]))
+
+
+def test_a_long_reply_brings_back_tools_but_no_system_prompt(harness, question):
+    harness.chat([RULES, question], LONG, tools=TOOLS)
+    rest = [question, assistant(LONG), user("Sum up")]
+    assert kept(harness.chat([RULES, *rest])) == {"tools_kept"}
+    assert not kept(harness.chat([system("Sum chats up."), *rest]))
+
+
+def test_a_look_alike_that_had_no_tools_gets_none(harness, question):
+    harness.chat([RULES, question], LONG, tools=TOOLS)
+    harness.chat([RULES, question], LONG)
+    assert not kept(harness.chat([RULES, question, assistant(LONG), user("And?")]))
