@@ -169,7 +169,7 @@ class Server:
             await asyncio.sleep(min(0.02 + (time.monotonic() - started) / 50, 0.5))
 
     async def _until_start_hangs(self, process: Process) -> float:
-        """Loading may honestly take many minutes, but then the server's memory or its log grows."""
+        """Loading may honestly take many minutes, but then the server reads, or its memory or its log grows."""
         silence = 0.0
         mark = Usage()
         line = None
@@ -177,7 +177,8 @@ class Server:
             silence += await nap(self.hang_seconds / 4)
             usage = process.usage(is_starting=True) or mark
             last = next(reversed(self.log.lines), None)
-            if last != line or abs(usage.resident - mark.resident) > LOADING_BYTES:
+            moved = max(abs(usage.resident - mark.resident), usage.read - mark.read)
+            if last != line or moved > LOADING_BYTES:
                 silence = 0.0
                 mark = usage
                 line = last

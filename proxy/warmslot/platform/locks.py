@@ -1,12 +1,13 @@
 """Locks on files that several processes may share. The kernel frees one however its holder ends."""
 
-import fcntl
 from pathlib import Path
 from typing import BinaryIO
 
 
 def hold(path: Path, *, shared: bool = False) -> BinaryIO:
     """Wait for the lock. It is held until the file is closed."""
+    import fcntl
+
     file = path.open("ab")
     fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
     return file
@@ -14,6 +15,8 @@ def hold(path: Path, *, shared: bool = False) -> BinaryIO:
 
 def is_free(path: Path, *, shared: bool = False) -> bool:
     """Whether `hold` would not have to wait."""
+    import fcntl
+
     with path.open("ab") as file:
         try:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)

@@ -60,6 +60,8 @@ class Content:
         digest = hashlib.sha256()
         if self.has_git_id:
             digest = hashlib.sha1(b"blob %d\0" % self.size, usedforsecurity=False)
+        if not file.seek(0, os.SEEK_END):
+            return digest
         file.seek(0)
         with progress.shown(f"Checking {self.name}", 0, self.size) as update:
             while block := file.read(_BLOCK_BYTES):
