@@ -5,7 +5,8 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+import types
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -107,6 +108,22 @@ async def give_way() -> None:
     if loop not in _slices:
         _slices[loop] = time.monotonic()
         loop.call_soon(_slices.pop, loop)
+
+
+@types.coroutine
+def rest_of(steps: Generator[Any, None, T], waited: object) -> Generator[Any, None, T]:
+    """Go on with the `steps` of an awaitable, of which the first was taken by hand, and gave `waited`."""
+    try:
+        while True:
+            try:
+                yield waited
+            except BaseException as error:
+                waited = steps.throw(error)
+            else:
+                waited = next(steps)
+    except StopIteration as end:
+        result: T = end.value
+        return result
 
 
 async def compute(work: Callable[..., T], *arguments: object) -> T:

@@ -12,7 +12,8 @@ import inspect
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from types import NoneType
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -21,7 +22,7 @@ import pluggy
 from warmslot.errors import RequestError
 from warmslot.plugin import BufferingWatcher, Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
 from warmslot.plugin_manager.trace import HookCall, note_failure, tracing
-from warmslot.tasks import give_way
+from warmslot.tasks import give_way, rest_of
 from warmslot_plugins import BUILT_IN, SAFEGUARDS
 
 log = logging.getLogger(__name__)
@@ -149,11 +150,30 @@ class HookRunner:
             if result is not None:
                 yield impl.plugin_name, result
 
+    async def pieces(self, hook: str, convert: Callable[[Any], T], **arguments: Any) -> AsyncGenerator[tuple[str, T]]:
+        """All that the first plugin with anything returns or yields, with its name. Each piece has a deadline."""
+        for impl in self._hooks[hook]:
+            result = await self._await(impl, hook, arguments, object)
+            if result is None:
+                continue
+            has_given = False
+            async with contextlib.aclosing(_stream_of(result)) as stream:
+                while True:
+                    await give_way()
+                    with _Blaming(self.seconds, impl.plugin_name, hook):
+                        if (piece := await _in_time(anext(stream, None), impl, hook)) is None:
+                            break
+                        converted = convert(piece)
+                    has_given = True
+                    yield impl.plugin_name, converted
+            if has_given:
+                return
+
     def results(self, hook: str, convert: Callable[[Any], T], **arguments: Any) -> list[tuple[str, T]]:
         """What each plugin returns from a plain hook, with the plugin's name."""
         results = []
         for impl in self._hooks[hook]:
-            with self._blaming(impl, hook):
+            with _Blaming(self.seconds, impl.plugin_name, hook):
                 if (result := impl.function(*map(arguments.get, impl.argnames))) is not None:
                     results.append((impl.plugin_name, convert(result)))
         return results
@@ -182,14 +202,24 @@ class HookRunner:
         ]
 
     def _guarded(self, impl: pluggy.HookImpl, watcher: Watcher) -> GuardedWatcher:
+        name = impl.plugin_name
+        seconds = self.seconds
+
         def watch(delta: Delta) -> Stop | None:
             if delta.finish_reason and delta.is_empty and not isinstance(watcher, BufferingWatcher):
                 return None
-            with self._blaming(impl, "watch_reply"):
+            started = time.perf_counter()
+            try:  # As `_Blaming` does, in a third of the time: this runs for every token.
                 stop = watcher(delta)
                 if stop and not isinstance(stop, Stop):
                     raise _wrong_result("the watcher from `watch_reply`", Stop, stop)
                 return stop
+            except RequestError:
+                raise
+            except Exception as error:
+                raise PluginError(name, "watch_reply", error) from None
+            finally:
+                seconds[name] += time.perf_counter() - started
 
         return GuardedWatcher(watch, keeps_raw=isinstance(watcher, BufferingWatcher) and watcher.keeps_raw)
 
@@ -197,7 +227,7 @@ class HookRunner:
         self, impl: pluggy.HookImpl, hook: str, arguments: Mapping[str, Any], expected: type = NoneType
     ) -> Any:
         await give_way()
-        with self._blaming(impl, hook):
+        with _Blaming(self.seconds, impl.plugin_name, hook):
             result = impl.function(*map(arguments.get, impl.argnames))
             if result is not None and inspect.isawaitable(result):
                 result = await _in_time(result, impl, hook)
@@ -207,17 +237,24 @@ class HookRunner:
             trace.calls.append(HookCall(impl.plugin, hook, arguments, result))
         return result
 
-    @contextlib.contextmanager
-    def _blaming(self, impl: pluggy.HookImpl, hook: str) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        except RequestError:
-            raise
-        except Exception as error:
-            raise PluginError(impl.plugin_name, hook, error) from None
-        finally:
-            self.seconds[impl.plugin_name] += time.perf_counter() - started
+
+@dataclass(slots=True)
+class _Blaming:
+    """Around a plugin's code. It counts the time, and gives a failure the plugin's name."""
+
+    seconds: defaultdict[str, float]
+    plugin: str
+    hook: str
+
+    _started: float = 0
+
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.seconds[self.plugin] += time.perf_counter() - self._started
+        if isinstance(error, Exception) and not isinstance(error, RequestError):
+            raise PluginError(self.plugin, self.hook, error) from None
 
 
 def _is_expected(result: object, expected: type, arguments: Mapping[str, Any]) -> bool:
@@ -238,12 +275,26 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
+async def _stream_of(result: object) -> AsyncGenerator[object]:
+    if isinstance(result, AsyncIterator):
+        async for piece in result:
+            yield piece
+    else:
+        for piece in result if isinstance(result, Iterator) else [result]:
+            yield piece
+
+
 async def _in_time(result: Awaitable[T], impl: pluggy.HookImpl, hook: str) -> T | None:
+    steps = (_watched(result, impl.plugin_name, hook) if hook in _STARTING else result).__await__()
+    try:
+        waited = next(steps)
+    except StopIteration as end:
+        return cast("T", end.value)  # Most hooks never wait, and a timer would cost more than they do.
     plugin = cast("Plugin", impl.plugin)
     seconds = DEADLINES.get(hook, SLOW_SECONDS if is_built_in(plugin) else plugin.hook_seconds)
     try:
         async with asyncio.timeout(seconds) as deadline:
-            return await (_watched(result, impl.plugin_name, hook) if hook in _STARTING else result)
+            return await rest_of(steps, waited)
     except TimeoutError:
         if not deadline.expired():
             raise
