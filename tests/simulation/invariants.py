@@ -20,6 +20,18 @@ def wrong_beliefs(backend):
                 yield f"a slot's scope is not what we believe: {slot.scope!r}, {sorted(owners)}"
 
 
+def in_the_way(scheduler):
+    """Background replies never hold every slot against another request."""
+    grants = [slot.grant for slot in scheduler.slots()]
+    if not all(grant and grant.is_running and grant.job.is_background and not grant.job.is_pooling for grant in grants):
+        return
+    if len(grants) > 1 and not any(grant.can_pause for grant in grants):
+        yield "background replies that can't be paused have every slot"
+    is_wanted = any(not job.is_background for job in scheduler.waiting)
+    if is_wanted and all(grant.can_pause and not grant.must_pause.is_set() for grant in grants):
+        yield "a request waits for background replies"
+
+
 def matches(content, state):
     """Warmslot can't know how far a closed stream got, a reply's markup, or that a server has dropped a slot."""
     believed = content.text.decode()

@@ -54,6 +54,10 @@ class Policy(Plugin):
         await asyncio.sleep(self.settings.seconds / 10)
 
     @hook
+    def request_ended(self, record):
+        WORLD.get().counts["background pauses"] += record.pauses * (record.caller == "night")
+
+    @hook
     async def turn_ended(self):
         await asyncio.sleep(self.settings.seconds)
 

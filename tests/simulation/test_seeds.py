@@ -18,6 +18,7 @@ EVENTS = (
     "idle_slice",
     "retry",
     "pause",
+    "background pauses",
     "clients that left",
 )
 

@@ -10,8 +10,9 @@ from tests.simulation.process import SCOPE
 from tests.simulation.scenario import SYSTEM_PROMPTS
 from warmslot.errors import RequestError
 from warmslot.pipeline.context import Endpoint
-from warmslot.plugin import Request
+from warmslot.plugin import Caller, Request
 
+NIGHT = Caller(id="night", name="night", background=True)
 LORA = [{"id": 0, "scale": 1}]
 OWN_FAULTS = ("context_length_exceeded", "exceed_context_size_error")
 
@@ -20,6 +21,7 @@ class User:
     def __init__(self, world):
         self._world, self._random = world, (random := world.random)
         self._scope, self._model = random.choice(world.scenario.scopes), random.choice(world.scenario.models)
+        self._caller = NIGHT if random.random() < 0.3 else Caller()
         self._is_raw = random.random() < 0.15
         self._fields = {"lora": LORA} if random.random() < 0.1 and world.scenario.has_adapter else {}
         system = random.choice(SYSTEM_PROMPTS)
@@ -75,7 +77,7 @@ class User:
             await self._world.faults.a_moment()
             backends = [one.local for one in self._world.engine.deployments.values() if one.local]
             grants = [slot.grant for one in backends for slot in one.slots.scheduler.slots() if slot.grant]
-            pausable = [grant for grant in grants if grant.job.can_pause and not grant.promised_tokens]
+            pausable = [grant for grant in grants if grant.can_pause and not grant.job.is_background]
             if pausable:
                 self._random.choice(pausable).must_pause.set()
 
@@ -88,7 +90,7 @@ class User:
             self._world.require(lengths == list(map(len, inputs)), "an embedding is wrong")
 
     def _request(self, body, kind):
-        return Request(body=body, kind=kind, model=self._model, scope=self._scope)
+        return Request(body=body, kind=kind, model=self._model, scope=self._scope, caller=self._caller)
 
     async def _ask(self, request, endpoint=None, emit=None):
         world, lora = self._world, request.body.get("lora")

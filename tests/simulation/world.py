@@ -172,6 +172,7 @@ class World(logging.Handler):
     def check_beliefs(self):
         """This runs at each call to a server, and so before any request can be planned on a wrong belief."""
         for backend in self._backends():
+            self.require_no(invariants.in_the_way(backend.slots.scheduler))
             if backend.slots.sends_slot_ids:
                 self.require_no(invariants.wrong_beliefs(backend))
 

@@ -11,7 +11,7 @@ from warmslot.cache.catalog import Catalog
 from warmslot.cache.snapshot import Snapshot
 from warmslot.prefix.index import PrefixIndex
 from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
-from warmslot.scheduler import room
+from warmslot.scheduler import background, room
 from warmslot.scheduler.clearing import clear_all, count_idle_cells, is_crowded
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.scheduler.planner import Planner, is_hinted
@@ -35,6 +35,7 @@ class Refusal(NamedTuple):
 
 class Scheduler:
     """Jobs choose by priority, then by arrival. One that waits for a busy slot, or for room, lets later ones pass.
+    Background jobs start only while no other waits.
 
     A decision looks at a fixed number of slots, whatever their total: those that share most with the prompt,
     those idle for longest, and one of the least busy replica.
@@ -94,12 +95,13 @@ class Scheduler:
         if not (self.waiting and self._idle):
             return None
         ranks = {}
+        candidates = [job for job in self.waiting if not job.is_background] or self._background_candidates(now)
         try:
-            for job in self.waiting:
+            for job in candidates:
                 ranks[job] = (job.priority(), job.arrived)
             for job in heapq.nsmallest(LOOKAHEAD, ranks, key=ranks.__getitem__):
                 holders = self._likely_holders(job)
-                targets = self._targets(job, holders)
+                targets = self._targets(job, holders, now)
                 if not targets:
                     if self.waiting[job].lets_pass(job, self.replicas):
                         continue
@@ -178,6 +180,14 @@ class Scheduler:
         self.hold(slot, content)
         self._idle.add(slot)
 
+    def _background_candidates(self, now: float) -> list[Job]:
+        if all(background.seconds_to_rest(slot.replica, now) != 0 for slot in self._idle):
+            return []
+        if background.may_keep_a_slot(self.replicas):
+            return list(self.waiting)
+        # Pooling gives its slot back after each batch.
+        return [job for job in self.waiting if job.can_pause or job.is_pooling]
+
     def _likely_holders(self, job: Job) -> list[Slot]:
         slots = [slot for _, slot in self._holders.nearest(job.content, NEIGHBOURS)]
         if job.shift_tokens or job.hint is not None:
@@ -188,8 +198,8 @@ class Scheduler:
             slots += own[-SHIFT_CANDIDATES:]
         return list(dict.fromkeys(slots))
 
-    def _targets(self, job: Job, holders: list[Slot]) -> list[Slot]:
-        if job.home and _admits(job.home, job):
+    def _targets(self, job: Job, holders: list[Slot], now: float) -> list[Slot]:
+        if job.home and _admits(job.home, job, now):
             at_home = [slot for slot in job.home.slots if slot in self._idle]
             if at_home:
                 return at_home
@@ -197,7 +207,7 @@ class Scheduler:
         slots = self._idle[:2]
         slots += sorted(least_busy, key=_disuse)[:1]
         slots += [slot for slot in holders if not slot.grant]
-        return [slot for slot in dict.fromkeys(slots) if _admits(slot.replica, job)]
+        return [slot for slot in dict.fromkeys(slots) if _admits(slot.replica, job, now)]
 
     def _plan(self, job: Job, now: float, targets: list[Slot], holders: list[Slot]) -> Plan | None:
         """The plan to start now, on one of the idle `targets`. None if the job should wait for a busy holder."""
@@ -205,6 +215,8 @@ class Scheduler:
         plan = planner.best(targets, holders)
         busy = [slot.grant for slot in holders if slot.grant]
         if self.waiting[job].waits(planner, plan, busy):
+            return None
+        if job.is_background and not background.claim_start(planner, plan):
             return None
         if len(self.waiting) == 1 and is_crowded(planner, plan):
             if not plan.slot.replica.grants:
@@ -254,18 +266,10 @@ def _expect(grant: Grant) -> None:
         grant.reserved_tokens = max(grant.reserved_tokens, plan.source.content.tokens)
 
 
-def _admits(replica: Replica, job: Job) -> bool:
-    if not all(_may_run_together(job, other.job) for other in replica.grants):
+def _admits(replica: Replica, job: Job, now: float) -> bool:
+    if job.is_background and background.seconds_to_rest(replica, now) != 0:
         return False
-    return room.fits(job, replica, replica.grants)
-
-
-def _may_run_together(job: Job, other: Job) -> bool:
-    if job.is_retry or other.is_retry or other.is_early:
-        return False
-    if job.is_pooling or other.is_pooling:
-        return job.is_pooling == other.is_pooling and job.content.scope == other.content.scope
-    return True
+    return room.admits(job, replica, replica.grants)
 
 
 def _disuse(slot: Slot) -> tuple[float, int, int]:

@@ -6,6 +6,18 @@ from collections.abc import Sequence
 from warmslot.scheduler.state import Grant, Job, Replica
 
 
+def admits(job: Job, replica: Replica, others: Sequence[Grant]) -> bool:
+    return all(_may_run_together(job, other.job) for other in others) and fits(job, replica, others)
+
+
+def _may_run_together(job: Job, other: Job) -> bool:
+    if job.is_retry or other.is_retry or other.is_early:
+        return False
+    if job.is_pooling or other.is_pooling:
+        return job.is_pooling == other.is_pooling and job.content.scope == other.content.scope
+    return True
+
+
 def fits(job: Job, replica: Replica, others: Sequence[Grant]) -> bool:
     """Whether there is room for the job beside `others`. One that is alone always fits."""
     reserved = sum(other.reserved_tokens for other in others)
@@ -20,10 +32,10 @@ def can_promise(tokens: int, replica: Replica, others: Sequence[Grant]) -> bool:
 
 
 def pause_excess(replica: Replica) -> None:
-    """Ask replies to pause, the youngest first, until the others fit. One always goes on, so that all end."""
-    staying = [grant for grant in replica.running if not grant.must_pause.is_set()]
-    pausable = [grant for grant in staying if grant.job.can_pause and not grant.promised_tokens]
-    pausable.sort(key=lambda grant: grant.job.arrived)
+    """Ask replies to pause until the others fit: background ones first, then the youngest. One always goes on."""
+    staying = replica.staying
+    pausable = [grant for grant in staying if grant.can_pause]
+    pausable.sort(key=lambda grant: (grant.job.is_background, grant.job.arrived))
     capacity = replica.kv_capacity or math.inf
     while pausable and len(staying) > 1 and sum(grant.reserved_tokens for grant in staying) > capacity:
         youngest = pausable.pop()

@@ -74,6 +74,9 @@ class Job:
 
     can_pause: bool = False
 
+    is_background: bool = False
+    """It uses only what other jobs leave."""
+
     is_resumed: bool = False
     """Its reply was paused, and `content` ends with what that has written."""
 
@@ -131,9 +134,20 @@ class Replica:
     slots: list["Slot"] = field(default_factory=list)
     grants: list["Grant"] = field(default_factory=list)
 
+    rests_until: float = 0.0
+    """Until when background prompts leave the server to the other replies."""
+
     @property
     def running(self) -> list["Grant"]:
         return [grant for grant in self.grants if grant.is_running]
+
+    @property
+    def staying(self) -> list["Grant"]:
+        return [grant for grant in self.running if not grant.must_pause.is_set()]
+
+    @property
+    def foreground(self) -> list["Grant"]:
+        return [grant for grant in self.running if not grant.job.is_background]
 
     @property
     def is_prefilling(self) -> bool:
@@ -256,6 +270,11 @@ class Grant:
     def is_prefilling(self) -> bool:
         """Whether it is running, and has no token yet."""
         return self.is_running and self.state < State.DECODE
+
+    @property
+    def can_pause(self) -> bool:
+        """A reply that turns out not to be resumable takes a promise of room."""
+        return self.job.can_pause and not self.promised_tokens
 
     def cuts_that(self, action: Action) -> list[int]:
         return [cut.length for cut in self.cuts if cut.action is action]

@@ -273,7 +273,7 @@ class LocalBackend(Backend):
 
     async def _job(self, ctx: RequestContext) -> Job:
         if not ctx.generation:
-            return jobs.for_pooling(ctx.request.scope, self.model, self.slots)
+            return jobs.for_pooling(ctx.request, self.model, self.slots)
         turn = ctx.generation.turn
         job = await jobs.for_turn(turn, self.model, self.slots)
         job = await jobs.allow_pauses(job, ctx.generation, self.model, self.slots)

@@ -46,16 +46,21 @@ async def for_turn(turn: Turn, model: ServedModel, slots: SlotManager) -> Job:
         no_cache=request.body.get("cache_prompt") is False,
         shift_tokens=launched.shift_for(request),
         hint=request.slot_hint,
+        is_background=request.caller.background,
     )
 
 
 async def allow_pauses(job: Job, generation: Generation, model: ServedModel, slots: SlotManager) -> Job:
-    """Where replies share a KV cache, each either can be paused, or is promised all the room that it may need."""
+    """Where replies share a KV cache, each either can be paused, or is promised all the room that it may need.
+
+    A background reply is also paused for its slot.
+    """
     layout = slots.launched.layout
-    if not layout.unified or layout.slots == 1:
-        return job
-    if await _can_pause(generation, model, slots):
+    shares_room = layout.unified and layout.slots > 1
+    if (shares_room or job.is_background) and await _can_pause(generation, model, slots):
         return replace(job, can_pause=True)
+    if not shares_room:
+        return job
     # A promise must not fall short as an estimate may. No token is shorter than a byte.
     doubt = model.counts.unknown_bytes(job.content)
     if DOUBTED_BYTES < doubt <= ESTIMATED_BYTES:
@@ -91,12 +96,13 @@ def most_room(job: Job, context: int) -> int:
     return min(job.content.tokens + job.max_tokens, context)
 
 
-def for_pooling(owner: str, model: ServedModel, slots: SlotManager) -> Job:
+def for_pooling(request: Request, model: ServedModel, slots: SlotManager) -> Job:
     # A model that can't generate has no KV cache, so all scopes may share its slots.
-    scope = f"{owner}\0pooling" if slots.launched.capabilities.generates else "\0pooling"
+    scope = f"{request.scope}\0pooling" if slots.launched.capabilities.generates else "\0pooling"
     # The watchdog allows a job the time that its tokens could take.
     tokens = min(slots.launched.batch_tokens, model.context)
-    return Job(content=Prefix(scope, b"", tokens), no_cache=True, is_pooling=True)
+    content = Prefix(scope, b"", tokens)
+    return Job(content=content, no_cache=True, is_pooling=True, is_background=request.caller.background)
 
 
 def allow_cuts(job: Job, turn: Turn, slots: SlotManager) -> Job:
@@ -106,7 +112,7 @@ def allow_cuts(job: Job, turn: Turn, slots: SlotManager) -> Job:
     is_text = request.kind == "chat" or isinstance(request.body.get("prompt"), str | dict)
     if not (is_text and capabilities.snapshots) or job.no_cache or job.shift_tokens:
         return job
-    job = replace(job, can_step=slots.launched.layout.slots > 1)
+    job = replace(job, can_step=slots.launched.layout.slots > 1 or job.is_background)
     if capabilities.rewinds:
         return job  # Every token is a resume point already.
     starts_tool_loop = request.body.get("tools") and request.messages and request.messages[-1]["role"] == "user"

@@ -12,7 +12,7 @@ from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.transcript import count_in
 from warmslot.plugin import JSON
 from warmslot.prompts.resuming import CONTENT, REASONING, AssistantPrefill, Resumable
-from warmslot.scheduler import room
+from warmslot.scheduler import background, room
 from warmslot.slots.jobs import most_room
 from warmslot.slots.prefill import Leased, Prefill
 from warmslot.tasks import Interrupter, Tasks
@@ -200,13 +200,17 @@ class ChatPart(Part):
         return self._pass_on(event)
 
     def _may_begin(self, change: JSON) -> bool:
-        """A reply that could not be resumed needs a promise of room. If there is none, it queues again for one."""
+        """A reply that could not be resumed needs a promise of room. If there is none, it queues again for one.
+
+        So does a background reply that would keep the last slot.
+        """
         if self._resumable is Resumable.ALL or change.get(REASONING):
             return True
         grant = self._grant
         replica = grant.slot.replica
         most = most_room(grant.job, self._lease.model.context)
-        if room.can_promise(most, replica, replica.grants):
+        may_stay = not grant.job.is_background or background.may_keep_a_slot(self._lease.slots.scheduler.replicas)
+        if may_stay and room.can_promise(most, replica, replica.grants):
             grant.promised_tokens = most
             return True
         self._transcript.needs_promise = True

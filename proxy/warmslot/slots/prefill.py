@@ -85,6 +85,8 @@ class Prefill:
                     return False
                 if step and grant.is_stepping:
                     await pace.after(step)
+                    if grant.must_pause.is_set() and must_stop(self._so_far()):
+                        return False
             return True
         finally:
             grant.is_stepping = False

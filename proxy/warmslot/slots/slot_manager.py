@@ -14,6 +14,7 @@ from warmslot.llamacpp.errors import ServerLostError
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON
 from warmslot.prefix.prefix import Prefix
+from warmslot.scheduler import background
 from warmslot.scheduler.queue import Refusal, Scheduler
 from warmslot.scheduler.state import Grant, Job, Replica, Slot
 from warmslot.slots.snapshot_manager import SnapshotManager
@@ -83,6 +84,8 @@ class SlotManager:
             self._timer.cancel()
         while decision := self.scheduler.next(time.monotonic()):
             self._waiting.pop(decision.job)(decision)
+        if self._waiting:
+            background.pause_for(self._waiting, self.scheduler.replicas)
         if self._is_out_of_service:
             for job in list(self._waiting):
                 self.scheduler.withdraw(job)

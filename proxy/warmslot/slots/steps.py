@@ -10,6 +10,7 @@ import time
 
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.llamacpp.views import Progress
+from warmslot.scheduler import background
 from warmslot.scheduler.planner import STEP_SECONDS
 from warmslot.scheduler.state import Grant
 from warmslot.slots.slot_manager import SlotManager
@@ -45,14 +46,14 @@ class Pace:
 
     @property
     def is_needed(self) -> bool:
-        steps = 1.5 if self._others else LEAST_STEPS
+        steps = 1.5 if self._others or self._grant.job.is_background else LEAST_STEPS
         return self._grant.job.can_step and self._grant.unevaluated > steps * self.step
 
     @property
     def step(self) -> int:
         """In tokens."""
         tokens = self._seconds / self._rate
-        if not self._others:
+        if not (self._others or self._grant.job.is_background):
             tokens = max(tokens, self._least_tokens)
         return self._batch * max(round(tokens / self._batch), 1)
 
@@ -68,10 +69,28 @@ class Pace:
         started = time.monotonic()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(longest_pause):
-                while any(not other.is_stepping for other in self._others):
+                while any(not other.is_stepping for other in self._others) and not self._grant.must_pause.is_set():
                     await self._slots.changed()
         self._credit = max(self._credit - (time.monotonic() - started), 0)
+        if self._grant.job.is_background:
+            await self._give_way(seconds)
+
+    async def _give_way(self, step_seconds: float) -> None:
+        """It waits only for jobs that run: one in the queue may be waiting for this very prefill."""
+        grant = self._grant
+        replica = grant.slot.replica
+        background.note_stall(replica, step_seconds, time.monotonic())
+        while grant.has_slot and not grant.must_pause.is_set():
+            seconds = background.seconds_to_rest(replica, time.monotonic())
+            if seconds == 0:
+                return
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._slots.changed()
 
     @property
     def _others(self) -> list[Grant]:
-        return [other for other in self._grant.slot.replica.running if other is not self._grant]
+        """Those that it yields to."""
+        replica = self._grant.slot.replica
+        others = replica.running if self._grant.job.is_background else replica.foreground
+        return [other for other in others if other is not self._grant]
