@@ -12,6 +12,7 @@ from tests.simulation.clock import START, Clock
 from tests.simulation.disk import Disk
 from tests.simulation.faults import Faults
 from tests.simulation.host import SimulatedHost
+from tests.simulation.process import SCOPE
 from tests.simulation.scenario import WORLD, Scenario
 from tests.simulation.traffic import User
 from tests.support.snapshots import wrong_accounts
@@ -24,11 +25,18 @@ from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.scheduler import bets
 from warmslot.scheduler.state import Grant
 from warmslot.slots.lease import SlotLease
+from warmslot.slots.warming import Warming
 from warmslot.tasks import until
 
 PATIENCE_SECONDS = 1500
 UNORDERED = (Grant, SlotLease, Client, RequestContext, Deployment, HookRunner)
 """Classes whose instances the real code keeps in sets, and goes through."""
+
+
+def _in_its_scope(warming, content, request_for=Warming._request):
+    """A conversation that is warmed again has no client to say whose it is."""
+    SCOPE.set(content.scope)
+    return request_for(warming, content)
 
 
 class World(logging.Handler):
@@ -54,7 +62,8 @@ class World(logging.Handler):
         self._script = script or self._play_seed
         # Simulated snapshots are so small that none would be worth moving in a lull.
         any_bet = mock.patch.object(bets, "MIN_SECONDS", 1e-9)
-        with any_bet, self._taking_logs(), self.disk.mounted() as self.folder:
+        warming = mock.patch.object(Warming, "_request", _in_its_scope)
+        with any_bet, warming, self._taking_logs(), self.disk.mounted() as self.folder:
             try:
                 self.clock.run(self._until_failure(), UNORDERED)
             except AssertionError as error:
