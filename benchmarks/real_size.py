@@ -41,6 +41,8 @@ STAND_INS = {
 }
 PAUSE_SECONDS = 3
 TURNS = 3
+NEWCOMER_TOKENS = 100
+"""Of its question, and of its reply."""
 CHARS_PER_TOKEN = 4.5
 MEASURES: dict[str, Callable[[Timing], float]] = {
     "wait": lambda timing: timing.first_token - timing.prefill,
@@ -107,7 +109,7 @@ async def _newcomers(stages: list[Stage]) -> AsyncIterator[str]:
 
     async def arrive(stage: Stage) -> None:
         for _ in range(TURNS):
-            await stage.measure([], stage.texts.prose(stage.sizes.tokens // 4), 16)
+            await stage.measure([], stage.texts.prose(NEWCOMER_TOKENS), NEWCOMER_TOKENS)
 
     await asyncio.gather(*map(open_chats, stages))
     yield await _row("A new chat beside three idle ones", "last token", stages, arrive)
@@ -118,11 +120,11 @@ async def _lone_chat(stages: list[Stage]) -> AsyncIterator[str]:
 
 
 SCENES = [
-    Scene("wide", 160, _swaps),
+    Scene("wide", 460, _swaps),
     Scene("hybrid", 128, _swaps),
     Scene("hybrid", 512, _agents, slots=4, tunings=("--slot-prompt-similarity 0.9",)),
-    Scene("plain", 560, _newcomers, slots=4),
-    Scene("plain", 560, _newcomers, slots=4, flags="-fa off"),
+    Scene("plain", 2000, _newcomers, slots=4),
+    Scene("plain", 1000, _newcomers, slots=4, flags="-fa off"),
     Scene("SmolLM2-135M", 128, _lone_chat, slots=4),
 ]
 

@@ -11,6 +11,7 @@ from tests.simulation.test_staged import backend, chat, stage
 from tests.support.snapshots import listed
 from warmslot.cache.transfer import Transfer
 from warmslot.llamacpp.capabilities import Resume
+from warmslot.scheduler import clearing
 from warmslot.slots.lulls import Lulls
 
 PAUSE = 6
@@ -187,6 +188,21 @@ def test_idle_slots_are_emptied_for_a_newcomer_only_if_they_slow_it(cell_seconds
             await one.turn()
 
     stage(script, layout={"slots": 4, "shared_context": 4096}, token_seconds=0.001, cell_seconds=cell_seconds)
+
+
+def test_large_idle_slots_are_emptied_until_replies_have_shown_that_they_cost_nothing(monkeypatch):
+    monkeypatch.setattr(clearing, "MIN_TRIAL_BYTES", 1000)
+
+    async def script(world):
+        chats = [Chat(world, name, 700) for name in ("ann", "bob", "cat", "dan")]
+        for one in chats[:3]:
+            await one.turn()
+            assert len(backend(world).held()) == 1
+        for one in chats:
+            await one.turn()
+        assert len(backend(world).held()) == 4
+
+    stage(script, layout={"slots": 4, "shared_context": 8192}, token_seconds=0.001, cell_seconds=0)
 
 
 def waits_under_random_arrivals(seed):

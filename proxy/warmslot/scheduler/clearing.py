@@ -17,6 +17,8 @@ from warmslot.scheduler.state import Grant, Plan, Slot
 MIN_GAIN_SECONDS = 0.05
 MIN_GAIN_SHARE = 0.1
 """Of the request's own time. Less than either may be noise in the measurements."""
+MIN_TRIAL_BYTES = 64 * 1024**2
+"""Attention over less takes no time that anyone would notice."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,31 @@ class Clearing:
         held = [slot.content for slot in self.slots if slot.content]
         return [content for content in held if not self.catalog.covering(content, exactly=exactly)]
 
+    @property
+    def cells(self) -> int:
+        return sum(slot.content.tokens for slot in self.slots if slot.content)
+
+    @property
+    def fits_memory(self) -> bool:
+        """Otherwise the saves would push other snapshots out."""
+        return sum(map(self.costs.snapshot_bytes, self.unsaved)) <= self.catalog.spare_memory()
+
+    @property
+    def is_worth_a_trial(self) -> bool:
+        """Until replies have been timed, a newcomer pays what it would on a bare server: one save, at the most.
+
+        That also gives a reply with no idle cells, against which later ones show what those cost.
+        """
+        costs = self.costs
+        is_large = self.cells * costs.capabilities.token_bytes >= MIN_TRIAL_BYTES
+        return is_large and costs.restores_whole and costs.decode_drag.is_new and len(self.unsaved) <= 1
+
     def gain(self, prompt_tokens: int, reply_tokens: float, now: float) -> float:
         """The seconds that it spares a request, less the restores that the idle conversations may then wait for."""
         costs = self.costs
         if not costs.restores_whole:
             return 0.0
-        cells = sum(slot.content.tokens for slot in self.slots if slot.content)
-        gain = cells * (prompt_tokens * costs.prefill_drag.value + reply_tokens * costs.decode_drag.value)
+        gain = self.cells * (prompt_tokens * costs.prefill_drag.value + reply_tokens * costs.decode_drag.value)
         own_seconds = prompt_tokens * costs.prefill.value + reply_tokens * costs.decode.value
         if gain < max(MIN_GAIN_SECONDS, MIN_GAIN_SHARE * own_seconds):
             return 0.0
@@ -48,14 +68,9 @@ class Clearing:
         return gain
 
     def pays(self, prompt_tokens: int, reply_tokens: float, now: float) -> bool:
-        """Whether it gains more than the saves take. Those must fit in memory, or they would push others out."""
+        """Whether it gains more than the saves take."""
         gain = self.gain(prompt_tokens, reply_tokens, now)
-        if gain <= 0:
-            return False
-        unsaved = self.unsaved
-        if gain <= sum(map(self.costs.save_seconds, unsaved)):
-            return False
-        return sum(map(self.costs.snapshot_bytes, unsaved)) <= self.catalog.spare_memory()
+        return gain > 0 and gain > sum(map(self.costs.save_seconds, self.unsaved))
 
 
 def is_crowded(planner: Planner, plan: Plan) -> bool:
@@ -68,7 +83,9 @@ def is_crowded(planner: Planner, plan: Plan) -> bool:
     others = [slot for slot in replica.slots if slot is not plan.slot]
     reply_tokens = min(planner.costs.reply.value, job.max_tokens)
     clearing = Clearing(others, planner.costs, planner.catalog)
-    return clearing.pays(job.content.tokens - plan.reused, reply_tokens, planner.now)
+    is_trial = not plan.source and clearing.is_worth_a_trial
+    is_wanted = is_trial or clearing.pays(job.content.tokens - plan.reused, reply_tokens, planner.now)
+    return is_wanted and clearing.fits_memory
 
 
 def clear_all(plan: Plan) -> None:

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+FIRST_RUNS = 4
 MAX_RUNS = 16
 MAX_SLOPES = 15
 PADDING_CELLS = 256
@@ -42,6 +43,11 @@ class Drag:
     value: float = 0.0
     _runs: deque[Run] = field(default_factory=lambda: deque(maxlen=MAX_RUNS))
     _slopes: deque[float] = field(default_factory=lambda: deque(maxlen=MAX_SLOPES))
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has seen too few runs to say anything."""
+        return not self._slopes and len(self._runs) < FIRST_RUNS
 
     def observe(self, run: Run) -> None:
         if run.tokens <= 0:
