@@ -20,6 +20,7 @@ from warmslot.api.responses import as_request_error, as_response, error_response
 from warmslot.api.routing import RouteTable
 from warmslot.api.uploads import UPLOAD, BodyBudget
 from warmslot.config_loader import ResolvedConfig
+from warmslot.engine.call_reports import CallReport
 from warmslot.engine.core import Engine
 from warmslot.errors import RequestError, openai_error
 from warmslot.models.deployment import Commit
@@ -74,17 +75,27 @@ class Api:
         return await padding.finish(response)
 
     async def _respond(self, call: HttpCall, route: Route) -> web.StreamResponse:
+        try:
+            with self._engine.reports.opened(call, self._hooks) as report:
+                return await self._handle(call, route, report)
+        except RequestError as refusal:
+            return error_response(refusal, _error_body(route, call.http))
+
+    async def _handle(self, call: HttpCall, route: Route, report: CallReport) -> web.StreamResponse:
+        """Whatever goes wrong is raised as a `RequestError`."""
         request = call.http
         try:
             with serving(request), self._budget.upload(request, self._config.limits) as request[UPLOAD]:
-                return as_response(await self._admit(call, route))
+                response = as_response(await self._admit(call, route))
         except web.HTTPError as error:
-            refusal = RequestError(f"{error.reason}: {request.method} {request.path[:100]}", status=error.status)
-        except web.HTTPException:
+            raise RequestError(f"{error.reason}: {request.method} {request.path[:100]}", status=error.status) from None
+        except web.HTTPException as redirect:
+            report.status = redirect.status
             raise
         except Exception as error:
-            refusal = as_request_error(error)
-        return error_response(refusal, _error_body(route, request))
+            raise as_request_error(error) from None
+        report.status = response.status
+        return response
 
     async def _admit(self, call: HttpCall, route: Route) -> Any:
         http = call.http
