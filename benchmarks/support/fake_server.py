@@ -195,6 +195,8 @@ class Fake:
     async def generate(self, request: web.Request) -> web.StreamResponse:
         body = orjson.loads(await request.read())
         compute(body.get("fake_launch", 0))
+        if "fake_error" in body:
+            return refusal(500, body["fake_error"])
         if request.path == "/infill":
             if "prompt" not in body:
                 return refusal(400, "no prompt")

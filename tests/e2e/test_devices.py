@@ -1,6 +1,7 @@
 """A short suite on the GPU code path, through Vulkan's software device, and on a model split over RPC."""
 
 import contextlib
+import re
 import socket
 import subprocess
 
@@ -88,3 +89,20 @@ def test_rpc(tmp_path, rpc):
         restart()
         assert warmslot.chat([user("Still there?")], **PLAIN)["choices"]
         assert warmslot.status()["restarts"] == 1
+
+
+@pytest.mark.slow
+def test_every_layer_fits_at_the_context_that_is_named(tmp_path, rpc):
+    """Unlike the software device's, an RPC server's free memory is the same whatever else runs."""
+    address, _ = rpc
+    binary = models.current_server()
+    listing = subprocess.run([binary, "--rpc", address, "--list-devices"], capture_output=True, text=True).stdout
+    margin = int(re.search(r"RPC0.* (\d+) MiB free", listing)[1]) - 200
+    model = {"model": models.large_kv_model(), "args": ["-t", 1, "--rpc", address, "--fit-target", margin]}
+    with Warmslot(tmp_path, model, llama_server=binary) as warmslot:
+        assert warmslot.status()["context"] == 8192
+        named = re.search(r"Only \d of 9 layers .* with a context of ([\d,]+) tokens", warmslot.log)
+    context = int(named[1].replace(",", ""))
+    for tokens, all_fit in ((context, True), (context + 1024, False)):
+        with Warmslot(tmp_path, model | {"context": tokens}, llama_server=binary) as warmslot:
+            assert ("9 of 9 layers" in warmslot.log) == all_fit

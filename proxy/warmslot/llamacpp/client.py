@@ -11,7 +11,13 @@ from typing import Any, TypeAlias
 import aiohttp
 import orjson
 
-from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UnreachableError, UpstreamError
+from warmslot.llamacpp.errors import (
+    ComputeError,
+    ServerLostError,
+    UnparsableReplyError,
+    UnreachableError,
+    UpstreamError,
+)
 from warmslot.llamacpp.views import Progress, SlotView
 from warmslot.platform import sockets
 from warmslot.plugin import JSON
@@ -74,6 +80,7 @@ class Client:
         """Open calls that run no inference: the server renders or tokenizes on a thread of their own."""
         self.has_deserted_rendering = False
         """Whether such a call was closed early. The server goes on with it, unseen but for its CPU time."""
+        self.has_compute_error = False
         self.prefills: set[object] = set()
         """Open streams whose prompt the server is evaluating."""
         self.slowest_rendering = 0.0
@@ -171,6 +178,7 @@ class Client:
         method = "GET" if body is None else "POST"
         data = None if body is None else io.BytesIO(orjson.dumps(body))
         async with self._calls.scope(), contextlib.AsyncExitStack() as stack:
+            stack.push(self._note_error)
             with self._blaming_server():
                 call = self._session.request(
                     method, self._url + path, data=data, headers=headers, allow_redirects=False
@@ -180,6 +188,9 @@ class Client:
                 if response.status != 200:
                     raise _refusal(response.status, await _read(response))
             yield response
+
+    def _note_error(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.has_compute_error |= isinstance(error, ComputeError)
 
     async def _json(self, response: aiohttp.ClientResponse) -> Any:
         with self._blaming_server():

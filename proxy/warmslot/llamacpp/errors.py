@@ -55,6 +55,12 @@ class KVCacheFullError(UpstreamError):
     wording = "^Context size has been exceeded"
 
 
+class ComputeError(UpstreamError):
+    """A device has failed at a batch. After that, Metal refuses every batch for as long as the process lives."""
+
+    wording = r"^Compute error\."
+
+
 class GrammarError(UpstreamError):
     """The grammar that the server made of a request's tools and constraints does not compile."""
 

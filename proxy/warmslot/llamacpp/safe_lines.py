@@ -53,6 +53,10 @@ error loading sequence state file
 error saving sequence state file
 got exception
 Compute error.
+error: command buffer # failed with status #
+error: Insufficient Memory
+backend is in error state from a previous command buffer failure
+device lost
 Invalid input batch.
 Context size has been exceeded.
 Failed to initialize samplers

@@ -77,6 +77,9 @@ class Watchdog:
             if self._server.is_unreachable:
                 await self._server.confirm()
                 continue
+            if client.has_compute_error:
+                self._server.replace("has had a compute error")
+                continue
             client.has_deserted_rendering &= _is_computing(last, usage, seconds)
             last = usage
             has_work = client.open_calls or client.has_deserted_rendering

@@ -74,9 +74,7 @@ class Forecast:
             if matches and matches[0].start.length > point.length:
                 return None  # The next turn does better to restore a snapshot.
             start = min(start, point.length)
-        batch = costs.capabilities.efficient_batch
-        if batch > MAX_SLICE_TOKENS:  # The user has raised it, for hardware on which a smaller one is slow.
-            tokens = batch * max(round(tokens / batch), 1)
+        tokens = in_batches(tokens, costs.capabilities.efficient_batch)
         ends = slice_ends(target.text, start, round(tokens / costs.tokens_per_byte.value))
         return Work(target, [Cut(end, Action.YIELD) for end in ends])
 
@@ -124,6 +122,11 @@ class Forecast:
             tokens = await self.model.tokenize(lead)
             self.leads[lead] = tokens
         return tokens
+
+
+def in_batches(tokens: float, batch: int) -> float:
+    """A batch larger than any slice was chosen by the user, for hardware on which a smaller one is slow."""
+    return batch * max(round(tokens / batch), 1) if batch > MAX_SLICE_TOKENS else tokens
 
 
 def slice_ends(text: bytes, start: int, length: int) -> Iterator[int]:

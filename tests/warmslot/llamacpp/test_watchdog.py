@@ -63,3 +63,13 @@ async def test_health_is_503_while_nothing_loads_and_recovers_with_no_request(se
     assert (await warmslot.get("/health"))[0] == 503
     await eventually(lambda: warmslot.deployment.servers)
     assert (await warmslot.get("/health"))[0] == 200
+
+
+async def test_a_server_whose_device_has_failed_is_replaced(serve):
+    warmslot = await serve({"hang_seconds": 2})
+    (server,) = warmslot.deployment.servers
+    await warmslot.chat("Hi", fake_error="Something else.")
+    assert not server.client.has_compute_error
+    assert (await warmslot.chat("Hi", fake_error="Compute error."))[0] == 500
+    await eventually(lambda: server.restarts and server.up)
+    assert (await warmslot.chat("Hi"))[0] == 200

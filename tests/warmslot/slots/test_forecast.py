@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmslot.prefix.media import WEIGHT
-from warmslot.slots.forecast import slice_ends
+from warmslot.slots.forecast import in_batches, slice_ends
 from warmslot.slots.slices import MEDIA
 
 PICTURE = f"<__media:{'0' * 32}__>".encode() + WEIGHT
@@ -29,3 +29,7 @@ def test_slices_are_near_their_length_and_have_at_most_one_picture_each(parts, l
 def test_slices_end_between_words():
     text = b"seven " * 100
     assert {text[end] for end in list(slice_ends(text, 3, 64))[:-1]} == {ord(" ")}
+
+
+def test_a_slice_fills_a_batch_that_the_user_has_made_large():
+    assert [in_batches(64, 128), in_batches(512, 2048), in_batches(2048, 1024)] == [64, 2048, 2048]
