@@ -12,6 +12,7 @@ import typer
 
 from benchmarks import (
     album,
+    background,
     eviction,
     fairness,
     footprint,
@@ -125,6 +126,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "misses": lambda run: misses.report(run.seed),
     "album": lambda run: album.report(run.threads),
     "fairness": lambda run: fairness.report(run.threads),
+    "background": lambda run: background.report(run.threads),
     "latency": lambda run: latency.report(run.template("qwen3_5_think")),
     "cpu": lambda run: overhead.cpu_report(),
     "plugins": lambda run: idle_plugins.report(),

@@ -14,7 +14,7 @@ from warmslot.config.schema import Config
 from warmslot.errors import RequestError
 from warmslot.plugin import Caller
 from warmslot.plugin_manager.hook_runner import HookRunner
-from warmslot.remote.backend import SCOPE_HEADER
+from warmslot.remote.backend import BACKGROUND_HEADER, SCOPE_HEADER
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,12 @@ def keys_sent(headers: Mapping[str, str]) -> list[str]:
 
 
 async def identify(http: web.Request, keys: Keys, hooks: HookRunner) -> Caller:
+    """Anyone may ask to give way. That is how a router passes a background key's requests on to a worker."""
+    caller = await _authenticate(http, keys, hooks)
+    return replace(caller, background=True) if http.headers.get(BACKGROUND_HEADER) == "1" else caller
+
+
+async def _authenticate(http: web.Request, keys: Keys, hooks: HookRunner) -> Caller:
     if caller := await hooks.first("authenticate", Caller, headers=http.headers):
         identity = f"\0{caller.id or caller.name}"  # No key can be spelled like this.
         name = caller.name.encode(errors="replace").decode() or _label(_digest(identity))

@@ -33,6 +33,11 @@ def displaced_by(request: Request, admitted: Sequence[RequestContext], deploymen
     return None
 
 
+def overtakes(request: Request, admitted: Sequence[RequestContext], limit: int) -> bool:
+    """Whether it gets into a full queue. Background replies that have begun are paused for it, and not turned away."""
+    return not request.caller.background and sum(not ctx.request.caller.background for ctx in admitted) < limit
+
+
 def is_waiting(ctx: RequestContext, deployment: Deployment) -> bool:
     """Whether no work would be lost with it. A remote model's requests wait at its workers, and so have a lease."""
     if ctx.outcome.done() or ctx.results or ctx.reasoning or ctx.record.pauses:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine import forgetting
-from warmslot.engine.admission import displaced_by, is_waiting
+from warmslot.engine.admission import displaced_by, is_waiting, overtakes
 from warmslot.engine.call_reports import CallReports, note_served
 from warmslot.engine.inner import InnerCalls
 from warmslot.errors import RequestError, SetupError, ShuttingDownError
@@ -265,7 +265,9 @@ class Engine:
         if (len(requests) if is_request else len(deployment.admitted) - len(requests)) < limit:
             return
         displaced = displaced_by(ticket.request, requests, deployment) if isinstance(ticket, RequestContext) else None
-        cause = ", and this request gave way to someone who has fewer in it" if displaced else ""
+        if not displaced and isinstance(ticket, RequestContext) and overtakes(ticket.request, requests, limit):
+            return
+        cause = ", and this request gave way to someone who has a better claim" if displaced else ""
         message = f"The queue of model `{deployment.name}` is full{cause}."
         refusal = RequestError(message, status=429, code="queue_full", retry_after=1)
         if not displaced:

@@ -35,6 +35,7 @@ from warmslot.remote.worker import FORGET_ROUTE, Worker
 log = logging.getLogger(__name__)
 
 SCOPE_HEADER = "X-Warmslot-Scope"
+BACKGROUND_HEADER = "X-Warmslot-Background"
 UNKNOWN_CONTEXT = 2**20
 """A worker that has not loaded its model may not know its context yet. It will enforce it."""
 _ELSEWHERE = ("server_lost", "queue_full", "loading", "shutting_down", "model_unavailable", "unavailable_error")
@@ -89,6 +90,8 @@ class RemoteBackend(Backend):
         routed = copy.copy(self)
         request = ctx.request
         routed._headers = _scope_header(request.scope)
+        if request.caller.background:
+            routed._headers[BACKGROUND_HEADER] = "1"
         has_images = bool(request.body.get("image_data") or Media.of(request.body).tags)
         if ctx.endpoint.has_prompt:
             routed._headers[routing.HEADER] = routing.keys_of(ctx.conversation)

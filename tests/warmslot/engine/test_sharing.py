@@ -119,3 +119,18 @@ async def test_tokens_a_day_stop_what_is_queued_too(serve):
         assert 0 < int(response.headers["Retry-After"]) <= 24 * 3600
     assert (await proxy.chat("Hi", headers=key("ann")))[0] == 200
     assert (await proxy.get("/v1/usage", key("bob")))[1]["totals"]["requests"] == statuses.count(200)
+
+
+async def test_background_requests_neither_fill_the_queue_nor_go_first(serve):
+    night = {"key": "night-secret", "name": "night", "background": True}
+    proxy = await serve({"slots": 1}, api_keys=[*KEYS, night], limits={"queue": 1})
+    proxy.client.session.headers.update(key("boss"))
+    running = proxy.send("First", headers=key("night"), grammar='root ::= "a"+', **ENDLESS)
+    await proxy.until(lambda status: slot_states(status) == ["decode"])
+    (waiting,) = await queued(proxy, 1, proxy.chat("Second", headers=key("night")))
+    first = proxy.send("Hi", headers=key("ann"))
+    assert (await waiting)[0] == 429
+    (second,) = await queued(proxy, 2, proxy.chat("Hi", headers=key("bob")))
+    assert (await proxy.chat("Third", headers=key("ann")))[0] == 429
+    running.cancel()
+    assert [(await call)[0] for call in (first, second)] == [200, 200]
