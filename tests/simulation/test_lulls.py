@@ -166,6 +166,7 @@ def test_the_last_chat_is_restored_after_a_start_and_that_is_no_use_of_it():
 
 def test_a_request_that_comes_during_an_early_save_stays_in_its_slot():
     async def script(world):
+        backend(world).slots.costs.save = Transfer(guess=1e-5)  # Or bob would evict ann, to reuse one token.
         chats = [Chat(world, name) for name in ("ann", "bob", "cat")]
         for one in chats:
             await one.turn()
