@@ -105,7 +105,7 @@ class ModelConfig(StrictModel):
     unload_after: Seconds | None = None
     """Idle time after which its servers end: seconds, or such as 10m or 2h."""
     memory: Size | None = None
-    """What its servers take of `memory_budget`, in place of an estimate."""
+    """What its servers take of `memory_budget` and of their devices, in place of an estimate."""
 
     urls: Annotated[list[Url], Flat] = Field(default_factory=list)
     """In place of `model`: its workers, which are llama-servers or Warmslots that run elsewhere."""
