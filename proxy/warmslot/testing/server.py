@@ -128,14 +128,14 @@ class _Model(Client):
         return self._script.sent[-1]
 
     def _prompt_of(self, body: JSON) -> list[str]:
-        """Each image is a token of its own kind, so that no other is taken for it."""
+        """Each image is named by its data, so that no other is taken for it."""
+        prompt = infill_text(body) if "input_prefix" in body else body.get("prompt", "")
         if "messages" in body:
-            prompt = self._template.render(body)
-        elif "input_prefix" in body:
-            prompt = infill_text(body)
-        else:
-            prompt = body["prompt"]["prompt_string"] if isinstance(body["prompt"], dict) else body["prompt"]
-        return self._tokenizer.split(Media.of(body).tagged(prompt, self._marker) if isinstance(prompt, str) else prompt)
+            media = Media.of(body)
+            prompt = media.native_prompt(media.tagged(self._template.render(body), self._marker), self._marker)
+        if isinstance(prompt, dict):
+            prompt = Media.of({"prompt": prompt}).tagged(prompt["prompt_string"], self._marker)
+        return self._tokenizer.split(prompt)
 
     def _speech(self, body: JSON, tokens: list[str], held: list[str]) -> Speech:
         total = len(tokens)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.errors import UnknownPartError, UpstreamError
@@ -50,8 +50,7 @@ class ChatTemplate:
             with contextlib.suppress(UpstreamError):
                 closing = self._turn({"role": "assistant", "content": _PLACEHOLDER}, body).partition(_PLACEHOLDER)[2]
                 written = self._turn(reply, body).removesuffix(closing)
-                if reasoning.strip() in written:
-                    return written
+                return written if reasoning.strip() in written else reasoning + written
         return reasoning + text_of(reply)
 
     def _turn(self, reply: Message, body: JSON) -> str:
@@ -124,7 +123,8 @@ def _refuse(message: str) -> NoReturn:
 
 @functools.lru_cache(maxsize=32)
 def _compiled(source: str) -> jinja2.Template:
+    """Not the immutable sandbox, as llama-server lets a template append to a list."""
     extensions: list[Any] = [loopcontrols, _GenerationTag]
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     return sandbox.from_string(source, globals={"raise_exception": _refuse, "strftime_now": time.strftime})

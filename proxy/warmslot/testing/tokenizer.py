@@ -5,14 +5,15 @@ import re
 import zlib
 
 DIMENSIONS = 256
+MEDIA_TOKENS = 64
 _PLAIN = r" ?\w+|."
-_CONTROL = r"<\|\w+\|>"
+_CONTROL = r"<\|\w+\|>|</s>"
 _MEDIA = r"<__media[^<>\s]*__>"
 _TAG = re.compile(r"<[^<>\s'\"{}]+>|\[/?[A-Z_]{2,}\]")
 
 
 class Tokenizer:
-    """Each tag of the template is one token. Those of the form `<|name|>` are control tokens."""
+    """Each tag of the template is one token. Those of the form `<|name|>`, and `</s>`, are control tokens."""
 
     def __init__(self, template: str) -> None:
         tags = [re.escape(tag) for tag in sorted(set(_TAG.findall(template))) if not re.fullmatch(_CONTROL, tag)]
@@ -23,7 +24,8 @@ class Tokenizer:
     def split(self, prompt: str | list[str | int], *, special: bool = True) -> list[str]:
         """A prompt may mix texts with token ids."""
         if isinstance(prompt, str):
-            return (self._special if special else self._plain).findall(prompt)
+            found = (self._special if special else self._plain).findall(prompt)
+            return [piece for one in found for piece in _widened(one)]
         pieces: list[str] = []
         for part in prompt:
             pieces += self.split(part, special=special) if isinstance(part, str) else [self.piece_of(part)]
@@ -36,6 +38,11 @@ class Tokenizer:
 
     def piece_of(self, number: int) -> str:
         return self._pieces.get(number, f" {number}")
+
+
+def _widened(piece: str) -> list[str]:
+    """An image or a sound takes many tokens, of which only the first has a text."""
+    return [piece, *[""] * (MEDIA_TOKENS - 1)] if piece.startswith("<__media") else [piece]
 
 
 def embedding_of(text: str) -> list[float]:
