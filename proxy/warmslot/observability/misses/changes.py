@@ -17,6 +17,7 @@ SHORT_CHARS = 256
 QUOTED_CHARS = 64
 NO_REMEDY = "none"
 
+_MEDIA_WORDS = {"image_url": "image", "input_audio": "recording"}
 _ANY_SHARED_TEXT = Strictness(shortest=24, gap_cost=0)
 _SHOWN_REASONING = re.compile(r"\s*<(think[\w-]*)>.*?</\1>", re.DOTALL)
 """Some clients put the reasoning in front of the reply, in tags of their own."""
@@ -104,6 +105,9 @@ class Chats:
             count = old.index(new[0])
             gone = f"message {index} was" if count == 1 else f"messages {index} to {index + count - 1} were"
             return Cause("message", f"{gone} dropped")
+        if kind := _media_behind_a_change(old[0], new[0]):
+            detail = f"message {index} ({message['role'][:20]}) changed in front of its {kind}"
+            return Cause("message", detail, f"put the {kind} first, and the question after it")
         return Cause("message", f"message {index} ({message['role'][:20]}) {'is new' if old[0] in new else 'changed'}")
 
     def _tools(self) -> Cause | None:
@@ -131,10 +135,20 @@ def _instructions(body: JSON) -> bytes:
 
 
 def _exact(message: Message) -> tuple[Any, ...]:
+    """Last come its media, each with the text in front of it."""
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     parts = message["content"] if isinstance(message.get("content"), list) else ()
-    media = [part for part in parts if part["type"] != "text"]
+    media = [(part, text_of({"content": parts[:place]})) for place, part in enumerate(parts) if part["type"] != "text"]
     return message["role"], text_of(message), reasoning_of(message), calls, media
+
+
+def _media_behind_a_change(old: tuple[Any, ...], new: tuple[Any, ...]) -> str | None:
+    """The word for the first image or clip of two messages, if it is the same, but has other text in front of it."""
+    if not (old[-1] and new[-1]):
+        return None
+    old_part, old_lead = old[-1][0]
+    new_part, new_lead = new[-1][0]
+    return _MEDIA_WORDS.get(new_part["type"], "video") if old_part == new_part and old_lead != new_lead else None
 
 
 def _visible(message: Message) -> tuple[Any, ...]:
