@@ -22,6 +22,7 @@ from warmslot.config.shared_prompts import read_shared_prompt
 from warmslot.config.values import flattened, parse_address
 from warmslot.errors import SetupError
 from warmslot.plugin_manager.discovery import ChosenPlugin, choose_plugins, choose_server_plugins
+from warmslot.plugin_manager.imports import files_imported_by, needs_restart
 from warmslot.provision import folder_names, folders
 from warmslot.provision.folder_entries import add_entries
 from warmslot.provision.folder_names import FolderNames
@@ -51,9 +52,18 @@ class ResolvedConfig:
     @property
     def named_files(self) -> set[Path]:
         """Saving one of them reloads the configuration."""
-        origins = {Path(plugin.origin) for chosen in (*self.plugins.values(), self.server_plugins) for plugin in chosen}
+        files = (Path(origin) for origin in self._origins if Path(origin).is_absolute())
         prompts = {path for model in self.config.models.values() for path in model.shared_prompts}
-        return {origin for origin in origins if origin.is_absolute()} | prompts
+        return prompts.union(*map(files_imported_by, files))
+
+    @property
+    def outdated_plugins(self) -> list[str]:
+        """The installed ones whose code has changed since it was imported."""
+        return [name for origin, name in self._origins.items() if needs_restart(origin)]
+
+    @property
+    def _origins(self) -> dict[str, str]:
+        return {one.origin: one.name for chosen in (*self.plugins.values(), self.server_plugins) for one in chosen}
 
 
 @dataclass(frozen=True)

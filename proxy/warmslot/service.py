@@ -24,6 +24,7 @@ from warmslot.observability import logs
 from warmslot.observability.example import example_request
 from warmslot.platform import event_loop
 from warmslot.platform.sockets import raise_descriptor_limit
+from warmslot.plugin_manager.imports import tried_files
 from warmslot.provision import fetch_default_model
 from warmslot.tasks import in_daemon_thread
 
@@ -61,8 +62,7 @@ class Service:
             self._api = Api(self.engine)
             try:
                 async with self._listening():
-                    await _until(self._stopping, self._start())
-                    await _until(self._stopping, self._follow())
+                    await _until(self._stopping, self._serve())
                     await _until(self._hurry, self.engine.drain())
             finally:
                 await self.engine.stop()
@@ -97,11 +97,15 @@ class Service:
             self._check_exposure()
             yield
 
-    async def _start(self) -> None:
+    async def _serve(self) -> None:
+        """Files are followed during the start too, which a plugin may hold up until it is mended."""
         if not (self._setup.config.models or self._setup.config.models_dir):
             name, files = await in_daemon_thread(fetch_default_model)
             self._source = replace(self._source, model=str(files.model), model_name=name)
             self._setup = self._source.load()
+        await _first_of(self._start_and_stay(), self._follow())
+
+    async def _start_and_stay(self) -> None:
         await self.engine.start(self._setup)
         self._adopt(self._setup)
         gc.freeze()  # What is loaded now lives for ever, and need not be looked at in each collection.
@@ -112,6 +116,7 @@ class Service:
             self.url,
             self._example(),
         )
+        await self._stopping.wait()
 
     def _adopt(self, setup: ResolvedConfig) -> None:
         """The engine has put this configuration in force."""
@@ -132,20 +137,30 @@ class Service:
 
     async def _follow_configuration(self) -> None:
         while True:
-            await _until(self._hangup, until_saved(self._stamps))
+            await self._next_change()
             self._hangup.clear()
             self._stamps = self._watched()
             try:
                 setup = _as_far_as_live(await asyncio.to_thread(self._source.load), self._setup)
-                await self.engine.reconfigure(setup)
+                self._stamps = stamps_of(setup.named_files) | self._stamps
+                # A plugin may hold this up, and the next save may be its mend.
+                await _first_of(self._put_in_force(setup), self._next_change())
             except Exception as error:
                 trace = None if isinstance(error, SetupError) else error
                 log.error("The new configuration is ignored, and the old one stays in force: %s", error, exc_info=trace)
-            else:
-                self._adopt(setup)
-                self._stamps = self._watched() | self._stamps
-                log.info("The new configuration is in force.")
-                self._check_exposure()
+                self._stamps = stamps_of(tried_files()) | self._stamps
+
+    async def _next_change(self) -> None:
+        await _until(self._hangup, until_saved(self._stamps))
+
+    async def _put_in_force(self, setup: ResolvedConfig) -> None:
+        await self.engine.reconfigure(setup)
+        self._adopt(setup)
+        if outdated := ", ".join(f"`{name}`" for name in setup.outdated_plugins):
+            log.warning("A restart is needed for the new code of %s. The rest of the change is in force.", outdated)
+        else:
+            log.info("The new configuration is in force.")
+        self._check_exposure()
 
     def _example(self) -> str:
         config = self._setup.config
@@ -162,13 +177,18 @@ def _as_far_as_live(new: ResolvedConfig, old: ResolvedConfig) -> ResolvedConfig:
 
 
 async def _until(interruption: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(work)
-    interrupted = asyncio.create_task(interruption.wait())
+    await _first_of(work, interruption.wait())
+
+
+async def _first_of(*works: Coroutine[Any, Any, object]) -> None:
+    """When one ends, the others are cancelled."""
+    tasks = [asyncio.create_task(work) for work in works]
     try:
-        await asyncio.wait([task, interrupted], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        interrupted.cancel()
-        task.cancel()
-        await asyncio.wait([task])
-    if not task.cancelled():
-        task.result()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in tasks:
+        if not task.cancelled():
+            task.result()

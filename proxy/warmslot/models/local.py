@@ -26,7 +26,7 @@ from warmslot.provision.weights import Weights
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.slots.backend import LocalBackend
 from warmslot.slots.pass_through import PassThroughBackend
-from warmslot.tasks import in_daemon_thread
+from warmslot.tasks import Interrupter, in_daemon_thread
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class LocalDeployment(Deployment):
         self._advised: list[str] = []
         self._costs: dict[str, CostModel] = {}
         self._preparing = asyncio.Lock()
+        self._loading = Interrupter()
         self._adopt(spec, None)
 
     @property
@@ -142,10 +143,10 @@ class LocalDeployment(Deployment):
     async def load(self, taken: int = 0) -> None:
         """`taken` is the RAM that other models have."""
         try:
-            await self._load(self.spec, taken)
+            await self._load_latest(taken)
         except SetupError as error:
             self._fall_back(error)
-            await self._load(self.spec, taken)
+            await self._load_latest(taken)
         if self._is_unsuited:  # The request that makes it so came during the load, and is about to be let in.
             await self.unload()
             await self.load(taken)
@@ -197,6 +198,8 @@ class LocalDeployment(Deployment):
     def _adopt(self, spec: ModelSpec, weights: Weights | None) -> None:
         if not spec.has_servers_of(self.spec):
             self.adapters = []  # Their numbers may now mean other files.
+        if spec.hooks is not self.spec.hooks:
+            self._loading.interrupt()
         self.spec = spec
         self._weights = weights
         config = spec.config
@@ -216,6 +219,12 @@ class LocalDeployment(Deployment):
             metadata=weights.metadata if weights else {},
             build=self._launched.capabilities.build if self._launched else "",
         )
+
+    async def _load_latest(self, taken: int) -> None:
+        """A change of plugins starts the load again, as one that hangs may just have been mended."""
+        while not self.local:
+            async with self._loading.scope():
+                await self._load(self.spec, taken)
 
     async def _load(self, spec: ModelSpec, taken: int) -> None:
         launcher = await self._launcher_for(spec)

@@ -1,8 +1,5 @@
 """Which plugins each model gets, in what order, with what settings."""
 
-import importlib.util
-import inspect
-import sys
 import threading
 import typing
 from dataclasses import dataclass
@@ -11,12 +8,13 @@ from pathlib import Path
 
 import cachetools
 import pluggy
-import xxhash
 
 from warmslot.config.document import Document, KeyPath
 from warmslot.config.schema import Config
-from warmslot.plugin import Hooks, Plugin, Settings
+from warmslot.plugin import Plugin, Settings
+from warmslot.plugin_manager.checks import check_class, check_module
 from warmslot.plugin_manager.hook_runner import plugin_manager
+from warmslot.plugin_manager.imports import import_file, import_installed
 from warmslot.strict import ConfigPath, StrictModel, suggest
 from warmslot_plugins import BUILT_IN, SAFEGUARDS
 
@@ -109,51 +107,33 @@ def find_plugin(name: str, path: Path | None) -> tuple[type[Plugin], str]:
         raise LookupError(f"no such plugin, and no `path`. {suggest(name, [*BUILT_IN, *installed])}")
     origin = str(path) if path else installed[name].value
     try:
-        found = _import_file(path) if path else installed[name].load()
-        check_plugin(found)
+        found = _class_in(path) if path else import_installed(installed[name])
+        plugin_class = check_plugin(found)
     except Exception as error:
         raise LookupError(f"can't load {origin}: {type(error).__name__}: {error}") from None
-    return found, origin
+    return plugin_class, origin
 
 
-def _import_file(path: Path) -> type[Plugin]:
-    # Named by content, so that models share one import, and an edited file is imported anew.
-    source = path.read_bytes()
-    name = f"warmslot_plugin_{xxhash.xxh3_64_hexdigest(bytes(path) + source)}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_loader(name, None)
-        assert spec
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
+def _class_in(path: Path) -> type[Plugin]:
+    module = import_file(path)
+    check_module(module)
     classes = [
         value
-        for value in vars(sys.modules[name]).values()
-        if isinstance(value, type) and issubclass(value, Plugin) and value.__module__ == name
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Plugin) and value.__module__ == module.__name__
     ]
     if len(classes) != 1:
         raise TypeError(f"the file must define one subclass of warmslot.plugin.Plugin, not {len(classes)}")
     return classes[0]
 
 
-def check_plugin(found: object) -> None:
+def check_plugin(found: object) -> type[Plugin]:
     if not (isinstance(found, type) and issubclass(found, Plugin)):
         raise TypeError("it is not a subclass of warmslot.plugin.Plugin")
     if not issubclass(settings_class(found), Settings):
         raise TypeError("its `settings` must be annotated with a subclass of warmslot.plugin.Settings")
-    known = [name for name in vars(Hooks) if not name.startswith("_")]
-    for name, impl in hooks_of(found).items():
-        if name not in known and not impl.optionalhook:
-            raise TypeError(f"`{name}` is not a hook. {suggest(name, known)}")
-        if impl.wrapper or impl.hookwrapper:
-            raise TypeError(f"`{name}` is a wrapper. Hooks are awaited one by one, so none can wrap the others")
-        is_plain = name in known and not inspect.iscoroutinefunction(getattr(Hooks, name))
-        if is_plain and inspect.iscoroutinefunction(impl.function):
-            raise TypeError(f"`{name}` must be a plain `def`")
+    check_class(found, hooks_of(found))
+    return found
 
 
 @cachetools.cached(cachetools.LRUCache(256), lock=threading.Lock())

@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 
 from warmslot.plugin import Plugin, Prompt, hook
+from warmslot.plugin_manager.discovery import check_plugin, find_plugin, hooks_of
 from warmslot.testing import Harness
+from warmslot_plugins import BUILT_IN
 
 
 def plugin_with(name, function):
@@ -41,3 +43,52 @@ def test_a_changed_opening_is_warned_of_once(caplog):
     harness = Harness(plugin_with("rewrite_prompt", lambda self, prompt: Prompt(prompt.history, "Sure")))
     assert "Sure" not in harness.chat("Hello").prompt.text
     assert caplog.text.count("`Mine` changes the opening in rewrite_prompt") == 1
+
+
+def load(folder, body):
+    header = "from typing import *\nfrom warmslot.plugin import *\nclass Mine(Plugin):\n"
+    (folder / "mine.py").write_text(header + body)
+    return find_plugin("mine", folder / "mine.py")[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (" def rewrite_request(self, request): ...", "`rewrite_request` has no `@hook`"),
+        (
+            " @hook\n def turn_ended(self): ...\nclass Mine(Mine):\n def turn_ended(self): super().turn_ended()",
+            "`turn_ended` has no `@hook`",
+        ),
+        (" pass\n@hook\ndef turn_ended(turn): ...", "`turn_ended` is outside the plugin's class"),
+        (" @hook\n def turn_ended(self, turn=None): ...", "`turn_ended` would not be given `turn`"),
+        (" @hook\n def turn_ended(self, *, turn): ...", "`turn_ended` would not be given `turn`"),
+        (" @hook\n def rewrite_request(self, request: dict): ...", "`rewrite_request` annotates `request` as dict"),
+        (" @hook\n def rewrite_prompt(self, prompt: 'str'): ...", "annotates `prompt` as 'str', but is given Prompt"),
+        (" @hook\n def model_started(self, model: ModelCard): ...", "annotates `model` as .*ModelCard"),
+        (" @hook\n def turn_ended(self, turn: Model): ...", "annotates `turn` as .*Model, but is given Turn"),
+        (" async def setup(self): ...", "`setup` must be a plain `def`"),
+        (" settings = Settings", "`settings` is assigned a class"),
+    ],
+)
+def test_code_that_would_not_run_as_it_reads_is_refused_at_load(tmp_path, body, message):
+    with pytest.raises(LookupError, match=message):
+        load(tmp_path, body)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        " def prioritize(self, words): ...\n @hook\n def turn_ended(self): [self.prioritize(x) for x in 'ab']",
+        " @hook(specname='turn_ended')\n def count(self, turn: Any, model: object, extra=1): ...",
+        " @hook\n def rewrite_request(self, request: Request | None, model: 'OnlyForTheChecker'): ...",
+        " @hook\n def authenticate(self, headers: dict[str, str]): ...",
+        " @hook\n def slot_granted(self, record: Optional[Record], tokens: float): ...",
+    ],
+)
+def test_code_that_runs_as_it_reads_is_not(tmp_path, body):
+    assert len(hooks_of(load(tmp_path, body))) == 1
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_built_ins_make_no_such_mistake(name):
+    assert check_plugin(BUILT_IN[name]) is BUILT_IN[name]
