@@ -14,7 +14,7 @@ Target = Annotated[
 
 
 def template(target: Target, config: ConfigOption = None) -> None:
-    """Show how a chat template breaks prefixes, and what Warmslot does about each."""
+    """Show how a chat template breaks prefixes, and where the server renders it otherwise than transformers."""
     from warmslot.cli.template_check.check import check_template
     from warmslot.cli.template_check.report import report
     from warmslot.cli.template_check.source import read_template

@@ -6,12 +6,13 @@ import enum
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import yaml
 
 from warmslot.cli.template_check import scripted_model
+from warmslot.cli.template_check.reference import Comparison, Reference
 from warmslot.cli.template_check.reply_search import (
     Conversation,
     Step,
@@ -68,12 +69,19 @@ class Finding:
     refusals: dict[Mode, str] = field(default_factory=dict)
     """Why, where a request was refused. The excess is None there too."""
 
+    comparison: Comparison = field(default_factory=Comparison)
+    """Of a bare server's prompts with those of transformers."""
+
 
 async def check_template(template: str, llama_server: Path, scenarios: Sequence[Scenario] = SCENARIOS) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="warmslot-") as folder:
         model = scripted_model.write(Path(folder, "scripted.gguf"), template)
         async with _bare(model, llama_server) as bare, _proxy(model, llama_server) as proxy:
-            return [await _examine(scenario, bare, proxy) for scenario in scenarios]
+            reference = await asyncio.to_thread(Reference, template)
+            return [
+                replace(await _examine(scenario, bare, proxy), comparison=await reference.compare(scenario, bare))
+                for scenario in scenarios
+            ]
 
 
 async def _examine(scenario: Scenario, bare: Client, proxy: Client) -> Finding:

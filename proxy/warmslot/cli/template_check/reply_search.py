@@ -5,11 +5,11 @@ The template suggests a few spellings. The one that counts is the first that the
 
 import contextlib
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from warmslot.cli.template_check import scripted_model
+from warmslot.cli.template_check.differences import MARKER, PIECE
 from warmslot.cli.template_check.scenarios import Line, Scenario
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Client
@@ -19,8 +19,6 @@ from warmslot.text import common_length
 
 _CUE_HERE = "Qz8cue8zQ"
 _SYSTEM = {"role": "system", "content": "You plan trips."}
-_MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")
-_PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)
 
 
 class UnplayableError(Exception):
@@ -201,7 +199,7 @@ def spellings(line: Line, after: str, whole: str, unreasoned: str) -> Iterator[s
 def _beyond(after: str, turn: str) -> str:
     """What the turn has that the prompt has not, from the start of a word or marker."""
     shared = common_length(after, turn)
-    return turn[max((piece.end() for piece in _PIECE.finditer(turn) if piece.end() <= shared), default=0) :]
+    return turn[max((piece.end() for piece in PIECE.finditer(turn) if piece.end() <= shared), default=0) :]
 
 
 def _unclosed(line: Line, turn: str) -> Iterator[str]:
@@ -214,6 +212,6 @@ def _unclosed(line: Line, turn: str) -> Iterator[str]:
         yield turn[:last].removesuffix(line.content.partition(line.last_words)[0]) + line.content
         return
     # Only the parser can tell a call's closing markup from the turn's.
-    markers = list(_MARKER.finditer(turn, last))[::-1]
+    markers = list(MARKER.finditer(turn, last))[::-1]
     ends = [*(marker.start() for marker in markers), len(turn), *(marker.end() for marker in markers)]
     yield from (turn[:end].rstrip() for end in ends)

@@ -17,13 +17,15 @@ REACH = 512
 CONTEXT = 16384
 ARGS = ("--threads", "1", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
 """For llama-server. On a CPU these are its fastest settings for so small a model."""
+START_TOKEN = "<s>"
+END_TOKEN = "</s>"
 
 _WIDTH = 32
 _BITS = 9
 _ROPE_BASE = 10_000.0
 _SHARPNESS = 16.0
-_CONTROLS = ("<unk>", "<s>", "</s>")
-_END = _CONTROLS.index("</s>")
+_CONTROLS = ("<unk>", START_TOKEN, END_TOKEN)
+_END = _CONTROLS.index(END_TOKEN)
 # A SentencePiece tokenizer reads a space as this character, and never as its byte.
 _SPOKEN = [*_CONTROLS, *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581"]
 _CUES = [chr(0x4E00 + token) for token in range(len(_SPOKEN))]
@@ -77,7 +79,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, controls: Sequence[str]) -> None:
     writer.add_token_list([*_SPOKEN, *_CUES, *controls])
     spoken = [kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256, kind.NORMAL]
     writer.add_token_types([*spoken, *[kind.NORMAL] * len(_CUES), *[kind.CONTROL] * len(controls)])
-    writer.add_bos_token_id(_CONTROLS.index("<s>"))
+    writer.add_bos_token_id(_CONTROLS.index(START_TOKEN))
     writer.add_eos_token_id(_END)
     writer.add_add_space_prefix(False)
 

@@ -48,6 +48,7 @@ def test_the_command_reports_each_break_and_its_remedy():
     assert "Plain chat\n  Keeps its prefix.\n" in done.stdout
     assert "edges\n  Breaks: the reply is trimmed or respelled." in done.stdout
     assert "No pause is needed." in done.stdout
+    assert "the server's prompts are those of transformers" in done.stdout
 
 
 def test_the_command_explains_a_template_that_does_not_compile(tmp_path):
