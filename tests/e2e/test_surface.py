@@ -199,7 +199,7 @@ def test_parameters_follow_the_alias_in_every_dialect(warmslot):
         ("/v1/completions", {"prompt": ["a", "b"], "suffix": "c"}, 400, "one text"),
         ("/infill", {"input_extra": [{"text": 1}]}, 400, "input_extra[0].text"),
         ("/v1/embeddings", {"model": "embed", "input": []}, 400, "`input`"),
-        ("/v1/embeddings", {"model": "embed", "input": ["a", ""]}, 400, "input[1]"),
+        ("/v1/embeddings", {"model": "embed", "input": ["a", []]}, 400, "input[1]"),
         ("/v1/embeddings", {"model": "embed", "input": "a " * 600}, 400, "at most 512"),
         ("/v1/embeddings", {"model": "embed", "input": [10**6]}, 400, "token"),
         ("/v1/embeddings", {"model": "embed", "input": "a", "dimensions": 64}, 400, "gives 32"),
@@ -231,7 +231,7 @@ def test_a_completion_with_a_suffix_fills_in_the_middle(warmslot):
 
 
 def test_embeddings_and_models_are_of_the_sdks_types(warmslot):
-    answer = conforms(CreateEmbeddingResponse, warmslot.ok("/v1/embeddings", {"model": "embed", "input": ["a", "b"]}))
+    answer = conforms(CreateEmbeddingResponse, warmslot.ok("/v1/embeddings", {"model": "embed", "input": ["a", ""]}))
     assert [one.index for one in answer.data] == [0, 1]
     listed = warmslot.ok("/v1/models")
     assert listed["object"] == "list"

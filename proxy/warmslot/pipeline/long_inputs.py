@@ -81,7 +81,8 @@ class LongInputs:
         return list((await self.model.post("/tokenize", body))["tokens"])
 
     def _refusal(self, param: str, counted: str, remedy: str) -> RequestError:
-        message = f"`{param}` has {counted}, and model `{self.model.name}` takes at most {self.limit}. {remedy}"
+        message = f"`{param}` is too large to process. "  # llama-server's words, on which some clients split a text.
+        message += f"It has {counted}, and model `{self.model.name}` takes at most {self.limit}. {remedy}"
         if self.limit + 1 < self.model.context:
             message += f" A larger `-ub` in the model's `args` allows up to {self.model.context}."
         details = {"max_input_tokens": self.limit}

@@ -108,8 +108,8 @@ class DetokenizeBody(ForModel):
 
 
 def _embeddable(prompt: str | list[int | str] | MediaPrompt) -> Any:
-    """The pictures of a prompt do not count towards its size."""
-    if not prompt:
+    """The pictures of a prompt do not count towards its size. An empty text has tokens on most models."""
+    if prompt == []:
         raise ValueError("is empty")
     Size(MAX_INPUT).check(prompt.prompt_string if isinstance(prompt, MediaPrompt) else prompt)
     return prompt

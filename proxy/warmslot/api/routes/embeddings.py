@@ -37,7 +37,7 @@ async def _embedding_body(call: HttpCall) -> tuple[EmbeddingBody, JSON]:
     """The client's body, and the one for the server."""
     given = await call.json()
     body = await call.http[UPLOAD].work(EmbeddingBody.read, given)
-    upstream: JSON = {"input": as_several(given.get("input") or given["content"])}
+    upstream: JSON = {"input": as_several(given["content"] if given.get("input") is None else given["input"])}
     if body.embd_normalize is not None:
         upstream["embd_normalize"] = body.embd_normalize
     return body, upstream
