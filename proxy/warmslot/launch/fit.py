@@ -84,6 +84,10 @@ def fit(
     if not (gpus or "--rpc" in args):
         margin = max((memory.physical - spare) // MB, number_of(args, *FIT_TARGET))
         flags += [FIT_TARGET[0], str(margin)]
+    elif 0 < len(gpus) < config.replicas:  # The first to start would leave the others no room.
+        sharers = math.ceil(config.replicas / len(gpus))
+        margin = min(gpu.megabytes for gpu in gpus) * (sharers - 1) // sharers + MARGIN // MB
+        flags += [FIT_TARGET[0], str(max(margin, number_of(args, *FIT_TARGET)))]
     chosen = Fit(layout, floor, flags, wanted=wanted if floor < wanted else 0)
 
     # With these flags `--fit` is off, or watches only a GPU while the KV cache fills RAM.

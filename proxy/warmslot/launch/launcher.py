@@ -188,7 +188,6 @@ class Launcher:
                 first = await self._restart(first, capabilities, on_failure)
             # Clients and the scheduler rely on the context, so a server that has crashed comes back with the same.
             first.restart_flags = self._line.fix_context(first.context)
-            report = LoadReport.of(first.log.start_lines)
             if not self._launched_as:
                 machine = await self._host.hardware()
                 self._advice = list(advice(machine, self._binary, uses_gpu=self._line.uses_gpu))
@@ -201,6 +200,8 @@ class Launcher:
             others = [await self._start(n, capabilities, on_failure) for n in range(1, self._config.replicas)]
             on_failure.pop_all()
         self._launched_as = files.by_version
+        reports = [LoadReport.of(server.log.start_lines) for server in (first, *others)]
+        on_layers = dict.fromkeys(note for report in reports for note in layer_advice(report, first.context))
         return RunningServers(
             servers=[first, *others],
             capabilities=self._with_flags(capabilities),
@@ -223,8 +224,8 @@ class Launcher:
             makes_drafts=self._line.makes_drafts,
             withholds_drafts=self._line.withholds_drafts,
             placements=self._line.placements,
-            reports=[report, *(LoadReport.of(server.log.start_lines) for server in others)],
-            advice=[*self._advice, *layer_advice(report, first.context), *self._memory_advice(first.context)],
+            reports=reports,
+            advice=[*self._advice, *on_layers, *self._memory_advice(first.context)],
         )
 
     def _memory_advice(self, context: int) -> Iterator[str]:

@@ -250,23 +250,26 @@ class LocalDeployment(Deployment):
         self.events["load"] += 1
         if spec is self.spec:
             self._adopt(spec, launcher.weights)
-        log.info("%s is ready: %s", self.name, "\n  ".join([str(backend), *(self.summary() if is_first else ())]))
+        details = [*self.summary(), self._snapshot_room()] if is_first else []
+        log.info("%s is ready: %s", self.name, "\n  ".join([str(backend), *details]))
         if launched.withholds_drafts:
             log.info("%s: drafting is off for now, as drafted tokens have no log probabilities.", self.name)
         if is_first:
             self._warn_of_shortcomings(backend)
 
     def summary(self) -> list[str]:
-        """Where it runs, and what its caches may take."""
+        """Where it runs, and the size of its KV cache."""
         reports = self.local.launched.reports if self.local else []
         kv_bytes = sum(report.kv_bytes for report in reports)
-        tiers = self.resources.store.status()
-        folder = "memory" if self.resources.paths.runtime.is_in_ram else "a temporary folder"
         return [
             *(f"Device: {report}" for report in dict.fromkeys(str(one) for one in reports if one.memory)),
             *([f"KV cache: {size(kv_bytes)}"] if kv_bytes else ()),
-            f"Snapshots: up to {size(tiers['memory']['limit'])} in {folder}, {size(tiers['disk']['limit'])} on disk",
         ]
+
+    def _snapshot_room(self) -> str:
+        tiers = self.resources.store.status()
+        folder = "memory" if self.resources.paths.runtime.is_in_ram else "a temporary folder"
+        return f"Snapshots: up to {size(tiers['memory']['limit'])} in {folder}, {size(tiers['disk']['limit'])} on disk"
 
     def _warn_of_shortcomings(self, backend: LocalBackend) -> None:
         for advice in backend.launched.advice:

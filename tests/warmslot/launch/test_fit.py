@@ -53,6 +53,10 @@ def test_on_a_cpu_the_servers_margin_leaves_it_only_its_share(case, gigabytes):
     assert number_of(fitted(**case).flags, "--fit-target") == 1024 * gigabytes
 
 
+def test_a_replica_leaves_room_for_another_on_its_gpu():
+    assert number_of(fitted(gpus=[CARD], replicas=2).flags, "--fit-target") == CARD.megabytes // 2 + 1024
+
+
 @pytest.mark.parametrize(
     ("case", "total"),
     [
