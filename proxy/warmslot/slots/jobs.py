@@ -1,6 +1,7 @@
 """What a request asks of the scheduler: its text, its room, and the places where its prefill might be cut."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from warmslot.llamacpp.capabilities import Feature
@@ -119,7 +120,7 @@ def allow_cuts(job: Job, turn: Turn, slots: SlotManager) -> Job:
     return replace(
         job,
         can_branch=True,
-        preamble=preamble_ends(request, turn.prompt),
+        preamble=(*preamble_ends(request, turn.prompt), *_ends_of(request.shared_ends, turn.prompt)),
         rewritten_from=job.content.history_length if starts_tool_loop and slots.rewrites_turns else 0,
     )
 
@@ -127,11 +128,15 @@ def allow_cuts(job: Job, turn: Turn, slots: SlotManager) -> Job:
 def system_length(request: Request, prompt: Prompt) -> int:
     """The bytes up to the end of the system prompt's own text. 0 if there is none, or it can't be found."""
     system = preamble_of(request.messages)
-    ending = text_of(system[-1]).strip()[-SOUGHT_CHARS:] if system else ""
-    if not ending:
-        return 0
-    before, found, _ = prompt.history.partition(ending)
-    return len((before + found).encode()) if found else 0
+    return next(_ends_of(map(text_of, system[-1:]), prompt), 0)
+
+
+def _ends_of(texts: Iterable[str], prompt: Prompt) -> Iterator[int]:
+    """In bytes, for those of the texts that can be found."""
+    for text in filter(None, map(str.strip, texts)):
+        before, found, _ = prompt.history.partition(text[-SOUGHT_CHARS:])
+        if found:
+            yield len((before + found).encode())
 
 
 def preamble_ends(request: Request, prompt: Prompt) -> tuple[int, ...]:
