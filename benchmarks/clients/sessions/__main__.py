@@ -62,7 +62,9 @@ def _run(agent: str, path: list[Path], files: dict[str, Path], folder: Path) -> 
     results: dict[str, list[Result]] = {}
     for (kind, model), server in itertools.product(files.items(), ("Warmslot", "bare")):
         row = f"{agent} {PACKAGES[agent].version}, {kind}, {server}"
-        results[row] = measure(hold, model, folder / f"{kind}-{server}", is_bare=server == "bare")
+        results[row] = measure(
+            hold, agents.sessions_of(agent), model, folder / f"{kind}-{server}", is_bare=server == "bare"
+        )
         typer.echo(f"{row}: {', '.join(f'{one.share:.1%}' for one in results[row])}", err=True)
     return results
 
@@ -71,9 +73,9 @@ def _report(results: dict[str, list[Result]]) -> str:
     header = ["Agent, model, server", "Tokens of a session", *(one.column for one in SESSIONS if one.column)]
     rows, notes = [header, ["---"] * len(header)], []
     for row, sessions in results.items():
-        shown = [one for session, one in zip(SESSIONS, sessions, strict=True) if session.column]
+        shown = [one for session, one in zip(SESSIONS, sessions, strict=False) if session.column]
         cells = [f"{one.share:.1%} ({one.prompt_tokens - one.cached_tokens:,})" for one in shown]
-        rows.append([row, f"{sessions[0].prompt_tokens:,}", *cells])
+        rows.append([row, f"{sessions[0].prompt_tokens:,}", *cells, *["-"] * (len(SESSIONS) - len(sessions))])
         notes += [f"- {row}, session {number}: {one.problem}." for number, one in enumerate(sessions, 1) if one.problem]
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     legend = "Cells are the share of all prompt tokens that was reused, and the tokens evaluated."

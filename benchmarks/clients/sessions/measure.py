@@ -1,6 +1,8 @@
 """One agent's sessions with one endpoint."""
 
 import contextlib
+import itertools
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +30,7 @@ _ARGS = [
 
 @dataclass(frozen=True)
 class Result:
-    """Of every request of a session, side requests included."""
+    """Of every request of a session, side requests included. With a `mark`, of the request before the marked one."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -43,11 +45,11 @@ class Result:
         return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else 0
 
 
-def measure(hold: Hold, model: Path, folder: Path, *, is_bare: bool) -> list[Result]:
+def measure(hold: Hold, sessions: list[Session], model: Path, folder: Path, *, is_bare: bool) -> list[Result]:
     (prompts := folder / "prompts").mkdir(parents=True)
     results: list[Result] = []
     with contextlib.ExitStack() as running:
-        for session in SESSIONS:
+        for session in sessions:
             if session.restarts or not results:
                 running.close()
                 endpoint = running.enter_context(_endpoint(model, prompts, is_bare=is_bare))
@@ -70,7 +72,8 @@ def replay(exchanges: list[Exchange], endpoint: serving.Endpoint) -> list[Exchan
 def _endpoint(model: Path, prompts: Path, *, is_bare: bool) -> serving.Endpoint:
     if is_bare:
         return serving.Bare(prompts.parent, model, *_ARGS, "--log-prompts-dir", prompts)
-    plugins = {"witness": {"path": _HERE / "witness.py", "folder": prompts}}
+    cues = [session.question for session in SESSIONS if session.mark]
+    plugins = {"witness": {"path": _HERE / "witness.py", "folder": prompts, "cues": cues}}
     return serving.Warmslot(prompts.parent, {"model": model, "args": _ARGS}, preset="agent", plugins=plugins)
 
 
@@ -84,4 +87,11 @@ def _result(session: Session, exchanges: list[Exchange], prompts: Path) -> Resul
     if others := [name for name in FOLDERS - {session.folder} if any(name in text for text in texts)]:
         problem = f"a prompt holds the folder {others[0]}"
     requests = tuple((one.prompt_tokens, one.cached_tokens) for one in exchanges)
+    if session.mark:
+        pairs = itertools.pairwise(exchanges)
+        found = next(((before, one) for before, one in pairs if re.search(session.mark, one.request)), None)
+        if not found:
+            return Result(requests=requests, problem="the agent did not send that request")
+        before = found[0].prompt_tokens
+        return Result(before, min(found[1].cached_tokens, before), requests, problem)
     return Result(sum(total for total, _ in requests), sum(cached for _, cached in requests), requests, problem)
