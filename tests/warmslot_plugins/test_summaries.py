@@ -97,3 +97,47 @@ def test_a_look_alike_that_had_no_tools_gets_none(harness, question):
     harness.chat([RULES, question], LONG, tools=TOOLS)
     harness.chat([RULES, question], LONG)
     assert not kept(harness.chat([RULES, question, assistant(LONG), user("And?")]))
+
+
+SESSION = {"X-Session-Id": "ses_4f1b9c2d7e3aXk29LmQp"}
+TRANSCRIPT = """Here it is:
+[User]: Save it,
+please.
+
+[Assistant tool call]: save({"a":1})
+[Tool result]: Saved
+Done.
+[Assistant]: Done.
+
+[User]: A new question
+Sum it up under these headings:
+Done."""
+
+
+def quote(harness, text, headers=SESSION, earlier=SESSION):
+    called = assistant("", tool_calls=[call('{"a": 1}')])
+    history = [RULES, user("Save it,\nplease."), called, result("Saved\nDone.")]
+    last = harness.chat(history, "Done.", tools=TOOLS, headers=earlier)
+    return last, harness.chat([system("Sum chats up."), user(text)], headers=headers)
+
+
+def test_a_history_that_its_session_quotes_stands_as_it_was(harness):
+    last, summary = quote(harness, TRANSCRIPT)
+    assert summary.prompt.text.startswith(last.prompt.text + "Done.")
+    assert "history_unquoted" in summary.request.notes["repaired"]
+    question = "Here it is:\n(The conversation above)\n[User]: A new question\nSum it up under these headings:\nDone."
+    assert summary.request.messages[-1] == user(f"Sum chats up.\n\n{question}")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"headers": {}},
+        {"headers": {"X-Session-Id": "ses_4f1b9c2d7e3aXk29LmQ0"}},
+        {"headers": {"X-Session-Id": "default"}, "earlier": {"X-Session-Id": "default"}},
+        {"text": "Give this a title:\n[User]: Save it,\nplease."},
+        {"text": TRANSCRIPT.replace("Saved", "Something else that went on and on and on")},
+    ],
+)
+def test_a_quote_that_proves_nothing_is_left_alone(harness, case):
+    assert not kept(quote(harness, **{"text": TRANSCRIPT} | case)[1])
