@@ -38,6 +38,7 @@ def main() -> None:
             print(_row([path.stem, *map(_cell, findings)]), flush=True)
     print("", *totals([finding for findings in census.values() for finding in findings]), sep="\n")
     print("", *exceptions(census), sep="\n")
+    print("", *unlike_transformers(census), sep="\n")
 
 
 def totals(findings: Sequence[Finding]) -> Iterator[str]:
@@ -47,6 +48,17 @@ def totals(findings: Sequence[Finding]) -> Iterator[str]:
     groups = {f"{one.key}: {one.title}": [f for f in played if f.scenario is one] for one in SCENARIOS}
     for name, group in (groups | {"All": played}).items():
         yield _row([name, len(group), *(sum(finding.excess[mode] == 0 for finding in group) for mode in Mode)])
+
+
+def unlike_transformers(census: Mapping[str, Sequence[Finding]]) -> Iterator[str]:
+    """The templates that the server renders otherwise, with how many scenarios that shows in."""
+    yield from _heading(["Template", "Differs", "Matters", "Refused by transformers"])
+    for name, findings in census.items():
+        comparisons = [finding.comparison for finding in findings]
+        differing = sum(bool(one.differences) for one in comparisons)
+        refused = sum(bool(one.refusal) for one in comparisons)
+        if differing or refused:
+            yield _row([name, differing, sum(one.matters for one in comparisons), refused])
 
 
 def exceptions(census: Mapping[str, Sequence[Finding]]) -> Iterator[str]:

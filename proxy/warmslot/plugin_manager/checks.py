@@ -71,7 +71,7 @@ def _rules_out(annotation: object, wanted: type) -> bool:
         return False
     if annotation in wanted.__mro__ or wanted in annotation.__mro__ or (annotation, wanted) == (float, int):
         return False
-    if typing.Protocol in annotation.__bases__:  # type: ignore[comparison-overlap]
+    if typing.Protocol in annotation.__bases__:
         return annotation is Model
     return wanted is Model or not issubclass(annotation, wanted)
 

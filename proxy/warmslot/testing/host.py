@@ -17,7 +17,7 @@ from warmslot.provision.weights import Weights
 from warmslot.testing.replies import Script
 from warmslot.testing.server import BUILD, StandInServer
 
-_POOLING = {("embeddings",): "mean", ("rerank",): "rank"}
+_POOLING: dict[tuple[str, ...], str] = {("embeddings",): "mean", ("rerank",): "rank"}
 
 
 class StandInHost(Host):

@@ -36,7 +36,7 @@ class Reference:
         import tokenizers
         from transformers import TokenizersBackend
 
-        self._tokenizer = TokenizersBackend(
+        self._tokenizer = TokenizersBackend(  # type: ignore[no-untyped-call]
             tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
             bos_token=START_TOKEN,
             eos_token=END_TOKEN,
