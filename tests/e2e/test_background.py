@@ -22,6 +22,7 @@ def team(tmp_path_factory):
     (folder / "rules.txt").write_text(SYSTEM["content"])
     model = {"slots": 2, "context": 8192, "args": "-t 1", "shared_prompts": ["rules.txt"]}
     with Warmslot(folder, model, key="web", api_keys=KEYS) as warmslot:
+        wait_for(lambda: warmslot.status()["events"].get("save"), "the shared prompt")
         yield warmslot
 
 
