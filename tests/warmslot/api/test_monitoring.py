@@ -1,7 +1,10 @@
 """The `monitor` key, refused keys, and the dashboard."""
 
+import re
+
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.dashboard import DASHBOARD, TARGETS
 from warmslot.api.built_in import BuiltInRoutes
 from warmslot.plugin import Rights
 
@@ -52,3 +55,25 @@ async def test_refused_keys_are_all_counted_and_a_few_are_logged_without_the_key
     records = (await proxy.get("/admin/requests", BOSS))[1]["data"]
     assert [record["status"] for record in records] == [403, 401, 401]
     assert "mistyped" not in str(records)
+
+
+async def test_every_query_of_the_dashboard_names_real_metrics_and_their_labels(serve):
+    proxy = await serve(api_keys=KEYS)
+    await proxy.chat("Hi", headers=ANN)
+    await proxy.record(1)
+    stats = proxy.engine.request_log.stats["chat"]
+    stats.missed_tokens["eviction"] = stats.stops["loop"] = 1
+    labels = {sample.name: set(sample.labels) for sample in await samples(proxy)}
+
+    for target in TARGETS:
+        query = target["expr"]
+        names = re.findall(r"warmslot_\w+", query)
+        used = set(re.findall(r"\{(\w+)=", query)) | set(
+            re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
+        )
+        assert names
+        assert all(used <= labels[name] for name in names), query
+        assert set(re.findall(r"\{\{(\w+)", target.get("legendFormat", ""))) <= used, query
+    (query,) = (one["query"] for one in DASHBOARD["templating"]["list"] if one["type"] == "query")
+    name, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", query).groups()
+    assert label in labels[name]
