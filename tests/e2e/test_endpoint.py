@@ -192,6 +192,7 @@ ASKING |= {"verbose": True, "return_tokens": True, "stream_options": {"include_u
         ("/v1/chat/completions", ASKING | {"messages": QUESTION, "n_probs": 1, "post_sampling_probs": True}),
         ("/v1/completions", ASKING | {"prompt": "One, two,", "n_probs": 1}),
         ("/completion", ASKING | {"prompt": "One, two,", "n_probs": 1}),
+        ("/v1/responses", ASKING | {"input": "Hello", "max_output_tokens": 2}),
         ("/v1/messages", ASKING | {"messages": QUESTION}),
         ("/tokenize", {"content": "One", "with_pieces": True}),
         ("/v1/messages/count_tokens", {"messages": QUESTION}),

@@ -12,7 +12,7 @@ from benchmarks.support.forcing import saying, scripted
 from benchmarks.support.serving import Bare, Warmslot, wait_for
 from benchmarks.support.talk import ENDLESS, hanging_request, prose, reused, slot_states, user
 from tests.support import encoders
-from tests.support.dialects import CITY, call, cue
+from tests.support.dialects import CITY, call, cue, picture
 from tests.support.shapes import conforms
 from warmslot.cli.template_check import scripted_model
 
@@ -228,6 +228,15 @@ def test_a_completion_with_a_suffix_fills_in_the_middle(warmslot):
     assert answer["choices"][0]["text"] == filled["content"]
     assert answer["usage"]["prompt_tokens"] == filled["tokens_evaluated"]
     assert "".join(one["choices"][0]["text"] for one in warmslot.events("/v1/completions", body)) == filled["content"]
+
+
+def test_pictures_are_embedded(warmslot):
+    inputs = [{"prompt_string": "<__media__> a", "multimodal_data": [picture(one)]} for one in ("red", "red", "blue")]
+    red, again, blue = (one["embedding"][0] for one in warmslot.ok("/embeddings", {"model": "seeing", "input": inputs}))
+    assert red == pytest.approx(again, abs=1e-3)
+    assert red != pytest.approx(blue, abs=1e-3)
+    unplaced = inputs[0] | {"prompt_string": "a"}
+    assert warmslot.call("/embeddings", {"model": "seeing", "input": unplaced})[0] == 400
 
 
 def test_embeddings_and_models_are_of_the_sdks_types(warmslot):

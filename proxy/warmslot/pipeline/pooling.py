@@ -10,6 +10,7 @@ from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.long_inputs import LongInputs
 from warmslot.plugin import JSON, Reply
+from warmslot.prompts.media import with_marker
 from warmslot.prompts.model import ServedModel
 
 BATCH_INPUTS = 64
@@ -29,7 +30,7 @@ async def send_batch(ctx: RequestContext, lease: Lease, model: ServedModel) -> N
     done = len(ctx.results)
     batch = first_batch(body[field][done:], len(body.get("query", "")))
     try:
-        answer = await _post(ctx, lease, body | {field: batch})
+        answer = await _post(ctx, lease, with_marker(body | {field: batch}, model.renderer.marker))
     except UpstreamError as error:
         limit = min(longest_input(error) or 0, model.context)
         if limit and await LongInputs(ctx, model, limit).fit(field, lease):

@@ -5,7 +5,7 @@ as a tag that names its content, so that two images under the same words never l
 """
 
 import re
-from typing import Self
+from typing import Any, Self
 
 import orjson
 import xxhash
@@ -74,6 +74,19 @@ class Media:
             return text
         data = [_bare(self._payloads[one]) for one in found]
         return {"prompt_string": self.marked(text, marker), "multimodal_data": data}
+
+
+def with_marker(body: JSON, marker: str) -> JSON:
+    """A raw prompt, or inputs to embed, with a server's own marker in place of the one that clients write."""
+
+    def marked(prompt: Any) -> Any:
+        if not (isinstance(prompt, dict) and prompt.get("multimodal_data")):
+            return prompt
+        return prompt | {"prompt_string": prompt["prompt_string"].replace(PUBLIC_MARKER, marker)}
+
+    if isinstance(body.get("input"), list):
+        body = body | {"input": list(map(marked, body["input"]))}
+    return body | {"prompt": marked(body["prompt"])} if "prompt" in body else body
 
 
 def refuse_urls(request: Request) -> None:

@@ -23,7 +23,7 @@ from warmslot.pipeline.lease import Lease
 from warmslot.plugin import JSON, Message, Request, Turn, reasoning_of, text_of
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prefix.media import TAG
-from warmslot.prompts.media import PUBLIC_MARKER, Media
+from warmslot.prompts.media import PUBLIC_MARKER, Media, with_marker
 from warmslot.prompts.model import ServedModel
 from warmslot.prompts.renderer import Renderer
 from warmslot.prompts.token_counts import TokenCounts
@@ -233,7 +233,7 @@ class _WorkerLease(Lease):
     mask: CountMask | None = None
 
     async def post(self, path: str, body: JSON) -> Any:
-        return await self.worker.post(path, body, self.headers)
+        return await self.worker.post(path, self._marked(body), self.headers)
 
     async def stream(self, path: str, body: JSON, listener: Listener) -> None:
         def take_notes(event: JSON) -> bool:
@@ -244,14 +244,12 @@ class _WorkerLease(Lease):
                 return False
             return listener(event)
 
-        await self.worker.stream(path, self._for_worker(body), take_notes, self.headers)
+        await self.worker.stream(path, self._for_worker(self._marked(body)), take_notes, self.headers)
+
+    def _marked(self, body: JSON) -> JSON:
+        return with_marker(body, self.worker.facts.get("marker") or PUBLIC_MARKER)
 
     def _for_worker(self, body: JSON) -> JSON:
-        prompt = body.get("prompt")
-        marker = self.worker.facts.get("marker")
-        if marker and isinstance(prompt, dict):
-            marked = prompt["prompt_string"].replace(PUBLIC_MARKER, marker)
-            return body | {"prompt": prompt | {"prompt_string": marked}}
         if self.worker.is_warmslot and self.request.kind == "chat":
             body = {**body, "stop": self.request.body.get("stop", [])}  # It applies them to the answer, as we would.
         if self.request.allowed_tools is None or not self.worker.is_warmslot:

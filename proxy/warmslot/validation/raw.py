@@ -20,6 +20,7 @@ MAX_INPUTS = 2048
 MAX_INPUT = 1024**2
 MAX_QUESTIONS = 256
 
+_MARKER = "<__media__>"
 _PROMPT_SHAPES = "a string, an array of strings and token ids, or an object"
 
 Pieces: TypeAlias = Annotated[list[Annotated[TokenId | str, ByShape("a string or a token id")]], Field(fail_fast=True)]
@@ -111,6 +112,8 @@ def _embeddable(prompt: str | list[int | str] | MediaPrompt) -> Any:
     """The pictures of a prompt do not count towards its size. An empty text has tokens on most models."""
     if prompt == []:
         raise ValueError("is empty")
+    if isinstance(prompt, MediaPrompt) and len(prompt.multimodal_data) not in (0, prompt.prompt_string.count(_MARKER)):
+        raise ValueError(f"needs one {_MARKER} in `prompt_string` for each entry of `multimodal_data`")
     Size(MAX_INPUT).check(prompt.prompt_string if isinstance(prompt, MediaPrompt) else prompt)
     return prompt
 

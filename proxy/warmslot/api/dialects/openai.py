@@ -229,7 +229,8 @@ class TextCompletion(_OpenAI):
         fields = {field: part.extra[field] for field in _PASSED_FROM_NATIVE if field in part.extra}
         if part.extra and self.requests[0].body.get("verbose"):
             taken_out = {"index": 0, "content": part.content, "stop": isinstance(part, Reply), "model": self.model}
-            fields["__verbose"] = part.extra | taken_out
+            scores = {"completion_probabilities": part.logprobs} if part.logprobs else {}
+            fields["__verbose"] = part.extra | taken_out | scores
         return fields
 
     def logprobs(self, index: int, entries: Sequence[JSON]) -> JSON:
