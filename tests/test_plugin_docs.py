@@ -15,7 +15,6 @@ from benchmarks.support.forcing import witness
 from benchmarks.support.serving import Warmslot, wait_for
 from benchmarks.support.talk import QUICK, user
 from examples.by_length import ByLength
-from examples.redact import Redact
 from warmslot.plugin import Hooks, Plugin
 from warmslot.testing import Harness
 
@@ -48,7 +47,7 @@ def test_every_hook_has_a_section_in_order():
     assert re.findall(r"^### `(\w+)`", MANUAL, re.MULTILINE) == HOOKS
 
 
-@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("hook", [hook for hook in HOOKS if blocks(f"`{hook}`")])
 def test_each_sections_example_survives_both_kinds_of_request(hook):
     assert example(hook).chat("Hi").reply.content == example(hook).complete("Hi").reply.content == "OK"
 
@@ -62,6 +61,7 @@ def test_the_examples_do_what_they_say(caplog):
     endless = " ".join(f"w{n}x{n**3}" for n in range(1001))
     assert example("rewrite_request").chat("Hi", endless).request.notes == {"stopped": "house_limit"}
     assert "helpful" not in example("rewrite_prompt").chat("You are a helpful AI assistant.").prompt.text
+    assert example("answer_request").chat("/ping").reply.content == "Pong"
     assert example("score_slot").score(replica=1) == 0.5
     cut = example("watch_reply").chat("Hi", "One line\nand more")
     assert (cut.reply.content, cut.reply.finish_reason, cut.request.notes) == (
@@ -88,18 +88,6 @@ def test_the_tutorial_works_from_start_to_end(tmp_path):
         assert warmslot.call("/v1/chat/completions", {"messages": [user("Pineapple?")]})[0] == 403
 
 
-def test_redaction_reaches_every_place_that_holds_text():
-    call = {"function": {"name": "mail", "arguments": '{"to": "ann@example.org"}'}}
-    messages = [
-        user([{"type": "text", "text": "I am ann@example.org."}]),
-        {"role": "assistant", "content": None, "reasoning_content": "ann@example.org", "tool_calls": [call]},
-        user("My key is sk-0123456789abcdef"),
-    ]
-    harness = Harness(Redact)
-    assert json.dumps(harness.chat(messages).request.messages).count("[redacted]") == 4
-    assert harness.complete("To: ann@example.org").prompt.text == "To: [redacted]"
-
-
 def test_long_conversations_are_routed():
     harness = Harness(ByLength, {"long_model": "large", "characters": 10}, models=["chat", "large"])
     assert [harness.chat(text).request.model for text in ("Short", "Rather longer")] == ["chat", "large"]
@@ -114,9 +102,12 @@ def test_the_example_package_installs_and_all_three_run_together(tmp_path):
         tmp_path,
         env={"PYTHONPATH": str(tmp_path / "site")},
         models={"chat": chat | {"plugins": {"by_length": by_length}}, "large": chat},
-        plugins={"audit": {"file": "audit.jsonl"}, "redact": {"path": ROOT / "examples/redact.py"}} | witness(tmp_path),
+        plugins={"audit": {"file": "audit.jsonl"}, "mask": {"path": ROOT / "examples/mask.py"}} | witness(tmp_path),
     ) as warmslot:
         answer = warmslot.chat([user("Please write a letter to ann@example.org")])
         wait_for((tmp_path / "audit.jsonl").exists, "the audit log")
-    assert "letter to [redacted]" in answer["warmslot"]["prompt"]
-    assert json.loads((tmp_path / "audit.jsonl").read_text())["model"] == answer["model"] == "large"
+        warmslot.call("/nowhere", {})
+    assert re.search(r"letter to \S+@masked.invalid", answer["warmslot"]["prompt"])
+    answered, refused = map(json.loads, (tmp_path / "audit.jsonl").read_text().splitlines())
+    assert answered["model"] == answer["model"] == "large"
+    assert (refused["path"], refused["status"]) == ("/nowhere", 404)

@@ -1,4 +1,4 @@
-"""Appends a line of JSON to a file for each request.
+"""Appends a line of JSON to a file for each call that is refused or may change something.
 
 plugins:
   audit: {file: ./audit.jsonl}
@@ -6,9 +6,9 @@ plugins:
 
 import json
 
-from warmslot.plugin import ConfigPath, Plugin, Record, Settings, hook
+from warmslot.plugin import Call, ConfigPath, Plugin, Record, Settings, hook
 
-FIELDS = ("started", "id", "scope", "model", "status", "prompt_tokens", "generated_tokens")
+FIELDS = ("started", "id", "caller", "scope", "model", "status", "prompt_tokens", "generated_tokens")
 
 
 class AuditSettings(Settings):
@@ -19,6 +19,9 @@ class Audit(Plugin):
     settings: AuditSettings
 
     @hook
-    def request_ended(self, record: Record) -> None:
+    def call_ended(self, call: Call, record: Record) -> None:
+        if call.http.method in ("GET", "HEAD") and record.status not in (401, 403):
+            return
+        line = {"path": call.http.path[:100]} | {name: getattr(record, name) for name in FIELDS}
         with self.settings.file.open("a", encoding="utf-8") as file:
-            print(json.dumps({name: getattr(record, name) for name in FIELDS}), file=file)
+            print(json.dumps(line), file=file)

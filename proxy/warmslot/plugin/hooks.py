@@ -1,6 +1,6 @@
 """The hooks, in the order in which they fire."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 
 import pluggy
 
@@ -9,9 +9,9 @@ from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
 from warmslot.plugin.record import Record
 from warmslot.plugin.remedy import Change, Remedy
-from warmslot.plugin.reply import Turn, Watcher
+from warmslot.plugin.reply import Delta, Reply, Turn, Watcher
 from warmslot.plugin.request import Caller, Prompt, Request
-from warmslot.plugin.routes import Route
+from warmslot.plugin.routes import Call, Route
 
 _spec = pluggy.HookspecMarker("warmslot")
 
@@ -20,7 +20,7 @@ class Hooks:
     """A plugin implements those that it needs, with only the arguments that it needs.
 
     A hook declared `async` here may be written with `def` or `async def`. The others must be plain `def`s.
-    The first three are server-wide: they belong to no model, so their plugin must be named at the top level.
+    The first three and `call_ended` are server-wide: their plugin must be named at the top level.
     """
 
     @_spec
@@ -54,6 +54,12 @@ class Hooks:
     @_spec
     async def choose_model(self, request: Request, models: Mapping[str, ModelCard]) -> str | None:
         """Asked of the plugins of the model that the client named. The first name returned answers instead."""
+
+    @_spec
+    async def answer_request(
+        self, request: Request
+    ) -> str | Reply | Iterator[str | Delta] | AsyncIterator[str | Delta] | None:
+        """Before the model is loaded. Return the reply, or yield it piece by piece. The first that has one answers."""
 
     @_spec
     async def rewrite_request(self, request: Request, model: Model) -> None:
@@ -123,6 +129,15 @@ class Hooks:
     @_spec
     async def request_ended(self, record: Record) -> None:
         """After every request that `request_started` fired for, whatever its outcome."""
+
+    @_spec
+    async def call_ended(
+        self, call: Call, record: Record, request: Request | None, reply: Reply | None, error: RequestError | None
+    ) -> None:
+        """Last for every HTTP call, refused or not: once for each request that was made for it, or once if none was.
+
+        `request` is as the plugins left it, and `reply` as the client got it. Nothing waits for this.
+        """
 
     @_spec
     async def model_stopped(self, model: Model) -> None:

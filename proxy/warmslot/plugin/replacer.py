@@ -4,7 +4,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import regex
 
@@ -142,7 +142,7 @@ class _Arguments:
     def feed(self, piece: str, *, is_last: bool = False) -> str:
         spelled = self._cut_escape + piece
         self._cut_escape = ""
-        passed = []
+        passed: list[str] = []
         for unit in _JSON_UNIT.finditer(spelled):
             if unit["cut"] is not None:
                 self._cut_escape += unit[0]
@@ -170,6 +170,6 @@ class _Arguments:
         return "".join(passed)
 
 
-def _flags_of(pattern: Any) -> int:
+def _flags_of(pattern: re.Pattern[str]) -> int:
     """The two libraries number their flags differently."""
     return sum(regex.RegexFlag[flag.name] for flag in re.RegexFlag(pattern.flags) if flag.name)

@@ -19,7 +19,7 @@ from warmslot.strict import ConfigPath, StrictModel, suggest
 from warmslot_plugins import BUILT_IN, SAFEGUARDS
 
 ENTRY_POINT_GROUP = "warmslot.plugins"
-SERVER_HOOKS = ("register_routes", "register_dialects", "authenticate")
+SERVER_HOOKS = ("register_routes", "register_dialects", "authenticate", "call_ended")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[3]
 @pytest.fixture(scope="module")
 def schema(tmp_path_factory):
     config = tmp_path_factory.mktemp("schema") / "w.yaml"
-    plugins = {"redact": {"path": str(ROOT / "examples/redact.py")}}
+    plugins = {"mask": {"path": str(ROOT / "examples/mask.py")}}
     config.write_text(yaml.safe_dump({"models": {"a": {"model": "hf:a/b"}}, "plugins": plugins}))
     printed = json.loads(CliRunner().invoke(app, ["schema", "--config", str(config)]).stdout)
     jsonschema.Draft202012Validator.check_schema(printed)
@@ -30,11 +30,11 @@ def test_each_example_is_valid(schema, path):
     ("text", "is_valid"),
     [
         ("slots: '${SLOTS}', unload_after: 5m, args: -t 2, plugins: {affinity: false, mine: {path: a.py}}", True),
-        ("plugins: {redact: {mask: x, path: a.py}, overflow: {policy: trim}}", True),
+        ("plugins: {mask: {secret: x, path: a.py}, overflow: {policy: trim}}", True),
         ("slot: 2", False),
         ("slots: many", False),
         ("plugins: {overflow: {policy: drop}}", False),
-        ("plugins: {redact: {masc: x}}", False),
+        ("plugins: {mask: {secrte: x}}", False),
     ],
 )
 def test_it_knows_the_plugins_too(schema, text, is_valid):

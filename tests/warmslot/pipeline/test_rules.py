@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from pathlib import Path
 from typing import ClassVar
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from benchmarks.support import models
 from benchmarks.support.pictures import b64, noise, showing
 from tests.support.documents import attached
+from tests.support.examples import example
 from tests.support.in_process import eventually
 from warmslot.llamacpp.client import Client
 from warmslot.observability.misses import Inquiry
@@ -17,7 +17,6 @@ from warmslot.plugin import Plugin, RequestError, Settings, hook, rewrite_text
 from warmslot.plugin_manager import hook_runner
 from warmslot.provision.weights import Weights
 
-REDACT = {"redact": {"path": str(Path(__file__).parents[3] / "examples/redact.py")}}
 SECRET = "ann@example.org"
 FILE = attached(f"Write to {SECRET}".encode())
 CHAT = {"messages": [{"role": "user", "content": [FILE]}], "max_tokens": 1}
@@ -118,12 +117,12 @@ def mark():
 
 
 async def test_a_mask_and_a_refusal_hold_on_every_route(serve, anywhere, sent):
-    proxy = await serve(anywhere, [NoGuests], plugins=REDACT | {"NoGuests": True})
+    proxy = await serve(anywhere, [NoGuests], plugins=example("mask") | {"NoGuests": True})
     for path, body in ROUTES.items():
         sent.clear()
         assert (path, (await proxy.post(path, body, {"X-Guest": "1"}))[0]) == (path, 403)
         assert (path, (await proxy.post(path, body))[0]) == (path, 200)
-        assert (path, "[redacted]" in str(sent), SECRET in str(sent)) == (path, True, False)
+        assert (path, "@masked.invalid" in str(sent), SECRET in str(sent)) == (path, True, False)
 
 
 async def test_what_only_renders_a_chat_meets_its_rewrites(serve, anywhere, sent, mark):
