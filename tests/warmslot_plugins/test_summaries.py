@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.support.templates import assistant, call, result, system, user
 from tests.support.dialects import COLOUR
-from warmslot.plugin import Delta
+from warmslot.plugin import Delta, Plugin, hook
 from warmslot.testing import Harness
 from warmslot_plugins.summaries import Summaries
 
@@ -84,6 +84,22 @@ def _size(harness, words):
 def test_a_short_reply_proves_nothing(harness, question):
     harness.chat([RULES, question], "Hello.", tools=TOOLS)
     assert not kept(harness.chat([RULES, question, assistant("Hello."), user("Sum up")]))
+
+
+def test_a_sessions_id_proves_a_short_reply(harness, question):
+    session = {"Session-Id": "01a2d0cc-f82a-75a0-9a70-b0bff2f59f3f"}
+    harness.chat([RULES, question], "Hello.", tools=TOOLS, headers=session)
+    assert kept(harness.chat([RULES, question, assistant("Hello."), user("Sum up")], headers=session))
+
+
+def test_nothing_is_stored_of_a_confidential_request():
+    class Discreet(Plugin):
+        @hook(trylast=True)
+        def rewrite_request(self, request):
+            request.is_confidential = True
+
+    harness = Harness([(Summaries, {"keep_prefix": True}), Discreet])
+    assert not kept(quote(harness, TRANSCRIPT)[1])
 
 
 def test_a_long_reply_brings_back_tools_but_no_system_prompt(harness, question):
