@@ -29,6 +29,7 @@ GUIDES = {
     "parameters": "models.md#names-and-aliases",
     "files": "repairs.md#files-and-media",
     "images": "images.md",
+    "summaries": "prefixes.md#summaries",
     "volatile_text": "prefixes.md#volatile_text",
     "canonicalize": "prefixes.md#canonicalize",
     "repair": "repairs.md#options-tools-and-constraints",
