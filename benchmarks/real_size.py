@@ -39,7 +39,7 @@ STAND_INS = {
     # 1 MiB a token, as a CPU evaluates a state of a given size sooner the fewer tokens it has.
     "wide": (model_builders.llama, replace(_LARGE, inner=14336, heads=64, kv_heads=64, head=128)),
 }
-PAUSE_SECONDS = 3
+PAUSE_SECONDS = 6
 TURNS = 3
 NEWCOMER_TOKENS = 100
 """Of its question, and of its reply."""
