@@ -1,9 +1,12 @@
 """Who gives way when a store that scopes share is full."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
+
+from warmslot.erasure import Erasure
 
 K = TypeVar("K", bound=tuple[Any, ...])
 V = TypeVar("V")
@@ -76,6 +79,9 @@ class ScopeShares:
         if not scopes:
             del self._scopes[holder]
 
+    def account_of(self, scope: str) -> str:
+        return self._account_of.get(scope, "")
+
     def largest(self) -> str | None:
         """A scope of the account that holds most. None if all accounts are small."""
         holder = self._accounts.largest()
@@ -96,6 +102,7 @@ class ScopedCache(Generic[K, V]):
         self._size_of = size_of
         self._shares = ScopeShares(limit)
         self._scopes: dict[str, OrderedDict[K, V]] = {}
+        self._used: dict[K, float] = {}
         self.size = 0
 
     def __contains__(self, key: K) -> bool:
@@ -106,6 +113,7 @@ class ScopedCache(Generic[K, V]):
             return None
         values = self._scopes[key[0]]
         values.move_to_end(key)
+        self._used[key] = time.time()
         return values[key]
 
     def __setitem__(self, key: K, value: V) -> None:
@@ -113,6 +121,7 @@ class ScopedCache(Generic[K, V]):
         if self._size_of(value) > self._limit:
             return
         self._scopes.setdefault(key[0], OrderedDict())[key] = value
+        self._used[key] = time.time()
         self._count(key[0], self._size_of(value))
         while self.size > self._limit:
             self.discard(next(iter(self._scopes[self._shares.next_to_give_way()])))
@@ -121,8 +130,18 @@ class ScopedCache(Generic[K, V]):
         if key in self:
             values = self._scopes[key[0]]
             self._count(key[0], -self._size_of(values.pop(key)))
+            del self._used[key]
             if not values:
                 del self._scopes[key[0]]
+
+    def forget(self, erasure: Erasure) -> None:
+        """Call this from the `forget` hook."""
+        for scope, values in list(self._scopes.items()):
+            holder = self._shares.account_of(scope)
+            for key in list(values):
+                if not erasure.covers(scope, holder, self._used[key]):
+                    break  # The rest were used later.
+                self.discard(key)
 
     def _count(self, scope: str, size: int) -> None:
         self.size += size

@@ -1,6 +1,6 @@
 """What is left of the `images` plugin when it is switched off: no file may be able to end a server."""
 
-from warmslot.plugin import Launch, Plugin, Request, hook
+from warmslot.plugin import Erasure, Launch, Plugin, Request, hook
 from warmslot_plugins.images import forms
 from warmslot_plugins.images.preparing import Preparer
 from warmslot_plugins.images.settings import ImagesSettings, UrlSettings
@@ -29,3 +29,7 @@ class MediaBounds(Plugin):
     async def rewrite_request(self, request: Request) -> None:
         if places := forms.gather_native(request, self.settings.max_images):
             await self._preparer.prepare(request, places, {})
+
+    @hook
+    def forget(self, erasure: Erasure) -> None:
+        self._preparer.forget(erasure)

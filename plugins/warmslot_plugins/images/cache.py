@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from warmslot.plugin import ScopedCache
+from warmslot.plugin import Erasure, ScopedCache
 
 ENTRY_BYTES = 1024
 """Allowed for an entry's own objects, so that tiny images are bounded in number."""
@@ -39,6 +39,9 @@ class MediaCache:
     def keep(self, key: Key, media: str, seconds: float = math.inf) -> None:
         if seconds > 0:
             self._kept[key] = media, time.monotonic() + seconds
+
+    def forget(self, erasure: Erasure) -> None:
+        self._kept.forget(erasure)
 
     async def get(self, key: Key, make: Callable[[], Awaitable[tuple[str, float]]]) -> str:
         """`make` also tells for how many seconds its result may be kept."""

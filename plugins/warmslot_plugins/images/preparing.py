@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cachetools import TTLCache
 
-from warmslot.plugin import Attachment, Picture, Request
+from warmslot.plugin import Attachment, Erasure, Picture, Request
 from warmslot_plugins.images import clips, history, payload
 from warmslot_plugins.images.cache import Key, MediaCache
 from warmslot_plugins.images.errors import ImageError, TooLargeError
@@ -56,6 +56,11 @@ class Preparer:
                     group.create_task(self._work_through(waiting, batch))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+    def forget(self, erasure: Erasure) -> None:
+        self._cache.forget(erasure)
+        for key in [key for key in self._failures if erasure.owns(key[0])]:
+            self._failures.pop(key, None)
 
     async def _work_through(self, places: Iterator[Place], batch: "_Batch") -> None:
         for place in places:

@@ -22,6 +22,7 @@ from warmslot.api.uploads import UPLOAD, BodyBudget
 from warmslot.config_loader import ResolvedConfig
 from warmslot.engine.call_reports import CallReport
 from warmslot.engine.core import Engine
+from warmslot.erasure import KEYLESS
 from warmslot.errors import RequestError, openai_error
 from warmslot.models.deployment import Commit
 from warmslot.plugin import JSON, Caller, Rights, Route
@@ -59,6 +60,8 @@ class Api:
             self._config = setup.config
             self._cors = CorsRules(setup.config)
             self.keys = _keys_of(setup, earlier=self.keys)
+            for caller in self.keys.callers.values():
+                self._engine.forgetter.names.note(caller)
 
         return commit
 
@@ -114,10 +117,15 @@ class Api:
             return await route.handler(call)
 
         await self._authorize(call, route)
-        account.set(call.caller.scope)
+        caller = call.caller
+        account.set(caller.scope or KEYLESS)
         if route.rights is Rights.ADMIN or http.method != "POST":
             return await route.handler(call)
-        with self._limiter.admit(call.caller, time.monotonic()):
+        scope = call.scope
+        forgetter = self._engine.forgetter
+        forgetter.names.note(caller)
+        await forgetter.until_free(scope, caller.scope)
+        with forgetter.serving(scope, caller.scope), self._limiter.admit(caller, time.monotonic()):
             return await route.handler(call)
 
     async def _authorize(self, call: HttpCall, route: Route) -> None:

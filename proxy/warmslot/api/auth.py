@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.remote.backend import BACKGROUND_HEADER, SCOPE_HEADER
 
 log = logging.getLogger(__name__)
+
+_LINEAGE = re.compile(r"([0-9a-f]{16}|[0-9a-f]{32})((?:\.[0-9a-f]{32}){1,8})")
 
 
 class Keys:
@@ -103,12 +106,18 @@ def person_scope(key_scope: str, name: str) -> str:
 
 
 def scope_of(caller: Caller, headers: Mapping[str, str]) -> str:
-    """A narrowed scope is made from its asker's, so it meets no other. Within a person's, it starts with that too."""
+    """A narrowed scope is made from its asker's, so it meets no other. Within a person's, it starts with that too.
+
+    A router sends a `lineage`. Its steps are kept, so that forgetting a key there reaches the key's people here.
+    """
     scope = caller.asker.scope
     text = headers.get(SCOPE_HEADER)
     if not text:
         return scope
-    narrowed = _digest(f"{scope}\0{text}")[:32]
+    steps = ""
+    if lineage := _LINEAGE.fullmatch(text):
+        text, steps = lineage.groups()
+    narrowed = _digest(f"{scope}\0{text}")[:32] + steps
     return f"{scope}.{narrowed}" if caller.person else narrowed
 
 

@@ -43,6 +43,7 @@ class DiskTier(Tier[Recipe]):
         await self._in_order(self._files.make)
         found = await self._in_order(self._files.read)
         await self._in_order(self._files.keep_only, found)
+        await self._in_order(self._files.empty_scratch)
         for snapshot, recipe in found.items():
             self._add(snapshot, recipe)
         self.allow_for(max((snapshot.size for snapshot in found), default=0))
@@ -111,6 +112,10 @@ class DiskTier(Tier[Recipe]):
                 del self._users[block]
                 garbage.append(block)
         self._free(sum(block.size for block in garbage), self._files.remove, snapshot, garbage)
+
+    async def remove_strays(self) -> None:
+        """Those that `remove` could not. Raises OSError."""
+        await self._in_order(self._files.keep_only, dict(self._copies))
 
     def _add(self, snapshot: Snapshot, recipe: Recipe) -> int:
         """Returns the size of the blocks that are new."""

@@ -8,6 +8,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from io import BufferedReader, BufferedWriter
 from pathlib import Path
 from typing import BinaryIO
@@ -49,8 +50,9 @@ class SnapshotFolder:
             with contextlib.suppress(FileNotFoundError, IsADirectoryError, ValueError):
                 snapshot, recipe = manifest.decode(path.stem, path.read_bytes())
                 # The wall clock may have been set since, in either direction.
-                age = min(max(time.time() - path.stat().st_mtime, 0), MAX_AGE_SECONDS)
-                snapshot.used = time.monotonic() - age
+                used = min(path.stat().st_mtime, time.time())
+                snapshot.content = replace(snapshot.content, used=used)
+                snapshot.used = time.monotonic() - min(time.time() - used, MAX_AGE_SECONDS)
                 if all(sizes.get(block.name) == block.size for block in recipe.blocks):
                     found.append((snapshot, recipe))
         return dict(sorted(found, key=lambda pair: pair[0].used))
@@ -59,15 +61,20 @@ class SnapshotFolder:
         """Remove every other file. The caller holds the state folder's lock, and nothing is being written."""
         kept = {self._manifest(snapshot) for snapshot in snapshots}
         kept.update(self._block(block) for recipe in snapshots.values() for block in recipe.blocks)
-        for path in [*self.path.glob("*"), *self.scratch.glob("*")]:
+        for path in self.path.glob("*"):
             if path not in kept and path.is_file():
                 path.unlink()
+
+    def empty_scratch(self) -> None:
+        for path in filter(Path.is_file, self.scratch.glob("*")):
+            path.unlink()
 
     def clear(self, model: str | None) -> int:
         """Remove one model's snapshots, or all, and return how many. The caller holds the state folder's lock."""
         found = self.read()
         kept = {snapshot: recipe for snapshot, recipe in found.items() if model not in (None, snapshot.model)}
         self.keep_only(kept)
+        self.empty_scratch()
         return len(found) - len(kept)
 
     def write_blocks(self, source: Path, parsed: SlotFile, recipe: Recipe) -> int:
@@ -107,7 +114,7 @@ class SnapshotFolder:
 
     def touch(self, snapshot: Snapshot) -> None:
         """A manifest's date is its snapshot's last use."""
-        used = time.time() - (time.monotonic() - snapshot.used)
+        used = min(time.time() - (time.monotonic() - snapshot.used), snapshot.content.used)
         with contextlib.suppress(OSError, OverflowError):
             os.utime(self._manifest(snapshot), (used, used))
 

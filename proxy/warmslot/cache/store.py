@@ -7,7 +7,7 @@ import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from warmslot.cache.catalog import Catalog, Match
@@ -18,9 +18,10 @@ from warmslot.cache.folder import SCRATCH_FOLDER
 from warmslot.cache.inventory import Inventory
 from warmslot.cache.snapshot import Snapshot
 from warmslot.cache.write_back import WriteBack
+from warmslot.erasure import Erasure
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.plugin import JSON
-from warmslot.prefix.prefix import SHARED_SCOPE, Point, Prefix, Selector
+from warmslot.prefix.prefix import SHARED_SCOPE, Point, Prefix, Selector, selector_of
 from warmslot.tasks import Tasks, give_way
 
 log = logging.getLogger(__name__)
@@ -185,6 +186,7 @@ class SnapshotStore:
         path = self._fetcher.intact_file(snapshot)
         if is_use:
             snapshot.used = time.monotonic()
+            snapshot.content = replace(snapshot.content, used=time.time())
             if self._inventory.disk:
                 self._inventory.disk.touch(snapshot)
         yield path
@@ -211,7 +213,16 @@ class SnapshotStore:
                 found.append(snapshot)
         return found
 
-    async def forget(self, which: Selector) -> None:
+    async def erase(self, erasure: Erasure) -> list[Snapshot]:
+        """Remove from every tier all that the erasure covers, and return it. Raises OSError if a file is left."""
+        erased: list[Snapshot] = []
+        while forgotten := await self.forget(selector_of(erasure)):  # One may be saved anew while others go.
+            erased += forgotten
+        if self._inventory.disk and (erased or erasure.scopes):
+            await self._inventory.disk.remove_strays()
+        return erased
+
+    async def forget(self, which: Selector) -> list[Snapshot]:
         """Evict snapshots of any model, and return once none of their files is left or being written."""
         forgotten = await self.select(which)
         for snapshot in forgotten:
@@ -221,6 +232,7 @@ class SnapshotStore:
         await self._remove_strays()
         for tier in self._inventory.tiers:
             await tier.settled()
+        return forgotten
 
     async def adopt(self, former: str, fingerprint: str) -> None:
         """File under `fingerprint` the snapshots that were filed under `former`."""

@@ -169,6 +169,8 @@ class CacheConfig(StrictModel):
     """Snapshots on disk. By default 20GB, or more for a large model. 0 writes nothing at all to `state_dir`."""
     plugins: Annotated[Size, Field(ge=MB)] = 64 * MB
     """What plugins store, such as remembered replies, and stored responses."""
+    max_age: Annotated[Seconds, Field(ge=1)] | None = None
+    """How long users' text is kept after its last use, such as `30d`. By default, for as long as there is room."""
 
     @property
     def uses_disk(self) -> bool:

@@ -13,7 +13,8 @@ from warmslot.llamacpp.flags import is_flag
 from warmslot.strict import ConfigPath, from_folder
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]?)(?:I?B)?", re.IGNORECASE)
-_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([smh]?)")
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([smhd]?)")
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _WINDOWS_PATH = re.compile(r'(?<![^\s=])"?(?:[A-Za-z]:|\.\.?)\\\w')
 # Quoted text, to be kept; then comments, and what sh, cmd and PowerShell end a line with to go on in the next.
 _NOT_WORDS = re.compile(
@@ -75,8 +76,8 @@ def _seconds(value: Any) -> Any:
         return _not_a_switch(value)
     match = _DURATION.fullmatch(value.strip())
     if not match:
-        raise ValueError(f"expected a time, such as 90s, 5m or 2h, not `{value}`")
-    return float(match[1]) * 60 ** "smh".index(match[2] or "s")
+        raise ValueError(f"expected a time, such as 90s, 5m, 2h or 30d, not `{value}`")
+    return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]
 
 
 def _reference(value: str, info: ValidationInfo) -> str:

@@ -80,6 +80,11 @@ class CallReports:
             task.add_done_callback(lambda _: self._sent(report))
             report.served = None
 
+    async def until_sent(self) -> None:
+        """Of the calls that have ended."""
+        for report in [one for one in self.unsent if one.served is None]:
+            await report.sent.wait()
+
     def _sent(self, report: CallReport) -> None:
         self.unsent.remove(report)
         report.sent.set()

@@ -8,10 +8,12 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from warmslot.config_loader import ResolvedConfig
-from warmslot.engine import forgetting
 from warmslot.engine.admission import displaced_by, is_waiting, overtakes
 from warmslot.engine.call_reports import CallReports, note_served
+from warmslot.engine.forgetting import texts
+from warmslot.engine.forgetting.forgetter import Forgetter
 from warmslot.engine.inner import InnerCalls
+from warmslot.erasure import Erasure
 from warmslot.errors import RequestError, SetupError, ShuttingDownError
 from warmslot.models.deployment import Deployment
 from warmslot.models.registry import AnyBackend, ModelRegistry
@@ -44,12 +46,16 @@ class Engine:
         self.registry = ModelRegistry(resources, self._hooks_in_use)
         self.request_log = RequestLog()
         self.sessions = SessionTable()
+        self.is_open = False
         self.ready = False
         self._is_draining = False
         self._clients = Interrupter()
         self._tasks = Tasks()
         self._inner = InnerCalls(self.registry, self.answer)
         self.reports = CallReports(self._tasks, self.registry.plugins.collect)
+        self.forgetter = Forgetter(
+            setup.config, resources, self.registry, self.request_log, self.reports, self._end_requests_of
+        )
 
     @property
     def deployments(self) -> dict[str, Deployment]:
@@ -63,9 +69,16 @@ class Engine:
     def in_flight(self) -> int:
         return len(self._clients)
 
-    async def start(self, setup: ResolvedConfig) -> None:
+    async def open(self, setup: ResolvedConfig) -> None:
+        """Start the plugins and finish any forgetting, but load no model."""
         self.setup = setup
-        await self.registry.start(setup)
+        await self.registry.open(setup)
+        await self.forgetter.start()
+        self.is_open = True
+
+    async def start(self, setup: ResolvedConfig) -> None:
+        await self.open(setup)
+        await self.registry.start()
         self.ready = True
 
     async def reconfigure(self, setup: ResolvedConfig) -> None:
@@ -89,6 +102,7 @@ class Engine:
         try:
             await self._tasks.wait(self.resources.patience)
         finally:
+            await self.forgetter.stop()
             await self._tasks.cancel()
             await self.registry.stop()
 
@@ -174,13 +188,23 @@ class Engine:
         settling = [task for ctx, task in self._running.items() if ctx.record.scope == scope and ctx.outcome.done()]
         if settling:
             await asyncio.wait(settling, timeout=self.resources.patience)
-        await forgetting.forget(self.resources.store, self.registry.loader, scope, messages)
+        await texts.forget(self.resources.store, self.registry.loader, scope, messages)
         self.request_log.unquote(scope)
         for name, deployment in list(self.deployments.items()):
             is_own = model == name or model in deployment.config.aliases
             if isinstance(deployment, RemoteDeployment) and (is_own or everywhere):
                 async with deployment.using() as backend:
                     await backend.forget(scope, messages, insists=is_own)
+
+    def _end_requests_of(self, erasure: Erasure) -> list[RequestContext]:
+        theirs = [ctx for ctx in self._running if erasure.owns(ctx.request.scope, ctx.request.caller.scope)]
+        for ctx in theirs:
+            if ctx.fail(RequestError("Its sender is being forgotten, so it was ended.", status=410, code="forgotten")):
+                if ctx.generation:
+                    ctx.generation.abandon()
+                if not ctx.lease:
+                    self._running[ctx].cancel()
+        return theirs
 
     def _address(self, request: Request) -> Deployment:
         deployment = self.find(request.model)

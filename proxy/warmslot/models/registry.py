@@ -42,8 +42,11 @@ class ModelRegistry:
         self._unlisted: dict[str, str] = {}
         self._notes: set[str] = set()
 
-    async def start(self, setup: ResolvedConfig) -> None:
-        for deployment in await self._configure(setup):
+    async def open(self, setup: ResolvedConfig) -> None:
+        await self._configure(setup)
+
+    async def start(self) -> None:
+        for deployment in self._preloaded:
             await self._preload(deployment)
         self._chores.spawn(self._read_cards())
 

@@ -80,7 +80,7 @@ async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> Asy
                 raise SetupError(f"{error} Give this one a `state_dir` of its own.") from None
             log.warning("%s This one keeps its cache in memory until that is free, or has a `state_dir`.", error)
         runtime = stack.enter_context(host.runtime_folder())
-        database = await asyncio.to_thread(Database, state, config.cache.plugins)
+        database = await asyncio.to_thread(Database, state, config.cache.plugins, config.cache.max_age)
         stack.callback(database.close)
         store = SnapshotStore(runtime.path, memory=memory, is_in_ram=runtime.is_in_ram)
         if state:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import defaultdict, deque
 
+from warmslot.erasure import Erasure
 from warmslot.observability.stats import History, Stats
 from warmslot.plugin import Record
 
@@ -39,6 +40,16 @@ class RequestLog:
         for record in self.recent:
             if record.scope == scope and record.miss:
                 record.miss = record.miss.unquoted()
+
+    def forget(self, erasure: Erasure) -> int:
+        """Returns how many records went. One has no account, so a key's narrowed scopes are known by its name."""
+        count = len(self.recent) + len(self.refused)
+        for records in (self.recent, self.refused):
+            for record in list(records):
+                is_named = bool(erasure.name) and record.caller == erasure.name
+                if is_named or erasure.owns(record.scope) or record.started < erasure.before:
+                    records.remove(record)
+        return count - len(self.recent) - len(self.refused)
 
     def add_refusal(self, record: Record) -> None:
         if not any(one.id == record.id for one in self.recent):

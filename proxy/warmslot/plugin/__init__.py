@@ -5,6 +5,7 @@ A plugin is a subclass of `Plugin` with methods marked `@hook`. Warmslot makes o
 internal: import from here.
 """
 
+from warmslot.erasure import Erasure
 from warmslot.errors import RequestError
 from warmslot.platform.processes import limit_memory
 from warmslot.plugin.base import Plugin, Settings, hook
@@ -50,6 +51,7 @@ __all__ = [
     "ConversationMemory",
     "Delta",
     "Dialect",
+    "Erasure",
     "Hooks",
     "Launch",
     "Message",

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 
 import pluggy
 
+from warmslot.erasure import Erasure
 from warmslot.errors import RequestError
 from warmslot.plugin.dialect import Dialect
 from warmslot.plugin.model import Launch, Model, ModelCard, SlotOption
@@ -137,6 +138,13 @@ class Hooks:
         """Last for every HTTP call, refused or not: once for each request that was made for it, or once if none was.
 
         `request` is as the plugins left it, and `reply` as the client got it. Nothing waits for this.
+        """
+
+    @_spec
+    async def forget(self, erasure: Erasure) -> None:
+        """When a key or a person is forgotten, and at intervals with `cache.max_age`. Drop what `erasure` covers.
+
+        Warmslot sees to `self.storage`. The model may not be loaded. If this raises, the erasure counts as unfinished.
         """
 
     @_spec

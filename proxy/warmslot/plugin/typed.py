@@ -10,6 +10,7 @@ from warmslot.errors import RequestError
 
 _PROBLEMS = {
     "missing": "is required",
+    "extra_forbidden": "is no field of this request",
     "string_type": "must be a string",
     "int_type": "must be a whole number",
     "float_type": "must be a number",

@@ -8,6 +8,7 @@ import math
 import sqlite3
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 import orjson
 
+from warmslot.erasure import Erasure
 from warmslot.plugin import Plugin
 from warmslot.plugin_manager import database_file
 from warmslot.plugin_manager.database_file import FILE_NAME, is_damage
@@ -27,6 +29,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 REBUILD_WAIT_SECONDS = 0.05
+DATE_SECONDS = 3600
+DATE_SHARE = 1 / 32
+"""A read renews a value's date only after that long, or that share of `cache.max_age`, as it rewrites the row."""
 
 RESPONSES = ":responses"
 """Stands in a plugin's place for stored responses, which are filed under no model."""
@@ -37,8 +42,11 @@ _LISTED = """(model, plugin, key) IN (
     SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?)
 )"""
 _IS_NUMBER = "CAST(substr(value, 1, 1) AS TEXT) GLOB '[0-9-]'"
+# Damage may have left a value of any type in any column.
+_GOES = f"""goes(plugin = '{RESPONSES}', CAST(ifnull(scope, '') AS BLOB), CAST(ifnull(account, '') AS BLOB),
+    CAST(ifnull(date, 0) AS REAL))"""
 _MOVE = """INSERT OR REPLACE INTO entries
-    SELECT account, model, plugin, scope, key, version, used + ?, checksum, value FROM old.entries"""
+    SELECT date, account, model, plugin, scope, key, version, used + ?, checksum, value FROM old.entries"""
 
 
 class Database:
@@ -47,8 +55,9 @@ class Database:
     Opening blocks. Any thread may read and write.
     """
 
-    def __init__(self, folder: Path | None, limit: int) -> None:
+    def __init__(self, folder: Path | None, limit: int, max_age: float | None = None) -> None:
         self._limit = limit
+        self._date_lag = min(DATE_SECONDS, DATE_SHARE * (max_age or math.inf))
         self._lock = threading.RLock()
         self._worker = concurrent.futures.ThreadPoolExecutor(1)
         self._rebuilding: concurrent.futures.Future[None] | None = None
@@ -73,7 +82,7 @@ class Database:
         with self._lock:
             held = {key: self._held[owner, key][0] for key in keys if (owner, key) in self._held}
             others = [key for key in keys if key not in held]
-            found, stale = self._attempt(lambda: self._table.read(owner, others)) or ([], [])
+            found, stale = self._attempt(lambda: self._table.read(owner, others, self._date_lag)) or ([], [])
             if stale and not self._is_copying:
                 self._attempt(lambda: self._table.touch(stale))
         if self._table.has_met_damage:
@@ -107,6 +116,31 @@ class Database:
         condition = f"scope = ? AND ({_LISTED} OR ? AND plugin NOT LIKE ':%') AND NOT {_IS_NUMBER}"
         listed = orjson.dumps(list(map(tuple, places))).decode()
         await asyncio.wrap_future(self._worker.submit(self._copy_without, condition, [scope, listed, with_plugins]))
+
+    async def forget(self, erasure: Erasure) -> Counter[str]:
+        """As `erase`, for all that the erasure covers. Returns how many `responses` and other `values` went.
+
+        A stored response is no cache, so one that may be another's stays. `ownerless_responses` counts those, and
+        `ownerless_values` the values that went though they may be another's.
+        """
+        tally: Counter[str] = Counter()
+
+        def goes(is_response: int, stored_scope: bytes, stored_account: bytes, date: float) -> bool:
+            scope = stored_scope.decode(errors="replace")
+            holder = stored_account.decode(errors="replace")
+            if not erasure.covers(scope, holder, date):
+                return False
+            kind = "responses" if is_response else "values"
+            if erasure.scopes and not erasure.owns(scope, holder):
+                tally[f"ownerless_{kind}"] += 1
+                if is_response:
+                    return False
+            tally[kind] += 1
+            return True
+
+        if erasure.scopes or self._table.earliest < erasure.before:
+            await asyncio.wrap_future(self._worker.submit(self._copy_without, _GOES, [], goes))
+        return tally
 
     def clear(self, model: str | None = None) -> None:
         """As `erase`, but it blocks. What plugins store for the whole server may be of any model, so it always goes."""
@@ -162,9 +196,13 @@ class Database:
                 self._release(place, None)
                 time.sleep(0)  # There may be thousands, and the event loop must get the lock in between.
 
-    def _copy_without(self, condition: str, parameters: Sequence[object]) -> None:
+    def _copy_without(
+        self, condition: str, parameters: Sequence[object], goes: Callable[..., bool] | None = None
+    ) -> None:
         """Deleting rows would not do: SQLite leaves copies of them in the pages that it has rearranged."""
         with self._copying() as source, database_file.successor(self.folder) as copy:
+            if goes:
+                copy.create_function("goes", 4, goes)
             with database_file.attached(copy, source):
                 copy.execute(f"INSERT INTO entries SELECT * FROM old.entries WHERE NOT ({condition})", parameters)
             table = Table(copy, self._limit)

@@ -1,6 +1,6 @@
 """The plugins' database on disk: format 3, and getting rows out of a file that is older or damaged.
 
-Format 2 has no `account`. Format 1 also has each row's size where the others have its checksum.
+Format 2 has no `date` and no `account`. Format 1 also has each row's size where the others have its checksum.
 These functions block, and raise OSError or sqlite3.Error.
 """
 
@@ -32,12 +32,13 @@ PRAGMA temp_store = MEMORY;
 """
 _SCHEMA = """
 CREATE TABLE entries (
-    account TEXT, model TEXT, plugin TEXT, scope TEXT, key TEXT, version INTEGER, used REAL, checksum BLOB, value BLOB,
+    date REAL, account TEXT,
+    model TEXT, plugin TEXT, scope TEXT, key TEXT, version INTEGER, used REAL, checksum BLOB, value BLOB,
     UNIQUE (model, plugin, scope, key)
 );
 CREATE INDEX by_use ON entries (account, scope, used);
 """
-INSERT = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+INSERT = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 def is_damage(error: Exception) -> bool:
@@ -157,12 +158,13 @@ def _convert(connection: sqlite3.Connection, older: Path) -> None:
 def _take_rows(connection: sqlite3.Connection, source: Path) -> Exception | None:
     """The rows are on the disk when this returns. Returns the damage that ended the reading early, if any."""
     damage = None
+    date = max(path.stat().st_mtime for path in (source, _wal(source)) if path.exists())
     connection.execute("PRAGMA synchronous = FULL")
     with connection:
         try:
             with contextlib.closing(connect(source)) as old:
                 for row in old.execute("SELECT * FROM entries"):
-                    if whole := _whole(row, has_checksum=source.name != FIRST_FILE_NAME):
+                    if whole := _whole(row, date, has_checksum=source.name != FIRST_FILE_NAME):
                         connection.execute(INSERT, whole)
         except (sqlite3.Error, UnicodeError) as error:
             if not (is_damage(error) or isinstance(error, sqlite3.DataError)):
@@ -172,14 +174,19 @@ def _take_rows(connection: sqlite3.Connection, source: Path) -> Exception | None
     return damage
 
 
-def _whole(row: tuple[Any, ...], *, has_checksum: bool) -> tuple[Any, ...] | None:
-    """A row of any format, in the present one. Its scope stands in for its account, which it may lack."""
+def _whole(row: tuple[Any, ...], date: float, *, has_checksum: bool) -> tuple[Any, ...] | None:
+    """A row of any format, in the present one. Its file's `date` and its scope stand in for what it lacks."""
+    account = None
+    match row[:-8]:
+        case [float(own_date), bytes(text)]:
+            date = own_date
+            account = text.decode(errors="replace")
     match row[-8:]:
         case [bytes(), bytes(), bytes(), bytes(), int(version), int() | float() as used, stored, bytes(value)]:
             model, plugin, scope, key = (text.decode(errors="replace") for text in row[-8:-4])
             right = checksums.of_row((model, plugin, scope, key, version), value)
             if stored == right or not has_checksum:
-                return scope, model, plugin, scope, key, version, used, right, value
+                return date, account or scope, model, plugin, scope, key, version, used, right, value
     return None
 
 

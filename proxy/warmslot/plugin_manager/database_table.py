@@ -1,7 +1,9 @@
 """The rows of the plugins' database, and which of them go when it is full."""
 
 import contextlib
+import math
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -25,7 +27,8 @@ EVICTION_SHARE = 1 / 64
 
 _OWNED = "model = ? AND plugin = ? AND scope = ?"
 _SIZE = f"ifnull(length(value) + length(key), 0) + {ROW_OVERHEAD}"
-_READ = f"SELECT key, version, value, checksum, used < ?, rowid FROM entries WHERE {_OWNED} AND key IN ({{}})"
+_READ = f"""SELECT key, version, value, checksum, used < ? OR date < ?, rowid FROM entries
+    WHERE {_OWNED} AND key IN ({{}})"""
 _OLDEST = f"SELECT rowid, {_SIZE} FROM entries WHERE account = ? AND scope = ? ORDER BY used"
 _KEYS_A_READ = 500
 
@@ -40,7 +43,10 @@ class Value(NamedTuple):
 
 
 class Table:
-    """Age is counted in bytes written, and not by a clock. The caller locks, and handles sqlite3.Error."""
+    """For eviction, age is counted in bytes written. A row's `date` is its last use by the clock.
+
+    The caller locks, and handles sqlite3.Error.
+    """
 
     def __init__(self, connection: sqlite3.Connection, limit: int) -> None:
         self.connection = connection
@@ -55,6 +61,9 @@ class Table:
             self._add_size(_text(account), _text(scope), int(size))
         (newest,) = connection.execute("SELECT max(used) FROM entries WHERE used BETWEEN 0 AND 1e15").fetchone()
         self.clock = int(newest or 0) + 1
+        (earliest,) = connection.execute("SELECT min(date) FROM entries WHERE typeof(date) = 'real'").fetchone()
+        self.earliest: float = math.inf if earliest is None else earliest
+        """No date is earlier, nor was that of any value since replaced, of which free pages may hold a copy."""
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -67,14 +76,17 @@ class Table:
                 self._add_size(account, scope, -size)
             raise
 
-    def read(self, owner: Owner, keys: Sequence[str]) -> tuple[list[tuple[str, int, bytes]], list[int]]:
-        """Each key that has a value, with its version and data; and the rows that are due for a `touch`."""
+    def read(self, owner: Owner, keys: Sequence[str], lag: float) -> tuple[list[tuple[str, int, bytes]], list[int]]:
+        """Each key that has a value, with its version and data; and the rows that are due for a `touch`.
+
+        A date may `lag` this many seconds behind.
+        """
         found = []
         stale = []
-        long_ago = self.clock - TOUCH_SHARE * self._limit
+        long_ago = self.clock - TOUCH_SHARE * self._limit, time.time() - lag
         for start in range(0, len(keys), _KEYS_A_READ):
             some = keys[start : start + _KEYS_A_READ]
-            rows = self.connection.execute(_READ.format(",".join("?" * len(some))), (long_ago, *owner, *some))
+            rows = self.connection.execute(_READ.format(",".join("?" * len(some))), (*long_ago, *owner, *some))
             for name, version, value, stored, is_stale, rowid in rows:
                 key = _text(name)
                 if not isinstance(value, bytes) or stored != checksums.of_row((*owner, key, version), value):
@@ -86,8 +98,8 @@ class Table:
         return found, stale
 
     def touch(self, rows: list[int]) -> None:
-        update = "UPDATE entries SET used = ? WHERE rowid = ?"
-        self.connection.executemany(update, [(self.clock, row) for row in rows[:MAX_ROWS]])
+        update = "UPDATE entries SET used = ?, date = ? WHERE rowid = ?"
+        self.connection.executemany(update, [(self.clock, time.time(), row) for row in rows[:MAX_ROWS]])
 
     def write(self, owner: Owner, key: str, value: Value) -> bool:
         """Returns whether it had room."""
@@ -102,7 +114,10 @@ class Table:
             return False
         self.clock += size
         checksum = checksums.of_row((*owner, key, value.version), value.data)
-        self.connection.execute(INSERT, (value.account, *owner, key, value.version, self.clock, checksum, value.data))
+        date = time.time()
+        self.earliest = min(self.earliest, date)
+        row = (date, value.account, *owner, key, value.version, self.clock, checksum, value.data)
+        self.connection.execute(INSERT, row)
         self._change_size(value.account, scope, size)
         return not self.evict() or bool(self.connection.execute(query, (*owner, key)).fetchall())
 

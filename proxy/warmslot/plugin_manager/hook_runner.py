@@ -124,8 +124,9 @@ class HookRunner:
             except Exception as error:
                 raise PluginError(impl.plugin_name, hook, error) from None
 
-    async def notify(self, hook: str, **arguments: Any) -> None:
-        """For hooks that fire when there is no request left to fail."""
+    async def notify(self, hook: str, **arguments: Any) -> list[RequestError]:
+        """For hooks that fire when there is no request left to fail. Returns the failures, which are logged."""
+        failures = []
         for impl in self._hooks[hook]:
             try:
                 await self._await(impl, hook, arguments)
@@ -133,6 +134,8 @@ class HookRunner:
                 if not isinstance(error, PluginError):
                     note_failure(error)
                     log.warning("Plugin `%s` could not finish %s: %s", impl.plugin_name, hook, error)
+                failures.append(error)
+        return failures
 
     async def first(self, hook: str, expected: type[T], **arguments: Any) -> T | None:
         for impl in self._hooks[hook]:

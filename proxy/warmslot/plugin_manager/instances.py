@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from warmslot.errors import SetupError
+from warmslot.erasure import Erasure
+from warmslot.errors import RequestError, SetupError
 from warmslot.plugin import Plugin
 from warmslot.plugin_manager.database import Database, PluginStorage
 from warmslot.plugin_manager.discovery import ChosenPlugin
@@ -73,6 +74,11 @@ class PluginInstances:
         for hooks in set(self._others).difference(self._in_use()):
             self._others.remove(hooks)
             self._tasks.spawn(hooks.notify("teardown"))
+
+    async def forget(self, erasure: Erasure) -> list[RequestError]:
+        """Tell every instance that has not been torn down. Returns their failures."""
+        runners = dict.fromkeys([*(one.hooks for one in self._current.values()), *self._others])
+        return [failure for hooks in runners for failure in await hooks.notify("forget", erasure=erasure)]
 
     async def close(self) -> None:
         self._in_use = tuple

@@ -1,11 +1,13 @@
 """The text that a slot or a snapshot holds, or that a request needs."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import orjson
 
+from warmslot.erasure import Erasure
 from warmslot.llamacpp.capabilities import Resume
 from warmslot.prefix.media import WEIGHT
 from warmslot.text import common_length
@@ -58,6 +60,9 @@ class Prefix:
 
     account: str = field(default="", compare=False)
     """The scope of the key that asked. A request may narrow that for `scope`, which is then only a hash of it."""
+
+    used: float = field(default_factory=lambda: time.time(), compare=False)
+    """When a request last asked for it, in seconds since the epoch."""
 
     template: str = field(default="", compare=False)
     """A digest of the model's chat template. Empty unless the text spells all the tokens."""
@@ -138,6 +143,13 @@ class Prefix:
 
 
 Selector: TypeAlias = Callable[[Prefix], bool]
+
+
+def selector_of(erasure: Erasure) -> Selector:
+    """Shared prompts are the operator's text, and never grow too old."""
+    return lambda content: (
+        content.scope != SHARED_SCOPE and erasure.covers(content.owner, content.account, content.used)
+    )
 
 
 def shiftable_length(held: bytes, wanted: bytes, chunk: int) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, TypeAlias
 
+from warmslot.erasure import KEYLESS
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Request
 from warmslot.prefix.media import TAG, WEIGHT, MediaCosts, Tokens
@@ -92,7 +93,7 @@ class TokenCounts:
             media.weighted(text),
             tokens=0,
             media_tokens=media_tokens,
-            account=request.caller.scope,
+            account=request.caller.scope or KEYLESS,
             template=self.template_digest if _is_text(request) and not tags else "",
         )
         return content, tags

@@ -15,6 +15,7 @@ from urllib.parse import urlencode
 
 import orjson
 
+from warmslot.erasure import lineage
 from warmslot.errors import RequestError
 from warmslot.llamacpp.client import Listener
 from warmslot.pipeline.backend import Backend
@@ -31,6 +32,7 @@ from warmslot.remote import routing
 from warmslot.remote.own_reuse import CountMask, OwnReuse
 from warmslot.remote.router import Router
 from warmslot.remote.worker import FORGET_ROUTE, Worker
+from warmslot.shares import account
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ class RemoteBackend(Backend):
         super().__init__(self._for_bare)
         self._events = events
         self._is_shared = is_shared
-        self._own_reuse = OwnReuse()
+        self.own_reuse = OwnReuse()
         self._started: list[ServedModel] = []
         self._starting = asyncio.Lock()
         self._workers: list[Worker] = []
@@ -89,7 +91,7 @@ class RemoteBackend(Backend):
     async def route(self, ctx: RequestContext) -> Self:
         routed = copy.copy(self)
         request = ctx.request
-        routed._headers = _scope_header(request.scope)
+        routed._headers = _scope_header(request.scope, request.caller.scope)
         if request.caller.background:
             routed._headers[BACKGROUND_HEADER] = "1"
         has_images = bool(request.body.get("image_data") or Media.of(request.body).tags)
@@ -130,9 +132,9 @@ class RemoteBackend(Backend):
         self._events["masked_reuse"] += 1
         turn = ctx.generation.turn
         prompt = self.model.counts.content(request, turn.prompt.text or _unrendered(request))
-        mask = CountMask(self._own_reuse, prompt, may_reuse=request.body.get("cache_prompt") is not False)
+        mask = CountMask(self.own_reuse, prompt, may_reuse=request.body.get("cache_prompt") is not False)
         yield _WorkerLease(worker, request, self._headers, mask)
-        self._own_reuse.add(prompt, turn.reply)
+        self.own_reuse.add(prompt, turn.reply)
 
     async def conclude(self, ctx: RequestContext) -> None:
         worker = self._workers[0]
@@ -157,14 +159,14 @@ class RemoteBackend(Backend):
 
         async def ask(worker: Worker) -> None:
             try:
-                await worker.post(FORGET_ROUTE, {"messages": texts}, _scope_header(scope))
+                await worker.post(FORGET_ROUTE, {"messages": texts}, _scope_header(scope, account.get() or ""))
             except RequestError as error:
                 if insists:
                     message = f"It was not deleted, as a worker of `{self.model.name}` could not drop its cache."
                     log.warning("%s could not delete a conversation: %s", worker.url, error)
                     raise RequestError(message, status=503, code="storage_failed", retry_after=5) from None
 
-        self._own_reuse.forget(scope)
+        self.own_reuse.forget(lambda content: content.owner == scope)
         texts = [
             {"role": one["role"], "content": text_of(one), "reasoning_content": reasoning_of(one)} for one in messages
         ]
@@ -215,8 +217,8 @@ class RemoteBackend(Backend):
         self._events["idle_slice"] += 1
 
 
-def _scope_header(scope: str) -> dict[str, str]:
-    return {SCOPE_HEADER: scope} if scope else {}
+def _scope_header(scope: str, holder: str) -> dict[str, str]:
+    return {SCOPE_HEADER: lineage(scope, holder)} if scope else {}
 
 
 def _unrendered(request: Request) -> str:

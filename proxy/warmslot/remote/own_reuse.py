@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from warmslot.llamacpp.views import Progress
 from warmslot.pipeline.accumulator import held_text
 from warmslot.plugin import JSON, Reply
-from warmslot.prefix.prefix import Point, Prefix
+from warmslot.prefix.prefix import Point, Prefix, Selector
 from warmslot.prefix.recent import RecentTexts
 
 RELATIVES = 4
@@ -48,8 +48,8 @@ class OwnReuse:
         turn = _Turn(content, Point(len(prompt.text), prompt.tokens))
         self._recent.add(turn, content, overhead=_OVERHEAD_BYTES)
 
-    def forget(self, scope: str) -> None:
-        self._recent.forget(lambda content: content.owner == scope)
+    def forget(self, which: Selector) -> None:
+        self._recent.forget(which)
 
 
 class CountMask:

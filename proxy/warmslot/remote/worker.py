@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 PEER_ROUTE = "/warmslot/v1/peer"
 FORGET_ROUTE = f"{PEER_ROUTE}/forget"
+ERASE_ROUTE = f"{PEER_ROUTE}/erase"
 CHECK_SECONDS = 2
 ANSWER_SECONDS = 5
 LOAD_SECONDS = 0.5

@@ -54,6 +54,7 @@ FIRST_IMAGE_TOKENS = 512
 """The guess until one has been measured."""
 MAX_LEADS = 8
 RATES_SECONDS = 60
+FORGET_POLL_SECONDS = 0.02
 
 
 class LocalBackend(Backend):
@@ -245,6 +246,15 @@ class LocalBackend(Backend):
                 self.slots.stop_idle_work(slot)
                 if borrowed := scheduler.borrow(slot):
                     self._chores.erase(borrowed)
+
+    async def until_forgotten(self, which: Selector) -> None:
+        """Once no request for such content is left. A slot whose content is unknown may hold it, and is emptied too."""
+        scheduler = self.slots.scheduler
+        while any(map(which, self.held())):
+            self.forget(which)
+            await asyncio.sleep(FORGET_POLL_SECONDS)
+        unknown = [slot for slot in scheduler.slots() if slot.scope is not None and not slot.content]
+        await asyncio.shield(asyncio.gather(*map(self._chores.erase, filter(None, map(scheduler.borrow, unknown)))))
 
     async def save_all(self) -> None:
         """Before the servers end."""

@@ -9,7 +9,7 @@ import contextlib
 import logging
 import shutil
 import sqlite3
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 
 import orjson
@@ -17,7 +17,7 @@ import orjson
 from warmslot import checksums
 from warmslot.plugin_manager.database_file import is_damage
 from warmslot.provision.files import staged
-from warmslot.usage.totals import Row, Usage
+from warmslot.usage.totals import Row, Usage, key_name_of
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ class UsageStore:
         self._format_1 = state / "usage" / "v1"
         self._is_damaged = False
         self._is_failing = False
+        self._saving = asyncio.Lock()
 
     def exists(self) -> bool:
         return self._file.exists() or self._format_1.is_dir()
@@ -56,6 +57,10 @@ class UsageStore:
 
     async def save(self, usage: Usage) -> None:
         """A failing disk fails no request. What could not be written is tried again."""
+        async with self._saving:
+            await self._save(usage)
+
+    async def _save(self, usage: Usage) -> None:
         days = usage.unsaved
         forgotten = usage.forgotten
         usage.unsaved = set()
@@ -74,15 +79,15 @@ class UsageStore:
         else:
             self._is_failing = False
 
-    def _write(self, rows: list[Row], forgotten: Collection[str]) -> None:
+    def _write(self, rows: list[Row], forgotten: set[str]) -> None:
         if forgotten or self._is_damaged or self._format_1.is_dir():
             self._rewrite(rows, forgotten)
         elif rows:
             _insert(self._file, rows)
 
-    def _rewrite(self, rows: list[Row], forgotten: Collection[str]) -> None:
+    def _rewrite(self, rows: list[Row], forgotten: set[str]) -> None:
         """Deleting a name's rows would not do: SQLite leaves copies of them in the pages that it has rearranged."""
-        kept = [row for row in self._stored_rows() if row.name not in forgotten]
+        kept = [row for row in self._stored_rows() if not {row.name, key_name_of(row.name)} & forgotten]
         with staged(self._file) as scratch:
             scratch.unlink(missing_ok=True)
             _insert(scratch, kept + rows)
@@ -130,6 +135,7 @@ async def kept_usage(state: Path, usage: Usage, known: Usage) -> AsyncIterator[N
     store = UsageStore(state)
     is_ending = asyncio.Event()
     usage.catch_up(known, await asyncio.to_thread(store.read))
+    usage.saver = store.save
 
     async def keep_saving() -> None:
         while not is_ending.is_set():

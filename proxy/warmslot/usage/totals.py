@@ -3,7 +3,7 @@
 import datetime
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from warmslot.errors import RequestError
@@ -15,6 +15,8 @@ MAX_DAYS = 400
 MAX_PEOPLE = 1000
 """Of one key, on one day. Any more are counted under the key's own name."""
 DAY_SECONDS = 24 * 3600
+FORGOTTEN = "(forgotten)"
+"""The name under which the totals of forgotten keys are kept."""
 
 Day: TypeAlias = defaultdict[str, defaultdict[str, Counter[str]]]
 """The `COUNTS` by name, then by model."""
@@ -52,6 +54,7 @@ class Usage:
         """Days that have changed since the last save."""
         self.forgotten: set[str] = set()
         """Names that the next save must remove from the disk."""
+        self.saver: Callable[[Usage], Awaitable[None]] | None = None
         for day, name, model, *counts in rows:
             self.days[day][name][model] = Counter(dict(zip(COUNTS, counts, strict=True)))
         self._drop_oldest()
@@ -74,11 +77,28 @@ class Usage:
         self._drop_oldest()
         return True
 
-    def forget(self, name: str) -> None:
-        """After the next save, the name is in no file of usage."""
-        for names in self.days.values():
-            names.pop(name, None)
-        self.forgotten.add(name)
+    @property
+    def names(self) -> set[str]:
+        return {name for day in self.days.values() for name in day}
+
+    def forget(self, *names: str, heir: str = FORGOTTEN) -> int:
+        """Add these names' totals to the `heir`'s, and count their rows. A save takes them off the disk."""
+        count = 0
+        for day in self.days.values():
+            for name in day.keys() & names:
+                for model, counts in day.pop(name).items():
+                    day[heir][model].update(counts)
+                    count += 1
+        self.unsaved |= self.days.keys()
+        self.forgotten.update(names)
+        return count
+
+    async def save(self) -> None:
+        """Now, and not at the next interval. If that fails, `forgotten` keeps its names."""
+        if self.saver:
+            await self.saver(self)
+        else:
+            self.forgotten.clear()
 
     def catch_up(self, before: "Usage", after: "Usage") -> None:
         """Add what another process has counted between two readings of its totals."""

@@ -125,7 +125,7 @@ async def test_damage_while_warmslot_runs_is_mended_from_memory(tmp_path, damage
 
 
 async def test_a_forgotten_name_is_in_no_file_not_even_a_damaged_one(tmp_path):
-    expected = await saved(tmp_path)
+    await saved(tmp_path)
     damage_file(tmp_path, lambda data: data.replace(b"embed", b"embee"))
     async with kept_usage(tmp_path, Usage(), Usage()):
         pass
@@ -133,7 +133,8 @@ async def test_a_forgotten_name_is_in_no_file_not_even_a_damaged_one(tmp_path):
     async with kept_usage(tmp_path, usage := Usage(), Usage()):
         usage.forget("ann")
     assert holders(tmp_path, "ann") == []
-    assert rows(UsageStore(tmp_path).read()) == rows(usage) == expected[2:]
+    assert rows(UsageStore(tmp_path).read()) == rows(usage)
+    assert [row[1] for row in rows(usage)] == ["(forgotten)", "bob"]
 
 
 @pytest.mark.parametrize("copy", "ab")

@@ -5,9 +5,12 @@ import contextlib
 import heapq
 import itertools
 import time
+from collections.abc import Awaitable, Callable
 from importlib import resources
+from typing import Any
 
 from aiohttp import web
+from pydantic import ConfigDict
 
 from warmslot.api.call import HttpCall
 from warmslot.engine.core import Engine
@@ -19,10 +22,9 @@ from warmslot.observability.example import example_request
 from warmslot.observability.quoting import without_text
 from warmslot.observability.request_log import MAX_RECORDS
 from warmslot.observability.server_metrics import Scrape, merged
-from warmslot.plugin import JSON, Record, Rights, Route
+from warmslot.plugin import JSON, Record, Rights, Route, Typed
 from warmslot.slots.backend import LocalBackend
 from warmslot.validation.fields import Whole, invalid
-from warmslot.validation.raw import ForModel
 
 SCRAPE_SECONDS = 3
 """A server answers only between batches."""
@@ -35,7 +37,17 @@ PAGE_HEADERS = {
 }
 
 
-class SlotChoice(ForModel):
+class AdminBody(Typed):
+    """A field that is ignored could turn an order about one thing into one about all."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class _ModelChoice(AdminBody):
+    model: str = ""
+
+
+class SlotChoice(_ModelChoice):
     replica: Whole | None = None
     slot: Whole | None = None
 
@@ -102,24 +114,23 @@ async def _scrape(server: Server, labels: dict[str, str], waiting: int) -> Scrap
 
 
 async def _load(call: HttpCall) -> JSON:
-    deployment = _local(call.engine, await call.json())
+    deployment = _local(call.engine, _ModelChoice.read(await call.json()))
     async with call.engine.using(deployment.name):
         return {"loaded": deployment.name}
 
 
 async def _unload(call: HttpCall) -> JSON:
-    deployment = _local(call.engine, await call.json())
+    deployment = _local(call.engine, _ModelChoice.read(await call.json()))
     await call.engine.registry.unload(deployment)
     return {"unloaded": deployment.name}
 
 
 async def _erase(call: HttpCall) -> JSON:
-    body = await call.json()
-    deployment = _local(call.engine, body)
+    named = SlotChoice.read(await call.json())
+    deployment = _local(call.engine, named)
     if not deployment.local:
         raise RequestError("The model is not loaded.", status=409, code="not_loaded")
     replicas = deployment.local.slots.scheduler.replicas
-    named = SlotChoice.read(body)
     replica_numbers = _chosen("replica", named.replica, len(replicas))
     slot_numbers = _chosen("slot", named.slot, len(replicas[0].slots))
     erased = [{"replica": replica, "slot": slot} for replica in replica_numbers for slot in slot_numbers]
@@ -151,8 +162,8 @@ async def _to_page(_call: HttpCall) -> web.Response:
     raise web.HTTPFound("../ui")
 
 
-def _local(engine: Engine, body: JSON) -> Deployment:
-    deployment = engine.find(ForModel.read(body).model)
+def _local(engine: Engine, choice: _ModelChoice) -> Deployment:
+    deployment = engine.find(choice.model)
     if deployment.config.is_remote:
         raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")
     return deployment
@@ -167,15 +178,29 @@ def _records(engine: Engine, count: int) -> list[Record]:
     return list(map(without_text, records))
 
 
+def admin_route(
+    method: str, path: str, handler: Callable[[HttpCall], Awaitable[Any]], rights: Rights = Rights.ADMIN, *query: str
+) -> Route:
+    """It refuses any parameter that is not in `query`."""
+
+    async def checked(call: HttpCall) -> Any:
+        unknown = [name for name in call.http.query if name not in query]
+        if unknown and call.http.path == path:  # Another route may have passed its call on to this one.
+            raise invalid(unknown[0][:40], "is no parameter of this route")
+        return await handler(call)
+
+    return Route(method, path, checked, rights)
+
+
 ROUTES = [
-    Route("GET", "/admin/status", _status, Rights.MONITOR),
-    Route("GET", "/admin/requests", _requests, Rights.ADMIN),
-    Route("GET", "/admin/history", _history, Rights.MONITOR),
-    Route("GET", "/admin/logs", _logs, Rights.ADMIN),
-    Route("GET", "/admin/view", _view, Rights.ADMIN),
-    Route("POST", "/admin/load", _load, Rights.ADMIN),
-    Route("POST", "/admin/unload", _unload, Rights.ADMIN),
-    Route("POST", "/admin/erase", _erase, Rights.ADMIN),
+    admin_route("GET", "/admin/status", _status, Rights.MONITOR),
+    admin_route("GET", "/admin/requests", _requests),
+    admin_route("GET", "/admin/history", _history, Rights.MONITOR),
+    admin_route("GET", "/admin/logs", _logs),
+    admin_route("GET", "/admin/view", _view, Rights.ADMIN, "url"),
+    admin_route("POST", "/admin/load", _load),
+    admin_route("POST", "/admin/unload", _unload),
+    admin_route("POST", "/admin/erase", _erase),
     Route("GET", "/metrics", _metrics, Rights.MONITOR),
     Route("GET", "/ui", _file, Rights.PAGE),
     Route("GET", "/ui/", _to_page, Rights.PAGE),

@@ -1,15 +1,18 @@
-"""The routes by which a router checks on this Warmslot, asks it about a conversation, and has it delete one."""
+"""The routes by which a router checks on this Warmslot, asks it about a conversation, and has it forget."""
 
 import sqlite3
 from typing import Annotated
 
 from warmslot.api.call import HttpCall
 from warmslot.api.uploads import UPLOAD
+from warmslot.erasure import lineage
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Route, Typed
-from warmslot.remote.worker import FORGET_ROUTE, PEER_ROUTE
+from warmslot.remote.backend import SCOPE_HEADER
+from warmslot.remote.worker import ERASE_ROUTE, FORGET_ROUTE, PEER_ROUTE
 from warmslot.validation.chat import MAX_MESSAGES
 from warmslot.validation.fields import at_most
+from warmslot.validation.raw import ForModel
 
 
 class _Text(Typed):
@@ -50,4 +53,13 @@ async def _forget(call: HttpCall) -> JSON:
     return {"deleted": True}
 
 
-ROUTES = [Route("GET", PEER_ROUTE, _load), Route("POST", FORGET_ROUTE, _forget)]
+async def _erase(call: HttpCall) -> JSON:
+    """All that the call's scope holds. It must be narrowed, so that no ordinary key erases those that share its own."""
+    model = call.engine.find(ForModel.read(await call.json()).model)
+    if call.scope == call.caller.asker.scope:
+        raise RequestError(f"The header `{SCOPE_HEADER}` is missing.", code="invalid_value", param=SCOPE_HEADER)
+    report = await call.engine.forgetter.forget_for_router(call.scope, lineage(call.scope, call.caller.scope), model)
+    return report.finished()
+
+
+ROUTES = [Route("GET", PEER_ROUTE, _load), Route("POST", FORGET_ROUTE, _forget), Route("POST", ERASE_ROUTE, _erase)]
