@@ -114,20 +114,20 @@ async def _scrape(server: Server, labels: dict[str, str], waiting: int) -> Scrap
 
 
 async def _load(call: HttpCall) -> JSON:
-    deployment = _local(call.engine, _ModelChoice.read(await call.json()))
+    deployment = local_model(call.engine, _ModelChoice.read(await call.json()))
     async with call.engine.using(deployment.name):
         return {"loaded": deployment.name}
 
 
 async def _unload(call: HttpCall) -> JSON:
-    deployment = _local(call.engine, _ModelChoice.read(await call.json()))
+    deployment = local_model(call.engine, _ModelChoice.read(await call.json()))
     await call.engine.registry.unload(deployment)
     return {"unloaded": deployment.name}
 
 
 async def _erase(call: HttpCall) -> JSON:
     named = SlotChoice.read(await call.json())
-    deployment = _local(call.engine, named)
+    deployment = local_model(call.engine, named)
     if not deployment.local:
         raise RequestError("The model is not loaded.", status=409, code="not_loaded")
     replicas = deployment.local.slots.scheduler.replicas
@@ -162,7 +162,7 @@ async def _to_page(_call: HttpCall) -> web.Response:
     raise web.HTTPFound("../ui")
 
 
-def _local(engine: Engine, choice: _ModelChoice) -> Deployment:
+def local_model(engine: Engine, choice: _ModelChoice) -> Deployment:
     deployment = engine.find(choice.model)
     if deployment.config.is_remote:
         raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")

@@ -1,6 +1,7 @@
 """What clients may see of a server itself."""
 
 from warmslot.api.call import HttpCall
+from warmslot.api.routes.admin import local_model
 from warmslot.errors import RequestError
 from warmslot.launch.launcher import RunningServers
 from warmslot.models.deployment import Deployment
@@ -68,9 +69,7 @@ def _describe(deployment: Deployment, launch: RunningServers | None, context: in
 
 async def _slots(call: HttpCall) -> list[JSON]:
     """From the scheduler, since the server's own list has users' text in it."""
-    deployment = call.engine.find(call.http.query.get("model"))
-    if deployment.config.is_remote:
-        raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")
+    deployment = local_model(call.engine, dict(call.http.query))
     busy = [False] * deployment.slots
     if deployment.local:
         slots = (slot for replica in deployment.local.slots.scheduler.replicas for slot in replica.slots)
