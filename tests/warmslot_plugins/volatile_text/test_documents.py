@@ -59,3 +59,12 @@ def test_a_question_that_is_asked_again_stays_in_its_turn(stage):
     prompt = stage.prompt([user("Why?"), assistant("Because."), asked])
     assert "Why?" in prompt.rpartition("<|user|>")[2]
     assert prompt.count(document("a")) == 1
+
+
+async def test_the_miss_of_the_second_turn_names_the_setting(serve):
+    proxy = await serve({"slots": 1})
+    for count, history in enumerate([[], [user("Question 0?"), assistant("Answer.")]]):
+        messages = [*history, user(WRAPPINGS[2](document("a"), f"Question {count}?"))]
+        await proxy.post("/v1/chat/completions", {"messages": messages, "max_tokens": 2})
+        record = await proxy.record(count + 1)
+    assert record.miss.remedy == "set `plugins: {volatile_text: {tags: [context]}}`"
