@@ -97,7 +97,7 @@ class VolatileText(Plugin):
         request.pinned += (text_of(entry.message) for entry in moved if entry not in history.preamble)
         if opening:
             opening.merge_instructions()
-            lead, counts["moved_blocks"] = opening.sort_blocks()
+            lead, counts["moved_blocks"] = await asyncio.to_thread(opening.sort_blocks)
             used = before.layout if before else None
             now.layout, lines = await self._layouts.split(request.scope, history, used, opening.workspace)
             notes.take_lines(lines, lead)

@@ -46,12 +46,11 @@ class Opening:
             return "", 0
         message = self._questions[0].message
         blocks, question = _split(text_of(message))
-        varying = [block for block in blocks if any(self.workspace.mentions(block)) or CLOCK.search(block)]
+        varying = {block for block in blocks if any(self.workspace.mentions(block)) or CLOCK.search(block)}
         steady = [block for block in blocks if block not in varying]
-        moved = sum(block in varying for block in blocks[: len(steady)])
         if steady:
-            message["content"] = "".join([*steady, *varying, question])
-        return "".join(steady), moved
+            message["content"] = "".join([*sorted(blocks, key=varying.__contains__), question])
+        return "".join(steady), sum(block in varying for block in blocks[: len(steady)])
 
     def before_question(self) -> str:
         """The last of the text that sessions in one folder share."""

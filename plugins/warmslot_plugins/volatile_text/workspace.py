@@ -12,7 +12,8 @@ FOLDER_DEPTH = 3
 """A prompt may also name a parent, such as the repository's root, so only this much of the path is sought."""
 
 _FOLDER = re.compile(
-    r"\b(?:cwd|work(?:ing|space) [\w ]{0,20}?(?:directory|folder|root))[ :=>(`'\"*]{1,4}((?:\w:)?[/\\][^\W_][^\s<>]*)",
+    r"\b(?:cwd|work(?:ing|space) [\w ]{0,20}?(?:directory|folder|root))[ :=>(`'\"*]{1,4}"
+    r"((?:\w:)?[/\\][^\W_][^\s<>]{0,300})",
     re.IGNORECASE,
 )
 _COMMIT = r".{0,8}\b[0-9a-f]{7,40} .*\n"
