@@ -1,7 +1,7 @@
 """A plugin that keeps each prompt as it was evaluated, and stands in for a model that can search for a tool."""
 
+import hashlib
 import json
-import secrets
 
 from warmslot.plugin import BufferingWatcher, ConfigPath, Delta, Plugin, Prompt, Request, Settings, hook, text_of
 
@@ -16,13 +16,15 @@ class WitnessSettings(Settings):
 
 
 class _Call(BufferingWatcher):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, cue: str) -> None:
+        # Requests are replayed to other endpoints, which must have made the very call that they hold.
+        self._id = hashlib.sha256(cue.encode()).hexdigest()[:32]
         self._function = {"name": name, "arguments": json.dumps({"query": QUERIES[name]})}
 
     def __call__(self, delta: Delta) -> None:
         delta.content = ""
         if delta.finish_reason:
-            call = {"index": 0, "id": secrets.token_hex(16), "type": "function", "function": self._function}
+            call = {"index": 0, "id": self._id, "type": "function", "function": self._function}
             delta.tool_calls = [call]
             delta.finish_reason = "tool_calls"
 
@@ -39,4 +41,4 @@ class Witness(Plugin):
         if not (name and cue):
             return None
         self.settings.cues.remove(cue)
-        return _Call(name)
+        return _Call(name, cue)
