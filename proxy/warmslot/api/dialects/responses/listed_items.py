@@ -6,13 +6,14 @@ from typing import Any
 from warmslot.api.dialects.translation import as_json
 from warmslot.plugin import JSON, Message
 
+INPUT_PREFIX = "in_"
 _WITHOUT_STATUS = ("additional_tools", "compaction", "compaction_trigger", "reasoning")
 
 
 def listed(items: Iterable[JSON], response_id: str) -> list[JSON]:
     """`items` have been checked."""
     stem = response_id.removeprefix("resp_")
-    return [_in_full(item, f"in_{stem}_{index}") for index, item in enumerate(items)]
+    return [_in_full(item, f"{INPUT_PREFIX}{stem}_{index}") for index, item in enumerate(items)]
 
 
 def is_reference(item: JSON) -> bool:

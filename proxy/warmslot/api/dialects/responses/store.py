@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import re
 import sqlite3
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Self
 
 import orjson
 
-from warmslot.api.dialects.responses.listed_items import is_reference, items_of, listed
+from warmslot.api.dialects.responses.listed_items import INPUT_PREFIX, is_reference, items_of, listed
 from warmslot.api.dialects.responses.request import BroughtTools
 from warmslot.errors import RequestError
 from warmslot.pipeline.json_list import dumps
@@ -118,41 +118,50 @@ class ResponseStore:
 
     async def history(self, last: str) -> list[Message]:
         """The conversation up to and including a response, without any `instructions`."""
-        entries = await self._chain(last)
-        if not entries or _has_parent(entries[0]):
+        turns: list[list[Message]] = []
+        is_whole = False
+        async for entry in self._chain(last):
+            turns.append(_messages_of(entry))
+            if "tools" in entry:
+                self.tools.insert(0, entry["tools"])
+            self.conversation = _conversation_of(entry)
+            is_whole = not _has_parent(entry)
+        if not is_whole:
             raise _forgotten(last, "was not stored, or has been forgotten")
-        self.conversation = _conversation_of(entries[0])
-        self.tools = [entry["tools"] for entry in entries if "tools" in entry]
-        return [message for entry in entries for message in _messages_of(entry)]
+        return [message for turn in reversed(turns) for message in turn]
 
     async def input_items(self, identity: str) -> list[JSON]:
         """Oldest first, with those of the responses that it follows, as far as they are kept."""
-        *earlier, last = await self._chain(identity) or [self._entry(identity)]
-        items = [item for entry in earlier for item in (*_input_of(entry), *entry["response"]["output"])]
-        resolved = (self._item(item["id"]) if is_reference(item) else item for item in [*items, *_input_of(last)])
-        return list(filter(None, resolved))
+        turns: list[list[JSON]] = []
+        async for entry in self._chain(identity):
+            given = (self._item(item["id"]) if is_reference(item) else item for item in _input_of(entry))
+            answer = entry["response"]["output"] if turns else []
+            turns.append([*filter(None, given), *answer])
+        if not turns:
+            raise _missing(identity)
+        return [item for turn in reversed(turns) for item in turn]
 
-    async def _chain(self, last: str) -> list[JSON]:
-        """The entries that lead to a response, oldest first. It starts after any that is gone."""
+    async def _chain(self, last: str) -> AsyncIterator[JSON]:
+        """A response's entry and those that led to it, newest first, up to any that is gone."""
         too_long = _forgotten(last, "ends a conversation that is longer than a request may be")
-        entries = []
         messages = 0
         entry = self._read(last)
         while entry:
-            entries.append(entry)
             self._count(len(orjson.dumps(_messages_of(entry))), too_long)
             messages += max(len(_messages_of(entry)), 1)
             if messages > MAX_MESSAGES:
                 raise too_long
+            yield entry
             entry = self._read(entry["response"]["previous_response_id"]) if _has_parent(entry) else None
             await asyncio.sleep(0)  # There may be thousands, and other streams must go on.
-        return entries[::-1]
 
     def _item(self, identity: str) -> JSON | None:
         """An item's id holds its response's."""
         match = _ITEM_ID.fullmatch(identity)
         entry = self._read(f"resp_{match[1]}") if match else None
-        items = [*entry["response"]["output"], *_input_of(entry)] if entry else []
+        if not entry:
+            return None
+        items = _input_of(entry) if identity.startswith(INPUT_PREFIX) else entry["response"]["output"]
         return next((item for item in items if item.get("id") == identity and not is_reference(item)), None)
 
     @property
@@ -168,7 +177,7 @@ class ResponseStore:
     def _entry(self, identity: str) -> JSON:
         if entry := self._read(identity):
             return entry
-        raise RequestError(f"There is no response {identity[:100]!r}.", status=404, code="response_not_found")
+        raise _missing(identity)
 
     def _read(self, identity: str) -> JSON | None:
         """A value from the first release had no checksum when it was written, so its shape is checked too."""
@@ -202,6 +211,10 @@ def _input_of(entry: JSON) -> list[JSON]:
 def _conversation_of(entry: JSON) -> str:
     """Releases before 0.2.0 noted none."""
     return str(entry.get("conversation") or entry["response"].get("id"))
+
+
+def _missing(identity: str) -> RequestError:
+    return RequestError(f"There is no response {identity[:100]!r}.", status=404, code="response_not_found")
 
 
 def _forgotten(identity: str, problem: str) -> RequestError:

@@ -38,7 +38,7 @@ class _Page(Typed):
 
 async def retrieve(store: ResponseStore, call: Call) -> JSON | web.Response:
     query = _Retrieval.read(dict(call.http.query))
-    response = store.get(call.params["id"])
+    response = UNFINISHED | store.get(call.params["id"])
     response |= echo_of(response) | sampling_of(response, {})
     if not query.stream:
         return response
