@@ -91,3 +91,9 @@ BOTH = {"tool_search": "list", "sky": "history"}
 )
 def test_responses(harness, items, tools, expected):
     assert places(harness, "/v1/responses", input=[user("Hello"), *items], tools=tools) == expected
+
+
+def test_a_worker_keeps_the_mark_that_its_router_sends(harness):
+    search = {"type": "function", "function": {"name": "search"}}
+    sky = {"type": "function", "function": {"name": "sky", "description": "Secret"}, IN_HISTORY: True}
+    assert places(harness, "/v1/chat/completions", messages=[user("Hello")], tools=[search, sky]) == (WITH_SKY, 0, [])
