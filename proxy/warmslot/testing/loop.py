@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
+import logging
 import shutil
 import tempfile
 import weakref
@@ -58,9 +59,13 @@ _owners: dict[OwnLoop, weakref.ref[object]] = {}
 
 @atexit.register
 def _close_all() -> None:
+    """No thread can start any more, so overdue background work fails, and that is no news."""
+    disabled = logging.root.manager.disable
+    logging.disable()
     for loop in list(_owners):
-        with contextlib.suppress(RuntimeError):  # No thread can start any more, so some steps may break off.
+        with contextlib.suppress(RuntimeError):
             loop.close()
+    logging.disable(disabled)
 
 
 async def _end_other_tasks() -> None:
