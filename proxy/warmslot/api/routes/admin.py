@@ -43,11 +43,11 @@ class AdminBody(Typed):
     model_config = ConfigDict(extra="forbid")
 
 
-class _ModelChoice(AdminBody):
+class ModelChoice(AdminBody):
     model: str = ""
 
 
-class SlotChoice(_ModelChoice):
+class SlotChoice(ModelChoice):
     replica: Whole | None = None
     slot: Whole | None = None
 
@@ -114,13 +114,13 @@ async def _scrape(server: Server, labels: dict[str, str], waiting: int) -> Scrap
 
 
 async def _load(call: HttpCall) -> JSON:
-    deployment = local_model(call.engine, _ModelChoice.read(await call.json()))
+    deployment = local_model(call.engine, ModelChoice.read(await call.json()))
     async with call.engine.using(deployment.name):
         return {"loaded": deployment.name}
 
 
 async def _unload(call: HttpCall) -> JSON:
-    deployment = local_model(call.engine, _ModelChoice.read(await call.json()))
+    deployment = local_model(call.engine, ModelChoice.read(await call.json()))
     await call.engine.registry.unload(deployment)
     return {"unloaded": deployment.name}
 
@@ -162,7 +162,7 @@ async def _to_page(_call: HttpCall) -> web.Response:
     raise web.HTTPFound("../ui")
 
 
-def local_model(engine: Engine, choice: _ModelChoice) -> Deployment:
+def local_model(engine: Engine, choice: ModelChoice) -> Deployment:
     deployment = engine.find(choice.model)
     if deployment.config.is_remote:
         raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")

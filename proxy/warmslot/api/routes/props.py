@@ -1,14 +1,13 @@
 """What clients may see of a server itself."""
 
 from warmslot.api.call import HttpCall
-from warmslot.api.routes.admin import local_model
+from warmslot.api.routes.admin import ModelChoice, local_model
 from warmslot.errors import RequestError
 from warmslot.launch.launcher import RunningServers
 from warmslot.models.deployment import Deployment
 from warmslot.plugin import JSON, Rights, Route
 from warmslot.prompts.media import PUBLIC_MARKER
 from warmslot.slots.backend import LocalBackend
-from warmslot.validation.raw import ForModel
 
 # Listed one by one, so that a field which a later build adds can't leak a path.
 _SHOWN = (
@@ -70,7 +69,7 @@ def _describe(deployment: Deployment, launch: RunningServers | None, context: in
 
 async def _slots(call: HttpCall) -> list[JSON]:
     """From the scheduler, since the server's own list has users' text in it."""
-    deployment = local_model(call.engine, ForModel.read(dict(call.http.query)))
+    deployment = local_model(call.engine, ModelChoice.read({"model": call.http.query.get("model", "")}))
     busy = [False] * deployment.slots
     if deployment.local:
         slots = (slot for replica in deployment.local.slots.scheduler.replicas for slot in replica.slots)
