@@ -23,8 +23,9 @@ class NotRunningError(SetupError):
 
 
 class RefusedError(SetupError):
-    def __init__(self, message: str, code: str | None) -> None:
+    def __init__(self, message: str, status: int, code: str | None) -> None:
         super().__init__(message)
+        self.status = status
         self.code = code
 
 
@@ -69,7 +70,7 @@ async def connected(settings: "Config", url: str | None, key: str | None = None)
         yield client
     except UpstreamError as error:
         hint = f" Set {KEY_VARIABLE}, or pass --config." if error.status in (401, 403) else ""
-        raise RefusedError(f"{base} answered {error.status}: {error.message}{hint}", error.code) from None
+        raise RefusedError(f"{base} answered {error.status}: {error.message}{hint}", error.status, error.code) from None
     except (RequestError, TimeoutError):
         raise NotRunningError(f"No Warmslot answers at {base}. Name another with --url or --config.") from None
     finally:

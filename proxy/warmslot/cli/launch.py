@@ -116,24 +116,44 @@ def _serving(source: "ConfigSource", url: str | None, model: str | None) -> Iter
     base = client.base_url(settings, url)
     reference = _reference(model) if model and model not in settings.models else None
     with contextlib.ExitStack() as stack:
-        server = AgentServer.at(base)
-        if server:
-            stack.enter_context(server.kept())
-            server = server if server.is_running else None
+        server = _kept_at(base, stack)
         try:
             _wait_until_ready(settings, base, server)
+            server = server or _kept_at(base, stack)  # Another `launch` may have started it meanwhile.
             target = _target(settings, base, model, reference)
-        except (client.NotRunningError, _NotServedError) as error:
-            is_vacant = isinstance(error, client.NotRunningError)
-            if not ((reference and (is_vacant or not url)) or (source.path and is_vacant and not url)):
-                if is_vacant and not url:
-                    raise SetupError(f"{error} To start one, give a model's file: --model FILE.") from None
-                raise
+        except SetupError as error:
+            _check_startable(error, has_file=bool(reference), has_config=bool(source.path), has_url=bool(url))
             stack.close()
-            server = _start(replace(source, model=reference, listen=url and urlsplit(base).netloc), stack)
+            is_configured = any(entry.model == reference for entry in settings.models.values())
+            source = replace(source, model=None if is_configured else reference, listen=url and urlsplit(base).netloc)
+            server = _start(source, stack)
             target = _target(settings, server.url, model, reference)
             typer.echo(f"Warmslot's status page is {server.url}/ui, and its log is {server.log}.", err=True)
+        if source.context not in (None, target.context):
+            typer.echo(f"The Warmslot at {target.url} has a context of {target.context:,} tokens.", err=True)
         yield target, server is not None
+
+
+def _kept_at(url: str, stack: contextlib.ExitStack) -> AgentServer | None:
+    server = AgentServer.at(url)
+    if not server:
+        return None
+    stack.enter_context(server.kept())
+    return server if server.is_running else None
+
+
+def _check_startable(error: SetupError, *, has_file: bool, has_config: bool, has_url: bool) -> None:
+    """Raises the error that the address gave, unless starting a Warmslot is the answer to it."""
+    is_vacant = isinstance(error, client.NotRunningError)
+    is_locked = isinstance(error, client.RefusedError) and error.status in (401, 403)
+    if has_url:
+        if not (is_vacant and has_file):
+            raise error
+    elif is_vacant:
+        if not (has_file or has_config):
+            raise SetupError(f"{error} To start one, give a model's file: --model FILE.") from None
+    elif is_locked or not has_file:
+        raise error
 
 
 def _reference(model: str) -> str | None:
@@ -185,19 +205,17 @@ def _key(settings: "Config") -> str:
     return min(keys, key=lambda pair: pair[0])[1] if keys else "none"
 
 
-class _NotServedError(SetupError):
-    pass
-
-
 def _target(settings: "Config", base: str, name: str | None, reference: str | None) -> Target:
     key = os.environ.get(client.KEY_VARIABLE) or _key(settings)
-    cards = {card["id"]: card for card in client.get(settings, base, "/v1/models", key)["data"]}
+    cards = {card["id"]: card for card in client.get(settings, base, "/v1/models", key).get("data", ())}
+    if reference and Path(reference).is_file():
+        cards = {one: card for one, card in cards.items() if one != name or "source_id" in card}  # Not a bare server's.
     if reference and name not in cards:
         wanted = {checksums.of_reference(reference), checksums.of_reference(str(Path(reference).resolve()))}
         name = next((one for one, card in cards.items() if card.get("source_id") in wanted), name)
     name = name or next(iter(cards), "")
     if name not in cards:
-        raise _NotServedError(f"{base} has no model `{name}`. It has: {', '.join(cards) or 'none'}.")
+        raise SetupError(f"{base} has no model `{name}`. It has: {', '.join(cards) or 'none'}.")
     context = cards[name].get("context_length")
     if not context:
         typer.echo(f"Loading {name} to learn its context size.", err=True)

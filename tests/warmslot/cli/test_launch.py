@@ -124,3 +124,5 @@ async def test_each_mistake_is_named(launch, tmp_path, monkeypatch):
     assert "npm install -g @openai/codex" in await launch("codex")
     monkeypatch.setenv("WARMSLOT_API_KEY", "wrong")
     assert "answered 401" in await launch("claude")
+    (tmp_path / "a.gguf").touch()
+    assert "answered 401" in await launch("claude", "--model", "a.gguf")
