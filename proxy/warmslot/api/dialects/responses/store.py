@@ -197,7 +197,8 @@ class ResponseStore:
 
 
 def _messages_of(entry: JSON) -> list[Message]:
-    return [*entry.get("kept", entry["question"]), *entry["answer"]]
+    asked: list[Message] = entry["kept" if "kept" in entry else "question"]
+    return [*asked, *entry["answer"]]
 
 
 def _has_parent(entry: JSON) -> bool:
