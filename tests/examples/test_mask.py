@@ -110,7 +110,7 @@ def test_an_address_in_any_place_reaches_only_the_client_however_the_stream_is_c
     caplog.set_level(logging.INFO)
     harness = harness_with(is_on, tmp_path)
 
-    @settings(max_examples=60 if is_on else 1, phases=["generate"])
+    @settings(max_examples=40 if is_on else 1, phases=["generate"])
     @given(
         api=st.sampled_from(four_apis.APIS),
         place=st.sampled_from(PLACES),

@@ -3,6 +3,7 @@
 The server's grammar covers only part of that, and which part depends on the template and the build.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 
 import orjson
@@ -12,7 +13,7 @@ from warmslot.pipeline.generation import Emit
 from warmslot.plugin import JSON, Delta, Message, Reply, Request, Stop, text_of
 from warmslot.plugin.request import MAX_PLACES
 from warmslot.plugin.texts import rewritten_by
-from warmslot.plugin_manager.hook_runner import GuardedWatcher
+from warmslot.plugin_manager.blame import GuardedWatcher
 from warmslot.validation import checker
 from warmslot.validation.checker import Violation
 from warmslot.validation.choices import copy_of
@@ -134,7 +135,7 @@ class Conformance:
 def watchers(request: Request) -> list[GuardedWatcher]:
     """They come after the plugins' watchers, which may make calls of their own."""
     wants_one_call = request.body.get("parallel_tool_calls") is False and _may_call(request)
-    return [GuardedWatcher(_OneCall(), keeps_raw=False)] if wants_one_call else []
+    return [GuardedWatcher(_OneCall(), "warmslot", defaultdict(float))] if wants_one_call else []
 
 
 class _OneCall:

@@ -16,7 +16,7 @@ from warmslot.pipeline.stops import StopFinder
 from warmslot.pipeline.transcript import Transcript
 from warmslot.pipeline.watchers import Watchers
 from warmslot.plugin import JSON, Delta, Prompt, Reply, Request, Stop, Turn
-from warmslot.plugin_manager.hook_runner import GuardedWatcher
+from warmslot.plugin_manager.blame import GuardedWatcher
 from warmslot.tasks import Interrupter
 
 Emit: TypeAlias = Callable[[Delta], None]

@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from warmslot.pipeline.accumulator import DeltaAccumulator
-from warmslot.plugin import JSON, Delta, Message, Reply, Stop, Watcher
+from warmslot.plugin import JSON, Delta, Message, Reply, Stop
 from warmslot.plugin.equivalence import meaning
 from warmslot.plugin.texts import Rewrite, rewritten_by
-from warmslot.plugin_manager.hook_runner import GuardedWatcher
+from warmslot.plugin_manager.blame import GuardedWatcher, run_watchers
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ class Watchers:
         self.withheld: set[str] = set()
         """The names of the fields that the client did not get."""
         self._unsent = ["", "", ""]
-        self._decoders = [one.watch for one in watchers if one.keeps_raw]
-        self._others = [one.watch for one in watchers if not one.keeps_raw]
+        self._decoders = [one for one in watchers if one.keeps_raw]
+        self._others = [one for one in watchers if not one.keeps_raw]
         self._logprobs: list[JSON] = []
         self._extra: JSON = {}
         self._rewrites = rewrites
@@ -115,10 +115,9 @@ class Watchers:
             reply.extra = self._withhold(reply.logprobs, reply.extra)
             reply.logprobs = []
 
-    def _run(self, watchers: Sequence[Watcher], delta: Delta) -> None:
-        for watcher in watchers:
-            stop = watcher(delta)
-            self.stop = self.stop or stop
+    def _run(self, watchers: Sequence[GuardedWatcher], delta: Delta) -> None:
+        stop = run_watchers(watchers, delta)
+        self.stop = self.stop or stop
 
     def _compare(self, written: Sequence[str], delta: Delta) -> None:
         for place, sent in enumerate(_texts(delta)):

@@ -10,17 +10,16 @@ import copy
 import functools
 import inspect
 import logging
-import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass
 from types import NoneType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import pluggy
 
 from warmslot.errors import RequestError
-from warmslot.plugin import BufferingWatcher, Delta, Hooks, Model, Plugin, Prompt, Request, SlotOption, Stop, Watcher
+from warmslot.plugin import Hooks, Model, Plugin, Prompt, Request, SlotOption
+from warmslot.plugin_manager.blame import Blaming, GuardedWatcher, PluginError, wrong_result
 from warmslot.plugin_manager.trace import HookCall, note_failure, tracing
 from warmslot.tasks import give_way, rest_of
 from warmslot_plugins import BUILT_IN, SAFEGUARDS
@@ -51,22 +50,6 @@ def plugin_manager() -> pluggy.PluginManager:
 
 def is_built_in(plugin: Plugin) -> bool:
     return type(plugin) in BUILT_IN.values() or type(plugin) in SAFEGUARDS.values()
-
-
-class PluginError(RequestError):
-    def __init__(self, plugin: str, hook: str, cause: Exception) -> None:
-        # The cause's text may quote a prompt, so only the operator's log gets it.
-        message = f"Plugin `{plugin}` failed in {hook} with {type(cause).__name__}. The log has the details."
-        super().__init__(message, status=500, code="plugin_error")
-        note_failure(cause)
-        log.error("Plugin `%s` failed in %s", plugin, hook, exc_info=cause)
-
-
-class GuardedWatcher(NamedTuple):
-    """A plugin's watcher, whose failures name the plugin."""
-
-    watch: Watcher
-    keeps_raw: bool
 
 
 class HookRunner:
@@ -163,7 +146,7 @@ class HookRunner:
             async with contextlib.aclosing(_stream_of(result)) as stream:
                 while True:
                     await give_way()
-                    with _Blaming(self.seconds, impl.plugin_name, hook):
+                    with Blaming(self.seconds, impl.plugin_name, hook):
                         if (piece := await _in_time(anext(stream, None), impl, hook)) is None:
                             break
                         converted = convert(piece)
@@ -176,7 +159,7 @@ class HookRunner:
         """What each plugin returns from a plain hook, with the plugin's name."""
         results = []
         for impl in self._hooks[hook]:
-            with _Blaming(self.seconds, impl.plugin_name, hook):
+            with Blaming(self.seconds, impl.plugin_name, hook):
                 if (result := impl.function(*map(arguments.get, impl.argnames))) is not None:
                     results.append((impl.plugin_name, convert(result)))
         return results
@@ -199,65 +182,24 @@ class HookRunner:
     async def watchers(self, request: Request, prompt: Prompt, model: Model) -> list[GuardedWatcher]:
         arguments = {"request": request, "prompt": prompt, "model": model}
         return [
-            self._guarded(impl, watcher)
+            GuardedWatcher(watcher, impl.plugin_name, self.seconds)
             for impl in self._hooks["watch_reply"]
             if (watcher := await self._await(impl, "watch_reply", arguments, object))
         ]
-
-    def _guarded(self, impl: pluggy.HookImpl, watcher: Watcher) -> GuardedWatcher:
-        name = impl.plugin_name
-        seconds = self.seconds
-
-        def watch(delta: Delta) -> Stop | None:
-            if delta.finish_reason and delta.is_empty and not isinstance(watcher, BufferingWatcher):
-                return None
-            started = time.perf_counter()
-            try:  # As `_Blaming` does, in a third of the time: this runs for every token.
-                stop = watcher(delta)
-                if stop and not isinstance(stop, Stop):
-                    raise _wrong_result("the watcher from `watch_reply`", Stop, stop)
-                return stop
-            except RequestError:
-                raise
-            except Exception as error:
-                raise PluginError(name, "watch_reply", error) from None
-            finally:
-                seconds[name] += time.perf_counter() - started
-
-        return GuardedWatcher(watch, keeps_raw=isinstance(watcher, BufferingWatcher) and watcher.keeps_raw)
 
     async def _await(
         self, impl: pluggy.HookImpl, hook: str, arguments: Mapping[str, Any], expected: type = NoneType
     ) -> Any:
         await give_way()
-        with _Blaming(self.seconds, impl.plugin_name, hook):
+        with Blaming(self.seconds, impl.plugin_name, hook):
             result = impl.function(*map(arguments.get, impl.argnames))
             if result is not None and inspect.isawaitable(result):
                 result = await _in_time(result, impl, hook)
             if result is not None and not _is_expected(result, expected, arguments):
-                raise _wrong_result(f"`{hook}`", expected, result)
+                raise wrong_result(f"`{hook}`", expected, result)
         if trace := tracing.get():
             trace.calls.append(HookCall(impl.plugin, hook, arguments, result))
         return result
-
-
-@dataclass(slots=True)
-class _Blaming:
-    """Around a plugin's code. It counts the time, and gives a failure the plugin's name."""
-
-    seconds: defaultdict[str, float]
-    plugin: str
-    hook: str
-
-    _started: float = 0
-
-    def __enter__(self) -> None:
-        self._started = time.perf_counter()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.seconds[self.plugin] += time.perf_counter() - self._started
-        if isinstance(error, Exception) and not isinstance(error, RequestError):
-            raise PluginError(self.plugin, self.hook, error) from None
 
 
 def _is_expected(result: object, expected: type, arguments: Mapping[str, Any]) -> bool:
@@ -265,12 +207,6 @@ def _is_expected(result: object, expected: type, arguments: Mapping[str, Any]) -
     if expected is NoneType:
         return any(result is argument for argument in arguments.values())
     return isinstance(result, expected)
-
-
-def _wrong_result(source: str, expected: type, result: object) -> TypeError:
-    wanted = "None" if expected is NoneType else f"{expected.__name__} or None"
-    advice = " Make changes in place, and refuse with `RequestError`." if expected in (NoneType, Stop) else ""
-    return TypeError(f"{source} must return {wanted}, not {type(result).__name__}.{advice}")
 
 
 @functools.cache
