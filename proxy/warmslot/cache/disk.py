@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from warmslot import checksums
 from warmslot.cache.folder import SnapshotFolder
@@ -45,7 +47,7 @@ class DiskTier(Tier[Recipe]):
         await self._in_order(self._files.keep_only, found)
         await self._in_order(self._files.empty_scratch)
         for snapshot, recipe in found.items():
-            self._add(snapshot, recipe)
+            self.add(snapshot, recipe)
         self.allow_for(max((snapshot.size for snapshot in found), default=0))
         self._fetching.recall(await self._in_order(self._rates.read) or [])
 
@@ -77,7 +79,7 @@ class DiskTier(Tier[Recipe]):
         recipe = Recipe(parsed.outline, tuple(blocks))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.remove, snapshot)
-            if not admit(self._add(snapshot, recipe)):
+            if not admit(self.add(snapshot, recipe)):
                 return
             self.written += await self._in_order(self._files.write_blocks, source, parsed, recipe)
             await self.write_manifest(snapshot)
@@ -93,6 +95,50 @@ class DiskTier(Tier[Recipe]):
         await asyncio.to_thread(self._files.join, recipe, target)
         self._fetching.observe(time.perf_counter() - started, size)
         return size
+
+    def recipe(self, snapshot: Snapshot) -> Recipe:
+        return self._copies[snapshot]
+
+    def block_path(self, block: Block) -> Path:
+        return self._files.block_path(block)
+
+    def lacking_bytes(self, recipe: Recipe) -> int:
+        return sum(block.size for block in set(recipe.blocks) if block not in self._users)
+
+    def add(self, snapshot: Snapshot, recipe: Recipe) -> int:
+        """Count a snapshot, and keep the blocks that it needs. Returns the size of those that are new."""
+        added = self.lacking_bytes(recipe)
+        self._users.update(set(recipe.blocks))
+        self._copies[snapshot] = recipe
+        self.size += added
+        return added
+
+    async def missing(self, snapshot: Snapshot) -> list[Block]:
+        """Those of its blocks that have no file, once the writes and removals in hand are done."""
+        return list(await self._in_order(self._files.lacking, self._copies[snapshot]))
+
+    @contextlib.contextmanager
+    def receiving(self, block: Block) -> Iterator[BinaryIO]:
+        """A file to fill with a block from elsewhere. It takes the block's name only when it is whole."""
+        with self.temporary() as path:
+            with path.open("wb") as file:
+                yield file
+            path.replace(self.block_path(block))
+        self.written += block.size
+
+    @contextlib.contextmanager
+    def temporary(self) -> Iterator[Path]:
+        path = self._files.scratch / f"{secrets.token_hex(12)}.part"
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        path.touch(0o600)
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    async def keep(self, file: checksums.CacheFile, value: object) -> None:
+        """Of two values for one file, the later stays."""
+        await self._in_order(file.write, value)
 
     async def write_manifest(self, snapshot: Snapshot) -> None:
         if snapshot in self:
@@ -117,15 +163,6 @@ class DiskTier(Tier[Recipe]):
         """Those that `remove` could not. Raises OSError."""
         await self._in_order(self._files.keep_only, dict(self._copies))
 
-    def _add(self, snapshot: Snapshot, recipe: Recipe) -> int:
-        """Returns the size of the blocks that are new."""
-        blocks = set(recipe.blocks)
-        added = sum(block.size for block in blocks if block not in self._users)
-        self._users.update(blocks)
-        self._copies[snapshot] = recipe
-        self.size += added
-        return added
-
     def _block(self, owner: str, size: int, checksum: str) -> Block:
         def owned_by(scope: str) -> Block:
             return Block(f"{checksums.digest(scope)}-{checksum}", size, checksum)
@@ -135,6 +172,10 @@ class DiskTier(Tier[Recipe]):
 
     def _make_folder(self) -> None:
         self._files.make()
+
+
+def is_of_shared_prompt(block: Block) -> bool:
+    return block.name.startswith(checksums.digest(SHARED_SCOPE))
 
 
 def _examine(path: Path, *, can_cut: bool) -> tuple[SlotFile, list[tuple[int, str]]]:

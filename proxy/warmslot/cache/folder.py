@@ -60,7 +60,7 @@ class SnapshotFolder:
     def keep_only(self, snapshots: Mapping[Snapshot, Recipe]) -> None:
         """Remove every other file. The caller holds the state folder's lock, and nothing is being written."""
         kept = {self._manifest(snapshot) for snapshot in snapshots}
-        kept.update(self._block(block) for recipe in snapshots.values() for block in recipe.blocks)
+        kept.update(self.block_path(block) for recipe in snapshots.values() for block in recipe.blocks)
         for path in self.path.glob("*"):
             if path not in kept and path.is_file():
                 path.unlink()
@@ -77,12 +77,21 @@ class SnapshotFolder:
         self.empty_scratch()
         return len(found) - len(kept)
 
+    def block_path(self, block: Block) -> Path:
+        return self.path / f"{block.name}.kv"
+
+    def lacking(self, recipe: Recipe) -> dict[Block, int]:
+        """Each with its number. A block that was cut short counts as lacking."""
+        return {block: number for number, block in enumerate(recipe.blocks) if not self._has(block)}
+
     def write_blocks(self, source: Path, parsed: SlotFile, recipe: Recipe) -> int:
-        """Write those that the folder lacks, and return their size. A block that was cut short counts as lacking."""
-        lacking = {block: number for number, block in enumerate(recipe.blocks) if not self._has(block)}
+        """Write those that the folder lacks, and return their size."""
+        lacking = self.lacking(recipe)
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(source.open("rb"))
-            targets = {number: stack.enter_context(_create(self._block(block))) for block, number in lacking.items()}
+            targets = {
+                number: stack.enter_context(_create(self.block_path(block))) for block, number in lacking.items()
+            }
             for number, data in slot_blocks.cut(file, parsed, targets):
                 targets[number].write(data)
         return sum(block.size for block in lacking)
@@ -109,7 +118,7 @@ class SnapshotFolder:
         pairs = zip(recipe.blocks, hashers, strict=True)
         damaged = [block for block, hasher in pairs if hasher.hexdigest() != block.checksum]
         if damaged:
-            _remove(map(self._block, damaged))
+            _remove(map(self.block_path, damaged))
             raise DamagedError("a block has changed")
 
     def touch(self, snapshot: Snapshot) -> None:
@@ -121,7 +130,7 @@ class SnapshotFolder:
     def remove(self, snapshot: Snapshot, blocks: Iterable[Block]) -> None:
         """What can't be removed is left for `keep_only`."""
         path = self._manifest(snapshot)
-        _remove([path, path.with_suffix(".part"), *map(self._block, blocks)])
+        _remove([path, path.with_suffix(".part"), *map(self.block_path, blocks)])
 
     def _block_sizes(self) -> dict[str, int]:
         sizes = {}
@@ -132,21 +141,18 @@ class SnapshotFolder:
 
     def _has(self, block: Block) -> bool:
         try:
-            return self._block(block).stat().st_size == block.size
+            return self.block_path(block).stat().st_size == block.size
         except FileNotFoundError:
             return False
 
     def _open(self, block: Block) -> BufferedReader:
         try:
-            return self._block(block).open("rb")
+            return self.block_path(block).open("rb")
         except FileNotFoundError:
             raise DamagedError("a block is missing") from None
 
     def _manifest(self, snapshot: Snapshot) -> Path:
         return self.path / f"{snapshot.name}.json"
-
-    def _block(self, block: Block) -> Path:
-        return self.path / f"{block.name}.kv"
 
 
 def _create(path: Path) -> BinaryIO:

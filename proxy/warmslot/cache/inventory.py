@@ -163,12 +163,12 @@ class Inventory:
         snapshot.size = size
         return True
 
-    def admit_to_disk(self, snapshot: Snapshot, added: int) -> bool:
+    def make_room_on_disk(self, snapshot: Snapshot, added: int) -> bool:
         """Make room for `added` bytes that `disk` already counts, but has not written."""
         assert self.disk
         self.disk.allow_for(snapshot.size)
         shortfall = max(self.disk.size - self.disk.limit, added - self.disk.room())
-        return snapshot in self and self._free(self.disk, shortfall, self.disk)
+        return self._free(self.disk, shortfall, self.disk)
 
     def trim(self) -> None:
         """Come back within the limits. What memory then still can't hold is left for the next sweep."""

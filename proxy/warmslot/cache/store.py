@@ -16,6 +16,7 @@ from warmslot.cache.fetcher import Fetcher, UnavailableError
 from warmslot.cache.files import FileTier
 from warmslot.cache.folder import SCRATCH_FOLDER
 from warmslot.cache.inventory import Inventory
+from warmslot.cache.shared.tier import Share, SharedTier
 from warmslot.cache.snapshot import Snapshot
 from warmslot.cache.write_back import WriteBack
 from warmslot.erasure import Erasure
@@ -31,6 +32,7 @@ QUIET_SECONDS = 120
 WHOLE_FILE_PATIENCE = 7.5
 """One that can't be cut into blocks is written in full each time, so it waits this many times as long."""
 SWEEP_SECONDS = 5
+SHARING_SWEEP_SECONDS = 1
 
 
 @dataclass(slots=True)
@@ -50,7 +52,12 @@ class Insertion:
 
 
 class SnapshotStore:
-    def __init__(self, runtime: Path, *, memory: int, is_in_ram: bool = True) -> None:
+    def __init__(self, runtime: Path, *, memory: int, is_in_ram: bool = True, share: Share | None = None) -> None:
+        self.share = share
+        self.shared: SharedTier | None = None
+        """It opens with the disk tier, through which all that it sends and fetches goes."""
+        self.holders: list[Callable[[Selector], None]] = []
+        """Each sees that one model's slots give up such content."""
         self._is_in_ram = is_in_ram
         self.folder = runtime / "slots"
         """The only one in which servers read and write."""
@@ -70,7 +77,7 @@ class SnapshotStore:
 
     @property
     def sweep_seconds(self) -> float:
-        return min(self.quiet_seconds, SWEEP_SECONDS)
+        return min(self.quiet_seconds, SHARING_SWEEP_SECONDS if self.shared else SWEEP_SECONDS)
 
     def quiet_seconds_for(self, *, can_cut: bool) -> float:
         return self.quiet_seconds * (1 if can_cut else WHOLE_FILE_PATIENCE)
@@ -79,7 +86,8 @@ class SnapshotStore:
         inventory = self._inventory
         disk = inventory.disk.status() if inventory.disk else {"bytes": 0, "limit": 0, "written": 0}
         disk["written"] += inventory.scratch.written if inventory.scratch else 0
-        return {"count": len(inventory), "memory": inventory.memory.status(), "disk": disk}
+        tiers = {"memory": inventory.memory.status(), "disk": disk}
+        return {"count": len(inventory), **tiers, **({"shared": self.shared.status()} if self.shared else {})}
 
     def last_tier(self) -> tuple[str, int, float]:
         """The name and limit of the tier in which snapshots end, and the room on its file system."""
@@ -97,9 +105,14 @@ class SnapshotStore:
         scratch = FileTier(state / SCRATCH_FOLDER, self.folder, disk.limit)
         self._inventory.add_disk(disk, scratch)
         self._tasks.spawn(self._sweep())
+        if self.share:
+            self.shared = SharedTier(self.share, self._inventory, state, self._forget_with_slots)
+            await self.shared.open()
 
     async def close(self) -> None:
         await self._flush(lambda snapshot: True)
+        if self.shared:
+            await self.shared.close()
         await self._tasks.cancel()
         if scratch := self._inventory.scratch:
             for snapshot in list(scratch):
@@ -133,6 +146,8 @@ class SnapshotStore:
         if covering := self.catalog(snapshot.fingerprint).within(context).covering(snapshot.content, exactly=exactly):
             covering.is_stale &= snapshot.is_stale
             covering.is_branch |= snapshot.is_branch and covering.content.scope == SHARED_SCOPE
+            if is_quiet and self.shared:
+                covering.due = min(covering.due, time.monotonic())
             yield Insertion(covering)
             return
         is_early = snapshot.is_stale
@@ -224,6 +239,8 @@ class SnapshotStore:
 
     async def forget(self, which: Selector) -> list[Snapshot]:
         """Evict snapshots of any model, and return once none of their files is left or being written."""
+        if self.shared:
+            await self.shared.fetching.cancel(which)
         forgotten = await self.select(which)
         for snapshot in forgotten:
             self.evict(snapshot)
@@ -249,6 +266,11 @@ class SnapshotStore:
     async def flush(self, model: str) -> None:
         """Move a model's snapshots to disk, once its servers have ended."""
         await self._flush(lambda snapshot: snapshot.model == model and not snapshot.is_stale)
+
+    async def _forget_with_slots(self, which: Selector) -> None:
+        for forget in self.holders:
+            forget(which)
+        await self.forget(which)
 
     async def _flush(self, which: Callable[[Snapshot], bool]) -> None:
         await self._remove_strays()

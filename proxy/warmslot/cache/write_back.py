@@ -70,7 +70,7 @@ class WriteBack:
             # The checksums have been taken by now, and would vouch for any damage that came before.
             if not tier.is_intact(snapshot):
                 inventory.evict(snapshot)
-            return inventory.admit_to_disk(snapshot, added)
+            return snapshot in inventory and inventory.make_room_on_disk(snapshot, added)
 
         with inventory.lock(snapshot):
             try:

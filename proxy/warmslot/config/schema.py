@@ -17,6 +17,7 @@ from warmslot.config.values import (
     Reference,
     Seconds,
     Size,
+    Store,
     Url,
     Words,
 )
@@ -171,10 +172,24 @@ class CacheConfig(StrictModel):
     """What plugins store, such as remembered replies, and stored responses."""
     max_age: Annotated[Seconds, Field(ge=1)] | None = None
     """How long users' text is kept after its last use, such as `30d`. By default, for as long as there is room."""
+    shared: Store | None = None
+    """Where machines share snapshots: a folder, or `s3://BUCKET/PREFIX` with the usual `AWS_*` variables."""
+    shared_secret: str | None = Field(None, repr=False)
+    """Needed with `shared`, and the same on machines that share. Whoever has it can read the store."""
+    shared_size: Annotated[Size, Field(ge=1024)] = 100 * GB
+    """What all machines together keep in `shared`. Give each the same."""
 
     @property
     def uses_disk(self) -> bool:
         return self.disk != 0
+
+    @model_validator(mode="after")
+    def _can_share(self) -> Self:
+        if self.shared and not self.shared_secret:
+            raise mistake_at("shared", "it needs `cache.shared_secret`, the same on all machines that share")
+        if self.shared and not self.uses_disk:
+            raise mistake_at("shared", "snapshots reach it through the disk, so `cache.disk` can't be 0")
+        return self
 
 
 class Limits(StrictModel):

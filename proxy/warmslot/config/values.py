@@ -71,6 +71,15 @@ def _server_url(value: str) -> str:
     return url.geturl().rstrip("/").removesuffix("/v1")
 
 
+def _store(value: str, info: ValidationInfo) -> str:
+    value = value.strip()
+    if value and "://" not in value:
+        return str(from_folder(Path(value), info))
+    if not re.fullmatch(r"s3://[\w.-]+(/[^?#]*)?", value):
+        raise ValueError("expected a folder, or s3://BUCKET/PREFIX. An S3 server's address goes in AWS_ENDPOINT_URL")
+    return value.rstrip("/")
+
+
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return _not_a_switch(value)
@@ -153,6 +162,7 @@ def _not_a_switch(value: Any) -> Any:
 Listen = Annotated[Address, BeforeValidator(parse_address, json_schema_input_type=str | int)]
 Program = Annotated[ConfigPath, AfterValidator(_existing)]
 Url = Annotated[str, AfterValidator(_server_url)]
+Store = Annotated[str, AfterValidator(_store)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=str | float)]
 Reference = Annotated[str, AfterValidator(_reference)]
 Projector = Annotated[str, AfterValidator(_projector)]

@@ -27,6 +27,8 @@ Adopt: TypeAlias = Callable[[str, str], Awaitable[None]]
 
 _THREAD_FLAGS = ("-t", "--threads", "-tb", "--threads-batch")
 _SHIFT_FLAGS = ("--cache-reuse", "--context-shift")
+_PLACES = re.compile(r".*(PATH|_DIR|VISIBLE_DEVICES|_NUM_THREADS)")
+"""Variables that say where things are on one machine."""
 _LIBRARIES = ("libllama*", "libggml*", "libmtmd*")
 
 
@@ -53,6 +55,11 @@ class LaunchFiles:
         """Those of the same command line, without the flags that leave the KV state as it is."""
         binary, args, env, parts = self._given
         return LaunchFiles(binary, bearing_on_state(args), env, parts, self._folder)
+
+    def on_any_machine(self) -> "LaunchFiles":
+        binary, args, env, parts = self._given
+        kept = {name: value for name, value in env.items() if not _PLACES.fullmatch(name)}
+        return LaunchFiles(binary, args, kept, parts, self._folder)
 
     def have_changed(self) -> bool:
         """Once true, it stays so. A file that has gone does not count: a server keeps it open, and it may come back."""
@@ -100,6 +107,7 @@ def _versions_of(paths: Iterable[Path]) -> dict[Path, Version]:
 
 class _Digests(NamedTuple):
     of_state: str
+    portable: str
 
     of_all_flags: str
     """The second release filed snapshots under this."""
@@ -112,6 +120,7 @@ class Fingerprint:
         self.files = files
         self.value = ""
         self._state_files = files.bearing_on_state()
+        self._portable_files = self._state_files.on_any_machine()
         self._build = ""
         self._geometry: Mapping[str, object] = {}
         self._tasks = Tasks()
@@ -137,6 +146,16 @@ class Fingerprint:
         else:
             self._tasks.spawn(self._adopt_by_content())
 
+    @property
+    def values(self) -> list[str]:
+        """What this load's snapshots are filed under, now and after it."""
+        return [self.value, self._by_content or self.value]
+
+    def portable(self, *, any_streams: bool) -> str | None:
+        """For other machines, once the files have been read. With `any_streams`, a file is rewritten to suit."""
+        geometry = {name: value for name, value in self._geometry.items() if not (any_streams and name == "streams")}
+        return digest(self._digests.portable, self._build, geometry) if self._digests else None
+
     async def close(self) -> None:
         await self._tasks.cancel()
         lasting = self._by_content
@@ -159,7 +178,8 @@ class Fingerprint:
 
     async def _read(self, state: Path | None) -> _Digests | None:
         def read() -> _Digests:
-            return _Digests(self._state_files.by_content(state), self.files.by_content(state))
+            all_files = (self._state_files, self._portable_files, self.files)
+            return _Digests(*(files.by_content(state) for files in all_files))
 
         try:
             return await in_daemon_thread(read)

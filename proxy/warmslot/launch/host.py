@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from warmslot.cache.shared.bucket import Bucket, ObjectStore
 from warmslot.llamacpp.advice import Machine
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import CapabilitiesFile
@@ -41,6 +42,9 @@ class Host:
 
     def memory(self) -> Memory:
         return Memory.inspect()
+
+    def bucket(self, location: str) -> Bucket:
+        return ObjectStore(location)
 
     def capabilities_file(self, state: Path | None, key: str) -> CapabilitiesFile:
         return CapabilitiesFile(state, key)

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from warmslot.checksums import CacheFile
 
 FOLDER = "probes"
-FORMAT = 4
+FORMAT = 5
 
 
 class Feature(enum.StrEnum):
@@ -68,6 +68,9 @@ class Capabilities:
 
     blocks: bool = False
     """Whether a snapshot's file has a known layout, and restores after it has been cut into blocks and joined."""
+
+    file_layout: str = ""
+    """A digest of the types and shapes in that file. The same flags may give others on another device."""
 
     token_bytes: float = 128 * 1024
     state_bytes: int = 0

@@ -135,7 +135,7 @@ def drop_checkpoints(file: BufferedIOBase, positions: Sequence[int]) -> int:
     return file.truncate(target)
 
 
-def rearrange(path: Path, scratch: Path) -> None:
+def rearrange(path: Path, scratch: Path) -> Outline:
     """For the self-test: cut a file and join it in place, with its halves swapped and only its last checkpoint."""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(path.open("r+b"))
@@ -148,6 +148,7 @@ def rearrange(path: Path, scratch: Path) -> None:
             each.seek(0)
         join(outline, lambda number, buffer: blocks[number].readinto(buffer), file)
         drop_checkpoints(file, [outline.cells])
+    return outline
 
 
 def _parts(outline: Outline) -> Iterator[bytes | _Span | _Rows]:

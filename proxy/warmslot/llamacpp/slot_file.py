@@ -97,6 +97,15 @@ def parse(file: io.BufferedIOBase) -> SlotFile:
     raise UnknownLayoutError("no known layout accounts for all of the file")
 
 
+def attention_at(file: io.BufferedIOBase, offset: int, cell_size: int) -> Outline | None:
+    """The attention section that starts there, if one does. The file is left at its end."""
+    parser = _Parser(file, cell_size)
+    file.seek(offset)
+    with contextlib.suppress(UnknownLayoutError):
+        return parser.attention().outline
+    return None
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise UnknownLayoutError
@@ -115,15 +124,15 @@ class _Parser:
         self._skip(4 * words)
 
     def parse(self) -> SlotFile:
-        outline, order = self._attention()
+        outline, order = self.attention()
         start = self._file.tell()
-        self._skip_if_there(self._attention)
+        self._skip_if_there(self.attention)
         self._skip_if_there(self._recurrent)
         outline = replace(outline, state=self._file.tell() - start, checkpoints=self._checkpoints())
         _require(self._file.tell() == self._end)
         return SlotFile(outline, order)
 
-    def _attention(self) -> SlotFile:
+    def attention(self) -> SlotFile:
         """Unless the cache is unified, it has a stream for each slot, and all but one of them are empty."""
         streams = self._count()
         cells = 0

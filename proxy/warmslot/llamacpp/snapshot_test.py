@@ -9,6 +9,7 @@ from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
 
+from warmslot.checksums import digest
 from warmslot.llamacpp import slot_blocks
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.llamacpp.errors import UpstreamError
@@ -78,12 +79,14 @@ class SnapshotTest:
         _, longer, *_ = await self._prompts()
         whole = await self._score(longer, restore=True)
         try:
-            await asyncio.to_thread(slot_blocks.rearrange, self._file, self._spare_file.parent)
+            outline = await asyncio.to_thread(slot_blocks.rearrange, self._file, self._spare_file.parent)
         except UnknownLayoutError as error:
             raise DisprovedError(str(error)) from None
         joined = await self._score(longer, restore=True)
         require(joined.counts.cached == whole.counts.cached, "a joined file is not reused")
         require(joined.gap_to(whole) <= ORDER_TOLERANCE, "a joined file gives other log probabilities")
+        tables = [(table.header.hex(), table.lanes, table.item) for table in outline.tables]
+        self.found = replace(self.found, file_layout=digest(outline.cell_size, tables))
 
     def remove_files(self) -> None:
         self._file.unlink(missing_ok=True)

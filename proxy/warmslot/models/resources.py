@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,10 @@ from pathlib import Path
 import filelock
 
 from warmslot import paths
+from warmslot.cache.shared.tier import Share
+from warmslot.cache.shared.vault import stretched
 from warmslot.cache.store import SnapshotStore
-from warmslot.config.schema import GB, Config
+from warmslot.config.schema import GB, CacheConfig, Config
 from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import SetupError
 from warmslot.launch.command_line import RuntimePaths
@@ -63,6 +66,13 @@ def locked(state: Path) -> Iterator[Path]:
         lock.release()
 
 
+async def share_of(cache: CacheConfig, host: Host) -> Share | None:
+    if not (cache.shared and cache.shared_secret):
+        return None
+    key = await asyncio.to_thread(stretched, cache.shared_secret)
+    return Share(cache.shared, host.bucket(cache.shared), key, cache.shared_size, cache.max_age or math.inf)
+
+
 @contextlib.asynccontextmanager
 async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> AsyncIterator[Resources]:
     host = host or Host()
@@ -70,6 +80,7 @@ async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> Asy
     memory = config.cache.memory
     if memory is None:
         memory = min(host.memory().limit // 4, MAX_DEFAULT_MEMORY)
+    share = await share_of(config.cache, host)
     # The lock is released last, also if it is taken late.
     async with contextlib.AsyncExitStack() as held, contextlib.AsyncExitStack() as stack:
         state = None
@@ -82,7 +93,7 @@ async def open_resources(setup: ResolvedConfig, host: Host | None = None) -> Asy
         runtime = stack.enter_context(host.runtime_folder())
         database = await asyncio.to_thread(Database, state, config.cache.plugins, config.cache.max_age)
         stack.callback(database.close)
-        store = SnapshotStore(runtime.path, memory=memory, is_in_ram=runtime.is_in_ram)
+        store = SnapshotStore(runtime.path, memory=memory, is_in_ram=runtime.is_in_ram, share=share)
         if state:
             await store.open_disk(state, config.cache.disk)
         stack.push_async_callback(store.close)

@@ -13,6 +13,7 @@ from typing import Any, Self
 from cachetools import LRUCache
 
 from warmslot.cache.catalog import Catalog
+from warmslot.cache.shared.fetching import Shortfall
 from warmslot.cache.store import SnapshotStore
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError
@@ -43,6 +44,7 @@ from warmslot.slots.lease import SlotLease
 from warmslot.slots.lulls import Lulls
 from warmslot.slots.monitor import Monitor
 from warmslot.slots.shared_prompts import SharedPrompt
+from warmslot.slots.sharing import Sharing
 from warmslot.slots.slot_manager import SlotManager
 from warmslot.slots.snapshot_manager import SnapshotManager
 from warmslot.slots.warming import Warming
@@ -92,7 +94,10 @@ class LocalBackend(Backend):
         self._served = {Endpoint.CHAT, Endpoint.COMPLETION} if launched.capabilities.generates else set()
         self._leads: LRUCache[str, list[bytes]] = LRUCache(MAX_LEADS)
         self._shared: list[SharedPrompt] = []
+        self.sharing = Sharing(self.slots)
+        store.holders.append(self._drop)
         self._housekeeping = Tasks()
+        self._housekeeping.spawn(self.sharing.join())
         self._housekeeping.spawn(self._chores.save_quiet_slots())
         self._housekeeping.spawn(self._lulls.run())
         self._housekeeping.spawn(self._keep_rates())
@@ -123,6 +128,7 @@ class LocalBackend(Backend):
             job = jobs.resumed(first.job, generation.transcript, self.model.context)
         else:
             job = self._ranked(await self._job(ctx), ctx)
+            ctx.request.state[Shortfall] = await self.sharing.fetch(job)
         queued = time.monotonic()
         async with self.slots.lease(job, functools.partial(self._lease, ctx)) as lease:
             self._lulls.end()
@@ -166,6 +172,7 @@ class LocalBackend(Backend):
             known=turn.request.state[Known],
             model=self.model,
             losses=self._misses.losses,
+            shortfall=turn.request.state.get(Shortfall),
             may_quote=ctx.may_quote,
         )
         held = lease.held
@@ -265,11 +272,16 @@ class LocalBackend(Backend):
         await self._chores.save_all()
 
     async def close(self) -> None:
+        self.snapshots.store.holders.remove(self._drop)
         await self._monitor.stop()
         await self._housekeeping.cancel()
         await self.slots.tasks.cancel()
         await self.launched.stop()
         await asyncio.to_thread(self.launched.rates_file.write, self.slots.costs.rates())
+
+    def _drop(self, which: Selector) -> None:
+        self.forget(which)
+        self.past_turns.remove(which)
 
     async def _keep_rates(self) -> None:
         """For the start after a crash."""

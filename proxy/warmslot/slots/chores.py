@@ -11,6 +11,8 @@ from warmslot.scheduler.state import Grant, Slot
 from warmslot.slots.lease import SlotLease
 from warmslot.slots.slot_manager import SlotManager, unavailable
 
+SHARING_QUIET_SECONDS = 1.5
+
 
 @dataclass
 class Chores:
@@ -62,7 +64,10 @@ class Chores:
 
     def _is_due(self, slot: Slot) -> bool:
         """A save stalls the server's running requests, so it waits for a lull, but not for ever."""
-        quiet_seconds = self.slots.snapshots.quiet_seconds
+        snapshots = self.slots.snapshots
+        quiet_seconds = snapshots.quiet_seconds
+        if not slot.replica.grants and slot not in self.slots.idle_work and snapshots.is_worth_sharing(slot.content):
+            quiet_seconds = min(quiet_seconds, SHARING_QUIET_SECONDS)
         patience = 2 * quiet_seconds if slot.replica.grants else quiet_seconds
         return time.monotonic() - slot.last_used > patience
 

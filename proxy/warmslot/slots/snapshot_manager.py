@@ -30,6 +30,10 @@ REWIND_CHANCE = 0.05
 """That a conversation goes back to one of its earlier checkpoints, before it is next swapped."""
 MIN_DROPPED_BYTES = 32 * 1024**2
 """Fewer take no time that anyone would notice."""
+SHARED_TOKENS = 1024
+"""Each upload sends its last block of 256 tokens again, so one that is made ahead of time needs this many new ones."""
+SHARING_RETURN = 4
+"""Those must take this many times as long to evaluate as the save does."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,17 @@ class SnapshotManager:
     def quiet_seconds(self) -> float:
         """How long a conversation is silent before it is written to disk."""
         return self.store.quiet_seconds_for(can_cut=self.costs.capabilities.blocks)
+
+    def is_worth_sharing(self, content: Prefix | None) -> bool:
+        """Whether other machines should get it now, and not only once its conversation has gone quiet."""
+        tier = self.store.shared
+        if not (tier and content and self.costs.capabilities.blocks) or tier.site.board.failure:
+            return False
+        matches = self.store.match(self.fingerprint, content, Resume.ANYWHERE)
+        stored = max((match.start.length for match in matches if match.snapshot in tier.site.disk), default=0)
+        tokens = content.tokens - content.tokens_in(stored)
+        saving = self.costs.save_seconds(content)
+        return tokens >= SHARED_TOKENS and tokens * self.costs.prefill.value > SHARING_RETURN * saving
 
     @contextlib.contextmanager
     def insert(
@@ -82,6 +97,7 @@ class SnapshotManager:
             is_stale=is_early,
             can_cut=costs.capabilities.blocks,
         )
+        is_quiet = is_quiet or self.is_worth_sharing(content)
         exactly = is_branch or not costs.capabilities.rewinds
         with self.store.insert(snapshot, exactly=exactly, is_quiet=is_quiet, context=self.context) as insertion:
             if not (insertion.snapshot or is_early):

@@ -35,6 +35,9 @@ class Stores:
             await self._slots(which, report, is_whole=bool(erasure.scopes))
         with _step(report, "The snapshots"):
             await self._snapshots(erasure, report)
+        if erasure.scopes and (shared := self._resources.store.shared):
+            with _step(report, "The shared cache"):
+                await shared.forget_scopes(erasure.scopes)
         for failure in await self._registry.plugins.forget(erasure):
             report.problems.append(failure.message)
         with _step(report, "The plugins' database"):

@@ -34,6 +34,8 @@ async def forget(store: SnapshotStore, loader: ModelLoader, scope: str, messages
         backend.forget(is_deleted)
         backend.past_turns.remove(is_deleted)
     await store.forget(is_deleted)
+    if store.shared:
+        await store.shared.forget_texts(scope, holders, is_deleted)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import functools
 from dataclasses import dataclass, replace
 
+from warmslot.cache.shared.fetching import Shortfall
 from warmslot.observability.misses.changes import Cause
 from warmslot.observability.misses.losses import Losses
 from warmslot.observability.misses.near_copies import Held, NearCopy, nearest_copy
@@ -51,10 +52,13 @@ class Inquiry:
     model: ServedModel
     losses: Losses
     may_quote: bool
+    shortfall: Shortfall | None = None
 
     async def miss(self) -> Miss | None:
         """Lost state accounts for tokens up to the point where the prompt parts, and a change for those after it."""
         lost = await self._lost_tokens()
+        if self.shortfall and (unfetched := self._unfetched_tokens(self.shortfall)) > max(lost, CHANCE_TOKENS):
+            return Miss("shared", unfetched, self.shortfall.detail, "run `warmslot doctor`, which tries the store")
         copy = await self._near_copy()
         changed = await self._changed_tokens(copy, lost) if copy else 0
         if copy and changed > lost:
@@ -64,6 +68,17 @@ class Inquiry:
             return None
         cause = self._lost_state()
         return Miss(cause.word, lost + changed, cause.detail, cause.remedy)
+
+    def _unfetched_tokens(self, shortfall: Shortfall) -> int:
+        """With no word from the store: a chat that has replies, and is unknown here, was evaluated elsewhere."""
+        reply = self.turn.reply
+        evaluated = reply.prompt_tokens - reply.cached_tokens
+        if shortfall.tokens is not None:
+            return min(shortfall.tokens, evaluated)
+        past = self.known.past
+        is_known = past and past.content.conversation_key == self.grant.content.conversation_key
+        has_replies = any(message["role"] == "assistant" for message in self.turn.request.messages[:-1])
+        return evaluated if has_replies and not is_known and 2 * evaluated > reply.prompt_tokens else 0
 
     @functools.cached_property
     def _holder(self) -> tuple[int, Held | None]:
