@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 
+from tests.simulation import invariants
 from tests.simulation.scenario import draw_layout, draw_shared_prompts
 from warmslot.errors import RequestError
 from warmslot.tasks import Tasks
@@ -14,7 +15,7 @@ from warmslot.tasks import Tasks
 MOMENTS = ("call", "call", "batch", "thread", "slow thread", "save", "restore", "grant")
 DISRUPTIVE = ("kill", "hang", "bad_start", "restart", "damage")
 """These may fail a request. A file that is cut between its check and its restore ends the server."""
-HARMLESS = ("reload", "unload", "erase", "remove_folder", "fill_disk", "break_disk")
+HARMLESS = ("reload", "unload", "erase", "forget", "expire", "remove_folder", "fill_disk", "break_disk")
 
 
 class Faults:
@@ -108,6 +109,27 @@ class Faults:
                     await backend.erase(slot.replica.number, slot.id)
 
         self._call(erase())
+
+    async def _forget(self):
+        """The scope's clients stay away for a while, so that whatever is then found of them is a leftover."""
+        world, scope = self._world, self._random.choice(self._world.scenario.scopes)
+
+        async def forget():
+            world.absent[scope] += 1
+            try:
+                report = await world.engine.forgetter.forget(scope, [scope])
+                world.counts.update({f"forgotten {kind}": count for kind, count in report.removed.items()})
+                for pause in () if report.problems else (0, 0.5, 10):
+                    await asyncio.sleep(pause)
+                    with world.disk.unwatched():
+                        world.require_no(invariants.leftovers(world, scope))
+            finally:
+                world.absent[scope] -= 1
+
+        self._call(forget())
+
+    async def _expire(self):
+        self._call(self._world.engine.forgetter._sweep(max_age=self._random.choice([0.01, 1, 5])))
 
     def _call(self, work):
         """An operator's client may leave too."""

@@ -3,6 +3,7 @@
 from tests.simulation import template
 from tests.simulation.server import NAME
 from tests.support.snapshots import listed, own_files, peek
+from warmslot.checksums import digest
 from warmslot.prefix.prefix import SHARED_SCOPE, UNKNOWN_SCOPE
 
 
@@ -77,3 +78,17 @@ def unfinished(engine):
 def stray_files(store, files):
     own = own_files(store)
     return [f"a stray file is left: {path}" for path in files if path.name not in own]
+
+
+def leftovers(world, scope):
+    """Of a scope that has been forgotten. What a file holds is known from the server that wrote it."""
+    backends = (one.local for one in world.engine.deployments.values() if one.local)
+    if any(content.owner == scope for backend in backends for content in backend.held()):
+        yield "a slot still holds a forgotten scope"
+    for snapshot in listed(world.store):
+        _, state, _ = world.saved.get(peek(world.store, snapshot)[NAME], (None, None, ()))
+        owners = {snapshot.content.scope, *(state.owners if state else ())}
+        if any(owner and owner.partition("\0")[0] == scope for owner in owners):
+            yield "a snapshot still holds a forgotten scope"
+    if any(path.name.startswith(digest(scope)) for path in world.snapshot_files()):
+        yield "a block of a forgotten scope is left"

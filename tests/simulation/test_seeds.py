@@ -20,6 +20,8 @@ EVENTS = (
     "pause",
     "background pauses",
     "clients that left",
+    "forgotten requests",
+    "forgotten snapshots",
 )
 
 

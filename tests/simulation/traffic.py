@@ -11,6 +11,7 @@ from tests.simulation.scenario import SYSTEM_PROMPTS
 from warmslot.errors import RequestError
 from warmslot.pipeline.context import Endpoint
 from warmslot.plugin import Caller, Request
+from warmslot.tasks import until
 
 NIGHT = Caller(id="night", name="night", background=True)
 LORA = [{"id": 0, "scale": 1}]
@@ -97,12 +98,15 @@ class User:
         SCOPE.set(f"{self._scope}\0{orjson.dumps(lora).decode()}" if lora else self._scope)
         if request.kind == "pooling":
             SCOPE.set(f"{self._scope}\0pooling")
+        await until(lambda: not world.absent[self._scope])
+        await world.engine.forgetter.until_free(self._scope, "")
         world.counts["requests"] += 1
         try:
             reply = await world.engine.answer(request, endpoint, emit)
         except RequestError as error:
             world.note("refused", request.id, error.code, error.message)
-            is_excused = error.code in OWN_FAULTS or world.faults.excuses(error)
+            was_forgotten = error.code == "forgotten" and world.counts["forget"]
+            is_excused = was_forgotten or error.code in OWN_FAULTS or world.faults.excuses(error)
             world.require(is_excused, f"a request fails with no fault to blame: {error.code}")
             return None
         world.note("answered", request.id, reply.cached_tokens, reply.prompt_tokens)

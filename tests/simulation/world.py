@@ -54,6 +54,8 @@ class World(logging.Handler):
         self.processes = []
         self.saved = {}
         self.counts = Counter()
+        self.absent = Counter()
+        """The scopes whose clients send nothing for now."""
         self.trace = []
         self.failure = None
 

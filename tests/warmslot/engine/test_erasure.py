@@ -4,11 +4,16 @@ import asyncio
 import json
 import sqlite3
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 from benchmarks.support.talk import prose
 from tests.support.in_process import eventually
+from tests.support.snapshots import listed
 from warmslot.engine.forgetting import forgetter
+from warmslot.engine.forgetting.pending import FILE_NAME
 from warmslot.plugin import Plugin, hook
+from warmslot.plugin_manager import database
 from warmslot.plugin_manager.database import Database
 
 KEYS = [
@@ -196,3 +201,38 @@ async def test_max_age_removes_what_is_unused_and_spares_what_is_used(serve, mon
     await on_day(122)
     await proxy.stop()
     assert not files_with("marigold", proxy)
+
+
+async def test_a_worker_that_is_down_forgets_when_it_is_back(make_in_process, tmp_path, monkeypatch):
+    monkeypatch.setattr(forgetter, "RETRY_SECONDS", 0.01)
+    (tmp_path / "worker").mkdir()
+    worker = await make_in_process(tmp_path / "worker").start({"slots": 1})
+    router = await make_in_process(tmp_path).start({"urls": [worker.url]}, api_keys=KEYS)
+    for headers in (ANN | NARROW, {"Authorization": "Bearer web-key"} | NARROW):
+        await respond(router, "heliotrope", headers)
+    await respond(router, "marigold", BOB)
+
+    worker.engine.ready = False  # It answers as it does while it starts.
+    assert worker.url in (await forget(router, "web", 503))["error"]["message"]
+    assert not files_with("heliotrope", router) + files_with("annabelle", router)
+    assert files_with("heliotrope", worker)
+    worker.engine.ready = True
+    await eventually(lambda: not (tmp_path / "state" / FILE_NAME).exists())
+    assert not files_with("heliotrope", worker)
+    assert await is_warm(router, "marigold", BOB)
+
+
+async def test_narrowed_scopes_with_no_known_owner_lose_their_cache_and_keep_their_responses(serve, monkeypatch):
+    proxy = await serve({"slots": 1}, api_keys=KEYS)
+    with monkeypatch.context() as release:  # It recorded no account.
+        release.setattr(database, "account", SimpleNamespace(get=lambda: None))
+        kept = await respond(proxy, "heliotrope", BOB | NARROW)
+        await respond(proxy, "marigold", BOB)
+    for snapshot in listed(proxy.engine.resources.store):
+        snapshot.content = replace(snapshot.content, account="")
+
+    report = await forget(proxy, "web/annabelle")
+    assert [note.count("no known owner") for note in report["notes"]] == [1, 1, 1]
+    assert (await proxy.get(f"/v1/responses/{kept}", BOB | NARROW))[0] == 200
+    assert await is_warm(proxy, "marigold", BOB)
+    assert not await is_warm(proxy, "heliotrope", BOB | NARROW)
