@@ -9,6 +9,7 @@ from warmslot.cli.common import ConfigOption
 from warmslot.errors import RequestError, SetupError
 
 if TYPE_CHECKING:
+    from warmslot.config.schema import Config
     from warmslot.config_loader import ResolvedConfig
 
 
@@ -31,18 +32,25 @@ def forget(
 
 async def _forget(name: str, setup: "ResolvedConfig", url: str | None) -> Any:
     """The state folder's lock tells whether it runs. Whatever answers at its address may be another Warmslot."""
+    if not url and setup.config.cache.uses_disk and _is_free(setup.config):
+        return await _forget_in_place(name, setup)
+    try:
+        async with client.connected(setup.config, url) as running:
+            return await running.post("/admin/forget", {"name": name})
+    except client.NotRunningError:
+        if url or setup.config.cache.uses_disk:
+            raise
+    return await _forget_in_place(name, setup)  # It has no folder, but may have workers and plugins.
+
+
+def _is_free(config: "Config") -> bool:
     from warmslot.models.resources import StateInUseError, locked, state_folder
 
-    state = state_folder(setup.config)
     try:
-        if not url and setup.config.cache.uses_disk and state.is_dir():
-            with locked(state):
-                pass
-            return await _forget_in_place(name, setup)
+        with locked(state_folder(config)):
+            return True
     except StateInUseError:
-        pass
-    async with client.connected(setup.config, url) as running:
-        return await running.post("/admin/forget", {"name": name})
+        return False
 
 
 async def _forget_in_place(name: str, setup: "ResolvedConfig") -> Any:

@@ -43,12 +43,16 @@ class RequestLog:
 
     def forget(self, erasure: Erasure) -> int:
         """Returns how many records went. One has no account, so a key's narrowed scopes are known by its name."""
+
+        def goes(record: Record) -> bool:
+            is_named = bool(erasure.name) and record.caller == erasure.name
+            return is_named or erasure.owns(record.scope) or record.started < erasure.before
+
         count = len(self.recent) + len(self.refused)
         for records in (self.recent, self.refused):
-            for record in list(records):
-                is_named = bool(erasure.name) and record.caller == erasure.name
-                if is_named or erasure.owns(record.scope) or record.started < erasure.before:
-                    records.remove(record)
+            kept = [record for record in records if not goes(record)]
+            records.clear()
+            records.extend(kept)
         return count - len(self.recent) - len(self.refused)
 
     def add_refusal(self, record: Record) -> None:

@@ -17,6 +17,7 @@ import orjson
 from warmslot import checksums
 from warmslot.plugin_manager.database_file import is_damage
 from warmslot.provision.files import staged
+from warmslot.tasks import give_way
 from warmslot.usage.totals import Row, Usage, key_name_of
 
 log = logging.getLogger(__name__)
@@ -65,8 +66,12 @@ class UsageStore:
         forgotten = usage.forgotten
         usage.unsaved = set()
         usage.forgotten = set()
+        rows: list[Row] = []
+        for day in days:
+            rows += usage.rows([day])
+            await give_way()
         try:
-            await asyncio.to_thread(self._write, list(usage.rows(days)), forgotten)
+            await asyncio.to_thread(self._write, rows, forgotten)
         except (OSError, sqlite3.Error, UnicodeError) as error:
             if not self._is_failing:
                 log.warning("Can't save usage in %s: %s. It is still counted in memory.", self._file, error)

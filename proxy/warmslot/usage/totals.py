@@ -81,16 +81,15 @@ class Usage:
     def names(self) -> set[str]:
         return {name for day in self.days.values() for name in day}
 
-    def forget(self, *names: str, heir: str = FORGOTTEN) -> int:
-        """Add these names' totals to the `heir`'s, and count their rows. A save takes them off the disk."""
+    def forget(self, name: str, *, heir: str = FORGOTTEN) -> int:
+        """Add the name's totals to the `heir`'s, and count its rows. A save takes the name off the disk."""
         count = 0
         for day in self.days.values():
-            for name in day.keys() & names:
-                for model, counts in day.pop(name).items():
-                    day[heir][model].update(counts)
-                    count += 1
+            for model, counts in day.pop(name, {}).items():
+                day[heir][model].update(counts)
+                count += 1
         self.unsaved |= self.days.keys()
-        self.forgotten.update(names)
+        self.forgotten.add(name)
         return count
 
     async def save(self) -> None:

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from warmslot.cache.folder import FOLDER as SNAPSHOTS
 from warmslot.config.schema import Config
 from warmslot.engine.call_reports import CallReports
 from warmslot.engine.forgetting.names import Names
@@ -18,7 +19,7 @@ from warmslot.models.deployment import Deployment
 from warmslot.models.registry import ModelRegistry
 from warmslot.models.resources import Resources, state_folder
 from warmslot.observability.request_log import RequestLog
-from warmslot.tasks import Tasks, until
+from warmslot.tasks import Tasks, give_way, until
 from warmslot.usage.totals import FORGOTTEN, key_name_of
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,8 @@ class Forgetter:
         self._reports = reports
         self._end_requests = end_requests
         self.stores = Stores(resources, registry, request_log)
-        self.names = Names(state_folder(config) if config.cache.uses_disk else None)
+        self._state = state_folder(config)
+        self.names = Names(self._state if config.cache.uses_disk else None)
         self._pending = Pending(resources.paths.state)
         self._calls: dict[asyncio.Task[object] | None, tuple[str, str]] = {}
         self._erasing: Erasure | None = None
@@ -111,6 +113,8 @@ class Forgetter:
             report.notes.append(f"It shares its `scope` with {', '.join(sorted(others))}, whose data went with it.")
         if not order.scopes:
             report.notes.append("No key of that name is known, so only its usage could be found.")
+        if not self._cache.uses_disk and (self._state / SNAPSHOTS).exists():
+            report.notes.append(f"With `cache.disk: 0`, {self._state} is not used, and was not searched.")
         self._pending.add(order)
         await self._carry_out(order, report)
         await self._ask_workers(order, report)
@@ -167,7 +171,9 @@ class Forgetter:
         usage = self._resources.usage
         is_person = name not in self.names and key_name_of(name) in self.names
         people = (one for one in usage.names - self.names.met() if key_name_of(one) == name)
-        report.removed["usage_rows"] += usage.forget(name, *people, heir=key_name_of(name) if is_person else FORGOTTEN)
+        for one in {name, *people}:
+            report.removed["usage_rows"] += usage.forget(one, heir=key_name_of(name) if is_person else FORGOTTEN)
+            await give_way()
         await usage.save()
         if usage.forgotten:
             report.problems.append("The file of usage could not be written.")
