@@ -244,6 +244,7 @@ class SnapshotStore:
         forgotten = await self.select(which)
         for snapshot in forgotten:
             self.evict(snapshot)
+            await give_way()
         for snapshot in forgotten:
             await self._fetcher.until_written(snapshot)
         await self._remove_strays()
