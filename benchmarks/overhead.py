@@ -114,7 +114,7 @@ def metered(cache: JSON | None = None, plugins: JSON | None = None, **model: int
         yield meter
 
 
-def by_turns(*measures: Callable[[], float]) -> list[float]:
+def _by_turns(*measures: Callable[[], float]) -> list[float]:
     """The median of each, measured in turn so that the machine's moods fall on all alike."""
     rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
@@ -124,7 +124,7 @@ def cpu_report() -> str:
     with metered() as meter:
         turns = {f"A warm turn of {label}": (meter.history(size), count) for label, (size, count) in SIZES.items()}
         measures = {label: partial(meter.request_seconds, *turn) for label, turn in turns.items()}
-        figures = by_turns(*measures.values(), meter.chunk_seconds)
+        figures = _by_turns(*measures.values(), meter.chunk_seconds)
     rows = [
         [name, f"{1000 * seconds:.2f}"] for name, seconds in zip([*measures, "A streamed chunk"], figures, strict=True)
     ]

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks import thinker
-from benchmarks.support import models
 from benchmarks.support.forcing import in_tokens, witness
 from benchmarks.support.serving import Warmslot, wait_for
 from benchmarks.support.talk import QUICK, prose, user
@@ -14,6 +13,7 @@ from examples.mask import MASK
 from tests.support import minilm
 from tests.support.collector import attributes_of, collector
 from tests.support.examples import example, files_that_hold
+from warmslot.cli.template_check import scripted_model
 
 TEMPLATE = Path(os.environ.get("TEST_TEMPLATE") or thinker.TEMPLATE)
 """Qwen3's is not ours to ship. This one drops old reasoning as that does."""
@@ -37,8 +37,8 @@ def warmslot(tmp_path_factory, spans):
     folder = tmp_path_factory.mktemp("examples")
     (folder / "handbook").mkdir()
     (folder / "handbook/rules.md").write_text("\n\n".join(FACTS.values()))
-    chat = {"model": thinker.model(models.one_layer_model()), "slots": 1, "context": 4096}
-    chat["args"] = [*QUICK["args"], "--chat-template-file", TEMPLATE]
+    model = scripted_model.write(folder / "chat.gguf", TEMPLATE.read_text())
+    chat = {"model": model, "slots": 1, "context": 8192, "args": scripted_model.ARGS}
     chat["plugins"] = example("retrieval", folder="handbook", passages=1) | example("mask")
     plugins = example("faq", answers={"Who are you?": "The helpdesk."}) | example("tracing", endpoint=spans[0])
     with Warmslot(
@@ -59,7 +59,7 @@ def tokens_of(warmslot, text):
 
 def talk(warmslot, questions):
     """A client that drops reasoning. Returns the answers, and the tokens that it waited for over the floor."""
-    messages = [{"role": "system", "content": prose(questions[0], 200)}]
+    messages = [{"role": "system", "content": prose(questions[0], 50)}]
     answers = []
     waited = floor = 0
     for number, question in enumerate(questions):
