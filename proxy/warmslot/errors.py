@@ -30,6 +30,14 @@ class RequestError(Exception):
         self.retry_after = retry_after
 
     @classmethod
+    def unexpected(cls) -> Self:
+        return cls("Warmslot failed unexpectedly. The log has the details.", status=500, code="internal_error")
+
+    @classmethod
+    def client_left(cls) -> Self:
+        return cls("The client left.", status=499, code="client_left")
+
+    @classmethod
     def context_overflow(cls, prompt_tokens: int, context: int) -> Self:
         """The refusal of a long prompt, in each of the wordings on which agents compact their history."""
         return cls(

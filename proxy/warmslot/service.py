@@ -21,7 +21,7 @@ from warmslot.errors import SetupError
 from warmslot.file_watch import Stamps, stamps_of, until_saved
 from warmslot.models.resources import open_resources
 from warmslot.observability import logs
-from warmslot.observability.example import example_request
+from warmslot.observability.example import Example
 from warmslot.platform import event_loop
 from warmslot.platform.sockets import raise_descriptor_limit
 from warmslot.plugin_manager.imports import tried_files
@@ -166,7 +166,7 @@ class Service:
         config = self._setup.config
         model = config.default_model or next(iter(config.models), "NAME")
         output = self.engine.find(model).card.outputs[0] if config.models else "text"
-        return example_request(self.url, model, needs_key=bool(config.api_keys), output=output)
+        return Example(self.url, model, output, needs_key=bool(config.api_keys)).command
 
 
 def _as_far_as_live(new: ResolvedConfig, old: ResolvedConfig) -> ResolvedConfig:

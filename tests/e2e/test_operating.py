@@ -72,8 +72,9 @@ def test_a_miss_is_shown_with_both_texts_as_text(visit):
     page = visit()
     expect(page.locator(".miss")).to_contain_text("message 0 (system) changed")
     assert "volatile_text" in page.inner_text(".miss code")
-    held, sent = page.locator(".miss mark").all_inner_texts()
-    assert (held.startswith(f"A {HOSTILE}"), sent.startswith(f"B {HOSTILE}")) == (True, True)
+    held, sent = page.locator(".miss pre").all_inner_texts()
+    assert (f"A {HOSTILE}" in held, f"B {HOSTILE}" in sent) == (True, True)
+    assert page.locator(".miss mark").all_inner_texts() == ["A", "B"]
     assert (page.title(), page.locator("#injected, h3 i").count()) == ("Warmslot", 0)
 
 

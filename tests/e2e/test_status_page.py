@@ -93,16 +93,6 @@ def slow_chat(warmslot, **fields):
     return contextlib.closing(client)
 
 
-@pytest.mark.parametrize(("loaded", "reason"), [(False, "none is running"), (True, "has no chat page")])
-def test_the_root_is_a_page_that_says_why_there_is_no_chat(page, warmslot, loaded, reason):
-    warmslot.ok("/admin/load" if loaded else "/admin/unload", {"model": LONG})
-    assert warmslot.open("/", method="HEAD").status == 200
-    page.get_by_role("link", name="Chat page", exact=True).click()
-    expect(page.locator("main")).to_contain_text(reason)
-    page.get_by_role("link", name="status page").click()
-    expect(card(page)).to_be_visible()
-
-
 def test_an_empty_page_gives_a_request_that_works_when_pasted(page, warmslot):
     steps = page.locator("#first-steps")
     expect(steps).to_contain_text(f"{warmslot.url}/v1,")

@@ -17,6 +17,7 @@ from warmslot.api.dialects.messages import anthropic_error
 from warmslot.api.padding import Padding
 from warmslot.api.rate_limit import RateLimiter
 from warmslot.api.responses import as_request_error, as_response, error_response
+from warmslot.api.routes.page import VIEW
 from warmslot.api.routing import RouteTable
 from warmslot.api.uploads import UPLOAD, BodyBudget
 from warmslot.config_loader import ResolvedConfig
@@ -149,7 +150,9 @@ class Api:
 
 def _why_refused(error: RequestError, http: web.Request) -> str | None:
     if error.status == 401:
-        return "wrong" if keys_sent(http.headers) else "missing"
+        if keys_sent(http.headers):
+            return "wrong"
+        return None if http.path == VIEW else "missing"  # That is how the status page learns to ask for one.
     return "forbidden" if error.status == 403 else None
 
 

@@ -10,7 +10,7 @@ from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.dialects.responses import Compact, Responses, stored
 from warmslot.api.dialects.responses.store import MAX_CONFIDENTIAL_BYTES, ResponseStore
 from warmslot.api.dialects.transcriptions import Transcription
-from warmslot.api.routes import admin, control, embeddings, forget, models, peer, props, tokenize, usage, webui
+from warmslot.api.routes import admin, control, embeddings, forget, models, page, peer, props, tokenize, usage, webui
 from warmslot.api.uploads import UPLOAD
 from warmslot.engine.core import Engine
 from warmslot.plugin import JSON, Call, Dialect, Plugin, Rights, Route, ScopedCache, hook
@@ -54,7 +54,7 @@ class BuiltInRoutes(Plugin):
             ),
             *(
                 route
-                for part in (admin, control, embeddings, forget, models, peer, props, tokenize, usage, webui)
+                for part in (admin, control, embeddings, forget, models, page, peer, props, tokenize, usage, webui)
                 for route in part.ROUTES
             ),
         ]

@@ -104,16 +104,16 @@ class HttpCall:
         )
 
     def record_of(self, refusal: RequestError) -> Record:
-        return Record(
+        record = Record(
             id=self.id,
             model=self.named[:100] if isinstance(self.named, str) else "",
             scope=self.scope,
             caller=self.caller.asker.name,
             started=time.time(),
-            status=refusal.status,
-            error=refusal.code or "invalid_request",
             notes={"route": self.http.path[:100]},
         )
+        record.note_error(refusal)
+        return record
 
     async def requests_in(self, dialect: Dialect, body: JSON | None = None) -> list[Request]:
         """`body` is what the dialect has read, if it has."""

@@ -47,4 +47,4 @@ def as_request_error(error: BaseException) -> RequestError:
         message = "Warmslot has too little memory for a request of this size."
         return RequestError(message, status=503, code="out_of_memory", retry_after=5)
     log.error("A request failed unexpectedly", exc_info=error)
-    return RequestError("Warmslot failed unexpectedly. The log has the details.", status=500, code="internal_error")
+    return RequestError.unexpected()

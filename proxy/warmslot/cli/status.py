@@ -39,12 +39,14 @@ def _lines(state: dict[str, Any]) -> Iterator[str]:
     memory, disk = (size(store[tier]["bytes"]) for tier in ("memory", "disk"))
     yield f"Snapshots: {store['count']}, {memory} in memory, {disk} on disk"
     for name, model in state["models"].items():
-        yield f"\n{name}: {model['state']}, {model['waiting']} queued, {counted(model['restarts'], 'restart')}"
+        outage = model.get("outage") or model["failure"]
+        standing = "down" if outage and model["state"] != "loading" else model["state"]
+        yield f"\n{name}: {standing}, {model['waiting']} queued, {counted(model['restarts'], 'restart')}"
         for title in ("misses", "stopped"):
             if model[title]:
                 yield f"  {title}: {', '.join(f'{word} {times}' for word, times in model[title].items())}"
-        if model["failure"]:
-            yield f"  {model['failure']}"
+        if outage:
+            yield f"  {outage}"
         for loss in model.get("lost", {}).values():
             yield f"  lost {loss}"
         for worker in model.get("nodes", ()):

@@ -72,7 +72,7 @@ class CallReports:
             report.refusal = error
             raise
         except asyncio.CancelledError:
-            report.refusal = RequestError("The client left.", status=499, code="client_left")
+            report.refusal = RequestError.client_left()
             raise
         finally:
             _present.reset(token)
@@ -95,7 +95,8 @@ async def _send(report: CallReport, hooks: HookRunner, call: RecordedCall, serve
     refusal = report.refusal
     if not served:
         record = call.record_of(refusal or RequestError("", status=report.status))
-        record.error = record.error if refusal else None
+        if not refusal:
+            record.error = record.message = None
         record.started = report.started
         record.total_seconds = time.time() - report.started
         await hooks.notify("call_ended", call=call, record=record, request=None, reply=None, error=refusal)
@@ -106,7 +107,8 @@ async def _send(report: CallReport, hooks: HookRunner, call: RecordedCall, serve
         error = _error_of(ctx)
         if refusal and not (error or request.askers):  # The call has failed after it, or beside it.
             error = refusal
-            record = replace(record, status=refusal.status, error=refusal.code or "invalid_request")
+            record = replace(record)
+            record.note_error(refusal)
         reply = _reply_of(ctx) if task else None
         await hooks.notify("call_ended", call=call, record=record, request=request, reply=reply, error=error)
 

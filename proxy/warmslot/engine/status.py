@@ -38,9 +38,11 @@ def _model(deployment: Deployment, engine: Engine) -> JSON:
         "state": engine.registry.state(deployment),
         "loaded": backend is not None,
         "failure": deployment.failure,
+        "outage": deployment.outage,
         "context": deployment.card.context,
         "in_flight": len(deployment.admitted),
         "waiting": len(deployment.admitted),
+        "paused": 0,
         "restarts": deployment.restarts,
         "totals": asdict(stats.sums),
         "misses": dict(stats.misses),
@@ -75,17 +77,25 @@ def _running(backend: LocalBackend) -> JSON:
 def _worker(worker: Worker) -> JSON:
     return {
         "url": worker.url,
-        "up": worker.up,
+        "up": not worker.outage,
         "kind": worker.kind,
-        "failure": worker.failure,
+        "failure": worker.outage,
         "in_flight": worker.in_flight,
     }
 
 
 def _server(server: Server, replica: Replica) -> JSON:
-    slots = [_slot(slot) for slot in sorted(replica.slots, key=lambda slot: slot.id)]
-    state = {"up": server.up and not server.is_held, "failure": server.failure, "restarts": server.restarts}
-    return {"name": server.name, **state, "pool": replica.kv_capacity, "slots": slots}
+    outage = server.outage
+    return {
+        "name": server.name,
+        "up": not outage,
+        "outage": outage,
+        "failure": server.failure,
+        "restarts": server.restarts,
+        "crash": server.crash and {"cause": server.crash, "last_lines": server.crash_lines},
+        "pool": replica.kv_capacity,
+        "slots": [_slot(slot) for slot in sorted(replica.slots, key=lambda slot: slot.id)],
+    }
 
 
 def _slot(slot: Slot) -> JSON:

@@ -26,6 +26,7 @@ STEADY_SECONDS = 60
 BUSY_CPU_SHARE = 0.1
 BUSY_PATIENCE = 20
 """A server that is computing gets this many times as long. Some requests make it spin for ever, so not more."""
+CRASH_LINES = 8
 LOADING_BYTES = 1024**2
 REFUSAL_SECONDS = 2
 """On macOS a healthy server refuses connections too, for the moment in which its backlog is full."""
@@ -70,6 +71,11 @@ class Server:
         """Whether it has been started, or is about to be, from other files than at first."""
         self.failure: str | None = None
         """Why the latest restart failed."""
+        self.crash: str | None = None
+        """Why the last process that served has ended."""
+        self.crash_lines: list[str] = []
+        """The end of that one's log, which restarts that fail would soon push out."""
+        self._fault: str | None = None
         self.on_change: Callable[[], None] = lambda: None
 
     @property
@@ -90,6 +96,15 @@ class Server:
     @property
     def is_healthy(self) -> bool:
         return self.up and not (self.is_held or self.is_unreachable)
+
+    @property
+    def outage(self) -> str | None:
+        """Why it can't serve now."""
+        if self.is_healthy:
+            return None
+        if self.up:
+            return "llama-server makes no progress" if self.is_held else "llama-server can't be reached"
+        return self.crash or "llama-server is not running"
 
     async def start(self) -> None:
         await self._launch()
@@ -121,6 +136,7 @@ class Server:
     def replace(self, fault: str) -> None:
         if self.process:
             log.warning("%s: llama-server %s, and is being replaced.", self.name, fault)
+            self._fault = f"llama-server {fault}, and was ended"
             self.process.kill()
 
     @staticmethod
@@ -199,6 +215,10 @@ class Server:
             await asyncio.wait([self.process.ended])
             if time.monotonic() - started > STEADY_SECONDS:
                 backoff = FIRST_BACKOFF
+            if self.up:
+                self.crash = self._fault or self.process.cause
+                self.crash_lines = list(self.log.lines)[-CRASH_LINES:]
+            self._fault = None
             self._become(up=False, failure=self.failure)
             await self._disconnect()
             log.warning("%s: %s\n  Starting it again in %g s.", self.name, self.process.cause, backoff)

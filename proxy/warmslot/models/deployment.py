@@ -149,6 +149,11 @@ class Deployment(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def outage(self) -> str | None:
+        """Why it can't answer now, as far as is known. A model that only needs loading has none."""
+
+    @property
+    @abc.abstractmethod
     def slots(self) -> int:
         """How many requests it runs at once."""
 

@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 
 from warmslot.errors import RequestError, SetupError
+from warmslot.file_watch import Stamps, stamps_of
 from warmslot.launch.command_line import environment
 from warmslot.launch.launcher import Launcher, RunningServers
 from warmslot.llamacpp import sizing
@@ -21,7 +22,7 @@ from warmslot.models.vetting import faults
 from warmslot.observability.units import size
 from warmslot.plugin import JSON, ModelCard
 from warmslot.plugin_manager.hook_runner import HookRunner
-from warmslot.provision import has_projector
+from warmslot.provision import gguf_files, has_projector
 from warmslot.provision.weights import Weights
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.slots.backend import LocalBackend
@@ -46,6 +47,8 @@ class LocalDeployment(Deployment):
         """The spec that last loaded."""
         self._launched: RunningServers | None = None
         self._vetted: ModelSpec | None = None
+        self._tried: Stamps = {}
+        """Its local files, as they were before it was last prepared or vetted."""
         self._announced: Capabilities | None = None
         self._advised: list[str] = []
         self._costs: dict[str, CostModel] = {}
@@ -56,6 +59,18 @@ class LocalDeployment(Deployment):
     @property
     def card(self) -> ModelCard:
         return self._card
+
+    @property
+    def outage(self) -> str | None:
+        if not self.local:
+            return self.failure
+        outages = [server.outage for server in self.servers]
+        return outages[0] if all(outages) else None
+
+    @property
+    def may_be_mended(self) -> bool:
+        """Whether it has failed, and one of its files has changed since."""
+        return bool(self.failure) and stamps_of(self._tried) != self._tried
 
     @property
     def slots(self) -> int:
@@ -93,10 +108,15 @@ class LocalDeployment(Deployment):
     def files(self) -> list[Path]:
         return self._weights.parts if self._weights else []
 
+    def forget_files(self) -> None:
+        """So that it is prepared anew."""
+        self._adopt(self.spec, None)
+
     async def prepare(self) -> None:
         while not self._weights:
             async with self._preparing:
                 spec = self.spec
+                self._stamp_files()
                 try:
                     weights = self._weights or await self._fetch(spec)
                 except SetupError as error:
@@ -109,6 +129,7 @@ class LocalDeployment(Deployment):
     async def vet(self) -> None:
         """Raise what can be known to stop a load, before any other model makes way for it."""
         async with self._preparing:  # Requests that come together ask the binary once, and keep their order.
+            self._stamp_files()
             try:
                 await self._vet(self.spec)
             except SetupError as error:
@@ -118,6 +139,18 @@ class LocalDeployment(Deployment):
             if spec is not self._sized:
                 with contextlib.suppress(SetupError):  # The load reports it, and may fall back.
                     self._probed = await self._size_up(spec, weights, await self._find_binary(spec))
+
+    def _stamp_files(self) -> None:
+        """Before they are read: one that is still being copied may be whole by the time that it is refused."""
+        config = self.config
+        names = [
+            *gguf_files.parts(config.model or ""),
+            config.mmproj,
+            self.spec.llama_server,
+            UserFlags.parse(config.args).template_file,
+            *(word for word in config.args if word.endswith(".gguf")),
+        ]
+        self._tried = stamps_of(self.resources.paths.folder / name for name in names if name)
 
     async def _size_up(self, spec: ModelSpec, weights: Weights, path: Path) -> Binary:
         host = self.resources.host

@@ -24,6 +24,8 @@ from warmslot.tasks import Tasks
 log = logging.getLogger(__name__)
 
 MAX_NAMES_SHOWN = 20
+MEND_SECONDS = 1
+"""How often the files of models that have failed are looked at."""
 AnyBackend: TypeAlias = LocalBackend | RemoteBackend
 
 
@@ -49,6 +51,7 @@ class ModelRegistry:
         for deployment in self._preloaded:
             await self._preload(deployment)
         self._chores.spawn(self._read_cards())
+        self._chores.spawn(self._notice_mends())
 
     async def reconfigure(self, setup: ResolvedConfig) -> None:
         """All of a change takes effect, or, after a `SetupError`, none. No request is dropped."""
@@ -172,11 +175,26 @@ class ModelRegistry:
         self.plugins.collect()
         await self._read_cards()
 
+    async def _notice_mends(self) -> None:
+        """A failure is judged again when the model's files change. Nothing is loaded or downloaded for that."""
+        while True:
+            await asyncio.sleep(MEND_SECONDS)
+            for deployment in self._local():
+                is_idle = self.state(deployment) == "unloaded" and not deployment.admitted
+                if is_idle and deployment.may_be_mended and (deployment.is_prepared or _is_on_disk(deployment)):
+                    deployment.forget_files()
+                    with contextlib.suppress(SetupError):
+                        await self.loader.size_up(deployment)
+
     async def _read_cards(self) -> None:
         """A local file tells its model's context at little cost. Nothing is downloaded for that."""
         for deployment in self._local():
-            if not any(name and name.startswith("hf:") for name in (deployment.config.model, deployment.config.mmproj)):
+            if _is_on_disk(deployment):
                 try:
                     await deployment.prepare()
                 except SetupError as error:
                     log.warning("%s: %s", deployment.name, error)
+
+
+def _is_on_disk(deployment: LocalDeployment) -> bool:
+    return not any(name and name.startswith("hf:") for name in (deployment.config.model, deployment.config.mmproj))

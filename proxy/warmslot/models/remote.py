@@ -33,6 +33,13 @@ class RemoteDeployment(Deployment):
         return ModelCard(name=self.name, aliases=tuple(self.config.aliases), vision=vision, context=router.context)
 
     @property
+    def outage(self) -> str | None:
+        workers = self.backend.router.workers.values()
+        if not all(worker.outage for worker in workers):
+            return None
+        return next((f"No worker is up. The first is {one.outage}" for one in workers), "No worker has been found")
+
+    @property
     def slots(self) -> int:
         return DEFAULT_SLOTS * max(len(self.backend.router.workers), 1)
 

@@ -1,6 +1,7 @@
-"""A first request, for the start-up message and the empty status page."""
+"""A first request, for the start-up message and the pages."""
 
 import shlex
+from dataclasses import dataclass
 
 import orjson
 
@@ -13,10 +14,21 @@ _CALLS: dict[str, tuple[str, JSON]] = {
 }
 
 
-def example_request(url: str, model: str, *, needs_key: bool, output: str = "text") -> str:
-    path, fields = _CALLS[output]
-    body = {"model": model} | fields
-    key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
-    target = shlex.quote(f"{url}/v1/{path}")
-    data = shlex.quote(orjson.dumps(body).decode())
-    return f"curl {target} -H 'Content-Type: application/json'{key} -d {data}"
+@dataclass(frozen=True)
+class Example:
+    url: str
+
+    model: str
+    """With none, the default model answers."""
+
+    output: str
+    needs_key: bool
+
+    @property
+    def command(self) -> str:
+        path, fields = _CALLS[self.output]
+        body = {"model": self.model} | fields if self.model else fields
+        key = ' -H "Authorization: Bearer $KEY"' if self.needs_key else ""
+        target = shlex.quote(f"{self.url}/v1/{path}")
+        data = shlex.quote(orjson.dumps(body).decode())
+        return f"curl {target} -H 'Content-Type: application/json'{key} -d {data}"

@@ -11,14 +11,42 @@ LEFT_OUT = "..."
 
 _OWN_WORDS = ("stopped", "reasoning_stopped", "route", "ignored", "withheld", "not_stored")
 """Notes whose values are Warmslot's own words, or the names of an API's fields."""
-_FIELD = r"(?:messages|input|system|content|tools|tool_calls|function|parameters|arguments|response_format|body)\b"
+_OWN_ERRORS = {
+    *("invalid_api_key", "admin_required", "monitor_only", "host_not_allowed", "origin_not_allowed", "forgotten"),
+    *("rate_limit_exceeded", "concurrency_limit_exceeded", "token_limit_exceeded", "too_many_people", "queue_full"),
+    *("body_too_large", "body_timeout", "invalid_body", "invalid_json", "too_many_values", "context_length_exceeded"),
+    *("model_not_found", "not_supported", "tools_not_supported", "no_vision", "not_loaded", "remote_model"),
+    *("loading", "shutting_down", "overloaded", "out_of_memory", "storage_failed", "internal_error", "client_left"),
+    *("model_unavailable", "server_lost", "request_crashes_server"),
+}
+"""Codes whose messages hold only Warmslot's own words, numbers and a model's name."""
+_FIELD = r"(?:messages|input|system|content|tools|tool_calls|role|function|parameters|arguments|response_format|body)\b"
 _PLACE = re.compile(rf"{_FIELD}(?:\[\d+\]|\.{_FIELD})*")
+_FAULT = re.compile(r"`(?P<place>[^`]+)` (?P<problem>must be .*|[\w ,.]*(?:'t\b[\w ,.]*)*(?:: the limit is \d+)?\.?)")
+"""The message of a field that is not valid, as far as the first sign that could open a quotation."""
+
+
+def is_of_refused_key(record: Record) -> bool:
+    return record.notes.keys() == {"route", "key", "from"} and record.status in (401, 403)
 
 
 def without_text(record: Record) -> Record:
     """A note to the client may quote its schema or its reply. Counts, and places such as `messages[2]`, stay."""
-    notes = {name: note if name in _OWN_WORDS else _outline(note) for name, note in record.notes.items()}
-    return replace(record, notes=notes, miss=record.miss and record.miss.unquoted())
+    kept = record.notes if is_of_refused_key(record) else _OWN_WORDS
+    notes = {name: note if name in kept else _outline(note) for name, note in record.notes.items()}
+    return replace(record, notes=notes, message=_unquoted_message(record), miss=record.miss and record.miss.unquoted())
+
+
+def _unquoted_message(record: Record) -> str | None:
+    """What a server or a plugin has worded may hold anything."""
+    message = record.message
+    if not message or record.error in _OWN_ERRORS:
+        return message
+    fault = _FAULT.match(message) if record.error == "invalid_value" else None
+    if not fault:
+        return LEFT_OUT
+    place = fault["place"] if fault["place"].isidentifier() else _outline(fault["place"])
+    return f"`{place}` {fault['problem']}" + LEFT_OUT * (fault.end() < len(message))
 
 
 def _outline(note: Any) -> Any:

@@ -5,6 +5,8 @@ import time
 from collections import defaultdict, deque
 
 from warmslot.erasure import Erasure
+from warmslot.observability.advice import advice_on
+from warmslot.observability.quoting import without_text
 from warmslot.observability.stats import History, Stats
 from warmslot.plugin import Record
 
@@ -38,8 +40,10 @@ class RequestLog:
     def unquote(self, scope: str) -> None:
         """Take the text that `log_prompts` has put there out of a scope's records."""
         for record in self.recent:
-            if record.scope == scope and record.miss:
-                record.miss = record.miss.unquoted()
+            if record.scope == scope:
+                unquoted = without_text(record)
+                record.miss = unquoted.miss
+                record.message = unquoted.message
 
     def forget(self, erasure: Erasure) -> int:
         """Returns how many records went. One has no account, so a key's narrowed scopes are known by its name."""
@@ -89,7 +93,7 @@ def describe(record: Record) -> str:
     if stopped := record.notes.get("stopped"):
         parts.append(f"stopped: {stopped}")
     if miss := record.miss:
-        parts.append(f"missed {miss.tokens} tokens: {miss.detail}. Remedy: {miss.remedy}")
+        parts.append(f"missed {miss.tokens} tokens: {miss.detail}. {advice_on(miss)}")
         if miss.texts:
             parts.append("after {!r}: {!r} became {!r}".format(miss.texts[0][-40:], *(t[:40] for t in miss.texts[1:])))
     if record.error:

@@ -82,18 +82,18 @@ class RequestContext:
         return Conversation.of(self.request)
 
     def answer(self, reply: Reply) -> None:
-        if self._end(200, None):
+        if self._end(None):
             self.outcome.set_result(reply)
 
     def fail(self, error: Exception) -> bool:
         """Returns whether anyone was still waiting."""
-        if is_awaited := self._end(*_summary(error)):
+        if is_awaited := self._end(error):
             self.outcome.set_exception(error)
         return is_awaited
 
     def abandon(self, error: Exception | None = None) -> bool:
         """The client has left, or has been given `error`. Returns whether it had no outcome yet."""
-        if is_early := self._end(*(_summary(error) if error else (499, "client_left"))):
+        if is_early := self._end(error or RequestError.client_left()):
             self.outcome.cancel()
             if self.generation:
                 self.generation.abandon()
@@ -116,16 +116,10 @@ class RequestContext:
         if self.record.first_token_seconds is None:
             self.record.prompt_tokens = generation.prompt_tokens_done
 
-    def _end(self, status: int, error: str | None) -> bool:
+    def _end(self, error: Exception | None) -> bool:
         if self.outcome.done():
             return False
-        self.record.status = status
-        self.record.error = error
+        if error:
+            self.record.note_error(error)
         self.record.total_seconds = time.monotonic() - self.arrived
         return True
-
-
-def _summary(error: Exception) -> tuple[int, str]:
-    if isinstance(error, RequestError):
-        return error.status, error.code or "invalid_request"
-    return 500, "internal_error"

@@ -1,8 +1,11 @@
-"""What is kept of a request once it is over. It holds prompt text only if `log_prompts` is set."""
+"""What is kept of a request once it is over. Its miss holds prompt text only if `log_prompts` is set."""
 
 from dataclasses import dataclass, field, replace
 
+from warmslot.errors import RequestError
 from warmslot.plugin.messages import JSON
+
+MAX_MESSAGE_CHARS = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +48,10 @@ class Record:
     """The HTTP status that the outcome calls for: 499 when the client left."""
 
     error: str | None = None
+
+    message: str | None = None
+    """The start of what the client was told of the error. Like `notes`, it may quote the request."""
+
     finish_reason: str | None = None
     replica: int | None = None
     slot: int | None = None
@@ -65,3 +72,10 @@ class Record:
 
     miss: Miss | None = None
     notes: JSON = field(default_factory=dict)
+
+    def note_error(self, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            error = RequestError.unexpected()
+        self.status = error.status
+        self.error = error.code or "invalid_request"
+        self.message = error.message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()

@@ -31,6 +31,7 @@ ANSWER_SECONDS = 5
 LOAD_SECONDS = 0.5
 SILENT_CHECKS = 2
 """After so many checks with no answer and no token, the requests that it holds are given up."""
+MAX_OUTAGE_CHARS = 1000
 BATCH_BYTES = 8192
 BYTE_SECONDS = 0.06
 IMAGE_SECONDS = 600
@@ -46,7 +47,7 @@ class Worker:
         self.failure: str | None = None
         self.is_warmslot = False
         self.facts: JSON = {}
-        """Its `context`, `vision`, `template` and media `marker`, as far as it tells them."""
+        """Its `context`, `vision`, `template`, media `marker` and `outage`, as far as it tells them."""
         self.client = Client(url, config.api_key)
         self._calls = Interrupter()
         self._allowances: dict[object, float] = {}
@@ -61,6 +62,14 @@ class Worker:
     @property
     def kind(self) -> str:
         return "Warmslot" if self.is_warmslot else "llama-server"
+
+    @property
+    def outage(self) -> str | None:
+        """A Warmslot whose model is down is still sent requests, as one of them may load it again."""
+        if not self.up:
+            return self.failure or "not checked yet"
+        outage = self.facts.get("outage")
+        return f"down: {str(outage)[:MAX_OUTAGE_CHARS]}" if outage else None
 
     @property
     def in_flight(self) -> int:
@@ -174,7 +183,7 @@ class Worker:
         try:
             if self.is_warmslot or not self.up:
                 answer = await self.client.get(self._peer_path())
-                return True, {"context": answer["context"], "vision": answer["vision"]}
+                return True, {"context": answer["context"], "vision": answer["vision"], "outage": answer.get("outage")}
         except UpstreamError as error:
             if error.status != 404 or error.code == "model_not_found":
                 raise

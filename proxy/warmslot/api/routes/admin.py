@@ -1,4 +1,4 @@
-"""The operator's routes: `/admin`, `/metrics` and `/ui`."""
+"""The operator's routes: `/admin` and `/metrics`."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import heapq
 import itertools
 import time
 from collections.abc import Awaitable, Callable
-from importlib import resources
 from typing import Any
 
 from aiohttp import web
@@ -18,7 +17,6 @@ from warmslot.engine.status import status
 from warmslot.errors import RequestError
 from warmslot.llamacpp.supervisor import Server
 from warmslot.models.deployment import Deployment
-from warmslot.observability.example import example_request
 from warmslot.observability.quoting import without_text
 from warmslot.observability.request_log import MAX_RECORDS
 from warmslot.observability.server_metrics import Scrape, merged
@@ -28,13 +26,6 @@ from warmslot.validation.fields import Whole, invalid
 
 SCRAPE_SECONDS = 3
 """A server answers only between batches."""
-_FILES = {"index.html": "text/html", "style.css": "text/css", "icon.svg": "image/svg+xml"}
-_FILES |= dict.fromkeys(("live.js", "patch.js"), "text/javascript")
-PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
 
 
 class AdminBody(Typed):
@@ -57,7 +48,7 @@ async def _status(call: HttpCall) -> JSON:
 
 
 async def _requests(call: HttpCall) -> JSON:
-    return {"data": _records(call.engine, MAX_RECORDS)}
+    return {"data": newest_records(call.engine, MAX_RECORDS)}
 
 
 async def _history(call: HttpCall) -> JSON:
@@ -65,23 +56,8 @@ async def _history(call: HttpCall) -> JSON:
     return {"step_seconds": step, "data": points}
 
 
-async def _logs(call: HttpCall) -> dict[str, list[str]]:
+async def server_logs(call: HttpCall) -> dict[str, list[str]]:
     return {server.name: list(server.log.lines) for one in call.engine.deployments.values() for server in one.servers}
-
-
-async def _view(call: HttpCall) -> web.Response:
-    from warmslot.observability import page  # jinja2 is imported only if somebody looks.
-
-    engine = call.engine
-    config = engine.setup.config
-    # Behind a reverse proxy, only the browser knows Warmslot's address.
-    url = call.http.query.get("url", f"http://{call.http.host}").rstrip("/")
-    model = config.default_model or next(iter(engine.deployments), "")
-    example = example_request(url, model, needs_key=bool(call.caller.id))
-    records = _records(engine, page.REQUESTS)
-    history = engine.request_log.history
-    text = page.render(status(engine), history, records, await _logs(call), url=url, example=example)
-    return web.Response(text=text, content_type="text/html", headers=PAGE_HEADERS)
 
 
 async def _metrics(call: HttpCall) -> web.Response:
@@ -150,18 +126,6 @@ def _chosen(name: str, number: int | None, count: int) -> list[int]:
     return [number]
 
 
-async def _file(call: HttpCall) -> web.Response:
-    name = call.params.get("name", "index.html")
-    if name not in _FILES:
-        raise web.HTTPNotFound
-    text = resources.files("warmslot.observability").joinpath("ui", name).read_text("utf-8")
-    return web.Response(text=text, content_type=_FILES[name], headers=PAGE_HEADERS)
-
-
-async def _to_page(_call: HttpCall) -> web.Response:
-    raise web.HTTPFound("../ui")
-
-
 def local_model(engine: Engine, choice: ModelChoice) -> Deployment:
     deployment = engine.find(choice.model)
     if deployment.config.is_remote:
@@ -169,7 +133,7 @@ def local_model(engine: Engine, choice: ModelChoice) -> Deployment:
     return deployment
 
 
-def _records(engine: Engine, count: int) -> list[Record]:
+def newest_records(engine: Engine, count: int) -> list[Record]:
     both = map(reversed, (engine.request_log.recent, engine.request_log.refused))
     newest_first = heapq.merge(*both, key=lambda record: record.started + record.total_seconds, reverse=True)
     records = list(itertools.islice(newest_first, count))
@@ -196,13 +160,9 @@ ROUTES = [
     admin_route("GET", "/admin/status", _status, Rights.MONITOR),
     admin_route("GET", "/admin/requests", _requests),
     admin_route("GET", "/admin/history", _history, Rights.MONITOR),
-    admin_route("GET", "/admin/logs", _logs),
-    admin_route("GET", "/admin/view", _view, Rights.ADMIN, "url"),
+    admin_route("GET", "/admin/logs", server_logs),
     admin_route("POST", "/admin/load", _load),
     admin_route("POST", "/admin/unload", _unload),
     admin_route("POST", "/admin/erase", _erase),
     Route("GET", "/metrics", _metrics, Rights.MONITOR),
-    Route("GET", "/ui", _file, Rights.PAGE),
-    Route("GET", "/ui/", _to_page, Rights.PAGE),
-    Route("GET", "/ui/{name}", _file, Rights.PAGE),
 ]

@@ -29,10 +29,11 @@ class _Deletion(Typed):
 async def _load(call: HttpCall) -> JSON:
     engine = call.engine
     query = call.http.query
-    card = engine.find(query.get("model")).card
+    deployment = engine.find(query.get("model"))
     return {
-        "context": card.context,
-        "vision": card.vision,
+        "context": deployment.card.context,
+        "vision": deployment.card.vision,
+        "outage": deployment.outage,
         "busy": engine.in_flight,
         "conversations": engine.sessions.recent_conversations(),
         "familiarity": engine.sessions.match(call.scope, query.get("conversation", "")),

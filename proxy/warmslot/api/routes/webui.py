@@ -8,7 +8,7 @@ import aiohttp
 from aiohttp import web
 
 from warmslot.api.call import HttpCall
-from warmslot.api.routes.admin import PAGE_HEADERS
+from warmslot.api.routes.page import PAGE_HEADERS, example_for
 from warmslot.api.streaming import MAX_UNREAD_SECONDS
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import ServerLostError
@@ -24,7 +24,7 @@ CHUNK_BYTES = 64 * 1024
 
 
 async def _home(call: HttpCall) -> web.StreamResponse:
-    """Where there is no chat page, a page says why. Ollama's clients send a HEAD to see that we are up."""
+    """Where there is no chat page, a plain one stands in. Ollama's clients send a HEAD to see that we are up."""
     from warmslot.observability import page
 
     reason = ""
@@ -35,14 +35,15 @@ async def _home(call: HttpCall) -> web.StreamResponse:
             if "json" in call.http.headers.get("Accept", ""):
                 raise
             reason = "This build of llama-server has no chat page." if error.status == 404 else error.message
-    return web.Response(text=page.render_home(reason), content_type="text/html", headers=PAGE_HEADERS)
+    text = page.render_home(reason, example_for(call, needs_key=not call.caller.admin))
+    return web.Response(text=text, content_type="text/html", headers=PAGE_HEADERS)
 
 
 async def _file(call: HttpCall) -> web.StreamResponse:
     http = call.http
     headers = {"Accept-Encoding": "identity"} | {name: http.headers[name] for name in _SENT if name in http.headers}
     path = "/" + call.params.get("page_file", "").removesuffix("index.html")
-    async with _fetched(await _any_local(call), path, headers) as file:
+    async with _fetched(_any_local(call), path, headers) as file:
         if file.status in (401, 404):
             message = f"Not Found: {http.path[:100]}. This llama-server has no such file of a chat page."
             raise RequestError(message, status=404)
@@ -60,17 +61,13 @@ async def _file(call: HttpCall) -> web.StreamResponse:
         return response
 
 
-async def _any_local(call: HttpCall) -> LocalBackend:
-    """Any server has the page. A request that lacks a needed key may neither start one nor join a queue."""
-    engine = call.engine
-    engine.find(None)
-    if local := next((one.local for one in engine.deployments.values() if one.local), None):
-        return local
-    if call.caller.admin:
-        async with engine.using(None) as backend:
-            if isinstance(backend, LocalBackend):
-                return backend
-    message = "The chat page comes from a llama-server on this machine, and none is running."
+def _any_local(call: HttpCall) -> LocalBackend:
+    """Any server has the page. None is started for it: looking changes nothing."""
+    call.engine.find(None)
+    for deployment in call.engine.deployments.values():
+        if deployment.local and not deployment.outage:
+            return deployment.local
+    message = "llama-server's chat page needs a server on this machine, and none is running."
     raise RequestError(message, status=503, code="not_loaded")
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from warmslot.observability.advice import NO_REMEDY
 from warmslot.observability.misses.alignment import Strictness, rejoined
 from warmslot.observability.misses.turns import TEMPLATE_FIELDS
 from warmslot.plugin import JSON, Message, preamble_of, reasoning_of, text_of
@@ -15,7 +16,6 @@ from warmslot.text import common_length
 SHORT_CHARS = 256
 """A system prompt this short may be all clock, and so tells nothing about whose it is."""
 QUOTED_CHARS = 64
-NO_REMEDY = "none"
 
 _MEDIA_WORDS = {"image_url": "image", "input_audio": "recording"}
 _ANY_SHARED_TEXT = Strictness(shortest=24, gap_cost=0)

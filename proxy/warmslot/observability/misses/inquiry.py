@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from warmslot.cache.shared.fetching import Shortfall
+from warmslot.observability.highlights import rejoining
 from warmslot.observability.misses.changes import Cause
 from warmslot.observability.misses.losses import Losses
 from warmslot.observability.misses.near_copies import Held, NearCopy, nearest_copy
@@ -24,6 +25,8 @@ TRIAL_TOKENS = 16
 """A smaller miss is not worth trying settings on."""
 QUOTED_BEFORE = 120
 QUOTED_AFTER = 240
+CHANGE_REACH = 2000
+"""How many characters are searched for the end of a change."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +175,8 @@ class Inquiry:
         if is_mendable and "canonicalize" not in self.model.hooks:
             cause = cause._replace(remedy=f"set {to_paste({'plugins': {'canonicalize': True}})}")
         held = _readable(copy.held.text)
-        miss = Miss(cause.word, tokens, cause.detail, cause.remedy, _parting(held, self.turn.prompt.text))
+        texts = _parting(held, self.turn.prompt.text) if self.may_quote else None
+        miss = Miss(cause.word, tokens, cause.detail, cause.remedy, texts)
         if not copy.chats or tokens < TRIAL_TOKENS:
             return miss
         change = Change(
@@ -193,4 +197,16 @@ def _readable(text: bytes) -> str:
 
 def _parting(old: str, new: str) -> tuple[str, str, str]:
     at = common_length(old, new)
-    return old[max(at - QUOTED_BEFORE, 0) : at], old[at : at + QUOTED_AFTER], new[at : at + QUOTED_AFTER]
+    before = old[max(at - QUOTED_BEFORE, 0) : at]
+    old = old[at : at + CHANGE_REACH]
+    new = new[at : at + CHANGE_REACH]
+    old_end, new_end = rejoining(old, new)
+    return before, _quoted(old, old_end), _quoted(new, new_end)
+
+
+def _quoted(text: str, change_end: int) -> str:
+    """A long change is cut short, so that the text in which both go on is seen too."""
+    most = QUOTED_AFTER * 2 // 3
+    if change_end > most:
+        text = f"{text[:most]}…{text[change_end:]}"
+    return text[:QUOTED_AFTER]

@@ -2,10 +2,9 @@
 import { patch } from "./patch.js";
 
 const REFRESH_MS = 1500;
-const REFUSALS = { 401: "Warmslot does not know that key.", 403: "That key has no admin rights." };
-const [view, link, trouble, signIn, signOut, key] = ["view", "link", "trouble", "sign-in", "sign-out", "key"].map(
-  (id) => document.getElementById(id),
-);
+const REFUSALS = { 401: "Warmslot does not know that key.", 403: "That key has no admin rights, and is no monitor." };
+const IDS = ["view", "link", "stale", "trouble", "sign-in", "sign-out", "key"];
+const [view, link, stale, trouble, signIn, signOut, key] = IDS.map((id) => document.getElementById(id));
 let timer;
 let latest = 0;
 let isOver = () => true;
@@ -19,22 +18,26 @@ function call(path, options = {}) {
 function setLink(text, tone) {
   link.textContent = text;
   link.className = `pill ${tone}`;
+  stale.hidden = tone !== "bad" || !view.hasChildNodes();
+  signOut.hidden = !sessionStorage.getItem("key");
 }
 
 // The message stays until it is dismissed, or a refresh finds `until` true. Warmslot puts settings in backticks.
-function report(message, until = () => true) {
+function report(message, until = () => true, tone = "bad") {
   const asCode = (text) => Object.assign(document.createElement("code"), { textContent: text });
   trouble.querySelector("p").replaceChildren(...message.split("`").map((text, at) => (at % 2 ? asCode(text) : text)));
   trouble.hidden = !message;
+  trouble.className = `card ${tone}`;
   isOver = until;
 }
 
-function lock(status) {
-  if (sessionStorage.getItem("key")) report(REFUSALS[status]);
+// It needs no answer from Warmslot, and one that is still on its way is dropped.
+function lock() {
+  clearTimeout(timer);
+  latest++;
   sessionStorage.removeItem("key");
   view.replaceChildren();
   setLink("locked", "");
-  signOut.hidden = true;
   if (signIn.hidden) {
     signIn.hidden = false;
     key.focus();
@@ -47,7 +50,6 @@ function show(html) {
   patch(view, wanted.content);
   setLink("live", "good");
   signIn.hidden = true;
-  signOut.hidden = !sessionStorage.getItem("key");
   if (isOver()) report("");
 }
 
@@ -55,33 +57,64 @@ async function refresh() {
   clearTimeout(timer);
   const mine = ++latest;
   const query = new URLSearchParams({ url: new URL(".", location) });
+  for (const { name, value } of view.querySelectorAll("input")) query.set(name, value);
   const { status, html } = await call(`view?${query}`, { signal: AbortSignal.timeout(10_000) })
     .then(async (response) => ({ status: response.status, html: await response.text() }))
     .catch(() => ({}));
   if (mine !== latest) return;
-  if (status in REFUSALS) return lock(status);
+  if (status in REFUSALS) {
+    if (sessionStorage.getItem("key")) report(REFUSALS[status]);
+    return lock();
+  }
   if (status === 200) show(html);
   else setLink(status === 503 ? "starting" : "offline", "bad");
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
 
-view.addEventListener("click", async ({ target }) => {
-  const { action, body, confirm: question } = target.dataset;
-  if (!action || (question && !confirm(question))) return;
-  const card = target.closest(".model");
-  target.disabled = true;
-  report("");
+function describeForgetting({ removed, workers, notes }) {
+  const counts = Object.entries(removed).filter(([, count]) => count);
+  const listed = counts.map(([kind, count]) => `${kind.replace("_", " ")}: ${count}`).join(", ");
+  const where = workers.length ? `, here and on ${workers.join(", ")}` : "";
+  return [listed ? `Forgotten${where}. Removed ${listed}.` : "Nothing was found to remove.", ...notes].join(" ");
+}
+
+async function act(button) {
+  const { action, body } = button.dataset;
+  const card = button.closest(".model");
+  const never = () => false;
+  button.disabled = true;
+  report(action === "forget" ? "Forgetting…" : "", never, "");
   setTimeout(refresh, 100);
+  const response = await call(action, { method: "POST", body });
+  const answer = await response.json();
+  if (!signIn.hidden) return;
+  await refresh();
+  const state = card?.dataset.state;
+  const hasCardChanged = () => !card.isConnected || card.dataset.state !== state;
+  if (answer.error) report(answer.error.message, card ? hasCardChanged : never);
+  else if (action === "forget") report(describeForgetting(answer), never, "good");
+}
+
+// A link could not carry the key.
+async function download({ dataset }) {
+  const response = await call(dataset.download);
+  if (!response.ok) return report((await response.json()).error.message);
+  const href = URL.createObjectURL(await response.blob());
+  Object.assign(document.createElement("a"), { href, download: "usage.csv" }).click();
+  URL.revokeObjectURL(href);
+}
+
+view.addEventListener("click", async ({ target }) => {
+  const { action, confirm: question } = target.dataset;
   try {
-    const response = await call(action, { method: "POST", body });
-    await refresh();
-    if (response.ok) return;
-    const { state } = card.dataset;
-    report((await response.json()).error.message, () => !card.isConnected || card.dataset.state !== state);
+    if (target.dataset.download) await download(target);
+    else if (action && (!question || confirm(question))) await act(target);
   } catch {
     report("Warmslot did not answer.");
   }
 });
+
+view.addEventListener("input", refresh);
 
 signIn.addEventListener("submit", (event) => {
   event.preventDefault();
@@ -92,9 +125,8 @@ signIn.addEventListener("submit", (event) => {
 });
 
 signOut.addEventListener("click", () => {
-  sessionStorage.removeItem("key");
   report("");
-  refresh();
+  lock();
 });
 
 trouble.querySelector("button").addEventListener("click", () => report(""));
