@@ -57,12 +57,12 @@ def replay(workload: Workload, contenders: Iterable[str], seed: int) -> Iterator
                 if only not in ("", setting):
                     continue
                 try:
-                    yield Result(name, setting, _count(workload, entrant, ruler, seed))
+                    yield Result(name, setting, count(workload, entrant, ruler, seed))
                 except UnableError as reason:
                     yield Result(name, setting, None, str(reason))
 
 
-def _count(workload: Workload, entrant: Entrant, ruler: Ruler, seed: int) -> Counts:
+def count(workload: Workload, entrant: Entrant, ruler: Ruler, seed: int) -> Counts:
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
         with entrant(workload.rig, Path(scratch)) as contender:
             workload.script(scene := Scene(contender, ruler, seed))

@@ -26,7 +26,7 @@ RUN python3 -m venv /opt/warmslot && /opt/warmslot/bin/pip install --no-cache-di
 COPY pyproject.toml README.md LICENSE /source/
 COPY proxy /source/proxy
 COPY plugins /source/plugins
-RUN /opt/warmslot/bin/pip install --no-cache-dir "/source[kubernetes,heic]"
+RUN /opt/warmslot/bin/pip install --no-cache-dir "/source[kubernetes,heic,shared]"
 
 FROM ${BACKEND}-runtime
 RUN apt-get update \

@@ -1,11 +1,15 @@
-# One Warmslot on each GPU machine. Each keeps its models and snapshots on a volume of its own.
+# One Warmslot on each GPU machine. Each has a volume of its own, and they share snapshots through a bucket.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: warmslot-node}
 data:
   warmslot.yaml: |
     api_keys: ["${NODE_KEY}"]
-    cache: {memory: 8GB}
+    cache:
+      memory: 8GB
+      shared: ${CACHE_BUCKET}
+      shared_secret: ${CACHE_SECRET}
+      shared_size: 1TB
     models:
       chat:
         model: hf:Qwen/Qwen3-8B-GGUF:Q4_K_M
@@ -49,6 +53,7 @@ spec:
           args: [--config, /etc/warmslot/warmslot.yaml]
           envFrom:
             - secretRef: {name: warmslot-keys}
+            - secretRef: {name: warmslot-cache}
           ports:
             - {name: http, containerPort: 8080}
           # Warmslot replaces a hung server itself, so there is no liveness probe.

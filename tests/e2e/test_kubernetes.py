@@ -17,7 +17,7 @@ from warmslot.remote.kubernetes import follow
 FILES = sorted((Path(__file__).parents[2] / "deploy/kubernetes").glob("*.yaml"))
 MANIFESTS = [manifest for path in FILES for manifest in yaml.safe_load_all(path.read_text())]
 CONFIGS = {one["metadata"]["name"]: one["data"]["warmslot.yaml"] for one in MANIFESTS if one["kind"] == "ConfigMap"}
-KEYS = {"NODE_KEY": "node", "CLIENT_KEY": "client"}
+KEYS = {"NODE_KEY": "node", "CLIENT_KEY": "client", "CACHE_BUCKET": "s3://team/warmslot", "CACHE_SECRET": "secret"}
 
 
 @pytest.fixture(scope="module")

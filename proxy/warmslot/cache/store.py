@@ -33,6 +33,7 @@ WHOLE_FILE_PATIENCE = 7.5
 """One that can't be cut into blocks is written in full each time, so it waits this many times as long."""
 SWEEP_SECONDS = 5
 SHARING_SWEEP_SECONDS = 1
+DRAINING_QUIET_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -108,6 +109,13 @@ class SnapshotStore:
         if self.share:
             self.shared = SharedTier(self.share, self._inventory, state, self._forget_with_slots)
             await self.shared.open()
+
+    def hand_over(self) -> None:
+        """This machine is draining, and its conversations' next turns go to others. So share them from now on."""
+        if self.shared:
+            self.quiet_seconds = min(self.quiet_seconds, DRAINING_QUIET_SECONDS)
+            for snapshot in self._inventory:
+                snapshot.due = 0
 
     async def close(self) -> None:
         await self._flush(lambda snapshot: True)

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
+from warmslot.cache.shared.tier import Share
+from warmslot.cache.shared.trial import try_store
 from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import RequestError, SetupError
 from warmslot.launch.command_line import environment
@@ -15,6 +17,7 @@ from warmslot.models.deployment import ModelSpec
 from warmslot.models.local import LocalDeployment
 from warmslot.models.remote import RemoteDeployment
 from warmslot.models.resources import Resources, open_resources
+from warmslot.observability.units import duration, size
 from warmslot.platform.machine import usable_cores
 from warmslot.plugin_manager.instances import PluginInstances
 from warmslot.provision import find_llama_server
@@ -53,6 +56,22 @@ class Doctor:
                     lines = [f"FAILED: {error}"]
                 for line in lines:
                     yield f"  {line}"
+            if share := resources.store.share:
+                yield f"\nShared cache {share.location}"
+                for line in await self._store(share):
+                    yield f"  {line}"
+
+    async def _store(self, share: Share) -> list[str]:
+        try:
+            trial = await try_store(share)
+        except OSError as error:
+            self.failures += 1
+            return [f"FAILED: {error}"]
+        holds = "No machine with this `shared_secret` has used it yet."
+        if trial.size is not None:
+            holds = f"It holds {size(trial.size)} of {size(share.limit)}."
+        rates = f"writes {size(trial.write_rate)}/s, and reads {size(trial.read_rate)}/s on one connection"
+        return [f"It answers in {duration(trial.latency)}, {rates}.", holds]
 
     async def _binary(self, path: Path) -> list[str]:
         env = environment({})
@@ -79,6 +98,7 @@ class Doctor:
         try:
             backend = deployment.local
             assert backend
+            identity = await backend.sharing.join()
             return [
                 str(spec.config.model),
                 str(backend),
@@ -86,6 +106,7 @@ class Doctor:
                 f"Memory: about {deployment.size / 1024**2:,.0f} MB",
                 f"Images: {'yes' if deployment.card.vision else 'no'}",
                 f"Proved: {', '.join(one for one in Feature if backend.launched.capabilities.has(one)) or 'nothing'}",
+                *([f"Shares snapshots with machines that show {identity.name[:12]} here"] if identity else []),
                 *(f"WARNING: lost {loss}" for loss in backend.slots.checks.lost.values()),
                 *(f"Replica {n}: {' '.join(flags)}" for n, flags in enumerate(backend.launched.placements) if flags),
                 *(f"WARNING: {note}" for note in backend.launched.advice if note not in self._said),

@@ -89,6 +89,7 @@ class Engine:
         """Refuse new requests, and give the others time to end."""
         self.ready = False
         self._is_draining = True
+        self.resources.store.hand_over()
         if self.in_flight:
             log.info("Waiting for %d requests to end. Press Ctrl-C again to stop now.", self.in_flight)
         deadline = time.monotonic() + self.setup.config.limits.drain_seconds

@@ -95,7 +95,20 @@ class _Scrape(Collector):
         yield slots
         held = GaugeMetricFamily("warmslot_snapshot_bytes", "Snapshots held", labels=["tier"])
         written = CounterMetricFamily("warmslot_snapshot_written_bytes", "Snapshots written", labels=["tier"])
-        for tier in ("memory", "disk"):
-            held.add_metric([tier], self._status["snapshots"][tier]["bytes"])
-            written.add_metric([tier], self._status["snapshots"][tier]["written"])
+        tiers = self._status["snapshots"]
+        for tier in filter(tiers.get, ("memory", "disk", "shared")):
+            held.add_metric([tier], tiers[tier]["bytes"])
+            written.add_metric([tier], tiers[tier]["written"])
         yield from (held, written)
+        if "shared" in tiers:
+            yield from _shared(tiers["shared"])
+
+
+def _shared(tier: JSON) -> Iterator[Metric]:
+    yield GaugeMetricFamily("warmslot_shared_up", "Whether the shared cache answers", tier["up"])
+    yield GaugeMetricFamily("warmslot_shared_waiting", "Snapshots that wait for their upload", tier["waiting"])
+    yield CounterMetricFamily("warmslot_shared_read_bytes", "Read from the shared cache", tier["read"])
+    events = CounterMetricFamily("warmslot_shared_events", "Uploads, fetches, and why not", labels=["event"])
+    for event, count in tier["events"].items():
+        events.add_metric([event], count)
+    yield events
