@@ -17,7 +17,7 @@ import numpy as np
 from charset_normalizer import from_path
 from pydantic import PositiveInt
 
-from warmslot.plugin import ConfigPath, Plugin, Request, ScopedCache, Settings, hook, text_of
+from warmslot.plugin import ConfigPath, Erasure, Plugin, Request, ScopedCache, Settings, hook, text_of
 
 PASSAGE_CHARS = 800
 QUESTION_CHARS = 2000
@@ -58,6 +58,10 @@ class Retrieval(Plugin):
             if added := found[text]:
                 is_text = isinstance(question["content"], str)
                 question["content"] += added if is_text else [{"type": "text", "text": added}]
+
+    @hook
+    def forget(self, erasure: Erasure) -> None:
+        self._found.forget(erasure)
 
     async def search(self, request: Request, questions: list[str]) -> list[str]:
         """The text to add to each question. There is none while the folder is empty."""

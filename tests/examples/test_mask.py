@@ -1,7 +1,6 @@
 """The example that masks e-mail addresses."""
 
 import base64
-import itertools
 import json
 import logging
 import re
@@ -15,6 +14,7 @@ from examples.mask import MASK
 from tests.support import four_apis
 from tests.support.documents import attached, data_url, pdf
 from tests.support.examples import example, files_that_hold, holding_only, on_and_off
+from tests.support.streams import cut
 from warmslot.plugin import Delta
 from warmslot.testing import Harness
 
@@ -82,11 +82,6 @@ def body_for(api, texts, is_ascii):
     later = [result(texts["result"]), assistant(texts["answer"]), user(texts["question"])]
     tools = [{"type": "function", "function": {"parameters": schema, **tool}}]
     return {"messages": [system(texts["system"]), *opening, *later], "tools": tools, **wanted}
-
-
-def cut(text, sizes):
-    ends = itertools.takewhile(lambda end: end < len(text), itertools.accumulate(itertools.cycle(sizes)))
-    return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
 
 
 def repeating(sizes):

@@ -1,6 +1,5 @@
 """Replacing text across a stream's chunks."""
 
-import itertools
 import json
 import re
 
@@ -8,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.streams import cut
 from warmslot.pipeline.accumulator import DeltaAccumulator
 from warmslot.plugin import Delta, Replacer
 from warmslot.plugin.replacer import MAX_HELD_CHARS
@@ -26,11 +26,6 @@ PATTERNS = [
 ]
 TEXTS = st.lists(st.sampled_from(["a", "b", "ab", "1", "@", ".", " ", '"', "\\", "\n", "é", "😀"]), max_size=14)
 SIZES = st.lists(st.integers(1, 7), min_size=1, max_size=5)
-
-
-def cut(text, sizes):
-    ends = itertools.takewhile(lambda end: end < len(text), itertools.accumulate(itertools.cycle(sizes)))
-    return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
 
 
 def piece_of(arguments, index=0, **fields):
