@@ -12,6 +12,8 @@ from warmslot.scheduler.state import Grant, Job, Plan, Replica
 
 REST_FACTOR = 9
 """Beside another's reply, background prompts rest this many times as long as they took."""
+WARY_SECONDS = 600
+"""For this long after another's job, long background prompts go one at a time. Together they are a little faster."""
 
 
 def pause_for(waiting: Iterable[Job], replicas: Sequence[Replica]) -> None:
@@ -76,6 +78,11 @@ def claim_start(planner: Planner, plan: Plan) -> bool:
     replica = plan.slot.replica
     costs = planner.costs
     job = planner.job
+    # The server would put all the prompts' steps in one batch, which a newcomer must wait out.
+    prefills = [grant for grant in replica.grants if grant.is_prefilling and not grant.job.is_pooling]
+    is_wary = planner.now - replica.foreground_at < WARY_SECONDS
+    if is_wary and sum(map(planner.prefill_left, prefills)) > STEP_SECONDS:
+        return False
     seconds = (job.content.tokens - plan.reused) * costs.prefill.value + plan.images * costs.encode.value
     if replica.foreground and seconds > STEP_SECONDS and not job.can_step:
         return False

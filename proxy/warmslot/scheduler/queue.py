@@ -114,6 +114,8 @@ class Scheduler:
         except Exception as error:
             self.withdraw(job)
             return Refusal(job, error)
+        if not job.is_background:
+            plan.slot.replica.foreground_at = now
         return self._start(job, plan)
 
     def borrow(self, slot: Slot, job: Job | None = None) -> Grant | None:

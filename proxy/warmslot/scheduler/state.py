@@ -137,6 +137,9 @@ class Replica:
     rests_until: float = 0.0
     """Until when background prompts leave the server to the other replies."""
 
+    foreground_at: float = -math.inf
+    """When a job that is no background one last started."""
+
     @property
     def running(self) -> list["Grant"]:
         return [grant for grant in self.grants if grant.is_running]

@@ -63,17 +63,18 @@ class Pace:
         tokens = step.total - step.cached
         if seconds and tokens >= self._batch:
             self._rate = seconds / tokens
+        if self._grant.job.is_background:
+            await self._give_way(seconds)
+            return
         self._credit = min(self._credit + YIELDED_SHARE * seconds, MAX_YIELDED_SECONDS)
         # A prompt that is nearly done would lose more by waiting than the others gain.
         longest_pause = min(self._credit, self._grant.unevaluated * self._rate)
         started = time.monotonic()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(longest_pause):
-                while any(not other.is_stepping for other in self._others) and not self._grant.must_pause.is_set():
+                while any(not other.is_stepping for other in self._others):
                     await self._slots.changed()
         self._credit = max(self._credit - (time.monotonic() - started), 0)
-        if self._grant.job.is_background:
-            await self._give_way(seconds)
 
     async def _give_way(self, step_seconds: float) -> None:
         """It waits only for jobs that run: one in the queue may be waiting for this very prefill."""
@@ -90,7 +91,5 @@ class Pace:
 
     @property
     def _others(self) -> list[Grant]:
-        """Those that it yields to."""
-        replica = self._grant.slot.replica
-        others = replica.running if self._grant.job.is_background else replica.foreground
-        return [other for other in others if other is not self._grant]
+        """Those that it yields to. Nobody waits for a background reply's next token."""
+        return [other for other in self._grant.slot.replica.foreground if other is not self._grant]

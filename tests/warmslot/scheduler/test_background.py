@@ -66,6 +66,20 @@ def test_replies_that_cannot_be_paused_leave_the_last_slot_unless_it_is_the_only
         assert bench.start("c", **NIGHT)
 
 
+def test_long_prompts_are_evaluated_one_after_another_while_people_are_about():
+    bench = Bench(slots=4)
+    assert bench.start("a" * 1000, **NIGHT)
+    assert bench.start("b" * 1000, **NIGHT)
+
+    bench = Bench(slots=4)
+    bench.run("ann")
+    assert bench.start("a" * 100, **NIGHT)
+    long = bench.start("b" * 1000, **NIGHT).slot.grant
+    assert not bench.start("c" * 100, **NIGHT)
+    long.unevaluated = 100
+    assert bench.scheduler.next(bench.now)
+
+
 def test_beside_another_s_reply_prompts_wait_for_its_first_token_and_then_rest():
     bench = Bench(slots=4)
     ann = bench.start("a" * 100).slot.grant
@@ -77,7 +91,9 @@ def test_beside_another_s_reply_prompts_wait_for_its_first_token_and_then_rest()
     whole = bench.submit("c" * 1000, **NIGHT)
     stepping = bench.submit("d" * 1000, can_step=True, **NIGHT)
     assert not bench.scheduler.next(1.7)  # The first took 0.2 s.
-    assert bench.scheduler.next(1.9).job is stepping
+    stepping_grant = bench.scheduler.next(1.9)
+    assert stepping_grant.job is stepping
+    stepping_grant.state = State.DECODE
     assert not bench.scheduler.next(100)
     bench.end(ann.plan)
     assert bench.scheduler.next(bench.now).job is whole
