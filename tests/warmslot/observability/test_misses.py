@@ -41,7 +41,8 @@ def explained(proxy, said):
     record = proxy.record(said.answer)
     miss = record["miss"]
     line = wait_for(lambda: next((line for line in proxy.log.splitlines() if record["id"] in line), None), "the line")
-    assert all(str(miss[field]) in line for field in ("tokens", "detail", "remedy"))
+    assert all(str(miss[field]) in line for field in ("tokens", "detail"))
+    assert (f"Remedy: {miss['remedy']}" in line) == (miss["remedy"] != "none")
     return miss
 
 
