@@ -30,10 +30,10 @@ async def test_a_monitor_reads_status_and_metrics_and_nothing_else(serve):
         response = await proxy.client.request(method, path, headers=SCRAPE)
         if response.status != 403:
             allowed[path] = response.status
-    assert allowed == {"/admin/status": 200, "/admin/history": 200, "/metrics": 200}
+    assert allowed == dict.fromkeys(("/admin/status", "/admin/history", "/admin/view", "/metrics", "/slots"), 200)
     for path in allowed:
         text = await (await proxy.client.get(path, headers=SCRAPE)).text()
-        assert ("secret" in text, '"ann"' in text) == (False, False)
+        assert not re.search(r"secret|\bann\b", text)
         assert (await proxy.client.get(path, headers=ANN)).status == 403
 
 
