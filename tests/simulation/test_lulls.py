@@ -200,6 +200,7 @@ def test_large_idle_slots_are_emptied_until_replies_have_shown_that_they_cost_no
             await one.turn()
             assert len(backend(world).held()) == 1
         for one in chats:
+            await world.rest()
             await one.turn()
         assert len(backend(world).held()) == 4
 

@@ -157,7 +157,7 @@ class Planner:
         # tokens a byte, such as JSON, would seem longer than a prefix that really is.
         plan = Plan(slot=slot, displaced=slot.content, start=start, reused=job.content.tokens_in(start.length))
         plan.images = job.content.images_from(start.length)
-        plan.cost = plan.images * self.costs.encode.value + self._contention(slot)
+        plan.cost = plan.images * self.costs.encode.value + self._contention(plan)
         if source:
             plan.source = source.holder
             plan.cost += self._seconds_to_restore(source, slot)
@@ -216,13 +216,16 @@ class Planner:
             return 0.0
         return tokens * self.costs.prefill.value + images * self.costs.encode.value
 
-    def _contention(self, slot: Slot) -> float:
+    def _contention(self, plan: Plan) -> float:
         """What it costs to run beside the jobs of the server's other slots."""
+        slot = plan.slot
+        own_seconds = (self.job.content.tokens - plan.reused) * self.costs.prefill.value
         others = [grant for grant in slot.replica.running if grant is not slot.grant]
         seconds = SLOWDOWN * len(others) * self.decode_left(self.job, 0)
         for grant in others:
             if grant.is_prefilling:
-                longest_wait = STEP_SECONDS if grant.job.can_step else math.inf
+                # Two prefills that go in steps take turns, so each waits about as long as it works.
+                longest_wait = max(STEP_SECONDS, own_seconds) if grant.job.can_step else math.inf
                 seconds += min(self.prefill_left(grant), longest_wait)
         return seconds
 

@@ -167,6 +167,12 @@ def test_a_job_waits_for_a_shared_prefill_and_lets_a_stranger_pass():
     assert bench.start("z" * 50)
 
 
+def test_a_job_waits_for_a_shared_prefill_that_would_take_turns_with_its_own():
+    bench = Bench(slots=4)
+    bench.start(SYSTEM * 2 + "a" * 600, can_step=True, max_tokens=1)
+    assert bench.start(SYSTEM * 2 + "b" * 600, can_step=True, max_tokens=1) is None
+
+
 def test_a_job_waits_for_a_reply_only_while_that_is_cheaper():
     for tokens_left, waits in ((5, True), (5000, False)):
         bench = Bench()
