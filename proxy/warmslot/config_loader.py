@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from warmslot import paths
+from warmslot import checksums, paths
 from warmslot.config import overlays
 from warmslot.config.document import Document, read_text
 from warmslot.config.flag_keys import FlagKeys, move_flags
 from warmslot.config.importing import is_llama_swap, is_presets
 from warmslot.config.mistakes import ANY_MODEL, ConfigError, remove
+from warmslot.config.reference import is_on_hub
 from warmslot.config.schema import Config, ModelConfig
 from warmslot.config.shared_prompts import read_shared_prompt
 from warmslot.config.values import flattened, parse_address
@@ -129,7 +128,7 @@ class ConfigSource:
 
     def _add_model(self, data: dict[str, Any], model: str) -> dict[str, Any]:
         """Returns the entry that holds its keys."""
-        is_path = not model.startswith("hf:")
+        is_path = not is_on_hub(model)
         reference = str(Path(os.path.expanduser(model)).absolute()) if is_path else model  # noqa: PTH111
         if is_path and Path(reference).is_dir():
             data["models_dir"] = [*flattened(data.get("models_dir") or []), reference]
@@ -181,7 +180,7 @@ class ConfigSource:
         if config.state_dir and config.cache.uses_disk:
             return config.state_dir / folder_names.FOLDER / "names.json"
         served = (self.path or config.models_dir[0]).absolute()
-        return paths.home() / folder_names.FOLDER / f"{xxhash.xxh3_64_hexdigest(os.fsencode(served))}.json"
+        return paths.home() / folder_names.FOLDER / f"{checksums.of_bytes(os.fsencode(served))}.json"
 
 
 async def follow_folders(in_force: Callable[[], ResolvedConfig], on_change: Callable[[], None]) -> None:
@@ -214,7 +213,7 @@ def _shared_prompts(config: Config, document: Document) -> dict[str, list[dict[s
 
 
 def _name_of(reference: str) -> str:
-    if reference.startswith("hf:"):
+    if is_on_hub(reference):
         return reference.split(":")[1].rpartition("/")[2].removesuffix("-GGUF")
     return Path(reference).stem
 

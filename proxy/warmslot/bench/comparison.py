@@ -9,7 +9,7 @@ from pathlib import Path
 
 from warmslot import paths
 from warmslot.bench.cases import DRAFTING
-from warmslot.bench.fitting import Machine, fit, pool_tokens
+from warmslot.bench.fitting import Speeds, fit, pool_tokens
 from warmslot.bench.lineup import Entry, entries_of
 from warmslot.bench.servers import Bare, Contender, Proxy, Subject, pool_flags
 from warmslot.bench.stage import Run, Sizes, Stage
@@ -21,7 +21,7 @@ MOST_ROUNDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Agenda:
     cases: Sequence[str]
     seconds: float = 300
     with_bare: bool = True
@@ -35,26 +35,26 @@ class Options:
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     model: str
-    machine: Machine
+    speeds: Speeds
     sizes: Sizes
     entries: list[Entry]
     rounds: int
     seconds: float
 
 
-async def compare(subject: Subject, options: Options, show: Callable[[str, int, int], None]) -> Comparison:
+async def compare(subject: Subject, agenda: Agenda, show: Callable[[str, int, int], None]) -> Comparison:
     """`show` is told what runs next, how many runs are done, and how many there will be."""
     started = time.monotonic()
     binary = await Binary.probe(subject.binary, environment(subject.config.env))
     can_draft = DRAFTING.split()[0] in binary.flags
-    entries = [entry for name in options.cases for entry in entries_of(name, can_draft=can_draft)]
-    entries = [entry for entry in entries if entry.is_warmslot or options.with_bare]
+    entries = [entry for name in agenda.cases for entry in entries_of(name, can_draft=can_draft)]
+    entries = [entry for entry in entries if entry.is_warmslot or agenda.with_bare]
     show("Trying the machine", 0, len(entries))
-    machine, sizes = await fit(subject, binary, entries, options.seconds, options.tokens)
-    if options.pause_seconds is not None:
-        sizes = replace(sizes, pause_seconds=options.pause_seconds)
+    speeds, sizes = await fit(subject, binary, entries, agenda.seconds, agenda.tokens)
+    if agenda.pause_seconds is not None:
+        sizes = replace(sizes, pause_seconds=agenda.pause_seconds)
 
-    rounds = options.rounds or 1
+    rounds = agenda.rounds or 1
     done = 0
     with _scratch_folder() as scratch:
         while done < rounds:
@@ -64,12 +64,12 @@ async def compare(subject: Subject, options: Options, show: Callable[[str, int, 
                 show(f"{entry.case.title}: {entry.server}", done * len(entries) + number, rounds * len(entries))
                 await _enter(entry, subject, sizes, scratch)
             done += 1
-            if not options.rounds:
+            if not agenda.rounds:
                 now = time.monotonic()
-                more = int((started + options.seconds - now) / (now - round_started))
+                more = int((started + agenda.seconds - now) / (now - round_started))
                 rounds = min(done + max(more, 0), MOST_ROUNDS)
     seconds = time.monotonic() - started
-    return Comparison(model=subject.name, machine=machine, sizes=sizes, entries=entries, rounds=done, seconds=seconds)
+    return Comparison(model=subject.name, speeds=speeds, sizes=sizes, entries=entries, rounds=done, seconds=seconds)
 
 
 async def _enter(entry: Entry, subject: Subject, sizes: Sizes, scratch: Path) -> None:

@@ -14,13 +14,12 @@ from warmslot.bench.stage import QUESTION_TOKENS, REPLY_TOKENS, Sizes
 from warmslot.errors import SetupError
 from warmslot.llamacpp import sizing
 from warmslot.llamacpp.binary import Binary
-from warmslot.llamacpp.devices import Device, gpus_used
+from warmslot.llamacpp.devices import MB, Device, gpus_used
 from warmslot.llamacpp.layout import Layout
 from warmslot.llamacpp.supervisor import Server
 from warmslot.observability.units import size
 from warmslot.platform.machine import Memory
 
-MB = 1024**2
 FEWEST_TOKENS = 256
 MOST_TOKENS = 16384
 SHORTEST_LONG_REPLY = 32
@@ -37,7 +36,7 @@ _PROXY_START_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Machine:
+class Speeds:
     """What a trial of the bare server has shown."""
 
     build: str
@@ -53,7 +52,7 @@ def pool_tokens(tokens: int, conversations: int) -> int:
 
 async def fit(
     subject: Subject, binary: Binary, entries: Sequence[Entry], seconds: float, tokens: int | None
-) -> tuple[Machine, Sizes]:
+) -> tuple[Speeds, Sizes]:
     """The largest sizes at which all entries should run within `seconds`, unless `tokens` names the size."""
     if subject.weights.encoder:
         raise SetupError(f"`{subject.name}` does not chat, and every case is a chat.")
@@ -67,20 +66,20 @@ async def fit(
         # A longer prompt is slower for each token, so the trial grows until it is near the size that its rates allow.
         length = FEWEST_TOKENS // 2
         while True:
-            machine = await _trial(server, ids[:length], gpus, start_seconds)
+            speeds = await _trial(server, ids[:length], gpus, start_seconds)
             left = seconds - (time.monotonic() - started)
-            sizes = _sizes(entries, machine, left, most, len(sample) / len(ids))
+            sizes = _sizes(entries, speeds, left, most, len(sample) / len(ids))
             if tokens or 3 * length > sizes.tokens:
                 break
             length = min(4 * length, sizes.tokens // 2)
-    return machine, replace(sizes, tokens=tokens or sizes.tokens)
+    return speeds, replace(sizes, tokens=tokens or sizes.tokens)
 
 
-async def _trial(server: Server, prompt: list[int], gpus: Sequence[Device], start_seconds: float) -> Machine:
+async def _trial(server: Server, prompt: list[int], gpus: Sequence[Device], start_seconds: float) -> Speeds:
     # The reply repeats one token, since any other might end it, or not be text.
     reply = {"n_predict": REPLY_TOKENS, "logit_bias": [[prompt[1], 1000]], "temperature": 0}
     timings = (await server.client.post("/completion", {"prompt": prompt, "cache_prompt": False, **reply}))["timings"]
-    return Machine(
+    return Speeds(
         build=server.build,
         device=", ".join(gpu.description for gpu in gpus) or "CPU",
         start_seconds=start_seconds,
@@ -89,24 +88,24 @@ async def _trial(server: Server, prompt: list[int], gpus: Sequence[Device], star
     )
 
 
-def _sizes(entries: Sequence[Entry], machine: Machine, seconds: float, most: int, chars_per_token: float) -> Sizes:
+def _sizes(entries: Sequence[Entry], speeds: Speeds, seconds: float, most: int, chars_per_token: float) -> Sizes:
     cases = [entry.case for entry in entries]
     pauses = sum(case.pauses for case in cases)
     pause_seconds = min(_PAUSES * seconds / max(pauses, 1), LONGEST_PAUSE)
 
     # A long reply copies a file of twice its length.
     long_replies = sum(case.long_replies for case in cases)
-    token_seconds = 1 / machine.decode_rate + 2 / machine.prefill_rate
+    token_seconds = 1 / speeds.decode_rate + 2 / speeds.prefill_rate
     long_reply = int(_LONG_REPLIES * seconds / max(long_replies, 1) / token_seconds)
     long_reply = min(max(long_reply, SHORTEST_LONG_REPLY), LONGEST_LONG_REPLY)
 
-    turn_seconds = 2 * QUESTION_TOKENS / machine.prefill_rate + REPLY_TOKENS / machine.decode_rate
+    turn_seconds = 2 * QUESTION_TOKENS / speeds.prefill_rate + REPLY_TOKENS / speeds.decode_rate
     left = seconds * (1 - _UNFORESEEN) - pauses * pause_seconds - long_replies * long_reply * token_seconds
     for entry in entries:
-        left -= entry.case.starts * (machine.start_seconds + _PROXY_START_SECONDS * entry.is_warmslot)
+        left -= entry.case.starts * (speeds.start_seconds + _PROXY_START_SECONDS * entry.is_warmslot)
         if entry.case.prefills:
             left -= 2 * TURNS * turn_seconds
-    tokens = int(left * machine.prefill_rate / max(sum(case.prefills for case in cases), 1))
+    tokens = int(left * speeds.prefill_rate / max(sum(case.prefills for case in cases), 1))
     return Sizes(
         tokens=min(max(tokens, FEWEST_TOKENS), most),
         long_reply_tokens=long_reply,
@@ -123,7 +122,7 @@ def _most_tokens(subject: Subject, gpus: Sequence[Device], conversations: int, a
         layout = Layout(AGENTS, unified=True, total=pool_tokens(tokens, conversations))
         return sizing.server_bytes(weights.size, layout, weights.metadata, subject.flags)
 
-    trained = sizing.conversation_tokens(Layout(1, unified=True, total=None), weights.metadata) or 2 * MOST_TOKENS
+    trained = sizing.trained_context(weights.metadata) or 2 * MOST_TOKENS
     free, place = free_memory(weights.size, gpus)
     tokens = asked or MOST_TOKENS
     while not asked and tokens > FEWEST_TOKENS and (pool_tokens(tokens, 1) > trained or needed(tokens) > free):

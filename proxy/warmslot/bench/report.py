@@ -22,7 +22,7 @@ def as_json(comparison: Comparison) -> JSON:
     return {
         "version": VERSION,
         "model": comparison.model,
-        "machine": asdict(comparison.machine),
+        "machine": asdict(comparison.speeds),
         "sizes": asdict(comparison.sizes),
         "rounds": comparison.rounds,
         "seconds": comparison.seconds,
@@ -46,9 +46,9 @@ def _result(entry: Entry, comparison: Comparison) -> JSON:
 
 
 def as_text(comparison: Comparison) -> Iterator[RenderableType]:
-    machine = comparison.machine
+    speeds = comparison.speeds
     sizes = comparison.sizes
-    yield Text(f"{comparison.model} on {machine.device}, llama.cpp {machine.build}")
+    yield Text(f"{comparison.model} on {speeds.device}, llama.cpp {speeds.build}")
     yield Text(
         f"Conversations of {sizes.tokens:,} tokens, pauses of {sizes.pause_seconds:g} s, "
         f"{counted(comparison.rounds, 'round')} in {duration(comparison.seconds)}"

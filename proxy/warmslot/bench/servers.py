@@ -17,6 +17,7 @@ import psutil
 import yaml
 
 from warmslot.config.schema import CacheConfig, ModelConfig
+from warmslot.config.values import NO_PROJECTOR
 from warmslot.config_loader import ConfigSource
 from warmslot.errors import SetupError
 from warmslot.launch.command_line import environment
@@ -52,7 +53,7 @@ class Subject:
     def find(cls, model: str | None, config_file: Path | None) -> Self:
         """`model` is a name in the configuration, a file or a Hub reference. None is the default model."""
         setup = ConfigSource(config_file).load()
-        name = model or setup.config.default_model or next(iter(setup.config.models), None)
+        name = setup.config.own_name(model)
         if name is None:
             raise SetupError("Name a model, with --model or --config.")
         if name not in setup.config.models:
@@ -183,7 +184,7 @@ class Proxy(Contender):
         subject = self._subject
         model = {
             "model": str(subject.weights.model),
-            "mmproj": str(subject.weights.mmproj or "none"),
+            "mmproj": str(subject.weights.mmproj or NO_PROJECTOR),
             "args": [_absolute(word, subject.folder) for word in self._flags],
             "env": subject.config.env,
         }
@@ -192,7 +193,8 @@ class Proxy(Contender):
             "api_keys": [self._key],
             "llama_server": str(subject.binary),
             "state_dir": str(self._state),
-            "cache": subject.cache.model_dump(exclude_unset=True),
+            # A shared cache would start later rounds warm, and lose real snapshots to make room for ours.
+            "cache": subject.cache.model_dump(exclude_unset=True, exclude={"shared", "shared_secret"}),
             "models": {"chat": model},
         }
         path = self._scratch / "warmslot.yaml"

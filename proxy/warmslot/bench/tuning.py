@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from warmslot.bench.cases import CASES, DRAFTING
-from warmslot.bench.comparison import Options, compare
+from warmslot.bench.comparison import Agenda, compare
 from warmslot.bench.lineup import Entry, gains_by_drafting, losses_by_drafting
 from warmslot.bench.report import remarks_on_drafting
 from warmslot.bench.search import Choice
@@ -86,9 +86,9 @@ async def try_drafting(
 ) -> DraftingVerdict:
     """Run the cases of `warmslot bench` that drafts may help, with `args` in place of the subject's own."""
     tuned = replace(subject, config=subject.config.model_copy(update={"args": args}))
-    options = Options(cases=[name for name, case in CASES.items() if case.drafts], seconds=seconds, with_bare=False)
+    agenda = Agenda(cases=[name for name, case in CASES.items() if case.drafts], seconds=seconds, with_bare=False)
     try:
-        comparison = await compare(tuned, options, show)
+        comparison = await compare(tuned, agenda, show)
     except (SetupError, RequestError) as error:
         return DraftingVerdict([f"Drafting could not be measured: {error}"])
     return DraftingVerdict.of(comparison.entries)

@@ -97,7 +97,7 @@ class AgentServer:
 
 def _serve(folder: Path, options: str) -> None:
     from warmslot.config_loader import ConfigSource
-    from warmslot.models.resources import StateInUseError, locked, state_folder
+    from warmslot.models.resources import is_state_free
     from warmslot.observability import logs
     from warmslot.service import Service
     from warmslot.tasks import in_daemon_thread
@@ -105,10 +105,7 @@ def _serve(folder: Path, options: str) -> None:
     path, model, listen, context = json.loads(options)
     source = ConfigSource(path and Path(path), model, listen, preset="agent", context=context)
     setup = source.load()
-    try:
-        with contextlib.nullcontext() if path else locked(state_folder(setup.config)):
-            pass
-    except StateInUseError:
+    if not (path or is_state_free(setup.config)):
         # Without a state folder, the cache would end with the agent.
         source = replace(source, data={"state_dir": str(paths.instances() / "launch" / folder.name)})
         setup = source.load()

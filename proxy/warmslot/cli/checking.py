@@ -7,6 +7,7 @@ from pathlib import Path
 
 from warmslot.config.document import Document
 from warmslot.config.mistakes import ConfigError, KeyPath, Mistake
+from warmslot.config.reference import is_on_hub
 from warmslot.config.schema import ModelConfig
 from warmslot.config.values import NO_PROJECTOR
 from warmslot.config_loader import ConfigSource, ResolvedConfig
@@ -37,7 +38,7 @@ def _file_mistakes(setup: ResolvedConfig, document: Document) -> list[Mistake]:
     scanned = {str(one.model) for one in setup.scan.found}
     for name, model in setup.config.models.items():
         for key, file in {"model": model.model, "mmproj": model.mmproj}.items():
-            if file and file != NO_PROJECTOR and not file.startswith("hf:") and model.model not in scanned:
+            if file and file != NO_PROJECTOR and not is_on_hub(file) and model.model not in scanned:
                 try:
                     gguf_files.check(Path(file), is_thorough=True)
                 except SetupError as error:

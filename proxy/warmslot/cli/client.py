@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from warmslot.errors import SetupError
+from warmslot.errors import RequestError, SetupError
 
 if TYPE_CHECKING:
     from warmslot.config.schema import Config
@@ -34,6 +34,11 @@ def base_url(settings: "Config", url: str | None) -> str:
     return (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
 
 
+def key_of(settings: "Config", *, prefers_admin: bool) -> str | None:
+    entries = sorted(settings.chat_keys, key=lambda entry: entry.admin != prefers_admin)
+    return os.environ.get(KEY_VARIABLE) or next((entry.key for entry in entries), None)
+
+
 def get(settings: "Config", url: str | None, path: str, key: str | None = None, seconds: float | None = 10) -> Any:
     import asyncio
 
@@ -55,17 +60,11 @@ def is_loading(settings: "Config", url: str | None) -> bool:
 
 @contextlib.asynccontextmanager
 async def connected(settings: "Config", url: str | None, key: str | None = None) -> AsyncIterator["Client"]:
-    """By default the key is that of the environment, or else an admin's from `settings`."""
-    from warmslot.config.access import KeyEntry
-    from warmslot.errors import RequestError
     from warmslot.llamacpp.client import Client
     from warmslot.llamacpp.errors import UpstreamError
 
-    admins = [entry.key for entry in settings.api_keys if isinstance(entry, KeyEntry) and entry.admin]
-    plain = [entry for entry in settings.api_keys if isinstance(entry, str)]
-    key = key or os.environ.get(KEY_VARIABLE) or next(iter(admins + plain), None)
     base = base_url(settings, url)
-    client = Client(base, key)
+    client = Client(base, key or key_of(settings, prefers_admin=True))
     try:
         yield client
     except UpstreamError as error:

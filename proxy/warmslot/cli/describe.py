@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warmslot.cli.client import KEY_VARIABLE
 from warmslot.cli.common import ConfigOption
+from warmslot.config.reference import is_model_file
 from warmslot.errors import SetupError
 from warmslot.platform import event_loop
 
@@ -29,9 +31,7 @@ def describe(
         str | None, typer.Option("--model", "-m", metavar="NAME|REF", help="A model's name, or hf:ORG/REPO to start.")
     ] = None,
     url: Annotated[str | None, typer.Option(help=f"A running Warmslot. {DEFAULT_URL} if nothing is started.")] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="WARMSLOT_API_KEY", metavar="KEY", help="For that Warmslot.")
-    ] = None,
+    api_key: Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, metavar="KEY", help="For that Warmslot.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="For each answer.")] = 256,
     jobs: Annotated[
         int | None,
@@ -77,7 +77,7 @@ def _asker(
     from warmslot.cli.image_batch import askers
     from warmslot.config_loader import ConfigSource
 
-    is_reference = model is not None and (model.startswith("hf:") or model.endswith(".gguf"))
+    is_reference = model is not None and is_model_file(model)
     if url and (config or is_reference):
         raise SetupError("--url names a Warmslot that is running. Leave out --config, and give --model as a name.")
     if is_reference:

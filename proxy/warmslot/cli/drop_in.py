@@ -6,7 +6,6 @@ import itertools
 import logging
 import os
 import re
-import socket
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -15,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import xxhash
 
-from warmslot import paths
+from warmslot import checksums, paths
 from warmslot.config.document import read_text
 from warmslot.config.flag_keys import FlagKeys
 from warmslot.config.importing import presets
 from warmslot.config.mistakes import ConfigError
+from warmslot.config.reference import PREFIX, is_on_hub
 from warmslot.config.values import DEFAULT_ADDRESS, Address
 from warmslot.errors import SetupError
 from warmslot.llamacpp.binary import command_of
@@ -145,7 +144,7 @@ def _router(keys: FlagKeys, preset_file: str | None, options: Options) -> dict[s
 
 
 def _usual_name(model: str) -> str:
-    return model.removeprefix("hf:") if model.startswith("hf:") else Path(model).name
+    return model.removeprefix(PREFIX) if is_on_hub(model) else Path(model).name
 
 
 def _hub_variables(args: list[str]) -> dict[str, str]:
@@ -169,12 +168,15 @@ def _own_state(root: Path, what: str, address: Address) -> Iterator[Path]:
 
     The one last used at this address comes first. Any other will do, since llama-swap hands out ports anew.
     """
-    root /= xxhash.xxh3_64_hexdigest(what.encode(errors="surrogateescape"))
+    from warmslot.platform.sockets import free_port
+
+    root /= checksums.of_bytes(what.encode(errors="surrogateescape"))
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         known = sorted(mark.parent for mark in root.glob("*/address") if mark.read_text() == str(address))
         # If the address is free, whoever holds its folder has stopped serving, and is saving its conversations.
-        patience = time.monotonic() + (SAVING_SECONDS if known and _is_free(address) else 0)
+        is_saving = known and address.port and free_port(*address)
+        patience = time.monotonic() + (SAVING_SECONDS if is_saving else 0)
         for folder in itertools.chain(known, (root / str(number) for number in itertools.count())):
             folder.mkdir(mode=0o700, exist_ok=True)
             with contextlib.suppress(filelock.Timeout):
@@ -185,17 +187,6 @@ def _own_state(root: Path, what: str, address: Address) -> Iterator[Path]:
         raise SetupError(f"Can't keep conversations in {root}: {error.strerror}") from None
     with claim:
         yield folder
-
-
-def _is_free(address: Address) -> bool:
-    if not address.port:
-        return False
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        socket.create_server((address.host, address.port), family=family).close()
-    except OSError:
-        return False
-    return True
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from warmslot.cli.common import ConfigOption
 from warmslot.errors import RequestError, SetupError
 
 if TYPE_CHECKING:
-    from warmslot.config.schema import Config
     from warmslot.config_loader import ResolvedConfig
 
 
@@ -32,7 +31,9 @@ def forget(
 
 async def _forget(name: str, setup: "ResolvedConfig", url: str | None) -> Any:
     """The state folder's lock tells whether it runs. Whatever answers at its address may be another Warmslot."""
-    if not url and setup.config.cache.uses_disk and _is_free(setup.config):
+    from warmslot.models.resources import is_state_free
+
+    if not url and setup.config.cache.uses_disk and is_state_free(setup.config):
         return await _forget_in_place(name, setup)
     try:
         async with client.connected(setup.config, url) as running:
@@ -41,16 +42,6 @@ async def _forget(name: str, setup: "ResolvedConfig", url: str | None) -> Any:
         if url or setup.config.cache.uses_disk:
             raise
     return await _forget_in_place(name, setup)  # It has no folder, but may have workers and plugins.
-
-
-def _is_free(config: "Config") -> bool:
-    from warmslot.models.resources import StateInUseError, locked, state_folder
-
-    try:
-        with locked(state_folder(config)):
-            return True
-    except StateInUseError:
-        return False
 
 
 async def _forget_in_place(name: str, setup: "ResolvedConfig") -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import socket
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +18,7 @@ from warmslot.cli import client
 from warmslot.cli.agent_server import AgentServer
 from warmslot.cli.agents import AGENTS, Target
 from warmslot.cli.common import ConfigOption
+from warmslot.config.reference import is_model_file, is_on_hub
 from warmslot.errors import SetupError
 from warmslot.platform import foreground
 
@@ -52,7 +52,7 @@ def _parted(args: list[str]) -> tuple[list[str], list[str]]:
         name, equals, value = args[0].partition("=")
         value = value if equals else "".join(args[1:2])
         is_setting = name == "--config" and "=" in value  # Codex's.
-        is_file = name == "--model" and (value.startswith("hf:") or value.endswith(".gguf"))
+        is_file = name == "--model" and is_model_file(value)
         is_ours = name in _OPTIONS and (is_file or not (theirs or is_setting))
         count = 2 if is_ours and not equals else 1
         (ours if is_ours else theirs).extend(args[:count])
@@ -114,6 +114,7 @@ def _serving(source: "ConfigSource", url: str | None, model: str | None) -> Iter
     """What the agent is to use, and whether it runs only while this process does."""
     settings = source.load().config
     base = client.base_url(settings, url)
+    model = model and settings.own_name(model)
     reference = _reference(model) if model and model not in settings.models else None
     with contextlib.ExitStack() as stack:
         server = _kept_at(base, stack)
@@ -158,7 +159,7 @@ def _check_startable(error: SetupError, *, has_file: bool, has_config: bool, has
 
 def _reference(model: str) -> str | None:
     """None for what can only be a name."""
-    if model.startswith("hf:"):
+    if is_on_hub(model):
         return model
     path = os.path.abspath(os.path.expanduser(model))  # noqa: PTH100, PTH111
     return path if model.endswith(".gguf") or os.path.isfile(path) else None  # noqa: PTH113
@@ -166,15 +167,14 @@ def _reference(model: str) -> str | None:
 
 def _start(source: "ConfigSource", stack: contextlib.ExitStack) -> AgentServer:
     """It listens as configured, or on any free port if something else does."""
+    from warmslot.platform.sockets import free_port
+
     settings = source.load().config
     server = AgentServer.of(source)
     stack.enter_context(server.kept())
     address = settings.listen
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    for port in (address.port, 0):
-        with contextlib.suppress(OSError), socket.create_server((address.host, port), family=family) as probe:
-            address = address._replace(port=address.port if source.listen else probe.getsockname()[1])
-            break
+    if not source.listen:
+        address = address._replace(port=free_port(*address) or free_port(address.host, 0) or address.port)
     server.start(replace(source, listen=str(address)), address.url)
     _wait_until_ready(settings, server.url, server)
     return server
@@ -199,14 +199,8 @@ def _wait_until_ready(settings: "Config", base: str, server: AgentServer | None)
         time.sleep(POLL_SECONDS)
 
 
-def _key(settings: "Config") -> str:
-    """The commands that an agent runs can read its key, so an admin's is the last choice."""
-    keys = [(False, entry) if isinstance(entry, str) else (entry.admin, entry.key) for entry in settings.api_keys]
-    return min(keys, key=lambda pair: pair[0])[1] if keys else "none"
-
-
 def _target(settings: "Config", base: str, name: str | None, reference: str | None) -> Target:
-    key = os.environ.get(client.KEY_VARIABLE) or _key(settings)
+    key = client.key_of(settings, prefers_admin=False) or "none"  # The commands that an agent runs can read it.
     cards = {card["id"]: card for card in client.get(settings, base, "/v1/models", key).get("data", ())}
     if reference and Path(reference).is_file():
         cards = {one: card for one, card in cards.items() if one != name or "source_id" in card}  # Not a bare server's.

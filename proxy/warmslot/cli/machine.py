@@ -56,7 +56,7 @@ def bench(
 
     from warmslot.bench import report
     from warmslot.bench.cases import CASES
-    from warmslot.bench.comparison import Options, compare
+    from warmslot.bench.comparison import Agenda, compare
     from warmslot.bench.servers import Subject
     from warmslot.strict import suggest
 
@@ -65,7 +65,7 @@ def bench(
         if name not in CASES:
             raise SetupError(f"There is no case `{name}`. {suggest(name, list(CASES))}")
     subject = Subject.find(model, config)
-    options = Options(cases=names, seconds=seconds, tokens=tokens, pause_seconds=pause, rounds=rounds)
+    agenda = Agenda(cases=names, seconds=seconds, tokens=tokens, pause_seconds=pause, rounds=rounds)
 
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     # Drawing takes CPU time from the servers, so it is done seldom.
@@ -77,7 +77,7 @@ def bench(
             if not progress.console.is_terminal:
                 progress.console.print(f"{done}/{total} {description}")
 
-        comparison = event_loop.run(compare(subject, options, show))
+        comparison = event_loop.run(compare(subject, agenda, show))
 
     if as_json:
         typer.echo(orjson.dumps(report.as_json(comparison), option=orjson.OPT_INDENT_2))

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from warmslot.cli.common import ConfigOption, reporting
-from warmslot.config.reference import PREFIX, HubReference
-from warmslot.errors import SetupError
+from warmslot.config.reference import PREFIX, HubReference, parse_reference
 
 app = typer.Typer(help="List, download and remove models.", no_args_is_help=True)
 
@@ -64,10 +63,7 @@ def remove(reference: Reference) -> None:
 
 
 def _parse(text: str) -> HubReference:
-    try:
-        return HubReference.parse(PREFIX + text.removeprefix(PREFIX))
-    except ValueError as error:
-        raise SetupError(str(error)) from None
+    return parse_reference(PREFIX + text.removeprefix(PREFIX))
 
 
 def _show(models: dict[str, list[Path]], advice: str) -> None:

@@ -10,11 +10,12 @@ from warmslot.cli.common import ConfigOption
 
 def plugins(config: ConfigOption = None) -> None:
     """List each model's plugins in the order in which they run, with their hooks and settings."""
+    from warmslot.config.mistakes import ANY_MODEL
     from warmslot.config_loader import ConfigSource
     from warmslot.plugin import Hooks
     from warmslot.plugin_manager.discovery import hooks_of, installed_plugins
 
-    setup = ConfigSource(config, model=None if config else "hf:any/model").load()
+    setup = ConfigSource(config, model=None if config else ANY_MODEL).load()
     hooks = [name for name in vars(Hooks) if not name.startswith("_")]
     for model, chosen in setup.plugins.items():
         typer.echo(f"{model}:" if config else "With no configuration:")

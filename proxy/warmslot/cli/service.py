@@ -22,6 +22,7 @@ from warmslot.cli.common import (
     reporting,
     server_flags,
 )
+from warmslot.config.reference import is_on_hub
 from warmslot.errors import SetupError
 from warmslot.platform.services import MARK, STOP_SECONDS, Launchd, Systemd, service_manager
 
@@ -49,7 +50,7 @@ def install(
     address = ConfigSource(config, model, listen, preset=preset, context=context, flags=flags).load().config.listen
     options = {
         "--config": config and config.absolute(),
-        "--model": model and (model if model.startswith("hf:") else Path(model).expanduser().absolute()),
+        "--model": model and (model if is_on_hub(model) else Path(model).expanduser().absolute()),
         "--listen": listen,
         "--preset": preset,
         "--context": context,

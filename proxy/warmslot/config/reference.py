@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from warmslot.errors import SetupError
+
 PREFIX = "hf:"
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _REFERENCE = re.compile(rf"{PREFIX}(?P<repo>{_NAME}/{_NAME})(?::(?P<quant>{_NAME}))?", re.ASCII)
@@ -28,7 +30,19 @@ class HubReference:
         return f"{PREFIX}{self.repo}:{self.quant}" if self.quant else f"{PREFIX}{self.repo}"
 
 
-def check_reference(ref: str) -> None:
-    """Raise ValueError if `ref` begins with `hf:` and is malformed. Anything else is a path."""
-    if ref.startswith(PREFIX):
-        HubReference.parse(ref)
+def is_on_hub(model: str) -> bool:
+    """Anything else is a path."""
+    return model.startswith(PREFIX)
+
+
+def is_model_file(word: str) -> bool:
+    """Whether a word that may be a model's name is surely a reference or a path instead."""
+    return is_on_hub(word) or word.lower().endswith(".gguf")
+
+
+def parse_reference(text: str) -> HubReference:
+    """Raises `SetupError`."""
+    try:
+        return HubReference.parse(text)
+    except ValueError as error:
+        raise SetupError(str(error)) from None

@@ -255,10 +255,20 @@ class Config(StrictModel):
     def key_entries(self) -> list[KeyEntry]:
         return [key if isinstance(key, KeyEntry) else KeyEntry(key=key) for key in self.api_keys]
 
+    @property
+    def chat_keys(self) -> list[KeyEntry]:
+        """Those that may send requests. A monitor's may only read."""
+        return [entry for entry in self.key_entries if not entry.monitor]
+
+    def own_name(self, name: str | None) -> str | None:
+        """The name under `models` that an alias stands for. No name stands for the default model."""
+        name = name or self.default_model or next(iter(self.models), None)
+        return next((own for own, model in self.models.items() if name in model.aliases), name)
+
     @functools.cached_property
     def has_several_scopes(self) -> bool:
         """By its keys alone. A request's header, or a plugin that authenticates, can make more."""
-        entries = [entry for entry in self.key_entries if not entry.monitor]
+        entries = self.chat_keys
         scopes = {(entry.scope, None if entry.scope else entry.key) for entry in entries}
         return len(scopes) > 1 or any(entry.user_header for entry in entries)
 

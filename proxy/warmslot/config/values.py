@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from warmslot.config.reference import check_reference
+from warmslot.config.reference import HubReference, is_on_hub
 from warmslot.llamacpp.flags import is_flag
 from warmslot.strict import ConfigPath, from_folder
 
@@ -90,8 +90,8 @@ def _seconds(value: Any) -> Any:
 
 
 def _reference(value: str, info: ValidationInfo) -> str:
-    if value.startswith("hf:"):
-        check_reference(value)
+    if is_on_hub(value):
+        HubReference.parse(value)
         return value
     path = from_folder(Path(value), info)
     if path.is_dir():

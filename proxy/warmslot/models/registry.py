@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
+from warmslot.config.reference import is_on_hub
 from warmslot.config.schema import Config
 from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import RequestError, SetupError
@@ -197,4 +198,4 @@ class ModelRegistry:
 
 
 def _is_on_disk(deployment: LocalDeployment) -> bool:
-    return not any(name and name.startswith("hf:") for name in (deployment.config.model, deployment.config.mmproj))
+    return not any(name and is_on_hub(name) for name in (deployment.config.model, deployment.config.mmproj))

@@ -66,6 +66,15 @@ def locked(state: Path) -> Iterator[Path]:
         lock.release()
 
 
+def is_state_free(config: Config) -> bool:
+    """Whether no running Warmslot holds this configuration's state folder."""
+    try:
+        with locked(state_folder(config)):
+            return True
+    except StateInUseError:
+        return False
+
+
 async def share_of(cache: CacheConfig, host: Host) -> Share | None:
     if not (cache.shared and cache.shared_secret):
         return None

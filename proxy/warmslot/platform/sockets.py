@@ -1,5 +1,6 @@
-"""Reaching a server's private socket, and how many sockets may be open."""
+"""Reaching a server's private socket, finding a free port, and how many sockets may be open."""
 
+import socket
 from pathlib import Path
 
 import aiohttp
@@ -8,9 +9,19 @@ DESCRIPTORS = 10_240
 """The most that macOS grants by default."""
 
 
-def connector(socket: Path) -> aiohttp.BaseConnector:
+def connector(path: Path) -> aiohttp.BaseConnector:
     """It opens any number of connections, and keeps none idle."""
-    return aiohttp.UnixConnector(str(socket), limit=0, force_close=True)
+    return aiohttp.UnixConnector(str(path), limit=0, force_close=True)
+
+
+def free_port(host: str, port: int) -> int | None:
+    """The port, if one could listen on it now. For 0, the system chooses one."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OSError:
+        return None
 
 
 def raise_descriptor_limit() -> int:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from warmslot.config.reference import PREFIX, HubReference
+from warmslot.config.reference import HubReference, is_on_hub, parse_reference
 from warmslot.config.values import NO_PROJECTOR
 from warmslot.errors import SetupError
 from warmslot.provision import gguf_files, store
@@ -39,8 +39,8 @@ def fetch_model(model: str, mmproj: str | None = None) -> ModelFiles:
     # The projector first: it is the smaller, so a mistake in its name shows before the long download.
     projector = _resolve(mmproj, Role.PROJECTOR) if mmproj else None
     weights = _resolve(model, Role.MODEL)
-    if not projector and model.startswith(PREFIX):
-        projector = _fetch(HubReference(_parse(model).repo), Role.PROJECTOR)
+    if not projector and is_on_hub(model):
+        projector = _fetch(HubReference(parse_reference(model).repo), Role.PROJECTOR)
     return ModelFiles(weights, projector)
 
 
@@ -49,9 +49,9 @@ def has_projector(model: str, mmproj: str | None = None) -> bool | None:
 
     It reads one small file at most, and never the network.
     """
-    if mmproj or not model.startswith(PREFIX):
+    if mmproj or not is_on_hub(model):
         return mmproj not in (None, NO_PROJECTOR)
-    files = Receipt(HubReference(_parse(model).repo), Role.PROJECTOR).read()
+    files = Receipt(HubReference(parse_reference(model).repo), Role.PROJECTOR).read()
     return None if files is None else bool(files)
 
 
@@ -77,9 +77,9 @@ def fetch_default_model() -> tuple[str, ModelFiles]:
 
 
 def _resolve(name: str, role: Role) -> Path:
-    if not name.startswith(PREFIX):
+    if not is_on_hub(name):
         return gguf_files.check(Path(name))
-    if file := _fetch(_parse(name), role):
+    if file := _fetch(parse_reference(name), role):
         return file
     raise SetupError(f"{name} has no {role}: no GGUF file has 'mmproj' in its name, and there is none to convert.")
 
@@ -92,13 +92,6 @@ def _fetch(reference: HubReference, role: Role) -> Path | None:
     if files is None:
         raise SetupError(f"The files of {reference} were removed while they were being fetched.")
     return gguf_files.check(files[0]) if files else None
-
-
-def _parse(name: str) -> HubReference:
-    try:
-        return HubReference.parse(name)
-    except ValueError as error:
-        raise SetupError(str(error)) from None
 
 
 def _is_stored(name: str) -> bool:

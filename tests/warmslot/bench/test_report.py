@@ -3,7 +3,7 @@ from rich.console import Console
 
 from warmslot.bench.cases import DRAFTING
 from warmslot.bench.comparison import Comparison
-from warmslot.bench.fitting import Machine, free_memory
+from warmslot.bench.fitting import Speeds, free_memory
 from warmslot.bench.lineup import Entry
 from warmslot.bench.report import as_json, as_text
 from warmslot.bench.stage import Run, Sizes, Timing
@@ -19,9 +19,9 @@ def entry(name, seconds, *, ours=False, flags=""):
 
 
 def comparison(*entries):
-    machine = Machine(build="b1", device="CPU", start_seconds=1, prefill_rate=1, decode_rate=1)
+    speeds = Speeds(build="b1", device="CPU", start_seconds=1, prefill_rate=1, decode_rate=1)
     sizes = Sizes(tokens=500, long_reply_tokens=32, pause_seconds=1, chars_per_token=4)
-    return Comparison(model="[bold]m", machine=machine, sizes=sizes, entries=list(entries), rounds=1, seconds=9)
+    return Comparison(model="[bold]m", speeds=speeds, sizes=sizes, entries=list(entries), rounds=1, seconds=9)
 
 
 def text(result):

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import re
 
 from typer.testing import CliRunner
@@ -27,3 +28,12 @@ async def test_each_turn_says_what_it_reused_and_mistakes_are_named(serve):
         (await chat(proxy, "a" * 20_000), "maximum context length"),
     ]:
         assert (failed.exit_code, named in failed.stderr) == (1, True)
+
+
+async def test_a_named_key_of_the_configuration_will_do(serve, tmp_path):
+    keys = [{"key": "graphs", "monitor": True}, {"key": "ann", "name": "ann"}]
+    proxy = await serve(api_keys=keys)
+    config = tmp_path / "client.yaml"
+    config.write_text(json.dumps({"api_keys": keys, "models": {"chat": {"model": "hf:org/chat"}}}))
+    result = await chat(proxy, "Hello\n", "--config", str(config), key=None)
+    assert result.exit_code == 0, result.stderr

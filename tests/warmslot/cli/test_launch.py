@@ -32,8 +32,10 @@ async def launch(aiohttp_server, tmp_path, monkeypatch):
     endpoint = web.Application()
     endpoint.router.add_get("/{path:.*}", answer)
     server, started = await aiohttp_server(endpoint), []
-    config = {"listen": f"0.0.0.0:{server.port}", "api_keys": [{"key": "root", "admin": True}, {"key": KEY}]}
-    (tmp_path / "warmslot.yaml").write_text(json.dumps(config | {"models": {"coder": {"model": "hf:org/coder"}}}))
+    keys = [{"key": "root", "admin": True}, {"key": "graphs", "monitor": True}, {"key": KEY}]
+    models = {"coder": {"model": "hf:org/coder", "aliases": ["quick"]}}
+    config = {"listen": f"0.0.0.0:{server.port}", "api_keys": keys, "models": models}
+    (tmp_path / "warmslot.yaml").write_text(json.dumps(config))
     for name in AGENTS:
         (tmp_path / name).touch(0o755)
     monkeypatch.delenv("WARMSLOT_API_KEY", raising=False)
@@ -93,6 +95,11 @@ async def test_claude_gets_no_key_but_ours(launch, monkeypatch):
     names = ("BASE_URL", "AUTH_TOKEN", "API_KEY", "MODEL", "DEFAULT_HAIKU_MODEL")
     assert [env[f"ANTHROPIC_{name}"] for name in names] == [launch.url, KEY, "", "coder", "coder"]
     assert env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "40960"
+
+
+async def test_an_alias_names_its_model(launch):
+    _, env = await launch("--model", "quick", "claude")
+    assert env["ANTHROPIC_MODEL"] == "coder"
 
 
 async def test_a_model_whose_context_is_not_yet_known_is_asked(launch):

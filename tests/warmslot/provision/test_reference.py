@@ -1,6 +1,6 @@
 import pytest
 
-from warmslot.config.reference import HubReference, check_reference
+from warmslot.config.reference import HubReference
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,4 @@ def test_references_are_parsed(text, expected):
 )
 def test_a_malformed_reference_is_shown_the_right_form(text):
     with pytest.raises(ValueError, match="hf:ORG/REPO"):
-        check_reference(text)
-
-
-def test_a_path_is_not_judged_as_a_reference():
-    assert check_reference("./no such: file.gguf") is None
+        HubReference.parse(text)

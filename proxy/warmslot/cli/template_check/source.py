@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from warmslot.config.reference import PREFIX
+from warmslot.config.reference import is_model_file
 from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import SetupError
 from warmslot.llamacpp.flags import UserFlags
@@ -12,7 +12,7 @@ from warmslot.provision import fetch_model
 
 def read_template(target: str, setup: ResolvedConfig) -> str:
     """`target` is a configured model, a Hub reference, a GGUF file or a Jinja file."""
-    if model := setup.config.models.get(target):
+    if model := setup.config.models.get(setup.config.own_name(target) or ""):
         if not model.model:
             raise SetupError(f"`{target}` runs elsewhere. Run this command there, or name its template's file.")
         flags = UserFlags.parse(model.args)
@@ -20,7 +20,7 @@ def read_template(target: str, setup: ResolvedConfig) -> str:
             source = _read(setup.folder / flags.template_file)
         else:
             source = flags.template or _of_model(model.model)
-    elif target.startswith(PREFIX) or target.lower().endswith(".gguf") or _is_gguf(Path(target)):
+    elif is_model_file(target) or _is_gguf(Path(target)):
         source = _of_model(target)
     elif Path(target).exists():
         source = _read(Path(target))
