@@ -9,12 +9,14 @@ from typing import Self
 
 from warmslot import paths
 from warmslot.checksums import verified, with_checksum
+from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import CONDA_BUILD, TESTED_TAG
 from warmslot.provision.files import staged
 
 # Raise this when the folders or the record change shape. Version 1 holds conda-forge's build alone.
 FORMAT_VERSION = 2
 PROGRAM = "llama-server"
+MIRROR_VARIABLE = "WARMSLOT_RELEASES_URL"
 _HOUR = 3600
 # A cause that lasts, such as a firewall, must not slow every start.
 _RETRY_SECONDS = (0, _HOUR, 24 * _HOUR, 7 * 24 * _HOUR, 30 * 24 * _HOUR)
@@ -23,6 +25,11 @@ _RETRY_SECONDS = (0, _HOUR, 24 * _HOUR, 7 * 24 * _HOUR, 30 * 24 * _HOUR)
 def root() -> Path:
     """Holds a folder for each of upstream's builds. A folder gets its name only once it is complete."""
     return paths.home() / "servers" / f"v{FORMAT_VERSION}"
+
+
+def releases_may_run() -> bool:
+    """A mirror may hold builds for older systems."""
+    return bool(os.environ.get(MIRROR_VARIABLE)) or not builds.unmet_requirement()
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,11 @@ class CondaPrefix:
     def was_told(self) -> bool:
         """Whether the user has heard of the tested build."""
         return os.access(self._told_mark, os.F_OK)
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether it took the tested build's place. One that was installed as the first choice is told later."""
+        return self.was_told and self._told_mark.stat().st_mtime <= self.finished_mark.stat().st_mtime
 
     def mark_told(self) -> None:
         with suppress(OSError):  # A read-only home must still serve.

@@ -13,7 +13,7 @@ from warmslot.errors import SetupError
 from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import CONDA_BUILD, TESTED_BUILD, TESTED_TAG
 from warmslot.provision.child import run_job
-from warmslot.provision.installs import PROGRAM, CondaPrefix, FailedInstall, Selection
+from warmslot.provision.installs import PROGRAM, CondaPrefix, FailedInstall, Selection, releases_may_run
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ def find_llama_server(configured: Path | None) -> Path:
 def _try_tested_build() -> None:
     """Only a later start tries again, so that the build does not change from one model's load to the next."""
     failed = FailedInstall.read()
+    if not failed and CondaPrefix().is_fallback and releases_may_run():
+        failed = FailedInstall("a cause that an earlier release did not record", failures=0, retry_at=0)
     if not failed or failed.retry_at >= _STARTED:
         return
     log.info("Trying again to install llama.cpp %s. The last try ended with: %s", TESTED_TAG, failed.cause)

@@ -156,6 +156,27 @@ def test_a_cause_that_lasts_is_tried_ever_more_rarely(site, monkeypatch):
         assert (in_use(), FailedInstall.read().failures) == ("conda", failures)
 
 
+def test_a_fallback_with_no_recorded_cause_is_tried_again_too(site, home, monkeypatch):
+    monkeypatch.setattr(server, "run_job", lambda _, **arguments: install(**arguments))
+    assert first_run() == "conda"
+    (home / "servers/v2/failure.json").unlink()
+    publish(site)
+    assert in_use() == f"{TESTED_TAG}-x64"
+
+
+def test_the_fallbacks_download_is_tried_again(monkeypatch):
+    failures = [rattler.exceptions.InstallerError("failed to fetch\nCaused by: 503")] * 2
+    link = rattler.install
+
+    async def flaky(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        await link(*arguments, **options)
+
+    monkeypatch.setattr(rattler, "install", flaky)
+    assert (first_run(), failures) == ("conda", [])
+
+
 def test_a_named_backend_is_the_only_one_tried(site, machine, caplog):
     machine.host = NVIDIA
     publish(site)

@@ -6,12 +6,14 @@ import shutil
 from pathlib import Path
 
 import rattler
+from rattler.exceptions import GatewayError, InstallerError
 
 from warmslot.errors import SetupError
 from warmslot.llamacpp.builds import CONDA_BUILD
 from warmslot.provision.files import exclusive
 from warmslot.provision.installs import CondaPrefix
 from warmslot.provision.jobs.trial import fault_of
+from warmslot.provision.retries import TransientError, retrying
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,8 @@ def _install(label: str, pattern: str, *, needs_gpu: bool = False) -> bool:
         log.info("Installing llama.cpp %s (%s build) from %s", CONDA_BUILD, label, CHANNEL)
         shutil.rmtree(prefix.path, ignore_errors=True)
         try:
-            asyncio.run(_link(f"llama.cpp =={CONDA_BUILD} {pattern}", prefix.path))
+            spec = f"llama.cpp =={CONDA_BUILD} {pattern}"
+            retrying(lambda: asyncio.run(_link(spec, prefix.path)))
             if fault := fault_of(prefix.binary, needs_gpu=needs_gpu):
                 raise SetupError(fault)
         except Exception as error:  # rattler's errors share no base class.
@@ -48,8 +51,12 @@ def _install(label: str, pattern: str, *, needs_gpu: bool = False) -> bool:
 
 
 async def _link(spec: str, prefix: Path) -> None:
-    records = await rattler.solve([CHANNEL], [spec], virtual_packages=_virtual_packages())
-    await rattler.install(records, prefix, execute_link_scripts=False)
+    """rattler keeps each package that it has fetched, so another try fetches only the others."""
+    try:
+        records = await rattler.solve([CHANNEL], [spec], virtual_packages=_virtual_packages())
+        await rattler.install(records, prefix, execute_link_scripts=False)
+    except (GatewayError, InstallerError) as error:
+        raise TransientError(f"{CHANNEL}: {str(error).strip().splitlines()[-1]}.") from None
 
 
 def _has(name: str) -> bool:

@@ -43,7 +43,7 @@ def _install_first() -> None:
         return
     except SetupError as error:
         log.warning("%s could not be installed. %s", TESTED_TAG, error)
-        if releases.may_run_here():
+        if installs.releases_may_run():
             FailedInstall.record(str(error))
     log.warning("Falling back to an older, slower build. To get %s later: %s", TESTED_TAG, upgrade_command())
     if not (conda.install_cuda() or conda.install_cpu()):
@@ -58,10 +58,12 @@ def _install_tested() -> None:
     host = Host.detect()
     fault = upstream.install(release, host, host.gpu_backends, explicit=False)
     # An older build on the GPU is faster than a current one on the CPU.
-    if fault and not conda.install_cuda():
+    if fault and conda.install_cuda():
+        FailedInstall.record(fault)
+    elif fault:
         fault = upstream.install(release, host, [Backend.CPU], explicit=False)
-    if fault:
-        raise SetupError(fault)
+        if fault:
+            raise SetupError(fault)
 
 
 if __name__ == "__main__":

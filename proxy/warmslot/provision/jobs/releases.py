@@ -13,13 +13,13 @@ from warmslot.errors import SetupError
 from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import LATEST, TESTED_TAG
 from warmslot.provision import transfer
+from warmslot.provision.installs import MIRROR_VARIABLE
 from warmslot.provision.jobs import known_releases
 from warmslot.provision.retries import BusyError, RefusedError
 from warmslot.provision.transfer import Content, Link
 
 API = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
 DOWNLOADS = "https://github.com/ggml-org/llama.cpp/releases/download"
-MIRROR_VARIABLE = "WARMSLOT_RELEASES_URL"
 MAX_LISTING_BYTES = 4 * 1024**2
 MAX_ASSET_BYTES = 4 * 1024**3
 # A `v` release has no programs, only this file, which names the `b` release of the same commit.
@@ -61,11 +61,6 @@ class Release:
         if not content.is_in(target):
             transfer.download(Link(urljoin(self.url, asset.browser_download_url)), content, target)
         return target
-
-
-def may_run_here() -> bool:
-    """A mirror may hold builds for older systems."""
-    return bool(os.environ.get(MIRROR_VARIABLE)) or not builds.unmet_requirement()
 
 
 def find(tag: str) -> Release:
