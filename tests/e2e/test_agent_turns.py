@@ -131,6 +131,23 @@ def test_a_summary_request_under_another_system_prompt_is_warm(warmslot):
     assert "You sum chats up.\n\nGo" in summary["warmslot"]["prompt"]
 
 
+def test_a_summary_request_without_tools_keeps_the_definition_of_a_tool_that_messages_found(warmslot):
+    def ask(**fields):
+        answer = warmslot.ok("/v1/messages", {"model": "agent", "messages": history, "max_tokens": 200} | fields)
+        history.append({"role": "assistant", "content": answer["content"]})
+        return answer
+
+    tools = [SEARCH, *(tool | {"input_schema": CITY} for tool in DEFERRED)]
+    history = [user(f"Dee {cue(call('search'))}")]
+    search = ask(tools=tools, temperature=0)["content"][-1]
+    found = [{"type": "tool_reference", "tool_name": "sky3"}, {"type": "text", "text": cue("Found.", AFTER_RESULT)}]
+    history.append(user([{"type": "tool_result", "tool_use_id": search["id"], "content": found}]))
+    usage = ask(tools=tools, temperature=0)["usage"]
+    history.append(user("Sum up"))
+    held = usage["input_tokens"] + usage["cache_read_input_tokens"] + usage["output_tokens"] - 1
+    assert ask(max_tokens=1)["usage"]["cache_read_input_tokens"] == held
+
+
 def test_without_the_setting_the_miss_names_it(warmslot):
     history, _ = worked(warmslot, "plain", "Cy")
     summary = warmslot.chat([*history, user("Sum up")], model="plain")

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+import orjson
+
 JSON: TypeAlias = dict[str, Any]
 Message: TypeAlias = dict[str, Any]
 
@@ -16,6 +18,12 @@ IN_HISTORY = "defined_in_history"
 def listed_tools(body: JSON) -> list[JSON]:
     """The tools that the template shows, near the prompt's start."""
     return [tool for tool in body.get("tools") or () if IN_HISTORY not in tool]
+
+
+def definition_of(tool: JSON) -> str:
+    """The text that stands in a message for a tool that is `IN_HISTORY`."""
+    shown = {key: tool["function"].get(key) for key in ("name", "description", "parameters")}
+    return f"You may now call this tool:\n{orjson.dumps(shown).decode()}"
 
 
 def preamble_of(messages: Iterable[Message]) -> list[Message]:

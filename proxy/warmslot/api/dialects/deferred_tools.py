@@ -4,8 +4,7 @@ A template lists tools near the prompt's start, so one more there would cost the
 defined in the message that found it instead.
 """
 
-from warmslot.api.dialects.translation import as_json
-from warmslot.plugin import IN_HISTORY, JSON
+from warmslot.plugin import IN_HISTORY, JSON, definition_of
 
 
 class Offer:
@@ -35,8 +34,7 @@ class Offer:
         self._deferred.pop(name, None)
         known = self._callable.setdefault(name, tool | {IN_HISTORY: True})
         known["function"] = known["function"] | {"parameters": function["parameters"]}
-        shown = {key: function[key] for key in ("name", "description", "parameters")}
-        return f"You may now call this tool:\n{as_json(shown)}"
+        return definition_of(tool)
 
     def allow(self, name: str) -> None:
         """For a tool that the model knows already."""
