@@ -31,8 +31,12 @@ class DiskTier(Tier[Recipe]):
     nobody learns from a quick save what another has stored.
     """
 
-    def __init__(self, state: Path, limit: int | None) -> None:
-        """With no `limit`, it follows from the snapshots' size and the free space."""
+    def __init__(self, state: Path, limit: int | None, *, links: bool = False) -> None:
+        """With no `limit`, it follows from the snapshots' size and the free space.
+
+        One that `links` keeps each server's file itself, as one block: that is on its file system, and written already.
+        """
+        self._links = links
         self._files = SnapshotFolder(state)
         super().__init__(self._files.path, limit or MIN_DEFAULT_LIMIT)
         self._is_limit_fixed = bool(limit)
@@ -74,13 +78,15 @@ class DiskTier(Tier[Recipe]):
 
         The snapshot already counts when `admit` is asked, so making room for it frees no block that it needs.
         """
-        parsed, contents = await asyncio.to_thread(_examine, source, can_cut=snapshot.can_cut)
+        parsed, contents = await asyncio.to_thread(_examine, source, can_cut=snapshot.can_cut and not self._links)
         blocks = (self._block(snapshot.content.owner, size, checksum) for size, checksum in contents)
         recipe = Recipe(parsed.outline, tuple(blocks))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.remove, snapshot)
             if not admit(self.add(snapshot, recipe)):
                 return
+            if self._links:
+                self._in_order(self._files.link_block, source, recipe.blocks[0])
             self.written += await self._in_order(self._files.write_blocks, source, parsed, recipe)
             await self.write_manifest(snapshot)
             on_failure.pop_all()
@@ -92,7 +98,10 @@ class DiskTier(Tier[Recipe]):
             recipe = recipe.serving(positions)
         size = slot_blocks.file_size(recipe.outline)
         started = time.perf_counter()
-        await asyncio.to_thread(self._files.join, recipe, target)
+        if self._links and recipe.outline == Outline(opening=size):
+            await asyncio.to_thread(self._files.link_file, recipe.blocks[0], target)
+        else:
+            await asyncio.to_thread(self._files.join, recipe, target)
         self._fetching.observe(time.perf_counter() - started, size)
         return size
 

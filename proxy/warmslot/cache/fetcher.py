@@ -89,6 +89,9 @@ class Fetcher:
 
 
 def _shorten(path: Path, positions: list[int]) -> int:
+    status = path.stat()
+    if status.st_nlink > 1:  # It is the disk tier's file too.
+        return status.st_size
     with path.open("r+b") as file:
         try:
             return slot_blocks.drop_checkpoints(file, positions)

@@ -28,8 +28,10 @@ class FileTier(Tier[_File]):
     checksum, so that a swap costs only the server's own save and restore.
     """
 
-    def __init__(self, folder: Path, slot_folder: Path, limit: int) -> None:
+    def __init__(self, folder: Path, slot_folder: Path, limit: int, *, is_linked: bool = False) -> None:
+        """If it `is_linked`, its files may be the disk tier's too, under other names."""
         super().__init__(folder, limit)
+        self._is_linked = is_linked
         self._slot_folder = slot_folder
 
     def fetch_seconds(self, snapshot: Snapshot) -> float:
@@ -86,12 +88,12 @@ class FileTier(Tier[_File]):
                 self._free(0, self._unlink, name)
 
     def _stamp(self, snapshot: Snapshot) -> tuple[int, ...] | None:
-        """No program can set `st_ctime`, so no write can be hidden."""
+        """No program can set `st_ctime`, so no write can be hidden. But it also changes with the number of names."""
         try:
             status = self.path(snapshot).stat()
         except (KeyError, OSError):
             return None
-        return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+        return status.st_size, status.st_ino, status.st_mtime_ns, 0 if self._is_linked else status.st_ctime_ns
 
     def _make_folder(self) -> None:
         for folder in dict.fromkeys([self._slot_folder.parent, self._slot_folder, self.folder.parent, self.folder]):

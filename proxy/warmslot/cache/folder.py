@@ -96,6 +96,20 @@ class SnapshotFolder:
                 targets[number].write(data)
         return sum(block.size for block in lacking)
 
+    def link_block(self, source: Path, block: Block) -> None:
+        """Give a whole file the block's name too, if the file system can. Otherwise the block is left lacking."""
+        with contextlib.suppress(OSError):
+            self.block_path(block).hardlink_to(source.resolve())
+
+    def link_file(self, block: Block, target: Path) -> None:
+        """As `join`, for a block that is a whole file: `target` becomes another name of it."""
+        if not self._has(block) or checksums.of_file(self.block_path(block)) != block.checksum:
+            _remove([self.block_path(block)])
+            raise DamagedError("a block has changed")
+        target = target.resolve()
+        target.unlink()
+        target.hardlink_to(self.block_path(block))
+
     def write_manifest(self, snapshot: Snapshot, recipe: Recipe) -> None:
         scratch = self._manifest(snapshot).with_suffix(".part")
         with _create(scratch) as file:

@@ -21,6 +21,7 @@ from warmslot.cache.snapshot import Snapshot
 from warmslot.cache.write_back import WriteBack
 from warmslot.erasure import Erasure
 from warmslot.llamacpp.capabilities import Resume
+from warmslot.platform.files import can_hard_link
 from warmslot.plugin import JSON
 from warmslot.prefix.prefix import SHARED_SCOPE, Point, Prefix, Selector, selector_of
 from warmslot.tasks import Tasks, give_way
@@ -60,11 +61,13 @@ class SnapshotStore:
         self.holders: list[Callable[[Selector], None]] = []
         """Each sees that one model's slots give up such content."""
         self._is_in_ram = is_in_ram
+        self.links = False
+        """Whether the disk tier keeps the servers' own files, as they are on its disk already."""
         self.folder = runtime / "slots"
         """The only one in which servers read and write."""
         self.folder.mkdir(mode=0o700)
         self.quiet_seconds: float = QUIET_SECONDS
-        self._inventory = Inventory(FileTier(self.folder, self.folder, memory))
+        self._inventory = Inventory(FileTier(self.folder, self.folder, memory, is_linked=not is_in_ram))
         self._write_back = WriteBack(self._inventory)
         self._tasks = Tasks()
         self._fetcher = Fetcher(self._inventory, self._tasks)
@@ -97,13 +100,16 @@ class SnapshotStore:
 
     async def open_disk(self, state: Path, limit: int | None) -> None:
         """Until this is called, snapshots are only in memory. The caller holds the state folder's lock."""
-        disk = DiskTier(state, limit)
+        # A shared tier needs blocks, or each turn would send a whole file.
+        if not (self._is_in_ram or self.share):
+            self.links = await asyncio.to_thread(can_hard_link, self.folder, state)
+        disk = DiskTier(state, limit, links=self.links)
         try:
             await disk.open()
         except OSError as error:
             log.warning("Snapshots will be kept in memory only: %s", error)
             return
-        scratch = FileTier(state / SCRATCH_FOLDER, self.folder, disk.limit)
+        scratch = FileTier(state / SCRATCH_FOLDER, self.folder, disk.limit, is_linked=self.links)
         self._inventory.add_disk(disk, scratch)
         self._tasks.spawn(self._sweep())
         if self.share:

@@ -62,7 +62,7 @@ def _running(backend: LocalBackend) -> JSON:
     return {
         "context": backend.model.context,
         "snapshots": _SNAPSHOTS[capabilities.saved] if capabilities.snapshots else "none",
-        "stored_as": "blocks" if capabilities.blocks else "files",
+        "stored_as": "blocks" if capabilities.blocks and not backend.snapshots.store.links else "files",
         "exact_prompts": backend.model.exact_prompts,
         "build": capabilities.build,
         "lost": {str(feature): loss for feature, loss in slots.checks.lost.items()},

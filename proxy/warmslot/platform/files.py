@@ -1,7 +1,9 @@
 """The folder that lives in memory, links, and locks on folders. These functions raise OSError."""
 
+import contextlib
 import fcntl
 import os
+import tempfile
 from pathlib import Path
 
 RAM_FOLDER = Path("/dev/shm")
@@ -11,6 +13,16 @@ RAM_FOLDER = Path("/dev/shm")
 def link(path: Path, target: Path) -> None:
     """Make `path` another name for `target`, which may be on another file system, or not there yet."""
     path.symlink_to(target)
+
+
+def can_hard_link(folder: Path, other: Path) -> bool:
+    """Whether one file can have a name in both. Only a trial tells: two mounts of one device can't."""
+    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=other) as file:
+        name = folder / Path(file.name).name
+        name.hardlink_to(file.name)
+        name.unlink()
+        return True
+    return False
 
 
 def lock_folder(path: Path) -> int:

@@ -7,10 +7,10 @@ from warmslot.cache.store import SnapshotStore
 async def open_store(tmp_path):
     stores = []
 
-    async def make(memory, disk):
+    async def make(memory, disk, **options):
         runtime = tmp_path / f"runtime{len(stores)}"
         runtime.mkdir()
-        stores.append(store := SnapshotStore(runtime, memory=memory))
+        stores.append(store := SnapshotStore(runtime, memory=memory, **options))
         if disk != 0:
             await store.open_disk(tmp_path, disk)
         return store

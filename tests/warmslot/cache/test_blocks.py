@@ -119,3 +119,25 @@ async def test_clearing_one_model_keeps_the_blocks_that_another_needs(open_store
     await store.close()
     assert SnapshotFolder(tmp_path).clear("other") == 1
     assert ([one.model for one in SnapshotFolder(tmp_path).read()], blocks_with(tmp_path, "b")) == (["m"], [])
+
+
+@pytest.mark.parametrize("memory", [0, 10**6])
+async def test_with_no_folder_in_ram_the_servers_own_file_is_kept_and_given_back(open_store, tmp_path, memory):
+    store = await open_store(memory=memory, disk=10**6, is_in_ram=False)
+    points = tuple(Point(tokens, tokens) for tokens, _ in CHECKPOINTS)
+    whole = file_of(SYSTEM, state=b"now", checkpoints=CHECKPOINTS)
+    with store.insert(described(SYSTEM, len(whole), can_cut=True), exactly=True) as insertion:
+        insertion.path.write_bytes(whole)
+        written = insertion.path.stat()
+        assert store.commit(insertion, len(whole))
+    snapshot = insertion.snapshot
+    await store.flush("m")
+    (block,) = blocks_with(tmp_path, "s")
+    with store.lock(snapshot):
+        async with store.materialize(snapshot) as path:
+            assert path.stat().st_ino == block.stat().st_ino == written.st_ino
+    assert await restored(store, snapshot, points[1:2]) == block.read_bytes() == whole
+
+    await store.flush("m")
+    block.write_bytes(whole[::-1])
+    assert (await restored(store, snapshot), texts(store)) == (None, [])
