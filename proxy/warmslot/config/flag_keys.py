@@ -25,7 +25,6 @@ REFUSED = {
 NEEDLESS = {
     ("-sps", "--slot-prompt-similarity"): "Warmslot gives each request the slot that holds most of its prompt",
     ("--cache-idle-slots",): "Warmslot keeps snapshots of idle slots",
-    ("--no-slots",): "/slots shows no text, and no client can reach the server's own",
     ("--reuse-port",): "a conversation's turns must reach the Warmslot that holds it",
     ("--log-disable",): "Warmslot reads the server's log to explain failures",
     ("--models-autoload", "--no-models-autoload"): "a model loads when it is asked for",

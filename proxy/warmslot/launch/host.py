@@ -1,12 +1,14 @@
 """The machine on which the servers run."""
 
+import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from warmslot.cache.shared.bucket import Bucket, ObjectStore
+from warmslot.errors import SetupError
 from warmslot.llamacpp.advice import Machine
-from warmslot.llamacpp.binary import Binary
+from warmslot.llamacpp.binary import Binary, build_of
 from warmslot.llamacpp.capabilities import CapabilitiesFile
 from warmslot.llamacpp.flag_check import refusals
 from warmslot.llamacpp.process import Command
@@ -14,6 +16,7 @@ from warmslot.llamacpp.runtime_folder import RuntimeFolder, runtime_folder
 from warmslot.llamacpp.supervisor import Server
 from warmslot.platform.machine import Memory
 from warmslot.provision import find_llama_server
+from warmslot.provision.server import present_llama_server
 from warmslot.provision.weights import Weights
 
 
@@ -33,6 +36,13 @@ class Host:
 
     async def probe(self, binary: Path, env: Mapping[str, str]) -> Binary:
         return await Binary.probe(binary, env)
+
+    async def build(self, configured: Path | None) -> str:
+        """Of the binary that a load would run. Empty if there is none yet."""
+        with contextlib.suppress(SetupError, OSError):
+            if binary := await asyncio.to_thread(present_llama_server, configured):
+                return await asyncio.to_thread(build_of, binary)
+        return ""
 
     async def refusals(self, binary: Path, args: Sequence[str], env: Mapping[str, str], folder: Path) -> list[str]:
         return await refusals(binary, args, env, folder)

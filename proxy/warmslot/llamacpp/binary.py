@@ -1,6 +1,7 @@
 """What a llama-server binary can do, with any model. Version numbers say nothing, so it is run and asked."""
 
 import asyncio
+import functools
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -61,6 +62,22 @@ class Binary:
 def command_of(path: Path) -> list[str]:
     """llama.app's one program, `llama`, has the server as a subcommand."""
     return [str(path), "serve"] if path.name == "llama" else [str(path)]
+
+
+def build_of(path: Path) -> str:
+    """Blocks, the first time that this file is asked."""
+    return _build_of(path, path.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=4)
+def _build_of(path: Path, _modified: int) -> str:
+    return build_in(asyncio.run(ask(path, ["--version"], None)))
+
+
+def build_in(version: str) -> str:
+    """What a server gives as `build_info`, from its answer to `--version`. Older builds have no version number."""
+    found = re.search(r"version: (?:\S+ \(build )?(\d+)(?:, commit | \()([^)]+)\)", version)
+    return f"b{found[1]}-{found[2]}" if found else ""
 
 
 def cpu_features_in(log: str) -> list[str] | None:

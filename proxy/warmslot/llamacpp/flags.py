@@ -38,6 +38,10 @@ class UserFlags:
     """Warmslot writes this itself: the server would put in it the prompts that it quotes for us."""
 
     prompts_folder: str | None = None
+
+    shows_slots: bool = True
+    """To clients. Warmslot itself needs the server's route."""
+
     passed: list[str] = field(default_factory=list)
 
     @classmethod
@@ -55,6 +59,8 @@ class UserFlags:
                     flags.default_max_tokens = _positive(word, words)
                 case "-kvu" | "--kv-unified" | "-no-kvu" | "--no-kv-unified":
                     flags.unified = "no-" not in word
+                case "--slots" | "--no-slots":
+                    flags.shows_slots = word == "--slots"
                 case "--chat-template-kwargs":
                     flags.passed += [word, _without_generation_prompt(next_value(word, words))]
                 case _ if word in _TEXTS:
@@ -62,6 +68,11 @@ class UserFlags:
                 case _:
                     flags.passed.append(word)
         return flags
+
+    @property
+    def shows_page(self) -> bool:
+        switches = [word for word in self.passed if word in ("--ui", "--webui", "--no-ui", "--no-webui")]
+        return not (switches and switches[-1].startswith("--no-"))
 
     @property
     def slot_context(self) -> int | None:

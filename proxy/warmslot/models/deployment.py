@@ -135,6 +135,10 @@ class Deployment(abc.ABC):
         """Its servers, which may have ended. None if a load would not start the same."""
         return None
 
+    async def servers_metrics(self) -> list[str]:
+        """What each of its servers answers at `/metrics`."""
+        return []
+
     @property
     def config(self) -> ModelConfig:
         return self.spec.config

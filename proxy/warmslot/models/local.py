@@ -19,6 +19,7 @@ from warmslot.models.deployment import Commit, Deployment, ModelSpec
 from warmslot.models.footprint import Footprint
 from warmslot.models.resources import Resources
 from warmslot.models.vetting import faults
+from warmslot.observability.server_metrics import scraped
 from warmslot.observability.units import size
 from warmslot.plugin import JSON, ModelCard
 from warmslot.plugin_manager.hook_runner import HookRunner
@@ -51,6 +52,7 @@ class LocalDeployment(Deployment):
         """Its local files, as they were before it was last prepared or vetted."""
         self._announced: Capabilities | None = None
         self._advised: list[str] = []
+        self._metrics: list[str] = []
         self._costs: dict[str, CostModel] = {}
         self._preparing = asyncio.Lock()
         self._loading = Interrupter()
@@ -196,10 +198,21 @@ class LocalDeployment(Deployment):
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self.resources.patience):
+                    await self._scrape(backend)
                     await backend.save_all()
         finally:
             await backend.close()
         await backend.model.hooks.notify("model_stopped", model=backend.model)
+
+    async def servers_metrics(self) -> list[str]:
+        """While it is unloaded, their last answers, so that a dashboard's series have no gap."""
+        if self.local:
+            await self._scrape(self.local)
+        return self._metrics
+
+    async def _scrape(self, backend: LocalBackend) -> None:
+        servers = backend.launched.servers if "--metrics" in self.config.args else []
+        self._metrics = await asyncio.gather(*map(scraped, servers))
 
     async def stage(self, spec: ModelSpec) -> Commit:
         backend = self.local

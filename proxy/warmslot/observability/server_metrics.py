@@ -1,5 +1,7 @@
 """The `llamacpp:` series of servers that run with `--metrics`, for dashboards that were made for a bare one."""
 
+import asyncio
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,6 +9,11 @@ from dataclasses import dataclass
 
 import orjson
 
+from warmslot.errors import RequestError
+from warmslot.llamacpp.supervisor import Server
+
+SCRAPE_SECONDS = 3
+"""A server answers only between batches."""
 _LINE = re.compile(r"(?P<comment># \w+ )?(?P<name>llamacpp:\w+)(?:\{(?P<labels>.*)\})? (?P<value>.*)")
 _QUEUE = "llamacpp:requests_deferred"
 
@@ -18,6 +25,13 @@ class Scrape:
 
     waiting: int
     """Requests wait in Warmslot, so the server's own queue is always empty."""
+
+
+async def scraped(server: Server) -> str:
+    with contextlib.suppress(RequestError, TimeoutError):
+        async with asyncio.timeout(SCRAPE_SECONDS):
+            return await server.client.text("/metrics")
+    return ""
 
 
 def merged(scrapes: Iterable[Scrape]) -> bytes:

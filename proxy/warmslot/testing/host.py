@@ -57,6 +57,9 @@ class StandInHost(Host):
     async def probe(self, binary: Path, env: Mapping[str, str]) -> Binary:
         return Binary(binary, flags=frozenset(), gpus=[], cpu_features=None, log_flags=[])
 
+    async def build(self, configured: Path | None) -> str:
+        return BUILD
+
     async def refusals(self, binary: Path, args: Sequence[str], env: Mapping[str, str], folder: Path) -> list[str]:
         return []
 

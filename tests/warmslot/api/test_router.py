@@ -10,6 +10,7 @@ from benchmarks.support import models
 from tests.support.in_process import eventually
 from warmslot.config.flag_keys import FlagKeys
 from warmslot.errors import SetupError
+from warmslot.llamacpp.binary import build_in
 from warmslot.observability.server_metrics import Scrape, merged
 from warmslot_plugins.ollama import pulling
 
@@ -24,10 +25,12 @@ async def statuses(warmslot):
 
 async def test_any_key_loads_a_model_and_only_an_admin_unloads_it(serve):
     entry = {"model": models.one_layer_model(), "slots": 1, "context": 512, "preload": False, "args": "--tags b,a"}
+    entry["args"] += " --metrics --no-slots --no-ui"
     keys = ["ann", {"key": "boss", "admin": True}]
     warmslot = await serve(models={"one": entry, "two": entry}, api_keys=keys, max_loaded_models=1)
     _, props = await warmslot.get("/props", ANN)
     assert (props["role"], props["max_instances"], props["default_generation_settings"]["n_ctx"]) == ("router", 1, 512)
+    assert props["build_info"].startswith("b1-")
     assert (await warmslot.get("/props?model=two&autoload=false", ANN))[0] == 400
     assert await statuses(warmslot) == {"one": "unloaded", "two": "unloaded"}
 
@@ -43,6 +46,11 @@ async def test_any_key_loads_a_model_and_only_an_admin_unloads_it(serve):
     assert await statuses(warmslot) == {"one": "unloaded", "two": "unloaded"}
     _, two = await warmslot.get("/v1/models/two", ANN)
     assert (two["owned_by"], two["tags"]) == ("llamacpp", ["a", "b"])
+
+    assert (await warmslot.get("/props?model=two", ANN))[1]["endpoint_slots"] is False
+    assert [(await warmslot.get(path, BOSS))[0] for path in ("/slots", "/", "/index.html")] == [501, 404, 404]
+    async with warmslot.client.get("/metrics", headers=BOSS) as metrics:
+        assert 'llamacpp:requests_processing{model="two",replica="0"} 0' in await metrics.text()
 
 
 async def test_polling_neither_keeps_a_model_awake_nor_wakes_it(serve):
@@ -106,3 +114,8 @@ def test_several_servers_series_are_described_once_and_show_our_queue():
         r'llamacpp:drafts{model="a\"",position="0"} 7',
         'llamacpp:drafts{model="b",position="0"} 7',
     ]
+
+
+@pytest.mark.parametrize("answer", ["version: 0.7.0 (build 11669, commit 4e2f)", "version: 11669 (4e2f)"])
+def test_a_build_is_read_from_either_form_of_its_version(answer):
+    assert build_in(f"ggml_cuda_init: found 1 CUDA devices\n{answer}\nbuilt with GNU") == "b11669-4e2f"

@@ -1,7 +1,6 @@
 """The operator's routes: `/admin` and `/metrics`."""
 
 import asyncio
-import contextlib
 import heapq
 import itertools
 import time
@@ -15,7 +14,6 @@ from warmslot.api.call import HttpCall
 from warmslot.engine.core import Engine
 from warmslot.engine.status import status
 from warmslot.errors import RequestError
-from warmslot.llamacpp.supervisor import Server
 from warmslot.models.deployment import Deployment
 from warmslot.observability.quoting import without_text
 from warmslot.observability.request_log import MAX_RECORDS
@@ -23,9 +21,6 @@ from warmslot.observability.server_metrics import Scrape, merged
 from warmslot.plugin import JSON, Record, Rights, Route, Typed
 from warmslot.slots.backend import LocalBackend
 from warmslot.validation.fields import Whole, invalid
-
-SCRAPE_SECONDS = 3
-"""A server answers only between batches."""
 
 
 class AdminBody(Typed):
@@ -72,21 +67,14 @@ async def _servers_metrics(engine: Engine, model: str | None) -> bytes:
     """With one model and one server they have no labels, as on a bare server."""
     deployments = [engine.find(model)] if model else list(engine.deployments.values())
     scrapes = []
-    for deployment in deployments:
-        if deployment.local and "--metrics" in deployment.config.args:
-            waiting = len(deployment.local.slots.scheduler.waiting)
-            for replica, server in enumerate(deployment.servers):
-                is_alone = len(deployments) == len(deployment.servers) == 1
-                labels = {} if is_alone else {"model": deployment.name, "replica": str(replica)}
-                scrapes.append(_scrape(server, labels, 0 if replica else waiting))
-    return merged(await asyncio.gather(*scrapes))
-
-
-async def _scrape(server: Server, labels: dict[str, str], waiting: int) -> Scrape:
-    with contextlib.suppress(RequestError, TimeoutError):
-        async with asyncio.timeout(SCRAPE_SECONDS):
-            return Scrape(await server.client.text("/metrics"), labels, waiting)
-    return Scrape("", labels, waiting)
+    answers = await asyncio.gather(*(deployment.servers_metrics() for deployment in deployments))
+    for deployment, texts in zip(deployments, answers, strict=True):
+        waiting = len(deployment.local.slots.scheduler.waiting) if deployment.local else 0
+        is_alone = len(deployments) == len(texts) == 1
+        for replica, text in enumerate(texts):
+            labels = {} if is_alone else {"model": deployment.name, "replica": str(replica)}
+            scrapes.append(Scrape(text, labels, 0 if replica else waiting))
+    return merged(scrapes)
 
 
 async def _load(call: HttpCall) -> JSON:

@@ -2,8 +2,10 @@
 
 from warmslot.api.call import HttpCall
 from warmslot.api.routes.admin import ModelChoice, local_model
+from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
 from warmslot.launch.launcher import RunningServers
+from warmslot.llamacpp.flags import UserFlags
 from warmslot.models.deployment import Deployment
 from warmslot.plugin import JSON, Rights, Route
 from warmslot.prompts.media import PUBLIC_MARKER
@@ -22,7 +24,7 @@ async def _props(call: HttpCall) -> JSON:
     config = engine.setup.config
     name = call.http.query.get("model")
     is_router = not name and bool(config.models_dir or len(config.models) > 1)
-    role = {"role": "router", "max_instances": config.max_loaded_models or 0, "models_autoload": True}
+    role = await _role(engine) if is_router else {}
     if is_router and engine.ready and not engine.deployments:
         return role
     deployment = engine.find(name)
@@ -33,7 +35,13 @@ async def _props(call: HttpCall) -> JSON:
         raise RequestError("The model is not loaded.", code="not_loaded")
     else:
         props = await _loaded_props(deployment, call)
-    return props | role if is_router else props
+    return role | props
+
+
+async def _role(engine: Engine) -> JSON:
+    config = engine.setup.config
+    role = {"role": "router", "max_instances": config.max_loaded_models or 0, "models_autoload": True}
+    return role | {"build_info": await engine.resources.host.build(config.llama_server)}
 
 
 async def _loaded_props(deployment: Deployment, call: HttpCall) -> JSON:
@@ -53,7 +61,7 @@ def _describe(deployment: Deployment, launch: RunningServers | None, context: in
         "model_alias": card.name,
         "model_path": card.files[0].name if card.files else card.name,
         "media_marker": PUBLIC_MARKER,
-        "endpoint_slots": not deployment.config.is_remote,
+        "endpoint_slots": not deployment.config.is_remote and UserFlags.parse(deployment.config.args).shows_slots,
         "endpoint_metrics": True,
         "endpoint_props": False,
         "cors_proxy_enabled": False,
@@ -70,6 +78,8 @@ def _describe(deployment: Deployment, launch: RunningServers | None, context: in
 async def _slots(call: HttpCall) -> list[JSON]:
     """From the scheduler, since the server's own list has users' text in it."""
     deployment = local_model(call.engine, ModelChoice.read({"model": call.http.query.get("model", "")}))
+    if not UserFlags.parse(deployment.config.args).shows_slots:
+        raise RequestError("This model's slots are not shown, as it has --no-slots.", status=501, code="not_supported")
     busy = [False] * deployment.slots
     if deployment.local:
         slots = (slot for replica in deployment.local.slots.scheduler.replicas for slot in replica.slots)

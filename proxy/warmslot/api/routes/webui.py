@@ -12,6 +12,8 @@ from warmslot.api.routes.page import PAGE_HEADERS, example_for
 from warmslot.api.streaming import MAX_UNREAD_SECONDS
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import ServerLostError
+from warmslot.llamacpp.flags import UserFlags
+from warmslot.models.deployment import Deployment
 from warmslot.platform import sockets
 from warmslot.plugin import Rights, Route
 from warmslot.slots.backend import LocalBackend
@@ -29,6 +31,7 @@ async def _home(call: HttpCall) -> web.StreamResponse:
 
     reason = ""
     if call.http.method == "GET":
+        _require_page(call)
         try:
             return await _file(call)
         except RequestError as error:
@@ -40,6 +43,7 @@ async def _home(call: HttpCall) -> web.StreamResponse:
 
 
 async def _file(call: HttpCall) -> web.StreamResponse:
+    _require_page(call)
     http = call.http
     headers = {"Accept-Encoding": "identity"} | {name: http.headers[name] for name in _SENT if name in http.headers}
     path = "/" + call.params.get("page_file", "").removesuffix("index.html")
@@ -61,11 +65,21 @@ async def _file(call: HttpCall) -> web.StreamResponse:
         return response
 
 
+def _require_page(call: HttpCall) -> None:
+    models = [one for one in call.engine.deployments.values() if not one.config.is_remote]
+    if models and not any(map(_shows_page, models)):
+        raise RequestError("There is no chat page, as --no-ui turns it off.", status=404)
+
+
+def _shows_page(deployment: Deployment) -> bool:
+    return UserFlags.parse(deployment.config.args).shows_page
+
+
 def _any_local(call: HttpCall) -> LocalBackend:
-    """Any server has the page. None is started for it: looking changes nothing."""
+    """No server is started for the page: looking changes nothing."""
     call.engine.find(None)
     for deployment in call.engine.deployments.values():
-        if deployment.local and not deployment.outage:
+        if deployment.local and not deployment.outage and _shows_page(deployment):
             return deployment.local
     message = "llama-server's chat page needs a server on this machine, and none is running."
     raise RequestError(message, status=503, code="not_loaded")
