@@ -52,6 +52,7 @@ def conda(home):
     prefix = home / "servers/v1/conda-forge-9222"
     binary = program(prefix / "bin/llama-server", "echo conda")
     (prefix / "finished").touch()
+    os.utime(prefix / "finished", (0, 0))  # It was the first choice, long ago.
     return binary
 
 
