@@ -223,3 +223,6 @@ def test_the_model_and_its_metrics_are_described_as_by_the_bare_server(warmslot,
     after = series(warmslot)
     assert after.keys() == series(bare).keys()
     assert float(after["llamacpp:tokens_predicted_total"]) >= float(before["llamacpp:tokens_predicted_total"]) + 3
+
+    warmslot.ok("/admin/unload", {})
+    assert series(warmslot)["llamacpp:tokens_predicted_total"] == after["llamacpp:tokens_predicted_total"]

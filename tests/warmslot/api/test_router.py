@@ -24,8 +24,8 @@ async def statuses(warmslot):
 
 
 async def test_any_key_loads_a_model_and_only_an_admin_unloads_it(serve):
-    entry = {"model": models.one_layer_model(), "slots": 1, "context": 512, "preload": False, "args": "--tags b,a"}
-    entry["args"] += " --metrics --no-slots --no-ui"
+    flags = "--tags b,a --no-slots --no-ui"
+    entry = {"model": models.one_layer_model(), "slots": 1, "context": 512, "preload": False, "args": flags}
     keys = ["ann", {"key": "boss", "admin": True}]
     warmslot = await serve(models={"one": entry, "two": entry}, api_keys=keys, max_loaded_models=1)
     _, props = await warmslot.get("/props", ANN)
@@ -49,8 +49,6 @@ async def test_any_key_loads_a_model_and_only_an_admin_unloads_it(serve):
 
     assert (await warmslot.get("/props?model=two", ANN))[1]["endpoint_slots"] is False
     assert [(await warmslot.get(path, BOSS))[0] for path in ("/slots", "/", "/index.html")] == [501, 404, 404]
-    async with warmslot.client.get("/metrics", headers=BOSS) as metrics:
-        assert 'llamacpp:requests_processing{model="two",replica="0"} 0' in await metrics.text()
 
 
 async def test_polling_neither_keeps_a_model_awake_nor_wakes_it(serve):
