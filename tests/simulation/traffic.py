@@ -98,8 +98,10 @@ class User:
         SCOPE.set(f"{self._scope}\0{orjson.dumps(lora).decode()}" if lora else self._scope)
         if request.kind == "pooling":
             SCOPE.set(f"{self._scope}\0pooling")
-        await until(lambda: not world.absent[self._scope])
         await world.engine.forgetter.until_free(self._scope, "")
+        while world.absent[self._scope]:
+            await until(lambda: not world.absent[self._scope])
+            await world.engine.forgetter.until_free(self._scope, "")
         world.counts["requests"] += 1
         try:
             reply = await world.engine.answer(request, endpoint, emit)

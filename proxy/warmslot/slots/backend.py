@@ -27,7 +27,7 @@ from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.plugin import JSON
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prefix.media import MediaCosts
-from warmslot.prefix.prefix import Prefix, Selector
+from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix, Selector
 from warmslot.prompts.model import ServedModel
 from warmslot.prompts.renderer import Renderer
 from warmslot.prompts.token_counts import TokenCounts
@@ -95,7 +95,8 @@ class LocalBackend(Backend):
         self._leads: LRUCache[str, list[bytes]] = LRUCache(MAX_LEADS)
         self._shared: list[SharedPrompt] = []
         self.sharing = Sharing(self.slots)
-        store.holders.append(self._drop)
+        self._on_erasure = self._drop  # A reload copies the backend, and a copy's method equals no other.
+        store.holders.append(self._on_erasure)
         self._housekeeping = Tasks()
         self._housekeeping.spawn(self.sharing.join())
         self._housekeeping.spawn(self._chores.save_quiet_slots())
@@ -260,8 +261,15 @@ class LocalBackend(Backend):
         while any(map(which, self.held())):
             self.forget(which)
             await asyncio.sleep(FORGET_POLL_SECONDS)
-        unknown = [slot for slot in scheduler.slots() if slot.scope is not None and not slot.content]
-        await asyncio.shield(asyncio.gather(*map(self._chores.erase, filter(None, map(scheduler.borrow, unknown)))))
+        erasing = []
+        for slot in scheduler.slots():
+            if slot.scope is None or slot.content or slot.replica.is_pooling:
+                continue
+            may_hold_it = slot.scope == UNKNOWN_SCOPE or which(Prefix(slot.scope, b"", 0))
+            if may_hold_it and (borrowed := scheduler.borrow(slot)):
+                erasing.append(self._chores.erase(borrowed))
+        if erasing:
+            await asyncio.wait(erasing)
 
     async def save_all(self) -> None:
         """Before the servers end."""
@@ -272,7 +280,7 @@ class LocalBackend(Backend):
         await self._chores.save_all()
 
     async def close(self) -> None:
-        self.snapshots.store.holders.remove(self._drop)
+        self.snapshots.store.holders.remove(self._on_erasure)
         await self._monitor.stop()
         await self._housekeeping.cancel()
         await self.slots.tasks.cancel()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
@@ -113,7 +114,7 @@ class Forgetter:
             report.notes.append(f"It shares its `scope` with {', '.join(sorted(others))}, whose data went with it.")
         if not order.scopes:
             report.notes.append("No key of that name is known, so only its usage could be found.")
-        if not self._cache.uses_disk and (self._state / SNAPSHOTS).exists():
+        if not self._cache.uses_disk and os.path.exists(self._state / SNAPSHOTS):  # noqa: PTH110 - It never raises.
             report.notes.append(f"With `cache.disk: 0`, {self._state} is not used, and was not searched.")
         self._pending.add(order)
         await self._carry_out(order, report)
