@@ -210,7 +210,7 @@ class ChatPart(Part):
         replica = grant.slot.replica
         most = most_room(grant.job, self._lease.model.context)
         may_stay = not grant.job.is_background or background.may_keep_a_slot(self._lease.slots.scheduler.replicas)
-        if may_stay and room.can_promise(most, replica, replica.grants):
+        if may_stay and room.can_promise(most, replica, replica.running):
             grant.promised_tokens = most
             return True
         self._transcript.needs_promise = True
