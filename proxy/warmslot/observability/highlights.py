@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from warmslot.text import common_length
 
-SHORTEST_RUN = 16
-"""Fewer characters in common are taken for a coincidence."""
+RUNS = (32, 16)
+"""The characters in common that show texts to have rejoined. The shorter may be a coincidence, so it is tried last."""
 
 
 class Piece(NamedTuple):
@@ -15,15 +15,22 @@ class Piece(NamedTuple):
 
 def rejoining(old: str, new: str) -> tuple[int, int]:
     """Where each has the first run that the other has too, or else where their common end starts."""
+    for run in RUNS:
+        if places := _first_run(old, new, run):
+            return places
+    end = common_length(old[::-1], new[::-1])
+    return len(old) - end, len(new) - end
+
+
+def _first_run(old: str, new: str, run: int) -> tuple[int, int] | None:
     best = None
-    for at in range(len(new) - SHORTEST_RUN + 1):
+    for at in range(len(new) - run + 1):
         if best and at >= sum(best):
             break
-        found = old.find(new[at : at + SHORTEST_RUN])
+        found = old.find(new[at : at + run])
         if found >= 0 and (not best or found + at < sum(best)):
             best = found, at
-    end = common_length(old[::-1], new[::-1])
-    return best or (len(old) - end, len(new) - end)
+    return best
 
 
 def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:

@@ -42,8 +42,8 @@ class UsageTable:
 
     @classmethod
     def of(cls, usage: Usage, sought: str = "", last_day: str = "") -> Self:
-        """The last days with any use. A name that is `sought` is found on any day, so that it can be forgotten."""
-        days = sorted(day for day in usage.days if day <= (last_day or day))[-DAYS:]
+        """The last days with any use, newest first. A `sought` name is found on any day, so it can be forgotten."""
+        days = heapq.nlargest(DAYS, (day for day in usage.days if day <= (last_day or day)))
         names = usage.names if sought else {name for day in days for name in usage.days[day]}
         sought = sought.strip().casefold()
         rows = {name: UsageRow(name) for name in sorted(names) if sought in name.casefold()}
