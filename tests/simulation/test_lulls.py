@@ -207,6 +207,16 @@ def test_large_idle_slots_are_emptied_until_replies_have_shown_that_they_cost_no
     stage(script, layout={"slots": 4, "shared_context": 8192}, token_seconds=0.001, cell_seconds=0)
 
 
+def test_a_reply_is_not_paused_for_the_room_of_one_that_has_ended():
+    async def script(world):
+        chats = [Chat(world, name, 700) for name in ("ann", "bob", "cat", "dan")]
+        for one in chats * 4:
+            await one.turn()
+        assert not events(world)["pause"]
+
+    stage(script, layout={"slots": 4, "shared_context": 8192}, token_seconds=0.001)
+
+
 def waits_under_random_arrivals(seed):
     waits = []
 
