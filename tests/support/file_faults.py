@@ -25,8 +25,9 @@ from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile
 from warmslot.plugin_manager.database import Database
 from warmslot.plugin_manager.database_file import DAMAGED_NAME, FILE_NAME, FIRST_FILE_NAME
 from warmslot.provision.digests import content_digest, version_of
+from warmslot.provision.gguf_files import Role
 from warmslot.provision.installs import Selection
-from warmslot.provision.store import Receipt, Role
+from warmslot.provision.store import Receipt
 from warmslot.usage.store import UsageStore
 from warmslot.usage.totals import Row, Usage
 

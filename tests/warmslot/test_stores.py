@@ -14,8 +14,9 @@ from warmslot.llamacpp import capabilities
 from warmslot.plugin import Plugin
 from warmslot.plugin_manager.database import Database, PluginStorage
 from warmslot.plugin_manager.database_file import FILE_NAME
+from warmslot.provision.gguf_files import Role
 from warmslot.provision.installs import Selection
-from warmslot.provision.store import Receipt, Role
+from warmslot.provision.store import Receipt
 
 
 def test_no_flipped_bit_changes_a_small_files_value():

@@ -56,7 +56,8 @@ class KubernetesService(StrictModel):
     """The port's name or number. By default, the first."""
 
 
-_PLACES = ("model", "urls", "kubernetes")
+PLACE_KEYS = ("model", "urls", "kubernetes")
+"""A model has one of these, which says where it runs."""
 REMOTE_KEYS = frozenset({"urls", "kubernetes", "api_key", "remote_model"})
 _KEYS_OF_ANY_MODEL = frozenset({"aliases", "context", "hang_seconds", "plugins", "truncate"})
 
@@ -129,12 +130,12 @@ class ModelConfig(StrictModel):
 
     @model_validator(mode="after")
     def _runs_in_one_place(self) -> Self:
-        places = [key for key in _PLACES if getattr(self, key)]
+        places = [key for key in PLACE_KEYS if getattr(self, key)]
         if not places:
             raise mistake_at("model", f"{REQUIRED}, unless `urls` or `kubernetes` names servers elsewhere")
         if len(places) > 1:
             raise mistake_at(places[1], f"a model has `{places[0]}` or `{places[1]}`, not both")
-        for key in sorted(self.model_fields_set - _KEYS_OF_ANY_MODEL - set(_PLACES)):
+        for key in sorted(self.model_fields_set - _KEYS_OF_ANY_MODEL - set(PLACE_KEYS)):
             if (key in REMOTE_KEYS) != self.is_remote:
                 raise mistake_at(key, f"this key does not go with `{places[0]}`")
         if self.pinned and self.unload_after:

@@ -1,7 +1,6 @@
-"""What a build, a model and a set of flags were proved to do, and the stored form of that: format 4.
+"""What a build, a model and a set of flags were proved to do, and the stored form of that.
 
-Files of earlier formats are passed over, and the self-test runs again: format 1 did not say which build it was true of,
-format 2 may blame a model for a full file system, and format 3 did not try blocks.
+A file of an earlier `FORMAT` is passed over, and the self-test runs again.
 """
 
 import enum

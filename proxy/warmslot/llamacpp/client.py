@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import aiohttp
 import orjson
 
+from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import (
     ComputeError,
     ServerLostError,
@@ -27,11 +28,11 @@ Headers: TypeAlias = Mapping[str, str] | None
 Listener: TypeAlias = Callable[[JSON], bool]
 
 MAX_ANSWER_BYTES = 512 * 1024**2
+MAX_EVENT_BYTES = 64 * 1024**2
 CONNECT_SECONDS = 10
 REUSE_SECONDS = 2
 """llama-server closes an idle connection after 5 s."""
 _WITHOUT_INFERENCE = ("/apply-template", "/tokenize", "/detokenize")
-MAX_EVENT_BYTES = 64 * 1024**2
 
 
 def _open_session(place: Path | str, key: str | None) -> aiohttp.ClientSession:
@@ -141,6 +142,13 @@ class Client:
                         self._note_prefill(response, event)
                         if listener(event):
                             return
+
+    async def answers_within(self, seconds: float) -> bool:
+        with contextlib.suppress(RequestError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.get("/health")
+                return True
+        return False
 
     async def slots(self) -> list[SlotView]:
         try:

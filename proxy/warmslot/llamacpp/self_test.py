@@ -65,7 +65,7 @@ class SelfTest:
     async def _failure(self, proof: Callable[[], Awaitable[object]]) -> str | None:
         try:
             async with asyncio.timeout(PROOF_SECONDS):
-                await until(lambda: self._server.up or bool(self._server.failure))
+                await self._until_restarted()
                 await proof()
         except DisprovedError as error:
             return str(error)
@@ -79,6 +79,10 @@ class SelfTest:
             await self._server.confirm()
             return f"it could not be tried: {str(error) or 'the server took too long'}"
         return None
+
+    async def _until_restarted(self) -> None:
+        """In case the last proof has crashed the server."""
+        await until(lambda: self._server.up or bool(self._server.failure))
 
     async def _progress(self) -> None:
         outcome = await self._ask(None, prompt=TEXT)
@@ -138,7 +142,7 @@ class SelfTest:
             self._found = replace(self._found, blocks=not failure)
         finally:
             self._snapshot_test.remove_files()
-        await until(lambda: self._server.up or bool(self._server.failure))
+        await self._until_restarted()
         await self._client.overwrite(0)
 
     async def _ask(self, slot: int | None, **fields: object) -> Outcome:

@@ -127,7 +127,7 @@ class Server:
             return
         while client.refused_since and not (process.ended.done() or self.is_unreachable):
             await asyncio.wait([process.ended], timeout=REFUSAL_SECONDS / 10)
-            await self._try_connection(client)
+            await client.answers_within(REFUSAL_SECONDS)  # A connection that is taken clears `refused_since`.
         if not process.ended.done() and self.is_unreachable:
             self.replace("can't be reached")
         await asyncio.wait([process.ended], timeout=1)
@@ -138,12 +138,6 @@ class Server:
             log.warning("%s: llama-server %s, and is being replaced.", self.name, fault)
             self._fault = f"llama-server {fault}, and was ended"
             self.process.kill()
-
-    @staticmethod
-    async def _try_connection(client: Client) -> None:
-        with contextlib.suppress(RequestError, TimeoutError):
-            async with asyncio.timeout(REFUSAL_SECONDS):
-                await client.get("/health")
 
     async def _launch(self) -> None:
         key = secrets.token_urlsafe(24)

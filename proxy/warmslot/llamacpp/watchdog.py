@@ -1,7 +1,6 @@
 """Telling a hung server from a slow one. `/health` stays 200 in a hang, so this goes by token progress."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -116,16 +115,10 @@ class Watchdog:
         if silence > patience:
             return f"has made no progress for {silence:.0f} s"
         is_idle = now.cpu_seconds - start.cpu_seconds < IDLE_CPU_SHARE * silence
-        if is_idle and silence >= self._hang_seconds and not await self._answers():
+        health_seconds = min(HEALTH_SECONDS, self._hang_seconds)
+        if is_idle and silence >= self._hang_seconds and not await client.answers_within(health_seconds):
             return "is frozen"
         return None
-
-    async def _answers(self) -> bool:
-        with contextlib.suppress(TimeoutError, RequestError):
-            async with asyncio.timeout(min(HEALTH_SECONDS, self._hang_seconds)):
-                await self._server.client.get("/health")
-                return True
-        return False
 
 
 def _is_computing(start: Usage, now: Usage, seconds: float) -> bool:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from warmslot.checksums import with_checksum
+
 log = logging.getLogger(__name__)
 
 
@@ -40,3 +42,9 @@ def staged(target: Path) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_record(target: Path, value: object) -> None:
+    """As JSON with a checksum, which `checksums.verified` reads."""
+    with staged(target) as scratch:
+        scratch.write_bytes(with_checksum(value))

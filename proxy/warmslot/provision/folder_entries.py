@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
+from warmslot.config.schema import PLACE_KEYS
 from warmslot.config.values import flattened
 from warmslot.platform.machine import MODELS_SHARE, Memory
 from warmslot.provision.folder_names import FolderNames
@@ -20,7 +21,7 @@ def add_entries(data: dict[str, Any], names: FolderNames, folder: Path) -> dict[
         entry = entry or {}
         if not isinstance(entry, dict):
             continue
-        if name in known and not any(map(entry.get, ("model", "urls", "kubernetes"))):
+        if name in known and not any(map(entry.get, PLACE_KEYS)):
             models[name] = _entry(known[name], data.get("folder_defaults"), entry)
         if model := (models[name] or {}).get("model"):
             served.setdefault((folder / Path(str(model)).expanduser()).absolute(), name)

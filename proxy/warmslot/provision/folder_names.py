@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
-from warmslot.checksums import CacheFile, with_checksum
-from warmslot.provision.files import staged
+from warmslot.checksums import CacheFile
+from warmslot.provision.files import write_record
 from warmslot.provision.folders import Found, Scan
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,7 @@ class FolderNames:
         # A file's name need not be UTF-8, which JSON must be.
         pairs = [[quote(os.fsencode(one)) for one in (name, file)] for name, file in self._files.items()]
         try:
-            with staged(self._record) as scratch:
-                scratch.write_bytes(with_checksum(pairs))
+            write_record(self._record, pairs)
         except OSError as error:
             log.warning("Can't note in %s which file has which name: %s", self._record, error.strerror)
         else:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from warmslot.errors import SetupError
 from warmslot.llamacpp.metadata import Header, read_header
-from warmslot.provision import drafts, gguf_files
+from warmslot.provision import gguf_files
 
 MAX_ENTRIES = 50_000
 """Of one tree, so that naming a home folder by mistake does not hold up the start."""
@@ -103,7 +103,7 @@ def _models(root: Path, folder: Path, headers: dict[Path, Header], skipped: dict
         if kind not in ("model", "projector"):
             skipped[file] = f"{file} is not a model: it is of the type `{kind}`."
     repository = _HUB_REPOSITORY.fullmatch(folder.name)
-    projectors = gguf_files.pair(files["model"], files["projector"], is_one_models=folder != root or bool(repository))
+    projectors = gguf_files.pair(files["model"], files["projector"], is_own_folder=folder != root or bool(repository))
     if not projectors:
         skipped |= {one: f"{one} is a projector, but no model beside it has its name." for one in files["projector"]}
     for file in files["model"]:
@@ -120,7 +120,7 @@ def _models(root: Path, folder: Path, headers: dict[Path, Header], skipped: dict
 def _kind(file: Path, header: Header) -> str:
     if header.metadata.get("general.architecture") == "clip" or "mmproj" in file.name.lower():
         return "projector"
-    return "draft head" if drafts.is_head(file.name) else str(header.metadata.get("general.type", "model"))
+    return "draft head" if gguf_files.is_draft_head(file.name) else str(header.metadata.get("general.type", "model"))
 
 
 def _size(file: Path) -> int:

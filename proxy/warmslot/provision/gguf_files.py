@@ -1,13 +1,18 @@
 """What can be told about GGUF files from their names and first bytes."""
 
 import re
+from enum import StrEnum
 from pathlib import Path, PurePosixPath
 
 from warmslot.config.reference import HubReference
 from warmslot.errors import SetupError
 from warmslot.llamacpp.metadata import read_header
-from warmslot.provision import drafts
-from warmslot.provision.store import Role
+
+
+class Role(StrEnum):
+    MODEL = "model"
+    PROJECTOR = "projector"
+
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _QUANT = re.compile(
@@ -17,6 +22,7 @@ _PREFERRED = {
     Role.MODEL: ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"),
     Role.PROJECTOR: ("F16", "BF16", "Q8_0", "F32"),
 }
+_DRAFT_HEAD_MARKS = ("mtp-", "eagle3-", "dflash-", "dspark-")
 
 
 def parts(name: str) -> list[str]:
@@ -31,10 +37,10 @@ def stem(name: str) -> str:
     return match["stem"] if (match := _PART.fullmatch(name)) else PurePosixPath(name).stem
 
 
-def pair(models: list[Path], projectors: list[Path], *, is_one_models: bool) -> dict[Path, Path]:
+def pair(models: list[Path], projectors: list[Path], *, is_own_folder: bool) -> dict[Path, Path]:
     """Each model's projector, among the files of one folder: one with the model's name, or else one with no name.
 
-    In a folder that is made for one model, its quantizations share a projector of any name.
+    With `is_own_folder`, the folder is made for one model, whose quantizations share a projector of any name.
     """
     preferred = _PREFERRED[Role.PROJECTOR]
     pairs = {}
@@ -42,7 +48,7 @@ def pair(models: list[Path], projectors: list[Path], *, is_one_models: bool) -> 
     is_alone = len({_base(model) for model in models}) == 1
     for model in models:
         named = [one for one in ranked if _base(one) and _base(model).startswith(_base(one))]
-        others = [one for one in ranked if is_alone and (is_one_models or not _base(one))]
+        others = [one for one in ranked if is_alone and (is_own_folder or not _base(one))]
         if offered := sorted(named, key=lambda one: -len(_base(one))) + others:
             pairs[model] = offered[0]
     return pairs
@@ -62,12 +68,22 @@ def candidates(names: list[str], role: Role, wanted: str | None = None) -> list[
     if role is not Role.MODEL:
         return found
     # With no model beside it, a file that has a head's mark inside its name is likely the model itself.
-    passed_over = drafts.is_head if all(map(drafts.may_be_head, found)) else drafts.may_be_head
+    passed_over = is_draft_head if all(map(may_be_draft_head, found)) else may_be_draft_head
     return [name for name in found if not passed_over(name) or wanted == PurePosixPath(name).name.upper()]
 
 
 def draft_heads(names: list[str]) -> list[str]:
-    return [PurePosixPath(name).name for name in names if _role(name) is Role.MODEL and drafts.is_head(name)]
+    return [PurePosixPath(name).name for name in names if _role(name) is Role.MODEL and is_draft_head(name)]
+
+
+def is_draft_head(name: str) -> bool:
+    """A draft head is a small file for speculative decoding, which is published beside its model."""
+    return PurePosixPath(name).name.lower().startswith(_DRAFT_HEAD_MARKS)
+
+
+def may_be_draft_head(name: str) -> bool:
+    """Inside a name the case matters, as it does to llama.cpp: `-MTP-` marks a whole model that includes its head."""
+    return is_draft_head(name) or any(mark in PurePosixPath(name).name for mark in _DRAFT_HEAD_MARKS)
 
 
 def choose(offered: list[str], reference: HubReference, role: Role) -> str:

@@ -11,8 +11,9 @@ from warmslot.config.values import NO_PROJECTOR
 from warmslot.errors import SetupError
 from warmslot.provision import gguf_files, store
 from warmslot.provision.child import run_job
+from warmslot.provision.gguf_files import Role
 from warmslot.provision.retries import TransientError
-from warmslot.provision.store import Receipt, Role
+from warmslot.provision.store import Receipt
 
 log = logging.getLogger(__name__)
 

@@ -2,24 +2,18 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 
 import orjson
 
 from warmslot import paths
-from warmslot.checksums import verified, with_checksum
+from warmslot.checksums import verified
 from warmslot.config.reference import HubReference
-from warmslot.provision import drafts
-from warmslot.provision.files import staged
+from warmslot.provision.files import write_record
+from warmslot.provision.gguf_files import Role, may_be_draft_head
 
 # Raise this when older receipts can no longer be read, or when the converter's output changes in meaning.
 FORMAT_VERSION = 1
-
-
-class Role(StrEnum):
-    MODEL = "model"
-    PROJECTOR = "projector"
 
 
 def root() -> Path:
@@ -43,8 +37,7 @@ class Receipt:
         return folder(self.reference.repo) / f"{self.role}-{self.reference.quant or 'default'}.json"
 
     def write(self, files: list[Path]) -> None:
-        with staged(self.path) as scratch:
-            scratch.write_bytes(with_checksum({str(file): file.stat().st_size for file in files}))
+        write_record(self.path, {str(file): file.stat().st_size for file in files})
         if self._is_doubtful(files):
             self._confirmation.touch()
 
@@ -71,7 +64,7 @@ class Receipt:
 
     def _is_doubtful(self, files: list[Path]) -> bool:
         unnamed = (file.name for file in files[:1] if file.name.upper() != self.reference.quant)
-        return self.role is Role.MODEL and any(map(drafts.may_be_head, unnamed))
+        return self.role is Role.MODEL and any(map(may_be_draft_head, unnamed))
 
 
 def vouches_for(conversion: Path) -> bool:

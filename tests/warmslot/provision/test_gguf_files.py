@@ -2,8 +2,7 @@ import pytest
 
 from warmslot.config.reference import HubReference
 from warmslot.errors import SetupError
-from warmslot.provision.gguf_files import candidates, choose
-from warmslot.provision.store import Role
+from warmslot.provision.gguf_files import Role, candidates, choose
 
 FILES = [
     "README.md",

@@ -12,8 +12,9 @@ from tests.support import tiny_llama
 from warmslot.config.reference import HubReference
 from warmslot.errors import SetupError
 from warmslot.provision import ModelFiles, fetch_default_model, fetch_model
+from warmslot.provision.gguf_files import Role
 from warmslot.provision.models import DEFAULT, FALLBACK
-from warmslot.provision.store import Receipt, Role
+from warmslot.provision.store import Receipt
 
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 

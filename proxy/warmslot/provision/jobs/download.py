@@ -8,8 +8,9 @@ from warmslot.errors import SetupError
 from warmslot.provision import gguf_files, store
 from warmslot.provision.child import serve_job
 from warmslot.provision.files import exclusive
+from warmslot.provision.gguf_files import Role
 from warmslot.provision.hub import Repository
-from warmslot.provision.store import Receipt, Role
+from warmslot.provision.store import Receipt
 
 log = logging.getLogger(__spec__.name)
 
