@@ -1,6 +1,7 @@
 """The simulation, with many more seeds than the tests have time for."""
 
 import gc
+import math
 import os
 import sys
 import time
@@ -11,9 +12,12 @@ from typing import Annotated
 import typer
 
 from benchmarks.tables import markdown
+from tests.simulation.fleet import Fleet
 from tests.simulation.past_bugs import PAST_BUGS
 from tests.simulation.world import World
 
+FLEET_SHARE = 0.1
+"""Of the seeds: how many are also run on several machines that share a store."""
 BUG_SHARE = 0.03
 """Of the seeds: how many are run again with each bug put back."""
 
@@ -27,21 +31,23 @@ def main(
     seeds = range(first, first + count)
     # Without the freeze, each collection goes through all that has been imported.
     with ProcessPoolExecutor(processes, initializer=gc.freeze) as pool:
-        failed = _run_seeds(pool, seeds)
+        failed = _run_seeds(pool, seeds, World)
+        failed += _run_seeds(pool, seeds[: math.ceil(FLEET_SHARE * count)], Fleet)
         _find_past_bugs(pool, seeds[: round(BUG_SHARE * count)])
     sys.exit(bool(failed))
 
 
-def _run_seeds(pool, seeds):
+def _run_seeds(pool, seeds, kind):
     events = Counter()
     failed = 0
     cpu_seconds = 0
-    for seed, (failure, counts, seconds) in zip(seeds, pool.map(_run, seeds, chunksize=10), strict=True):
+    runs = pool.map(_run, [kind] * len(seeds), seeds, chunksize=10)
+    for seed, (failure, counts, seconds) in zip(seeds, runs, strict=True):
         events += counts
         cpu_seconds += seconds
         if failure:
             failed += 1
-            print(f"Seed {seed}: {failure}", flush=True)
+            print(f"{kind.__name__}, seed {seed}: {failure}", flush=True)
     milliseconds = 1000 * cpu_seconds / len(seeds)
     print(f"Seeds {seeds[0]} to {seeds[-1]}: {failed} failed. A run took {milliseconds:.0f} ms of CPU.\n")
     print(markdown(["Event", "Count"], sorted(events.items())), end="\n\n", flush=True)
@@ -53,9 +59,9 @@ def _find_past_bugs(pool, seeds):
     print(markdown(["Bug that is put back", f"Runs that fail, of {len(seeds)}"], rows))
 
 
-def _run(seed):
+def _run(kind, seed):
     started = time.process_time()
-    world = World(seed).run()
+    world = kind(seed).run()
     return world.failure, world.counts, time.process_time() - started
 
 

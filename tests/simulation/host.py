@@ -46,6 +46,9 @@ class SimulatedHost(Host):
     async def hardware(self):
         return Machine(backend=None, gpus=[], vectors=[])
 
+    def bucket(self, location):
+        return self._world.bucket
+
     def capabilities_file(self, state, key):
         """The scenario says what the self-test would find."""
         return SimpleNamespace(read=lambda: self._world.scenario.capabilities, remove=lambda: None)

@@ -44,7 +44,7 @@ class Server:
         streams = 1 if "--kv-unified" in flags else len(self.slots)
         self.context = self.capacity // streams
         self.stalled_until = 0.0
-        self._model = flags["--model"], streams
+        self._model = Path(flags["--model"]).name, streams
         self._ram_cache = []
         self._queue = []
         self._arrived = asyncio.Event()

@@ -6,6 +6,7 @@ import pytest
 
 from tests.simulation import past_bugs
 from tests.simulation.faults import DISRUPTIVE, HARMLESS
+from tests.simulation.fleet import FLEET_FAULTS, STORE_FAULTS, Fleet
 from tests.simulation.world import World
 
 FEWEST_SEEDS, MOST_SEEDS = 20, 300
@@ -34,6 +35,21 @@ def test_every_invariant_holds():
         if not unseen and seed >= FEWEST_SEEDS:
             break
     assert not unseen
+
+
+def test_every_invariant_holds_on_machines_that_share_a_faulty_store():
+    unseen = {"fetch", "upload", "collected objects", *(f"fleet: {kind}" for kind in (*STORE_FAULTS, *FLEET_FAULTS))}
+    for seed in range(MOST_SEEDS):
+        fleet = Fleet(seed).run()
+        assert not fleet.failure, f"`python -m tests.simulation {seed} fleet` shows the run"
+        unseen -= set(+fleet.counts)
+        if not unseen and seed >= FEWEST_SEEDS / 2:
+            break
+    assert not unseen
+
+
+def test_a_seed_replays_the_run_of_a_fleet():
+    assert Fleet(0).run().trace == Fleet(0).run().trace != []
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -205,7 +205,7 @@ class World(logging.Handler):
                 self.require_no(invariants.stray_files(self.store, self.snapshot_files()))
 
     def _other_tasks(self):
-        ours = ("World._play", "World._until_failure")
+        ours = ("World._play", "Fleet._play", "World._until_failure")
         return [task for task in asyncio.all_tasks() if task.get_coro().__qualname__ not in ours]
 
     @contextlib.asynccontextmanager

@@ -30,6 +30,8 @@ class Inventory:
         self.catalogs: defaultdict[str, Catalog] = defaultdict(lambda: Catalog(self._fetch_seconds, self.spare_memory))
         self.writing: dict[Snapshot, asyncio.Event] = {}
         """Those whose file is being written, each with the event that is set at the end."""
+        self.reached_disk = asyncio.Event()
+        """Set when a snapshot has, and cleared by the shared tier."""
         self.locks: Counter[Snapshot] = Counter()
         self._leaving: Counter[Snapshot] = Counter()
         self._listed: dict[Snapshot, None] = {}

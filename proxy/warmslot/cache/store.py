@@ -33,8 +33,7 @@ QUIET_SECONDS = 120
 WHOLE_FILE_PATIENCE = 7.5
 """One that can't be cut into blocks is written in full each time, so it waits this many times as long."""
 SWEEP_SECONDS = 5
-SHARING_SWEEP_SECONDS = 1
-DRAINING_QUIET_SECONDS = 0.25
+SHARING_SWEEP_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -119,7 +118,7 @@ class SnapshotStore:
     def hand_over(self) -> None:
         """This machine is draining, and its conversations' next turns go to others. So share them from now on."""
         if self.shared:
-            self.quiet_seconds = min(self.quiet_seconds, DRAINING_QUIET_SECONDS)
+            self.quiet_seconds = min(self.quiet_seconds, SHARING_SWEEP_SECONDS)
             for snapshot in self._inventory:
                 snapshot.due = 0
 

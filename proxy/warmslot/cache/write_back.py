@@ -80,5 +80,6 @@ class WriteBack:
                     log.warning("A snapshot could not be written to disk: %s", error)
         if inventory.is_on_disk(snapshot):
             inventory.supersede(snapshot)
+            inventory.reached_disk.set()
         elif snapshot not in tier:
             inventory.evict(snapshot)

@@ -38,6 +38,9 @@ def _lines(state: dict[str, Any]) -> Iterator[str]:
     )
     memory, disk = (size(store[tier]["bytes"]) for tier in ("memory", "disk"))
     yield f"Snapshots: {store['count']}, {memory} in memory, {disk} on disk"
+    if shared := store.get("shared"):
+        state_of_store = shared["problem"] or f"{size(shared['bytes'])} of {size(shared['limit'])}"
+        yield f"Shared in {shared['location']}: {state_of_store}; {shared['waiting']} to upload"
     for name, model in state["models"].items():
         outage = model.get("outage") or model["failure"]
         standing = "down" if outage and model["state"] != "loading" else model["state"]

@@ -131,7 +131,7 @@ class Worker:
         try:
             async with asyncio.timeout(LOAD_SECONDS):
                 answer = await self.client.get(self._peer_path(conversation=keys), headers)
-            return WorkerLoad(int(answer["familiarity"]), int(answer["busy"]), int(answer["conversations"]))
+            return WorkerLoad.of(answer)
         except (TimeoutError, RequestError, LookupError, TypeError, ValueError):
             return None
 

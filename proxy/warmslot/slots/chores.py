@@ -11,8 +11,6 @@ from warmslot.scheduler.state import Grant, Slot
 from warmslot.slots.lease import SlotLease
 from warmslot.slots.slot_manager import SlotManager, unavailable
 
-SHARING_QUIET_SECONDS = 1.5
-
 
 @dataclass
 class Chores:
@@ -65,11 +63,12 @@ class Chores:
     def _is_due(self, slot: Slot) -> bool:
         """A save stalls the server's running requests, so it waits for a lull, but not for ever."""
         snapshots = self.slots.snapshots
-        quiet_seconds = snapshots.quiet_seconds
-        if not slot.replica.grants and slot not in self.slots.idle_work and snapshots.is_worth_sharing(slot.content):
-            quiet_seconds = min(quiet_seconds, SHARING_QUIET_SECONDS)
-        patience = 2 * quiet_seconds if slot.replica.grants else quiet_seconds
-        return time.monotonic() - slot.last_used > patience
+        quiet = time.monotonic() - slot.last_used
+        if slot.content and not (slot.grant or slot in self.slots.idle_work):
+            stall = self.slots.costs.save_seconds(slot.content) * (1 + len(slot.replica.grants))
+            if quiet > stall and snapshots.is_worth_sharing(slot.content, stall):
+                return True
+        return quiet > (2 if slot.replica.grants else 1) * snapshots.quiet_seconds
 
     async def _save(self, slot: Slot, *, is_quiet: bool) -> None:
         if slot.content and (grant := self.slots.scheduler.borrow(slot)):

@@ -32,8 +32,8 @@ MIN_DROPPED_BYTES = 32 * 1024**2
 """Fewer take no time that anyone would notice."""
 SHARED_TOKENS = 1024
 """Each upload sends its last block of 256 tokens again, so one that is made ahead of time needs this many new ones."""
-SHARING_RETURN = 4
-"""Those must take this many times as long to evaluate as the save does."""
+SHARING_RETURN = 10
+"""Those must take this many times as long to evaluate as a save that is made just for that."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +56,15 @@ class SnapshotManager:
         """How long a conversation is silent before it is written to disk."""
         return self.store.quiet_seconds_for(can_cut=self.costs.capabilities.blocks)
 
-    def is_worth_sharing(self, content: Prefix | None) -> bool:
+    def is_worth_sharing(self, content: Prefix, save_seconds: float = 0.0) -> bool:
         """Whether other machines should get it now, and not only once its conversation has gone quiet."""
         tier = self.store.shared
-        if not (tier and content and self.costs.capabilities.blocks) or tier.site.board.failure:
+        if not (tier and self.costs.capabilities.blocks) or tier.site.board.failure:
             return False
         matches = self.store.match(self.fingerprint, content, Resume.ANYWHERE)
         stored = max((match.start.length for match in matches if match.snapshot in tier.site.disk), default=0)
         tokens = content.tokens - content.tokens_in(stored)
-        saving = self.costs.save_seconds(content)
-        return tokens >= SHARED_TOKENS and tokens * self.costs.prefill.value > SHARING_RETURN * saving
+        return tokens >= SHARED_TOKENS and tokens * self.costs.prefill.value > SHARING_RETURN * save_seconds
 
     @contextlib.contextmanager
     def insert(

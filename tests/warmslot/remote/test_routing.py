@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,3 +35,20 @@ def test_sessions_are_bounded_and_kept_apart_by_scope(monkeypatch):
         sessions.note(Request(body={}, scope="s", headers={HEADER: keys}))
     assert [sessions.match("s", keys) for keys in ("x,y,z", "q,x,z", "q,r,a", "q,b,r")] == [3, 2, 1, 0]
     assert (sessions.match("t", "x,y,z"), sessions.recent_conversations()) == (0, 2)
+
+
+def test_a_conversation_leaves_its_busy_holder_only_if_the_move_is_quicker_than_the_wait():
+    idle = WorkerLoad(store="ours")
+    holder = WorkerLoad(3, busy=4, store="ours", wait_seconds=20, move_seconds=2)
+    assert best([holder, idle], is_opening=False) == 1
+    assert best([replace(holder, move_seconds=19), idle], is_opening=False) == 0
+    assert best([holder, replace(idle, wait_seconds=18)], is_opening=False) == 0
+    assert best([holder, replace(idle, store="of another model"), WorkerLoad()], is_opening=False) == 0
+
+
+def test_an_agent_that_has_moved_does_not_go_back():
+    assert best([WorkerLoad(3, silent_seconds=60), WorkerLoad(3, silent_seconds=1)], is_opening=False) == 1
+
+
+def test_a_worker_of_an_earlier_release_is_understood():
+    assert WorkerLoad.of({"familiarity": 2, "busy": 1, "conversations": 5}) == WorkerLoad(2, 1, 5)

@@ -30,13 +30,16 @@ async def _load(call: HttpCall) -> JSON:
     engine = call.engine
     query = call.http.query
     deployment = engine.find(query.get("model"))
+    keys = query.get("conversation", "")
     return {
         "context": deployment.card.context,
         "vision": deployment.card.vision,
         "outage": deployment.outage,
         "busy": engine.in_flight,
         "conversations": engine.sessions.recent_conversations(),
-        "familiarity": engine.sessions.match(call.scope, query.get("conversation", "")),
+        "familiarity": engine.sessions.match(call.scope, keys),
+        "silent_seconds": engine.sessions.silent_seconds(call.scope, keys),
+        **(deployment.local.sharing.prices(call.scope, keys.rpartition(",")[2]) if deployment.local else {}),
     }
 
 
