@@ -38,7 +38,7 @@ class HttpCall:
     body: JSON | None = None
     """Once it has been read."""
 
-    named: object = None
+    requested_model: object = None
     """The body's `model`, which a dialect may take out of it."""
 
     notes: JSON = field(default_factory=dict)
@@ -88,7 +88,7 @@ class HttpCall:
     async def json(self) -> JSON:
         if self.body is None:
             self.body = await read_json(self.http, self.engine.setup.config.limits.body, self.notes)
-            self.named = self.body.get("model")
+            self.requested_model = self.body.get("model")
         return self.body
 
     def origin(self) -> Request:
@@ -103,16 +103,17 @@ class HttpCall:
             hold=self.http[UPLOAD].hold_unpacked,
         )
 
-    def record_of(self, refusal: RequestError) -> Record:
+    def record_of(self, refusal: RequestError | None) -> Record:
         record = Record(
             id=self.id,
-            model=self.named[:100] if isinstance(self.named, str) else "",
+            model=self.requested_model[:100] if isinstance(self.requested_model, str) else "",
             scope=self.scope,
             caller=self.caller.asker.name,
             started=time.time(),
             notes={"route": self.http.path[:100]},
         )
-        record.note_error(refusal)
+        if refusal:
+            record.note_error(refusal)
         return record
 
     async def requests_in(self, dialect: Dialect, body: JSON | None = None) -> list[Request]:

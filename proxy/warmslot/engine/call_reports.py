@@ -16,7 +16,7 @@ from warmslot.tasks import Tasks
 
 
 class RecordedCall(Call, Protocol):
-    def record_of(self, refusal: RequestError) -> Record: ...
+    def record_of(self, refusal: RequestError | None) -> Record: ...
 
 
 class _Served(NamedTuple):
@@ -94,9 +94,8 @@ class CallReports:
 async def _send(report: CallReport, hooks: HookRunner, call: RecordedCall, served: list[_Served]) -> None:
     refusal = report.refusal
     if not served:
-        record = call.record_of(refusal or RequestError("", status=report.status))
-        if not refusal:
-            record.error = record.message = None
+        record = call.record_of(refusal)
+        record.status = refusal.status if refusal else report.status
         record.started = report.started
         record.total_seconds = time.time() - report.started
         await hooks.notify("call_ended", call=call, record=record, request=None, reply=None, error=refusal)
@@ -104,18 +103,14 @@ async def _send(report: CallReport, hooks: HookRunner, call: RecordedCall, serve
         if task:
             await asyncio.wait([task])  # Its record is complete only then.
         record = ctx.record
-        error = _error_of(ctx)
-        if refusal and not (error or request.askers):  # The call has failed after it, or beside it.
+        error = ctx.error
+        has_failed_itself = error and not ctx.outcome.cancelled()
+        if refusal and not (has_failed_itself or request.made_by):  # The call has failed after it, or beside it.
             error = refusal
             record = replace(record)
             record.note_error(refusal)
         reply = _reply_of(ctx) if task else None
         await hooks.notify("call_ended", call=call, record=record, request=request, reply=reply, error=error)
-
-
-def _error_of(ctx: RequestContext) -> RequestError | None:
-    error = ctx.outcome.exception() if ctx.outcome.done() and not ctx.outcome.cancelled() else None
-    return error if isinstance(error, RequestError) else None
 
 
 def _reply_of(ctx: RequestContext) -> Reply | None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from warmslot.config_loader import ResolvedConfig
-from warmslot.engine.admission import displaced_by, is_waiting, overtakes
+from warmslot.engine.admission import Admission
 from warmslot.engine.call_reports import CallReports, note_served
 from warmslot.engine.forgetting import texts
 from warmslot.engine.forgetting.forgetter import Forgetter
@@ -42,6 +42,7 @@ class Engine:
         self.setup = setup
         self.resources = resources
         self._running: dict[RequestContext, asyncio.Task[None]] = {}
+        self._admission = Admission(self._running)
         self._previews: set[RequestContext] = set()
         self.registry = ModelRegistry(resources, self._hooks_in_use)
         self.request_log = RequestLog()
@@ -137,7 +138,7 @@ class Engine:
     async def using(self, name: str | None) -> AsyncIterator[AnyBackend]:
         """For calls that take no slot and leave no record: a model, kept loaded for the length of the block."""
         deployment = self.find(name)
-        with self._admitted(deployment, object()):
+        with self._admitted(deployment):
             async with self._clients.scope(), self.registry.using(deployment) as backend:
                 yield backend
 
@@ -200,15 +201,13 @@ class Engine:
     def _end_requests_of(self, erasure: Erasure) -> list[RequestContext]:
         theirs = [ctx for ctx in self._running if erasure.owns(ctx.request.scope, ctx.request.caller.scope)]
         for ctx in theirs:
-            if ctx.fail(RequestError("Its sender is being forgotten, so it was ended.", status=410, code="forgotten")):
-                if ctx.generation:
-                    ctx.generation.abandon()
-                if not ctx.lease:
-                    self._running[ctx].cancel()
+            error = RequestError("Its sender is being forgotten, so it was ended.", status=410, code="forgotten")
+            self._admission.end(ctx, error)
         return theirs
 
     def _address(self, request: Request) -> Deployment:
-        deployment = self.find(request.model)
+        serves_client = bool(request.made_by and self.in_flight)  # A drain lets that client's request end.
+        deployment = self.registry.named(request.model) if serves_client else self.find(request.model)
         request.requested_model = request.model
         request.model = deployment.name
         request.vision = deployment.card.vision
@@ -264,49 +263,16 @@ class Engine:
         if not (was_counted and quota_refusal(usage, caller, now)):
             return
         for deployment in self.deployments.values():
-            for other in self._requests_of(deployment):
-                is_affected = other.request.caller.name == caller.name and is_waiting(other, deployment)
-                if is_affected and (refusal := quota_refusal(usage, other.request.caller, now)):
-                    self._turn_away(other, refusal, deployment)
+            queued = [one for one in self._admission.waiting_at(deployment) if one.request.caller.name == caller.name]
+            for other in queued:
+                if refusal := quota_refusal(usage, other.request.caller, now):
+                    self._admission.turn_away(other, refusal, deployment)
 
     @contextlib.contextmanager
-    def _admitted(self, deployment: Deployment, ticket: object) -> Iterator[None]:
-        limit = deployment.slots + self.setup.config.limits.queue
-        if len(deployment.admitted) >= limit:
-            self._make_room(deployment, ticket, limit)
-        deployment.admitted.add(ticket)
+    def _admitted(self, deployment: Deployment, ctx: RequestContext | None = None) -> Iterator[None]:
         try:
-            yield
+            with self._admission.place(deployment, self.setup.config.limits.queue, ctx):
+                yield
         except SetupError as error:
             log.error("%s", error)
             raise RequestError(str(error), status=503, code="model_unavailable", retry_after=5) from None
-        finally:
-            deployment.admitted.discard(ticket)
-
-    def _make_room(self, deployment: Deployment, ticket: object, limit: int) -> None:
-        """Calls that take no slot are counted by themselves, so that a full queue does not stop them."""
-        requests = self._requests_of(deployment)
-        is_request = isinstance(ticket, RequestContext)
-        if (len(requests) if is_request else len(deployment.admitted) - len(requests)) < limit:
-            return
-        displaced = displaced_by(ticket.request, requests, deployment) if isinstance(ticket, RequestContext) else None
-        if not displaced and isinstance(ticket, RequestContext) and overtakes(ticket.request, requests, limit):
-            return
-        cause = ", and this request gave way to someone who has a better claim" if displaced else ""
-        message = f"The queue of model `{deployment.name}` is full{cause}."
-        refusal = RequestError(message, status=429, code="queue_full", retry_after=1)
-        if not displaced:
-            raise refusal
-        self._turn_away(displaced, refusal, deployment)
-
-    def _requests_of(self, deployment: Deployment) -> list[RequestContext]:
-        """In order of arrival."""
-        return [ctx for ctx in self._running if ctx in deployment.admitted]
-
-    def _turn_away(self, ctx: RequestContext, refusal: RequestError, deployment: Deployment) -> None:
-        ctx.fail(refusal)
-        deployment.admitted.discard(ctx)
-        if ctx.lease and ctx.generation:
-            ctx.generation.abandon()
-        else:
-            self._running[ctx].cancel()

@@ -34,7 +34,7 @@ class InnerCalls:
         finally:
             self._holders.pop(ctx.record.id, None)
 
-    async def ask(self, asker: object, outer: Request, wanted: Request) -> Reply:
+    async def ask(self, plugin: object, outer: Request, wanted: Request) -> Reply:
         """It implements `Request.inner_call`."""
         is_chat = wanted.kind == "chat"
         deployment = self._registry.named(wanted.model or (outer.model if is_chat else self._embedding_model()))
@@ -46,7 +46,8 @@ class InnerCalls:
             caller=outer.caller,
             headers=outer.headers,
             stored_conversation=outer.stored_conversation,
-            askers=(*outer.askers, type(asker)),
+            is_confidential=outer.is_confidential,
+            made_by=(*outer.made_by, type(plugin)),
         )
         request = _as_chat(request) if is_chat else _as_embedding(request, deployment)
         ctx, stay = self._holders.get(outer.id, (None, None))
@@ -64,7 +65,7 @@ class InnerCalls:
 
     def _check_room(self, outer: Request, deployment: Deployment) -> None:
         """Or else the model would wait for the room of one that waits for it."""
-        is_local = self._registry.state(self._registry.named(outer.model)) != "remote"
+        is_local = not self._registry.named(outer.model).config.is_remote
         if is_local and isinstance(deployment, LocalDeployment) and not self._registry.loader.has_room(deployment):
             message = (
                 f"A plugin asked for `{deployment.name}`, which has no room while this request keeps `{outer.model}` "
@@ -82,5 +83,5 @@ def _as_chat(request: Request) -> Request:
 def _as_embedding(request: Request, deployment: Deployment) -> Request:
     EmbeddingBody.read(request.body)
     if deployment.config.truncate:
-        request.body["truncate"] = True
+        request.body.setdefault("truncate", True)
     return request

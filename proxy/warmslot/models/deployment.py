@@ -16,7 +16,7 @@ from warmslot.launch.launcher import RunningServers
 from warmslot.llamacpp.supervisor import Server
 from warmslot.models.resources import Resources
 from warmslot.pipeline.context import RequestContext
-from warmslot.pipeline.generation import rules_out_drafts
+from warmslot.pipeline.logprobs import rules_out_drafts
 from warmslot.plugin import JSON, ModelCard
 from warmslot.plugin_manager.discovery import hooks_of
 from warmslot.plugin_manager.hook_runner import HookRunner

@@ -1,4 +1,4 @@
-"""Where requests run: on this machine's servers, on others, or on the test harness's stand-in."""
+"""Where requests run: on this machine's servers, or on others."""
 
 import abc
 import copy

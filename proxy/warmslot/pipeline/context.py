@@ -67,6 +67,8 @@ class RequestContext:
         """Whether the record may quote the prompt."""
         self.outcome: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         """What the client waits for."""
+        self.error: RequestError | None = None
+        """What the client was told instead of a reply, or that it left."""
 
         self.generation: Generation | None = None
         self.lease: Lease | None = None
@@ -120,6 +122,7 @@ class RequestContext:
         if self.outcome.done():
             return False
         if error:
-            self.record.note_error(error)
+            self.error = error if isinstance(error, RequestError) else RequestError.unexpected()
+            self.record.note_error(self.error)
         self.record.total_seconds = time.monotonic() - self.arrived
         return True

@@ -25,7 +25,7 @@ class Conversations:
     async def in_order(self, ctx: RequestContext) -> AsyncIterator[None]:
         """Wait for the conversation's last turn to settle, and make its next turn wait for this block."""
         # The turn that a hook's request seems to follow may be the very one that waits for it.
-        if not (ctx.conversation.is_opening or ctx.request.askers):
+        if not (ctx.conversation.is_opening or ctx.request.made_by):
             for earlier, settled in list(self._running.items()):
                 if _is_settling(earlier) and (ctx.conversation.follows(earlier.conversation) or _quotes(ctx, earlier)):
                     await settled.wait()

@@ -1,15 +1,15 @@
 """Streaming one reply from a server."""
 
 import contextlib
-import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from warmslot.errors import RequestError
-from warmslot.llamacpp.errors import PrefillError, ServerLostError, UnparsableReplyError, UpstreamError
+from warmslot.llamacpp.errors import ServerLostError, UnparsableReplyError, UpstreamError
 from warmslot.llamacpp.views import Progress, timing
+from warmslot.pipeline import logprobs, unparsable
 from warmslot.pipeline.accumulator import DeltaAccumulator
 from warmslot.pipeline.lease import Lease
 from warmslot.pipeline.stops import StopFinder
@@ -22,32 +22,6 @@ from warmslot.tasks import Interrupter
 Emit: TypeAlias = Callable[[Delta], None]
 
 CONTROL = "/v1/chat/completions/control"
-MAX_KEPT_LOGPROBS = 2**19
-"""In all the replies of one call, which keep them until it ends."""
-_MARKER = re.compile(r"<\|[^|<>\s]{1,40}\|>")
-
-
-def limit_logprobs(request: Request) -> None:
-    if per_token := _logprobs_per_token(request.body):
-        request.limit(MAX_KEPT_LOGPROBS // (per_token * request.choices), "logprobs")
-
-
-def rules_out_drafts(request: Request) -> bool:
-    """A drafted token has no log probability. A reply's first token is never drafted."""
-    return bool(_logprobs_per_token(request.body)) and request.max_tokens not in (0, 1)
-
-
-def _logprobs_per_token(body: JSON) -> int:
-    """A chat's `logprobs` is a switch, and a completion's is a number."""
-    asked = body.get("logprobs") or 0
-    if asked is True:
-        asked = max(body.get("top_logprobs") or 0, 1)
-    return int(max(asked, body.get("n_probs") or 0, 0))
-
-
-def _wants_no_alternatives(body: JSON) -> bool:
-    """The server gives a token's own log probability only with at least one alternative."""
-    return body.get("logprobs") is True and not (body.get("top_logprobs") or body.get("n_probs"))
 
 
 class Generation:
@@ -111,7 +85,7 @@ class Generation:
         except UnparsableReplyError:
             if not self._has_begun:
                 self.is_turn = False
-                raise self._unparsable_opening() from None
+                raise unparsable.failure_before_reply(self.turn.request) from None
             await self._recover_unparsed()
             self.watchers.stop = Stop("unparsable")
             self._finish()
@@ -229,12 +203,8 @@ class Generation:
             body["stop"] = request.raw_stops
             if request.raw_stops:
                 body["verbose"] = True  # Only there does the server say that it met one.
-            # The server refuses `logprobs` in a stream with tools, but not its own name for them.
-            if body.get("logprobs"):
-                body["n_probs"] = _logprobs_per_token(body)
-                body.pop("top_logprobs", None)
-            body.pop("logprobs", None)
-            # Its whole replies start with the assistant prefill, and its streams do so only when asked.
+            logprobs.ask_by_native_name(body)
+            # The server's whole replies start with the assistant prefill, and its streams do so only when asked.
             if not self._emit and request.messages[-1]["role"] == "assistant":
                 body.setdefault("echo", True)
         return body
@@ -252,9 +222,8 @@ class Generation:
             if self._emit and self.progress and shows_progress:
                 self._emit(Delta(extra={"prompt_progress": shown}))
         elif delta := self.accumulator.read(event):
-            if delta.logprobs and _wants_no_alternatives(self.body):
-                for score in delta.logprobs:
-                    score["top_logprobs" if "logprob" in score else "top_probs"] = []
+            if delta.logprobs:
+                logprobs.drop_unasked_alternatives(delta.logprobs, self.body)
             self.take(delta)
         return self._is_cut
 
@@ -285,26 +254,12 @@ class Generation:
             if self.stop:
                 self._stream.interrupt()
 
-    def _unparsable_opening(self) -> UpstreamError:
-        """The parser also reads the text that the reply goes on from, and only that can have failed it so early."""
-        messages = self.turn.request.messages
-        if messages and messages[-1]["role"] == "assistant":
-            return PrefillError("llama-server can't parse the assistant prefill as the start of a reply.", status=400)
-        return UpstreamError("llama-server's parser failed before the reply began.", status=502, code="unparsable")
-
     async def _recover_unparsed(self) -> None:
-        """Pass on the text of an unparsable reply that the server's parser kept back."""
         reply = self.accumulator.close()
-        sent = 0
         raw, tokens = await self._lease.raw_reply() or ("", 0)
         reply.generated_tokens = max(reply.generated_tokens, tokens)
-        for text in (reply.reasoning.strip(), (reply.content + self._finder.held).rstrip()):
-            found = raw.find(text, sent)
-            if found < 0 or reply.tool_calls:
-                return
-            sent = found + len(text)
-        # What stands between markers is a header, and templates refuse a history whose content has markers.
-        if rest := next((piece for piece in reversed(_MARKER.split(raw[sent:])) if piece.strip()), None):
+        parsed = replace(reply, content=reply.content + self._finder.held)
+        if rest := unparsable.kept_back(raw, parsed):
             self.take(Delta(rest, generated=reply.generated_tokens))
 
     async def _whole_verbose(self) -> JSON:

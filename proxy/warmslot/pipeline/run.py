@@ -8,8 +8,9 @@ from warmslot.errors import RequestError, ShuttingDownError
 from warmslot.pipeline import conformance, forced_answer, pooling
 from warmslot.pipeline.backend import Backend, Explain
 from warmslot.pipeline.context import Endpoint, RequestContext
-from warmslot.pipeline.generation import Generation, limit_logprobs
+from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.lease import Lease
+from warmslot.pipeline.logprobs import limit_logprobs
 from warmslot.pipeline.refusals import explained
 from warmslot.pipeline.stay import Stay
 from warmslot.plugin import ModelCard, Prompt, Record, Reply, Turn
@@ -135,7 +136,7 @@ async def choose_model(ctx: RequestContext, cards: Mapping[str, ModelCard]) -> s
     if ctx.endpoint.has_prompt:
         chosen = await ctx.roster.joined(ctx.hooks).first("choose_model", str, request=request, models=cards)
         if chosen is not None and chosen not in cards:
-            raise UnknownChoiceError(chosen)
+            raise RequestError(f"A plugin chose the unknown model {chosen!r}.", status=500, code="plugin_error")
         request.model = ctx.record.model = chosen or request.model
     return request.model
 
@@ -206,8 +207,3 @@ def _finished_turn(ctx: RequestContext) -> Turn | None:
     if ctx.generation and ctx.generation.is_turn and task and not task.cancelling():
         return ctx.generation.turn
     return None
-
-
-class UnknownChoiceError(RequestError, LookupError):
-    def __init__(self, model: str) -> None:
-        super().__init__(f"A plugin chose the unknown model {model!r}.", status=500, code="plugin_error")

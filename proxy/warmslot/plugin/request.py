@@ -74,7 +74,7 @@ class Schema:
     """Whether a reply that breaks it is an error. Otherwise the breach is reported."""
 
 
-async def _unserved(asker: object, outer: "Request", wanted: "Request") -> None:
+async def _unserved(plugin: object, outer: "Request", wanted: "Request") -> None:
     raise RequestError("A plugin can embed or chat only for a client's request.", status=500, code="plugin_error")
 
 
@@ -154,7 +154,7 @@ class Request:
     rewrites: tuple[Callable[[str], str], ...] = ()
     """The functions that `rewrite_text` has applied. What Warmslot adds to the request later must pass them too."""
 
-    askers: tuple[type, ...] = ()
+    made_by: tuple[type, ...] = ()
     """For a request that a hook made: its plugin's class, after any that led to it. None of them sees the request."""
 
     inner_call: Callable[[object, "Request", "Request"], Awaitable[Any]] = _unserved

@@ -21,8 +21,8 @@ def journaled(database: Database, request: Request) -> Iterator[Journal]:
     try:
         with journal.opened():
             yield journal
-        if request.stored_conversation == request.id:
-            _write_list(database, request.scope, request.id, set())
+        if _opens_conversation(request) and _read_list(database, request.scope, request.stored_conversation) is None:
+            _write_list(database, request.scope, request.stored_conversation, set())
     finally:
         # A list that was evicted is not begun again, as it would then pass for whole.
         known = _read_list(database, request.scope, request.stored_conversation)
@@ -36,6 +36,11 @@ async def erase_conversation(database: Database, scope: str, conversation: str, 
     places = {also, Place("", _LISTS, conversation), *(known or ())}
     await database.erase(scope, places, with_plugins=known is None)
     _write_list(database, scope, conversation, set())
+
+
+def _opens_conversation(request: Request) -> bool:
+    """The requests that hooks make for the first one count too: they have its id and more, and may end before it."""
+    return bool(request.stored_conversation) and request.id.startswith(request.stored_conversation)
 
 
 def _read_list(database: Database, scope: str, conversation: str) -> set[Place] | None:

@@ -23,7 +23,7 @@ class Roster:
 
     def __init__(self) -> None:
         self._visits: list[_Visit] = []
-        self._askers: tuple[type, ...] = ()
+        self._excluded: tuple[type, ...] = ()
         """A request that a hook made is kept from that hook's plugin, or it might ask again without end."""
 
     @property
@@ -35,8 +35,8 @@ class Roster:
         if hooks in self.in_use:
             self._visits.sort(key=lambda visit: visit.hooks is hooks)  # The last is the one that answers.
             return
-        self._askers = request.askers
-        started = hooks.only(self._is_new) if self._visits or self._askers else hooks
+        self._excluded = request.made_by
+        started = hooks.only(self._is_new) if self._visits or self._excluded else hooks
         self._visits.append(_Visit(request.model, hooks, started))
         await started.run("read_files", request=request)
         await started.run("request_started", request=request)
@@ -44,7 +44,7 @@ class Roster:
     def joined(self, hooks: HookRunner) -> HookRunner:
         """The answering model's `hooks`, with the rules that the request has brought along."""
         *earlier, last = self._visits
-        if not (earlier or self._askers):
+        if not (earlier or self._excluded):
             return hooks
         joined = hooks.only(lambda plugin: plugin in last.started.plugins)
         for visit in reversed(earlier):
@@ -56,7 +56,7 @@ class Roster:
             await visit.started.notify("request_ended", record=record)
 
     def _is_new(self, plugin: Plugin) -> bool:
-        if type(plugin) in self._askers:
+        if type(plugin) in self._excluded:
             return False
         return _is_bound(plugin) or not any(_has_twin(visit.started, plugin) for visit in self._visits)
 

@@ -9,7 +9,7 @@ from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.errors import GrammarError, PrefillError
 from warmslot.plugin import JSON, Prompt, Request, listed_tools
 from warmslot.plugin_manager.hook_runner import HookRunner
-from warmslot.prompts.renderer import Renderer, TemplateError, allowed_tools
+from warmslot.prompts.renderer import Renderer, TemplateError
 from warmslot.prompts.resuming import Resumer
 from warmslot.prompts.token_counts import Post, TokenCounts
 
@@ -141,6 +141,6 @@ def _with_allowed_tools(sent: Request, request: Request) -> Request:
     """Escaping may have changed a tool's name, so the tools that are sent are told by their places."""
     if request.allowed_tools is None:
         return sent
-    allowed = allowed_tools(request)
-    tools = [tool for tool, given in zip(sent.body["tools"], request.body["tools"], strict=False) if given in allowed]
+    pairs = zip(sent.body["tools"], request.body["tools"], strict=False)
+    tools = [tool for tool, given in pairs if given["function"]["name"] in request.allowed_tools]
     return replace(sent, body=sent.body | {"tools": tools})

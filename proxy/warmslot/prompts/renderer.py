@@ -216,10 +216,6 @@ def boundary_in(body: JSON, prompt: Prompt) -> str:
     return sent[len(prompt.opening) :] if sent.startswith(prompt.opening) else ""
 
 
-def allowed_tools(request: Request) -> list[JSON]:
-    return [tool for tool in request.body["tools"] if tool["function"]["name"] in (request.allowed_tools or ())]
-
-
 def _is_mixed(prompt: object) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str)
 

@@ -3,8 +3,9 @@
 import pytest
 
 from warmslot.llamacpp.errors import PrefillError, UnparsableReplyError, UpstreamError
-from warmslot.pipeline.generation import Generation, limit_logprobs
+from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.lease import Lease
+from warmslot.pipeline.logprobs import limit_logprobs
 from warmslot.plugin import Prompt, Request
 from warmslot.validation.choices import fan_out
 

@@ -97,6 +97,28 @@ def test_a_watcher_can_end_it(harness):
     assert (outcome.reply.content, outcome.request.notes["stopped"]) == ("One!", "brief")
 
 
+@pytest.mark.parametrize("question", ["text", "pieces", "call"])
+@pytest.mark.parametrize(
+    ("fields", "content", "reason"),
+    [({"stop": "sec"}, "A ", "stop"), ({"max_tokens": 1}, "A se", "length"), ({"max_tokens": 0}, "", "length")],
+)
+def test_it_ends_at_a_stop_string_or_the_limit(harness, question, fields, content, reason):
+    reply = harness.chat(question, **fields).reply
+    assert (reply.content, reply.tool_calls, reply.finish_reason) == (content, [], reason)
+
+
+def test_it_is_whole_if_it_just_fits_or_only_starts_a_stop_string(harness):
+    reply = harness.chat("pieces", max_tokens=2, stop="retry").reply
+    assert (reply.content, reply.finish_reason) == ("A ***", "stop")
+
+
+def test_an_api_that_names_the_stop_string_is_told_which(harness):
+    body = {"messages": [{"role": "user", "content": "text"}], "max_tokens": 9, "stop_sequences": ["sec"]}
+    assert harness.post("/v1/messages", body).json["stop_sequence"] == "sec"
+    native = harness.post("/completion", {"prompt": "text", "stop": ["sec"]}).json
+    assert (native["content"], native["stop_type"], native["stopping_word"]) == ("A ", "word", "sec")
+
+
 def test_it_is_held_to_a_strict_schema(harness):
     form = {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": {"type": "object"}}}
     with pytest.raises(RequestError, match="breaks"):

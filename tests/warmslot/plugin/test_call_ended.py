@@ -8,6 +8,7 @@ import pytest
 from benchmarks.support.templates import user
 from tests.support import four_apis
 from tests.support.in_process import eventually
+from warmslot.api import streaming
 from warmslot.plugin import Plugin, RequestError, hook
 from warmslot.testing import Harness
 
@@ -99,3 +100,14 @@ async def test_it_hears_of_a_client_that_left_before_its_plugin_is_torn_down(ser
     chat.cancel()
     await eventually(lambda: ended.count("closed") == 2)
     assert [one.record.status for one in ended[:-1] if isinstance(one, SimpleNamespace)] == [499]
+
+
+async def test_it_is_given_the_error_of_a_stream_that_a_shutdown_ended(serve, audit, ended, monkeypatch):
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
+    proxy = await serve({"preload": False}, [audit], limits={"drain_seconds": 0.05})
+    body = {"messages": [user("Hi")], "stream": True}
+    async with proxy.client.post(CHAT, json=body, headers={"X-Hang": "1"}) as response:
+        await proxy.engine.drain()
+        await response.read()
+    await eventually(lambda: len(ended) == 2)
+    assert (response.status, ended[1].record.status, ended[1].error.status) == (200, 503, 503)

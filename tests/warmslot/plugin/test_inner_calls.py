@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from benchmarks.support.templates import user
+from tests.support.in_process import eventually
 from warmslot.models import swap_policy
 from warmslot.plugin import ModelCard, Plugin, RequestError, hook, rewrite_text
 from warmslot.testing import Harness
@@ -103,8 +104,37 @@ def test_it_meets_every_plugin_but_those_that_led_to_it():
 
     harness = Harness([asking_in("request_started", chatting), asking_in("rewrite_request", chatting), Shouting])
     outcomes = harness.post("/v1/chat/completions", {"messages": [user("Hi")]}).outcomes
-    asked = [(len(one.request.askers), one.request.messages[0]["content"]) for one in outcomes]
+    asked = [(len(one.request.made_by), one.request.messages[0]["content"]) for one in outcomes]
     assert asked == [(0, "Hi!"), (1, "Hi!"), (2, "Hi!!"), (1, "Hi!!"), (2, "Hi!!")]
+
+
+def test_deleting_a_response_erases_what_plugins_stored_for_its_hooks_chat():
+    class Keeper(Plugin):
+        @hook
+        def turn_ended(self, turn):
+            self.storage.put(turn.request.scope, str(len(turn.request.made_by)), "A secret")
+
+    harness = Harness([Keeper, asking_in("request_started", chatting)])
+    identity = harness.post("/v1/responses", {"input": "A secret"}).json["id"]
+    assert len(harness.plugin.storage.get_many("", ["0", "1"])) == 2
+    assert harness._run(harness._call("DELETE", f"/v1/responses/{identity}")).status == 200
+    assert not harness.plugin.storage.get_many("", ["0", "1"])
+
+
+async def test_a_drain_lets_a_hook_ask_for_a_request_that_has_begun(serve):
+    is_draining = asyncio.Event()
+
+    async def late(plugin, request):
+        await is_draining.wait()
+        await chatting(plugin, request)
+
+    proxy = await serve({}, [asking_in("request_started", late)])
+    chat = proxy.send("Hi")
+    await eventually(lambda: proxy.engine.in_flight)
+    asyncio.get_running_loop().call_soon(is_draining.set)
+    await proxy.engine.drain()
+    await chat
+    assert [record.status for record in proxy.engine.request_log.recent] == [200, 200]
 
 
 def test_mistakes_name_their_cause():
