@@ -2,11 +2,11 @@
 
 import inspect
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from types import UnionType
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import typer
 from pydantic import BaseModel
@@ -45,25 +45,32 @@ SHARED_BY = 4
 """An option that this many commands have is described once."""
 
 
+class Entry(NamedTuple):
+    name: str
+    meaning: str
+    default: str = ""
+
+
 def configuration() -> Iterator[str]:
     for title, model in SECTIONS.items():
-        yield from (f"## {title}", _table(("Key", "Default", "Meaning"), _keys(model)))
-    yield from ("## Built-in plugins", "In the order in which they run.")
+        yield from (f"## {title}", _list(_keys(model)))
+    yield from ("## Built-in plugins", "They run in this order.")
     for name, plugin in BUILT_IN.items():
         summary = str(inspect.getdoc(inspect.getmodule(plugin))).partition("\n")[0]
-        yield from (f"### `{name}`", f"{summary} See [the guide]({GUIDES[name]}).")
+        yield from (f"### `{name}`", f"{summary} ([Guide]({GUIDES[name]}))")
         if rows := list(_keys(settings_class(plugin))):
-            yield _table(("Setting", "Default", "Meaning"), rows)
+            yield _list(rows)
 
 
-def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[Sequence[str]]:
+def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[Entry]:
     descriptions = attribute_docstrings(model)
     for name, field in model.model_fields.items():
         kinds = get_args(field.annotation) if isinstance(field.annotation, UnionType) else [field.annotation]
         if inner := next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)), None):
             yield from _keys(inner, f"{prefix}{name}.")
         else:
-            yield f"`{prefix}{name}`", _default(field), _described(descriptions.get(name), f"{model.__name__}.{name}")
+            meaning = _described(descriptions.get(name), f"{model.__name__}.{name}")
+            yield Entry(f"{prefix}{name}", meaning, _default(field))
 
 
 def _default(field: FieldInfo) -> str:
@@ -71,50 +78,60 @@ def _default(field: FieldInfo) -> str:
     if field.is_required() or field.default_factory or value is None:
         return ""
     if get_args(Size)[-1] in field.metadata:
-        return f"`{value // GB}GB`" if value % GB == 0 else f"`{value // MB}MB`"
-    return f"`{json.dumps(value) if isinstance(value, bool) else value}`"
+        return f"{value // GB}GB" if value % GB == 0 else f"{value // MB}MB"
+    return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def commands() -> Iterator[str]:
     root = typer.main.get_command(app)
-    found = {name: (command, list(_options(command, name))) for name, command in _commands(root, "warmslot")}
-    uses = Counter(row for _, rows in found.values() for row in rows)
-    shared = [row for row, count in uses.items() if count >= SHARED_BY]
-    yield from ("## `warmslot`", _table(("Option", "Meaning"), _options(root, "warmslot")))
-    yield from ("## Common options", _table(("Option", "Meaning"), shared))
-    for name, (command, rows) in found.items():
-        common = ", ".join(f"`{row[0].split()[0].strip('`,')}`" for row in rows if row in shared)
-        yield f"## `{name}`"
-        yield _described(command.help, name) + (f" Common options: {common}." if common else "")
-        if own := [row for row in rows if row not in shared]:
-            yield _table(("Option", "Meaning"), own)
+    found = dict(_commands(root))
+    takers: defaultdict[Entry, list[str]] = defaultdict(list)
+    for name, command in found.items():
+        for option in _options(command):
+            takers[option].append(name)
+    shared = {option: names for option, names in takers.items() if len(names) >= SHARED_BY}
+    common = [
+        option._replace(meaning=f"{option.meaning} For {_which(names, found)}.") for option, names in shared.items()
+    ]
+    yield from ("## `warmslot`", _list(_options(root)), "## Common options", _list(common))
+    first_with: dict[tuple[Entry, ...], str] = {}
+    for name, command in found.items():
+        summary = (command.help or "").partition("\n\n")[0]
+        yield from (f"## `warmslot {name}`", _described(summary, name))
+        own = tuple(option for option in _options(command) if option not in shared)
+        first = first_with.setdefault(own, name)
+        if len(own) > 1 and first != name:
+            yield f"Its options are those of `{first}`."
+        elif own:
+            yield _list(own)
     yield from ("## `warmslot-server`", _described(inspect.getdoc(drop_in.main), "warmslot-server"))
-    yield _table(
-        ("Flag", "Here and in `args`"),
-        (
-            (", ".join(f"`{flag}`" for flag in flags), f"{treatment}: {reason}.")
-            for treatment, reasons in {"No effect": flag_keys.NEEDLESS, "Refused": flag_keys.REFUSED}.items()
-            for flags, reason in reasons.items()
-        ),
-    )
+    for treatment, reasons in {"have no effect": flag_keys.NEEDLESS, "are refused": flag_keys.REFUSED}.items():
+        yield f"These flags {treatment}, here and in `args`:"
+        yield _list(Entry(", ".join(flags), f"{reason}.") for flags, reason in reasons.items())
 
 
-def _commands(command: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if not hasattr(command, "commands"):
-        yield name, command
-    for word, inner in getattr(command, "commands", {}).items():
-        yield from _commands(inner, f"{name} {word}")
+def _which(names: Collection[str], everyone: Iterable[str]) -> str:
+    others = [name for name in everyone if name not in names]
+    opening, listed = ("every command but ", others) if len(others) < len(names) else ("", names)
+    return opening + ", ".join(f"`{name}`" for name in listed)
 
 
-def _options(command: Any, name: str) -> Iterator[tuple[str, str]]:
+def _commands(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for word, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from _commands(command, f"{prefix}{word} ")
+        else:
+            yield f"{prefix}{word}", command
+
+
+def _options(command: Any) -> Iterator[Entry]:
     for option in command.params:
         value = option.metavar or option.name.upper()
         if option.opts[0].startswith("-"):
             spelling = ", ".join(option.opts) + ("" if option.is_flag else f" {value}")
         else:
             spelling = value + ("..." if option.nargs == -1 else "")
-        default = f" Default: `{option.default}`." if option.default else ""
-        yield f"`{spelling}`", _described(option.help, f"{name} {spelling}") + default
+        yield Entry(spelling, _described(option.help, f"{command.name} {spelling}"), str(option.default or ""))
 
 
 def _described(text: str | None, what: str) -> str:
@@ -123,9 +140,9 @@ def _described(text: str | None, what: str) -> str:
     return " ".join(text.split())
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+def _list(entries: Iterable[Entry]) -> str:
+    lines = (f"- `{name}`{default and f' (`{default}`)'}: {meaning}" for name, meaning, default in entries)
+    return "\n".join(lines)
 
 
 PAGES: dict[str, Callable[[], Iterator[str]]] = {"configuration.md": configuration, "commands.md": commands}

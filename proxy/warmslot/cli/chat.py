@@ -30,7 +30,10 @@ def chat(
     config: ConfigOption = None,
     url: client.UrlOption = None,
 ) -> None:
-    """Talk to a running Warmslot, and see what each turn reused. The key is WARMSLOT_API_KEY, or one of --config."""
+    """Talk to a running Warmslot, and see what each turn reused.
+
+    The key is WARMSLOT_API_KEY, or one of --config.
+    """
     from warmslot.config_loader import ConfigSource
 
     settings = ConfigSource(config).load().config

@@ -18,7 +18,10 @@ def status(
     url: client.UrlOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print what /admin/status answers.")] = False,
 ) -> None:
-    """Show what a running Warmslot is doing. The key is WARMSLOT_API_KEY, or an admin key of --config."""
+    """Show what a running Warmslot is doing.
+
+    The key is WARMSLOT_API_KEY, or an admin key of --config.
+    """
     import json
 
     from warmslot.config_loader import ConfigSource

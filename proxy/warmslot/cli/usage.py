@@ -22,7 +22,10 @@ def usage(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print what /admin/usage answers.")] = False,
 ) -> None:
-    """Show requests and tokens by key, model and day. The key is WARMSLOT_API_KEY, or an admin key of --config."""
+    """Show requests and tokens by key, model and day.
+
+    The key is WARMSLOT_API_KEY, or an admin key of --config.
+    """
     import json
 
     from warmslot.usage import report
