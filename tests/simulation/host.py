@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from tests.simulation.process import Process, Session
 from warmslot.launch.host import Host
-from warmslot.llamacpp.advice import Machine
+from warmslot.llamacpp.advice import Hardware
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.runtime_folder import RuntimeFolder
@@ -44,7 +44,7 @@ class SimulatedHost(Host):
         return []
 
     async def hardware(self):
-        return Machine(backend=None, gpus=[], vectors=[])
+        return Hardware(backend=None, gpus=[], vectors=[])
 
     def bucket(self, location):
         return self._world.bucket

@@ -15,12 +15,18 @@ from warmslot.bench.report import remarks_on_drafting
 from warmslot.bench.search import Choice
 from warmslot.bench.servers import Subject, bare_server
 from warmslot.errors import RequestError, SetupError
+from warmslot.llamacpp.flags import (
+    BATCH_FLAGS,
+    BATCH_THREAD_FLAGS,
+    FLASH_ATTENTION_FLAGS,
+    MICRO_BATCH_FLAGS,
+    THREAD_FLAGS,
+)
 from warmslot.llamacpp.supervisor import Server
 from warmslot.plugin import JSON
 
 IMAGE_ROOM = 4096
-_TUNED = ("-t", "--threads", "-tb", "--threads-batch", "-b", "--batch-size", "-ub", "--ubatch-size")
-_TUNED_SWITCHES = ("-fa", "--flash-attn")
+_TUNED = (*THREAD_FLAGS, *BATCH_THREAD_FLAGS, *BATCH_FLAGS, *MICRO_BATCH_FLAGS)
 _TEXT = "The ferry left at dawn with forty crates of pears, two bicycles and a piano that nobody had ordered. "
 
 
@@ -99,13 +105,13 @@ def words(choice: Choice) -> list[str]:
 
 
 def untuned(args: Sequence[str]) -> list[str]:
-    """The flags that stay, whatever is found."""
+    """The flags that stay, whatever is found. `-fa` once took no value."""
     return [
         word
         for before, word in zip(["", *args], args, strict=False)
-        if word not in (*_TUNED, *_TUNED_SWITCHES)
+        if word not in (*_TUNED, *FLASH_ATTENTION_FLAGS)
         and before not in _TUNED
-        and not (before in _TUNED_SWITCHES and not word.startswith("-"))
+        and not (before in FLASH_ATTENTION_FLAGS and not word.startswith("-"))
     ]
 
 

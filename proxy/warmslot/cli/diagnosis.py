@@ -10,9 +10,10 @@ from warmslot.cache.shared.trial import try_store
 from warmslot.config_loader import ResolvedConfig
 from warmslot.errors import RequestError, SetupError
 from warmslot.launch.command_line import environment
-from warmslot.llamacpp.advice import Machine, advice
+from warmslot.llamacpp.advice import Hardware, advice
 from warmslot.llamacpp.binary import Binary, ask
 from warmslot.llamacpp.capabilities import Feature
+from warmslot.models.announcer import summary
 from warmslot.models.deployment import ModelSpec
 from warmslot.models.local import LocalDeployment
 from warmslot.models.remote import RemoteDeployment
@@ -76,9 +77,9 @@ class Doctor:
     async def _binary(self, path: Path) -> list[str]:
         env = environment({})
         binary = await Binary.probe(path, env)
-        machine = await Machine.inspect()
+        hardware = await Hardware.inspect()
         version = [line for line in (await ask(path, ["--version"], env)).splitlines() if "version" in line]
-        notes = list(advice(machine, binary, uses_gpu=bool(binary.gpus)))
+        notes = list(advice(hardware, binary, uses_gpu=bool(binary.gpus)))
         self._said.update(notes)
         return [
             f"llama-server {path}",
@@ -102,7 +103,7 @@ class Doctor:
             return [
                 str(spec.config.model),
                 str(backend),
-                *deployment.summary(),
+                *summary(backend.launched),
                 f"Memory: about {deployment.size / 1024**2:,.0f} MB",
                 f"Images: {'yes' if deployment.card.vision else 'no'}",
                 f"Proved: {', '.join(one for one in Feature if backend.launched.capabilities.has(one)) or 'nothing'}",

@@ -6,16 +6,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
-from warmslot.config.schema import ModelConfig
+from warmslot.checksums import of_bytes
+from warmslot.config.schema import MB, ModelConfig
 from warmslot.launch.fingerprint import LaunchFiles
 from warmslot.launch.fit import FIT_CONTEXT, Fit, fit
 from warmslot.llamacpp import drafts, sizing, wrapper
 from warmslot.llamacpp.binary import Binary, command_of
 from warmslot.llamacpp.capabilities import Capabilities, Resume
 from warmslot.llamacpp.devices import gpus_used, placements
-from warmslot.llamacpp.flags import ENCODER_FLAGS, UserFlags, value_of
+from warmslot.llamacpp.flags import (
+    ENCODER_FLAGS,
+    FLASH_ATTENTION_FLAGS,
+    KEY_TYPE_FLAGS,
+    MICRO_BATCH_FLAGS,
+    VALUE_TYPE_FLAGS,
+    UserFlags,
+    value_of,
+)
 from warmslot.llamacpp.process import Command
 from warmslot.llamacpp.runtime_folder import RuntimeFolder
 from warmslot.platform.machine import Memory, usable_cores
@@ -24,7 +31,6 @@ from warmslot.provision.weights import Weights
 
 log = logging.getLogger(__name__)
 
-_KV_TYPE_FLAGS = ("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
 QUANTIZED_KV = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"]
 SIMILARITY = 0.9
 """How much of a prompt a slot must hold for the server to choose it. With its own 0.1, chats overwrite each other."""
@@ -146,20 +152,19 @@ class CommandLine:
     def gains_by_quantized_kv(self) -> bool:
         """It needs flash attention, and it slows a cold prompt, which is all that an embedding is."""
         args = self.launch.args
-        is_users_choice = any(flag in args for flag in (*_KV_TYPE_FLAGS, *ENCODER_FLAGS, "--rpc"))
-        has_flash_attention = value_of(args, "-fa", "--flash-attn") in (None, "on", "auto")
+        is_users_choice = any(flag in args for flag in (*KEY_TYPE_FLAGS, *VALUE_TYPE_FLAGS, *ENCODER_FLAGS, "--rpc"))
+        has_flash_attention = value_of(args, *FLASH_ATTENTION_FLAGS) in (None, "on", "auto")
         return self._binary.converts_f16_slowly and has_flash_attention and not (self.uses_gpu or is_users_choice)
 
     def _model_args(self) -> list[str]:
         """Earlier releases filed snapshots under all of these, so their order and spelling must stay."""
         layout = self.fit.layout
-        files = self._weights
-        args = ["--model", str(files.model), *(["--mmproj", str(files.mmproj)] if files.mmproj else [])]
-        args += [
-            "--parallel",
-            str(layout.slots),
-            *(["--ctx-size", str(layout.total)] if layout.total else []),
-        ]
+        args = ["--model", str(self._weights.model)]
+        if self._weights.mmproj:
+            args += ["--mmproj", str(self._weights.mmproj)]
+        args += ["--parallel", str(layout.slots)]
+        if layout.total:
+            args += ["--ctx-size", str(layout.total)]
         # To some builds, one slot alone means four.
         if layout.unified or layout.slots == 1:
             args.append("--kv-unified")
@@ -185,10 +190,8 @@ class CommandLine:
             args += ["--cache-ram", str(self._ram_cache_megabytes), "--slot-prompt-similarity", str(SIMILARITY)]
         else:
             args += ["--cache-ram", "0"]
-        if sizing.CHECKPOINT_FLAGS[0] in self._binary.flags and not value_of(
-            self.launch.args, *sizing.CHECKPOINT_FLAGS
-        ):
-            args += [sizing.CHECKPOINT_FLAGS[0], str(sizing.checkpoints(self._metadata, self.launch.args))]
+        if "--ctx-checkpoints" in self._binary.flags and not value_of(self.launch.args, *sizing.CHECKPOINT_FLAGS):
+            args += ["--ctx-checkpoints", str(sizing.checkpoints(self._metadata, self.launch.args))]
         if self._user_flags.prompts_folder and self._paths.log_prompts:
             args += ["--log-prompts-dir", self._user_flags.prompts_folder]
         elif self._user_flags.prompts_folder:
@@ -198,7 +201,7 @@ class CommandLine:
 
     @property
     def _ram_cache_megabytes(self) -> int:
-        return self._paths.cache_memory // self._config.replicas // 1024**2
+        return self._paths.cache_memory // self._config.replicas // MB
 
     @property
     def _uses_jinja(self) -> bool:
@@ -213,7 +216,7 @@ class CommandLine:
         is_models_own = template == self._metadata.get("tokenizer.chat_template")
         if is_models_own and ("tokenizer.chat_template.tool_use" in self._metadata or "{" not in template):
             return []
-        path = self._paths.runtime.path / f"{xxhash.xxh3_64_hexdigest(template.encode())}.jinja"
+        path = self._paths.runtime.path / f"{of_bytes(template.encode())}.jinja"
         self._template_files[path] = (wrapper.wrap(template) if self._uses_jinja else template).encode()
         return ["--chat-template-file", str(path)]
 
@@ -239,7 +242,7 @@ class CommandLine:
             geometry["long_rope"] = context if "--override-kv" in args else context > original
         if capabilities.saved is Resume.END and f"{architecture}.attention.sliding_window" in self._metadata:
             # Such a build saves every cell of the window's cache, and these two decide how many there are.
-            geometry["window"] = [layout.slots, value_of(args, "-ub", "--ubatch-size")]
+            geometry["window"] = [layout.slots, value_of(args, *MICRO_BATCH_FLAGS)]
         return geometry
 
     def files(self) -> LaunchFiles:

@@ -14,7 +14,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from warmslot.checksums import digest
-from warmslot.llamacpp.flags import without
+from warmslot.llamacpp.flags import (
+    BATCH_THREAD_FLAGS,
+    THREAD_FLAGS,
+    without,
+)
 from warmslot.llamacpp.state_flags import bearing_on_state
 from warmslot.provision import gguf_files
 from warmslot.provision.digests import Version, content_digest, version_of
@@ -25,7 +29,6 @@ log = logging.getLogger(__name__)
 Adopt: TypeAlias = Callable[[str, str], Awaitable[None]]
 """Files the snapshots of one fingerprint under another."""
 
-_THREAD_FLAGS = ("-t", "--threads", "-tb", "--threads-batch")
 _SHIFT_FLAGS = ("--cache-reuse", "--context-shift")
 _PLACES = re.compile(r".*(PATH|_DIR|VISIBLE_DEVICES|_NUM_THREADS)")
 """Variables that say where things are on one machine."""
@@ -39,7 +42,7 @@ class LaunchFiles:
         self, binary: Path, args: Sequence[str], env: Mapping[str, str], parts: Sequence[Path], folder: Path
     ) -> None:
         self._given = binary, args, env, parts
-        self._words = without(args, _THREAD_FLAGS)
+        self._words = without(args, (*THREAD_FLAGS, *BATCH_THREAD_FLAGS))
         self._env = sorted(env.items())
         self._folder = folder
         binary = binary.resolve()

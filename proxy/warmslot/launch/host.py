@@ -7,7 +7,7 @@ from pathlib import Path
 
 from warmslot.cache.shared.bucket import Bucket, ObjectStore
 from warmslot.errors import SetupError
-from warmslot.llamacpp.advice import Machine
+from warmslot.llamacpp.advice import Hardware
 from warmslot.llamacpp.binary import Binary, build_of
 from warmslot.llamacpp.capabilities import CapabilitiesFile
 from warmslot.llamacpp.flag_check import refusals
@@ -47,8 +47,8 @@ class Host:
     async def refusals(self, binary: Path, args: Sequence[str], env: Mapping[str, str], folder: Path) -> list[str]:
         return await refusals(binary, args, env, folder)
 
-    async def hardware(self) -> Machine:
-        return await Machine.inspect()
+    async def hardware(self) -> Hardware:
+        return await Hardware.inspect()
 
     def memory(self) -> Memory:
         return Memory.inspect()

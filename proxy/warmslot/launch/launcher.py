@@ -1,11 +1,10 @@
 """Starting a model's servers with the flags that suit what they turn out to be able to do."""
 
-import asyncio
 import contextlib
 import logging
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from warmslot.cache.transfer import rates_file
@@ -15,18 +14,27 @@ from warmslot.errors import RequestError, SetupError
 from warmslot.launch.command_line import CommandLine, RuntimePaths
 from warmslot.launch.fingerprint import Fingerprint
 from warmslot.launch.host import Host
+from warmslot.launch.running import RunningServers
 from warmslot.llamacpp import drafts, sizing
 from warmslot.llamacpp.advice import advice, layer_advice
 from warmslot.llamacpp.binary import Binary
-from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile, Feature
+from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile
 from warmslot.llamacpp.encoders import MISRANKS
-from warmslot.llamacpp.flags import UserFlags, number_of, value_of
-from warmslot.llamacpp.layout import Layout
+from warmslot.llamacpp.flags import (
+    BATCH_FLAGS,
+    DEFAULT_BATCH,
+    DEFAULT_MICRO_BATCH,
+    KEY_TYPE_FLAGS,
+    MICRO_BATCH_FLAGS,
+    UserFlags,
+    number_of,
+    value_of,
+)
 from warmslot.llamacpp.load_report import LoadReport
 from warmslot.llamacpp.self_test import SelfTest
 from warmslot.llamacpp.snapshot_test import SHORT
 from warmslot.llamacpp.supervisor import Server
-from warmslot.plugin import Launch, Request
+from warmslot.plugin import Launch
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.provision.weights import Weights
 
@@ -39,80 +47,9 @@ WINDOW_SLACK = 320
 """A sliding-window cache keeps a micro-batch more than its window, rounded up to 256."""
 
 
-@dataclass(frozen=True)
-class RunningServers:
-    servers: list[Server]
-    capabilities: Capabilities
-    capabilities_file: CapabilitiesFile
-    rates_file: CacheFile
-
-    fingerprint: str
-    """Equal for servers whose snapshots mean the same."""
-
-    identity: Fingerprint
-
-    layout: Layout
-    template: str | None
-
-    template_digest: str
-    """Equal for servers that write a chat in the same way."""
-
-    special_tokens: frozenset[str]
-    marker: str
-    default_max_tokens: int | None
-    batch_tokens: int
-
-    shift_tokens: int
-    can_shift: bool
-
-    shifts_context: bool
-
-    has_ram_cache: bool
-    pools_drafts: bool
-    """With either, the servers keep text of all their requests in one place, and so may serve only one scope."""
-
-    makes_drafts: bool
-
-    withholds_drafts: bool
-    """The user's flags ask for drafts, but the servers were started without, to give log probabilities."""
-
-    placements: list[list[str]]
-    """Each replica's flags for its devices or threads."""
-
-    reports: list[LoadReport]
-
-    advice: list[str]
-    """How the servers leave the machine's speed unused, or lack memory."""
-
-    @property
-    def passes_through(self) -> bool:
-        """Whether the servers choose the slots."""
-        return self.has_ram_cache or Feature.SLOT_IDS in self.capabilities.lost
-
-    @property
-    def has_changed(self) -> bool:
-        """Whether a file has changed since the launch, or a server has turned out to be another build.
-
-        A server maps its files into memory, so that a write to one changes the weights that it is running on.
-        """
-        started_otherwise = (one.has_other_files or one.build != self.capabilities.build for one in self.servers)
-        return any(started_otherwise) or self.identity.files.have_changed()
-
-    def shift_for(self, request: Request) -> int:
-        """The shortest run of cached tokens that the server may move back for this request. With 0 it moves none."""
-        run = request.body.get("n_cache_reuse")
-        if not isinstance(run, int):
-            run = self.shift_tokens
-        return max(run, 0) if self.can_shift else 0
-
-    async def stop(self) -> None:
-        await asyncio.gather(*(server.stop() for server in self.servers))
-        await self.identity.close()
-
-
 def _aborts_on_a_shift(args: list[str]) -> bool:
     """Moving a token rotates its keys, which llama.cpp has no code to do in bf16."""
-    return value_of(args, "-ctk", "--cache-type-k") == "bf16"
+    return value_of(args, *KEY_TYPE_FLAGS) == "bf16"
 
 
 class Launcher:
@@ -189,8 +126,8 @@ class Launcher:
             # Clients and the scheduler rely on the context, so a server that has crashed comes back with the same.
             first.restart_flags = self._line.fix_context(first.context)
             if not self._launched_as:
-                machine = await self._host.hardware()
-                self._advice = list(advice(machine, self._binary, uses_gpu=self._line.uses_gpu))
+                hardware = await self._host.hardware()
+                self._advice = list(advice(hardware, self._binary, uses_gpu=self._line.uses_gpu))
             if capabilities == Capabilities() or capabilities.build != first.build:
                 if self._line.has_ram_cache(capabilities):
                     first = await self._restart(first, Capabilities(), on_failure)
@@ -215,7 +152,7 @@ class Launcher:
             special_tokens=self.weights.special_tokens,
             marker=first.props.get("media_marker", "<__media__>"),
             default_max_tokens=self._flags.default_max_tokens,
-            batch_tokens=number_of(self._line.launch.args, "-b", "--batch-size", default=2048),
+            batch_tokens=number_of(self._line.launch.args, *BATCH_FLAGS, default=DEFAULT_BATCH),
             shift_tokens=number_of(self._line.launch.args, "--cache-reuse"),
             can_shift=self._can_shift(capabilities),
             shifts_context="--context-shift" in self._line.launch.args,
@@ -257,15 +194,16 @@ class Launcher:
 
     def _with_flags(self, capabilities: Capabilities) -> Capabilities:
         args = self._line.launch.args
-        chosen = number_of(args, "-ub", "--ubatch-size")
+        chosen = number_of(args, *MICRO_BATCH_FLAGS)
+        micro_batch = chosen or DEFAULT_MICRO_BATCH
         window = sizing.window(self._metadata)
         return replace(
             capabilities,
             max_checkpoints=sizing.checkpoints(self._metadata, args),
-            micro_batch=chosen or 512,
+            micro_batch=micro_batch,
             window=window,
-            window_slack=sizing.window_slack(window, self._line.fit.layout, chosen or 512),
-            efficient_batch=chosen or (512 if self._line.uses_gpu else CPU_BATCH),
+            window_slack=sizing.window_slack(window, self._line.fit.layout, micro_batch),
+            efficient_batch=micro_batch if chosen or self._line.uses_gpu else CPU_BATCH,
         )
 
     async def _configured(self, hooks: HookRunner) -> Launch:
@@ -319,10 +257,11 @@ class Launcher:
         return self._metadata.get("tokenizer.chat_template")
 
     async def _self_test(self, server: Server, stored: CapabilitiesFile) -> Capabilities:
-        window = self._metadata.get(f"{self._metadata.get('general.architecture')}.attention.sliding_window")
+        window = sizing.number(self._metadata, "attention.sliding_window")
         length = PROBE_TOKENS
-        if isinstance(window, int) and 0 < window < server.context:
-            length = window + number_of(self._line.launch.args, "-ub", "--ubatch-size", default=512) + WINDOW_SLACK
+        if 0 < window < server.context:
+            micro_batch = number_of(self._line.launch.args, *MICRO_BATCH_FLAGS, default=DEFAULT_MICRO_BATCH)
+            length = window + micro_batch + WINDOW_SLACK
             log.info("%s: trying whether snapshots work. This is done once.", self._name)
         length = max(min(length, server.context - 16), SHORT + 8)
         test = SelfTest(server, self._paths.snapshots, self._paths.state, length, is_wrapped=self._line.wraps_template)

@@ -18,8 +18,8 @@ _VECTORS = {"avx2": "AVX2", "asimddp": "DOTPROD"}
 
 
 @dataclass(frozen=True)
-class Machine:
-    """What the hardware has, whatever the binary makes of it."""
+class Hardware:
+    """What the machine has, whatever the binary makes of it."""
 
     backend: str | None
     gpus: list[str]
@@ -41,19 +41,19 @@ class Machine:
         return cls("cuda" if gpus else None, gpus, vectors)
 
 
-def advice(machine: Machine, binary: Binary, *, uses_gpu: bool) -> Iterator[str]:
+def advice(hardware: Hardware, binary: Binary, *, uses_gpu: bool) -> Iterator[str]:
     gpus = binary.gpus
     features = binary.cpu_features
     if binary.gpu_failure and not gpus:
         yield f"The GPU is unused, as its driver did not start. llama-server says: {binary.gpu_failure}"
-    elif machine.gpus and not gpus:
+    elif hardware.gpus and not gpus:
         yield (
-            f"The GPU ({machine.gpus[0]}) is unused: this llama-server can't see it. "
-            f"Get one that can: `{upgrade_command()} --backend {machine.backend}`"
+            f"The GPU ({hardware.gpus[0]}) is unused: this llama-server can't see it. "
+            f"Get one that can: `{upgrade_command()} --backend {hardware.backend}`"
         )
     elif gpus and not uses_gpu:
         yield f"{gpus[0].name} is unused, as `devices` or `args` asks. Remove that setting to use it."
-    missing = [name for name in machine.vectors if features is not None and name not in features]
+    missing = [name for name in hardware.vectors if features is not None and name not in features]
     if missing and not uses_gpu:
         yield (
             f"This llama-server does not use the CPU's {' or '.join(missing)}, which can make it four times slower. "

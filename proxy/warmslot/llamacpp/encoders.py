@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from warmslot.llamacpp.flags import ENCODER_FLAGS, number_of, value_of
+from warmslot.llamacpp.flags import (
+    BATCH_FLAGS,
+    ENCODER_FLAGS,
+    MICRO_BATCH_FLAGS,
+    number_of,
+    value_of,
+)
 from warmslot.llamacpp.metadata import read_header
 
 DEFAULT_INPUT_TOKENS = 2048
@@ -18,8 +24,6 @@ MISRANKS = (
 )
 
 _POOLING = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
-_UBATCH = ("-ub", "--ubatch-size")
-_BATCH = ("-b", "--batch-size")
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,9 @@ class Encoder:
         if not _pooling_in(args):
             yield from ("--pooling", self.pooling)
         wanted = context or DEFAULT_INPUT_TOKENS
-        tokens = str(number_of(args, *_UBATCH) or number_of(args, *_BATCH) or min(wanted, self.context or wanted))
-        for names in (_UBATCH, _BATCH):
+        chosen = number_of(args, *MICRO_BATCH_FLAGS) or number_of(args, *BATCH_FLAGS)
+        tokens = str(chosen or min(wanted, self.context or wanted))
+        for names in (MICRO_BATCH_FLAGS, BATCH_FLAGS):
             if not value_of(args, *names):
                 yield from (names[-1], tokens)
 

@@ -11,8 +11,16 @@ from typing import Self
 _FLAG = r"--?[a-zA-Z][\w.-]*"
 DEVICE_FLAGS = ("-dev", "--device")
 THREAD_FLAGS = ("-t", "--threads")
+BATCH_THREAD_FLAGS = ("-tb", "--threads-batch")
+BATCH_FLAGS = ("-b", "--batch-size")
+MICRO_BATCH_FLAGS = ("-ub", "--ubatch-size")
+KEY_TYPE_FLAGS = ("-ctk", "--cache-type-k")
+VALUE_TYPE_FLAGS = ("-ctv", "--cache-type-v")
+FLASH_ATTENTION_FLAGS = ("-fa", "--flash-attn")
 LAYER_FLAGS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 ENCODER_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
+DEFAULT_BATCH = 2048
+DEFAULT_MICRO_BATCH = 512
 _TEXTS = {
     "--chat-template": "template",
     "--chat-template-file": "template_file",

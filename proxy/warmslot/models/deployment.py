@@ -12,7 +12,7 @@ from typing import Self, TypeAlias
 
 from warmslot.config.schema import ModelConfig
 from warmslot.config_loader import ResolvedConfig
-from warmslot.launch.launcher import RunningServers
+from warmslot.launch.running import RunningServers
 from warmslot.llamacpp.supervisor import Server
 from warmslot.models.resources import Resources
 from warmslot.pipeline.context import RequestContext

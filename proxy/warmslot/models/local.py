@@ -8,22 +8,22 @@ from pathlib import Path
 from warmslot.errors import RequestError, SetupError
 from warmslot.file_watch import Stamps, stamps_of
 from warmslot.launch.command_line import environment
-from warmslot.launch.launcher import Launcher, RunningServers
+from warmslot.launch.launcher import Launcher
+from warmslot.launch.running import RunningServers
 from warmslot.llamacpp import sizing
 from warmslot.llamacpp.binary import Binary
-from warmslot.llamacpp.capabilities import Capabilities
 from warmslot.llamacpp.encoders import outputs_of
 from warmslot.llamacpp.feature_checks import FeatureChecks
 from warmslot.llamacpp.flags import UserFlags
+from warmslot.models.announcer import Announcer
 from warmslot.models.deployment import Commit, Deployment, ModelSpec
 from warmslot.models.footprint import Footprint
 from warmslot.models.resources import Resources
-from warmslot.models.vetting import faults
+from warmslot.models.vetting import faults, files_named
 from warmslot.observability.server_metrics import scraped
-from warmslot.observability.units import size
-from warmslot.plugin import JSON, ModelCard
+from warmslot.plugin import ModelCard
 from warmslot.plugin_manager.hook_runner import HookRunner
-from warmslot.provision import gguf_files, has_projector
+from warmslot.provision import has_projector
 from warmslot.provision.weights import Weights
 from warmslot.scheduler.cost_model import CostModel
 from warmslot.slots.backend import LocalBackend
@@ -31,6 +31,8 @@ from warmslot.slots.pass_through import PassThroughBackend
 from warmslot.tasks import Interrupter, in_daemon_thread
 
 log = logging.getLogger(__name__)
+
+_KEPT = "%s\n  Its earlier settings stay in force."
 
 
 class LocalDeployment(Deployment):
@@ -50,8 +52,7 @@ class LocalDeployment(Deployment):
         self._vetted: ModelSpec | None = None
         self._tried: Stamps = {}
         """Its local files, as they were before it was last prepared or vetted."""
-        self._announced: Capabilities | None = None
-        self._advised: list[str] = []
+        self._announcer = Announcer(name, resources)
         self._metrics: list[str] = []
         self._costs: dict[str, CostModel] = {}
         self._preparing = asyncio.Lock()
@@ -144,15 +145,7 @@ class LocalDeployment(Deployment):
 
     def _stamp_files(self) -> None:
         """Before they are read: one that is still being copied may be whole by the time that it is refused."""
-        config = self.config
-        names = [
-            *gguf_files.parts(config.model or ""),
-            config.mmproj,
-            self.spec.llama_server,
-            UserFlags.parse(config.args).template_file,
-            *(word for word in config.args if word.endswith(".gguf")),
-        ]
-        self._tried = stamps_of(self.resources.paths.folder / name for name in names if name)
+        self._tried = stamps_of(files_named(self.config, self.spec.llama_server, self.resources.paths.folder))
 
     async def _size_up(self, spec: ModelSpec, weights: Weights, path: Path) -> Binary:
         host = self.resources.host
@@ -172,7 +165,7 @@ class LocalDeployment(Deployment):
     def _fall_back(self, error: SetupError) -> None:
         if not self._proven or self._proven is self.spec:
             raise error
-        log.error("%s\n  Its earlier settings stay in force.", error)
+        log.error(_KEPT, error)
         self._adopt(self._proven, None)
 
     async def load(self, taken: int = 0) -> None:
@@ -224,7 +217,7 @@ class LocalDeployment(Deployment):
             if not spec.has_servers_of(running):
                 await self._vet(spec)
         except SetupError as error:
-            log.error("%s\n  Its earlier settings stay in force.", error)
+            log.error(_KEPT, error)
             return lambda: None
         successor = None
         if spec.has_servers_of(running) and spec.hooks is running.hooks:
@@ -281,47 +274,19 @@ class LocalDeployment(Deployment):
             on_failure.push_async_callback(backend.close)
             await launched.identity.adopt(self.resources.store.adopt)
             await self._start_plugins(backend)
-            self.meta = await _meta_of(launched)
+            self.meta = await launched.meta()
             on_failure.pop_all()
-        is_first = launched.capabilities != self._announced or not (self._proven and spec.has_servers_of(self._proven))
-        is_first |= launched.advice != self._advised
-        self._advised = launched.advice
+        has_same_settings = bool(self._proven and spec.has_servers_of(self._proven))
         self.footprint.measure(launched.reports)
         self.local = backend
         backend.share(spec.shared_prompts)
         self._launcher = launcher
         self._launched = launched
         self._proven = spec
-        self._announced = launched.capabilities
         self.events["load"] += 1
         if spec is self.spec:
             self._adopt(spec, launcher.weights)
-        details = [*self.summary(), self._snapshot_room()] if is_first else []
-        log.info("%s is ready: %s", self.name, "\n  ".join([str(backend), *details]))
-        if launched.withholds_drafts:
-            log.info("%s: drafting is off for now, as drafted tokens have no log probabilities.", self.name)
-        if is_first:
-            self._warn_of_shortcomings(backend)
-
-    def summary(self) -> list[str]:
-        """Where it runs, and the size of its KV cache."""
-        reports = self.local.launched.reports if self.local else []
-        kv_bytes = sum(report.kv_bytes for report in reports)
-        return [
-            *(f"Device: {report}" for report in dict.fromkeys(str(one) for one in reports if one.memory)),
-            *([f"KV cache: {size(kv_bytes)}"] if kv_bytes else ()),
-        ]
-
-    def _snapshot_room(self) -> str:
-        tiers = self.resources.store.status()
-        folder = "memory" if self.resources.paths.runtime.is_in_ram else "a temporary folder"
-        return f"Snapshots: up to {size(tiers['memory']['limit'])} in {folder}, {size(tiers['disk']['limit'])} on disk"
-
-    def _warn_of_shortcomings(self, backend: LocalBackend) -> None:
-        for advice in backend.launched.advice:
-            log.warning("%s: %s", self.name, advice)
-        for loss in backend.slots.checks.lost.values():
-            log.warning("%s has lost %s", self.name, loss)
+        self._announcer.announce(backend, has_same_settings=has_same_settings)
 
     async def _launcher_for(self, spec: ModelSpec) -> Launcher:
         path = await self._find_binary(spec)
@@ -360,12 +325,3 @@ class LocalDeployment(Deployment):
     async def _fetch(self, spec: ModelSpec) -> Weights:
         config = spec.config
         return await in_daemon_thread(lambda: self.resources.host.fetch_weights(config.model or "", config.mmproj))
-
-
-async def _meta_of(launched: RunningServers) -> JSON:
-    """Only clients want it, so a server that has none still serves."""
-    with contextlib.suppress(RequestError, LookupError, TimeoutError):
-        async with asyncio.timeout(5):
-            listed = await launched.servers[0].client.get("/v1/models")
-        return dict(listed["data"][0]["meta"])
-    return {}

@@ -10,6 +10,7 @@ from warmslot.launch.host import Host
 from warmslot.llamacpp.binary import ask
 from warmslot.llamacpp.devices import gpus_in, placements
 from warmslot.llamacpp.flags import UserFlags
+from warmslot.provision import gguf_files
 
 
 async def faults(
@@ -29,3 +30,15 @@ async def faults(
             placements(1, gpus_in(await ask(binary, ["--list-devices"], env)), config.devices, flags.passed, 1)
         except SetupError as error:
             yield "devices", str(error)
+
+
+def files_named(config: ModelConfig, binary: Path | None, folder: Path) -> list[Path]:
+    """Those whose change may mend a model that has failed."""
+    names = [
+        *gguf_files.parts(config.model or ""),
+        config.mmproj,
+        binary,
+        UserFlags.parse(config.args).template_file,
+        *(word for word in config.args if word.endswith(".gguf")),
+    ]
+    return [folder / name for name in names if name]

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from warmslot import paths
-from warmslot.checksums import verified, with_checksum
+from warmslot.checksums import verified
 from warmslot.llamacpp import builds
 from warmslot.llamacpp.builds import CONDA_BUILD, TESTED_TAG
-from warmslot.provision.files import staged
+from warmslot.provision.files import write_record
 
 # Raise this when the folders or the record change shape. Version 1 holds conda-forge's build alone.
 FORMAT_VERSION = 2
@@ -55,8 +55,7 @@ class Selection:
             return None
 
     def write(self) -> None:
-        with staged(root() / "selection.json") as scratch:
-            scratch.write_bytes(with_checksum(asdict(self)))
+        write_record(root() / "selection.json", asdict(self))
 
 
 @dataclass(frozen=True)
@@ -79,8 +78,7 @@ class FailedInstall:
         earlier = cls.read()
         failures = earlier.failures if earlier else 0
         pause = _RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)]
-        with staged(root() / "failure.json") as scratch:
-            scratch.write_bytes(with_checksum(asdict(cls(cause, failures + 1, time.time() + pause))))
+        write_record(root() / "failure.json", asdict(cls(cause, failures + 1, time.time() + pause)))
 
 
 class CondaPrefix:

@@ -17,7 +17,7 @@ from warmslot.cache.shared.fetching import Shortfall
 from warmslot.cache.store import SnapshotStore
 from warmslot.config.schema import ModelConfig
 from warmslot.errors import RequestError
-from warmslot.launch.launcher import RunningServers
+from warmslot.launch.running import RunningServers
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.errors import KVCacheFullError, ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks

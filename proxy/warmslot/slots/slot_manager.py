@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol, TypeVar
 
 from warmslot.errors import RequestError
-from warmslot.launch.launcher import RunningServers
+from warmslot.launch.running import RunningServers
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError
 from warmslot.llamacpp.supervisor import Server

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from warmslot.launch.host import Host
-from warmslot.llamacpp.advice import Machine
+from warmslot.llamacpp.advice import Hardware
 from warmslot.llamacpp.binary import Binary
 from warmslot.llamacpp.capabilities import Capabilities, CapabilitiesFile
 from warmslot.llamacpp.encoders import Encoder
@@ -63,8 +63,8 @@ class StandInHost(Host):
     async def refusals(self, binary: Path, args: Sequence[str], env: Mapping[str, str], folder: Path) -> list[str]:
         return []
 
-    async def hardware(self) -> Machine:
-        return Machine(backend=None, gpus=[], vectors=[])
+    async def hardware(self) -> Hardware:
+        return Hardware(backend=None, gpus=[], vectors=[])
 
     def capabilities_file(self, state: Path | None, key: str) -> CapabilitiesFile:
         """It says that every feature works, which spares the self-test."""

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmslot.errors import SetupError
-from warmslot.llamacpp.advice import Machine, advice
+from warmslot.llamacpp.advice import Hardware, advice
 from warmslot.llamacpp.binary import Binary, cpu_features_in
 from warmslot.llamacpp.devices import Device, gpu_failure_in, gpus_in, gpus_used, placements
 from warmslot.platform.machine import Memory
@@ -36,9 +36,9 @@ CPU = "Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)\n"
 PLAIN = ["I system_info: n_threads = 2 (n_threads_batch = 2) / 2 | CPU : SSE3 = 1 | LLAMAFILE = 1 | OPENMP = 1 |"]
 NATIVE = ["I system_info: n_threads = 4 (n_threads_batch = 4) / 24 | CPU : SSE3 = 1 | AVX = 1 | AVX2 = 1 | FMA = 1 |"]
 
-DESKTOP = Machine.of({"fpu", "avx", "avx2"}, "")
-NVIDIA = Machine.of({"avx2"}, "GPU 0: NVIDIA GeForce RTX 3080 Ti (UUID: GPU-0)\n")
-MAC = Machine("metal", ["Apple silicon"], [])
+DESKTOP = Hardware.of({"fpu", "avx", "avx2"}, "")
+NVIDIA = Hardware.of({"avx2"}, "GPU 0: NVIDIA GeForce RTX 3080 Ti (UUID: GPU-0)\n")
+MAC = Hardware("metal", ["Apple silicon"], [])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from warmslot.api.call import HttpCall
 from warmslot.api.routes.admin import ModelChoice, local_model
 from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
-from warmslot.launch.launcher import RunningServers
+from warmslot.launch.running import RunningServers
 from warmslot.llamacpp.flags import UserFlags
 from warmslot.models.deployment import Deployment
 from warmslot.plugin import JSON, Rights, Route
