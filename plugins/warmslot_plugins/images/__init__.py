@@ -1,4 +1,4 @@
-"""Gets every image to a model that can see it, in a form that the server reads as it was meant.
+"""Converts images for the server, and sends them to a model that can see.
 
 `forms` finds the images and puts them where their tags are. `preparing` has each one fetched (`fetching`) or
 read (`payload`), normalised (`pixels`), and kept for later turns (`cache`). Audio and video take the same way,

@@ -14,19 +14,19 @@ class UrlSettings(Settings):
     """False refuses every http(s) URL."""
 
     folder: ConfigPath | None = None
-    """Where a URL such as `file://sea.png` is read from. Every client can then have its files looked at."""
+    """The folder for URLs such as `file://sea.png`. Any client can show its files to the model."""
 
     allow: list[IPvAnyNetwork] = Field(default_factory=list)
     """Addresses or networks that may be reached although they are not public."""
 
     seconds: PositiveFloat = 10
-    """For one download, redirects included."""
+    """The time allowed for one download."""
 
     redirects: NonNegativeInt = 3
     """How many a download may follow."""
 
     keep_seconds: NonNegativeFloat = 3600
-    """The longest that a URL is taken to name the same file, where its caching headers allow that at all."""
+    """The longest that a download is reused, if its caching headers allow reuse."""
 
 
 class ImagesSettings(Settings):
@@ -44,22 +44,22 @@ class ImagesSettings(Settings):
     """Larger images are refused before they are decoded."""
 
     max_megabytes: PositiveFloat = 32
-    """For one image file."""
+    """The limit for one image file."""
 
     max_images: PositiveInt = 256
-    """In one request, its history included. It also bounds the frames of a video."""
+    """The limit for a request with its history, and for a video's frames."""
 
     max_video_megabytes: PositiveFloat = 16
     """A video is scaled down until its decoded frames fit in this. They also count against `limits.body`."""
 
     max_audio_minutes: PositiveFloat = 60
-    """For all of a request's recordings. The server holds them decoded, however small their files are."""
+    """The limit for a request's recordings. The server holds them decoded, however small their files are."""
 
     max_total_megabytes: PositiveFloat = 90
-    """For all of a request's images and clips, once they are prepared. llama-server takes no body above 100."""
+    """The limit for a request's converted images and clips. llama-server takes no body above 100."""
 
     cache_megabytes: NonNegativeFloat = 128
-    """Prepared images that are kept for later turns."""
+    """Memory for keeping converted images for later turns."""
 
     urls: UrlSettings = Field(default_factory=UrlSettings)
 

@@ -38,7 +38,7 @@ class OverflowSettings(Settings):
     """`error` refuses the prompt, and `trim` drops its oldest turns. A request's `truncate` overrules this."""
 
     keep: Annotated[float, Field(gt=0, le=0.8)] = 0.4
-    """The share of the context beyond the system prompt that is still full after a trim."""
+    """How full a trim leaves the context, not counting the system prompt."""
 
 
 @dataclass

@@ -78,7 +78,7 @@ class ModelConfig(StrictModel):
     shared_context: Count | None = None
     """Tokens in a unified KV cache, which all slots draw on."""
     min_context: Count = 8192
-    """With no `context`, the least that the server may cut it to, so that the model fits on a GPU."""
+    """With no `context`, the least that the context is cut to so that the model fits."""
     truncate: bool = False
     """Cut an input that is too long to embed or rerank, unless its request says otherwise."""
     ignore_token_types: bool = False
@@ -90,7 +90,7 @@ class ModelConfig(StrictModel):
     hang_seconds: Annotated[float, Field(gt=0)] = 30
     """The least time without progress after which a server is replaced, or a remote one given up."""
     max_memory: Size | None = None
-    """A server that uses more is replaced."""
+    """A server that uses more memory than this is replaced."""
     args: Words = Field(default_factory=list)
     """llama-server's flags, as a list or one string."""
     llama_server: Program | None = None
@@ -107,7 +107,7 @@ class ModelConfig(StrictModel):
     unload_after: Seconds | None = None
     """Idle time after which its servers end: seconds, or such as 10m or 2h."""
     memory: Size | None = None
-    """What its servers take of `memory_budget` and of their devices, in place of an estimate."""
+    """The memory that its servers take, in place of Warmslot's estimate."""
 
     urls: Annotated[list[Url], Flat] = Field(default_factory=list)
     """In place of `model`: its workers, which are llama-servers or Warmslots that run elsewhere."""
