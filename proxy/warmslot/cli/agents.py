@@ -47,7 +47,8 @@ def _claude(target: Target) -> Setup:
     clouds = [f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS")]
     roles = ["ANTHROPIC_MODEL", "ANTHROPIC_SMALL_FAST_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers]
     # In its automatic mode, it has the model vet each command with a prompt of over 30,000 tokens.
-    return [] if _has_claude_mode(target.args) else ["--permission-mode", "default"], {
+    options = [] if _has_claude_mode(target.args) else ["--permission-mode", "default"]
+    return options, {
         # With this, it passes over the endpoint, key and models in its settings files.
         "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
         **dict.fromkeys(roles, target.model),

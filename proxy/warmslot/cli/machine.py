@@ -111,7 +111,6 @@ def tune(
     from warmslot.bench.servers import Subject
     from warmslot.bench.tuning import Tuner, sample_image, try_drafting, untuned, words
     from warmslot.llamacpp import drafts
-    from warmslot.llamacpp.flags import normalized
     from warmslot.platform.machine import usable_cores
 
     subject = Subject.find(model, config)
@@ -135,7 +134,7 @@ def tune(
     typer.echo(f"# {job}: {verdict.default_seconds:.3f} s with the defaults")
     typer.echo(f"# {gain if verdict.choice else 'No setting was clearly faster.'}")
     args = [*untuned(subject.config.args), *words(verdict.choice)]
-    if draft_seconds and not drafts.are_on(list(normalized(args))):
+    if draft_seconds and not drafts.are_on(args):
 
         def show(description: str, done: int, total: int) -> None:
             typer.echo(f"Drafting, {done}/{total}: {description}", err=True)

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -25,6 +26,9 @@ from warmslot.cli.common import (
 from warmslot.config.reference import is_on_hub
 from warmslot.errors import SetupError
 from warmslot.platform.services import MARK, STOP_SECONDS, Launchd, Systemd, service_manager
+
+if TYPE_CHECKING:
+    from warmslot.config.schema import Config
 
 app = typer.Typer(help="Run Warmslot whenever you are logged in, with systemd or launchd.", no_args_is_help=True)
 
@@ -47,7 +51,7 @@ def install(
 
     manager = service_manager()
     flags = server_flags(flags)
-    address = ConfigSource(config, model, listen, preset=preset, context=context, flags=flags).load().config.listen
+    settings = ConfigSource(config, model, listen, preset=preset, context=context, flags=flags).load().config
     options = {
         "--config": config and config.absolute(),
         "--model": model and (model if is_on_hub(model) else Path(model).expanduser().absolute()),
@@ -58,8 +62,7 @@ def install(
     arguments = [str(word) for flag, value in options.items() if value for word in (flag, value)]
     if flags:
         arguments += ["--", *flags]
-    used = re.findall(rb"\$\{(\w+)", config.read_bytes().replace(b"\0", b"")) if config else []  # UTF-16 has NULs.
-    env = {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name) or name.encode() in used}
+    env = _environment(settings, config)
     text = manager.text([sys.executable, "-m", "warmslot", "serve", *arguments], env)
     if _is_installed(manager.path):
         with contextlib.suppress(SetupError):  # It may not be running.
@@ -74,7 +77,7 @@ def install(
     typer.echo(f"Wrote {manager.path}, with the present values of {', '.join(sorted(env))}.")
     for command in (*manager.reread, manager.start):
         _run(command)
-    typer.echo(f"Warmslot is starting. The status page is {address.url}/ui\n{manager.hint}")
+    typer.echo(f"Warmslot is starting. The status page is {settings.listen.url}/ui\n{manager.hint}")
 
 
 @app.command()
@@ -95,6 +98,17 @@ def remove() -> None:
         for command in manager.reread:
             _run(command)
     typer.echo(f"Removed {manager.path}.")
+
+
+def _environment(settings: "Config", file: Path | None) -> dict[str, str]:
+    """Credentials are kept only if the configuration needs them."""
+    text = file.read_bytes().replace(b"\0", b"") if file else b""  # UTF-16 has NULs.
+    needed = {name.decode() for name in re.findall(rb"\$\{(\w+)", text)}
+    if (settings.cache.shared or "").startswith("s3://"):
+        needed.update(name for name in os.environ if name.startswith("AWS_"))
+    if any(model.kubernetes for model in settings.models.values()):
+        needed.add("KUBECONFIG")
+    return {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name) or name in needed}
 
 
 def _is_installed(path: Path) -> bool:

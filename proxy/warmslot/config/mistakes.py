@@ -27,9 +27,13 @@ class Mistake:
     def follows_from(self, earlier: "Mistake", data: Any) -> bool:
         """Whether it may be there only because `earlier` was removed from `data`."""
         is_missing = self.message.startswith(REQUIRED) and earlier.at[: len(self.at) - 1] == self.at[:-1]
-        holder, key = _deepest(data, self.at)
-        names_it = self.at[:1] == ("plugin_order",) and holder[key][self.at[1]] in earlier.at
-        return is_missing or names_it or earlier.at[: len(self.at)] == self.at
+        return is_missing or earlier.at[: len(self.at)] == self.at or self._orders_plugin_of(earlier, data)
+
+    def _orders_plugin_of(self, earlier: "Mistake", data: Any) -> bool:
+        match self.at:
+            case ("plugin_order", int(index)):
+                return data["plugin_order"][index] in earlier.at
+        return False
 
 
 class ConfigError(SetupError):

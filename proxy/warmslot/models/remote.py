@@ -29,7 +29,7 @@ class RemoteDeployment(Deployment):
     @property
     def card(self) -> ModelCard:
         router = self.backend.router
-        vision = any(worker.facts.get("vision") for worker in router.workers.values())
+        vision = any(worker.facts.vision for worker in router.workers.values())
         return ModelCard(name=self.name, aliases=tuple(self.config.aliases), vision=vision, context=router.context)
 
     @property

@@ -1,5 +1,6 @@
 """The entries under `models` that `models_dir` stands for."""
 
+import contextlib
 import copy
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ def add_entries(data: dict[str, Any], names: FolderNames, folder: Path) -> dict[
         if name in known and not any(map(entry.get, PLACE_KEYS)):
             models[name] = _entry(known[name], data.get("folder_defaults"), entry)
         if model := (models[name] or {}).get("model"):
-            served.setdefault((folder / Path(str(model)).expanduser()).absolute(), name)
+            with contextlib.suppress(RuntimeError):  # Validation reports a home folder that is not known.
+                served.setdefault((folder / Path(str(model)).expanduser()).absolute(), name)
     aliases = (flattened(entry.get("aliases") or []) for entry in models.values() if isinstance(entry, dict))
     taken = {*models, *(str(alias) for listed in aliases for alias in listed)}
     for name, found in sorted(names.listed.items(), key=lambda item: item[0].lower()):

@@ -249,7 +249,7 @@ class _WorkerLease(Lease):
         await self.worker.stream(path, self._for_worker(self._marked(body)), take_notes, self.headers)
 
     def _marked(self, body: JSON) -> JSON:
-        return with_marker(body, self.worker.facts.get("marker") or PUBLIC_MARKER)
+        return with_marker(body, self.worker.facts.marker or PUBLIC_MARKER)
 
     def _for_worker(self, body: JSON) -> JSON:
         if self.worker.is_warmslot and self.request.kind == "chat":

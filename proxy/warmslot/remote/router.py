@@ -38,12 +38,12 @@ class Router:
 
     @property
     def context(self) -> int | None:
-        sizes = [self._config.context, *(worker.facts.get("context") for worker in self.workers.values())]
+        sizes = [self._config.context, *(worker.facts.context for worker in self.workers.values())]
         return min(filter(None, sizes), default=None)
 
     @property
     def template(self) -> str | None:
-        return next((text for worker in self.live if (text := worker.facts.get("template"))), None)
+        return next((text for worker in self.live if (text := worker.facts.template)), None)
 
     def update(self, names: Mapping[str, str]) -> None:
         """Take the URLs that there now are, each with the name that it is ranked by."""
@@ -85,7 +85,7 @@ class Router:
             while not self.is_checked:
                 self._changed.clear()
                 await asyncio.wait_for(self._changed.wait(), 0.2 if self.live else ANSWER_SECONDS + 1)
-        seeing = [worker for worker in self.live if worker.facts.get("vision")]
+        seeing = [worker for worker in self.live if worker.facts.vision]
         live = seeing if has_images and seeing else self.live
         if live:
             return ranked(key, {worker: worker.name for worker in sorted(live, key=lambda worker: worker.url)})

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
@@ -38,6 +39,17 @@ IMAGE_SECONDS = 600
 """A prefill is silent for a batch at a time. Another machine's speed is unknown, so a slow CPU's is allowed for."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What a worker tells of its model. Only a bare server gives a template and a marker, and a Warmslot an outage."""
+
+    context: int | None = None
+    vision: bool = False
+    template: str | None = None
+    marker: str | None = None
+    outage: str | None = None
+
+
 class Worker:
     def __init__(self, url: str, name: str, model: str, config: ModelConfig, on_change: Callable[[], None]) -> None:
         self.url = url
@@ -46,8 +58,7 @@ class Worker:
         self.up = False
         self.failure: str | None = None
         self.is_warmslot = False
-        self.facts: JSON = {}
-        """Its `context`, `vision`, `template`, media `marker` and `outage`, as far as it tells them."""
+        self.facts = Facts()
         self.client = Client(url, config.api_key)
         self._calls = Interrupter()
         self._allowances: dict[object, float] = {}
@@ -68,7 +79,7 @@ class Worker:
         """A Warmslot whose model is down is still sent requests, as one of them may load it again."""
         if not self.up:
             return self.failure or "not checked yet"
-        outage = self.facts.get("outage")
+        outage = self.facts.outage
         return f"down: {str(outage)[:MAX_OUTAGE_CHARS]}" if outage else None
 
     @property
@@ -179,20 +190,21 @@ class Worker:
             self._become(None)
         return True
 
-    async def _ask(self) -> tuple[bool, JSON]:
+    async def _ask(self) -> tuple[bool, Facts]:
         try:
             if self.is_warmslot or not self.up:
                 answer = await self.client.get(self._peer_path())
-                return True, {"context": answer["context"], "vision": answer["vision"], "outage": answer.get("outage")}
+                return True, Facts(context=answer["context"], vision=answer["vision"], outage=answer.get("outage"))
         except UpstreamError as error:
             if error.status != 404 or error.code == "model_not_found":
                 raise
         props = await self.client.get(f"/props?{urlencode({'model': self.model})}")
-        context = props["default_generation_settings"]["n_ctx"]
-        vision = props.get("modalities", {}).get("vision")
-        template = props.get("chat_template")
-        marker = props.get("media_marker")
-        return False, {"context": context, "vision": vision, "template": template, "marker": marker}
+        return False, Facts(
+            context=props["default_generation_settings"]["n_ctx"],
+            vision=props.get("modalities", {}).get("vision", False),
+            template=props.get("chat_template"),
+            marker=props.get("media_marker"),
+        )
 
     def _peer_path(self, **query: str) -> str:
         return f"{PEER_ROUTE}?{urlencode({'model': self.model, **query})}"

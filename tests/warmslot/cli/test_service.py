@@ -61,6 +61,19 @@ def test_a_unit_is_installed_replaced_and_removed(home, unit):
     assert "No service" in run("service", "remove").output
 
 
+def test_credentials_are_kept_if_the_configuration_needs_them(unit, monkeypatch):
+    names = ("AWS_SECRET_ACCESS_KEY", "KUBECONFIG")
+    for name in names:
+        monkeypatch.setenv(name, "value")
+    Path("team.yaml").write_text(
+        "models: {chat: {kubernetes: {service: workers}}}\ncache: {shared: 's3://team', shared_secret: secret}"
+    )
+    run("service", "install")
+    assert not any(name in unit.read_text() for name in names)
+    run("service", "install", "-c", "team.yaml")
+    assert all(f"{name}=value" in unit.read_text() for name in names)
+
+
 def test_an_agent_is_installed_and_removed(home, monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     run("service", "install", "-c", "my $5 100%.yaml")

@@ -164,3 +164,16 @@ def test_each_example_loads(path, monkeypatch):
     for name in ("TEAM_KEY", "ADMIN_KEY", "NODE_KEY", "CI_KEY"):
         monkeypatch.setenv(name, name.lower())
     assert ConfigSource(path).load().config.models
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("models: {chat: {model: 'hf:a/b'}}\ntypo: 1\nplugin_order: overflow", "plugin_order: Input should be"),
+        ("models: {chat: {model: ~nobody-here/a.gguf}}\nmodels_dir: .", "no home folder is known"),
+    ],
+)
+def test_a_mistake_is_named_whatever_stands_beside_it(tmp_path, text, named):
+    (tmp_path / "own.yaml").write_text(text)
+    with pytest.raises(SetupError, match=named):
+        ConfigSource(tmp_path / "own.yaml").load()
