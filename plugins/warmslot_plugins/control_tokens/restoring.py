@@ -21,5 +21,5 @@ class Restorer(Replacer):
         self._written = written
 
     def __call__(self, delta: Delta) -> None:
-        self._written += delta.reasoning, delta.content, delta.call_text
+        self._written.append(delta.reasoning + delta.content + delta.call_text)
         super().__call__(delta)

@@ -1,7 +1,7 @@
 """Keeping a document that a chat app attaches to each newest message in the message that first had it.
 
-Such an app also wraps the newest question in instructions, and sends it bare on later turns. So a document is followed
-by the reply that its message comes after, and takes with it whichever side of the wrapping stays the same.
+Such an app also wraps the newest question in instructions, and sends it bare on later turns. So that message is known
+by the reply before it, and not by its text. The document moves with the side of the wrapping that stays the same.
 """
 
 from typing import NamedTuple

@@ -10,10 +10,25 @@ from warmslot.api.dialects.openai import Chat, TextCompletion
 from warmslot.api.dialects.responses import Compact, Responses, stored
 from warmslot.api.dialects.responses.store import MAX_CONFIDENTIAL_BYTES, ResponseStore
 from warmslot.api.dialects.transcriptions import Transcription
-from warmslot.api.routes import admin, control, embeddings, forget, models, page, peer, props, tokenize, usage, webui
+from warmslot.api.routes import (
+    admin,
+    control,
+    embeddings,
+    forget,
+    models,
+    page,
+    peer,
+    props,
+    router,
+    tokenize,
+    usage,
+    webui,
+)
 from warmslot.api.uploads import UPLOAD
 from warmslot.engine.core import Engine
 from warmslot.plugin import JSON, Call, Dialect, Plugin, Rights, Route, ScopedCache, hook
+
+_ROUTE_MODULES = (admin, control, embeddings, forget, models, router, page, peer, props, tokenize, usage, webui)
 
 
 class BuiltInRoutes(Plugin):
@@ -33,9 +48,7 @@ class BuiltInRoutes(Plugin):
             ("/v1/responses", "/responses"): self._responses,
             ("/v1/responses/compact", "/responses/compact"): functools.partial(Compact, self._store),
             ("/v1/messages",): Messages,
-            ("/v1/audio/transcriptions", "/audio/transcriptions"): lambda: Transcription(
-                self._engine.setup.config.limits.body
-            ),
+            ("/v1/audio/transcriptions", "/audio/transcriptions"): self._transcription,
         }
         return {path: make for paths, make in dialects.items() for path in paths}
 
@@ -52,11 +65,7 @@ class BuiltInRoutes(Plugin):
                 for path, make in counted.items()
                 for version in ("/v1", "")
             ),
-            *(
-                route
-                for part in (admin, control, embeddings, forget, models, page, peer, props, tokenize, usage, webui)
-                for route in part.ROUTES
-            ),
+            *(route for module in _ROUTE_MODULES for route in module.ROUTES),
         ]
 
     async def _health(self, _call: HttpCall) -> JSON:
@@ -64,8 +73,11 @@ class BuiltInRoutes(Plugin):
         return {"status": "ok"}
 
     async def _delete_response(self, call: HttpCall) -> JSON:
-        await self._store(call).delete(call.params["id"], self._engine.forget)
+        await self._store(call).delete(call.params["id"], self._engine.forget_messages)
         return {"id": call.params["id"], "object": "response", "deleted": True}
+
+    def _transcription(self) -> Transcription:
+        return Transcription(self._engine.setup.config.limits.body)
 
     def _sampling_defaults(self, model: str) -> JSON:
         deployment = self._engine.deployments.get(model)

@@ -18,7 +18,7 @@ class Padding:
     def __init__(self, http: web.Request) -> None:
         self._http = http
         self._timer: asyncio.TimerHandle | None = None
-        self._padding: asyncio.Task[web.StreamResponse] | None = None
+        self._task: asyncio.Task[web.StreamResponse] | None = None
         self._is_over = asyncio.Event()
 
     def allow(self) -> None:
@@ -31,9 +31,9 @@ class Padding:
 
     async def finish(self, whole: web.StreamResponse) -> web.StreamResponse:
         """After `stop`. An error that has lost its status breaks off, or SDKs would take it for a reply."""
-        if not self._padding:
+        if not self._task:
             return whole
-        response = await self._padding
+        response = await self._task
         assert isinstance(whole, web.Response)
         assert isinstance(whole.body, bytes)
         with contextlib.suppress(ConnectionError):
@@ -43,7 +43,7 @@ class Padding:
         return response
 
     def _begin(self) -> None:
-        self._padding = asyncio.create_task(self._pad())
+        self._task = asyncio.create_task(self._pad())
 
     async def _pad(self) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "application/json", "X-Accel-Buffering": "no"})

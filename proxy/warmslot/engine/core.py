@@ -134,6 +134,11 @@ class Engine:
         )
         return [ctx.generation for ctx in ours if ctx.generation]
 
+    async def prepare(self, deployment: Deployment, ctx: RequestContext | None = None) -> None:
+        """Fetch and read a model's files, without loading it."""
+        with self._admitted(deployment, ctx):
+            await deployment.prepare()
+
     @contextlib.asynccontextmanager
     async def using(self, name: str | None) -> AsyncIterator[AnyBackend]:
         """For calls that take no slot and leave no record: a model, kept loaded for the length of the block."""
@@ -169,7 +174,8 @@ class Engine:
         ctx.may_quote = self.setup.config.log_prompts
         # A whole reply is counted before its client has it, so that the client's next call finds it in the totals.
         ctx.outcome.add_done_callback(lambda _: self._count(ctx) if ctx.record.status == 200 else None)
-        task = self._running[ctx] = self._tasks.spawn(self._run(ctx, deployment))
+        task = self._tasks.spawn(self._run(ctx, deployment))
+        self._running[ctx] = task
         task.add_done_callback(lambda _: self._ended(ctx))
         note_served(ctx, task)
         try:
@@ -181,7 +187,9 @@ class Engine:
                 task.cancel()
             raise
 
-    async def forget(self, scope: str, messages: Sequence[Message], model: str, *, everywhere: bool = True) -> None:
+    async def forget_messages(
+        self, scope: str, messages: Sequence[Message], model: str, *, everywhere: bool = True
+    ) -> None:
         """Delete the scope's cached states that hold these messages, here and on the workers of their `model`.
 
         A conversation may have changed models, so `everywhere` also asks other models' workers that are up.
@@ -220,8 +228,7 @@ class Engine:
             if refusal := quota_refusal(self.resources.usage, ctx.request.caller, time.time()):
                 raise refusal
             if not named.is_prepared:
-                with self._admitted(named, ctx):
-                    await named.prepare()
+                await self.prepare(named, ctx)
             deployments = self.deployments | {named.name: named}
             chosen = deployments[await pipeline.choose_model(ctx, self.cards | {named.name: named.card})]
             await ctx.roster.start(chosen.hooks, ctx.request)  # Its refusal must come before its load.

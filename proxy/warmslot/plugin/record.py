@@ -73,9 +73,7 @@ class Record:
     miss: Miss | None = None
     notes: JSON = field(default_factory=dict)
 
-    def note_error(self, error: Exception) -> None:
-        if not isinstance(error, RequestError):
-            error = RequestError.unexpected()
+    def note_error(self, error: RequestError) -> None:
         self.status = error.status
         self.error = error.code or "invalid_request"
         self.message = error.message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()

@@ -39,7 +39,8 @@ class Replacer(BufferingWatcher):
 
     def __init__(self, pattern: str | re.Pattern[str], replacement: str | Callable[[str], str]) -> None:
         """`replacement` is plain text, or a function of the text that matched."""
-        source, flags = (pattern, 0) if isinstance(pattern, str) else (pattern.pattern, _flags_of(pattern))
+        source = pattern if isinstance(pattern, str) else pattern.pattern
+        flags = 0 if isinstance(pattern, str) else _flags_of(pattern)
         self._pattern = regex.compile(source, flags)
         # This never matches in full. It matches in part wherever more text could change what `pattern` finds.
         comment_end = "\n" if self._pattern.flags & regex.VERBOSE else ""
@@ -96,7 +97,9 @@ class Replacer(BufferingWatcher):
 class _Text:
     """One text, which comes in pieces."""
 
-    def __init__(self, pattern: regex.Pattern[str], undecided: regex.Pattern[str], replace: Callable[[str], str]):
+    def __init__(
+        self, pattern: regex.Pattern[str], undecided: regex.Pattern[str], replace: Callable[[str], str]
+    ) -> None:
         self._pattern = pattern
         self._undecided = undecided
         self._replace = replace
@@ -147,7 +150,7 @@ class _Arguments:
             if unit["cut"] is not None:
                 self._cut_escape += unit[0]
             elif unit[0] == '"':
-                passed += self._pass("", is_last=True), '"'
+                passed.append(self._pass("", is_last=True) + '"')
                 self._is_in_string = not self._is_in_string
             elif not self._is_in_string:
                 passed.append(unit[0])
@@ -158,7 +161,7 @@ class _Arguments:
                 self._spellings.extend(unit[0])
                 passed.append(self._pass(unit[0]))
         if is_last:
-            passed += self._pass("", is_last=True), self._cut_escape
+            passed.append(self._pass("", is_last=True) + self._cut_escape)
             self._cut_escape = ""
         return "".join(passed)
 

@@ -17,13 +17,13 @@ T = TypeVar("T")
 
 
 class OwnLoop:
-    """With a temporary folder. Once its owner is gone, it is closed by the next one, or at exit.
+    """It has a temporary folder. Once its owner is gone, it is closed when another loop is made, or at exit.
 
     A finalizer would run inside whatever the collector interrupts, which may hold a lock that closing needs.
     """
 
     def __init__(self, owner: object, context: contextvars.Context) -> None:
-        for unused in [loop for loop, owner in _owners.items() if not owner()]:
+        for unused in [loop for loop, reference in _owners.items() if not reference()]:
             unused.close()
         _owners[self] = weakref.ref(owner)
         self.folder = Path(tempfile.mkdtemp(prefix="warmslot-"))
@@ -59,7 +59,7 @@ _owners: dict[OwnLoop, weakref.ref[object]] = {}
 
 @atexit.register
 def _close_all() -> None:
-    """No thread can start any more, so overdue background work fails, and that is no news."""
+    """At exit no thread can start, so background work that is due fails. Its errors are not logged."""
     disabled = logging.root.manager.disable
     logging.disable()
     for loop in list(_owners):

@@ -52,14 +52,20 @@ class Speech:
                 return
 
     def ending(self) -> JSON:
-        is_cut = self._is_cut and not self._finder.found
         stop = {"stopping_word": self._finder.found or ""}
         if not self._is_chat:
-            kind = "limit" if is_cut else "word" if self._finder.found else "eos"
-            return self._event(Delta()) | stop | {"stop": True, "stop_type": kind, "timings": self._timings}
-        reason = "length" if is_cut else "tool_calls" if "tool_calls" in self.message else "stop"
+            return self._event(Delta()) | stop | {"stop": True, "stop_type": self._stop_type, "timings": self._timings}
+        reason = "tool_calls" if "tool_calls" in self.message else "stop"
+        if self._stop_type == "limit":
+            reason = "length"
         ending = {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}], "timings": self._timings}
         return ending | ({"__verbose": stop} if self._body.get("verbose") else {})
+
+    @property
+    def _stop_type(self) -> str:
+        if self._finder.found:
+            return "word"
+        return "limit" if self._is_cut else "eos"
 
     @property
     def _timings(self) -> JSON:

@@ -91,7 +91,8 @@ class _Model(Client):
             "/embeddings": self._embed_natively,
             "/rerank": self._rerank,
         }
-        if "input_extra" in body and _NEEDS.get(path) in self._outputs:
+        is_probe = "input_extra" in body  # That is how `slots/endpoints.py` learns whether a route is on.
+        if is_probe and _NEEDS.get(path) in self._outputs:
             raise UpstreamError("The route is on, but does not take this body.")
         if path not in routes or (path in _NEEDS and _NEEDS[path] not in self._outputs):
             raise UpstreamError(f"The stand-in model does not serve {path}.", status=501)
@@ -188,6 +189,6 @@ class _Model(Client):
 
 
 def _needs_no_prefill(slot: _Slot, body: JSON) -> bool:
-    """Our replies count no end token, so the engine doubts their tokens. It would not ask this of a real server."""
+    """Whether this is an idle prefill that a real server would be spared: our replies just lack their end token."""
     is_idle_prefill = body.get("n_predict") == 0 and isinstance(body.get("prompt"), str)
     return is_idle_prefill and bool(slot.view.get("generated")) and body["prompt"].startswith("".join(slot.tokens))

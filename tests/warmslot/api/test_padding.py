@@ -46,3 +46,11 @@ async def test_a_slow_answer_follows_spaces_and_a_late_error_is_no_reply(serve, 
     async with openai.AsyncOpenAI(base_url=warmslot.url, api_key="a", max_retries=0) as sdk:
         with pytest.raises(openai.APIConnectionError):
             await sdk.chat.completions.create(model="chat", messages=HELLO, extra_body=SLOW | {"refuse": True})
+
+
+async def test_a_count_that_waits_for_its_model_follows_spaces(serve, monkeypatch):
+    monkeypatch.setattr(padding, "FIRST_SECONDS", 0)
+    warmslot = await serve({"preload": False})
+    async with warmslot.client.post("/v1/messages/count_tokens", json={"messages": HELLO}) as response:
+        text = await response.text()
+    assert (text[0], json.loads(text)["input_tokens"] > 0) == (" ", True)

@@ -181,6 +181,15 @@ def test_a_stored_compaction_replaces_the_history_before_it(harness):
     assert [text for text in ("Three", "Four", "Six", "counted", "did sums") if text in prompt] == ["Three", "did sums"]
 
 
+def test_the_tools_that_earlier_inputs_brought_outlast_a_stored_compaction(harness):
+    first, later = ({"type": "additional_tools", "tools": [WEATHER | {"name": name}]} for name in ("first", "later"))
+    identity = ask(harness, input=[first, *FOUR, later]).json["id"]
+    for _ in range(2):
+        identity = ask(harness, input=[{"type": "compaction_trigger"}], previous_response_id=identity).json["id"]
+    tools = ask(harness, previous_response_id=identity).outcomes[0].request.body["tools"]
+    assert [tool["function"]["name"] for tool in tools] == ["first", "later"]
+
+
 def test_a_model_that_writes_no_summary_leaves_an_excerpt(harness):
     compacted = ask(harness, [], f"{PATH}/compact", input=FOUR).json
     assert "excerpt_as_summary" in compacted["warmslot"]["repaired"]

@@ -79,6 +79,8 @@ async def test_only_what_is_served_is_pulled_or_loaded(serve, monkeypatch):
 
     async def fail_late():
         await eventually(lambda: lines)
+        _, model = await warmslot.get("/v1/models/chat")
+        statuses.append(model["status"]["value"])
         raise SetupError("The disk is full.")
 
     async def follow():
@@ -86,11 +88,13 @@ async def test_only_what_is_served_is_pulled_or_loaded(serve, monkeypatch):
             lines.append(line.status)
 
     lines = []
+    statuses = []
+    monkeypatch.setattr(type(warmslot.deployment), "is_prepared", False)
     monkeypatch.setattr(pulling, "QUIET_SECONDS", 0.01)
     monkeypatch.setattr(warmslot.deployment, "prepare", fail_late)
     with pytest.raises(ollama.ResponseError, match="disk is full"):
         await follow()
-    assert set(lines) == {"downloading"}
+    assert set(lines) == set(statuses) == {"downloading"}
 
 
 async def test_localhost_means_each_spelling_of_it(serve):

@@ -47,5 +47,5 @@ async def test_a_deleted_conversation_is_no_longer_reported_as_reused(in_process
 
     assert [bool(await reused(scope)) for scope in ("ann", "ann", "bob", "bob")] == [False, True, False, True]
     anns = proxy.engine.request_log.recent[0].scope
-    await proxy.engine.forget(anns, [{"role": "user", "content": question}], "chat")
+    await proxy.engine.forget_messages(anns, [{"role": "user", "content": question}], "chat")
     assert [bool(await reused(scope)) for scope in ("ann", "bob")] == [False, True]

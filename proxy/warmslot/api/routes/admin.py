@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import itertools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from aiohttp import web
@@ -78,20 +78,20 @@ async def _servers_metrics(engine: Engine, model: str | None) -> bytes:
 
 
 async def _load(call: HttpCall) -> JSON:
-    deployment = local_model(call.engine, ModelChoice.read(await call.json()))
+    deployment = local_model(call.engine, ModelChoice.read(await call.json()).model)
     async with call.engine.using(deployment.name):
         return {"loaded": deployment.name}
 
 
 async def _unload(call: HttpCall) -> JSON:
-    deployment = local_model(call.engine, ModelChoice.read(await call.json()))
+    deployment = local_model(call.engine, ModelChoice.read(await call.json()).model)
     await call.engine.registry.unload(deployment)
     return {"unloaded": deployment.name}
 
 
 async def _erase(call: HttpCall) -> JSON:
     named = SlotChoice.read(await call.json())
-    deployment = local_model(call.engine, named)
+    deployment = local_model(call.engine, named.model)
     if not deployment.local:
         raise RequestError("The model is not loaded.", status=409, code="not_loaded")
     replicas = deployment.local.slots.scheduler.replicas
@@ -114,8 +114,8 @@ def _chosen(name: str, number: int | None, count: int) -> list[int]:
     return [number]
 
 
-def local_model(engine: Engine, choice: ModelChoice) -> Deployment:
-    deployment = engine.find(choice.model)
+def local_model(engine: Engine, name: str | None) -> Deployment:
+    deployment = engine.find(name)
     if deployment.config.is_remote:
         raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")
     return deployment
@@ -131,7 +131,11 @@ def newest_records(engine: Engine, count: int) -> list[Record]:
 
 
 def admin_route(
-    method: str, path: str, handler: Callable[[HttpCall], Awaitable[Any]], rights: Rights = Rights.ADMIN, *query: str
+    method: str,
+    path: str,
+    handler: Callable[[HttpCall], Awaitable[Any]],
+    rights: Rights = Rights.ADMIN,
+    query: Collection[str] = (),
 ) -> Route:
     """It refuses any parameter that is not in `query`."""
 

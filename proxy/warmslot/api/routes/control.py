@@ -5,11 +5,11 @@ from typing import Any
 
 from warmslot.api.body import read_body, read_json
 from warmslot.api.call import HttpCall
+from warmslot.api.routes.admin import local_model
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UpstreamError
 from warmslot.pipeline.generation import CONTROL
 from warmslot.plugin import JSON, Rights, Route, Typed
-from warmslot.slots.backend import LocalBackend
 from warmslot.validation.fields import invalid
 from warmslot.validation.generation import Adapters
 
@@ -55,16 +55,14 @@ async def _set_adapters(call: HttpCall) -> JSON:
     scales = {entry.id: entry.scale for entry in entries}
     if len(scales) < len(entries):
         raise invalid("body", "names an adapter twice")
-    model = call.http.query.get("model")
-    async with call.engine.using(model) as backend:
-        if not isinstance(backend, LocalBackend):
-            raise RequestError("The model runs elsewhere. Ask there.", status=409, code="remote_model")
+    deployment = local_model(call.engine, call.http.query.get("model"))
+    async with call.engine.using(deployment.name) as backend:
         at_launch = {one["id"]: one["scale"] for one in await backend.get("/lora-adapters")}
         if unknown := scales.keys() - at_launch.keys():
             raise RequestError(f"The model has no adapter {min(unknown)}.", code="invalid_value", param="id")
         wanted = {number: float(scales.get(number, 0)) for number in at_launch}
         chosen = [{"id": number, "scale": scale} for number, scale in wanted.items()]
-        call.engine.find(model).adapters = [] if wanted == at_launch else chosen
+        deployment.adapters = [] if wanted == at_launch else chosen
     return {"success": True}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from warmslot.api.call import HttpCall
 from warmslot.api.uploads import UPLOAD
 from warmslot.pipeline.context import Endpoint
-from warmslot.plugin import JSON, Request, Route
+from warmslot.plugin import JSON, Reply, Request, Route
 from warmslot.validation.fields import invalid
 from warmslot.validation.raw import DecisionBody, EmbeddingBody, PoolingBody, RerankBody, as_several
 
@@ -66,7 +66,8 @@ async def _decide(call: HttpCall) -> JSON:
     given = await call.json()
     body = await call.http[UPLOAD].work(DecisionBody.read, given)
     request = _request(call, body.model, given)
-    return (await call.engine.answer(request, Endpoint.DECISION)).extra | {"model": request.model}
+    reply = await _answer(call, request, Endpoint.DECISION)
+    return reply.extra | {"model": request.model}
 
 
 async def _pool(call: HttpCall, endpoint: Endpoint, body: PoolingBody, upstream: JSON) -> tuple[JSON, list[JSON]]:
@@ -77,8 +78,7 @@ async def _pool(call: HttpCall, endpoint: Endpoint, body: PoolingBody, upstream:
         request.body["truncate"] = True
     if body.user is not None:
         request.body["user"] = body.user
-    call.promise_json()
-    reply = await call.engine.answer(request, endpoint)
+    reply = await _answer(call, request, endpoint)
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.prompt_tokens)
     notes = {"warmslot": request.notes} if request.notes else {}
     return {"model": request.model, "object": "list", "usage": usage, **notes}, reply.extra["results"]
@@ -86,6 +86,11 @@ async def _pool(call: HttpCall, endpoint: Endpoint, body: PoolingBody, upstream:
 
 def _request(call: HttpCall, model: str, body: JSON) -> Request:
     return replace(call.origin(), body=body, kind="pooling", model=model)
+
+
+async def _answer(call: HttpCall, request: Request, endpoint: Endpoint) -> Reply:
+    call.promise_json()
+    return await call.engine.answer(request, endpoint)
 
 
 def _shorten(results: list[JSON], dimensions: int, *, is_unit: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from warmslot import checksums
 from warmslot.api.call import HttpCall
-from warmslot.api.routes import router
+from warmslot.api.routes.router import status_of
 from warmslot.llamacpp.flags import value_of
 from warmslot.models.deployment import Deployment
 from warmslot.plugin import JSON, Route
@@ -44,7 +44,7 @@ def _describe(name: str, deployment: Deployment, call: HttpCall) -> JSON:
         "source_id": deployment.config.model and checksums.of_reference(deployment.config.model),
         "aliases": card.aliases,
         "tags": sorted({tag.strip() for tag in tags} - {""}),
-        "status": router.status_of(deployment, call.engine),
+        "status": status_of(deployment, call.engine),
         **(lengths if context else {}),
         "architecture": {
             "input_modalities": _input_modalities(deployment),
@@ -85,5 +85,4 @@ ROUTES = [
     Route("GET", "/v1/models", _list),
     Route("GET", "/models", _list),
     Route("GET", "/v1/models/{name:.+}", _one),
-    *router.ROUTES,
 ]

@@ -62,7 +62,7 @@ async def _to_page(_call: HttpCall) -> web.Response:
 
 
 ROUTES = [
-    admin_route("GET", VIEW, _view, Rights.MONITOR, "url", "name", "to"),
+    admin_route("GET", VIEW, _view, Rights.MONITOR, query=("url", "name", "to")),
     Route("GET", "/ui", _file, Rights.PAGE),
     Route("GET", "/ui/", _to_page, Rights.PAGE),
     Route("GET", "/ui/{name}", _file, Rights.PAGE),

@@ -49,7 +49,7 @@ async def _forget(call: HttpCall) -> JSON:
     messages = [text.model_dump() for text in deletion.messages]
     try:
         # Two Warmslots may route different models to each other, and would pass it back and forth for ever.
-        await engine.forget(call.scope, messages, engine.find(deletion.model).name, everywhere=False)
+        await engine.forget_messages(call.scope, messages, engine.find(deletion.model).name, everywhere=False)
         # Only the router knows which requests made up the conversation, so all that plugins store in the scope goes.
         await engine.resources.database.erase(call.scope, [], with_plugins=True)
     except (OSError, sqlite3.Error):

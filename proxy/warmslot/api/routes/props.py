@@ -1,7 +1,7 @@
 """What clients may see of a server itself."""
 
 from warmslot.api.call import HttpCall
-from warmslot.api.routes.admin import ModelChoice, local_model
+from warmslot.api.routes.admin import local_model
 from warmslot.engine.core import Engine
 from warmslot.errors import RequestError
 from warmslot.launch.running import RunningServers
@@ -77,7 +77,7 @@ def _describe(deployment: Deployment, launch: RunningServers | None, context: in
 
 async def _slots(call: HttpCall) -> list[JSON]:
     """From the scheduler, since the server's own list has users' text in it."""
-    deployment = local_model(call.engine, ModelChoice.read({"model": call.http.query.get("model", "")}))
+    deployment = local_model(call.engine, call.http.query.get("model"))
     if not UserFlags.parse(deployment.config.args).shows_slots:
         raise RequestError("This model's slots are not shown, as it has --no-slots.", status=501, code="not_supported")
     busy = [False] * deployment.slots

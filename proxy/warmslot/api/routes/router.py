@@ -9,7 +9,6 @@ from warmslot.api.call import HttpCall
 from warmslot.api.dialects.base import event
 from warmslot.api.streaming import MAX_UNREAD_SECONDS, STREAM_HEADERS
 from warmslot.engine.core import Engine
-from warmslot.errors import RequestError, SetupError
 from warmslot.models.deployment import Deployment
 from warmslot.plugin import JSON, Rights, Route, Typed
 
@@ -37,11 +36,7 @@ async def _named(call: HttpCall) -> Deployment:
 
 
 async def _download(call: HttpCall) -> JSON:
-    deployment = await _named(call)
-    try:
-        await deployment.prepare()
-    except SetupError as error:
-        raise RequestError(str(error), status=503, code="model_unavailable", retry_after=5) from None
+    await call.engine.prepare(await _named(call))
     return {"success": True}
 
 

@@ -1,6 +1,7 @@
 """The routes that only turn text into tokens or a prompt, and so touch no slot."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from warmslot.api.dialects.openai import Chat
 from warmslot.api.uploads import UPLOAD
 from warmslot.errors import RequestError
 from warmslot.llamacpp.errors import UnknownTokenError, UpstreamError
+from warmslot.models.registry import AnyBackend
 from warmslot.plugin import JSON, Dialect, Request, Route
 from warmslot.plugin_manager.hook_runner import is_built_in
 from warmslot.prefix.media import TAG
@@ -32,20 +34,20 @@ async def _tokenize(call: HttpCall) -> Any:
     body = await call.http[UPLOAD].work(TokenizeBody.read, await call.json())
     switches = body.model_dump(include={"add_special", "parse_special", "with_pieces"})
     request = _raw_request(call, body.model, body.content)
-    async with call.engine.previewing(request) as backend:
+    async with _previewing(call, request) as backend:
         return await _post(backend.model, "/tokenize", {"content": request.body["prompt"], **switches})
 
 
 async def _detokenize(call: HttpCall) -> Any:
     body = await call.http[UPLOAD].work(DetokenizeBody.read, await call.json())
-    async with call.engine.previewing(_raw_request(call, body.model, body.tokens)) as backend:
+    async with _previewing(call, _raw_request(call, body.model, body.tokens)) as backend:
         return await _post(backend.model, "/detokenize", {"tokens": body.tokens})
 
 
 async def _apply_template(call: HttpCall) -> Any:
     """The template's own text, with none of the built-in plugins' changes."""
     request = (await call.requests_in(Chat()))[0]
-    async with call.engine.previewing(request) as backend:
+    async with _previewing(call, request) as backend:
         await _apply_rules(request, backend.model)
         return {"prompt": TAG.sub(PUBLIC_MARKER, await backend.model.render(request.body))}
 
@@ -53,7 +55,7 @@ async def _apply_template(call: HttpCall) -> Any:
 async def _count_tokens(call: HttpCall, dialect: Dialect) -> int:
     """The length of the prompt that a request would get, even if the context can't hold it."""
     request = (await call.requests_in(dialect))[0]
-    async with call.engine.previewing(request) as backend:
+    async with _previewing(call, request) as backend:
         model = backend.model
         try:
             correction = 0
@@ -86,6 +88,11 @@ async def _media_correction(model: ServedModel, request: Request) -> int:
         if error.status != 404:
             raise
         return 0
+
+
+def _previewing(call: HttpCall, request: Request) -> AbstractAsyncContextManager[AnyBackend]:
+    call.promise_json()  # The model may have to be loaded.
+    return call.engine.previewing(request)
 
 
 def _raw_request(call: HttpCall, model: str, prompt: Any) -> Request:

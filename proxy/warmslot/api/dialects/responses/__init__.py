@@ -14,7 +14,7 @@ from warmslot.api.dialects.responses.events import Events
 from warmslot.api.dialects.responses.items import History
 from warmslot.api.dialects.responses.listed_items import listed
 from warmslot.api.dialects.responses.options import translate_options
-from warmslot.api.dialects.responses.request import ResponsesRequest
+from warmslot.api.dialects.responses.request import BroughtTools, ResponsesRequest
 from warmslot.api.dialects.responses.store import Question, ResponseStore
 from warmslot.api.dialects.responses.stored import UNFINISHED
 from warmslot.api.dialects.responses.tools import SEARCH, Toolbox
@@ -126,9 +126,11 @@ class Responses(BlockDialect):
 
     def _to_store(self, body: JSON, history: History, origin: Request) -> Question:
         self._store.conversation = self._store.conversation or origin.id
-        question = Question.of(history.messages, body.get("input"), history.tools)
-        if self._compacts:
-            question.kept = orjson.dumps(list(filter(compaction.outlasts, [*self._earlier, *history.messages])))
+        if not self._compacts:
+            return Question.of(history.messages, body.get("input"), history.tools)
+        tools = BroughtTools.joined([*self._store.earlier_tools, history.tools])
+        question = Question.of(history.messages, body.get("input"), tools)
+        question.kept = orjson.dumps(list(filter(compaction.outlasts, [*self._earlier, *history.messages])))
         return question
 
     def _mark_cut(self, reply: Reply) -> None:

@@ -45,7 +45,7 @@ class History:
     def read(self, items: list[api.Item]) -> None:
         if sum(isinstance(item, api.Reference) for item in items) > MAX_REFERENCES:
             raise invalid("input", f"has more than {MAX_REFERENCES} item references")
-        for earlier in map(api.BroughtTools.read, self._store.tools):
+        for earlier in self._store.earlier_tools:
             self._toolbox.add(earlier.listed, "previous_response_id.tools")
             self._toolbox.define(earlier.defined, "previous_response_id.tools")
         for index, item in enumerate(items):

@@ -1,6 +1,7 @@
 """The body of a request to the Responses API."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
@@ -207,6 +208,12 @@ class BroughtTools(Typed):
 
     listed: list[Tool] = Field([])
     defined: list[Tool] = Field([])
+
+    @classmethod
+    def joined(cls, several: Sequence[Self]) -> Self:
+        listed = [tool for one in several for tool in one.listed]
+        defined = [tool for one in several for tool in one.defined]
+        return cls.model_construct(listed=listed, defined=defined)
 
 
 class ReasoningConfig(Typed):

@@ -40,7 +40,7 @@ class Question:
     """Its `input`, to be listed. Where that is a string, or too large to keep twice, `messages` stand for it."""
 
     tools: bytes = b""
-    """Those that its items brought."""
+    """Those that its items brought. A compaction also has those of the responses that it replaces."""
 
     kept: bytes = b""
     """For a compaction: the messages that stand, with its answer, for the whole conversation."""
@@ -73,8 +73,8 @@ class ResponseStore:
     conversation: str = ""
     """The call's `Request.stored_conversation`."""
 
-    tools: list[JSON] = field(default_factory=list)
-    """What the input of each response in its `history` brought."""
+    earlier_tools: list[BroughtTools] = field(default_factory=list)
+    """What the input of each response in its `history` brought, oldest first."""
 
     _read_bytes: int = 0
 
@@ -123,7 +123,7 @@ class ResponseStore:
         async for entry in self._chain(last):
             turns.append(_messages_of(entry))
             if "tools" in entry:
-                self.tools.insert(0, entry["tools"])
+                self.earlier_tools.insert(0, BroughtTools.read(entry["tools"]))
             self.conversation = _conversation_of(entry)
             is_whole = not _has_parent(entry)
         if not is_whole:
@@ -147,8 +147,9 @@ class ResponseStore:
         messages = 0
         entry = self._read(last)
         while entry:
-            self._count(len(orjson.dumps(_messages_of(entry))), too_long)
-            messages += max(len(_messages_of(entry)), 1)
+            added = _messages_of(entry)
+            self._count(len(orjson.dumps(added)), too_long)
+            messages += max(len(added), 1)
             if messages > MAX_MESSAGES:
                 raise too_long
             yield entry
