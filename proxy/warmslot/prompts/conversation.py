@@ -15,6 +15,7 @@ from warmslot.prefix.media import TAG
 from warmslot.prompts.media import Media
 
 OPENING_CHARS = 256
+DOCUMENT_CHARS = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +30,16 @@ class Conversation:
     is_opening: bool
     """Whether it is a chat that has had no reply yet."""
 
+    document: str = ""
+    """For a long first question: a digest of at least half of it, which another question on the same text shares."""
+
     @classmethod
     def of(cls, request: Request) -> Self:
         chain = list(digests(request, _raw_prompt(request)))
         previous = chain[-2] if len(chain) > 1 else chain[0]
         has_reply = any(message["role"] == "assistant" for message in request.messages[:-1])
-        return cls(request.scope, chain[0], previous, chain[-1], is_opening=request.kind == "chat" and not has_reply)
+        is_opening = request.kind == "chat" and not has_reply
+        return cls(request.scope, chain[0], previous, chain[-1], is_opening, _document_of(request))
 
     def follows(self, earlier: "Conversation") -> bool:
         """Whether it asks the next question, or goes on with the same one, as an agent does."""
@@ -53,6 +58,14 @@ def digests(request: Request, prompt: str) -> Iterator[str]:
         chain.update(name.encode())
         yield chain.hexdigest()
         chain.update(b"\0")
+
+
+def _document_of(request: Request) -> str:
+    text = next((text_of(message) for message in request.messages if message["role"] == "user"), "")
+    if len(text) < DOCUMENT_CHARS:
+        return ""
+    power_of_two = 1 << (len(text).bit_length() - 1)
+    return xxhash.xxh3_64_hexdigest(text[:power_of_two].encode())
 
 
 def _name_of(question: Message) -> str:

@@ -60,7 +60,14 @@ class WorkerLoad:
 
 def keys_of(conversation: Conversation) -> str:
     """The value of `HEADER`, with the most telling digest first."""
-    return f"{conversation.current},{conversation.previous},{conversation.first}"
+    return ",".join(
+        filter(None, (conversation.current, conversation.previous, conversation.first, conversation.document))
+    )
+
+
+def conversation_key_in(keys: str) -> str:
+    """The one under which its snapshots are stored."""
+    return _split(keys)[:3][-1]
 
 
 def ranked(key: str, workers: dict[T, str]) -> list[T]:
@@ -117,4 +124,4 @@ class SessionTable:
 
 
 def _split(keys: str) -> list[str]:
-    return [key[:32] for key in keys.split(",")[:3]]
+    return [key[:32] for key in keys.split(",")[:4]]

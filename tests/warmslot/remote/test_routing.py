@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmslot.plugin import Request
+from warmslot.prompts.conversation import Conversation
 from warmslot.remote import routing
 from warmslot.remote.routing import HEADER, SessionTable, WorkerLoad, best, ranked
 
@@ -52,3 +53,13 @@ def test_an_agent_that_has_moved_does_not_go_back():
 
 def test_a_worker_of_an_earlier_release_is_understood():
     assert WorkerLoad.of({"familiarity": 2, "busy": 1, "conversations": 5}) == WorkerLoad(2, 1, 5)
+
+
+def test_another_question_on_a_long_text_is_known_to_the_worker_that_has_the_text():
+    def keys(text):
+        return routing.keys_of(Conversation.of(Request(body={"messages": [{"role": "user", "content": text}]})))
+
+    sessions = SessionTable()
+    for text in ("long " * 2000, "short " * 200):
+        sessions.note(Request(body={}, headers={HEADER: keys(text + "Why?")}))
+    assert [sessions.match("", keys(text + "How?")) for text in ("long " * 2000, "short " * 200)] == [1, 0]

@@ -9,6 +9,7 @@ from warmslot.erasure import lineage
 from warmslot.errors import RequestError
 from warmslot.plugin import JSON, Route, Typed
 from warmslot.remote.backend import SCOPE_HEADER
+from warmslot.remote.routing import conversation_key_in
 from warmslot.remote.worker import ERASE_ROUTE, FORGET_ROUTE, PEER_ROUTE
 from warmslot.validation.chat import MAX_MESSAGES
 from warmslot.validation.fields import at_most
@@ -39,7 +40,7 @@ async def _load(call: HttpCall) -> JSON:
         "conversations": engine.sessions.recent_conversations(),
         "familiarity": engine.sessions.match(call.scope, keys),
         "silent_seconds": engine.sessions.silent_seconds(call.scope, keys),
-        **(deployment.local.sharing.prices(call.scope, keys.rpartition(",")[2]) if deployment.local else {}),
+        **(deployment.local.sharing.prices(call.scope, conversation_key_in(keys)) if deployment.local else {}),
     }
 
 
