@@ -11,7 +11,7 @@ from warmslot_plugins.volatile_text.history import Entry, History, Value, digest
 from warmslot_plugins.volatile_text.texts import set_texts, surround, texts_of
 
 MIN_CHARS = 2048
-"""A shorter block is taken for a reminder, which must also be read last."""
+"""A shorter block is taken for a reminder, which must also be read last, unless it is alone and within other text."""
 
 
 class _Origin(NamedTuple):
@@ -25,7 +25,7 @@ class _Origin(NamedTuple):
 def put_documents_back(history: History, storage: Storage, scope: str) -> list[str]:
     """Returns the texts that moved. If there are any, the history's values and places are out of date."""
     users = [entry for entry in history.asked if entry.role == "user"]
-    documents = [value for entry in users[-1:] for value in entry.values if _is_document(value)]
+    documents = _documents_in(users[-1]) if users else []
     if not documents or text_of(users[-1].message).strip() == documents[0].text:
         return []
     newest = users[-1]
@@ -43,8 +43,11 @@ def put_documents_back(history: History, storage: Storage, scope: str) -> list[s
     return [_move(document, newest, earlier[origin.after], origin) for document, origin in reversed(homes.items())]
 
 
-def _is_document(value: Value) -> bool:
-    return value.kind == "block" and len(value.text) >= MIN_CHARS
+def _documents_in(entry: Entry) -> list[Value]:
+    blocks = [value for value in entry.values if value.kind == "block"]
+    if len(blocks) == 1 and all(map(str.strip, _sides(entry, blocks[0]))):
+        return blocks
+    return [block for block in blocks if len(block.text) >= MIN_CHARS]
 
 
 def _key(document: Value, after: str) -> str:
@@ -58,7 +61,7 @@ def _sides(entry: Entry, document: Value) -> tuple[str, str]:
 
 def _move(document: Value, newest: Entry, home: Entry, origin: _Origin) -> str:
     head, tail = _sides(newest, document)
-    is_alone = sum(map(_is_document, newest.values)) == 1
+    is_alone = len(_documents_in(newest)) == 1
     keeps_head = is_alone and digest(head) == origin.head
     keeps_tail = is_alone and digest(tail) == origin.tail
     texts = texts_of(newest.message)

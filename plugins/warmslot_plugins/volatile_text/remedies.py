@@ -8,7 +8,6 @@ from dataclasses import replace
 import orjson
 
 from warmslot.plugin import JSON, SYSTEM_ROLES, Change, Message, Remedy, Request, common_length, preamble_of, text_of
-from warmslot_plugins.volatile_text import documents
 from warmslot_plugins.volatile_text.clocks import CLOCK
 
 MAX_CHARS = 256 * 1024
@@ -108,7 +107,7 @@ def _document_tags(old: list[tuple[str, str]], new: list[tuple[str, str]]) -> li
     was, now = (next((text for role, text in reversed(texts) if role == "user"), "") for texts in (old, new))
     names = list(dict.fromkeys(_TAG.findall(was)))[: 16 * MAX_TAGS]
     blocks = {name: was.rpartition(f"</{name}>")[0].rpartition(f"<{name}")[2] for name in names}
-    moved = [name for name, block in blocks.items() if len(block) >= documents.MIN_CHARS and block in now]
+    moved = [name for name, block in blocks.items() if block and block in now]
     return sorted(moved, key=lambda name: len(blocks[name]))[-1:]
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from benchmarks.support.talk import prose
@@ -16,7 +18,7 @@ WRAPPINGS = [
 
 
 def document(name):
-    return f'<context>\n<source id="1">{prose(name, 600)}</source>\n</context>'
+    return f'<context>\n<source id="1">{prose(name, 60 if name == "note" else 600)}</source>\n</context>'
 
 
 def prompts(stage, wrap, names):
@@ -46,6 +48,14 @@ def test_an_unchanged_document_stays_where_it_first_stood(stage, wrap, start):
     assert stage.request.notes == {"volatile_text": {"kept_documents": 1}}
 
 
+@pytest.mark.parametrize("wrap", WRAPPINGS)
+def test_a_short_document_keeps_the_prefix_too(stage, wrap):
+    _, *later = prompts(stage, wrap, ["note"] * 4)
+    for before, after in itertools.pairwise(later):
+        assert after.startswith(before.rpartition("<|user|>")[0])
+        assert document("note") in after.partition("Answer 0.")[0]
+
+
 def test_a_document_that_changes_or_returns_is_in_the_newest_message(stage):
     names = ["a", "a", "b", None, "a"]
     for name, prompt in list(zip(names, prompts(stage, WRAPPINGS[0], names), strict=True))[2:]:
@@ -61,10 +71,11 @@ def test_a_question_that_is_asked_again_stays_in_its_turn(stage):
     assert prompt.count(document("a")) == 1
 
 
-async def test_the_miss_of_the_second_turn_names_the_setting(serve):
+@pytest.mark.parametrize("name", ["report", "note"])
+async def test_the_miss_of_the_second_turn_names_the_setting(serve, name):
     proxy = await serve({"slots": 1})
     for count, history in enumerate([[], [user("Question 0?"), assistant("Answer.")]]):
-        messages = [*history, user(WRAPPINGS[2](document("a"), f"Question {count}?"))]
+        messages = [*history, user(WRAPPINGS[2](document(name), f"Question {count}?"))]
         await proxy.post("/v1/chat/completions", {"messages": messages, "max_tokens": 2})
         record = await proxy.record(count + 1)
     assert record.miss.remedy == "set `plugins: {volatile_text: {tags: [context]}}`"
