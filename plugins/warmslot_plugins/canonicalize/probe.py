@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import orjson
-from cachetools import LRUCache
 
-from warmslot.plugin import JSON, Message, Model, text_of, unless_refused
+from warmslot.plugin import JSON, Memo, Message, Model, text_of, unless_refused
 from warmslot_plugins.canonicalize.splice import common_start
 
 T = TypeVar("T")
@@ -55,7 +54,7 @@ class TemplateProbe:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._findings: LRUCache[bytes, Any] = LRUCache(MAX_FINDINGS)
+        self._findings: Memo[bytes, Any] = Memo(MAX_FINDINGS)
 
     async def takes_reasoning(self, reply: Message) -> bool:
         """Some templates lose a reply's content, or refuse it, when it comes with reasoning."""

@@ -13,9 +13,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import orjson
-from cachetools import LRUCache
 
-from warmslot.plugin import SYSTEM_ROLES, Message, Request, Storage
+from warmslot.plugin import SYSTEM_ROLES, Memo, Message, Request, Storage
 from warmslot_plugins.canonicalize import repairs
 from warmslot_plugins.canonicalize.probe import TemplateProbe
 from warmslot_plugins.canonicalize.repairs import Repair, Site
@@ -89,7 +88,7 @@ class HistoryRepair:
     def __init__(self, probe: TemplateProbe, storage: Storage) -> None:
         self._probe = probe
         self._storage = storage
-        self._choices: LRUCache[_Case, Sequence[Repair]] = LRUCache(MAX_CHOICES)
+        self._choices: Memo[_Case, Sequence[Repair]] = Memo(MAX_CHOICES)
         self._takes_agents: dict[bool, bool] = {}
         self._wants_short_ids: bool | None = None
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import orjson
-from cachetools import LRUCache
 
-from warmslot.plugin import IN_HISTORY, JSON, Request, RequestError, listed_tools
+from warmslot.plugin import IN_HISTORY, JSON, Memo, Request, RequestError, listed_tools
 from warmslot_plugins.canonicalize.probe import TemplateProbe, said
 
 MAX_REMEMBERED_CHARS = 8 * 1024**2
@@ -32,7 +31,7 @@ class _Finding(NamedTuple):
 class ToolTexts:
     def __init__(self, probe: TemplateProbe) -> None:
         self._probe = probe
-        self._findings: LRUCache[bytes, _Finding] = LRUCache(MAX_REMEMBERED_CHARS, lambda finding: finding.size)
+        self._findings: Memo[bytes, _Finding] = Memo(MAX_REMEMBERED_CHARS, lambda finding: finding.size)
 
     async def mend(self, request: Request) -> None:
         tools = listed_tools(request.body)

@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 import regex
-from cachetools import LRUCache
 
-from warmslot.plugin import Model, RequestError
+from warmslot.plugin import Memo, Model, RequestError
 
 TAGS_A_CALL = 2000
 """Bounds the text that the server is given to tokenize at once."""
@@ -56,7 +55,7 @@ class Vocabulary:
     def __init__(self) -> None:
         self._controls: set[str] = set()
         self._markup: set[str] = set()
-        self._tried: LRUCache[str, bool] = LRUCache(MAX_TRIED)
+        self._tried: Memo[str, bool] = Memo(MAX_TRIED)
         self._learning = asyncio.Lock()
         self._splitters: list[str] = []
         self.patterns = Patterns.of()

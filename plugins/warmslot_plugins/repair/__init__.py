@@ -9,9 +9,8 @@ import hashlib
 from dataclasses import dataclass, field
 
 import orjson
-from cachetools import LRUCache
 
-from warmslot.plugin import JSON, Model, Plugin, Request, RequestError, Settings, Turn, hook
+from warmslot.plugin import JSON, Memo, Model, Plugin, Request, RequestError, Settings, Turn, hook
 from warmslot_plugins.repair import constraints, instructions, options, tools
 from warmslot_plugins.repair.trials import Change, Trials
 
@@ -35,9 +34,7 @@ class Repair(Plugin):
 
     @hook
     def model_started(self) -> None:
-        self._known: LRUCache[bytes, list[Change]] = LRUCache(
-            MAX_REMEMBERED_BYTES, lambda made: len(orjson.dumps(made))
-        )
+        self._known: Memo[bytes, list[Change]] = Memo(MAX_REMEMBERED_BYTES, lambda made: len(orjson.dumps(made)))
 
     @hook
     def rewrite_request(self, request: Request) -> None:

@@ -7,6 +7,7 @@ internal: import from here.
 
 from warmslot.erasure import Erasure
 from warmslot.errors import RequestError
+from warmslot.memo import Memo
 from warmslot.platform.processes import limit_memory
 from warmslot.plugin.base import Plugin, Settings, hook
 from warmslot.plugin.dialect import Dialect
@@ -55,6 +56,7 @@ __all__ = [
     "Erasure",
     "Hooks",
     "Launch",
+    "Memo",
     "Message",
     "Miss",
     "Model",

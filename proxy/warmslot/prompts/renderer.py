@@ -1,11 +1,11 @@
 """From a request to its prompt's text, and from a rewritten prompt back to a request for the server."""
 
 import orjson
-from cachetools import LRUCache
 
 from warmslot.errors import RequestError
 from warmslot.llamacpp import wrapper
 from warmslot.llamacpp.errors import UnknownPartError, UpstreamError
+from warmslot.memo import Memo
 from warmslot.plugin import JSON, Prompt, Request, attachments
 from warmslot.prompts.media import PUBLIC_MARKER, Media, with_stand_ins
 from warmslot.prompts.token_counts import Post
@@ -38,8 +38,8 @@ class Renderer:
         self._post = post
         self.is_wrapped = is_wrapped
         self._start: str | None = None
-        self._openings: LRUCache[bytes, str] = LRUCache(MAX_OPENINGS)
-        self._boundaries: LRUCache[str, str] = LRUCache(MAX_OPENINGS)
+        self._openings: Memo[bytes, str] = Memo(MAX_OPENINGS)
+        self._boundaries: Memo[str, str] = Memo(MAX_OPENINGS)
 
     async def render(self, body: JSON) -> str:
         return await self._render(body, Media.of(body))

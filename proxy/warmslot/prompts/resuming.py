@@ -8,9 +8,9 @@ import enum
 from typing import NamedTuple
 
 import orjson
-from cachetools import LRUCache
 
 from warmslot.llamacpp import wrapper
+from warmslot.memo import Memo
 from warmslot.plugin import JSON, Prompt
 from warmslot.prompts.renderer import MAX_OPENINGS, Renderer, TemplateError, boundary_in
 
@@ -52,7 +52,7 @@ class AssistantPrefill(NamedTuple):
 class Resumer:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._known: LRUCache[bytes, Resumable] = LRUCache(MAX_OPENINGS)
+        self._known: Memo[bytes, Resumable] = Memo(MAX_OPENINGS)
 
     async def resumable(self, body: JSON, prompt: Prompt) -> Resumable:
         """The server is asked once for each way that a prompt can end."""

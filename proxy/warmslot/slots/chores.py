@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 
 from warmslot.errors import RequestError
-from warmslot.prefix.prefix import Prefix
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.state import Grant, Slot
 from warmslot.slots.lease import SlotLease
@@ -20,13 +19,15 @@ class Chores:
     async def save_quiet_slots(self) -> None:
         """Write each conversation to disk once it has gone quiet, so that a crash loses only the last few minutes."""
         store = self.slots.snapshots.store
-        written: dict[tuple[int, int], Prefix | None] = {}
+        written: dict[tuple[int, int], int] = {}
         while store.has_disk:
             await asyncio.sleep(store.sweep_seconds)
             for slot in list(self.slots.scheduler.slots()):
                 place = (slot.replica.number, slot.id)
-                if written.get(place) is not slot.content and self._is_due(slot):
-                    written[place] = slot.content
+                # Only a hash is kept, as the text may have to be forgotten.
+                mark = hash((slot.last_used, slot.content and slot.content.text))
+                if written.get(place) != mark and self._is_due(slot):
+                    written[place] = mark
                     await self._save(slot, is_quiet=True)
 
     async def save_all(self) -> None:

@@ -54,11 +54,14 @@ class Monitor:
                 await asyncio.sleep(PULSE_SECONDS)
             else:
                 await self._slots.changed()
-            replies = [lease.read_back for lease in self._leases if lease.read_back]
-            silent = [reply for reply in replies if reply.generation.pulse()]
-            for client in {reply.client for reply in silent} - self._polling:
-                self._polling.add(client)
-                self._tasks.spawn(self._poll(client, [reply for reply in silent if reply.client is client]))
+            self._ask_about_silent_replies()
+
+    def _ask_about_silent_replies(self) -> None:
+        replies = [lease.read_back for lease in self._leases if lease.read_back]
+        silent = [reply for reply in replies if reply.generation.pulse()]
+        for client in {reply.client for reply in silent} - self._polling:
+            self._polling.add(client)
+            self._tasks.spawn(self._poll(client, [reply for reply in silent if reply.client is client]))
 
     async def _poll(self, client: Client, silent: list[ReadBack]) -> None:
         try:

@@ -5,7 +5,6 @@ Where options begin alike, the stacks can double with every character. Whether t
 we run the server's algorithm on the texts that make the most stacks, from every place in the grammar.
 """
 
-import functools
 import heapq
 import itertools
 import re
@@ -14,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
+from warmslot.memo import memoized
 from warmslot.validation.grammar import CHARACTER, Grammar, Item, Options
 from warmslot.validation.patterns import complement
 
@@ -43,7 +43,7 @@ class TooCostlyError(ValueError):
     pass
 
 
-@functools.lru_cache(maxsize=32)
+@memoized(32)
 def affordable(text: str) -> tuple[str, bool]:
     """The grammar, or a cheaper one for the same language; and `Grammar.always_goes_on`. Raises ValueError."""
     grammar = Grammar(text)

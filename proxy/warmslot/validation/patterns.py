@@ -4,10 +4,11 @@ Others crash it, or make it drop the whole grammar without a word. It also appli
 JSON spells it, where a bare quote or backslash would break the reply.
 """
 
-import functools
 import re
 import sys
 from typing import NamedTuple, TypeAlias
+
+from warmslot.memo import memoized
 
 MAX_REPEAT = 1000
 MAX_LENGTH = 2000
@@ -114,7 +115,7 @@ class _Reader:
         return _Piece(piece.text + (sign or match[0].removesuffix("?")), sign in ("*", "?") or least == "0", repeats)
 
 
-@functools.lru_cache(maxsize=256)
+@memoized(256)
 def _one_character(source: str) -> str:
     """For a class, an escape or a dot."""
     match = _CLASS.fullmatch(r"[^\n\r]" if source == "." else source)

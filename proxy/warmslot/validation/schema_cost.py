@@ -1,6 +1,5 @@
 """What a schema costs llama-server, which turns it into a grammar. `grammar_cost` says why a grammar can be costly."""
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import orjson
 
+from warmslot.memo import memoized
 from warmslot.plugin import JSON, Request, Schema
 from warmslot.validation.composition import CHOICES, resolve, walk
 from warmslot.validation.fields import invalid
@@ -88,7 +88,7 @@ def _judge(encoded: bytes, param: str, *, is_tool: bool) -> _Verdict:
 
 
 # An agent sends the same tools on every turn.
-_cached = functools.lru_cache(maxsize=256)(_judge)
+_cached = memoized(256)(_judge)
 
 
 @dataclass

@@ -4,15 +4,14 @@ All tools compile into one grammar, so one keyword that it can't take would fail
 """
 
 import math
-import threading
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-import cachetools
 import orjson
 
 from warmslot.errors import RequestError
+from warmslot.memo import memoized
 from warmslot.plugin import JSON, Schema
 from warmslot.validation import patterns
 from warmslot.validation.composition import CHOICES, resolve, simplify, walk
@@ -41,7 +40,7 @@ class Compilable(NamedTuple):
 
 
 # An agent sends the same tools on every turn.
-@cachetools.cached(cachetools.LRUCache(MAX_REMEMBERED_BYTES, lambda one: one.size), lock=threading.Lock())
+@memoized(MAX_REMEMBERED_BYTES, lambda one: one.size)
 def compilable(given: Schema, *, is_tool: bool = False) -> Compilable:
     """A tool's schema is seldom the user's to mend, so unless it is strict, a malformed keyword is taken out too."""
     root = orjson.loads(given.encoded)
