@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 KEYLESS = "keyless"
-"""The account of those who need no key. Their scope is empty, and an empty account is one that was not recorded."""
+"""The account of callers who have no key. An empty account means something else: that none was recorded."""
 
 _NARROWED = re.compile("[0-9a-f]{32}")
 
@@ -26,9 +26,10 @@ class Erasure:
     def covers(self, scope: str, account: str = "", used: float = math.inf) -> bool:
         """Whether something must go, given its `request.scope`, its `request.caller.scope` and its last use.
 
-        A scope that a key has narrowed does not show whose it is. With no account it may be theirs, and is covered.
+        A narrowed scope is a hash. If its account is unknown it may be anyone's, so forgetting anyone covers it.
         """
-        return used < self.before or self.owns(scope, account) or (bool(self.scopes) and is_ownerless(scope, account))
+        may_be_theirs = bool(self.scopes) and is_ownerless(scope, account)
+        return used < self.before or self.owns(scope, account) or may_be_theirs
 
     def owns(self, scope: str, account: str = "") -> bool:
         """Whether the scope is known to be theirs."""
@@ -41,5 +42,5 @@ def is_ownerless(scope: str, account: str) -> bool:
 
 
 def lineage(scope: str, account: str) -> str:
-    """The scope after those that it lies within, with dots between them."""
+    """The scope as a path from its key's, such as `KEY.PERSON.NARROWED`. All of an owner's paths start alike."""
     return scope if account == KEYLESS or scope.startswith(account) else f"{account}.{scope}"

@@ -55,6 +55,14 @@ class ShuttingDownError(RequestError):
         super().__init__("Warmslot is shutting down.", status=503, code="shutting_down", retry_after=2)
 
 
+class DisplacedError(RequestError):
+    """A background request must let go of its model. Its client sees this only if it can't go on afterwards."""
+
+    def __init__(self) -> None:
+        message = "The model was changed while this background request gave way to others. Send it again."
+        super().__init__(message, status=503, code="model_unavailable", retry_after=1)
+
+
 _TYPES: dict[int | str | None, str] = {
     "context_length_exceeded": "exceed_context_size_error",
     401: "authentication_error",

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.support import models
 from benchmarks.support.serving import Warmslot, wait_for
-from benchmarks.support.talk import ENDLESS, prose, reused, slot_states, user
+from benchmarks.support.talk import ENDLESS, QUICK, prose, reused, slot_states, user
 
 CHAT = "/v1/chat/completions"
 SYSTEM = {"role": "system", "content": prose("rules", 200)}
@@ -79,3 +80,25 @@ def test_a_worker_pauses_the_replies_of_its_router_s_background_key(team, tmp_pa
         wait_for(lambda: slot_states(team) == ["decode"] * 2, "the batch")
         router.chat([user("Hi")])
         assert pauses(team) == before + 1
+
+
+@pytest.mark.slow
+def test_a_batch_gives_up_its_model_for_a_person_s_and_goes_on_afterwards(tmp_path):
+    one = QUICK | {"model": models.one_layer_model()}
+    keys = {"key": "web", "api_keys": KEYS}
+    with (
+        Warmslot(tmp_path, models={"batch": one, "chat": one}, max_loaded_models=1, **keys) as warmslot,
+        ThreadPoolExecutor() as pool,
+    ):
+        fields = ENDLESS | {"model": "batch", "max_tokens": 400}
+        batch = [pool.submit(warmslot.chat, [user(name)], NIGHT, **fields) for name in "abc"]
+        wait_for(lambda: slot_states(warmslot, "batch") == ["decode"] * 2, "the batch")
+        for _ in range(3):
+            warmslot.chat([user("Hi")], model="chat")
+            assert (warmslot.loaded(), any(one.done() for one in batch)) == (["chat"], False)
+        answers = [one.result() for one in batch]
+        for answer in answers:
+            words = answer["choices"][0]["message"]["content"].split()
+            assert answer["usage"]["completion_tokens"] == len(words) == 400
+        assert sorted(warmslot.record(answer)["pauses"] for answer in answers) == [0, 1, 1]
+        assert warmslot.log.count("chat is unloaded") == 1

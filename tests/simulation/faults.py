@@ -106,7 +106,7 @@ class Faults:
             with contextlib.suppress(RequestError):
                 async with self._world.engine.using(None) as backend:
                     slot = self._random.choice(self._random.choice(backend.slots.scheduler.replicas).slots)
-                    await backend.erase(slot.replica.number, slot.id)
+                    await backend.eraser.erase_slot(slot.replica.number, slot.id)
 
         self._call(erase())
 

@@ -25,7 +25,7 @@ from warmslot.pipeline import run as pipeline
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Emit, Generation
 from warmslot.pipeline.stay import Stay
-from warmslot.plugin import Message, ModelCard, Reply, Request
+from warmslot.plugin import Caller, Message, ModelCard, Reply, Request
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.journal import Journal
 from warmslot.plugin_manager.retention import journaled
@@ -140,11 +140,11 @@ class Engine:
             await deployment.prepare()
 
     @contextlib.asynccontextmanager
-    async def using(self, name: str | None) -> AsyncIterator[AnyBackend]:
+    async def using(self, name: str | None, caller: Caller | None = None) -> AsyncIterator[AnyBackend]:
         """For calls that take no slot and leave no record: a model, kept loaded for the length of the block."""
         deployment = self.find(name)
         with self._admitted(deployment):
-            async with self._clients.scope(), self.registry.using(deployment) as backend:
+            async with self._clients.scope(), self.registry.using(deployment, caller) as backend:
                 yield backend
 
     @contextlib.asynccontextmanager
@@ -155,7 +155,7 @@ class Engine:
         self._previews.add(ctx)
         note_served(ctx)
         try:
-            async with pipeline.unrecorded(ctx), self.using(deployment.name) as backend:
+            async with pipeline.unrecorded(ctx), self.using(deployment.name, request.caller) as backend:
                 await ctx.roster.start(backend.model.hooks, request)
                 ready = backend
                 if isinstance(backend, RemoteBackend) and request.kind == "chat":
@@ -239,7 +239,7 @@ class Engine:
             self.sessions.note(ctx.request)
             with self._admitted(chosen, ctx), chosen.suited_to(ctx):
                 ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
-                using = functools.partial(self.registry.using, chosen)
+                using = functools.partial(self.registry.using, chosen, ctx.request.caller)
                 async with Stay(using, is_local=not chosen.config.is_remote) as stay:
                     with self._inner.holding(ctx, stay), journaled(self.resources.database, ctx.request) as journal:
                         ctx.outcome.add_done_callback(lambda _: self._release(journal, ctx))

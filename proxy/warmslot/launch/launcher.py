@@ -40,6 +40,9 @@ from warmslot.provision.weights import Weights
 
 log = logging.getLogger(__name__)
 
+MARKER = f"<__media_{secrets.token_hex(12)}__>"
+"""Stands for an image. It is the same for every load, as a request's prompt may outlast one."""
+
 PROBE_TOKENS = 96
 """Build 9222 makes no checkpoint in a prompt of under 64 tokens."""
 CPU_BATCH = 128
@@ -65,7 +68,6 @@ class Launcher:
         self._binary = binary
         self._paths = paths
         self._flags = UserFlags.parse(config.args)
-        self._marker = f"<__media_{secrets.token_hex(12)}__>"
         self._metadata = weights.metadata
         self._advice: list[str] = []
         self._launched_as: str | None = None
@@ -239,7 +241,7 @@ class Launcher:
     async def _start(self, number: int, capabilities: Capabilities, on_failure: contextlib.AsyncExitStack) -> Server:
         name = self._name if self._config.replicas == 1 else f"{self._name}/{number}"
         has_changed = self._identity.files.have_changed
-        command = self._line.command(number, capabilities, self._marker, has_changed, is_again=bool(self._launched_as))
+        command = self._line.command(number, capabilities, MARKER, has_changed, is_again=bool(self._launched_as))
         server = self._host.server(name, command, self._paths.runtime.path, self._config.hang_seconds)
         on_failure.push_async_callback(server.stop)
         await server.start()

@@ -6,15 +6,17 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from warmslot.cache.store import SnapshotStore
 from warmslot.config.schema import Config
 from warmslot.errors import SetupError
-from warmslot.file_watch import Stamps, stamps_of
+from warmslot.file_watch import stamps_of
 from warmslot.llamacpp.devices import RAM
+from warmslot.models.entry import Entry, User
 from warmslot.models.local import LocalDeployment
-from warmslot.models.swap_policy import Budget, ModelState, Needs, State, decide
+from warmslot.models.swap_policy import Budget, Decision, ModelState, Needs, State, decide
+from warmslot.plugin import Caller
 from warmslot.slots.backend import LocalBackend
 from warmslot.tasks import Tasks
 
@@ -28,23 +30,14 @@ LULL_SECONDS = 30
 """A model must be unused for this long before it is loaded anew with no request in need of that."""
 
 
-@dataclass(eq=False, kw_only=True)
-class _Entry(ModelState):
-    deployment: LocalDeployment
-    waiters: dict[asyncio.Future[None], float] = field(default_factory=dict)
-    unloaded: asyncio.Event = field(default_factory=asyncio.Event)
-    failed_at: float = -math.inf
-    failed_files: Stamps = field(default_factory=dict)
-
-
 class ModelLoader:
     def __init__(self, store: SnapshotStore) -> None:
         self._store = store
         self._budget = Budget()
-        self._entries: dict[LocalDeployment, _Entry] = {}
+        self._entries: dict[LocalDeployment, Entry] = {}
         self._loads = Tasks()
         self._unloads = Tasks()
-        self._displaced: list[_Entry] = []
+        self._displaced: list[Entry] = []
         """Those that have made way for the next load."""
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
@@ -88,22 +81,25 @@ class ModelLoader:
         self._budget = replace(self._budget, devices={**known, **room})
 
     @contextlib.asynccontextmanager
-    async def using(self, deployment: LocalDeployment) -> AsyncIterator[LocalBackend]:
-        """Raises `SetupError` if the model does not load."""
+    async def using(self, deployment: LocalDeployment, caller: Caller | None = None) -> AsyncIterator[LocalBackend]:
+        """`caller` is that of a request. Raises `SetupError` if the model does not load."""
         await self.size_up(deployment)
         entry = self._entries.get(deployment)
         if not entry:
-            entry = self._entries[deployment] = _Entry(deployment=deployment)
-        entry.ask(time.monotonic())
+            entry = self._entries[deployment] = Entry(deployment=deployment)
+        user = User(time.monotonic(), is_background=bool(caller and caller.background))
+        entry.ask(user.arrived)
         if entry.state is State.LOADED and not (entry.closed or deployment.is_outdated):
-            entry.users += 1
+            entry.enter(user)
         else:
-            await self._wait(entry)
+            await self._wait(entry, user)
         try:
             assert deployment.local
             yield deployment.local
         finally:
-            self._leave(entry)
+            if caller and not caller.background:
+                entry.foreground_at = time.monotonic()
+            self._leave(entry, user)
 
     async def unload(self, deployment: LocalDeployment) -> None:
         """Let its running requests end first. Any that wait will load it again."""
@@ -112,6 +108,11 @@ class ModelLoader:
             entry.dismissed = True
             self._review()
             await entry.unloaded.wait()
+
+    async def restart(self, deployment: LocalDeployment) -> None:
+        """Returns once it is unloaded."""
+        await self.unload(deployment)
+        self._loads.spawn(self._bring_back([deployment]))
 
     async def backends(self) -> list[LocalBackend]:
         """Of the loaded models, once those that are being unloaded have saved their slots."""
@@ -139,24 +140,25 @@ class ModelLoader:
             raise
         await deployment.prepare()
 
-    async def _wait(self, entry: _Entry) -> None:
+    async def _wait(self, entry: Entry, user: User) -> None:
         waiter = asyncio.get_running_loop().create_future()
-        entry.waiters[waiter] = time.monotonic()
+        entry.waiters[waiter] = user
         self._review()
         try:
             await waiter
         except asyncio.CancelledError:
             if not waiter.cancelled() and not waiter.exception():
-                self._leave(entry)
+                self._leave(entry, user)
             else:
                 entry.waiters.pop(waiter, None)
                 self._review()
             raise
 
-    def _leave(self, entry: _Entry) -> None:
+    def _leave(self, entry: Entry, user: User) -> None:
         entry.users -= 1
+        entry.background_users -= user.is_background
         entry.last_used = time.monotonic()
-        if not (entry.users or self._is_settled):
+        if entry.users == entry.background_users and not self._is_settled:
             self._review()
 
     def _review(self) -> None:
@@ -165,37 +167,38 @@ class ModelLoader:
         if self._stopped:
             return
         for deployment, entry in list(self._entries.items()):
-            entry.size = deployment.size
-            entry.needs = self._needs(deployment)
-            entry.pinned = deployment.config.pinned
-            entry.unload_after = deployment.config.unload_after
-            entry.waiting_since = next(iter(entry.waiters.values()), None)
-            entry.dismissed |= deployment.is_outdated or (deployment.is_retired and not entry.waiters)
+            entry.refresh(self._needs(deployment))
             if deployment.is_retired and entry.state is State.UNLOADED and not entry.waiters:
                 del self._entries[deployment]
-        decision = decide(self._entries.values(), self._budget, now := time.monotonic())
+        now = time.monotonic()
+        decision = decide(self._entries.values(), self._budget, now)
         for entry in self._entries.values():
-            entry.closed = entry in decision.close
-            if entry is decision.load:
-                entry.state = State.LOADING
-                entry.dismissed = False
-                self._loads.spawn(self._load(entry))
-            elif entry.closed and not entry.users:
-                self._begin_unload(entry, now)
-            elif entry.state is State.LOADED and not entry.closed:
-                _admit(entry)
+            self._carry_out(decision, entry, now)
         is_awaited = any(entry.waiters or entry.unload_after for entry in self._entries.values())
         self._is_settled = not (is_awaited or decision.close or decision.review_at < math.inf)
         if decision.review_at < math.inf:
             self._timer = asyncio.get_running_loop().call_later(max(decision.review_at - now, 0.01), self._review)
 
-    def _begin_unload(self, entry: _Entry, now: float) -> None:
+    def _carry_out(self, decision: Decision, entry: Entry, now: float) -> None:
+        entry.closed = entry in decision.close
+        if backend := entry.deployment.local:
+            backend.slots.displace_background(is_on=entry in decision.hurry)
+        if entry is decision.load:
+            entry.state = State.LOADING
+            entry.dismissed = False
+            self._loads.spawn(self._load(entry))
+        elif entry.closed and not entry.users:
+            self._begin_unload(entry, now)
+        elif entry.state is State.LOADED and not entry.closed:
+            entry.admit()
+
+    def _begin_unload(self, entry: Entry, now: float) -> None:
         entry.state = State.UNLOADING
         if not entry.dismissed and entry.expires > now and entry not in self._displaced:
             self._displaced.append(entry)
         self._unloads.spawn(self._unload(entry))
 
-    async def _load(self, entry: _Entry) -> None:
+    async def _load(self, entry: Entry) -> None:
         started = time.monotonic()
         displaced = self._displaced
         self._displaced = []
@@ -210,20 +213,20 @@ class ModelLoader:
             # A reload may have changed the settings meanwhile, and those have not been tried.
             entry.failed_at = time.monotonic() if entry.deployment.spec is spec else -math.inf
             entry.failed_files = stamps_of(entry.deployment.files)
-            for waiter in _take_waiters(entry):
+            for waiter in entry.take_waiters():
                 waiter.set_exception(SetupError(str(error)))
-            _vacate(entry)
+            entry.vacate()
             self._loads.spawn(self._bring_back([other.deployment for other in displaced]))
         else:
             entry.state = State.LOADED
             entry.deployment.failure = None
             entry.loaded_at = entry.last_used = time.monotonic()
             entry.swap_seconds = entry.loaded_at - started
-            _admit(entry)  # Before any other model can claim the room.
+            entry.admit()  # Before any other model can claim the room.
             self._loads.spawn(self._resume_drafting(entry))
         self._review()
 
-    async def _resume_drafting(self, entry: _Entry) -> None:
+    async def _resume_drafting(self, entry: Entry) -> None:
         """Replace servers that were started without drafts, once nobody needs that, or would wait for the load."""
         deployment = entry.deployment
         launched = deployment.local.launched if deployment.local else None
@@ -234,8 +237,7 @@ class ModelLoader:
                 return
             is_lull = not entry.users and time.monotonic() - entry.last_used >= LULL_SECONDS
             if is_lull and deployment.may_draft:
-                await self.unload(deployment)
-                await self._bring_back([deployment])
+                await self.restart(deployment)
                 return
 
     async def _bring_back(self, deployments: list[LocalDeployment]) -> None:
@@ -246,29 +248,11 @@ class ModelLoader:
                     async with self.using(deployment):
                         log.info("%s is loaded again", deployment.name)
 
-    async def _unload(self, entry: _Entry) -> None:
+    async def _unload(self, entry: Entry) -> None:
         try:
             await entry.deployment.unload()
             log.info("%s is unloaded", entry.deployment.name)
         finally:
-            _vacate(entry)
+            entry.vacate()
             self._review()
         await self._store.flush(entry.deployment.name)
-
-
-def _take_waiters(entry: _Entry) -> list[asyncio.Future[None]]:
-    waiters = entry.waiters
-    entry.waiters = {}
-    return [waiter for waiter in waiters if not waiter.done()]
-
-
-def _admit(entry: _Entry) -> None:
-    for waiter in _take_waiters(entry):
-        entry.users += 1
-        waiter.set_result(None)
-
-
-def _vacate(entry: _Entry) -> None:
-    entry.state = State.UNLOADED
-    entry.unloaded.set()
-    entry.unloaded.clear()

@@ -16,6 +16,7 @@ from warmslot.models.loader import ModelLoader
 from warmslot.models.local import LocalDeployment
 from warmslot.models.remote import RemoteDeployment
 from warmslot.models.resources import Resources
+from warmslot.plugin import Caller
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.plugin_manager.instances import PluginInstances, PluginSet
 from warmslot.remote.backend import RemoteBackend
@@ -79,11 +80,13 @@ class ModelRegistry:
         message = f"There is no model {(name or '')[:100]!r}. The models are: {', '.join(names)}."
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
-    def using(self, deployment: Deployment) -> contextlib.AbstractAsyncContextManager[AnyBackend]:
+    def using(
+        self, deployment: Deployment, caller: Caller | None = None
+    ) -> contextlib.AbstractAsyncContextManager[AnyBackend]:
         if isinstance(deployment, RemoteDeployment):
             return deployment.using()
         assert isinstance(deployment, LocalDeployment)
-        return self.loader.using(deployment)
+        return self.loader.using(deployment, caller)
 
     def state(self, deployment: Deployment) -> str:
         """One of remote, unloaded, loading, loaded and unloading."""

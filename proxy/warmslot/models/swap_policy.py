@@ -2,7 +2,8 @@
 
 Models load in the order in which they were asked for, one at a time, since each server sizes itself by the
 memory that it finds free. One that must make way first has a turn several times as long as its swap, so that
-alternating traffic spends most of its time being served.
+alternating traffic spends most of its time being served. Background requests come last, get no such turn
+against others, and displace no model that others are using.
 """
 
 import enum
@@ -18,6 +19,10 @@ STAY_SWAPS = 4
 MIN_STAY_SECONDS = 1.0
 MAX_GRACE_SECONDS = 2.0
 """An idle model's turn ends early, but not in the gap between two calls of an agent."""
+KEPT_SWAPS = 20
+MIN_KEPT_SECONDS = 10.0
+MAX_KEPT_SECONDS = 300.0
+"""After a request, its model is kept from background ones for that many times its swap, within these bounds."""
 
 
 class State(enum.Enum):
@@ -45,6 +50,12 @@ class ModelState:
     waiting_since: float | None = None
     """When the oldest request that waits for this model arrived."""
 
+    background_users: int = 0
+    waits_in_background: bool = False
+    """Whether only background requests wait for it."""
+    foreground_at: float = -math.inf
+    """When a request that is no background one last ended."""
+
     dismissed: bool = False
     """It must be unloaded whatever the traffic: the operator said so, or its configuration changed."""
 
@@ -54,6 +65,25 @@ class ModelState:
     def ask(self, now: float) -> None:
         if not self.users and self.waiting_since is None and self.swap_seconds:
             self.had_short_gap = now - self.last_used <= self._grace_seconds
+
+    def stay_ends(self, now: float, *, for_background: bool) -> float:
+        """When it must make way for another model."""
+        turn_ends = now if self.closed else self.min_stay_ends
+        if for_background:
+            return max(turn_ends, self.kept_until)
+        serves_only_background = self.users and self.kept_until <= now
+        return now if serves_only_background else turn_ends
+
+    @property
+    def is_needed_now(self) -> bool:
+        """Whether a request that is no background one waits for it."""
+        return self.waiting_since is not None and not self.waits_in_background
+
+    @property
+    def kept_until(self) -> float:
+        if self.users > self.background_users or self.is_needed_now:
+            return math.inf
+        return self.foreground_at + min(max(KEPT_SWAPS * self.swap_seconds, MIN_KEPT_SECONDS), MAX_KEPT_SECONDS)
 
     @property
     def min_stay_ends(self) -> float:
@@ -106,6 +136,9 @@ class Decision:
     close: set[ModelState] = field(default_factory=set)
     """To be unloaded as soon as their requests have ended."""
 
+    hurry: set[ModelState] = field(default_factory=set)
+    """Those of them whose background requests must step aside, as someone waits for the room."""
+
     load: ModelState | None = None
     review_at: float = math.inf
 
@@ -119,8 +152,10 @@ def decide(models: Collection[ModelState], budget: Budget, now: float) -> Decisi
         return decision
 
     wanted = [model for model in models if model.state is State.UNLOADED and model.waiting_since is not None]
-    newcomers = sorted(wanted, key=lambda model: model.waiting_since or 0)[:1]
-    for model in sorted((model for model in staying if not model.pinned), key=_dispensability):
+    newcomers = sorted(wanted, key=lambda model: (model.waits_in_background, model.waiting_since))[:1]
+    for_background = any(model.waits_in_background for model in newcomers)
+    movable = [model for model in staying if not model.pinned]
+    for model in sorted(movable, key=lambda model: _dispensability(model, now, for_background=for_background)):
         # A model that is over the budget by itself still runs, alone.
         is_alone = not newcomers and sum(not other.pinned for other in staying) == 1
         if is_alone or budget.holds([*staying, *newcomers]):
@@ -128,10 +163,13 @@ def decide(models: Collection[ModelState], budget: Budget, now: float) -> Decisi
         if not budget.is_in_the_way(model, [*staying, *newcomers]):
             continue
         staying.remove(model)
-        if model.closed or model.min_stay_ends <= now:
-            decision.close.add(model)
-        else:
-            decision.review_at = min(decision.review_at, model.min_stay_ends)
+        stay_ends = model.stay_ends(now, for_background=for_background)
+        if stay_ends > now:
+            decision.review_at = min(decision.review_at, stay_ends)
+            continue
+        decision.close.add(model)
+        if newcomers and not for_background:
+            decision.hurry.add(model)
 
     present = [model for model in models if model.state is not State.UNLOADED]
     if newcomers and (len(present) == len(staying) or budget.holds([*present, *newcomers])):
@@ -139,5 +177,6 @@ def decide(models: Collection[ModelState], budget: Budget, now: float) -> Decisi
     return decision
 
 
-def _dispensability(model: ModelState) -> tuple[bool, bool, float]:
-    return not model.closed, bool(model.users), model.last_used
+def _dispensability(model: ModelState, now: float, *, for_background: bool) -> tuple[bool, bool, bool, bool, float]:
+    is_kept = for_background and model.kept_until > now
+    return is_kept, not model.closed, model.users > model.background_users, bool(model.users), model.last_used

@@ -28,6 +28,11 @@ class Backend(abc.ABC):
         """Whether its server has our rules on which URLs it fetches."""
         return False
 
+    @property
+    def identity(self) -> object:
+        """Equal for two loads of a model if a request that has begun on one can go on on the other."""
+        return self.model.name
+
     def with_plugins(self, hooks: HookRunner) -> Self:
         """A backend on the same servers. Requests that have begun keep the plugins that they began with."""
         if hooks is self.model.hooks:

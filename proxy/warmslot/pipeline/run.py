@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
 
-from warmslot.errors import RequestError, ShuttingDownError
+from warmslot.errors import DisplacedError, RequestError, ShuttingDownError
 from warmslot.pipeline import conformance, forced_answer, pooling
-from warmslot.pipeline.backend import Backend, Explain
+from warmslot.pipeline.backend import Explain
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.pipeline.generation import Generation
 from warmslot.pipeline.lease import Lease
@@ -47,15 +47,14 @@ async def ask(ctx: RequestContext, stay: Stay) -> list[Explain]:
     explanations = []
     async with stay.loosened() as model:
         await rewrite_request(ctx, model)
-    backend = stay.backend
     while not (ctx.outcome.done() or ctx.conformance.second_ask):
         try:
-            if explain := await attempt(ctx, backend):
+            if explain := await attempt(ctx, stay):
                 explanations.append(explain)
         except RequestError as error:
-            if await backend.may_retry(ctx, error) or forced_answer.do_without(ctx, error):
+            if await stay.backend.may_retry(ctx, error) or forced_answer.do_without(ctx, error):
                 continue
-            if not await backend.model.repair(ctx.request, error):
+            if not await stay.backend.model.repair(ctx.request, error):
                 raise explained(error, ctx.endpoint) from None
     return explanations
 
@@ -72,33 +71,41 @@ async def ask_again(ctx: RequestContext, stay: Stay) -> None:
         raise
 
 
-async def attempt(ctx: RequestContext, backend: Backend) -> Explain | None:
+async def attempt(ctx: RequestContext, stay: Stay) -> Explain | None:
     """The slot stays ours until its server has stopped working on it. Only then do plugins hear of the turn."""
-    model = backend.model
     ctx.lease = ctx.generation = None
-    if not backend.guards_urls:
+    if not stay.backend.guards_urls:
         refuse_urls(ctx.request)
-    await build_prompt(ctx, model)
+    await build_prompt(ctx, stay.backend.model)
     try:
-        await take_lease(ctx, backend)
+        await take_lease(ctx, stay)
         while _is_paused(ctx):
             ctx.record.pauses += 1
             ctx.lease = None
-            await take_lease(ctx, backend)
+            await take_lease(ctx, stay)
     finally:
         turn = _finished_turn(ctx)
         if turn:
+            model = stay.backend.model
             await model.hooks.notify("turn_ended", turn=turn, model=model)
-    return await backend.conclude(ctx) if turn else None
+    return await stay.backend.conclude(ctx) if turn else None
 
 
-async def take_lease(ctx: RequestContext, backend: Backend) -> None:
-    async with backend.acquire(ctx) as ctx.lease:
-        await ctx.lease.prepare()
-        try:
-            await generate(ctx, ctx.lease, backend.model)
-        finally:
-            await settle(ctx, ctx.lease)
+async def take_lease(ctx: RequestContext, stay: Stay) -> None:
+    while True:
+        with contextlib.suppress(DisplacedError):
+            async with stay.backend.acquire(ctx) as ctx.lease:
+                await use_lease(ctx, ctx.lease, stay.backend.model)
+            return
+        await stay.step_aside()
+
+
+async def use_lease(ctx: RequestContext, lease: Lease, model: ServedModel) -> None:
+    await lease.prepare()
+    try:
+        await generate(ctx, lease, model)
+    finally:
+        await settle(ctx, lease)
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,7 @@
 """A request's hold on its model, which keeps that loaded.
 
 A hook may wait for another model, which may have to take this one's place in memory. So the hold is let go meanwhile.
+A background request also lets go for someone else's model.
 """
 
 import asyncio
@@ -8,6 +9,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Self, cast
 
+from warmslot.errors import DisplacedError
 from warmslot.pipeline.backend import Backend
 from warmslot.prompts.model import ServedModel
 
@@ -48,16 +50,27 @@ class Stay:
         """Around a call that a hook makes."""
         self._absences += 1
         try:
-            if self.is_loose and self._hold:
-                hold = self._hold
-                self._hold = None
-                await hold.aclose()
+            if self.is_loose:
+                await self._let_go()
             yield
         finally:
             self._absences -= 1
             task = asyncio.current_task()
             if self.is_loose and not (self._absences or (task and task.cancelling())):
                 await self._return()
+
+    async def step_aside(self) -> None:
+        """Let the model be unloaded, and wait until it is back."""
+        identity = self.backend.identity
+        await self._let_go()
+        await self._return()
+        if self.backend.identity != identity:
+            raise DisplacedError()
+
+    async def _let_go(self) -> None:
+        if hold := self._hold:
+            self._hold = None
+            await hold.aclose()
 
     async def _return(self) -> None:
         async with self._returning:

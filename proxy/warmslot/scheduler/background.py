@@ -38,6 +38,14 @@ def pause_for(waiting: Iterable[Job], replicas: Sequence[Replica]) -> None:
         staying[replica].append(Grant(job, Plan(slot=replica.slots[0], displaced=None)))
 
 
+def pause_to_leave(replicas: Sequence[Replica]) -> None:
+    """Someone waits for the model to be unloaded."""
+    for replica in replicas:
+        for grant in replica.staying:
+            if grant.job.can_leave and grant.can_pause:
+                grant.must_pause.set()
+
+
 def _in_the_way(job: Job, replica: Replica, grants: list[Grant]) -> list[Grant] | None:
     """None if the job would have to wait even without all that can be paused."""
     pausable = [grant for grant in grants if grant.job.is_background and grant.can_pause]

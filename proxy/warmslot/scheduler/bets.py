@@ -10,6 +10,7 @@ from warmslot.cache.snapshot import Snapshot
 from warmslot.prefix.prefix import SHARED_SCOPE, Prefix
 from warmslot.scheduler.arrivals import Arrivals, is_same_conversation
 from warmslot.scheduler.clearing import Clearing
+from warmslot.scheduler.planner import snapshot_of
 from warmslot.scheduler.queue import Scheduler
 from warmslot.scheduler.state import Grant, Replica, Slot
 
@@ -111,7 +112,7 @@ class Bets:
             chance = CLEAR_CHANCE
         if not prompt:
             return None, 0.0
-        if any(slot.content and _holds(slot.content, prompt) for slot in self._scheduler.slots()):
+        if any(_holds(held, prompt) for held in self._scheduler.held()):
             return None, 0.0
         matches = self._catalog.match(prompt, self._costs.capabilities.saved)
         own = [match for match in matches if not match.snapshot.is_branch and _holds(match.snapshot.content, prompt)]
@@ -135,8 +136,7 @@ class Bets:
         return slots if content.tokens < room else []
 
     def _save_seconds(self, content: Prefix) -> float:
-        is_saved = self._catalog.covering(content, exactly=not self._costs.capabilities.rewinds)
-        return 0.0 if is_saved else self._costs.save_seconds(content)
+        return 0.0 if snapshot_of(content, self._catalog, self._costs) else self._costs.save_seconds(content)
 
     def _would_clear(self, replica: Replica, now: float) -> bool:
         """Whether a newcomer would empty the idle slots, if they were saved."""

@@ -11,7 +11,7 @@ from warmslot.cache.catalog import Catalog
 from warmslot.cache.snapshot import TYPICAL_PAUSE_SECONDS
 from warmslot.prefix.prefix import START, Prefix
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.planner import BRANCH_TOKENS, Planner
+from warmslot.scheduler.planner import BRANCH_TOKENS, Planner, snapshot_of
 from warmslot.scheduler.state import Grant, Plan, Slot
 
 MIN_GAIN_SECONDS = 0.05
@@ -29,9 +29,8 @@ class Clearing:
 
     @property
     def unsaved(self) -> list[Prefix]:
-        exactly = not self.costs.capabilities.rewinds
         held = [slot.content for slot in self.slots if slot.content]
-        return [content for content in held if not self.catalog.covering(content, exactly=exactly)]
+        return [content for content in held if not snapshot_of(content, self.catalog, self.costs)]
 
     @property
     def cells(self) -> int:

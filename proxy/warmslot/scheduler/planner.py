@@ -194,7 +194,7 @@ class Planner:
         recovery = self._seconds_to_evaluate_again(plan, held, kept)
         if not costs.capabilities.snapshots or evicted < min(FEW_TOKENS, held.tokens):
             return recovery
-        if not self.catalog.covering(held, exactly=not costs.capabilities.rewinds):
+        if not snapshot_of(held, self.catalog, costs):
             if not plan.source and self.job.content.continues(held):
                 return 0.0  # Only its last reply is lost, which this very request rewrites.
             saving = costs.save_seconds(held) * _stalled(plan.slot)
@@ -228,6 +228,11 @@ class Planner:
                 longest_wait = max(STEP_SECONDS, own_seconds) if grant.job.can_step else math.inf
                 seconds += min(self.prefill_left(grant), longest_wait)
         return seconds
+
+
+def snapshot_of(content: Prefix, catalog: Catalog, costs: CostModel) -> Snapshot | None:
+    """One that makes saving `content` needless. A longer one will do only if the model can go back in it."""
+    return catalog.covering(content, exactly=not costs.capabilities.rewinds)
 
 
 def is_hinted(slot: Slot, job: Job) -> bool:

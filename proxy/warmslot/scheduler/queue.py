@@ -14,7 +14,7 @@ from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix
 from warmslot.scheduler import background, room
 from warmslot.scheduler.clearing import clear_all, count_idle_cells, is_crowded
 from warmslot.scheduler.cost_model import CostModel
-from warmslot.scheduler.planner import Planner, is_hinted
+from warmslot.scheduler.planner import Planner, is_hinted, snapshot_of
 from warmslot.scheduler.state import Action, Cut, Grant, Job, Plan, Replica, Slot, State
 from warmslot.scheduler.waiting import Waiter
 
@@ -57,6 +57,9 @@ class Scheduler:
     def slots(self) -> Iterator[Slot]:
         for replica in self.replicas:
             yield from replica.slots
+
+    def held(self) -> list[Prefix]:
+        return [slot.content for slot in self.slots() if slot.content]
 
     def add_replica(self, slots: int, kv_capacity: int | None = None) -> Replica:
         replica = Replica(len(self.replicas), kv_capacity)
@@ -241,7 +244,7 @@ class Scheduler:
             grant.add_cut(Cut(length, Action.SAVE))
         if plan.displaced and not job.content.continues(plan.displaced):
             # To save what has an early copy writes nothing, but the store then keeps that copy.
-            saved = self.catalog.covering(plan.displaced, exactly=not self.costs.capabilities.rewinds)
+            saved = snapshot_of(plan.displaced, self.catalog, self.costs)
             plan.save |= bool(saved and saved.is_stale)
         plan.slot.hint = job.hint
         self.hold(plan.slot, job.content)

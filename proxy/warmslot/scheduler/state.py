@@ -77,6 +77,9 @@ class Job:
     is_background: bool = False
     """It uses only what other jobs leave."""
 
+    can_leave: bool = False
+    """Whether its request can let go of the model, if someone waits for another that needs the room."""
+
     is_resumed: bool = False
     """Its reply was paused, and `content` ends with what that has written."""
 

@@ -10,8 +10,6 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from cachetools import LRUCache
-
 from warmslot.cache.catalog import Catalog
 from warmslot.cache.shared.fetching import Shortfall
 from warmslot.cache.store import SnapshotStore
@@ -21,13 +19,14 @@ from warmslot.launch.running import RunningServers
 from warmslot.llamacpp.capabilities import Feature
 from warmslot.llamacpp.errors import KVCacheFullError, ServerLostError, UpstreamError
 from warmslot.llamacpp.feature_checks import FeatureChecks
+from warmslot.memo import Memo
 from warmslot.observability.misses import Inquiry, Known, MissAnalyzer, outline
 from warmslot.pipeline.backend import Backend, Explain
 from warmslot.pipeline.context import Endpoint, RequestContext
 from warmslot.plugin import JSON
 from warmslot.plugin_manager.hook_runner import HookRunner
 from warmslot.prefix.media import MediaCosts
-from warmslot.prefix.prefix import UNKNOWN_SCOPE, Prefix, Selector
+from warmslot.prefix.prefix import Prefix
 from warmslot.prompts.model import ServedModel
 from warmslot.prompts.renderer import Renderer
 from warmslot.prompts.token_counts import TokenCounts
@@ -38,6 +37,7 @@ from warmslot.slots import jobs
 from warmslot.slots.chores import Chores
 from warmslot.slots.crashes import CrashTracker
 from warmslot.slots.endpoints import check_served
+from warmslot.slots.erasing import Eraser
 from warmslot.slots.forecast import Forecast
 from warmslot.slots.idle_prefill import IdlePrefill
 from warmslot.slots.lease import SlotLease
@@ -56,7 +56,6 @@ FIRST_IMAGE_TOKENS = 512
 """The guess until one has been measured."""
 MAX_LEADS = 8
 RATES_SECONDS = 60
-FORGET_POLL_SECONDS = 0.02
 
 
 class LocalBackend(Backend):
@@ -92,11 +91,11 @@ class LocalBackend(Backend):
         self._leases: weakref.WeakSet[SlotLease] = weakref.WeakSet()
         """A turn is concluded only after its slot is free, and may be erased in between."""
         self._served = {Endpoint.CHAT, Endpoint.COMPLETION} if launched.capabilities.generates else set()
-        self._leads: LRUCache[str, list[bytes]] = LRUCache(MAX_LEADS)
+        self._leads: Memo[str, list[bytes]] = Memo(MAX_LEADS)
         self._shared: list[SharedPrompt] = []
         self.sharing = Sharing(self.slots)
-        self._on_erasure = self._drop  # A reload copies the backend, and a copy's method equals no other.
-        store.holders.append(self._on_erasure)
+        self.eraser = Eraser(self.slots, self._chores, self._lulls, self._misses, self._unfinished)
+        store.holders.append(self.eraser.forget)
         self._housekeeping = Tasks()
         self._housekeeping.spawn(self.sharing.join())
         self._housekeeping.spawn(self._chores.save_quiet_slots())
@@ -111,6 +110,10 @@ class LocalBackend(Backend):
         source = " from one KV cache" if layout.unified and layout.slots > 1 else ""
         return f"{slots} slots, {self.model.context} tokens a conversation{source}; {self.launched.capabilities}"
 
+    @property
+    def identity(self) -> object:
+        return self.launched.identity.files.by_version, self.launched.template_digest
+
     async def route(self, ctx: RequestContext) -> Self:
         self._lulls.end()
         await self._crashes.admit(ctx)
@@ -124,9 +127,11 @@ class LocalBackend(Backend):
     @contextlib.asynccontextmanager
     async def acquire(self, ctx: RequestContext) -> AsyncIterator[SlotLease]:
         generation = ctx.generation
-        first = self._paused.get(ctx) if generation and generation.is_paused else None
-        if generation and first:
-            job = jobs.resumed(first.job, generation.transcript, self.model.context)
+        first = None
+        if generation and generation.is_paused:
+            first = self._paused.get(ctx)  # There is none if the model has been loaded anew since the pause.
+            job = first.job if first else self._ranked(await self._job(ctx), ctx)
+            job = jobs.resumed(job, generation.transcript, self.model.context)
         else:
             job = self._ranked(await self._job(ctx), ctx)
             ctx.request.state[Shortfall] = await self.sharing.fetch(job)
@@ -224,52 +229,8 @@ class LocalBackend(Backend):
         server = await self.slots.live_server()
         return await server.client.get(path)
 
-    async def erase(self, replica: int, slot_id: int) -> None:
-        """Empty a slot, once it is free, and delete the snapshots of its conversation's turns."""
-        grant = await self._chores.borrow_when_free(replica, slot_id)
-        content = grant.slot.content
-        erasing = self._chores.erase(grant)
-        if content:
-            self.forget(content.has_history_of)
-            await self.snapshots.store.forget(content.has_history_of)
-        error = await asyncio.shield(erasing)
-        if error:
-            raise error
-
     def held(self) -> list[Prefix]:
-        return [slot.content for slot in self.slots.scheduler.slots() if slot.content]
-
-    def forget(self, which: Selector) -> None:
-        """See that no slot saves such content from now on. Running requests go on, and are not waited for."""
-        scheduler = self.slots.scheduler
-        self._misses.erased(which)
-        self._lulls.bets.arrivals.forget(which)
-        grants = {slot.grant for slot in scheduler.slots() if slot.grant}
-        grants.update(lease.grant for lease in self._leases)
-        grants.update(self._paused.values())
-        for grant in grants:
-            grant.deletions.append(which)
-        for slot in scheduler.slots():
-            if slot.content and which(slot.content):
-                self.slots.stop_idle_work(slot)
-                if borrowed := scheduler.borrow(slot):
-                    self._chores.erase(borrowed)
-
-    async def until_forgotten(self, which: Selector) -> None:
-        """Once no request for such content is left. A slot whose content is unknown may hold it, and is emptied too."""
-        scheduler = self.slots.scheduler
-        while any(map(which, self.held())):
-            self.forget(which)
-            await asyncio.sleep(FORGET_POLL_SECONDS)
-        erasing = []
-        for slot in scheduler.slots():
-            if slot.scope is None or slot.content or slot.replica.is_pooling:
-                continue
-            may_hold_it = slot.scope == UNKNOWN_SCOPE or which(Prefix(slot.scope, b"", 0))
-            if may_hold_it and (borrowed := scheduler.borrow(slot)):
-                erasing.append(self._chores.erase(borrowed))
-        if erasing:
-            await asyncio.wait(erasing)
+        return self.slots.scheduler.held()
 
     async def save_all(self) -> None:
         """Before the servers end."""
@@ -280,16 +241,15 @@ class LocalBackend(Backend):
         await self._chores.save_all()
 
     async def close(self) -> None:
-        self.snapshots.store.holders.remove(self._on_erasure)
+        self.snapshots.store.holders.remove(self.eraser.forget)
         await self._monitor.stop()
         await self._housekeeping.cancel()
         await self.slots.tasks.cancel()
         await self.launched.stop()
         await asyncio.to_thread(self.launched.rates_file.write, self.slots.costs.rates())
 
-    def _drop(self, which: Selector) -> None:
-        self.forget(which)
-        self.past_turns.remove(which)
+    def _unfinished(self) -> list[Grant]:
+        return [*(lease.grant for lease in self._leases), *self._paused.values()]
 
     async def _keep_rates(self) -> None:
         """For the start after a crash."""
@@ -312,9 +272,13 @@ class LocalBackend(Backend):
     def _ranked(self, job: Job, ctx: RequestContext) -> Job:
         is_retry = ctx in self._retries
         self._retries.discard(ctx)
+        request = ctx.request
         return replace(
             job,
-            priority=functools.partial(self.model.hooks.prioritize, ctx.request),
+            priority=functools.partial(self.model.hooks.prioritize, request),
+            is_background=request.caller.background,
+            # The request whose hook made this one may keep the model loaded, and they would wait for each other.
+            can_leave=request.caller.background and not request.made_by,
             is_retry=is_retry,
             # A retry keeps its place in the queue. A further batch does not, so that chats get their turn.
             arrived=ctx.arrived if is_retry else time.monotonic(),

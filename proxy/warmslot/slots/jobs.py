@@ -47,7 +47,6 @@ async def for_turn(turn: Turn, model: ServedModel, slots: SlotManager) -> Job:
         no_cache=request.body.get("cache_prompt") is False,
         shift_tokens=launched.shift_for(request),
         hint=request.slot_hint,
-        is_background=request.caller.background,
     )
 
 
@@ -58,7 +57,7 @@ async def allow_pauses(job: Job, generation: Generation, model: ServedModel, slo
     """
     layout = slots.launched.layout
     shares_room = layout.unified and layout.slots > 1
-    if (shares_room or job.is_background) and await _can_pause(generation, model, slots):
+    if (shares_room or generation.turn.request.caller.background) and await _can_pause(generation, model, slots):
         return replace(job, can_pause=True)
     if not shares_room:
         return job
@@ -103,7 +102,7 @@ def for_pooling(request: Request, model: ServedModel, slots: SlotManager) -> Job
     # The watchdog allows a job the time that its tokens could take.
     tokens = min(slots.launched.batch_tokens, model.context)
     content = Prefix(scope, b"", tokens)
-    return Job(content=content, no_cache=True, is_pooling=True, is_background=request.caller.background)
+    return Job(content=content, no_cache=True, is_pooling=True)
 
 
 def allow_cuts(job: Job, turn: Turn, slots: SlotManager) -> Job:
@@ -113,7 +112,7 @@ def allow_cuts(job: Job, turn: Turn, slots: SlotManager) -> Job:
     is_text = request.kind == "chat" or isinstance(request.body.get("prompt"), str | dict)
     if not (is_text and capabilities.snapshots) or job.no_cache or job.shift_tokens:
         return job
-    job = replace(job, can_step=slots.launched.layout.slots > 1 or job.is_background)
+    job = replace(job, can_step=slots.launched.layout.slots > 1 or request.caller.background)
     if capabilities.rewinds:
         return job  # Every token is a resume point already.
     starts_tool_loop = request.body.get("tools") and request.messages and request.messages[-1]["role"] == "user"

@@ -37,7 +37,7 @@ class SlotLease(Lease):
     """It is bound to one server process. However it ends, it gives back all that it took.
 
     It is made in the same step as its grant, and reserves its snapshots at once, so that the scheduler's next decision
-    sees them. Background work takes a lease like any other, with no `ctx`.
+    sees them. A chore takes a lease like any other, with no `ctx`.
     """
 
     def __init__(self, slots: SlotManager, model: ServedModel, grant: Grant, ctx: RequestContext | None = None) -> None:
@@ -52,7 +52,7 @@ class SlotLease(Lease):
         self.ctx = ctx
         self.generation = ctx.generation if ctx else None
         self.read_back = ReadBack(slots, self.slot, self.client, self.generation) if self.generation else None
-        self.background = Tasks()
+        self.tasks = Tasks()
         """The lease lasts until these have ended."""
         self.held = self.plan.displaced
         """What the slot really holds, while the scheduler's view shows what it is going to hold."""
@@ -77,10 +77,10 @@ class SlotLease(Lease):
             if isinstance(error, ServerLostError):
                 await self.server.confirm()  # Or a retry could be given a slot of the dead process.
             if not isinstance(error, asyncio.CancelledError):
-                await self.background.wait()
+                await self.tasks.wait()
         finally:
             try:
-                await self.background.cancel()
+                await self.tasks.cancel()
             finally:
                 self.release()
 
@@ -315,4 +315,4 @@ class SlotLease(Lease):
         room.pause_excess(self.slot.replica)
         cleared = [self._lease_too(other) for other in self.slots.scheduler.make_room(self.slot.replica)]
         if cleared:
-            self.background.spawn(self._clear(cleared))
+            self.tasks.spawn(self._clear(cleared))

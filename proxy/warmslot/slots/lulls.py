@@ -5,9 +5,10 @@ import contextlib
 import time
 
 from warmslot.errors import RequestError
-from warmslot.prefix.prefix import Prefix
+from warmslot.prefix.prefix import Prefix, Selector
 from warmslot.prompts.model import ServedModel
 from warmslot.scheduler.bets import Bets, EarlyRestore
+from warmslot.scheduler.planner import snapshot_of
 from warmslot.scheduler.state import Job, Plan, Slot
 from warmslot.slots.lease import SlotLease
 from warmslot.slots.slot_manager import SlotManager
@@ -32,6 +33,11 @@ class Lulls:
     def end(self) -> None:
         """A request has come, or has changed what the slots hold."""
         self._is_over.set()
+
+    def forget(self, which: Selector) -> None:
+        self.bets.arrivals.forget(which)
+        if self._restored and which(self._restored):
+            self._restored = None
 
     def has_restored_for(self, plan: Plan) -> bool:
         """Whether the plan goes on from what an early restore has left."""
@@ -120,8 +126,7 @@ class Lulls:
                 await lease.erase()
 
     def _is_saved(self, slot: Slot) -> bool:
-        exactly = not self._slots.costs.capabilities.rewinds
-        return not slot.content or bool(self._slots.scheduler.catalog.covering(slot.content, exactly=exactly))
+        return not slot.content or bool(snapshot_of(slot.content, self._slots.scheduler.catalog, self._slots.costs))
 
     def _lease(self, slot: Slot, content: Prefix | None) -> SlotLease | None:
         """`content` is what the slot is going to hold."""

@@ -41,7 +41,7 @@ class Leased(Protocol):
     server: Server
     client: Client
     read_back: ReadBack | None
-    background: Tasks
+    tasks: Tasks
     held: Prefix | None
 
     @property
@@ -239,7 +239,7 @@ class Prefill:
         if grant.content.media_tokens and lease.read_back:
             turn = lease.read_back.generation.turn
             model = lease.model
-            lease.background.spawn(model.counts.learn(turn.request, turn.prompt.text, progress.total, model.context))
+            lease.tasks.spawn(model.counts.learn(turn.request, turn.prompt.text, progress.total, model.context))
             must_encode = grant.plan.images and progress.cached < grant.plan.reused + grant.content.media_tokens / 2
             if must_encode and not progress.is_done:
                 self._encoding_since = time.monotonic()

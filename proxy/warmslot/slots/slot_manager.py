@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol, TypeVar
 
-from warmslot.errors import RequestError
+from warmslot.errors import DisplacedError, RequestError
 from warmslot.launch.running import RunningServers
 from warmslot.llamacpp.client import Client
 from warmslot.llamacpp.errors import ServerLostError
@@ -48,6 +48,7 @@ class SlotManager:
         self.rewrites_turns = False
         """Whether the template has been seen to rewrite turns before the last, as some do when a tool loop ends."""
         self._waiting: dict[Job, Callable[[Grant | Refusal], None]] = {}
+        self._is_displacing = False
         self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         kv_capacity = None
@@ -82,18 +83,27 @@ class SlotManager:
     def dispatch(self) -> None:
         if self._timer:
             self._timer.cancel()
+        if self._is_displacing:
+            background.pause_to_leave(self.scheduler.replicas)
+            for job in [job for job in self._waiting if job.can_leave]:
+                self._refuse(job, DisplacedError())
         while decision := self.scheduler.next(time.monotonic()):
             self._waiting.pop(decision.job)(decision)
         if self._waiting:
             background.pause_for(self._waiting, self.scheduler.replicas)
         if self._is_out_of_service:
             for job in list(self._waiting):
-                self.scheduler.withdraw(job)
-                self._waiting.pop(job)(Refusal(job, unavailable(self.servers[0])))
+                self._refuse(job, unavailable(self.servers[0]))
         if self._waiting and self.scheduler.has_idle_slots:
             # A job that waits for a busy slot may lose its patience, though nothing changes.
             self._timer = asyncio.get_running_loop().call_later(RECONSIDER_SECONDS, self.dispatch)
         self._changed.set()
+
+    def displace_background(self, *, is_on: bool) -> None:
+        """While it is on, background replies are paused, and their jobs are refused with `DisplacedError`."""
+        self._is_displacing = is_on
+        if is_on:
+            self.dispatch()
 
     def release(self, grant: Grant, content: Prefix | None) -> None:
         self.scheduler.release(grant, content, time.monotonic())
@@ -133,6 +143,10 @@ class SlotManager:
     @property
     def _is_out_of_service(self) -> bool:
         return all(server.failure for server in self.servers)
+
+    def _refuse(self, job: Job, error: Exception) -> None:
+        self.scheduler.withdraw(job)
+        self._waiting.pop(job)(Refusal(job, error))
 
     def _withdraw(self, job: Job) -> None:
         if self._waiting.pop(job, None):

@@ -1,11 +1,15 @@
 """Forgetting a key or a person, and `cache.max_age`."""
 
 import asyncio
+import gc
 import json
+import secrets
 import sqlite3
 import time
 from dataclasses import replace
 from types import SimpleNamespace
+
+import cachetools
 
 from benchmarks.support.talk import prose
 from tests.support.in_process import eventually
@@ -187,6 +191,8 @@ async def test_max_age_removes_what_is_unused_and_spares_what_is_used(serve, mon
 
     used = await respond(proxy, "marigold", EVE)
     await respond(proxy, "heliotrope", ANN)
+    await eventually(lambda: not proxy.engine._running)
+    await eventually(lambda: not proxy.deployment.local.slots.idle_work)  # Its forecast bears the date too.
     await on_day(40)
     assert (await proxy.get(f"/v1/responses/{used}", EVE))[0] == 200
     assert await is_warm(proxy, "marigold", EVE)  # The other is saved only now, which is no use of it.
@@ -201,6 +207,38 @@ async def test_max_age_removes_what_is_unused_and_spares_what_is_used(serve, mon
     await on_day(122)
     await proxy.stop()
     assert not files_with("marigold", proxy)
+
+
+async def test_max_age_restarts_a_server_whose_own_cache_has_old_text(serve, in_process, monkeypatch):
+    now = time.time
+    in_process.quirks.write_text("full_everywhere")
+    proxy = await serve({"slots": 1}, cache={"max_age": "60d"})
+    await proxy.chat(text("heliotrope"))
+    first = proxy.deployment.local
+    assert first.launched.has_ram_cache
+    await eventually(lambda: list(first.past_turns))
+    for day, is_replaced in [(59, False), (61, True)]:
+        monkeypatch.setattr(time, "time", lambda day=day: now() + day * 86400)
+        await proxy.engine.forgetter._sweep(60 * 86400)
+        await eventually(lambda: proxy.deployment.local)
+        assert (proxy.deployment.local is not first) == is_replaced
+
+
+async def test_nothing_in_memory_keeps_a_forgotten_schema_grammar_or_prompt(serve):
+    proxy = await serve({"slots": 1}, api_keys=KEYS)
+    mark = secrets.token_hex()
+    tool = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string", "pattern": mark}}}}
+    await proxy.chat(text(mark), headers=BOB, tools=[{"type": "function", "function": tool}])
+    await proxy.chat(text(mark), headers=BOB, grammar=f'root ::= "{mark}"', chat_template_kwargs={"who": mark})
+    await proxy.post("/completion", {"prompt": mark, "n_predict": 2}, BOB)
+
+    def holders():
+        mappings = (one for one in gc.get_objects() if cachetools.Cache in type(one).__mro__)
+        return [one for one in mappings if mark in repr(one)]
+
+    assert holders()
+    await forget(proxy, "bobbington")
+    assert not holders()
 
 
 async def test_a_worker_that_is_down_forgets_when_it_is_back(make_in_process, tmp_path, monkeypatch):

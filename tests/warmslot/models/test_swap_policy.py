@@ -115,3 +115,23 @@ def test_a_model_for_several_gpus_counts_on_the_room_of_all():
 
 def test_loaded_models_stay_though_they_took_more_than_was_expected():
     assert not decide([loaded(needs=on("CUDA0", 8)), loaded(needs=on("CUDA0", 8))], GPUS, 100).close
+
+
+def test_a_background_request_waits_until_others_have_left_the_model_for_a_while():
+    chat = loaded(users=1, closed=True)
+    batch = ModelState(waiting_since=0, waits_in_background=True)
+    assert not decide([chat, batch], Budget(1), 1000).close
+    chat.users, chat.foreground_at = 0, 1000
+    assert decide([chat, batch], Budget(1), 1001).review_at == 1020
+    decision = decide([chat, batch], Budget(1), 1020)
+    assert (decision.close, decision.hurry) == ({chat}, set())
+
+
+def test_a_model_that_serves_only_a_batch_makes_way_first_and_at_once():
+    used = loaded(users=1, last_used=-1)
+    batch = loaded(users=9, background_users=9)
+    other_batch = ModelState(waiting_since=0, waits_in_background=True)
+    chat = ModelState(waiting_since=0.1)
+    decision = decide([used, batch, other_batch, chat], Budget(2), 0.2)
+    assert decision.close == decision.hurry == {batch}
+    assert decide([used, other_batch, chat], Budget(2), 0.3).load is chat

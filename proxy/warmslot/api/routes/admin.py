@@ -101,7 +101,7 @@ async def _erase(call: HttpCall) -> JSON:
     async with call.engine.using(deployment.name) as backend:
         assert isinstance(backend, LocalBackend)
         for place in erased:
-            await backend.erase(place["replica"], place["slot"])
+            await backend.eraser.erase_slot(place["replica"], place["slot"])
     return {"erased": erased}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from warmslot.engine.forgetting.report import Report
 from warmslot.erasure import Erasure, is_ownerless
+from warmslot.memo import clear_memos
 from warmslot.models.local import LocalDeployment
 from warmslot.models.registry import ModelRegistry
 from warmslot.models.remote import RemoteDeployment
@@ -44,6 +45,7 @@ class Stores:
             await self._database(erasure, report)
         for cache in self.caches:
             cache.forget(erasure)
+        clear_memos()
         for deployment in self._registry.deployments.values():
             if isinstance(deployment, RemoteDeployment):
                 deployment.backend.own_reuse.forget(which)
@@ -61,12 +63,11 @@ class Stores:
                     with_ram_cache.append(deployment)
             for backend in backends:
                 report.removed["slots"] += sum(map(which, backend.held()))
-                backend.forget(which)
-                backend.past_turns.remove(which)
+                backend.eraser.forget(which)
             if is_whole:
-                await asyncio.gather(*(backend.until_forgotten(which) for backend in backends))
-                # Nothing but the server's end empties its own RAM cache.
-                await asyncio.gather(*map(loader.unload, with_ram_cache))
+                await asyncio.gather(*(backend.eraser.until_forgotten(which) for backend in backends))
+            # Nothing but the server's end empties its own RAM cache.
+            await asyncio.gather(*map(loader.restart, with_ram_cache))
 
     async def _snapshots(self, erasure: Erasure, report: Report) -> None:
         removed = await self._resources.store.erase(erasure)

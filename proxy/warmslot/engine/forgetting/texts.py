@@ -31,8 +31,7 @@ async def forget(store: SnapshotStore, loader: ModelLoader, scope: str, messages
         return marks.are_in(content) or any(holder.has_history_of(content) for holder in holders)
 
     for backend in backends:
-        backend.forget(is_deleted)
-        backend.past_turns.remove(is_deleted)
+        backend.eraser.forget(is_deleted)
     await store.forget(is_deleted)
     if store.shared:
         await store.shared.forget_texts(scope, holders, is_deleted)
