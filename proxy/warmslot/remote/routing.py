@@ -9,7 +9,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import xxhash
@@ -52,10 +52,19 @@ class WorkerLoad:
     @classmethod
     def of(cls, answer: JSON) -> Self:
         """A worker of an earlier release gives only the first three."""
-        seconds = ("silent_seconds", "wait_seconds", "move_seconds")
-        given = {name: float(answer[name]) for name in seconds if answer.get(name) is not None}
-        counts = (int(answer[name]) for name in ("familiarity", "busy", "conversations"))
-        return replace(cls(*counts), store=str(answer.get("store", "")), **given)
+
+        def seconds(name: str, default: float) -> float:
+            return default if answer.get(name) is None else float(answer[name])
+
+        return cls(
+            match=int(answer["familiarity"]),
+            busy=int(answer["busy"]),
+            conversations=int(answer["conversations"]),
+            silent_seconds=seconds("silent_seconds", math.inf),
+            store=str(answer.get("store", "")),
+            wait_seconds=seconds("wait_seconds", 0.0),
+            move_seconds=seconds("move_seconds", math.inf),
+        )
 
 
 def keys_of(conversation: Conversation) -> str:
