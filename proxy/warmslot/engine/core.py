@@ -224,26 +224,35 @@ class Engine:
 
     async def _run(self, ctx: RequestContext, named: Deployment) -> None:
         async with pipeline.recorded(ctx, self.request_log.add):
-            await ctx.roster.start(ctx.hooks, ctx.request)
-            if refusal := quota_refusal(self.resources.usage, ctx.request.caller, time.time()):
-                raise refusal
-            if not named.is_prepared:
-                await self.prepare(named, ctx)
-            deployments = self.deployments | {named.name: named}
-            chosen = deployments[await pipeline.choose_model(ctx, self.cards | {named.name: named.card})]
-            await ctx.roster.start(chosen.hooks, ctx.request)  # Its refusal must come before its load.
-            if await answering.ask_plugins(ctx, ctx.roster.joined(chosen.hooks)):
-                return
-            if chosen.adapters and ctx.endpoint.generates and not ctx.request.body.get("lora"):
-                ctx.request.body["lora"] = chosen.adapters
-            self.sessions.note(ctx.request)
-            with self._admitted(chosen, ctx), chosen.suited_to(ctx):
-                ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
-                using = functools.partial(self.registry.using, chosen, ctx.request.caller)
-                async with Stay(using, is_local=not chosen.config.is_remote) as stay:
-                    with self._inner.holding(ctx, stay), journaled(self.resources.database, ctx.request) as journal:
-                        ctx.outcome.add_done_callback(lambda _: self._release(journal, ctx))
-                        await pipeline.run(ctx, stay)
+            with journaled(self.resources.database, ctx.request) as journal:
+                chosen = await self._choose(ctx, named)
+                if not await answering.ask_plugins(ctx, ctx.roster.joined(chosen.hooks)):
+                    await self._ask_model(ctx, chosen, journal)
+
+    async def _choose(self, ctx: RequestContext, named: Deployment) -> Deployment:
+        """Show the request to the plugins, which may refuse it or send it to another model."""
+        await ctx.roster.start(ctx.hooks, ctx.request)
+        if refusal := quota_refusal(self.resources.usage, ctx.request.caller, time.time()):
+            raise refusal
+        if not named.is_prepared:
+            await self.prepare(named, ctx)
+        deployments = self.deployments | {named.name: named}
+        chosen = deployments[await pipeline.choose_model(ctx, self.cards | {named.name: named.card})]
+        await ctx.roster.start(chosen.hooks, ctx.request)  # Its refusal must come before its load.
+        return chosen
+
+    async def _ask_model(self, ctx: RequestContext, chosen: Deployment, journal: Journal) -> None:
+        if chosen.adapters and ctx.endpoint.generates and not ctx.request.body.get("lora"):
+            ctx.request.body["lora"] = chosen.adapters
+        self.sessions.note(ctx.request)
+        with self._admitted(chosen, ctx), chosen.suited_to(ctx):
+            ctx.outcome.add_done_callback(lambda _: chosen.admitted.discard(ctx))
+            using = functools.partial(self.registry.using, chosen, ctx.request.caller)
+            async with Stay(using, is_local=not chosen.config.is_remote) as stay:
+                journal.is_holding = True
+                ctx.outcome.add_done_callback(lambda _: self._release(journal, ctx))
+                with self._inner.holding(ctx, stay):
+                    await pipeline.run(ctx, stay)
 
     def _release(self, journal: Journal, ctx: RequestContext) -> None:
         is_refused = 400 <= ctx.record.status < 499  # At 499 the client has left, and may well come back.

@@ -24,8 +24,8 @@ class Journal:
     places: set[Place] = field(default_factory=set)
     """The values that were written or found."""
 
-    is_holding: bool = True
-    """True until the request is accepted or refused."""
+    is_holding: bool = False
+    """Whether writes are held back, until the journal is given to `Database.release`."""
 
     is_open: bool = False
 

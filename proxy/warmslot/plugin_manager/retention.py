@@ -16,7 +16,7 @@ _LISTS = ":places"
 
 @contextlib.contextmanager
 def journaled(database: Database, request: Request) -> Iterator[Journal]:
-    """What plugins store in the block is held back until the journal is given to `Database.release`."""
+    """What plugins store or find in the block is listed, if the request belongs to a stored conversation."""
     journal = Journal(request.scope)
     try:
         with journal.opened():

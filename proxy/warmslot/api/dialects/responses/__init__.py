@@ -161,9 +161,10 @@ class Responses(BlockDialect):
         }
         if not self._question:
             return response
-        is_confidential = self.requests[0].is_confidential
-        if problem := self._store.put(response, self._question, [answer], is_confidential=is_confidential):
-            self.requests[0].notes["not_stored"] = problem
+        request = self.requests[0]
+        self._question.note_rewrites(request.rewrites)
+        if problem := self._store.put(response, self._question, [answer], is_confidential=request.is_confidential):
+            request.notes["not_stored"] = problem
             response |= {"store": False, **self.notes(0)}
         return response
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import sqlite3
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -14,7 +14,8 @@ from warmslot.api.dialects.responses.listed_items import INPUT_PREFIX, is_refere
 from warmslot.api.dialects.responses.request import BroughtTools
 from warmslot.errors import RequestError
 from warmslot.pipeline.json_list import dumps
-from warmslot.plugin import JSON, Message, ScopedCache
+from warmslot.plugin import JSON, Message, ScopedCache, text_of
+from warmslot.plugin.texts import Rewrite, rewritten_by
 from warmslot.plugin_manager.database import RESPONSES, Database
 from warmslot.plugin_manager.journal import Place
 from warmslot.plugin_manager.retention import erase_conversation
@@ -45,6 +46,9 @@ class Question:
     kept: bytes = b""
     """For a compaction: the messages that stand, with its answer, for the whole conversation."""
 
+    rewritten: bytes = b""
+    """The texts of `messages` as the model read them, if a plugin changed them. A deletion looks for these."""
+
     @classmethod
     def of(cls, messages: list[Message], items: object, tools: BroughtTools) -> Self:
         question = cls(orjson.dumps(messages))
@@ -53,6 +57,11 @@ class Question:
         if tools.listed or tools.defined:
             question.tools = orjson.dumps(tools.model_dump(serialize_as_any=True))
         return question
+
+    def note_rewrites(self, rewrites: Sequence[Rewrite]) -> None:
+        if rewrites:
+            texts = [{"role": one["role"], "content": text_of(one)} for one in orjson.loads(self.messages)]
+            self.rewritten = orjson.dumps(rewritten_by(rewrites, {"messages": texts})["messages"])
 
 
 @dataclass
@@ -80,7 +89,12 @@ class ResponseStore:
 
     def put(self, response: JSON, question: Question, answer: list[Message], *, is_confidential: bool) -> str | None:
         """Returns why the response was not stored, if it was not."""
-        encoded = {"question": question.messages, "tools": question.tools, "kept": question.kept}
+        encoded = {
+            "question": question.messages,
+            "tools": question.tools,
+            "kept": question.kept,
+            "rewritten": question.rewritten,
+        }
         entry = {"response": response, "answer": answer, "conversation": self.conversation}
         entry |= {name: orjson.Fragment(text) for name, text in encoded.items() if text}
         value = dumps(entry)
@@ -102,8 +116,9 @@ class ResponseStore:
     async def delete(self, identity: str, forget: Callable[[str, list[Message], str], Awaitable[None]]) -> None:
         """`forget` drops the cached states that hold messages. The response goes last, so that a retry can find it."""
         entry = self._entry(identity)
+        exchange = entry.get("rewritten", entry["question"]) + entry["answer"]
         try:
-            await forget(self.scope, entry["question"] + entry["answer"], entry["response"].get("model", ""))
+            await forget(self.scope, exchange, entry["response"].get("model", ""))
             await erase_conversation(self.database, self.scope, _conversation_of(entry), Place("", RESPONSES, identity))
         except (OSError, sqlite3.Error):
             message = f"It was not deleted. {_UNWRITABLE}"
