@@ -22,7 +22,7 @@ from warmslot_plugins.volatile_text.scanner import Scanner
 
 class VolatileTextSettings(Settings):
     nonces: bool = True
-    """Take the billing line out of system messages. It means nothing to a model."""
+    """Take Claude Code's billing line, which changes and means nothing to a model, out of system messages."""
 
     learn: bool = False
     """Find what varies between near-identical system prompts, and put it last. Keep messages that a client moves."""
