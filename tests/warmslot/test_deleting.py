@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from benchmarks.support import models
 from benchmarks.support.talk import prose
 from warmslot.cli import app
-from warmslot.plugin import Plugin, hook, text_of
+from warmslot.plugin import Plugin, hook, rewrite_text, text_of
 
 ANN, BOB = ({"x-api-key": name} for name in ("ann", "bob"))
 
@@ -71,6 +71,38 @@ async def test_a_deleted_response_is_in_no_file_and_other_conversations_stay_war
     await respond(proxy, "zqnext")
     await proxy.engine.registry.unload(proxy.deployment)
     assert holders(proxy, "zqhasty") == []
+
+
+async def test_a_response_whose_text_a_plugin_masked_is_found_in_its_snapshot(serve):
+    class Masking(Plugin):
+        @hook
+        def request_started(self, request):
+            rewrite_text(request, lambda text: text.replace("Ann", "someone"))
+
+    proxy = await serve(classes=[Masking])
+    body = {"instructions": prose("rule", 150), "input": "Tell Ann of zqsecret", "max_output_tokens": 1}
+    status, secret = await proxy.post("/v1/responses", body)
+    assert status == 200, secret
+    await proxy.record(1)
+    await proxy.post("/admin/unload", {})
+    assert [name for name in holders(proxy, "zqsecret") if name.endswith(".kv")]
+    assert await delete(proxy, secret) == 200
+    assert holders(proxy, "zqsecret") == []
+
+
+@pytest.mark.parametrize("answer", [None, "Noted"])
+async def test_what_the_first_hooks_stored_goes_with_its_own_conversation_alone(serve, answer):
+    class Early(Plugin):
+        @hook
+        def answer_request(self, request):
+            self.storage.put(request.scope, request.id, text_of(request.messages[-1]))
+            return answer
+
+    proxy = await serve(classes=[Early])
+    kept, secret = [await respond(proxy, word) for word in ("zqkept", "zqsecret")]
+    assert await delete(proxy, secret) == 200
+    assert holders(proxy, "zqsecret") == []
+    assert proxy.engine.resources.database.read(("chat", "Early", ""), [kept["id"][5:]])
 
 
 async def test_a_response_whose_list_of_plugin_values_was_evicted_is_erased_all_the_same(serve):
