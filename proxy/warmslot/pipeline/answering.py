@@ -10,6 +10,7 @@ from typing import cast
 
 import orjson
 
+from warmslot.pipeline import conformance
 from warmslot.pipeline.accumulator import DeltaAccumulator
 from warmslot.pipeline.context import RequestContext
 from warmslot.pipeline.stops import StopFinder
@@ -37,7 +38,7 @@ async def ask_plugins(ctx: RequestContext, hooks: HookRunner) -> bool:
         take_options(ctx.request)  # Plugins may have set a limit or a stop string.
         ctx.record.first_token_seconds = time.monotonic() - ctx.arrived
         watchers = await hooks.only(_watches_without_model).watchers(ctx.request, Prompt(""), cast("Model", None))
-        reply = await _Answer(ctx, Watchers(watchers)).send(delta, pieces)
+        reply = await _Answer(ctx, Watchers(watchers + conformance.watchers(ctx.request))).send(delta, pieces)
     ctx.record.finish_reason = reply.finish_reason
     await ctx.conformance.accept(ctx.request, reply)
     ctx.answer(reply)

@@ -10,7 +10,7 @@ import orjson
 
 from warmslot.errors import RequestError
 from warmslot.pipeline.generation import Emit
-from warmslot.plugin import JSON, Delta, Message, Reply, Request, Stop, text_of
+from warmslot.plugin import JSON, BufferingWatcher, Delta, Message, Reply, Request, Stop, text_of
 from warmslot.plugin.request import MAX_PLACES
 from warmslot.plugin.texts import rewritten_by
 from warmslot.plugin_manager.blame import GuardedWatcher
@@ -138,8 +138,11 @@ def watchers(request: Request) -> list[GuardedWatcher]:
     return [GuardedWatcher(_OneCall(), "warmslot", defaultdict(float))] if wants_one_call else []
 
 
-class _OneCall:
-    """With some templates, the server's grammar lets a second call start. The first is then whole."""
+class _OneCall(BufferingWatcher):
+    """With some templates, the server's grammar lets a second call start. The first is then whole.
+
+    It holds nothing back, but needs the last delta, to say that the reply ends in a call and was not cut short.
+    """
 
     def __init__(self) -> None:
         self._has_cut = False

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from benchmarks.support.templates import call
 from tests.support import four_apis
 from warmslot.plugin import Delta, Plugin, Replacer, Reply, RequestError, Stop, hook
 from warmslot.testing import Harness
@@ -21,6 +22,7 @@ def failing():
     raise KeyError("second piece")
 
 
+TWO_CALLS = [Delta(tool_calls=[call("{}", f"c{index}", "save") | {"index": index}]) for index in range(2)]
 ANSWERS = {
     "text": lambda: "A secret",
     "pieces": lambda: iter(["A s", "ecret"]),
@@ -28,6 +30,7 @@ ANSWERS = {
     "call": lambda: Reply(
         content="A secret", tool_calls=[{"function": {"name": "save", "arguments": {"a": "secret"}}}]
     ),
+    "two calls": lambda: iter(TWO_CALLS),
     "no pieces": lambda: iter([]),
     "long": lambda: iter(["One", "!", "Two"]),
     "failing": failing,
@@ -117,6 +120,13 @@ def test_an_api_that_names_the_stop_string_is_told_which(harness):
     assert harness.post("/v1/messages", body).json["stop_sequence"] == "sec"
     native = harness.post("/completion", {"prompt": "text", "stop": ["sec"]}).json
     assert (native["content"], native["stop_type"], native["stopping_word"]) == ("A ", "word", "sec")
+
+
+@pytest.mark.parametrize("question", ["two calls", "for the model"])
+def test_without_parallel_calls_it_ends_in_its_first_call_as_a_models_reply_does(harness, question):
+    tools = [{"type": "function", "function": {"name": "save", "parameters": {"type": "object"}}}]
+    reply = harness.chat(question, TWO_CALLS, tools=tools, parallel_tool_calls=False).reply
+    assert ([one["id"] for one in reply.tool_calls], reply.finish_reason) == (["c0"], "tool_calls")
 
 
 def test_it_is_held_to_a_strict_schema(harness):

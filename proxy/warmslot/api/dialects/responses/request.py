@@ -1,7 +1,7 @@
 """The body of a request to the Responses API."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
@@ -210,7 +210,7 @@ class BroughtTools(Typed):
     defined: list[Tool] = Field([])
 
     @classmethod
-    def joined(cls, several: Sequence[Self]) -> Self:
+    def joined(cls, several: Sequence["BroughtTools"]) -> "BroughtTools":
         listed = [tool for one in several for tool in one.listed]
         defined = [tool for one in several for tool in one.defined]
         return cls.model_construct(listed=listed, defined=defined)
