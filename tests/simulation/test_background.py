@@ -1,6 +1,7 @@
 """A long background prompt gives way to a person, and then ends."""
 
 import asyncio
+import os
 
 import pytest
 
@@ -27,3 +28,34 @@ def test_a_long_prompt_waits_for_a_person_s_reply(slots):
         await batch
 
     stage(script, slots=slots, token_seconds=0.02)
+
+
+def job(world, text, tokens):
+    SCOPE.set("")
+    body = {"messages": [{"role": "user", "content": text}], "tokens": tokens, "thoughts": 3}
+    return asyncio.create_task(world.engine.answer(Request(body=body, model="first", caller=NIGHT)))
+
+
+@pytest.mark.parametrize("ending", ["goes on", "leaves", "is changed"])
+def test_a_batch_lets_its_model_go_for_a_person_s_and_waits_until_that_is_quiet(ending):
+    async def script(world):
+        batch = [job(world, name * 20, 100) for name in ("a ", "b ", "c ")]
+        await asyncio.sleep(1)
+        for _ in range(5):
+            await chat(world, "Hi", model="second")
+            await asyncio.sleep(5)
+            assert not backend(world)
+            assert not any(one.done() for one in batch)
+        assert world.engine.deployments["second"].events["load"] == 1
+        if ending == "leaves":
+            batch.pop(0).cancel()
+        elif ending == "is changed":
+            os.utime(world.engine.deployments["first"].config.model, (1, 1))
+        replies = await asyncio.gather(*batch, return_exceptions=True)
+        if ending == "is changed":
+            assert [error.status for error in replies] == [503] * 3
+        else:
+            again = await job(world, "b " * 20, 100)
+            assert (replies[-2].reasoning, replies[-2].content) == (again.reasoning, again.content)
+
+    stage(script, models=("first", "second"), token_seconds=0.02)

@@ -63,6 +63,8 @@ class RequestContext:
             started=time.time(),
             notes=request.notes,
         )
+        self.digest = b""
+        """Of the request before plugins rewrote it, by which one that crashes servers is known again."""
         self.may_quote = False
         """Whether the record may quote the prompt."""
         self.outcome: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()

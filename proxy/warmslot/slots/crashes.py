@@ -1,6 +1,5 @@
 """Requests that were running when a server died. Clients retry, and one such request could kill it for ever."""
 
-import weakref
 from collections.abc import Iterator
 
 import orjson
@@ -25,22 +24,20 @@ _LONG_FIELDS = ("messages", "prompt", "input", "documents")
 class CrashTracker:
     def __init__(self) -> None:
         self._crashes: TTLCache[bytes, int] = TTLCache(MAX_REQUESTS, MEMORY_SECONDS)
-        self._digests: weakref.WeakKeyDictionary[RequestContext, bytes] = weakref.WeakKeyDictionary()
 
     async def admit(self, ctx: RequestContext) -> None:
         """Call this first, before plugins change the request."""
-        self._digests[ctx] = await _digest(ctx.request)
-        self._check(self._digests[ctx])
+        ctx.digest = await _digest(ctx.request)
+        self._check(ctx.digest)
 
     def record(self, ctx: RequestContext, error: ServerLostError) -> None:
         if isinstance(error, UnreachableError):
             return
-        digest = self._digests[ctx]
-        self._crashes[digest] = self._crashes.get(digest, 0) + 1
-        self._check(digest)
+        self._crashes[ctx.digest] = self._crashes.get(ctx.digest, 0) + 1
+        self._check(ctx.digest)
 
     def clear(self, ctx: RequestContext) -> None:
-        self._crashes.pop(self._digests[ctx], None)
+        self._crashes.pop(ctx.digest, None)
 
     def _check(self, digest: bytes) -> None:
         if self._crashes.get(digest, 0) >= MAX_CRASHES:

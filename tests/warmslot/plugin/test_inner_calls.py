@@ -52,7 +52,7 @@ def test_it_needs_no_second_place_in_memory_slot_or_limit_and_is_the_callers(nam
     assert {(row["name"], row["model"]): row["requests"] for row in rows} == {("ann", "chat"): 2, ("ann", "embed"): 1}
 
 
-def test_the_hooks_model_works_after_it_has_made_way():
+def test_the_hooks_model_works_after_it_has_made_way(caplog):
     class Asker(Plugin):
         loads = 0
 
@@ -67,6 +67,7 @@ def test_the_hooks_model_works_after_it_has_made_way():
 
     harness = Harness(Asker, models=MODELS, config=ONE_MODEL)
     assert (harness.chat("Hi").request.notes["tokens"], harness.plugin.loads) == (1, 2)
+    assert "Traceback" not in caplog.text
 
 
 def test_a_request_goes_on_after_its_hook_gave_up_waiting():
