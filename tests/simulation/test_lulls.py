@@ -74,11 +74,16 @@ def test_a_swap_is_made_ahead_when_memory_holds_only_one_of_the_two():
     stage(script, slots=1, cache={"memory": 30_000, "disk": 10**6})
 
 
-def test_a_chat_is_back_after_each_title():
+@pytest.mark.parametrize(
+    "earlier", [[], ["bob", "bob", "ann", "ann"]], ids=["at once", "after a new chat that went on"]
+)
+def test_a_chat_is_back_after_each_title(earlier):
     async def script(world):
         backend(world).slots.costs.restore = Transfer(guess=1e-6)  # So that size counts for more than a call.
         main = Chat(world, "ann", 900)
-        await main.turn()
+        chats = {"ann": main, "bob": Chat(world, "bob", 900)}
+        for name in [*earlier, "ann"]:
+            await chats[name].turn()
         for number in range(3):
             await Chat(world, f"t{number}", 20).turn()
             await asyncio.sleep(PAUSE)

@@ -72,12 +72,10 @@ class Arrivals:
     def forget(self, which: Selector) -> None:
         self._recent = [one for one in self._recent if not which(one.content)]
 
-    def likeliest(self) -> Prefix | None:
-        """The last prompt of the conversation that is most likely to come next."""
-        if not self._recent:
-            return None
-        rank = max(range(len(self._recent)), key=self._chance_at)
-        return self._recent[rank].content
+    def likeliest(self) -> list[Prefix]:
+        """The conversations' last prompts, the one that is most likely to come next first."""
+        ranks = sorted(range(len(self._recent)), key=self._chance_at, reverse=True)
+        return [self._recent[rank].content for rank in ranks]
 
     def chance(self, content: Prefix) -> float:
         """That this conversation comes next."""

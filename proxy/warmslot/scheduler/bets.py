@@ -19,6 +19,8 @@ MIN_SECONDS = 0.01
 RECENT_REQUESTS = 4
 """Conversations compete for slots if one of the last so many requests has evicted another's."""
 CLEAR_CHANCE = 0.5
+FAIR_CHANCE = 0.25
+"""Enough for a restore that risks little, as when a title has pushed out a long chat."""
 ODDS = 2
 """A restore must be expected to gain this many times what it is expected to lose."""
 LIKE_SIZE = 1.25
@@ -83,9 +85,9 @@ class Bets:
                     yield EarlySave(slot, seconds)
 
     def restore(self) -> EarlyRestore | None:
-        """For the conversation that is clearly next, if no slot holds it, and a wrong bet would cost little."""
+        """For the likeliest conversation that no slot holds, if a wrong bet would cost little."""
         match, chance = self._next()
-        if not match or chance < CLEAR_CHANCE:
+        if not match or chance < FAIR_CHANCE:
             return None
         content = match.snapshot.content
         restoring = self._costs.restore_seconds(content)
@@ -104,23 +106,22 @@ class Bets:
 
     def _next(self) -> tuple[Match | None, float]:
         """The snapshot that the next request is most likely to need, and the chance of that."""
-        prompt = self.arrivals.likeliest()
-        if prompt:
-            chance = self.arrivals.chance(prompt)
-        else:
-            prompt = self._last_before_start()
-            chance = CLEAR_CHANCE
+        recent = self.arrivals.likeliest()
+        absent = (prompt for prompt in recent or self._last_before_start() if not self._is_held(prompt))
+        prompt = next(absent, None)
         if not prompt:
             return None, 0.0
-        if any(_holds(held, prompt) for held in self._scheduler.held()):
-            return None, 0.0
+        chance = self.arrivals.chance(prompt) if recent else CLEAR_CHANCE
         matches = self._catalog.match(prompt, self._costs.capabilities.saved)
         own = [match for match in matches if not match.snapshot.is_branch and _holds(match.snapshot.content, prompt)]
         return max(own, key=lambda match: match.snapshot.used, default=None), chance
 
-    def _last_before_start(self) -> Prefix | None:
+    def _is_held(self, prompt: Prefix) -> bool:
+        return any(_holds(held, prompt) for held in self._scheduler.held())
+
+    def _last_before_start(self) -> list[Prefix]:
         own = [one for one in reversed(self._catalog) if not one.is_branch and one.content.scope != SHARED_SCOPE]
-        return max(own, key=lambda snapshot: snapshot.used).content if own else None
+        return [max(own, key=lambda snapshot: snapshot.used).content] if own else []
 
     def _slots_for(self, content: Prefix) -> list[Slot]:
         """The slot that has been idle longest, and as many more of its server's as must be emptied for room."""

@@ -24,7 +24,7 @@ def after(order):
 )
 def test_the_order_so_far_tells_who_is_next(order, expected):
     arrivals = after(order)
-    assert arrivals.likeliest() == chat(expected)
+    assert arrivals.likeliest()[0] == chat(expected)
     assert arrivals.chance(chat(expected)) > 0.5
 
 
@@ -33,16 +33,16 @@ def test_an_agent_is_next_once_its_sub_agent_has_answered():
     for name in "ass":
         arrivals.arrive(chat(name))
         arrivals.await_tool(chat(name))
-    assert arrivals.likeliest() == chat("s")
+    assert arrivals.likeliest()[0] == chat("s")
     arrivals.arrive(chat("s"))
-    assert arrivals.likeliest() == chat("a")
+    assert arrivals.likeliest()[0] == chat("a")
 
 
 def test_another_scope_is_another_conversation_and_a_forgotten_one_is_not_expected():
     arrivals = after("aba")
     assert not arrivals.chance(chat("b", "eve"))
     arrivals.forget(lambda content: content == chat("b"))
-    assert arrivals.likeliest() == chat("a")
+    assert arrivals.likeliest()[0] == chat("a")
 
 
 @given(st.text("abcdefghij", max_size=40))
