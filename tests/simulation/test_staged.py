@@ -130,7 +130,7 @@ def test_an_erase_waits_for_embeddings_which_may_be_in_any_slot():
         request = Request(body={"input": ["text"] * 9}, kind="pooling")
         embedding = asyncio.create_task(world.engine.answer(request, Endpoint.EMBEDDINGS))
         await world.clock.until("batch", 1)
-        await backend(world).erase(0, 0)
+        await backend(world).eraser.erase_slot(0, 0)
         assert embedding.done()
 
     stage(script)
@@ -138,7 +138,7 @@ def test_an_erase_waits_for_embeddings_which_may_be_in_any_slot():
 
 def test_an_erase_whose_client_leaves_keeps_its_slot_until_the_server_is_done():
     async def script(world):
-        erasing = asyncio.create_task(backend(world).erase(0, 0))
+        erasing = asyncio.create_task(backend(world).eraser.erase_slot(0, 0))
         await world.clock.until("call", 1)
         erasing.cancel()
         await asyncio.wait([erasing])
