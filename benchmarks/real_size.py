@@ -38,6 +38,8 @@ STAND_INS = {
     ),
     # 1 MiB a token, as a CPU evaluates a state of a given size sooner the fewer tokens it has.
     "wide": (model_builders.llama, replace(_LARGE, inner=14336, heads=64, kv_heads=64, head=128)),
+    # About as large as SmolLM2-135M, so a CPU can run it whole.
+    "small-hybrid": (model_builders.qwen35, Geometry(layers=24, width=576, inner=1536, writes_words=True)),
 }
 PAUSE_SECONDS = 6
 TURNS = 3

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.support import models
 from benchmarks.support.forcing import scripted, witness
-from benchmarks.support.serving import Warmslot
+from benchmarks.support.serving import Warmslot, wait_for
 from benchmarks.support.talk import prose, user
 from tests.support.dialects import CITY, COLOUR, call, cue, picture
 from tests.support.encoders import WIDTH, write_bert
@@ -55,9 +55,14 @@ def ask(request, client):
     return whole if request.param == "whole" else streamed
 
 
-def reused(warmslot):
-    warmslot.settle("puppet")
-    return warmslot.ok("/admin/requests")["data"][0]["cached_tokens"]
+def reused(warmslot, answer):
+    """From the last answer's record, which is complete a moment after it."""
+
+    def newest():
+        record = warmslot.ok("/admin/requests")["data"][0]
+        return record["prompt_tokens"] == answer.prompt_eval_count and record
+
+    return wait_for(newest, "the answer's record")["cached_tokens"]
 
 
 def held(answer):
@@ -75,7 +80,7 @@ def test_a_tool_round_trip_keeps_every_token_though_the_client_drops_the_ids(ask
     results = [{"role": "tool", "content": text} for text in ("Snow", cue("Cold in both."))]
     second = ask(*opening, first.message, *results, tools=[WEATHER], think=True)
     assert (second.message.content, second.model) == ("Cold in both.", "puppet:latest")
-    assert reused(warmslot) >= held(first)
+    assert reused(warmslot, second) >= held(first)
 
 
 def test_a_conversation_may_move_between_the_apis_and_stay_warm(client, warmslot):
@@ -84,8 +89,8 @@ def test_a_conversation_may_move_between_the_apis_and_stay_warm(client, warmslot
     history += [{"role": "assistant", "content": first.message.content}, user(cue("Two."))]
     second = warmslot.chat(history, {"Authorization": "Bearer ann"}, max_tokens=9)
     assert second["timings"]["cache_n"] >= held(first)
-    client.chat("puppet", [*history, second["choices"][0]["message"], user(cue("Three."))], options=GREEDY)
-    assert reused(warmslot) >= second["usage"]["total_tokens"] - 1
+    third = client.chat("puppet", [*history, second["choices"][0]["message"], user(cue("Three."))], options=GREEDY)
+    assert reused(warmslot, third) >= second["usage"]["total_tokens"] - 1
 
 
 def test_generate_goes_on_from_its_context(client, warmslot):
@@ -94,7 +99,7 @@ def test_generate_goes_on_from_its_context(client, warmslot):
         "puppet", cue("Two."), system="Be brief.", context=first.context, stream=True, options=GREEDY
     )
     assert first.response == "Één."
-    assert reused(warmslot) >= held(first)
+    assert reused(warmslot, last) >= held(first)
     assert len(last.context) > len(first.context)
 
 

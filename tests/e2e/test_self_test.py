@@ -133,7 +133,7 @@ def test_a_lack_of_room_is_not_held_against_the_model(tmp_path):
 
 def test_a_damaged_verdict_is_made_again(tmp_path):
     with faked(tmp_path) as warmslot:
-        (verdict,) = warmslot.state.glob("probes/v4/*.json")
+        (verdict,) = warmslot.state.glob("probes/*/*.json")
     verdict.write_text('{"lost": {"gone": ')
     with faked(tmp_path, "window") as warmslot:
         assert list(warmslot.status()["lost"]) == ["snapshots"]

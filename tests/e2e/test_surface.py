@@ -146,7 +146,7 @@ def test_an_abandoned_infill_frees_its_slot(warmslot):
     with hanging_request(warmslot, GAP | ENDLESS | {"grammar": "root ::= [a-z ]+"}, "/infill"):
         wait_for(lambda: set(slot_states(warmslot)) != {"idle"}, "the infill to start")
     warmslot.settle()
-    assert warmslot.ok("/admin/requests")["data"][0]["status"] == 499
+    wait_for(lambda: warmslot.ok("/admin/requests")["data"][0]["status"] == 499, "the record of a client that left")
 
 
 def test_texts_become_tokens_and_prompts(warmslot):

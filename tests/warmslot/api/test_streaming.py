@@ -86,7 +86,7 @@ async def overflow_late(request, emit):
 
 def storeless():
     dialect = Responses(None)
-    dialect._store = SimpleNamespace(conversation="")
+    dialect._store = SimpleNamespace(conversation="", earlier_tools=[])
     return dialect
 
 

@@ -20,7 +20,7 @@ def in_chat(result):
 
 def in_responses(result):
     dialect = Responses(None)
-    dialect._store = Mock(tools=[], conversation="")
+    dialect._store = Mock(earlier_tools=[], conversation="")
     return dialect, {"input": [{"type": "function_call_output", "call_id": "a", "output": result}], "store": False}
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import errno
 import os
 import shutil
@@ -153,7 +154,11 @@ async def test_a_snapshot_that_is_forgotten_while_its_server_writes_leaves_nothi
 
 async def test_old_snapshots_make_way_on_a_disk_that_is_smaller_than_its_limit(open_store, tmp_path, monkeypatch):
     def usage(_):
-        return SimpleNamespace(total=400, free=400 - sum(one.stat().st_size for one in tmp_path.glob("snap*/*/*.kv")))
+        used = 0
+        for file in tmp_path.glob("snap*/*/*.kv"):
+            with contextlib.suppress(FileNotFoundError):  # A tier's thread removes files meanwhile.
+                used += file.stat().st_size
+        return SimpleNamespace(total=400, free=400 - used)
 
     monkeypatch.setattr(shutil, "disk_usage", usage)
     store = await open_store(memory=100, disk=10**9)

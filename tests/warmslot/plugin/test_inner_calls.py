@@ -135,6 +135,7 @@ async def test_a_drain_lets_a_hook_ask_for_a_request_that_has_begun(serve):
     asyncio.get_running_loop().call_soon(is_draining.set)
     await proxy.engine.drain()
     await chat
+    await eventually(lambda: len(proxy.engine.request_log.recent) == 2)
     assert [record.status for record in proxy.engine.request_log.recent] == [200, 200]
 
 
