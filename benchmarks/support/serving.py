@@ -150,6 +150,14 @@ class Bare(Endpoint):
         command = [*command_of(binary or models.llama_server()), "--model", model, "--port", port, *args]
         super().__init__(command, port, folder / f"bare-{port}.log")
 
+    def stop(self) -> int:
+        """llama-server can hang if a signal comes as it cancels a task. It has only its log to finish."""
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        self.process.kill()
+        return self.process.wait()
+
 
 class Warmslot(Endpoint):
     """`model` holds the keys of a model named `chat`, and `settings` the top-level ones.
