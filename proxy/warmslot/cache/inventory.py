@@ -93,10 +93,12 @@ class Inventory:
         if not any(snapshot in other for other in self.tiers):
             self.evict(snapshot)
 
-    def supersede(self, snapshot: Snapshot) -> None:
+    def supersede(self, snapshot: Snapshot, *, only_stale: bool = False) -> None:
         """Let its conversation's earlier turns go. One on disk is what a crash would leave, until this is there too."""
         tiers = self.tiers if self.is_on_disk(snapshot) else self.file_tiers
         for older in self._spare(self.catalogs[snapshot.fingerprint].superseded_by(snapshot)):
+            if only_stale and not older.is_stale:
+                continue
             snapshot.returns = max(snapshot.returns, older.returns)
             older.is_stale = True
             for tier in tiers:
@@ -144,10 +146,12 @@ class Inventory:
         return tier
 
     async def until_room(self, snapshot: Snapshot) -> None:
-        """Wait until the files that gave way to this snapshot's are gone. One in memory never waits for the disk."""
-        tiers = [self.memory] if snapshot in self.memory else self.tiers
-        for tier in tiers:
-            await tier.settled()
+        """Wait for the files that must go before this snapshot's is written. One in memory never waits for the disk."""
+        if snapshot not in self.memory:
+            for tier in self.tiers:
+                await tier.settled()
+        elif self.memory.freeing > self._free_memory():
+            await self.memory.settled()
 
     def begin_writing(self, snapshot: Snapshot) -> None:
         self.writing[snapshot] = asyncio.Event()
@@ -184,12 +188,16 @@ class Inventory:
     def spare_memory(self) -> float:
         """The bytes that memory could take with nothing lost."""
         droppable = self.memory.size_of(self._spare(filter(self._is_redundant, self.memory)))
-        return min(-self.memory_excess, self.memory.room()) + droppable
+        return self._free_memory() + droppable
 
     @property
     def memory_excess(self) -> int:
         """Those that are leaving do not count, or each swap of two large conversations would send one to disk."""
         return self.memory.size - self.memory.size_of(self._leaving) - self.memory.limit
+
+    def _free_memory(self) -> float:
+        """Once the removals in hand are done."""
+        return min(-self.memory_excess, self.memory.room())
 
     def _fits_memory(self, snapshot: Snapshot, droppable: Iterable[Snapshot]) -> bool:
         if snapshot.size > self.memory.limit or not self.memory.limit:

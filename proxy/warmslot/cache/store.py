@@ -173,6 +173,8 @@ class SnapshotStore:
             snapshot.due = time.monotonic() + self.quiet_seconds_for(can_cut=snapshot.can_cut)
         self._inventory.begin_writing(snapshot)
         self._inventory.add(snapshot)
+        # Or a swap would hold three states at once, and the third would take fresh pages, which are slow.
+        self._inventory.supersede(snapshot, only_stale=True)
         insertion = Insertion(snapshot, tier.path(snapshot), is_open=True)
         try:
             yield insertion
@@ -180,7 +182,7 @@ class SnapshotStore:
             self.abort(insertion)
 
     async def until_room(self, snapshot: Snapshot) -> None:
-        """Wait until the files that gave way to this snapshot's are gone."""
+        """Wait for the files that must go before this snapshot's is written."""
         await self._inventory.until_room(snapshot)
 
     def commit(self, insertion: Insertion, size: int) -> bool:

@@ -24,6 +24,7 @@ GB = 1024**3
 async def save(store, text, size=100, **fields):
     with store.insert(described(text, size, **fields), exactly=True) as insertion:
         if insertion.is_new:
+            await store.until_room(insertion.snapshot)
             insertion.path.write_bytes(text.encode().ljust(size))
             assert store.commit(insertion, size)
     return insertion.snapshot
@@ -77,6 +78,18 @@ async def test_two_conversations_that_swap_need_the_memory_of_one_and_no_disk_or
                 leaving.is_stale = True
             assert texts(store) == [text]
     assert store.status()["disk"]["written"] == 0
+
+
+@pytest.mark.parametrize(("is_stale", "left"), [(True, ["ab", "c"]), (False, ["a", "ab", "c"])])
+async def test_only_a_stale_turn_goes_before_its_next_one_is_written(open_store, is_stale, left):
+    store = await open_store(memory=1000, disk=0)
+    await save(store, "a", is_stale=is_stale, returns=2)
+    await save(store, "c", is_stale=True)
+    with store.insert(described("ab", 100), exactly=True) as insertion:
+        assert texts(store) == left
+        insertion.path.write_bytes(b"ab".ljust(100))
+        assert store.commit(insertion, 100)
+    assert (texts(store), insertion.snapshot.returns) == (["ab", "c"], 2)
 
 
 async def test_a_file_in_memory_that_is_written_to_is_a_miss_though_its_date_is_put_back(open_store):
