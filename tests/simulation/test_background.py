@@ -8,6 +8,7 @@ import pytest
 from tests.simulation.process import SCOPE
 from tests.simulation.test_staged import backend, chat, stage
 from tests.simulation.traffic import NIGHT
+from warmslot.errors import RequestError
 from warmslot.plugin import Request
 
 
@@ -30,25 +31,39 @@ def test_a_long_prompt_waits_for_a_person_s_reply(slots):
     stage(script, slots=slots, token_seconds=0.02)
 
 
+def test_a_call_to_a_model_that_has_been_unloaded_fails_and_does_not_wait():
+    async def script(world):
+        await chat(world, "Hi")
+        model = backend(world).model
+        await world.engine.registry.unload(world.engine.deployments["first"])
+        with pytest.raises(RequestError, match="unloaded"):
+            await asyncio.wait_for(model.tokenize("Hi"), 100)
+
+    stage(script)
+
+
 def job(world, text, tokens):
     SCOPE.set("")
     body = {"messages": [{"role": "user", "content": text}], "tokens": tokens, "thoughts": 3}
     return asyncio.create_task(world.engine.answer(Request(body=body, model="first", caller=NIGHT)))
 
 
-@pytest.mark.parametrize("ending", ["goes on", "leaves", "is changed"])
+@pytest.mark.parametrize("ending", ["goes on", "leaves", "gets more slots", "is changed"])
 def test_a_batch_lets_its_model_go_for_a_person_s_and_waits_until_that_is_quiet(ending):
     async def script(world):
         batch = [job(world, name * 20, 100) for name in ("a ", "b ", "c ")]
         await asyncio.sleep(1)
         for _ in range(5):
-            await chat(world, "Hi", model="second")
+            await chat(world, "Hey!", model="second")
             await asyncio.sleep(5)
             assert not backend(world)
             assert not any(one.done() for one in batch)
         assert world.engine.deployments["second"].events["load"] == 1
         if ending == "leaves":
             batch.pop(0).cancel()
+        elif ending == "gets more slots":
+            world.scenario.layout = world.scenario.layout | {"slots": 3}
+            await world.engine.reconfigure(world.scenario.config(world.folder))
         elif ending == "is changed":
             os.utime(world.engine.deployments["first"].config.model, (1, 1))
         replies = await asyncio.gather(*batch, return_exceptions=True)

@@ -154,6 +154,11 @@ class Fingerprint:
         """What this load's snapshots are filed under, now and after it."""
         return [self.value, self._by_content or self.value]
 
+    @property
+    def of_model(self) -> str:
+        """It stays the same when only the slots, the context or the sampling change."""
+        return self._state_files.by_version
+
     def portable(self, *, any_streams: bool) -> str | None:
         """For other machines, once the files have been read. With `any_streams`, a file is rewritten to suit."""
         geometry = {name: value for name, value in self._geometry.items() if not (any_streams and name == "streams")}

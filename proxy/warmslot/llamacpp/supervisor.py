@@ -114,7 +114,7 @@ class Server:
         if self._supervision:
             self._supervision.cancel()
             await asyncio.wait([self._supervision])
-        self.up = False
+        self._become(up=False, failure=self.failure or "The model has been unloaded.")
         if self.process:
             await self._disconnect()  # A server that is generating ignores SIGTERM until its clients are gone.
             await self.process.stop()

@@ -112,7 +112,7 @@ class LocalBackend(Backend):
 
     @property
     def identity(self) -> object:
-        return self.launched.identity.files.by_version, self.launched.template_digest
+        return self.launched.identity.of_model, self.launched.template_digest, self.model.exact_prompts
 
     async def route(self, ctx: RequestContext) -> Self:
         self._lulls.end()
