@@ -136,7 +136,8 @@ def memory_report(streams: int = 1000, requests: int = 100_000) -> str:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     with metered(slots=streams // 4, replicas=4, context=4096) as meter:
         rows = [[f"With {streams:,} open streams", f"{meter.runner.run(_with_streams(meter, streams)):.0f}"]]
-    # Each snapshot has an entry in memory. A small store is full early, so that only a leak would still grow.
+    # Each snapshot has an entry in memory, so the store is small. Once the recent turns' 32 MB are full too, after
+    # about 70,000 requests, only a leak would still grow.
     with metered(cache={"memory": "256KB", "disk": "256KB"}) as meter:
         history = meter.history(1000)
         for fifth in range(1, 6):

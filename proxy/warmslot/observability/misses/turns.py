@@ -14,7 +14,7 @@ from warmslot.scheduler.state import Slot
 
 MAX_CHECKPOINTS = 128
 TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "tool_choice", "response_format")
-_OVERHEAD_BYTES = 1024
+_OVERHEAD_BYTES = 2048
 
 Fate: TypeAlias = Literal["save", "save_skipped", "save_no_room", "save_failed", "erased"]
 
@@ -70,7 +70,9 @@ class PastTurns:
         return iter(self._recent)
 
     def add(self, asked: JSON, reply: Reply, content: Prefix, slot: Slot, before: PastTurn | None) -> PastTurn:
-        past = PastTurn(content, slot, reply.prompt_tokens, orjson.dumps([asked, reply.message]))
+        # orjson's result keeps its whole buffer, of up to several times the length that we count. A copy does not.
+        encoded = bytes(memoryview(orjson.dumps([asked, reply.message])))
+        past = PastTurn(content, slot, reply.prompt_tokens, encoded)
         if before and content.continues(before.content):
             self._recent.discard(before)
             past.dropped = _dropped(before, content)
