@@ -363,9 +363,10 @@ def test_the_root_can_send_a_message_when_the_server_has_no_chat_page(page, warm
     expect(page.locator("main")).to_contain_text("has no chat page")
     assert "choices" in pasted(page.inner_text("#example pre"))
 
-    page.get_by_label("API key").fill("guest")
-    page.keyboard.press("Tab")
     page.get_by_label("Model").select_option("small")
+    page.get_by_label("API key").fill("guest")
+    with page.expect_response("**/v1/models"):
+        page.keyboard.press("Tab")
     page.get_by_label("Message").fill("long " * 5000)
     page.keyboard.press("Enter")
     expect(page.locator("#turns .bad")).to_contain_text("maximum context length")

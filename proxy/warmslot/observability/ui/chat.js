@@ -17,7 +17,7 @@ async function call(path, options = {}) {
 async function listModels() {
   const { data } = await (await call("models")).json();
   const talkers = data.filter((one) => one.architecture.output_modalities.includes("text"));
-  model.replaceChildren(...talkers.map((one) => new Option(one.id, one.id)));
+  model.replaceChildren(...talkers.map((one) => new Option(one.id, one.id, false, one.id === model.value)));
   model.hidden = talkers.length < 2;
   chat.hidden = !talkers.length;
 }
