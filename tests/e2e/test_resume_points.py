@@ -22,8 +22,12 @@ def serve(folder, binary, args=ARGS):
 
 
 @pytest.fixture(scope="module", params=["current", "9222"])
-def proxy(request, tmp_path_factory):
-    binary = models.conda_server() if request.param == "9222" else models.llama_server()
+def binary(request):
+    return models.conda_server() if request.param == "9222" else models.llama_server()
+
+
+@pytest.fixture(scope="module")
+def proxy(binary, tmp_path_factory):
     with serve(tmp_path_factory.mktemp("resume"), binary) as server:
         yield server
 
@@ -34,16 +38,19 @@ def evict(proxy, model):
 
 
 @pytest.mark.parametrize("model", KINDS)
-def test_a_new_session_starts_after_the_system_prompt_and_old_turns_leave_one_snapshot(proxy, model):
-    preamble, history, counts = system(prose(model, 900)), [], []
-    for turn in range(4):
-        answer = proxy.chat([preamble, *history, asked := user(prose(turn, 40))], model=model, **YES)
-        assert not turn or evaluated(answer) <= 40 + TURN_MARKUP
-        history += [asked, answer["choices"][0]["message"]]
-        evict(proxy, model)
-        counts.append(proxy.ok("/admin/status")["snapshots"]["count"])
-    wait_for(lambda: proxy.ok("/admin/status")["snapshots"]["count"] <= counts[1], "the old turns to be superseded")
-    assert evaluated(proxy.chat([preamble, user(prose("new", 40))], model=model, **YES)) <= 40 + TURN_MARKUP
+def test_a_new_session_starts_after_the_system_prompt_and_old_turns_leave_one_snapshot(tmp_path, binary, model):
+    """With a second slot, measured prices would decide whether a turn is evicted at all."""
+    preamble, history = system(prose(model, 900)), []
+    keys = {"model": KINDS[model](), "slots": 1, "context": 2048, "args": ARGS}
+    with Warmslot(tmp_path, keys, llama_server=binary) as proxy:
+        for turn in range(8):
+            answer = proxy.chat([preamble, *history, asked := user(prose(turn, 40))], **YES)
+            assert not turn or evaluated(answer) <= 40 + TURN_MARKUP
+            history += [asked, answer["choices"][0]["message"]]
+            evict(proxy, "chat")
+        # The chat and the two strangers each have their last turn, and may have a resume point.
+        wait_for(lambda: proxy.ok("/admin/status")["snapshots"]["count"] <= 6, "the old turns to be superseded")
+        assert evaluated(proxy.chat([preamble, user(prose("new", 40))], **YES)) <= 40 + TURN_MARKUP
 
 
 @pytest.mark.parametrize("model", KINDS)
