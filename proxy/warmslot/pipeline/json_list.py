@@ -35,8 +35,7 @@ class JsonList(Sequence[JSON]):
         return isinstance(other, list | JsonList) and list(self) == list(other)
 
     def append(self, member: JSON) -> None:
-        # The bytes that orjson returns hold on to a buffer of 4 KB or more, and a copy does not.
-        self._texts.append(bytes(memoryview(orjson.dumps(member))))
+        self._texts.append(dumps_to_keep(member))
 
     def extend(self, members: Iterable[JSON]) -> None:
         if isinstance(members, JsonList):
@@ -52,3 +51,8 @@ class JsonList(Sequence[JSON]):
 def dumps(value: object) -> bytes:
     """`orjson.dumps`, for a value that may hold a `JsonList`."""
     return orjson.dumps(value, default=JsonList.fragments)
+
+
+def dumps_to_keep(value: object) -> bytes:
+    """The bytes that orjson returns hold on to a buffer of 4 KB or more, and a copy does not."""
+    return bytes(memoryview(orjson.dumps(value)))

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 import orjson
 
+from warmslot.pipeline.json_list import dumps_to_keep
 from warmslot.plugin import JSON, Message, Reply, Request, listed_tools
 from warmslot.prefix.prefix import Point, Prefix, Selector
 from warmslot.prefix.recent import RecentTexts
@@ -70,9 +71,7 @@ class PastTurns:
         return iter(self._recent)
 
     def add(self, asked: JSON, reply: Reply, content: Prefix, slot: Slot, before: PastTurn | None) -> PastTurn:
-        # orjson's result keeps its whole buffer, of up to several times the length that we count. A copy does not.
-        encoded = bytes(memoryview(orjson.dumps([asked, reply.message])))
-        past = PastTurn(content, slot, reply.prompt_tokens, encoded)
+        past = PastTurn(content, slot, reply.prompt_tokens, dumps_to_keep([asked, reply.message]))
         if before and content.continues(before.content):
             self._recent.discard(before)
             past.dropped = _dropped(before, content)
