@@ -1,9 +1,11 @@
 import contextlib
+import logging
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.in_process import InProcess, WholeService
+from warmslot.observability import logs
 
 settings.register_profile(
     "warmslot",
@@ -14,6 +16,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("warmslot")
+
+
+@pytest.fixture(autouse=True)
+def own_logging():
+    """A command sets up logging for the whole process. Left in place, that would change what later tests see."""
+    root = logging.getLogger()
+    loggers = [root, *map(logging.getLogger, logs.LOGGERS)]
+    levels = [logger.level for logger in loggers]
+    handlers = list(root.handlers)
+    yield
+    root.handlers[:] = handlers
+    for logger, level in zip(loggers, levels, strict=True):
+        logger.setLevel(level)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The two kinds of failure that people are shown."""
+"""The kinds of failure that people are shown."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -6,6 +6,18 @@ from typing import Any, Self
 
 class SetupError(Exception):
     """Something that the operator must mend. The message is shown as it is, with no traceback."""
+
+
+class OwnWordsError(Exception):
+    """Its message quotes no request, so the log shows it even without `log_prompts`."""
+
+
+class MisuseError(OwnWordsError, TypeError):
+    """A plugin has given Warmslot the wrong kind of thing."""
+
+
+class DeadlineError(OwnWordsError, TimeoutError):
+    """A plugin's hook has taken too long."""
 
 
 class RequestError(Exception):

@@ -10,6 +10,8 @@ import orjson
 
 from warmslot.observability.quoting import traceback_without_text, without_text
 
+LOGGERS = ("warmslot", "warmslot_plugins")
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -17,7 +19,7 @@ def configure(log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text("%(asctime)s %(label)s%(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler], force=True)
-    for name in ("warmslot", "warmslot_plugins"):
+    for name in LOGGERS:
         logging.getLogger(name).setLevel(logging.INFO)
 
 
@@ -38,6 +40,7 @@ class _Formatter(logging.Formatter):
 class _Text(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         record.label = "" if record.levelno == logging.INFO else f"{record.levelname}: "
+        record.exc_text = None  # A plugin's own handler may have left the whole traceback here.
         # Nothing that a client sent may steer the terminal, or pass for a line of its own.
         text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], super().format(record))
         return text.replace("\n", "\\n") if hasattr(record, "request") else text

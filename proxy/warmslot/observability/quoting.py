@@ -1,10 +1,13 @@
 """Keeping requests' text out of records and tracebacks, unless `log_prompts` is set."""
 
+import errno
+import os
 import re
 import traceback
 from dataclasses import replace
 from typing import Any
 
+from warmslot.errors import OwnWordsError
 from warmslot.plugin import Record
 
 LEFT_OUT = "..."
@@ -62,10 +65,21 @@ def _outline(note: Any) -> Any:
 
 def traceback_without_text(error: BaseException) -> str:
     """Where each error of a chain was raised, and its type. A message may quote whatever was being worked on."""
-    parts = []
-    link: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
-    while link:
-        kind = next(iter(link.format_exception_only())).partition(":")[0].strip()
-        parts.append("".join(["Traceback (most recent call last):\n", *link.stack.format(), kind]))
-        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
-    return "\nwhich led to\n".join(reversed(parts)) + " (set `log_prompts: true` to see its message)"
+    chain = [error]
+    while (earlier := _earlier(chain[0])) and earlier not in chain:
+        chain.insert(0, earlier)
+    return "\nwhich led to\n".join(map(_one_without_text, chain))
+
+
+def _earlier(error: BaseException) -> BaseException | None:
+    return error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _one_without_text(error: BaseException) -> str:
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    kind = f"Traceback (most recent call last):\n{frames}{type(error).__name__}"
+    if isinstance(error, OwnWordsError):
+        return f"{kind}: {error}"
+    if isinstance(error, OSError) and error.errno in errno.errorcode:
+        kind += f": {os.strerror(error.errno)}"
+    return f"{kind} (set `log_prompts: true` to see its message)"

@@ -10,6 +10,7 @@ from typing import cast
 
 import orjson
 
+from warmslot.errors import MisuseError
 from warmslot.pipeline import conformance
 from warmslot.pipeline.accumulator import DeltaAccumulator
 from warmslot.pipeline.context import RequestContext
@@ -153,7 +154,7 @@ def _delta_of(piece: object) -> Delta:
         case Reply():
             calls = [_whole_call(index, call) for index, call in enumerate(piece.tool_calls)]
             return Delta(piece.content, piece.reasoning, calls, finish_reason=piece.finish_reason)
-    raise TypeError(f"answer_request must give a str, a Delta or a Reply, not {type(piece).__name__}")
+    raise MisuseError(f"answer_request must give a str, a Delta or a Reply, not {type(piece).__name__}")
 
 
 def _whole_call(index: int, call: JSON) -> JSON:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import pluggy
 
+from warmslot.errors import MisuseError
 from warmslot.plugin.messages import Message
 from warmslot.plugin.reply import Reply
 from warmslot.plugin.request import Request
@@ -58,7 +59,7 @@ class Plugin:
     ) -> list[list[float]]:
         """A vector for each text, on the same terms as `chat`. The default model is the first that embeds."""
         if isinstance(texts, str):
-            raise TypeError("`embed` takes a list of texts, not one text")
+            raise MisuseError("`embed` takes a list of texts, not one text")
         if not texts:
             return []
         wanted = Request(body={"input": list(texts), **fields}, kind="pooling", model=model)

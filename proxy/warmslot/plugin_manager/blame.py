@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import NoneType
 
-from warmslot.errors import RequestError
+from warmslot.errors import MisuseError, RequestError
 from warmslot.plugin import BufferingWatcher, Delta, Stop, Watcher
 from warmslot.plugin_manager.trace import note_failure
 
@@ -77,7 +77,7 @@ def run_watchers(watchers: Sequence[GuardedWatcher], delta: Delta) -> Stop | Non
     return first
 
 
-def wrong_result(source: str, expected: type, result: object) -> TypeError:
+def wrong_result(source: str, expected: type, result: object) -> MisuseError:
     wanted = "None" if expected is NoneType else f"{expected.__name__} or None"
     advice = " Make changes in place, and refuse with `RequestError`." if expected in (NoneType, Stop) else ""
-    return TypeError(f"{source} must return {wanted}, not {type(result).__name__}.{advice}")
+    return MisuseError(f"{source} must return {wanted}, not {type(result).__name__}.{advice}")

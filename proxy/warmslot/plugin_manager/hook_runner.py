@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 
 import pluggy
 
-from warmslot.errors import RequestError
+from warmslot.errors import DeadlineError, RequestError
 from warmslot.plugin import Hooks, Model, Plugin, Prompt, Request, SlotOption
 from warmslot.plugin_manager.blame import Blaming, GuardedWatcher, PluginError, wrong_result
 from warmslot.plugin_manager.trace import HookCall, note_failure, tracing
@@ -239,7 +239,7 @@ async def _in_time(result: Awaitable[T], impl: pluggy.HookImpl, hook: str) -> T 
             raise
     message = f"Plugin `{impl.plugin_name}` did not finish {hook} within {seconds:g} seconds."
     if hook != "slot_granted":  # That one is only told of what has been decided, so no rule is skipped.
-        raise PluginError(impl.plugin_name, hook, TimeoutError(message))
+        raise PluginError(impl.plugin_name, hook, DeadlineError(message))
     log.error("%s", message)
     return None
 

@@ -45,7 +45,6 @@ async def launch(aiohttp_server, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("WARMSLOT_HOME", str(tmp_path / "warmslot"))
     monkeypatch.setattr(os, "execve", lambda _, arguments, env: started.append((arguments[1:], env)))
-    monkeypatch.setattr("warmslot.observability.logs.configure", lambda _: None)
 
     async def run(*arguments):
         command = ["launch", "--config", str(tmp_path / "warmslot.yaml"), *arguments]

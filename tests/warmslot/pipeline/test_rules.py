@@ -206,7 +206,7 @@ async def test_a_hook_that_misses_its_deadline_is_ended_and_logged(serve, monkey
         assert (status, "`Stuck`" in answer["error"]["message"]) == (500, True)
         assert (await proxy.chat("Hi"))[0] == (await proxy.chat("Hi", "Hello", "More"))[0] == 200
     for name in ("rewrite_request", "slot_granted", "turn_ended"):
-        assert f"`Stuck` did not finish {name} within 0.05 seconds" in caplog.text
+        await eventually(lambda name=name: f"`Stuck` did not finish {name} within 0.05 seconds" in caplog.text)
 
 
 async def test_the_next_turn_does_not_wait_for_a_miss_to_be_explained(serve, monkeypatch):
