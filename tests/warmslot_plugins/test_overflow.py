@@ -1,7 +1,8 @@
 import pytest
 
-from benchmarks.support.templates import assistant, system, user
+from benchmarks.support.templates import assistant, call, result, system, user
 from tests.support.stage import Stage
+from warmslot.plugin import IN_HISTORY, definition_of
 from warmslot_plugins.overflow import Overflow
 
 
@@ -54,3 +55,24 @@ def test_a_cut_does_not_pass_to_a_history_that_only_ends_alike(stage):
     assert stage.request.notes
     stage.prompt(window(0, 19, user("Hi"), assistant("Read.")))
     assert not stage.request.notes
+
+
+@pytest.mark.parametrize("is_agent", [True, False], ids=["agent", "chat"])
+def test_a_found_tool_stays_defined_through_every_cut_and_only_cuts_are_cold(stage, is_agent):
+    stage.model.context = 4000
+    history = [system("Work."), user("Do the task.")]
+    tools = []
+    last = ""
+    trimmed = []
+    for step in range(60):
+        text = f"Result {step} {'.' * 150}"
+        if step in (1, 2, 20):
+            tools.append({"type": "function", "function": {"name": f"tool{step}"}, IN_HISTORY: True})
+            text = definition_of(tools[-1])
+        history += [assistant("", tool_calls=[call("{}")]), result(text)] if is_agent else [assistant("On"), user(text)]
+        prompt = stage.prompt(history, tools=tools)
+        trimmed.append(stage.request.notes.get("trimmed_messages", 0))
+        assert [prompt.count(definition_of(tool)) for tool in tools] == [1] * len(tools)
+        assert prompt.startswith(last) or trimmed[-1] > trimmed[-2]
+        last = prompt.rpartition("<|end|>")[0]
+    assert len(set(trimmed)) > 3

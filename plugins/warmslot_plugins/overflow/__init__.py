@@ -8,6 +8,7 @@ import orjson
 from pydantic import Field
 
 from warmslot.plugin import (
+    IN_HISTORY,
     Change,
     Message,
     Model,
@@ -18,6 +19,7 @@ from warmslot.plugin import (
     RequestError,
     Settings,
     Turn,
+    definition_of,
     hook,
     preamble_of,
     text_of,
@@ -157,14 +159,21 @@ def _apply(cut: _Cut, request: Request) -> None:
         gone = set(map(id, dropped))
         request.messages[:] = [message for message in request.messages if id(message) not in gone]
         request.notes["trimmed_messages"] = len(dropped)
-        _keep_pinned(request)
+        _keep(request, [*_definitions_in(dropped, request), *request.pinned])
     cut.applied = cut.start
 
 
-def _keep_pinned(request: Request) -> None:
-    """What another plugin put in a message that is gone now opens the first user's message that is left."""
+def _definitions_in(messages: list[Message], request: Request) -> list[str]:
+    """Of tools that may still be called. The last is first, so that two cuts in a row leave what one deep cut does."""
+    texts = list(map(text_of, messages))
+    definitions = [definition_of(tool) for tool in request.body.get("tools") or () if IN_HISTORY in tool]
+    return [one for one in reversed(definitions) if any(one in text for text in texts)]
+
+
+def _keep(request: Request, needed: list[str]) -> None:
+    """A needed text whose message is gone now opens the first user's message that is left."""
     texts = list(map(text_of, request.messages))
-    lost = [pinned for pinned in request.pinned if not any(pinned in text for text in texts)]
+    lost = [one for one in needed if not any(one in text for text in texts)]
     first = next((message for message in request.messages if message["role"] == "user"), None)
     if lost and first:
         content = first["content"]
