@@ -121,3 +121,22 @@ def test_several_servers_series_are_described_once_and_show_our_queue():
 @pytest.mark.parametrize("answer", ["version: 0.7.0 (build 11669, commit 4e2f)", "version: 11669 (4e2f)"])
 def test_a_build_is_read_from_either_form_of_its_version(answer):
     assert build_in(f"ggml_cuda_init: found 1 CUDA devices\n{answer}\nbuilt with GNU") == "b11669-4e2f"
+
+
+async def test_a_model_whose_server_is_down_is_not_listed_as_loaded(serve, monkeypatch):
+    warmslot = await serve()
+    [server] = warmslot.deployment.servers
+    may_start = asyncio.Event()
+    launch = server._launch
+
+    async def launch_later():
+        await may_start.wait()
+        await launch()
+
+    monkeypatch.setattr(server, "_launch", launch_later)
+    server.process.kill()
+    await eventually(lambda: not server.up)
+    assert (await warmslot.get("/v1/models/chat"))[1]["status"] == {"value": "unloaded", "failed": True, "exit_code": 1}
+    may_start.set()
+    await eventually(lambda: server.up)
+    assert await statuses(warmslot) == {"chat": "loaded"}

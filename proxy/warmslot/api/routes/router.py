@@ -21,11 +21,13 @@ class Named(Typed):
 
 def status_of(deployment: Deployment, engine: Engine) -> JSON:
     state = engine.registry.state(deployment)
-    if state != "unloaded":
-        return {"value": "loading" if state == "loading" else "loaded"}
-    if deployment.admitted:  # It waits for its files, or for room.
+    if state == "loading":
+        return {"value": "loading"}
+    if state == "unloaded" and deployment.admitted:  # It waits for its files, or for room.
         return {"value": "loading" if deployment.is_prepared else "downloading"}
-    return {"value": "unloaded", "failed": True, "exit_code": 1} if deployment.failure else {"value": "unloaded"}
+    if state != "unloading" and deployment.outage:
+        return {"value": "unloaded", "failed": True, "exit_code": 1}
+    return {"value": "unloaded" if state == "unloaded" else "loaded"}
 
 
 async def _named(call: HttpCall) -> Deployment:
