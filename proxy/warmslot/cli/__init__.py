@@ -22,7 +22,7 @@ from warmslot.cli import (
     template,
     usage,
 )
-from warmslot.cli.common import reporting
+from warmslot.cli.common import ServingCommand, reporting
 
 app = typer.Typer(
     help="An OpenAI endpoint for llama.cpp that keeps conversations warm.",
@@ -32,7 +32,6 @@ app = typer.Typer(
 )
 
 COMMANDS: list[Callable[..., None]] = [
-    serving.serve,
     serving.check,
     chat.chat,
     status.status,
@@ -47,6 +46,7 @@ COMMANDS: list[Callable[..., None]] = [
     plugins.schema,
 ]
 
+app.command(cls=ServingCommand)(reporting(serving.serve))
 for command in COMMANDS:
     app.command()(reporting(command))
 app.command("import")(reporting(importing.import_file))

@@ -1,17 +1,21 @@
 """What the subcommands share."""
 
 import functools
+import itertools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, ParamSpec
+from typing import Annotated, Any, ParamSpec
 
 import typer
+from typer.core import TyperCommand
 
 from warmslot.errors import SetupError
 from warmslot.llamacpp.flags import is_flag, normalized
 from warmslot.observability import logs
 from warmslot.platform import require_support
+from warmslot.strict import suggest
 
 P = ParamSpec("P")
 
@@ -30,6 +34,20 @@ FlagsArgument = Annotated[
     list[str] | None,
     typer.Argument(metavar="[-- FLAGS]", help="llama-server's flags, for the same models as --context."),
 ]
+
+
+class ServingCommand(TyperCommand):
+    """People bring llama-server's flags along, and the parser would take `-ngl` for `-n`, or `-ctk` for `-c tk`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = [name for parameter in self.get_params(ctx) for name in parameter.opts if is_flag(name)]
+        ours = list(itertools.takewhile("--".__ne__, args))
+        for word, value in itertools.zip_longest(ours, ours[1:], fillvalue=""):
+            if word == "-c" and value.isdecimal():
+                ctx.fail(f"-c names a configuration file. For the context, write --context {value}.")
+            if re.fullmatch(r"--?[a-z][a-z-]*", word) and word not in known:
+                ctx.fail(f"No such option: {word}. {suggest(word, known)} llama-server's flags follow --.")
+        return super().parse_args(ctx, args)
 
 
 def server_flags(words: list[str] | None) -> list[str]:

@@ -20,6 +20,7 @@ from warmslot.cli.common import (
     ListenOption,
     ModelOption,
     PresetOption,
+    ServingCommand,
     reporting,
     server_flags,
 )
@@ -36,7 +37,7 @@ _KEPT = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|XDG_(DATA|CACHE)_HOME|\w+_V
 """A service does not get the shell's environment, and without these it would find other programs, models or GPUs."""
 
 
-@app.command()
+@app.command(cls=ServingCommand)
 @reporting
 def install(
     config: ConfigOption = None,
