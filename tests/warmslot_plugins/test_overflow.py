@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 from benchmarks.support.templates import assistant, call, result, system, user
@@ -59,20 +61,20 @@ def test_a_cut_does_not_pass_to_a_history_that_only_ends_alike(stage):
 
 @pytest.mark.parametrize("is_agent", [True, False], ids=["agent", "chat"])
 def test_a_found_tool_stays_defined_through_every_cut_and_only_cuts_are_cold(stage, is_agent):
+    """The long result is a surprise, so its cut comes on top of the one that was chosen between turns."""
     stage.model.context = 4000
+    tools = {step: {"type": "function", "function": {"name": f"t{step}"}, IN_HISTORY: True} for step in (1, 2, 20)}
+    texts = {step: definition_of(tool) for step, tool in tools.items()} | {22: "." * 2400}
+    reply = assistant("", tool_calls=[call("{}")]) if is_agent else assistant("Go on.")
     history = [system("Work."), user("Do the task.")]
-    tools = []
     last = ""
-    trimmed = []
-    for step in range(60):
-        text = f"Result {step} {'.' * 150}"
-        if step in (1, 2, 20):
-            tools.append({"type": "function", "function": {"name": f"tool{step}"}, IN_HISTORY: True})
-            text = definition_of(tools[-1])
-        history += [assistant("", tool_calls=[call("{}")]), result(text)] if is_agent else [assistant("On"), user(text)]
-        prompt = stage.prompt(history, tools=tools)
+    trimmed = [0]
+    for step in range(40):
+        text = texts.get(step, f"Result {step} {'.' * 150}")
+        history += [copy.deepcopy(reply), result(text) if is_agent else user(text)]
+        prompt = stage.prompt(history, reply, tools=list(tools.values()))
         trimmed.append(stage.request.notes.get("trimmed_messages", 0))
-        assert [prompt.count(definition_of(tool)) for tool in tools] == [1] * len(tools)
+        assert [prompt.count(definition_of(tool)) for tool in tools.values()] == [found <= step for found in tools]
         assert prompt.startswith(last) or trimmed[-1] > trimmed[-2]
-        last = prompt.rpartition("<|end|>")[0]
-    assert len(set(trimmed)) > 3
+        last = prompt
+    assert 3 < len(set(trimmed)) < 10

@@ -80,6 +80,6 @@ def _one_without_text(error: BaseException) -> str:
     kind = f"Traceback (most recent call last):\n{frames}{type(error).__name__}"
     if isinstance(error, OwnWordsError):
         return f"{kind}: {error}"
-    if isinstance(error, OSError) and error.errno in errno.errorcode:
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
         kind += f": {os.strerror(error.errno)}"
     return f"{kind} (set `log_prompts: true` to see its message)"
