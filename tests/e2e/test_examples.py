@@ -12,7 +12,8 @@ from benchmarks.support.talk import QUICK, prose, user
 from examples.mask import MASK
 from tests.support import minilm
 from tests.support.collector import attributes_of, collector
-from tests.support.examples import example, files_that_hold
+from tests.support.examples import example
+from tests.support.searching import files_that_hold
 from warmslot.cli.template_check import scripted_model
 
 TEMPLATE = Path(os.environ.get("TEST_TEMPLATE") or thinker.TEMPLATE)
@@ -87,8 +88,8 @@ def test_ten_turns_with_masking_and_retrieval_evaluate_only_what_is_new(warmslot
         assert FACTS[question] in answer["warmslot"]["prompt"].rpartition(question)[2]
     assert MASK.search(answers[-1]["warmslot"]["prompt"])
     warmslot.ok("/admin/unload", {"model": "chat"})
-    wait_for(lambda: files_that_hold(warmslot.state, "masked.invalid"), "the conversation to be stored")
-    assert (files_that_hold(warmslot.state, "zqzann"), "zqzann" in warmslot.log) == ([], False)
+    wait_for(lambda: files_that_hold("masked.invalid", warmslot.state), "the conversation to be stored")
+    assert (files_that_hold("zqzann", warmslot.state), "zqzann" in warmslot.log) == ([], False)
 
 
 def test_retrieval_works_when_only_one_model_fits(warmslot):

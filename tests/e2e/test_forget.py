@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from benchmarks.support.serving import Warmslot, wait_for
 from benchmarks.support.talk import ENDLESS, QUICK, evaluated, prose, user
+from tests.support.searching import contents
 from warmslot.engine.forgetting.pending import FILE_NAME
 
 KEYS = [
@@ -50,14 +51,10 @@ def spellings(warmslot, mark):
 
 
 def found(needles, *machines):
-    """Which spellings are in which files. They are read as bytes, so a database's free pages and its journal count."""
+    """Which spellings are in which files."""
     runtime = {Path(line[line.index("--host") + 1]).parent for one in machines for line in command_lines(one)}
-    finds = set()
-    for path in (path for folder in (*runtime, *(one.state for one in machines)) for path in folder.rglob("*")):
-        with contextlib.suppress(OSError):  # A folder, a socket, or a file that has just gone.
-            data = path.read_bytes()
-            finds |= {(kind, path.name) for kind, needle in needles.items() if needle in data}
-    return finds
+    files = contents(*runtime, *(one.state for one in machines))
+    return {(kind, path.name) for path, data in files.items() for kind, needle in needles.items() if needle in data}
 
 
 def command_lines(warmslot):

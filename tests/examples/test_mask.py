@@ -13,7 +13,8 @@ from benchmarks.support.templates import assistant, call, path_of, result, syste
 from examples.mask import MASK
 from tests.support import four_apis
 from tests.support.documents import attached, data_url, pdf
-from tests.support.examples import example, files_that_hold, holding_only, on_and_off
+from tests.support.examples import example, holding_only, on_and_off
+from tests.support.searching import files_that_hold
 from tests.support.streams import cut
 from warmslot.plugin import Delta
 from warmslot.testing import Harness
@@ -130,7 +131,7 @@ def test_an_address_in_any_place_reaches_only_the_client_however_the_stream_is_c
         assert "large 200" in caplog.text or not is_on
         assert NAME not in json.dumps(harness.sent)
         assert NAME not in caplog.text
-        assert not files_that_hold(tmp_path, NAME)
+        assert not files_that_hold(NAME, tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +152,7 @@ def test_a_stored_response_gives_it_back_and_can_be_followed(tmp_path):
     second = harness.post("/v1/responses", body, lambda prompt: MASK.search(prompt)[0]).json
     assert harness.get(f"/v1/responses/{second['id']}").json["output"][0]["content"][0]["text"] == ADDRESS
     harness.close()
-    assert not files_that_hold(tmp_path, NAME)
+    assert not files_that_hold(NAME, tmp_path)
     assert harness_with(True, tmp_path).get(f"/v1/responses/{second['id']}").status == 404
 
 

@@ -18,7 +18,3 @@ def example(name, is_on=True, **settings):
 def holding_only(is_on):
     """Around assertions that must fail once the plugin is off, or they would prove nothing about it."""
     return contextlib.nullcontext() if is_on else pytest.raises(AssertionError)
-
-
-def files_that_hold(folder, text):
-    return [path.name for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from benchmarks.support import models
 from benchmarks.support.talk import prose
+from tests.support.searching import files_that_hold
 from warmslot.cli import app
 from warmslot.plugin import Plugin, hook, rewrite_text, text_of
 
@@ -27,9 +28,7 @@ class Diary(Plugin):
 
 
 def holders(proxy, word):
-    folders = proxy.folder / "state", proxy.engine.resources.paths.runtime.path
-    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-    return sorted(path.name for path in files if word.encode() in path.read_bytes())
+    return files_that_hold(word, proxy.folder / "state", proxy.engine.resources.paths.runtime.path)
 
 
 def attached(text):

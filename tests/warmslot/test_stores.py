@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from benchmarks.support import fake_server, models
 from tests.support import file_faults, first_release, second_release
+from tests.support.searching import files_that_hold
 from warmslot.checksums import of_file, verified, with_checksum
 from warmslot.cli import app
 from warmslot.config.reference import HubReference
@@ -99,7 +100,7 @@ def test_clearing_leaves_no_text_even_in_a_damaged_database(tmp_path):
     with (state / FILE_NAME).open("r+b") as file:
         file.write(b"junk" * 25)
     assert "Removed" in clear(tmp_path).output
-    assert not [path for path in state.rglob("*") if path.is_file() and b"private" in path.read_bytes()]
+    assert not files_that_hold("private", state)
 
 
 def test_clearing_says_so_when_it_fails(tmp_path):

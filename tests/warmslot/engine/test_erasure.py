@@ -13,6 +13,7 @@ import cachetools
 
 from benchmarks.support.talk import prose
 from tests.support.in_process import eventually
+from tests.support.searching import files_that_hold
 from tests.support.snapshots import listed
 from warmslot.engine.forgetting import forgetter
 from warmslot.engine.forgetting.pending import FILE_NAME
@@ -38,8 +39,7 @@ def text(mark):
 
 def files_with(word, *proxies):
     folders = [folder for one in proxies for folder in (one.folder / "state", one.engine.resources.store.folder)]
-    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return [path.name for path in files if word.encode() in path.read_bytes()]
+    return files_that_hold(word, *folders)
 
 
 async def respond(proxy, mark, headers):

@@ -5,14 +5,14 @@ import pytest
 from benchmarks.support import models
 from benchmarks.support.talk import prose
 from tests.support.in_process import eventually, slot_states
+from tests.support.searching import files_that_hold
 
 SECRET = 'The "code" of the safe\nin the cellar is heliotrope 4711'
 OTHER = prose("other", 100)
 
 
 def files_with(text, *folders):
-    found = (path for folder in folders for path in folder.rglob("*") if path.suffix in (".kv", ".json"))
-    return [path for path in found if path.exists() and text.encode() in path.read_bytes()]
+    return [name for name in files_that_hold(text, *folders) if name.endswith((".kv", ".json"))]
 
 
 def secret_files(proxy):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from tests.support import second_release
+from tests.support.searching import files_that_hold
 from warmslot.cli import app
 from warmslot.errors import RequestError
 from warmslot.plugin import Caller, Record
@@ -100,17 +101,13 @@ def damage_file(state, damage):
     (state / FILE_NAME).write_bytes(damage((state / FILE_NAME).read_bytes()))
 
 
-def holders(state, name):
-    return sorted(path.name for path in state.rglob("*") if path.is_file() and name.encode() in path.read_bytes())
-
-
 async def test_a_changed_row_is_dropped_and_reported_and_the_file_is_set_aside(tmp_path, caplog):
     expected = await saved(tmp_path)
     damage_file(tmp_path, lambda data: data.replace(b"bob", b"eve"))
     async with kept_usage(tmp_path, usage := Usage(), Usage()):
         assert rows(usage) == expected[:2]
     assert "is damaged" in caplog.text
-    assert holders(tmp_path, "eve") == [DAMAGED_NAME]
+    assert files_that_hold("eve", tmp_path) == [DAMAGED_NAME]
     assert rows(UsageStore(tmp_path).read()) == expected[:2]
 
 
@@ -129,10 +126,10 @@ async def test_a_forgotten_name_is_in_no_file_not_even_a_damaged_one(tmp_path):
     damage_file(tmp_path, lambda data: data.replace(b"embed", b"embee"))
     async with kept_usage(tmp_path, Usage(), Usage()):
         pass
-    assert holders(tmp_path, "ann") == [DAMAGED_NAME, FILE_NAME]
+    assert files_that_hold("ann", tmp_path) == [DAMAGED_NAME, FILE_NAME]
     async with kept_usage(tmp_path, usage := Usage(), Usage()):
         usage.forget("ann")
-    assert holders(tmp_path, "ann") == []
+    assert files_that_hold("ann", tmp_path) == []
     assert rows(UsageStore(tmp_path).read()) == rows(usage)
     assert [row[1] for row in rows(usage)] == ["(forgotten)", "bob"]
 
@@ -187,4 +184,4 @@ async def test_usage_is_shown_by_name_to_those_who_may_see_it(serve, caplog, mon
     assert (await command("--csv", "--by", "name")).stdout_bytes == served.encode()
     assert "| by =ann |" in caplog.text
     assert "secret" not in caplog.text + served
-    assert holders(proxy.folder / "state", "secret") == []
+    assert files_that_hold("secret", proxy.folder / "state") == []
