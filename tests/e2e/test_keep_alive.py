@@ -26,6 +26,7 @@ def test_a_queued_stream_gets_real_events_in_each_dialect(warmslot):
         "/v1/messages": {"messages": HELLO, "max_tokens": 1},
     }
     (server,) = warmslot.servers()
+    warmslot.settle()
     with contextlib.ExitStack() as open_streams, ThreadPoolExecutor() as pool:
         with hanging_request(warmslot, {"messages": HELLO, **ENDLESS}):
             wait_for(lambda: slot_states(warmslot) != ["idle"], "the slot to be taken")

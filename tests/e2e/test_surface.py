@@ -111,6 +111,7 @@ def test_an_embedding_outlives_its_servers_death(warmslot, bert):
     body = {"model": "embed", "input": "river"}
     before = warmslot.ok("/v1/embeddings", body)
     (server,) = (one for one in warmslot.servers() if {"--embeddings", str(bert)} <= set(one.cmdline()))
+    warmslot.settle("embed")
     server.suspend()
     with ThreadPoolExecutor() as pool:
         try:
@@ -143,6 +144,7 @@ def test_infill_reuses_its_own_prefix_and_costs_conversations_nothing(warmslot):
 
 
 def test_an_abandoned_infill_frees_its_slot(warmslot):
+    warmslot.settle()
     with hanging_request(warmslot, GAP | ENDLESS | {"grammar": "root ::= [a-z ]+"}, "/infill"):
         wait_for(lambda: set(slot_states(warmslot)) != {"idle"}, "the infill to start")
     warmslot.settle()

@@ -119,9 +119,13 @@ class InProcess:
                 await asyncio.sleep(0.005)
 
     async def record(self, count):
-        """The record of the request that was the `count`th to end."""
+        """The record of the request that was the `count`th to end. An earlier one's may come after it."""
         records = self.engine.request_log.recent
-        return await eventually(lambda: len(records) >= count and records[count - 1])
+
+        def is_complete():
+            return all(ctx.record in records for ctx in self.engine._running if ctx.outcome.done())
+
+        return await eventually(lambda: len(records) >= count and is_complete() and records[count - 1])
 
     def _source(self):
         path = self.folder / "warmslot.yaml"

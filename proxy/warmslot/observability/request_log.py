@@ -1,5 +1,8 @@
 """The records of recent requests, and the log line for each."""
 
+import bisect
+import heapq
+import itertools
 import logging
 import time
 from collections import defaultdict, deque
@@ -21,7 +24,8 @@ KEY_FAULT_SECONDS = 10
 
 class RequestLog:
     def __init__(self) -> None:
-        self.recent: deque[Record] = deque(maxlen=MAX_RECORDS)
+        self.recent: deque[Record] = deque()
+        """In the order in which their requests ended."""
         self.refused: deque[Record] = deque(maxlen=MAX_REFUSALS)
         """Calls that reached no model. They count for none, and push no other record out."""
         self.refused_keys = dict.fromkeys(KEY_FAULTS, 0)
@@ -31,11 +35,18 @@ class RequestLog:
         self.history = History(time.monotonic())
 
     def add(self, record: Record) -> None:
-        self.recent.append(record)
+        # A record comes once its miss has been explained, and later requests do not wait for that.
+        bisect.insort(self.recent, record, key=_end_of)
+        if len(self.recent) > MAX_RECORDS:
+            self.recent.popleft()
         self.stats[record.model].add(record)
         self.history.add(record, time.monotonic())
         level = logging.WARNING if record.status >= 500 else logging.INFO
         log.log(level, "%s", describe(record), extra={"request": record})
+
+    def newest(self, count: int) -> list[Record]:
+        newest_first = heapq.merge(reversed(self.recent), reversed(self.refused), key=_end_of, reverse=True)
+        return list(itertools.islice(newest_first, count))
 
     def unquote(self, scope: str) -> None:
         """Take the text that `log_prompts` has put there out of a scope's records."""
@@ -75,6 +86,10 @@ class RequestLog:
         route = record.notes["route"] or "an unknown route"
         message = "Refused a call with %s, from %s to %s (%d since the start)."
         log.warning(message, KEY_FAULTS[fault], sender, route, self.refused_keys[fault], extra={"request": record})
+
+
+def _end_of(record: Record) -> float:
+    return record.started + record.total_seconds
 
 
 def describe(record: Record) -> str:

@@ -209,18 +209,23 @@ async def test_a_hook_that_misses_its_deadline_is_ended_and_logged(serve, monkey
         await eventually(lambda name=name: f"`Stuck` did not finish {name} within 0.05 seconds" in caplog.text)
 
 
-async def test_the_next_turn_does_not_wait_for_a_miss_to_be_explained(serve, monkeypatch):
+async def test_the_next_turn_does_not_wait_for_a_miss_to_be_explained_and_is_listed_as_newer(serve, monkeypatch):
     go = asyncio.Event()
 
-    async def explain(_):
-        await go.wait()
+    async def explain(inquiry):
+        if len(inquiry.turn.request.messages) == 1:
+            await go.wait()
 
     monkeypatch.setattr(Inquiry, "miss", explain)
     proxy = await serve()
     async with asyncio.timeout(5):
-        await proxy.chat("Hi")
-        assert (await proxy.chat("Hi", "Hello", "More"))[0] == 200
+        _, first = await proxy.chat("Hi")
+        _, second = await proxy.chat("Hi", "Hello", "More")
+    await eventually(lambda: proxy.engine.request_log.recent)
     go.set()
+    await proxy.record(2)
+    _, listed = await proxy.get("/admin/requests")
+    assert [f"chatcmpl-{record['id']}" for record in listed["data"]] == [second["id"], first["id"]]
 
 
 async def test_media_is_bounded_whichever_plugins_are_on(serve, anywhere):

@@ -1,8 +1,6 @@
 """The operator's routes: `/admin` and `/metrics`."""
 
 import asyncio
-import heapq
-import itertools
 import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
@@ -122,9 +120,7 @@ def local_model(engine: Engine, name: str | None) -> Deployment:
 
 
 def newest_records(engine: Engine, count: int) -> list[Record]:
-    both = map(reversed, (engine.request_log.recent, engine.request_log.refused))
-    newest_first = heapq.merge(*both, key=lambda record: record.started + record.total_seconds, reverse=True)
-    records = list(itertools.islice(newest_first, count))
+    records = engine.request_log.newest(count)
     if engine.setup.config.log_prompts:
         return records
     return list(map(without_text, records))
