@@ -143,12 +143,14 @@ def test_infill_reuses_its_own_prefix_and_costs_conversations_nothing(warmslot):
     assert reused(last) > len(GAP["input_extra"][0]["text"])
 
 
-def test_an_abandoned_infill_frees_its_slot(warmslot):
-    warmslot.settle()
-    with hanging_request(warmslot, GAP | ENDLESS | {"grammar": "root ::= [a-z ]+"}, "/infill"):
-        wait_for(lambda: set(slot_states(warmslot)) != {"idle"}, "the infill to start")
-    warmslot.settle()
-    wait_for(lambda: warmslot.ok("/admin/requests")["data"][0]["status"] == 499, "the record of a client that left")
+def test_an_abandoned_infill_frees_its_slot(tmp_path):
+    """The scripted model would repeat itself, which the loop guard ends at once."""
+    with Warmslot(tmp_path, {"slots": 1, "context": 8192, "args": ["--threads", "1", *FILLING]}) as warmslot:
+        with hanging_request(warmslot, {"input_prefix": "def", "input_suffix": "\n", **ENDLESS}, "/infill"):
+            wait_for(lambda: slot_states(warmslot) == ["decode"], "the infill to start")
+        warmslot.settle()
+        (record,) = wait_for(lambda: warmslot.ok("/admin/requests")["data"], "the record")
+        assert record["status"] == 499
 
 
 def test_texts_become_tokens_and_prompts(warmslot):

@@ -1,12 +1,11 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
-from typer.testing import CliRunner
-
-from warmslot.cli import app
 
 ROOT = Path(__file__).parents[3]
 
@@ -16,7 +15,7 @@ def schema(tmp_path_factory):
     config = tmp_path_factory.mktemp("schema") / "w.yaml"
     plugins = {"mask": {"path": str(ROOT / "examples/mask.py")}}
     config.write_text(yaml.safe_dump({"models": {"a": {"model": "hf:a/b"}}, "plugins": plugins}))
-    printed = json.loads(CliRunner().invoke(app, ["schema", "--config", str(config)]).stdout)
+    printed = json.loads(subprocess.check_output([sys.executable, "-m", "warmslot", "schema", "--config", config]))
     jsonschema.Draft202012Validator.check_schema(printed)
     return printed
 
