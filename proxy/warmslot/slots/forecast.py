@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from warmslot.llamacpp.capabilities import Resume
@@ -77,6 +77,13 @@ class Forecast:
         tokens = in_batches(tokens, costs.capabilities.efficient_batch)
         ends = slice_ends(target.text, start, round(tokens / costs.tokens_per_byte.value))
         return Work(target, [Cut(end, Action.YIELD) for end in ends])
+
+    def with_tail(self, evaluated: Prefix) -> Prefix:
+        """The client may yet edit the reply, so that must not count as history, though it is now written as such."""
+        history = self.held.history_length
+        if self.held.shared_with(evaluated) < history:
+            return evaluated
+        return replace(evaluated, tail=len(evaluated.text) - history)
 
     async def _first_difference(self, text: str) -> int | None:
         """Where the slot's text or tokens part from those of `text`, in characters. None if they agree."""

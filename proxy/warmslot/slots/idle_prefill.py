@@ -48,7 +48,7 @@ class IdlePrefill:
         capabilities = self._slots.costs.capabilities
         whole = Slicer(self._request, work.target, self._forecast.model).text(len(work.target.text))
         reports = await whole.evaluate(client, self._slot.id, capabilities, reuse=True)
-        return after_prefill(held, whole.content, reports, capabilities)
+        return self._forecast.with_tail(after_prefill(held, whole.content, reports, capabilities))
 
     async def _run(self) -> None:
         try:
@@ -74,6 +74,7 @@ class IdlePrefill:
                 async with lease:
                     lease.enter(State.PREFILL)
                     await Prefill(lease, self._request).run(must_stop=self._after_slice)
+                    lease.held = lease.held and self._forecast.with_tail(lease.held)
             finally:
                 # Only now: the release may grant the slot, which cancels this work, and that must not end this task.
                 self._has_lease = False

@@ -25,9 +25,13 @@ async def is_warm(proxy, *texts, **fields):
     return answer["timings"]["cache_n"] > 100
 
 
-async def test_an_erase_deletes_its_conversations_snapshots_and_spares_those_that_only_open_alike(serve):
+@pytest.mark.parametrize("has_paused", [False, True])
+async def test_an_erase_deletes_its_conversations_snapshots_and_spares_those_that_only_open_alike(serve, has_paused):
+    """A pause lets the next turn's start be evaluated, with a reply that the client then replaces."""
     proxy = await serve({"slots": 1})
     await proxy.chat("Hi", "Hello", f"{SECRET} {OTHER}")
+    if has_paused:
+        await proxy.until(lambda status: status["events"].get("idle_slice") and not status["prefills"])
     await proxy.post("/admin/unload", {})
     await proxy.chat("Hi", "Hello", OTHER)
     assert await is_warm(proxy, "Hi", "Hello", f"{SECRET} {OTHER}", "Noted", "Thanks")
