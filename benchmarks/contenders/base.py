@@ -51,7 +51,10 @@ class Contender(abc.ABC):
     def chat(self, body: JSON, session: str) -> JSON | None:
         """None if the prompt is refused as too long."""
         headers = {"x-session-id": session} | ({"X-Warmslot-Scope": session} if self.keeps_users_apart else {})
-        status, answer = next(self._in_turn).call("/v1/chat/completions", body, headers)
+        try:
+            status, answer = next(self._in_turn).call("/v1/chat/completions", body, headers)
+        except ConnectionError:
+            raise UnableError("it drops the connection") from None
         if status == 400 and "context" in str(answer):
             return None
         if status != 200:
