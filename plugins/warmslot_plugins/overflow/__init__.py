@@ -165,8 +165,10 @@ def _apply(cut: _Cut, request: Request) -> None:
 
 def _definitions_in(messages: list[Message], request: Request) -> list[str]:
     """Of tools that may still be called. The last is first, so that two cuts in a row leave what one deep cut does."""
-    texts = list(map(text_of, messages))
     definitions = [definition_of(tool) for tool in request.body.get("tools") or () if IN_HISTORY in tool]
+    if not definitions:
+        return []
+    texts = list(map(text_of, messages))
     return [one for one in reversed(definitions) if any(one in text for text in texts)]
 
 
