@@ -45,6 +45,7 @@ class ServingCommand(TyperCommand):
         for word, value in itertools.zip_longest(ours, ours[1:], fillvalue=""):
             if word == "-c" and value.isdecimal():
                 ctx.fail(f"-c names a configuration file. For the context, write --context {value}.")
+            # Narrower than `is_flag`, which would also take `-cmy.yaml`, our option with its value.
             if re.fullmatch(r"--?[a-z][a-z-]*", word) and word not in known:
                 ctx.fail(f"No such option: {word}. {suggest(word, known)} llama-server's flags follow --.")
         return super().parse_args(ctx, args)

@@ -220,7 +220,8 @@ async def test_the_next_turn_does_not_wait_for_a_miss_to_be_explained_and_is_lis
     proxy = await serve()
     async with asyncio.timeout(5):
         _, first = await proxy.chat("Hi")
-        _, second = await proxy.chat("Hi", "Hello", "More")
+        status, second = await proxy.chat("Hi", "Hello", "More")
+        assert status == 200
     await eventually(lambda: proxy.engine.request_log.recent)
     go.set()
     await proxy.record(2)
